@@ -1,0 +1,33 @@
+"""The laws that weights and biases may follow, each symmetric with variance 1."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import numpy as np
+from scipy import special
+
+from widelimit._support.checks import Array
+
+# A standard normal cut at ±2, as in JAX and Keras, then stretched back to variance 1.
+_KEPT = math.erf(math.sqrt(2))
+_EDGE = 4 * math.exp(-2) / math.sqrt(2 * math.pi) / _KEPT
+_CUT_VARIANCE = 1 - _EDGE
+_CUT_FOURTH_MOMENT = 3 * _CUT_VARIANCE - 4 * _EDGE
+
+
+@dataclasses.dataclass(frozen=True)
+class Law:
+    quantile: Callable[[Array], Array]
+    excess_kurtosis: float
+
+
+LAWS = {
+    "gaussian": Law(special.ndtri, 0.0),
+    "uniform": Law(lambda u: math.sqrt(12) * (u - 0.5), -1.2),
+    "rademacher": Law(lambda u: np.copysign(1.0, u - 0.5), -2.0),
+    "truncated_normal": Law(
+        lambda u: special.ndtri(0.5 + _KEPT * (u - 0.5)) / math.sqrt(_CUT_VARIANCE),
+        _CUT_FOURTH_MOMENT / _CUT_VARIANCE**2 - 3,
+    ),
+}

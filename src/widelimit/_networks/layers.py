@@ -1,0 +1,186 @@
+"""The layers that networks are composed of."""
+
+import dataclasses
+from typing import Any
+
+from widelimit._activations import Activation, as_activation
+from widelimit._support import checks
+from widelimit._support.errors import InputError
+from widelimit._support.results import Result
+
+MAX_WIDTH = 10**15
+PADDINGS = ("same", "valid", "circular")
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer(Result):
+    """Base of all layers."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The layer's type and settings as plain Python values."""
+        return {"type": type(self).__name__} | super().to_dict()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Affine(Layer):
+    """Base of the layers that have weights and biases."""
+
+    weight_variance: float = 1.0
+    bias_variance: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name in ("weight_variance", "bias_variance"):
+            vars(self)[name] = checks.real(getattr(self, name), name, minimum=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dense(Affine):
+    """An affine layer of `width` units. On images it mixes the channels at each position.
+
+    Weights are Gaussian with variance ``weight_variance / fan_in``, and biases with
+    ``bias_variance``.
+    """
+
+    width: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self)["width"] = checks.integer(self.width, "width", maximum=MAX_WIDTH)
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Conv(Affine):
+    """A two-dimensional convolution, with one bias for each of its `channels`.
+
+    Weights have variance ``weight_variance / (filter area × input channels)``, at the borders
+    too. `size` and `stride` are a number or (rows, columns). `padding` is "valid" (none),
+    "same" (zeros, the odd one after) or "circular" (as much, wrapped around).
+    """
+
+    channels: int
+    size: tuple[int, int]
+    stride: tuple[int, int]
+    padding: str
+
+    def __init__(
+        self,
+        channels: int,
+        size: int | tuple[int, int],
+        *,
+        stride: int | tuple[int, int] = 1,
+        padding: str = "same",
+        weight_variance: float = 1.0,
+        bias_variance: float = 0.0,
+    ) -> None:
+        super().__init__(weight_variance=weight_variance, bias_variance=bias_variance)
+        vars(self).update(
+            _window(size, stride, padding),
+            channels=checks.integer(channels, "channels", maximum=MAX_WIDTH),
+        )
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class AvgPool(Layer):
+    """The mean over windows of `size`, padded zeros included. `stride` is `size` by default."""
+
+    size: tuple[int, int]
+    stride: tuple[int, int]
+    padding: str
+
+    def __init__(
+        self,
+        size: int | tuple[int, int],
+        *,
+        stride: int | tuple[int, int] | None = None,
+        padding: str = "valid",
+    ) -> None:
+        vars(self).update(_window(size, size if stride is None else stride, padding))
+
+
+@dataclasses.dataclass(frozen=True)
+class GlobalAvgPool(Layer):
+    """The mean of each channel over all positions."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Flatten(Layer):
+    """Turns the positions and channels of an image into the features of a vector."""
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Nonlinearity(Layer):
+    """Applies an activation: a built-in's name, or an `Activation`."""
+
+    activation: Activation
+
+    def __init__(self, activation: str | Activation) -> None:
+        vars(self)["activation"] = as_activation(activation)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LayerNorm(Layer):
+    """Subtracts the mean and divides by √(variance + `eps`), with no learned scale or shift.
+
+    Both are taken `over` "channels", at each position, or over "channels_and_space".
+    """
+
+    over: str = "channels"
+    eps: float = 1e-12
+
+    def __post_init__(self) -> None:
+        checks.one_of(self.over, "over", ("channels", "channels_and_space"))
+        vars(self)["eps"] = checks.real(self.eps, "eps", minimum=0)
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Sequential(Layer):
+    """A network, or a part of one, that applies `layers` in order."""
+
+    layers: tuple[Layer, ...]
+
+    def __init__(self, *layers: Layer) -> None:
+        vars(self)["layers"] = _layers(layers, "Sequential")
+
+    def __repr__(self) -> str:
+        return f"Sequential({', '.join(map(repr, self.layers))})"
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Residual(Layer):
+    """x + branch(x), unscaled. The branch must keep the shape and end in `Dense` or `Conv`."""
+
+    branch: tuple[Layer, ...]
+
+    def __init__(self, *branch: Layer) -> None:
+        vars(self)["branch"] = _layers(branch, "Residual")
+
+    def __repr__(self) -> str:
+        return f"Residual({', '.join(map(repr, self.branch))})"
+
+
+def _layers(layers: tuple[Any, ...], owner: str) -> tuple[Layer, ...]:
+    if not layers:
+        raise InputError(f"{owner} needs at least one layer.")
+    for position, layer in enumerate(layers, 1):
+        if not isinstance(layer, Layer):
+            raise InputError(
+                f"Argument {position} of {owner} is {layer!r}, not a layer. Pass layers one by "
+                f"one, as in {owner}(Nonlinearity('relu'), Dense(64)), or unpack a list with *."
+            )
+    return layers
+
+
+def _window(size: Any, stride: Any, padding: str) -> dict[str, Any]:
+    return {
+        "size": _pair(size, "size"),
+        "stride": _pair(stride, "stride"),
+        "padding": checks.one_of(padding, "padding", PADDINGS),
+    }
+
+
+def _pair(value: Any, name: str) -> tuple[int, int]:
+    pair = value if isinstance(value, tuple | list) else (value, value)
+    if len(pair) != 2:
+        raise InputError(f"{name} must be a number or (rows, columns); got {value!r}.")
+    rows, columns = (checks.integer(each, name, maximum=4096) for each in pair)
+    return rows, columns

@@ -1,0 +1,127 @@
+"""The fully connected network."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from widelimit._activations import Activation, as_activation
+from widelimit._networks.laws import LAWS
+from widelimit._networks.layers import MAX_WIDTH
+from widelimit._support import checks
+from widelimit._support.errors import InputError
+from widelimit._support.results import Result
+
+MAX_DEPTH = 100_000
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class MLP(Result):
+    """A fully connected network at initialisation. Its input dimension is read from the inputs.
+
+    Parameters
+    ----------
+    hidden
+        The width of each hidden layer. ``[]`` gives a linear layer.
+    outputs
+        The number of output units.
+    activation
+        A built-in's name, or the result of `activation` or `custom_activation`.
+    weight_variance, bias_variance
+        Weights have variance ``weight_variance / fan_in``, and biases ``bias_variance``.
+        Each is one number, or one for each of the ``len(hidden) + 1`` affine layers.
+    weights
+        The law of the weights: "gaussian", "uniform", "rademacher" or "truncated_normal"
+        (a normal cut at two deviations), always scaled to the stated variance.
+    biases
+        The law of the biases. By default, that of the weights.
+    """
+
+    hidden: tuple[int, ...]
+    outputs: int
+    activation: Activation
+    weight_variance: float | tuple[float, ...]
+    bias_variance: float | tuple[float, ...]
+    weights: str
+    biases: str | None
+
+    def __init__(
+        self,
+        hidden: Sequence[int],
+        *,
+        outputs: int = 1,
+        activation: str | Activation = "relu",
+        weight_variance: float | Sequence[float] = 1.0,
+        bias_variance: float | Sequence[float] = 0.0,
+        weights: str = "gaussian",
+        biases: str | None = None,
+    ) -> None:
+        widths = _widths(hidden)
+        vars(self).update(
+            hidden=widths,
+            outputs=checks.integer(outputs, "outputs", maximum=MAX_WIDTH),
+            activation=as_activation(activation),
+            weight_variance=_variances(weight_variance, "weight_variance", len(widths) + 1),
+            bias_variance=_variances(bias_variance, "bias_variance", len(widths) + 1),
+            weights=checks.one_of(weights, "weights", LAWS),
+            biases=None if biases is None else checks.one_of(biases, "biases", LAWS),
+        )
+
+    @property
+    def weight_variances(self) -> tuple[float, ...]:
+        """The weight variance of each affine layer, first layer first."""
+        return self._for_each_layer(self.weight_variance)
+
+    @property
+    def bias_variances(self) -> tuple[float, ...]:
+        """The bias variance of each affine layer, first layer first."""
+        return self._for_each_layer(self.bias_variance)
+
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether every weight and bias is Gaussian."""
+        return self.weights == "gaussian" and (
+            self.biases in (None, "gaussian") or not any(self.bias_variances)
+        )
+
+    def _for_each_layer(self, value: float | tuple[float, ...]) -> tuple[float, ...]:
+        return value if isinstance(value, tuple) else (value,) * (len(self.hidden) + 1)
+
+    def __repr__(self) -> str:
+        settings = self.to_dict() | {"activation": self.activation}
+        if len(self.hidden) > 4 and len(set(self.hidden)) == 1:
+            settings["hidden"] = f"[{self.hidden[0]}] * {len(self.hidden)}"
+        for law, default in (("weights", "gaussian"), ("biases", None)):
+            if (chosen := settings.pop(law)) != default:
+                settings[law] = repr(chosen)
+        return f"MLP({', '.join(f'{name}={value}' for name, value in settings.items())})"
+
+
+def _is_list(value: Any) -> bool:
+    scalar = isinstance(value, str | bytes) or getattr(value, "ndim", None) == 0
+    return isinstance(value, Iterable) and not scalar
+
+
+def _widths(hidden: Any) -> tuple[int, ...]:
+    if not _is_list(hidden):
+        raise InputError(f"hidden must be a list of widths, such as [256, 256]; got {hidden!r}.")
+    widths = tuple(hidden)
+    if len(widths) > MAX_DEPTH:
+        raise InputError(f"hidden has {len(widths):,} layers; the limit is {MAX_DEPTH:,}.")
+    return tuple(
+        checks.integer(width, f"hidden[{index}]", maximum=MAX_WIDTH)
+        for index, width in enumerate(widths)
+    )
+
+
+def _variances(value: Any, name: str, layers: int) -> float | tuple[float, ...]:
+    if not _is_list(value):
+        return checks.real(value, name, minimum=0)
+    values = tuple(value)
+    if len(values) != layers:
+        raise InputError(
+            f"{name} has {len(values)} entries, but the network has {layers} affine layers "
+            f"(one more than its hidden layers). Give one number, or {layers}."
+        )
+    return tuple(
+        checks.real(each, f"{name}[{index}]", minimum=0) for index, each in enumerate(values)
+    )

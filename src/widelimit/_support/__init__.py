@@ -1,0 +1,1 @@
+"""What every other part needs: errors, checks, random streams and the parallel map."""

@@ -1,0 +1,126 @@
+"""Checks of arguments. Each returns the value in the form that the package computes with."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from widelimit._support.errors import InputError
+
+Array: TypeAlias = NDArray[np.float64]
+
+
+def finite_array(value: Any, name: str) -> Array:
+    """A finite, C-ordered float64 array. It may share memory with `value`: never write to it."""
+    if hasattr(value, "detach"):  # A tensor that tracks gradients refuses to convert.
+        value = value.detach()
+    if np.ma.is_masked(value):
+        raise InputError(f"{name} has masked entries. Fill them, or drop their rows.")
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind not in "biufO":
+            raise TypeError(f"its type is {array.dtype}")
+        array = np.asarray(array, dtype=np.float64, order="C")
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"{name} must be a dense, rectangular array of real numbers ({error}). "
+            "Leave out text, and give every row the same length."
+        ) from error
+    if not np.isfinite(array).all():
+        index = tuple(np.argwhere(~np.isfinite(array))[0].tolist())
+        entry = f"{name}{list(index)}" if index else name
+        found = "NaN" if np.isnan(array[index]) else "infinite"
+        raise InputError(f"{name} must be finite, but {entry} is {found}. Remove or replace it.")
+    return array
+
+
+def inputs(value: Any, name: str = "x") -> Array:
+    """Vectors (inputs, features) or images (inputs, rows, columns, channels)."""
+    array = finite_array(value, name)
+    if array.size == 0:
+        raise InputError(f"{name} is empty: its shape is {array.shape}. Give at least one input.")
+    if array.ndim == 1:
+        raise InputError(
+            f"{name} is one-dimensional, which is ambiguous. Use {name}.reshape(1, -1) for one "
+            f"input, or {name}.reshape(-1, 1) for many inputs with one feature each."
+        )
+    if array.ndim not in (2, 4):
+        raise InputError(
+            f"{name} has shape {array.shape}. Reshape it to (inputs, features), or to "
+            "(inputs, rows, columns, channels) for images."
+        )
+    return array
+
+
+def inputs_like(value: Any, name: str, other: Array, other_name: str = "x") -> Array:
+    """Inputs with the same features as `other`."""
+    array = inputs(value, name)
+    if array.shape[1:] != other.shape[1:]:
+        found, wanted = (" × ".join(map(str, each.shape[1:])) for each in (array, other))
+        raise InputError(
+            f"{name} has {found} features, but {other_name} has {wanted}. "
+            "Give both the same features, in the same order."
+        )
+    return array
+
+
+def integer(value: Any, name: str, *, minimum: int = 1, maximum: int | None = None) -> int:
+    """A whole number within limits; a float such as 1e6 counts."""
+    whole = isinstance(value, numbers.Integral) or (
+        isinstance(value, numbers.Real) and float(value).is_integer()
+    )
+    if not whole or isinstance(value, bool) or value < minimum:
+        raise InputError(f"{name} must be a whole number, at least {minimum}; got {value!r}.")
+    if maximum is not None and value > maximum:
+        raise InputError(f"{name} must be at most {maximum:,}; got {value!r}.")
+    return int(value)
+
+
+def real(
+    value: Any,
+    name: str,
+    *,
+    minimum: float | None = None,
+    above: float | None = None,
+    below: float | None = None,
+) -> float:
+    """A finite number with `minimum` <= value and `above` < value < `below`."""
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise InputError(f"{name} must be a finite number; got {value!r}.")
+    number = float(value)
+    if minimum is not None and number < minimum:
+        raise InputError(f"{name} must be at least {minimum:g}; got {number:g}.")
+    if above is not None and number <= above:
+        raise InputError(f"{name} must be above {above:g}; got {number:g}.")
+    if below is not None and number >= below:
+        raise InputError(f"{name} must be below {below:g}; got {number:g}.")
+    return number
+
+
+def one_of(value: Any, name: str, choices: Collection[str]) -> str:
+    if isinstance(value, str) and value in choices:
+        return value
+    close = difflib.get_close_matches(str(value).lower(), list(choices), n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    raise InputError(f"Unknown {name} {value!r}.{hint} Choose from: {', '.join(choices)}.")
+
+
+def probabilities(value: Any, name: str, count: int) -> Array:
+    """`count` non-negative masses that sum to 1."""
+    array = finite_array(value, name)
+    if array.shape != (count,):
+        raise InputError(
+            f"{name} must have one entry for each of the {count} rows; its shape is {array.shape}."
+        )
+    if array.min() < 0:
+        raise InputError(f"{name} must not be negative; entry {array.argmin()} is {array.min():g}.")
+    total = array.sum()
+    if abs(total - 1) > 1e-6:  # Loose enough for masses that were rounded to float32.
+        raise InputError(f"{name} must sum to 1, not {total:g}. Divide it by its sum.")
+    return array / total

@@ -1,0 +1,28 @@
+"""The one way in which loops are compiled."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+
+Loop = TypeVar("Loop", bound=Callable[..., Any])
+
+# Serial loops that release the GIL survive threads and forks; numba's parallel ones do not.
+# Of fastmath, only fused multiply-add is allowed.
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+
+
+def compiled(loop: Loop) -> Loop:
+    """Compile on first call, and cache on disk where there is a place to write.
+
+    The cache notices edits to the loop's own file only, so its callees belong in that file.
+    """
+    try:
+        return cast(Loop, numba.njit(cache=True, **_OPTIONS)(loop))
+    except RuntimeError:  # A read-only install, and no home folder.
+        return cast(Loop, numba.njit(**_OPTIONS)(loop))
+
+
+def inlined(formula: Loop) -> Loop:
+    """A formula that compiled loops absorb, so that they still vectorise."""
+    return cast(Loop, numba.njit(forceinline=True, **_OPTIONS)(formula))

@@ -1,0 +1,36 @@
+"""The errors and the warning that the package raises."""
+
+import importlib
+import warnings
+from types import ModuleType
+
+
+class WidelimitError(Exception):
+    """Base of every error that widelimit raises on purpose."""
+
+
+class InputError(WidelimitError, ValueError):
+    """An argument or a file cannot be used. The message names it, and the remedy."""
+
+
+class MissingExtraError(WidelimitError, ImportError):
+    """An optional dependency is not installed."""
+
+
+class AccuracyWarning(UserWarning):
+    """A result is less accurate than the documentation states."""
+
+
+def warn_accuracy(message: str) -> None:
+    warnings.warn(message, AccuracyWarning, stacklevel=3)
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"This needs {module}, which comes with the extra [{extra}]. "
+            f'In your clone of widelimit, run: pip install ".[{extra}]"'
+        ) from error

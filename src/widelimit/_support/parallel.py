@@ -1,0 +1,136 @@
+"""One ordered map for threads, a caller's executor and a Dask client."""
+
+import collections
+import contextlib
+import contextvars
+import dataclasses
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sized
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from widelimit._support import checks
+from widelimit._support.blas import one_blas_thread
+from widelimit._support.errors import InputError
+from widelimit._support.progress import progress_bar
+
+Task = TypeVar("Task")
+Outcome = TypeVar("Outcome")
+
+_EXECUTOR_BACKLOG = 64
+_stops: contextvars.ContextVar[tuple[threading.Event, ...]] = contextvars.ContextVar(
+    "stops", default=()
+)
+
+
+def checkpoint() -> None:
+    """Leave a task that nobody waits for any more. Ctrl-C reaches the main thread only."""
+    if any(stop.is_set() for stop in _stops.get()):
+        raise CancelledError
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _run(
+    function: Callable[[Task], Outcome], task: Task, stops: tuple[threading.Event, ...] = ()
+) -> Outcome:
+    token = _stops.set(stops)
+    try:
+        checkpoint()
+        with one_blas_thread():
+            return function(task)
+    finally:
+        _stops.reset(token)
+
+
+@dataclasses.dataclass(frozen=True)
+class Runner:
+    """Where tasks run: the `workers`, `executor` and `progress` options of public functions."""
+
+    workers: int | None = None
+    executor: Any = None
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        if self.workers is not None:
+            object.__setattr__(self, "workers", checks.integer(self.workers, "workers"))
+        if self.executor is not None and not hasattr(self.executor, "submit"):
+            raise InputError(
+                "executor must be a concurrent.futures executor or a Dask client; "
+                f"got {self.executor!r}."
+            )
+
+    @property
+    def threads(self) -> int:
+        return self.workers or usable_cores()
+
+    def map(
+        self,
+        function: Callable[[Task], Outcome],
+        tasks: Iterable[Task],
+        label: str,
+        total: int | None = None,
+    ) -> Iterator[Outcome]:
+        """`function(task)` for each task, in order, with only a few results held at once.
+
+        For an executor, both must pickle. Give `total` if `tasks` has no length.
+        A task that can take over half a second should call `checkpoint` on its way.
+        """
+        if total is None:
+            total = len(tasks) if isinstance(tasks, Sized) else 0
+        if self.executor is not None:
+            outcomes = self._on_executor(function, tasks)
+        elif self.threads == 1 or total == 1:
+            outcomes = (_run(function, task, _stops.get()) for task in tasks)
+        else:
+            outcomes = self._on_threads(function, tasks)
+        with (
+            progress_bar(label, total, bool(self.progress) and total != 1) as advance,
+            contextlib.closing(outcomes),
+        ):
+            for outcome in outcomes:
+                advance()
+                yield outcome
+
+    def _on_executor(self, function: Callable[[Task], Outcome], tasks: Iterable[Task]) -> Any:
+        # Dask would otherwise hash every argument, to share equal tasks.
+        options = {"pure": False} if hasattr(self.executor, "scheduler_info") else {}
+        futures = (self.executor.submit(_run, function, task, **options) for task in tasks)
+        return _in_order(futures, max(_EXECUTOR_BACKLOG, 2 * self.threads))
+
+    def _on_threads(self, function: Callable[[Task], Outcome], tasks: Iterable[Task]) -> Any:
+        stop = threading.Event()
+        stops = (*_stops.get(), stop)
+        with one_blas_thread(), ThreadPoolExecutor(self.threads, "widelimit") as pool:
+            try:
+                futures = (pool.submit(_run, function, task, stops) for task in tasks)
+                yield from _in_order(futures, 4 * self.threads)
+            finally:
+                stop.set()
+
+
+SERIAL = Runner(workers=1)
+
+
+def _in_order(futures: Iterator[Any], backlog: int) -> Iterator[Any]:
+    pending: collections.deque[Any] = collections.deque()
+    try:
+        pending.extend(itertools.islice(futures, backlog))
+        while pending:
+            checkpoint()
+            outcome = pending[0].result()
+            pending.popleft()
+            pending.extend(itertools.islice(futures, 1))
+            yield outcome
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+def spans(count: int, size: int) -> list[slice]:
+    """Consecutive slices of at most `size` that cover range(count)."""
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]

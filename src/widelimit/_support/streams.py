@@ -1,0 +1,20 @@
+"""Random streams: one for each chunk of work, so that the workers do not change a result."""
+
+from typing import TypeAlias
+
+import numpy as np
+
+from widelimit._support.errors import InputError
+
+Seed: TypeAlias = int | np.random.Generator | np.random.SeedSequence | None
+
+
+def root_stream(rng: Seed) -> np.random.SeedSequence:
+    """A new sequence to spawn streams from. A generator advances; a seed repeats its result."""
+    try:
+        generator = np.random.default_rng(rng)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"rng must be a non-negative integer seed, a NumPy Generator or None; got {rng!r}."
+        ) from error
+    return np.random.SeedSequence(generator.integers(2**32, size=4).tolist())

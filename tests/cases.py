@@ -1,0 +1,42 @@
+"""Reference cases and public tables, for all tests."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import widelimit as wl
+
+TESTS = Path(__file__).parent
+
+
+def reference_cases(name, *kinds):
+    """The cases of tests/reference/<name>.json as pytest parameters, optionally of some kinds."""
+    cases = json.loads((TESTS / "reference" / f"{name}.json").read_text())
+    return [pytest.param(case, id=case["id"]) for case in cases if not kinds or case["kind"] in kinds]
+
+
+def reference_mlp(case):
+    return wl.MLP(
+        case.get("hidden_widths") or [64] * case["hidden_layers"],
+        outputs=case.get("outputs", 1),
+        activation=wl.activation(case["activation"], **case.get("activation_params", {})),
+        weight_variance=case["weight_variance"],
+        bias_variance=case["bias_variance"],
+    )
+
+
+def assert_agrees(actual, expected, rtol):
+    """One bound for the whole array, relative to its largest entry."""
+    expected = np.asarray(expected, dtype=float)
+    assert np.shape(actual) == expected.shape
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=rtol * np.abs(expected).max())
+
+
+def public_table(name):
+    """A table from the folder beside the checkout; the test skips without it."""
+    path = TESTS.parent.parent / "shared" / "tables" / name
+    if not path.exists():
+        pytest.skip(f"the public table {name} is not here")
+    return path
