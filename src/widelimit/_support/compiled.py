@@ -17,12 +17,21 @@ def compiled(loop: Loop) -> Loop:
 
     The cache notices edits to the loop's own file only, so its callees belong in that file.
     """
-    try:
-        return cast(Loop, numba.njit(cache=True, **_OPTIONS)(loop))
-    except RuntimeError:  # A read-only install, and no home folder.
-        return cast(Loop, numba.njit(**_OPTIONS)(loop))
+    return _cached(loop, _OPTIONS)
+
+
+def compiled_sums(loop: Loop) -> Loop:
+    """As `compiled`, for a loop whose sums may be reordered so that they vectorise."""
+    return _cached(loop, _OPTIONS | {"fastmath": {"contract", "reassoc"}})
 
 
 def inlined(formula: Loop) -> Loop:
     """A formula that compiled loops absorb, so that they still vectorise."""
     return cast(Loop, numba.njit(forceinline=True, **_OPTIONS)(formula))
+
+
+def _cached(loop: Loop, options: dict[str, Any]) -> Loop:
+    try:
+        return cast(Loop, numba.njit(cache=True, **options)(loop))
+    except RuntimeError:  # A read-only install, and no home folder.
+        return cast(Loop, numba.njit(**options)(loop))

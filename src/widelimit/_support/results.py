@@ -33,4 +33,4 @@ def plain(value: Any) -> Any:
         return [plain(item) for item in value]
     if isinstance(value, float) and math.isinf(value):
         return None
-    return value
+    return value if isinstance(value, str | int | float | None) else str(value)

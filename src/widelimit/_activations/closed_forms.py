@@ -1,0 +1,208 @@
+"""The smooth built-ins that have closed forms."""
+
+import abc
+import dataclasses
+import math
+
+import numpy as np
+from scipy import special
+
+from widelimit._activations import arcs
+from widelimit._activations.analytic import Analytic
+from widelimit._activations.base import built_in, graded_breakpoints
+from widelimit._support import checks
+from widelimit._support.checks import Array
+
+
+def _saturation(deviation: Array) -> list[Array]:
+    """t = d / √(1 + d²), and 1 − t without cancellation."""
+    inverse = 1 / np.hypot(1, deviation)
+    t = deviation * inverse
+    return [t, inverse**2 / (1 + t)]
+
+
+def _outer(left: Array, right: Array) -> tuple[Array, Array]:
+    return left[:, :, None], right[:, None, :]
+
+
+@built_in
+@dataclasses.dataclass(frozen=True, repr=False)
+class Erf(Analytic):
+    name = "erf"
+    a: float = 1.0
+    b: float = 1.0
+    c: float = 0.0
+
+    def __call__(self, z: Array) -> Array:
+        return self.a * special.erf(np.multiply(self.b, z)) + self.c
+
+    def derivative(self, z: Array) -> Array:
+        return 2 / math.sqrt(math.pi) * self.a * self.b * np.exp(-(np.multiply(self.b, z) ** 2))
+
+    @property
+    def lipschitz(self) -> float:
+        return 2 / math.sqrt(math.pi) * abs(self.a * self.b)
+
+    @property
+    def odd(self) -> bool:
+        return self.c == 0
+
+    @property
+    def breakpoints(self) -> tuple[float, ...]:
+        return graded_breakpoints((), 0.5 / (abs(self.b) or 1), steps=3)
+
+    def moments(
+        self, correlation: Array, gap: Array, left: Array, right: Array
+    ) -> tuple[Array, Array]:
+        left, right = (
+            np.stack(_saturation(math.sqrt(2) * abs(self.b) * side), axis=1)
+            for side in (left, right)
+        )
+        return arcs.erf_moments(correlation, gap, left, right, self.a**2 * 2 / math.pi, self.c**2)
+
+
+@built_in
+class Gelu(Analytic):
+    name = "gelu"
+    # Both are reached at z = √2, and rounded up.
+    lipschitz = 1.128904145185155
+    symmetric_lipschitz = 0.8034428566059134
+
+    def __call__(self, z: Array) -> Array:
+        return z * special.ndtr(z)
+
+    def derivative(self, z: Array) -> Array:
+        return special.ndtr(z) + z * np.exp(-np.square(z) / 2) / math.sqrt(2 * math.pi)
+
+    def moments(
+        self, correlation: Array, gap: Array, left: Array, right: Array
+    ) -> tuple[Array, Array]:
+        left, right = (
+            np.stack([*_saturation(side), side / math.sqrt(2 * math.pi)], axis=1)
+            for side in (left, right)
+        )
+        return arcs.gelu_moments(correlation, gap, left, right)
+
+
+class Wave(Analytic):
+    @property
+    @abc.abstractmethod
+    def wave(self) -> tuple[float, float, float]:
+        """(s, c, b) with f(z) = s·sin(bz) + c·cos(bz)."""
+
+    def __call__(self, z: Array) -> Array:
+        sine, cosine, b = self.wave
+        return sine * np.sin(np.multiply(b, z)) + cosine * np.cos(np.multiply(b, z))
+
+    def derivative(self, z: Array) -> Array:
+        sine, cosine, b = self.wave
+        return b * (sine * np.cos(np.multiply(b, z)) - cosine * np.sin(np.multiply(b, z)))
+
+    @property
+    def lipschitz(self) -> float:
+        sine, cosine, b = self.wave
+        return math.hypot(sine, cosine) * abs(b)
+
+    @property
+    def odd(self) -> bool:
+        return self.wave[1] == 0
+
+    def moments(
+        self, correlation: Array, gap: Array, left: Array, right: Array
+    ) -> tuple[Array, Array]:
+        sine, cosine, b = self.wave
+        left, right = _outer(abs(b) * left, abs(b) * right)
+        both = left * right
+        envelope = np.exp(-((left - right) ** 2) / 2 - both * gap)
+        sines = -envelope * np.expm1(-2 * both * np.abs(correlation)) / 2
+        cosines = envelope - sines
+        sines = np.copysign(sines, correlation)
+        return sine**2 * sines + cosine**2 * cosines, both * (sine**2 * cosines + cosine**2 * sines)
+
+
+@built_in
+@dataclasses.dataclass(frozen=True, repr=False)
+class Sin(Wave):
+    name = "sin"
+    a: float = 1.0
+    b: float = 1.0
+    c: float = 0.0
+
+    @property
+    def wave(self) -> tuple[float, float, float]:
+        return self.a * math.cos(self.c), self.a * math.sin(self.c), self.b
+
+
+@built_in
+class Cos(Sin):
+    name = "cos"
+
+    @property
+    def wave(self) -> tuple[float, float, float]:
+        return -self.a * math.sin(self.c), self.a * math.cos(self.c), self.b
+
+
+@built_in
+@dataclasses.dataclass(frozen=True, repr=False)
+class Rbf(Wave):
+    name = "rbf"
+    gamma: float = 1.0
+
+    def __post_init__(self) -> None:
+        vars(self)["gamma"] = checks.real(self.gamma, "gamma", minimum=0)
+
+    @property
+    def wave(self) -> tuple[float, float, float]:
+        return 1.0, 1.0, math.sqrt(2 * self.gamma)
+
+
+@built_in
+@dataclasses.dataclass(frozen=True, repr=False)
+class Exp(Analytic):
+    name = "exp"
+    a: float = 1.0
+    b: float = 1.0
+
+    def __call__(self, z: Array) -> Array:
+        return self.a * np.exp(np.multiply(self.b, z))
+
+    def derivative(self, z: Array) -> Array:
+        return self.b * self(z)
+
+    def moments(
+        self, correlation: Array, gap: Array, left: Array, right: Array
+    ) -> tuple[Array, Array]:
+        left, right = _outer(self.b * left, self.b * right)
+        moment = self.a**2 * np.exp((left**2 + right**2) / 2 + left * right * correlation)
+        return moment, left * right * moment
+
+
+@built_in
+@dataclasses.dataclass(frozen=True, repr=False)
+class Gaussian(Analytic):
+    name = "gaussian"
+    a: float = 1.0
+    b: float = -1.0
+
+    def __call__(self, z: Array) -> Array:
+        return self.a * np.exp(self.b * np.square(z))
+
+    def derivative(self, z: Array) -> Array:
+        return np.multiply(2 * self.b, z) * self(z)
+
+    @property
+    def lipschitz(self) -> float | None:
+        return abs(self.a) * math.sqrt(-2 * self.b / math.e) if self.b <= 0 else None
+
+    @property
+    def breakpoints(self) -> tuple[float, ...]:
+        return graded_breakpoints((), 0.5 / (math.sqrt(abs(self.b)) or 1), steps=3)
+
+    def moments(
+        self, correlation: Array, gap: Array, left: Array, right: Array
+    ) -> tuple[Array, Array]:
+        left, right = _outer(left, right)
+        both = 2 * self.b * left * right
+        root = np.sqrt(1 - 2 * self.b * (left**2 + right**2) + gap * (2 - gap) * both * both)
+        moment = self.a**2 / root
+        return moment, correlation * (both / root) ** 2 * moment

@@ -1,0 +1,120 @@
+"""Activations whose effect on a correlation does not depend on the variances."""
+
+import dataclasses
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from widelimit._activations import arcs
+from widelimit._activations.base import Activation, Profile, built_in
+from widelimit._activations.tile import Tile
+from widelimit._support.checks import Array
+
+
+def _no_table(variance: NDArray[np.floating]) -> Array:
+    return np.empty((len(variance), 0, variance.shape[1]))
+
+
+class Homogeneous(Activation):
+    """f(z) = z above 0, and `below`·z under it."""
+
+    @property
+    def below(self) -> float:
+        return 0.0
+
+    def __call__(self, z: Array) -> Array:
+        return (np.maximum if self.below <= 1 else np.minimum)(z, np.multiply(self.below, z)) + 0.0
+
+    def derivative(self, z: Array) -> Array:
+        return np.where(np.greater(z, 0), 1.0, self.below)
+
+    @property
+    def slopes(self) -> tuple[float, float]:
+        return self.below, 1.0
+
+    @property
+    def lipschitz(self) -> float:
+        return max(1.0, abs(self.below))
+
+    @property
+    def symmetric_lipschitz(self) -> float:
+        return math.sqrt((1 + self.below**2) / 2)
+
+    @property
+    def odd(self) -> bool:
+        return self.below == 1
+
+    @property
+    def kinks(self) -> tuple[float, ...]:
+        return () if self.odd else (0.0,)
+
+    @property
+    def breakpoints(self) -> tuple[float, ...]:
+        return (0.0,)
+
+    @property
+    def likeness(self) -> float:
+        """The correlation that two opposite inputs get, negated."""
+        return 2 * self.below / (1 + self.below**2)
+
+    def profile(self, variance: NDArray[np.floating], tangent: bool) -> Profile:
+        mean_square = variance * ((1 + self.below**2) / 2)
+        return Profile(mean_square, np.ones(variance.shape), _no_table(variance))
+
+    def turn(self, tile: Tile, left: Array, right: Array) -> None:
+        correlation, gap = tile.correlation.reshape(-1), tile.gap.reshape(-1)
+        arcs.turn_homogeneous(correlation, gap, tile.tangent.reshape(-1), self.likeness)
+
+
+@built_in
+class Relu(Homogeneous):
+    name = "relu"
+
+    def __call__(self, z: Array) -> Array:
+        return np.maximum(z, 0.0)
+
+
+@built_in
+@dataclasses.dataclass(frozen=True, repr=False)
+class LeakyRelu(Homogeneous):
+    name = "leaky_relu"
+    slope: float = 0.01
+
+    @property
+    def below(self) -> float:
+        return self.slope
+
+
+@built_in
+class Abs(Homogeneous):
+    name = "abs"
+    below = -1.0
+
+
+@built_in
+class Identity(Homogeneous):
+    name = "identity"
+    below = 1.0
+
+
+@built_in
+class Sign(Activation):
+    """Its derivative is taken as 0, so the NTK equals the NNGP kernel."""
+
+    name = "sign"
+    odd = True
+    kinks = breakpoints = (0.0,)
+
+    def __call__(self, z: Array) -> Array:
+        return np.sign(z) * 1.0
+
+    def derivative(self, z: Array) -> Array:
+        return np.zeros(np.shape(z))
+
+    def profile(self, variance: NDArray[np.floating], tangent: bool) -> Profile:
+        return Profile(np.sign(variance), np.zeros(variance.shape), _no_table(variance))
+
+    def turn(self, tile: Tile, left: Array, right: Array) -> None:
+        arcs.turn_sign(tile.correlation.reshape(-1), tile.gap.reshape(-1))
+        tile.tangent[...] = 0

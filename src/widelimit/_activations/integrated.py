@@ -1,0 +1,143 @@
+"""The built-ins whose moments are integrated numerically."""
+
+import dataclasses
+import math
+
+import numpy as np
+from scipy import special
+
+from widelimit._activations.base import Activation, built_in
+from widelimit._activations.numerical import Numerical
+from widelimit._support import checks
+from widelimit._support.checks import Array
+
+
+@built_in
+class Tanh(Numerical):
+    name = "tanh"
+    lipschitz = 1.0
+    odd = True
+
+    def __call__(self, z: Array) -> Array:
+        return np.tanh(z)
+
+    def derivative(self, z: Array) -> Array:
+        decay = np.exp(-2 * np.abs(z))  # 1 − tanh² would be noise in the tails.
+        return 4 * decay / (1 + decay) ** 2
+
+
+@built_in
+class Sigmoid(Numerical):
+    name = "sigmoid"
+    lipschitz = 0.25
+
+    def __call__(self, z: Array) -> Array:
+        return special.expit(z)
+
+    def derivative(self, z: Array) -> Array:
+        decay = np.exp(-np.abs(z))
+        return decay / (1 + decay) ** 2
+
+
+@built_in
+class Softplus(Numerical):
+    name = "softplus"
+    lipschitz = 1.0
+    symmetric_lipschitz = math.sqrt(0.5)
+
+    def __call__(self, z: Array) -> Array:
+        return np.logaddexp(0, z)
+
+    def derivative(self, z: Array) -> Array:
+        return special.expit(z)
+
+
+@built_in
+class Silu(Numerical):
+    name = "silu"
+    lipschitz = 1.099839320128867  # Reached near z = 2.4, and rounded up.
+    symmetric_lipschitz = math.hypot(lipschitz, lipschitz - 1) / math.sqrt(2)  # f′(−z) = 1 − f′(z)
+
+    def __call__(self, z: Array) -> Array:
+        return z * special.expit(z)
+
+    def derivative(self, z: Array) -> Array:
+        return special.expit(z) * (1 + z * special.expit(np.negative(z)))
+
+
+@built_in
+@dataclasses.dataclass(frozen=True, repr=False)
+class Elu(Numerical):
+    name = "elu"
+    kinks = (0.0,)
+    alpha: float = 1.0
+
+    def __call__(self, z: Array) -> Array:
+        return np.maximum(z, 0) + self.alpha * np.expm1(np.minimum(z, 0))
+
+    def derivative(self, z: Array) -> Array:
+        return np.where(np.greater(z, 0), 1.0, self.alpha * np.exp(np.minimum(z, 0)))
+
+    @property
+    def lipschitz(self) -> float:
+        return max(1.0, abs(self.alpha))
+
+    @property
+    def symmetric_lipschitz(self) -> float:
+        return math.sqrt((1 + self.alpha**2) / 2)
+
+
+@built_in
+@dataclasses.dataclass(frozen=True, repr=False)
+class Hardtanh(Numerical):
+    name = "hardtanh"
+    lipschitz = 1.0
+    low: float = -1.0
+    high: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.real(self.high, "high", above=self.low)
+
+    def __call__(self, z: Array) -> Array:
+        return np.clip(z, self.low, self.high)
+
+    def derivative(self, z: Array) -> Array:
+        return (np.greater(z, self.low) & np.less(z, self.high)).astype(float)
+
+    @property
+    def odd(self) -> bool:
+        return self.low == -self.high
+
+    @property
+    def kinks(self) -> tuple[float, ...]:
+        return self.low, self.high
+
+    @property
+    def breakpoints(self) -> tuple[float, ...]:
+        return tuple(sorted({0.0, *self.kinks}))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Square(Numerical):
+    """z ↦ f(z)², whose moments are the fourth moments of f."""
+
+    name = "square"
+    of: Activation
+
+    def __post_init__(self) -> None:
+        pass
+
+    def __call__(self, z: Array) -> Array:
+        return self.of(z) ** 2
+
+    def derivative(self, z: Array) -> Array:
+        return 2 * self.of(z) * self.of.derivative(z)
+
+    @property
+    def kinks(self) -> tuple[float, ...]:
+        return self.of.kinks
+
+    @property
+    def breakpoints(self) -> tuple[float, ...]:
+        return self.of.breakpoints

@@ -1,0 +1,73 @@
+"""Compiled loops for Mehler's series, E f(u) f(v) = Σ aₘ bₘ ρᵐ, in normalised Hermite terms."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from widelimit._support.checks import Array
+from widelimit._support.compiled import compiled, compiled_sums
+
+_LOG_ROUNDING = math.log(1e-17)
+_NEAR = 1e-4  # Gaps below this are summed without cancellation.
+
+
+@compiled_sums
+def hermite_coefficients(z: Array, weighted: Array, starts: NDArray[np.intp], terms: int) -> Array:
+    """Σ weighted·hₘ(z) over each variable's nodes, as (terms, variables)."""
+    coefficients = np.empty((terms, len(starts) - 1))
+    for variable in range(len(starts) - 1):
+        nodes = z[starts[variable] : starts[variable + 1]]
+        current = weighted[starts[variable] : starts[variable + 1]].copy()
+        previous = np.zeros(len(nodes))
+        for m in range(terms):
+            up, down = 1 / math.sqrt(m + 1), math.sqrt(m / (m + 1))
+            total = 0.0
+            for j in range(len(nodes)):
+                value = current[j]
+                total += value
+                current[j] = up * nodes[j] * value - down * previous[j]
+                previous[j] = value
+            coefficients[m, variable] = total
+    return coefficients
+
+
+@compiled
+def sum_series(correlation: Array, left: Array, right: Array) -> Array:
+    """The series for each pair, from coefficients (batch, terms, points)."""
+    total = np.zeros_like(correlation)
+    for batch in range(correlation.shape[0]):
+        for i in range(correlation.shape[1]):
+            rho, sums = correlation[batch, i], total[batch, i]
+            largest = 1e-300
+            for j in range(len(rho)):
+                largest = max(largest, abs(rho[j]))
+            terms = left.shape[1]
+            if terms * math.log(largest) < _LOG_ROUNDING:
+                terms = min(terms, int(_LOG_ROUNDING / math.log(largest)) + 2)
+            # Two terms a pass halve the traffic; every count of stored terms is even.
+            for m in range(terms + terms % 2 - 2, -1, -2):
+                even, odd = left[batch, m, i], left[batch, m + 1, i]
+                even2, odd2 = right[batch, m], right[batch, m + 1]
+                for j in range(len(rho)):
+                    sums[j] = (sums[j] * rho[j] + odd * odd2[j]) * rho[j] + even * even2[j]
+    return total
+
+
+@compiled
+def series_gaps(correlation: Array, gap: Array, turned: Array, left: Array, right: Array) -> Array:
+    """1 − |turned|. Near 1 it is Σ (aₘ − bₘ)²/2 + aₘ bₘ (1 − ρᵐ), which does not cancel."""
+    new_gap = np.empty_like(gap)
+    for batch in range(gap.shape[0]):
+        for i in range(gap.shape[1]):
+            rho, g, result = correlation[batch, i], gap[batch, i], new_gap[batch, i]
+            for j in range(len(g)):
+                result[j] = max(1 - abs(turned[batch, i, j]), 0.0)
+                if rho[j] > 0 and turned[batch, i, j] > 1 - _NEAR:
+                    total = decayed = 0.0
+                    for m in range(left.shape[1]):
+                        a, b = left[batch, m, i], right[batch, m, j]
+                        total += (a - b) ** 2 / 2 + a * b * decayed
+                        decayed = decayed * rho[j] + g[j]
+                    result[j] = abs(total)
+    return new_gap

@@ -1,0 +1,78 @@
+"""Composite Gauss rules for normal variables, each with panel edges of its own."""
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+from numpy.polynomial import legendre
+from numpy.typing import NDArray
+
+from widelimit._support.checks import Array
+
+MAX_LEVEL = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """Nodes and weights as (panels, order). Each variable's panels are consecutive."""
+
+    nodes: Array
+    weights: Array
+    owner: NDArray[np.intp]  # The variable that each panel belongs to.
+
+    def mean(self, values: Array) -> Array:
+        """The expectation for each variable, from `values` at the nodes."""
+        return np.bincount(self.owner, np.einsum("ij,ij->i", self.weights, values))
+
+
+@functools.cache
+def gauss(order: int) -> tuple[Array, Array]:
+    return legendre.leggauss(order)
+
+
+@functools.cache
+def lobatto(order: int) -> tuple[Array, Array]:
+    """Its end nodes notice a kink next to an edge. They sit just inside, clear of a jump."""
+    polynomial = legendre.Legendre.basis(order - 1)
+    nodes = np.concatenate([[-1], polynomial.deriv().roots(), [1]])
+    weights = 2 / (order * (order - 1) * polynomial(nodes) ** 2)
+    return nodes.clip(-1 + 1e-12, 1 - 1e-12), weights
+
+
+@functools.cache
+def even_edges(width: float, level: int, reach: float = 8.5) -> Array:
+    """Edges for a standard normal. Each `level` halves the panels and reaches further out."""
+    reach *= 1 + 0.75 * level
+    return np.linspace(-reach, reach, 2 * math.ceil(reach * 2**level / width) + 1)
+
+
+@functools.lru_cache(maxsize=64)
+def refined(breakpoints: tuple[float, ...], level: int) -> Array:
+    """`breakpoints`, and with each level more of them towards 0."""
+    extra = 2.0 ** np.arange(-3 * level, 7) if level else np.empty(0)
+    return np.unique(np.concatenate([breakpoints, extra, -extra]))
+
+
+def normal_rule(
+    mean: Array | float,
+    deviation: Array,
+    edges: Array,
+    breakpoints: Array,
+    panel: tuple[Array, Array],
+) -> Rule:
+    """A rule for each N(mean, deviation²), split at standardised `edges` and at `breakpoints`."""
+    mean = np.broadcast_to(mean, deviation.shape)[:, None]
+    # A floor keeps the panels from collapsing; it is far below every tolerance.
+    deviation = np.maximum(deviation[:, None], 1e-13 * np.abs(mean) + 1e-250)
+    even = mean + deviation * edges
+    cuts = np.concatenate([even, np.minimum(np.maximum(breakpoints, even[:, :1]), even[:, -1:])], 1)
+    cuts.sort()
+    owner, place = np.nonzero(cuts[:, 1:] > cuts[:, :-1])
+    start = cuts[owner, place, None]
+    length = cuts[owner, place + 1, None] - start
+    nodes = start + length * ((panel[0] + 1) / 2)
+    weights = np.exp(-0.5 * ((nodes - mean[owner]) / deviation[owner]) ** 2)
+    weights *= length / deviation[owner] * panel[1]
+    weights /= np.bincount(owner, weights.sum(axis=1))[owner, None]
+    return Rule(nodes, weights, owner)

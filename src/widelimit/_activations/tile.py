@@ -1,0 +1,44 @@
+"""A block of a kernel, in the form that every layer's rule works on."""
+
+import dataclasses
+
+import numpy as np
+
+from widelimit._support.checks import Array
+from widelimit._support.compiled import compiled
+
+# A correlation this close to ±1 cannot be told from it after the rounding of a few sums.
+_ROUNDING = 8 * np.finfo(float).eps
+
+NO_TANGENT = np.empty((0, 0, 0))
+
+
+@dataclasses.dataclass
+class Tile:
+    """Kernels between two sets of points, with each point's scale divided out.
+
+    The arrays have shape (batch, left points, right points), and rules change them in place.
+    """
+
+    correlation: Array
+    # 1 − |correlation|, carried apart to keep its relative accuracy. Angles go as its root, so
+    # subtracting would cost half the digits between nearly parallel points.
+    gap: Array
+    tangent: Array  # The NTK over both deviations, or NO_TANGENT.
+    error: float = 0.0  # The largest relative error that a quadrature has estimated for itself.
+
+    @classmethod
+    def from_correlation(cls, correlation: Array, tangent: Array = NO_TANGENT) -> "Tile":
+        """A tile whose gaps are known only through `correlation`, which it takes over."""
+        gap = np.empty_like(correlation)
+        _find_gaps(correlation.reshape(-1), gap.reshape(-1))
+        return cls(correlation, gap, tangent)
+
+
+@compiled
+def _find_gaps(correlation: Array, gap: Array) -> None:
+    for j in range(len(gap)):
+        rho = correlation[j]
+        apart = 1 - abs(rho) > _ROUNDING
+        gap[j] = 1 - abs(rho) if apart else 0.0
+        correlation[j] = rho if apart else np.copysign(1.0, rho)
