@@ -1,0 +1,63 @@
+"""Shortens a factor F of shape (draws, points, terms) to a square one with the same F Fᵀ.
+
+A Gaussian matrix applied to F depends on it only through F Fᵀ, so the law of what follows is
+kept. Forming F Fᵀ would lose half the digits of nearly parallel rows, and a Cholesky factor of it
+would need jitter, which destroys the atom at 0. Orthogonalising does neither.
+"""
+
+import math
+
+import numpy as np
+
+from widelimit._support.checks import Array
+from widelimit._support.compiled import compiled
+
+_FEW_POINTS = 64
+
+
+def compress(factor: Array) -> Array:
+    """At most as many terms as points. `factor` is overwritten."""
+    draws, points, terms = factor.shape
+    if terms <= points:
+        return factor
+    if points > _FEW_POINTS:
+        return np.ascontiguousarray(np.linalg.qr(factor.mT, mode="r").mT)
+    triangles = np.zeros((draws, points, points))
+    _gram_schmidt(np.ascontiguousarray(factor), triangles)
+    return triangles
+
+
+@compiled
+def _gram_schmidt(factors: Array, triangles: Array) -> None:
+    """Modified Gram–Schmidt, whose triangle is as accurate as Householder's (Björck, 1967)."""
+    for draw in range(len(factors)):
+        rows = factors[draw]
+        for point in range(len(rows)):
+            unit = rows[point]
+            triangles[draw, point, point] = _normalise(unit)
+            for later in range(point + 1, len(rows)):
+                row = rows[later]
+                overlap = np.dot(unit, row)
+                triangles[draw, later, point] = overlap
+                for term in range(len(row)):
+                    row[term] -= overlap * unit[term]
+
+
+@compiled
+def _normalise(row: Array) -> float:
+    """Scale `row` to length 1, unless it is 0, and return its former length."""
+    peak = 1.0
+    square = np.dot(row, row)
+    if square < 1e-280 or square > 1e280:
+        peak = 0.0
+        for term in range(len(row)):
+            peak = max(peak, abs(row[term]))
+        if peak == 0:
+            return 0.0
+        for term in range(len(row)):
+            row[term] /= peak
+        square = np.dot(row, row)
+    inverse = 1 / math.sqrt(square)
+    for term in range(len(row)):
+        row[term] *= inverse
+    return peak * math.sqrt(square)

@@ -1,0 +1,128 @@
+"""The outputs of finite networks at initialisation."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from widelimit._networks import MLP, Network, Node, check_network, lower
+from widelimit._networks.layers import Dense
+from widelimit._sampling import affine, tasks
+from widelimit._sampling.chain import FactorChain
+from widelimit._sampling.compression import compress
+from widelimit._sampling.forward import ForwardPass
+from widelimit._support import checks
+from widelimit._support.blas import one_blas_thread
+from widelimit._support.checks import Array
+from widelimit._support.distinct import distinct_inputs
+from widelimit._support.errors import InputError
+from widelimit._support.memory import require_memory
+from widelimit._support.parallel import Runner, spans
+from widelimit._support.streams import Seed, root_stream
+
+_BATCH = 2**16  # Entries in an array of a batch of networks, which should stay in cache.
+_ARRAYS_HELD = 6
+
+
+def sample(
+    net: Network,
+    x: ArrayLike,
+    draws: int,
+    *,
+    rng: Seed = None,
+    workers: int | None = None,
+    executor: Any = None,
+    progress: bool = False,
+) -> Array:
+    """The outputs of independently initialised finite networks, in their exact law.
+
+    Given the layer below, the units of a Gaussian layer are independent N(0, A), with
+    ``A = weight_variance × Sᵀ S / fan_in + bias_variance`` for features S. They are drawn from a
+    triangular factor of A whenever that is cheaper than drawing the weights. With one input and a
+    positively homogeneous activation, such as ReLU, the cost does not depend on the widths.
+    Other weight laws use explicit weights, in bounded batches.
+
+    Parameters
+    ----------
+    net
+        An `MLP` or a `layers.Sequential`.
+    x
+        Shape (inputs, features), or (inputs, rows, columns, channels) for images.
+    draws
+        The number of networks.
+    rng
+        A seed or a NumPy generator. One seed gives one result, whatever the workers.
+    workers, executor, progress
+        The number of threads, an executor or Dask client to use instead, and a progress bar.
+
+    Returns
+    -------
+    Shape (draws, inputs, outputs). Equal inputs have exactly equal outputs.
+    """
+    check_network(net)
+    x, draws = checks.inputs(x), checks.integer(draws, "draws")
+    runner, stream = Runner(workers, executor, progress), root_stream(rng)
+    nodes = lower(net, x.shape[1:])
+    distinct, copies = distinct_inputs(x)
+    sampler = _sampler(net, nodes, distinct)
+    shape = (draws, len(x), nodes[-1].after.shape[0])
+    nanoseconds, entries = sampler.nanoseconds, sampler.entries
+    tasks.require_feasible(shape, nanoseconds, runner)
+    _require_room(entries * min(draws, runner.threads))
+    with np.errstate(all="ignore"), one_blas_thread():
+        draw = functools.partial(_outputs, sampler.prepared(draws), entries, nodes[-1].where)
+    return tasks.collect(draw, shape, copies, nanoseconds, stream, runner)
+
+
+def output_factors(net: Network, x: Array, draws: int, generator: np.random.Generator) -> Array:
+    """R of shape (draws, r, inputs), r ≤ inputs: given the last features, an output is N(0, RᵀR)."""
+    nodes = lower(net, x.shape[1:])
+    if not (net.is_gaussian if isinstance(net, MLP) else isinstance(nodes[-1].layer, Dense)):
+        raise InputError("net must have Gaussian weights and biases, and end in a Dense layer.")
+    distinct, copies = distinct_inputs(x)
+    sampler = _sampler(net, nodes, distinct)
+    entries = sampler.entries
+    _require_room(entries)
+    factors = []
+    with np.errstate(all="ignore"):
+        sampler = sampler.prepared(draws)
+        for count in _batches(draws, entries):
+            factor = compress(sampler.output_factors(count, generator).copy())[:, copies]
+            factors.append(np.broadcast_to(factor, (count, *factor.shape[1:])).mT)
+    return np.ascontiguousarray(np.concatenate(factors))
+
+
+def _sampler(net: Network, nodes: tuple[Node, ...], x: Array) -> FactorChain | ForwardPass:
+    if not isinstance(net, MLP):
+        return ForwardPass(nodes, x)
+    if net.is_gaussian:
+        return FactorChain.of(net, nodes, x)
+    return ForwardPass(nodes, x, (net.weights, net.biases or net.weights))
+
+
+def _require_room(entries: int) -> None:
+    require_memory(
+        8.0 * _ARRAYS_HELD * entries,
+        "The widest layer, on these inputs,",
+        "Use fewer inputs or workers, or narrow the network.",
+    )
+
+
+def _batches(draws: int, entries: int) -> list[int]:
+    return [span.stop - span.start for span in spans(draws, max(1, _BATCH // entries))]
+
+
+def _outputs(
+    sampler: FactorChain | ForwardPass,
+    entries: int,
+    where: str,
+    draws: int,
+    generator: np.random.Generator,
+) -> Array:
+    with np.errstate(all="ignore"):  # Each layer checks its own range.
+        outputs = np.concatenate(
+            [sampler.outputs(count, generator) for count in _batches(draws, entries)]
+        )
+    affine.require_finite(outputs, where)
+    return outputs

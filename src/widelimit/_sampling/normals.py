@@ -1,0 +1,100 @@
+"""Normal variates from a loop that vectorises, as they are most of the cost of sampling.
+
+Many SFC64 generators run side by side, seeded from a NumPy generator, and feed the Box–Muller
+transform. Library calls would keep the loop scalar, so its logarithm and sines are power series,
+cut where their error is that of rounding. Uniforms have 52 bits: the tails reach 8.57 deviations.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from widelimit._support.checks import Array
+from widelimit._support.compiled import compiled, inlined
+
+_LANES = 128
+_ROUND = 2 * _LANES
+_WORTH_SEEDING = 2048
+
+_ONE = np.float64(1).view(np.uint64)
+_ROOT_HALF = np.float64(math.sqrt(0.5)).view(np.uint64)
+_TWO_TO_52 = np.float64(2**52).view(np.uint64)
+_MANTISSA = np.uint64(2**52 - 1)
+_ATANH = tuple(1 / (2 * power + 1) for power in reversed(range(10)))
+_SINE = tuple((-1) ** power / math.factorial(2 * power + 1) for power in reversed(range(8)))
+_COSINE = tuple((-1) ** power / math.factorial(2 * power) for power in reversed(range(9)))
+
+
+def standard_normal(generator: np.random.Generator, shape: int | tuple[int, ...]) -> Array:
+    """Independent standard normal variates, which depend only on the state of `generator`."""
+    count = math.prod(shape) if isinstance(shape, tuple) else shape
+    if count < _WORTH_SEEDING:
+        return generator.standard_normal(shape)
+    values = np.empty(-(-count // _ROUND) * _ROUND)
+    _fill(generator.integers(2**64, size=4 * _LANES, dtype=np.uint64), values)
+    return values[:count].reshape(shape)
+
+
+@compiled
+def _fill(state: NDArray[np.uint64], values: Array) -> None:
+    words = np.empty(_ROUND, np.uint64)
+    for start in range(0, len(values), _ROUND):
+        for lane in range(_LANES):
+            a, b, c = state[lane], state[_LANES + lane], state[2 * _LANES + lane]
+            counter = state[3 * _LANES + lane]
+            words[lane], a, b, c = _sfc64(a, b, c, counter)
+            words[_LANES + lane], a, b, c = _sfc64(a, b, c, counter + np.uint64(1))
+            state[lane], state[_LANES + lane], state[2 * _LANES + lane] = a, b, c
+            state[3 * _LANES + lane] = counter + np.uint64(2)
+        pairs = values[start : start + _ROUND]
+        # Two short loops overlap their latencies better than a long one.
+        for lane in range(_LANES):
+            pairs[lane] = math.sqrt(-2 * _log(_uniform(words[lane])))
+        for lane in range(_LANES):
+            across, up = _direction(words[_LANES + lane])
+            pairs[lane], pairs[_LANES + lane] = pairs[lane] * across, pairs[lane] * up
+
+
+@inlined
+def _sfc64(
+    a: np.uint64, b: np.uint64, c: np.uint64, counter: np.uint64
+) -> tuple[np.uint64, np.uint64, np.uint64, np.uint64]:
+    """A random word, and the next a, b and c."""
+    word = a + b + counter
+    rotated = (c << np.uint64(24)) | (c >> np.uint64(40))
+    return word, b ^ (b >> np.uint64(11)), c + (c << np.uint64(3)), rotated + word
+
+
+@inlined
+def _uniform(word: np.uint64) -> float:
+    """The middle of one of 2^52 equal parts of (0, 1), by the high bits of `word`."""
+    return np.uint64((word >> np.uint64(12)) | _ONE).view(np.float64) - (1 - 2.0**-53)
+
+
+@inlined
+def _log(value: float) -> float:
+    # value = 2^exponent × mantissa with √½ ≤ mantissa < √2. AVX2 cannot convert 64-bit integers,
+    # so the exponent is read as the low bits of a float.
+    shifted = np.float64(value).view(np.uint64) + (_ONE - _ROOT_HALF)
+    biased = np.uint64((shifted >> np.uint64(52)) | _TWO_TO_52).view(np.float64)
+    mantissa = np.uint64((shifted & _MANTISSA) + _ROOT_HALF).view(np.float64)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    return (biased - (2.0**52 + 1023)) * math.log(2) + 2 * ratio * _horner(_ATANH, ratio * ratio)
+
+
+@inlined
+def _direction(word: np.uint64) -> tuple[float, float]:
+    """A uniform point of the circle: an angle within ±π/4, doubled, and mirrored by a spare bit."""
+    half = (_uniform(word) - 0.5) * (math.pi / 2)
+    sine, cosine = half * _horner(_SINE, half * half), _horner(_COSINE, half * half)
+    across = 1 - 2 * sine * sine
+    return -across if word & np.uint64(1) else across, 2 * sine * cosine
+
+
+@inlined
+def _horner(coefficients: tuple[float, ...], point: float) -> float:
+    total = coefficients[0]
+    for coefficient in coefficients[1:]:
+        total = total * point + coefficient
+    return total

@@ -1,0 +1,60 @@
+"""Splits draws into tasks, each with its own random stream, and collects them."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from widelimit._support.checks import Array
+from widelimit._support.errors import InputError
+from widelimit._support.memory import require_memory
+from widelimit._support.parallel import Runner, spans
+
+Draw: TypeAlias = Callable[[int, np.random.Generator], Array]
+
+_TASK_NANOSECONDS = 2e7
+_MOST_HOURS = 4
+_CLUSTER_FACTOR = 1000
+
+
+def require_feasible(shape: tuple[int, int, int], nanoseconds: float, runner: Runner) -> None:
+    """Refuse a sample of `shape` that cannot be held, or would not end at this cost for a draw."""
+    draws, inputs, outputs = shape
+    require_memory(
+        8.0 * draws * inputs * outputs,
+        f"A sample of {draws:,} draws × {inputs:,} inputs × {outputs:,} outputs",
+        "Ask for fewer draws, inputs or outputs.",
+    )
+    hours = draws * nanoseconds / 3.6e12
+    limit = _MOST_HOURS * (1 if runner.executor is None else _CLUSTER_FACTOR)
+    if hours > limit:
+        raise InputError(
+            f"Drawing {draws:,} of these networks would take about {hours:.2g} core-hours, and "
+            f"the limit for one call is {limit:,}. Ask for fewer draws, narrow the network, or "
+            "use sample_limit, which is close to a network so wide."
+        )
+
+
+def collect(
+    draw: Draw,
+    shape: tuple[int, int, int],
+    copies: NDArray[np.intp],
+    nanoseconds: float,
+    stream: np.random.SeedSequence,
+    runner: Runner,
+) -> Array:
+    """The sample of `shape`. `draw` sees distinct inputs, and `copies` says where each goes."""
+    sample = np.empty(shape)
+    nanoseconds += sample[0].size
+    chunks = spans(shape[0], max(1, int(_TASK_NANOSECONDS / nanoseconds)))
+    tasks = ((draw, chunk.stop - chunk.start, stream.spawn(1)[0]) for chunk in chunks)
+    outcomes = runner.map(_draw_chunk, tasks, "Sampling", len(chunks))
+    for chunk, outcome in zip(chunks, outcomes, strict=True):
+        sample[chunk] = outcome[:, copies]
+    return sample
+
+
+def _draw_chunk(task: tuple[Draw, int, np.random.SeedSequence]) -> Array:
+    draw, count, stream = task
+    return draw(count, np.random.default_rng(stream))
