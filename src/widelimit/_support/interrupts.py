@@ -1,0 +1,31 @@
+"""Keeps Ctrl-C working during one long call into compiled code."""
+
+import concurrent.futures
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from widelimit._support.parallel import checkpoint
+
+Outcome = TypeVar("Outcome")
+
+_POLL_SECONDS = 0.1
+
+
+def interruptibly(function: Callable[..., Outcome], *arguments: Any, **options: Any) -> Outcome:
+    """Call a function that releases the GIL but cannot be stopped.
+
+    It runs in a daemon thread. After Ctrl-C it finishes there unobserved, or ends with the process.
+    """
+    future: concurrent.futures.Future[Outcome] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function(*arguments, **options))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="widelimit-solver", daemon=True).start()
+    while not concurrent.futures.wait([future], _POLL_SECONDS).done:
+        checkpoint()
+    return future.result()

@@ -1,0 +1,157 @@
+"""Exact transport in several dimensions: the value is proven, or there is an error."""
+
+import math
+
+import numpy as np
+import psutil
+
+from widelimit._support.checks import Array
+from widelimit._support.errors import InputError
+from widelimit._support.interrupts import interruptibly
+from widelimit._support.memory import require_memory
+from widelimit._transport import plans
+from widelimit._transport.clouds import (
+    Cloud,
+    distance_blocks,
+    distance_matrix,
+    lengths,
+    power_mean,
+    row_blocks,
+)
+from widelimit._transport.plans import Plan
+
+TOLERANCE = 1e-10  # On W_p, relative; p times as much on its power.
+MAX_PAIRS = 10**10
+MAX_OPERATIONS = 10**13
+
+_BYTES_PER_PAIR = 56  # Distances, costs, reduced costs, and POT's flows and graph.
+_MAX_ASSIGNMENT = 1000
+_MAX_RESCALINGS = 100
+_MAX_REFINEMENTS = 3
+_HEADROOM = 1e6  # The widest useful ratio between the cap on costs and the dearest arc in use.
+
+
+def require_solvable(size: int, size2: int, dimension: int, p: float, remedy: str) -> None:
+    """Refuse clouds whose exact distance would not fit in memory, or would take days."""
+    if dimension == 1 or min(size, size2) == 1:
+        return
+    what = f"Exact transport between {size:,} and {size2:,} points in {dimension:,} dimensions"
+    if size * size2 > min(MAX_PAIRS, MAX_OPERATIONS / dimension):
+        raise InputError(
+            f"{what} is too large: the limits are {MAX_PAIRS:.0e} pairs of points, and "
+            f"{MAX_OPERATIONS:.0e} pairs times dimensions. {remedy}"
+        )
+    if p not in (1, 2):
+        remedy += " With p = 1 or 2, no cost matrix is needed."
+        require_memory(_BYTES_PER_PAIR * size * size2, what, remedy)
+
+
+def exact_distance(one: Cloud, two: Cloud, p: float) -> float:
+    if min(one.size, two.size) == 1:
+        return power_mean(lengths(one.points - two.points), one.masses * two.masses, p)
+    remedy = "Use fewer points, or sliced_wasserstein."
+    require_solvable(one.size, two.size, one.points.shape[1], p, remedy)
+    if p in (1, 2) and not _matrix_fits(one.size * two.size):
+        return _lazy_distance(one, two, p)
+    distances = distance_matrix(one, two)
+    if one.size == two.size <= _MAX_ASSIGNMENT and one.is_uniform and two.is_uniform:
+        value = _assignment_distance(one, two, distances, p)
+        if value is not None:
+            return value
+    return _simplex_distance(one, two, distances, p)
+
+
+def _matrix_fits(pairs: int) -> bool:
+    return _BYTES_PER_PAIR * pairs < psutil.virtual_memory().available / 2
+
+
+def _capped_costs(distances: Array, radius: float, p: float) -> Array:
+    """min(distance / radius, 1)^p."""
+    costs = np.empty_like(distances)
+    for rows in row_blocks(*distances.shape):
+        costs[rows] = (np.minimum(distances[rows], radius) / radius) ** p
+    return costs
+
+
+def _assignment_distance(one: Cloud, two: Cloud, distances: Array, p: float) -> float | None:
+    """Small samples of equal size need only a permutation, and so save the import of POT.
+
+    The potentials of shortest augmenting paths never exceed the optimal total, so rounding stays
+    relative to the answer. Only underflow can spoil it, and then there is no value.
+    """
+    from scipy.optimize import linear_sum_assignment
+
+    radius = distances.max() or 1.0
+    _, partners = interruptibly(linear_sum_assignment, _capped_costs(distances, radius, p))
+    value = power_mean(lengths(one.points - two.points[partners]), one.masses, p)
+    return value if value == 0 or (value / radius) ** max(p, 2) > 1e-280 else None
+
+
+def _simplex_distance(one: Cloud, two: Cloud, distances: Array, p: float) -> float:
+    """The simplex resolves costs only to a fraction of the largest, so cap them at a radius.
+
+    Capping can only lower the optimum: a plan that is optimal for capped costs, and uses no capped
+    arc, is optimal for the true ones. The radius is found by bisection; the first usually serves.
+    """
+    farthest = high = float(distances.max()) or 1.0
+    low = float(max(distances.min(axis=0).max(), distances.min(axis=1).max()))  # Must be crossed.
+    stretch = _HEADROOM ** (1 / p)
+    radius = min(high, low * stretch) or high
+    for _ in range(_MAX_RESCALINGS):
+        costs = _capped_costs(distances, radius, p)
+        plan = plans.dense_plan(one, two, costs)
+        for refinement in range(_MAX_REFINEMENTS + 1):
+            used = plan.lengths(one, two)
+            longest = float(used.max())
+            if distances[plan.sources, plan.targets].max() > radius:
+                low = radius
+                break
+            blocks = ((rows, costs[rows]) for rows in row_blocks(*costs.shape))
+            gap = plans.optimality_gap(one, two, plan, (used / radius) ** p, blocks)
+            if longest == 0 or gap < p * TOLERANCE * (plan.masses @ (used / radius) ** p):
+                return _value(one, two, plan, p, farthest)
+            if longest * stretch < radius or refinement == _MAX_REFINEMENTS:
+                high = min(radius, longest * stretch)
+                break
+            plan = _refined(one, two, costs, plan)
+        previous, radius = radius, math.sqrt(low) * math.sqrt(high) or high
+        if math.isclose(previous, radius, rel_tol=0.1 / p):
+            break
+    raise plans.unproven("its costs span more digits than a float64 holds")
+
+
+def _refined(one: Cloud, two: Cloud, costs: Array, plan: Plan) -> Plan:
+    """Solve again for what the potentials leave of the costs, magnified: iterative refinement."""
+    reduced = np.empty_like(costs)
+    for rows in row_blocks(*costs.shape):
+        block = costs[rows] - plan.prices
+        reduced[rows] = block - block.min(axis=1, keepdims=True)
+    cap = 4 * (one.size + two.size) * reduced[plan.sources, plan.targets].max()
+    if cap == 0:
+        return plan
+    np.minimum(reduced, cap, out=reduced)
+    reduced /= cap
+    better = plans.dense_plan(one, two, reduced)
+    return better._replace(prices=plan.prices + cap * better.prices)
+
+
+def _lazy_distance(one: Cloud, two: Cloud, p: float) -> float:
+    radius = float(lengths(np.ptp(np.vstack([one.points, two.points]), axis=0)[None])[0]) or 1.0
+    plan = plans.lazy_plan(one, two, p, radius)
+    paid = (plan.lengths(one, two) / radius) ** p
+    blocks = ((rows, (block / radius) ** p) for rows, block in distance_blocks(one, two))
+    # This solver's costs cannot be capped or refined, so it is held to fewer digits.
+    if plans.optimality_gap(one, two, plan, paid, blocks) < p * 1e-6 * (plan.masses @ paid):
+        return _value(one, two, plan, p, radius)
+    if not plan.lengths(one, two).any():
+        return 0.0
+    raise plans.unproven("the costs span too many digits for the solver that stores no matrix")
+
+
+def _value(one: Cloud, two: Cloud, plan: Plan, p: float, farthest: float) -> float:
+    """The plan's W_p, provided that mass lost to rounding could not change it."""
+    value = power_mean(plan.lengths(one, two), plan.masses, p)
+    unserved = plans.unserved_masses(one, two, plan)
+    if farthest * (unserved / (p * TOLERANCE)) ** (1 / p) > value:
+        raise plans.unproven("some weights are too small for the solver, and may matter")
+    return value

@@ -1,0 +1,112 @@
+"""Transport plans from POT's network simplex, and the proof that one is optimal."""
+
+import math
+import sys
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from widelimit._support.checks import Array
+from widelimit._support.errors import InputError
+from widelimit._support.interrupts import interruptibly
+from widelimit._transport.clouds import EPS, Cloud, lengths, weighted_median
+
+_OPTIMAL = 1  # POT's result code.
+_NO_ITERATION_CAP = sys.maxsize
+
+
+class Plan(NamedTuple):
+    """`masses[k]` goes from point `sources[k]` to point `targets[k]`."""
+
+    sources: NDArray[np.intp]
+    targets: NDArray[np.intp]
+    masses: Array
+    prices: Array  # The dual potential of each point of the second cloud.
+
+    def lengths(self, one: Cloud, two: Cloud) -> Array:
+        return lengths(one.points[self.sources] - two.points[self.targets])
+
+
+def dense_plan(one: Cloud, two: Cloud, costs: Array) -> Plan:
+    import ot
+
+    flows, log = interruptibly(
+        ot.emd, *_supplies(one, two), costs, _NO_ITERATION_CAP, log=True, center_dual=False
+    )
+    sources, targets = np.nonzero(flows)
+    return _plan(one, two, sources, targets, flows[sources, targets], log)
+
+
+def lazy_plan(one: Cloud, two: Cloud, p: float, radius: float) -> Plan:
+    """The plan for the costs (distance / radius)^p, p = 1 or 2, with no matrix in memory."""
+    import ot
+
+    centre = np.median(one.points, axis=0)
+    _, log = interruptibly(
+        ot.lp.emd2_lazy,
+        (one.points - centre) / radius,
+        (two.points - centre) / radius,
+        *_supplies(one, two),
+        metric="euclidean" if p == 1 else "sqeuclidean",
+        numItermax=_NO_ITERATION_CAP,
+        log=True,
+        center_dual=False,
+    )
+    return _plan(one, two, log["G"].row, log["G"].col, log["G"].data, log)
+
+
+def _supplies(one: Cloud, two: Cloud) -> tuple[Array, Array]:
+    if not (one.is_uniform and two.is_uniform):
+        return one.masses, two.masses
+    # Whole numbers keep every flow exact.
+    total = math.lcm(one.size, two.size)
+    return np.full(one.size, total / one.size), np.full(two.size, total / two.size)
+
+
+def _plan(one: Cloud, two: Cloud, sources: Any, targets: Any, flows: Array, log: Any) -> Plan:
+    if log["result_code"] != _OPTIMAL:
+        raise unproven(f"the solver reported: {log['warning']}")
+    masses = flows / flows.sum()
+    # Masses that balance on paper leave rounding dust, which must not travel to a far point.
+    lighter_end = np.minimum(one.masses[sources], two.masses[targets])
+    real = masses > np.minimum(_dust(one, two), 1e-6 * lighter_end)
+    prices = log["v"] - weighted_median(log["v"], two.masses)
+    return Plan(sources[real], targets[real], masses[real], prices)
+
+
+def _dust(one: Cloud, two: Cloud) -> float:
+    return 4 * EPS * math.sqrt(one.size + two.size)
+
+
+def optimality_gap(
+    one: Cloud, two: Cloud, plan: Plan, paid: Array, costs: Iterable[tuple[slice, Array]]
+) -> float:
+    """A bound on how far the plan's cost is from the least, by weak duality.
+
+    `paid` is the cost of each arc in the plan. `costs` are blocks of rows, at most the true costs.
+    """
+    # With these offers, offer + price <= cost holds for every pair, whatever the solver did.
+    offers = np.empty(one.size)
+    for rows, block in costs:
+        offers[rows] = (block - plan.prices).min(axis=1)
+    offers, prices = offers[plan.sources], plan.prices[plan.targets]
+    rounding = 2 * EPS * (np.abs(offers) + np.abs(prices))
+    return float(plan.masses @ (np.abs(paid - offers - prices) + rounding))
+
+
+def unserved_masses(one: Cloud, two: Cloud, plan: Plan) -> float:
+    """The mass of points so light that the solver's rounding lost or distorted them."""
+    total = 0.0
+    for cloud, ends in ((one, plan.sources), (two, plan.targets)):
+        errors = np.abs(np.bincount(ends, plan.masses, cloud.size) - cloud.masses)
+        total += errors[errors > np.minimum(8 * _dust(one, two), 1e-9 * cloud.masses)].sum()
+    return total
+
+
+def unproven(reason: str) -> InputError:
+    return InputError(
+        f"No transport plan between points and points2 could be proven optimal ({reason}). "
+        "Remove far outliers and nearly weightless points, or lower p."
+    )
