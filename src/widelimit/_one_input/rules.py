@@ -1,0 +1,168 @@
+"""Laws on the line as weighted points, kept small by a Gauss rule on each panel."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from widelimit._support.checks import Array
+from widelimit._support.parallel import checkpoint
+
+Indices: TypeAlias = NDArray[np.intp]
+
+
+@dataclasses.dataclass(frozen=True)
+class Resolution:
+    """How finely laws are kept. Every approximation tightens with `points`, so that the change
+    from one value of it to the next shows them all."""
+
+    points: int  # In each panel.
+    p: float
+    outputs: int
+
+    @property
+    def margin(self) -> float:
+        """Events rarer than exp(-margin) are dropped. A high p looks further into the tails."""
+        return 16 + 3 * self.points + 3 * self.p
+
+    @property
+    def widest_panel(self) -> float:
+        """In log variance: the widest panel on which the weight A^(p/2) is still resolved."""
+        return 8 / self.p
+
+    def panel(self, spread: float) -> float:
+        """The width of a panel in log variance, for a law with this deviation.
+
+        Given its variance, the output's norm is blurred by about 1/√outputs. A blur far below
+        the spread hardly moves the distance, and need not be resolved.
+        """
+        coarse = min(spread, 1) * 3 / self.points
+        return min(1, self.widest_panel, max(5 / math.sqrt(self.outputs), coarse))
+
+
+class Laws(NamedTuple):
+    """The points of several laws, law after law. Weights are logarithms: tails go below 1e-308."""
+
+    owner: Indices
+    value: Array
+    log_weight: Array
+
+    def take(self, index: NDArray) -> "Laws":
+        return Laws(self.owner[index], self.value[index], self.log_weight[index])
+
+    def log_mean(self, log_factor: Array | float = 0.0) -> Array:
+        """At each point, log E exp(`log_factor`) under the law that it belongs to."""
+        starts, sizes = _runs(self.owner)
+        return np.repeat(_log_sums(self.log_weight + log_factor, starts, sizes), sizes)
+
+    def pruned(self, log_tilt: Array, margin: float) -> "Laws":
+        """Without the points that count neither for the mass nor for E exp(`log_tilt`)."""
+        tilted = self.log_weight + log_tilt - self.log_mean(log_tilt)
+        kept = self.take(np.maximum(self.log_weight, tilted) > -margin)
+        return kept._replace(log_weight=kept.log_weight - kept.log_mean())
+
+
+def one_law(value: Array, log_weight: Array) -> Laws:
+    return Laws(np.zeros(value.size, np.intp), value.ravel(), log_weight.ravel())
+
+
+@functools.cache
+def _legendre(order: int) -> tuple[Array, Array]:
+    return np.polynomial.legendre.leggauss(order)
+
+
+def legendre_panels(left: Array, right: Array, order: int) -> tuple[Array, Array]:
+    """Gauss-Legendre nodes and weights on each interval, along a new last axis."""
+    nodes, weights = _legendre(order)
+    half = (right - left)[..., None] / 2
+    return left[..., None] + half * (1 + nodes), half * weights
+
+
+def independent_sums(first: Laws, second: Laws) -> Laws:
+    """The law of X + Y for each owner, with a point for every pair."""
+    starts, sizes = _runs(second.owner)
+    if first is second:  # Each unordered pair once.
+        begin = np.arange(len(first.owner))
+        counts = (starts + sizes)[first.owner] - begin
+    else:
+        begin, counts = starts[first.owner], sizes[first.owner]
+    i = np.repeat(np.arange(len(counts)), counts)
+    j = np.arange(len(i)) + np.repeat(begin - (np.cumsum(counts) - counts), counts)
+    log_weight = first.log_weight[i] + second.log_weight[j]
+    if first is second:
+        log_weight += math.log(2) * (i != j)
+    return Laws(first.owner[i], first.value[i] + second.value[j], log_weight)
+
+
+def repeated_sums(term: Laws, count: int, shrink: Callable[[Laws], Laws]) -> Laws:
+    """The laws of sums of `count` independent copies, by binary doubling."""
+    total = term
+    for bit in f"{count:b}"[1:]:
+        total = shrink(independent_sums(total, total))
+        if bit == "1":
+            total = shrink(independent_sums(total, term))
+    return total
+
+
+def compress(laws: Laws, panel: Array, points: int) -> Laws:
+    """Replace the points that share an owner and a whole number `panel` by their Gauss rule.
+
+    The first 2·`points` moments of every panel survive, and all weights stay positive, so even
+    the far tails keep their relative accuracy.
+    """
+    checkpoint()
+    index = (panel - panel.min()).astype(np.intp)
+    key = laws.owner * (index.max() + 1) + index
+    order = np.argsort(key.astype(np.min_scalar_type(key.max())), kind="stable")
+    owner, value, log_weight = laws.take(order)
+    starts, sizes = _runs(key[order])
+
+    low, high = np.minimum.reduceat(value, starts), np.maximum.reduceat(value, starts)
+    centre, radius = (low + high) / 2, (high - low) / 2
+    t = (value - np.repeat(centre, sizes)) / np.repeat(np.where(radius > 0, radius, 1), sizes)
+    peak = np.maximum.reduceat(log_weight, starts)
+    vector = np.exp((log_weight - np.repeat(peak, sizes)) / 2)
+    mass = np.add.reduceat(vector * vector, starts)
+    vector /= np.repeat(np.sqrt(mass), sizes)
+
+    nodes, vectors = np.linalg.eigh(_jacobi_matrices(t, vector, starts, sizes, points))
+    share = vectors[:, 0] ** 2
+    rule, node = np.nonzero(share > 1e-28)  # Anything less is rounding.
+    return Laws(
+        owner[starts][rule],
+        np.clip(centre[rule] + radius[rule] * nodes[rule, node], low[rule], high[rule]),
+        peak[rule] + np.log(mass[rule] * share[rule, node]),
+    )
+
+
+def _jacobi_matrices(t: Array, vector: Array, starts: Indices, sizes: Indices, size: int) -> Array:
+    """Lanczos's recurrence on all panels at once. Only the lower triangles are filled."""
+    matrices = np.zeros((len(starts), size, size))
+    behind: Array | float = 0.0
+    for k in range(size):
+        following = t * vector - behind
+        matrices[:, k, k] = np.add.reduceat(following * vector, starts)
+        if k + 1 == size:
+            break
+        following -= matrices[:, k, k].repeat(sizes) * vector
+        norm = np.sqrt(np.add.reduceat(following * following, starts))
+        alive = norm > 1e-13  # Otherwise the panel has run out of points.
+        matrices[:, k + 1, k] = norm * alive
+        behind = matrices[:, k + 1, k].repeat(sizes) * vector
+        vector = following * (alive / np.maximum(norm, 1e-13)).repeat(sizes)
+    return matrices
+
+
+def _runs(key: Indices) -> tuple[Indices, Indices]:
+    """The start and the length of each run of equal keys."""
+    edges = np.concatenate([[0], np.flatnonzero(key[1:] != key[:-1]) + 1, [len(key)]])
+    return edges[:-1], edges[1:] - edges[:-1]
+
+
+def _log_sums(logs: Array, starts: Indices, sizes: Indices) -> Array:
+    peak = np.maximum.reduceat(logs, starts)
+    return peak + np.log(np.add.reduceat(np.exp(logs - peak.repeat(sizes)), starts))
