@@ -14,7 +14,9 @@ TESTS = Path(__file__).parent
 def reference_cases(name, *kinds):
     """The cases of tests/reference/<name>.json as pytest parameters, optionally of some kinds."""
     cases = json.loads((TESTS / "reference" / f"{name}.json").read_text())
-    return [pytest.param(case, id=case["id"]) for case in cases if not kinds or case["kind"] in kinds]
+    return [
+        pytest.param(case, id=case["id"]) for case in cases if not kinds or case["kind"] in kinds
+    ]
 
 
 def reference_mlp(case):

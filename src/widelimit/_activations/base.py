@@ -32,6 +32,7 @@ class Activation(abc.ABC):
     """
 
     name: ClassVar[str]
+    scale_free: ClassVar[bool] = False  # Whether its moments take variances beyond float64.
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -134,7 +134,9 @@ def custom_activation(
         cannot converge, and results come with an `AccuracyWarning`.
     """
     if not callable(f) or not (derivative is None or callable(derivative)):
-        raise InputError("f and derivative must be functions. For a built-in, use activation(name).")
+        raise InputError(
+            "f and derivative must be functions. For a built-in, use activation(name)."
+        )
     if lipschitz is not None:
         lipschitz = checks.real(lipschitz, "lipschitz", minimum=0)
     points = np.unique(checks.finite_array(list(kinks) if np.iterable(kinks) else kinks, "kinks"))

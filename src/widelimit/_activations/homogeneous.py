@@ -19,6 +19,8 @@ def _no_table(variance: NDArray[np.floating]) -> Array:
 class Homogeneous(Activation):
     """f(z) = z above 0, and `below`·z under it."""
 
+    scale_free = True
+
     @property
     def below(self) -> float:
         return 0.0
@@ -103,7 +105,7 @@ class Sign(Activation):
     """Its derivative is taken as 0, so the NTK equals the NNGP kernel."""
 
     name = "sign"
-    odd = True
+    odd = scale_free = True
     kinks = breakpoints = (0.0,)
 
     def __call__(self, z: Array) -> Array:

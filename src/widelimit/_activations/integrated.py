@@ -1,4 +1,4 @@
-"""The built-ins whose moments are integrated numerically."""
+"""The built-ins, and the functions derived from an activation, whose moments are integrated numerically."""
 
 import dataclasses
 import math
@@ -141,3 +141,30 @@ class Square(Numerical):
     @property
     def breakpoints(self) -> tuple[float, ...]:
         return self.of.breakpoints
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Shifted(Numerical):
+    """z ↦ f(z + shift): an activation given its neuron's bias, where that is not Gaussian."""
+
+    name = "shifted"
+    allowed_tails = (1e-5, 1e-4)  # Such kernels are promised to 1e-3 only.
+    of: Activation
+    shift: float
+
+    def __post_init__(self) -> None:
+        pass
+
+    def __call__(self, z: Array) -> Array:
+        return self.of(z + self.shift)
+
+    def derivative(self, z: Array) -> Array:
+        return self.of.derivative(z + self.shift)
+
+    @property
+    def kinks(self) -> tuple[float, ...]:
+        return tuple(point - self.shift for point in self.of.kinks)
+
+    @property
+    def breakpoints(self) -> tuple[float, ...]:
+        return tuple(point - self.shift for point in self.of.breakpoints)

@@ -48,7 +48,9 @@ def moment_matrix(f: Activation, covariance: Array) -> Array:
             correlation = stack[batch, rows, rest] * inverse[:, rows, None] * inverse[:, None, rest]
             tile = Tile.from_correlation(np.ascontiguousarray(correlation))
             f.turn(tile, profile.table[..., rows].copy(), profile.table[..., rest].copy())
-            moments[batch, rows, rest] = tile.correlation * size[:, rows, None] * size[:, None, rest]
+            moments[batch, rows, rest] = (
+                tile.correlation * size[:, rows, None] * size[:, None, rest]
+            )
             error = max(error, profile.error, tile.error)
     warn_if_inaccurate(error)
     upper = np.tri(count, dtype=bool).T

@@ -1,6 +1,7 @@
 """The base of activations without a closed form: Mehler's series, with quadrature behind it."""
 
 import math
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,13 +18,15 @@ _MAX_TERMS = 1024
 _POINTS_AT_ONCE = 64
 # Relative errors aimed at, in E f² and in E f′². Both lie well under the documented ones.
 _QUADRATURE_ERROR = np.array([[1e-11], [1e-10]])
-_TAIL, _SLOPE_TAIL = 1e-13, 1e-10
 
 # A table holds these fields, then the coefficients of f and, for the NTK, those of f′.
 _DEVIATION, _INVERSE_SIZE, _GAIN, _LEVEL, _FIELDS = range(5)
 
 
 class Numerical(Activation):
+    # The shares of E f² and of E f′² that a truncated series may leave out.
+    allowed_tails: ClassVar[tuple[float, float]] = (1e-13, 1e-10)
+
     def profile(self, variance: NDArray[np.floating], tangent: bool) -> Profile:
         deviation = np.sqrt(variance).astype(float).reshape(-1)
         parts = [
@@ -38,8 +41,8 @@ class Numerical(Activation):
         terms = 2 ** math.ceil(math.log2(min(24 + 40 * deviation.max() ** 2, _MAX_TERMS)))
         while True:
             table = self._expand(fields, terms, tangent)
-            tail, slope_tail = _tails(table, tangent)
-            if terms == _MAX_TERMS or (tail.max() < _TAIL and slope_tail.max() < _SLOPE_TAIL):
+            tails = _tails(table, tangent).max(axis=(1, 2))
+            if terms == _MAX_TERMS or (tails < self.allowed_tails).all():
                 break
             terms *= 2
         mean_square = np.square(size, dtype=np.longdouble).reshape(variance.shape)
@@ -139,7 +142,7 @@ class Numerical(Activation):
         batch, i, _ = np.nonzero(same)
         turned[same], gap[same], slope[same] = 1, 0, left[batch, _GAIN, i]
 
-        batch, i, j = slow = _slow_pairs(tile, gap, same, left, right, terms)
+        batch, i, j = slow = _slow_pairs(tile, gap, same, left, right, terms, self.allowed_tails)
         if len(batch):
             own, own2 = left[batch, :_FIELDS, i].T, right[batch, :_FIELDS, j].T
             pairs = Pairs(correlation[slow], tile.gap[slow], *own[:2], *own2[:2])
@@ -173,15 +176,21 @@ def _tails(table: Array, tangent: bool) -> Array:
 
 
 def _slow_pairs(
-    tile: Tile, new_gap: Array, same: NDArray[np.bool_], left: Array, right: Array, terms: int
+    tile: Tile,
+    new_gap: Array,
+    same: NDArray[np.bool_],
+    left: Array,
+    right: Array,
+    terms: int,
+    allowed: tuple[float, float],
 ) -> tuple[NDArray[np.intp], ...]:
     """The pairs whose remainder, at most |ρ|^terms √(tail·tail′), may be too large."""
     tails, tails2 = (np.sqrt(_tails(side, bool(tile.tangent.size))) for side in (left, right))
-    if tails[0].max() * tails2[0].max() < _TAIL and tails[1].max() * tails2[1].max() < _SLOPE_TAIL:
+    if (tails.max(axis=(1, 2)) * tails2.max(axis=(1, 2)) < allowed).all():
         return (np.empty(0, np.intp),) * 3
     batch, i, j = near = np.nonzero((tile.gap < 30 / terms) & ~same)
     remainder = (1 - tile.gap[near]) ** terms * tails[:, batch, i] * tails2[:, batch, j]
-    slow = (remainder[0] > np.maximum(_TAIL, 1e-9 * np.minimum(new_gap[near], 0.02))) | (
-        remainder[1] > _SLOPE_TAIL
-    )
+    # The error may grow with the gap: what a later layer amplifies is their ratio.
+    slow = remainder[0] > np.maximum(allowed[0], 1e-9 * np.minimum(new_gap[near], 0.02))
+    slow |= remainder[1] > allowed[1]
     return batch[slow], i[slow], j[slow]

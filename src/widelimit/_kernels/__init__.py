@@ -1,0 +1,16 @@
+"""The kernel engine: the NNGP kernel and the NTK of any network."""
+
+from widelimit._kernels.criticality import critical_weight_variance
+from widelimit._kernels.driver import kernel_diagonals, kernel_matrices
+from widelimit._kernels.public import Kernels, kernels, layer_kernels, nngp, ntk
+
+__all__ = [
+    "Kernels",
+    "critical_weight_variance",
+    "kernel_diagonals",
+    "kernel_matrices",
+    "kernels",
+    "layer_kernels",
+    "nngp",
+    "ntk",
+]

@@ -1,0 +1,62 @@
+"""The weight variance at the edge of chaos."""
+
+import numpy as np
+
+from widelimit._activations import Activation, as_activation, warn_if_inaccurate
+from widelimit._support import checks
+from widelimit._support.errors import InputError
+
+_VARIANCES = np.geomspace(1e-12, 1e8, 101)
+
+
+def critical_weight_variance(activation: str | Activation, *, bias_variance: float = 0.0) -> float:
+    """The weight variance at which a deep network neither merges nor separates nearby inputs.
+
+    It is the w with w E f′(u)² = 1, where u has the variance q that the layers preserve,
+    q = w E f(u)² + `bias_variance` (Poole et al. 2016; Schoenholz et al. 2017). It is 2 for ReLU,
+    whatever the bias, and 1 for tanh without one. Where no such q exists, because the variance
+    grows for ever, it is the limit for large q. Where several do, it is that of the smallest.
+    """
+    from scipy.optimize import brentq
+
+    f = as_activation(activation)
+    bias_variance = checks.real(bias_variance, "bias_variance", minimum=0)
+    if f.slopes is not None:
+        return 2 / (f.slopes[0] ** 2 + f.slopes[1] ** 2)
+
+    def moments(variance: float) -> tuple[float, float, float]:
+        """E f′², q E f′² / E f², and their error."""
+        profile = f.profile(np.full((1, 1), variance), tangent=True)
+        gain = profile.gain.item()
+        return gain * float(profile.mean_square.item()) / variance, gain, profile.error
+
+    def excess(variance: float) -> float:
+        """How much one layer raises the variance, relatively, at the w that is critical there."""
+        gain = moments(variance)[1]
+        return (1 / gain if gain > 0 else np.inf) + bias_variance / variance - 1
+
+    if not bias_variance and f(np.zeros(1)).item() == 0:
+        variance = 1e-24  # Zero is preserved, and only the slopes beside it count.
+    else:
+        grid = bias_variance * (1 - 1e-9) + _VARIANCES * max(1.0, bias_variance)
+        end = next((place for place, q in enumerate(grid) if excess(q) < 0), None)
+        if end is None:
+            variance = 1e24
+        elif end == 0:
+            variance = grid[0]
+        else:
+            variance = brentq(excess, grid[end - 1], grid[end], xtol=1e-300, rtol=1e-14)
+    slope, _, error = moments(variance)
+    if not 1e-100 < slope < np.inf or (
+        variance in (1e-24, 1e24) and _drifts(slope, moments(variance * 4)[0])
+    ):
+        raise InputError(
+            f"The activation {f} has no critical weight variance with bias_variance="
+            f"{bias_variance:g}: no finite weight variance gives w E f′² = 1 at a preserved variance."
+        )
+    warn_if_inaccurate(error)
+    return 1 / slope
+
+
+def _drifts(slope: float, other: float) -> bool:
+    return abs(other / slope - 1) > 1e-6

@@ -1,0 +1,32 @@
+"""Equal inputs are computed once, so that their entries are equal to the last bit."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from widelimit._support.checks import Array
+from widelimit._support.parallel import checkpoint, spans
+
+
+def distinct_rows(x: Array) -> tuple[Array, NDArray[np.intp]]:
+    """The distinct inputs in order of first appearance, and each input's place among them."""
+    flat = x.reshape(len(x), -1)
+    # Only inputs with equal fingerprints are compared in full. BLAS would not do here: its
+    # rounding depends on a row's position.
+    fingerprints = np.einsum("ij,j->i", flat, np.cos(np.arange(flat.shape[1])))
+    _, group, sizes = np.unique(fingerprints, return_inverse=True, return_counts=True)
+    first = np.arange(len(x))
+    seen: dict[bytes, int] = {}
+    for row in np.flatnonzero(sizes[group] > 1).tolist():
+        first[row] = seen.setdefault((flat[row] + 0.0).tobytes(), row)  # + 0.0 clears −0.0.
+    kept, place = np.unique(first, return_inverse=True)
+    return (x if len(kept) == len(x) else x[kept]), place
+
+
+def spread(matrix: Array, place: NDArray[np.intp], place2: NDArray[np.intp]) -> None:
+    """Fills `matrix` from the kernel of the distinct inputs in its top left corner."""
+    if place[-1] == len(place) - 1 and place2[-1] == len(place2) - 1:
+        return
+    # No input's place is after its own row, so going upwards reads only what is still intact.
+    for rows in reversed(spans(len(place), max(1, 2**18 // len(place2)))):
+        checkpoint()
+        matrix[rows] = matrix[place[rows]].take(place2, axis=1)

@@ -1,0 +1,59 @@
+"""Each input's own variances on their way through a network, and their range."""
+
+import dataclasses
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from widelimit._activations import Tile
+from widelimit._support.errors import InputError
+
+# Where the platform has extended precision, a variance may leave float64's range and come back.
+Wide: TypeAlias = NDArray[np.longdouble]
+SMALLEST, LARGEST = np.finfo(float).tiny, np.finfo(float).max
+
+
+@dataclasses.dataclass
+class Points:
+    """A block of inputs at one depth. A vector counts as an image with one position."""
+
+    moments: Wide  # (kinds, positions, inputs): the NNGP's diagonal, then perhaps the NTK's.
+    own: list[Tile] = dataclasses.field(default_factory=list)  # Each image with itself, to pool.
+    skipped: list[Wide] = dataclasses.field(default_factory=list)  # At each open residual block.
+    quadrature_error: float = 0.0
+    law_error: float = 0.0
+    # For each input that is out of range now: where it left, and how.
+    _strayed: dict[int, tuple[str, str]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def variance(self) -> Wide:
+        return self.moments[0]
+
+    @property
+    def has_tangent(self) -> bool:
+        return len(self.moments) > 1
+
+    def watch_range(self, where: str) -> None:
+        """Notes the inputs whose variances left float64's range at `where`, or came back."""
+        highest = self.moments.max()
+        if highest <= LARGEST and self.variance.min() >= SMALLEST:
+            self._strayed.clear()
+            return
+        largest = self.variance.max(axis=0)
+        above = ~(self.moments.max(axis=(0, 1)) <= LARGEST)
+        inside = ~above & (largest >= SMALLEST)
+        self._strayed = {index: how for index, how in self._strayed.items() if not inside[index]}
+        for index in np.flatnonzero(~inside & (above | (largest > 0))).tolist():
+            self._strayed.setdefault(index, (where, "overflows" if above[index] else "underflows"))
+        if not np.isfinite(highest):
+            self.require_range("overflows")
+
+    def require_range(self, *faults: str) -> None:
+        for where, fault in self._strayed.values():
+            if fault in faults:
+                remedy = "Lower" if fault == "overflows" else "Raise"
+                raise InputError(
+                    f"The kernel {fault} float64 at {where}. {remedy} weight_variance (see "
+                    "critical_weight_variance), use fewer layers, or rescale the inputs."
+                )

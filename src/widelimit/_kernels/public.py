@@ -1,0 +1,137 @@
+"""The kernels' public functions."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from widelimit._activations import moment_matrix
+from widelimit._kernels.driver import KINDS, kernel_diagonals, kernel_matrices
+from widelimit._networks import MLP, Network, check_network
+from widelimit._support import checks
+from widelimit._support.checks import Array
+from widelimit._support.errors import InputError
+from widelimit._support.parallel import Runner
+from widelimit._support.results import Result
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Kernels(Result):
+    """Both kernels of a network, for one output unit.
+
+    Attributes
+    ----------
+    nngp, ntk
+        Arrays of shape (len(x), len(x2)).
+    """
+
+    nngp: Array
+    ntk: Array
+
+    def __repr__(self) -> str:
+        return "Kernels(nngp and ntk, {} × {})".format(*self.nngp.shape)
+
+
+def nngp(
+    net: Network,
+    x: ArrayLike,
+    x2: ArrayLike | None = None,
+    *,
+    out: Array | None = None,
+    workers: int | None = None,
+    executor: Any = None,
+    progress: bool = False,
+) -> Array:
+    """The covariance of one output unit at infinite width: the NNGP kernel.
+
+    With w and b each affine layer's variances, K = w ⟨x, x′⟩ / features + b at the first, and
+    K = w E[f(u) f(v)] + b at each later one, where (u, v) has the covariance of the one before.
+
+    Parameters
+    ----------
+    net
+        An `MLP` or a `layers.Sequential`. Its widths do not matter here.
+    x, x2
+        Inputs (inputs, features), or images (inputs, rows, columns, channels). Without `x2`,
+        the kernel of `x` with itself, which is exactly symmetric.
+    out
+        A float64 array or memory map to write into, for a kernel that exceeds memory.
+    workers
+        The number of threads; all usable cores by default. It does not change the result.
+    executor
+        A `concurrent.futures` executor or a Dask client, to compute the tiles on.
+    progress
+        Whether to show a progress bar on standard error.
+
+    Returns
+    -------
+    ndarray
+        Of shape (len(x), len(x2)). Closed forms are exact up to rounding; other activations
+        are good to 1e-9, relative to the variances, or come with an `AccuracyWarning`.
+    """
+    return _checked(net, x, x2, ("nngp",), out, Runner(workers, executor, progress))[0]
+
+
+def ntk(
+    net: Network,
+    x: ArrayLike,
+    x2: ArrayLike | None = None,
+    *,
+    out: Array | None = None,
+    workers: int | None = None,
+    executor: Any = None,
+    progress: bool = False,
+) -> Array:
+    """The neural tangent kernel of one output unit, in the NTK parameterization.
+
+    T = K at the first affine layer, and T = K + w E[f′(u) f′(v)] T at each later one. The
+    arguments are those of `nngp`. Activations without a closed form are good to 1e-8.
+    """
+    return _checked(net, x, x2, ("ntk",), out, Runner(workers, executor, progress))[0]
+
+
+def kernels(
+    net: Network,
+    x: ArrayLike,
+    x2: ArrayLike | None = None,
+    *,
+    workers: int | None = None,
+    executor: Any = None,
+    progress: bool = False,
+) -> Kernels:
+    """`nngp` and `ntk` from one pass, for the price of the NTK alone."""
+    both = _checked(net, x, x2, KINDS, None, Runner(workers, executor, progress))
+    return Kernels(nngp=both[0], ntk=both[1])
+
+
+def _checked(
+    net: Network, x: Any, x2: Any, kinds: tuple[str, ...], out: Any, runner: Runner
+) -> tuple[Array, ...]:
+    check_network(net)
+    same = x2 is None or x2 is x
+    x = checks.inputs(x)
+    x2 = None if same else checks.inputs_like(x2, "x2", x)
+    if out is not None:
+        shape = (len(x), len(x if x2 is None else x2))
+        fits = isinstance(out, np.ndarray) and out.shape == shape and out.dtype == np.float64
+        if not fits or not out.flags.writeable:
+            raise InputError(f"out must be a writable float64 array of shape {shape}.")
+        if any(np.may_share_memory(out, each) for each in (x, x2) if each is not None):
+            raise InputError("out shares memory with the inputs. Give it an array of its own.")
+    return kernel_matrices(net, x, x2, kinds, runner, None if out is None else [out])
+
+
+def layer_kernels(net: MLP, x: Array, runner: Runner) -> Iterator[Array]:
+    """The NNGP kernel after each affine layer of a Gaussian network, first layer first."""
+    weight_variances, bias_variances = net.weight_variances, net.bias_variances
+    kernel_diagonals(net, x, ("nngp",), runner)  # Names the layer if a variance leaves the range.
+    first = MLP([], weight_variance=weight_variances[0], bias_variance=bias_variances[0])
+    (kernel,) = kernel_matrices(first, x, None, ("nngp",), runner)
+    yield kernel
+    for weight_variance, bias_variance in zip(
+        weight_variances[1:], bias_variances[1:], strict=True
+    ):
+        kernel = weight_variance * moment_matrix(net.activation, kernel) + bias_variance
+        yield kernel

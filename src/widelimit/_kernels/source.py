@@ -1,0 +1,115 @@
+"""Where the recursion starts: the correlations between the inputs themselves."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+from numba.extending import intrinsic
+
+from widelimit._activations.tile import NO_TANGENT, Tile
+from widelimit._kernels.points import Points
+from widelimit._kernels.rule import Side
+from widelimit._support.checks import Array
+from widelimit._support.compiled import compiled, compiled_sums
+from widelimit._support.ratios import ratio
+
+_NEAR = 1e-4  # A dot product leaves smaller gaps fewer than 12 digits.
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """K = ⟨x, y⟩ / features at each position, and T = 0."""
+
+    tangent: bool
+    all_pairs: bool = False
+
+    def prepare(self, x: Array) -> tuple[Points, Side]:
+        vectors = x.reshape(len(x), -1, x.shape[-1]).transpose(1, 0, 2)
+        vectors, squares, exponent = in_range(np.ascontiguousarray(vectors))
+        moments = np.zeros((1 + self.tangent, *squares.shape), np.longdouble)
+        with np.errstate(over="ignore"):
+            moments[0] = np.ldexp(squares.astype(np.longdouble) / x.shape[-1], 2 * exponent)
+        points = Points(moments)
+        inverse = ratio(1.0, np.sqrt(squares))[..., None]
+        if not self.all_pairs:
+            return points, [vectors, inverse]
+        own = [each.transpose(1, 0, 2) for each in (vectors, inverse)]
+        points.own.append(self.tile(own, own))
+        return points, [each.reshape(1, -1, each.shape[-1]) for each in (vectors, inverse)]
+
+    def tile(self, left: Side, right: Side) -> Tile:
+        (vectors, inverse), (vectors2, inverse2) = left, right
+        correlation = vectors @ vectors2.transpose(0, 2, 1)
+        tangent = np.zeros(correlation.shape) if self.tangent else NO_TANGENT
+        if self.all_pairs or len(correlation) > 1:
+            correlation *= inverse
+            correlation *= inverse2.transpose(0, 2, 1)
+            return Tile.from_correlation(np.ascontiguousarray(correlation), tangent)
+        gap = np.empty_like(correlation)
+        sides = (_read_only(each[0]) for each in (vectors, inverse, vectors2, inverse2))
+        _find_angles(correlation[0], gap[0], *sides)
+        return Tile(correlation, gap, tangent)
+
+
+def _read_only(array: Array) -> Array:
+    """numba compiles again for read-only arrays, and users bring both kinds."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def in_range(vectors: Array) -> tuple[Array, Array, Any]:
+    """Vectors whose products cannot overflow, their squared norms, and the powers of 2 taken out."""
+    squares = np.einsum("...i,...i", vectors, vectors)
+    if squares.max() < 1e100 and not vectors[squares < 1e-100].any():
+        return vectors, squares, 0
+    exponent = np.frexp(np.abs(vectors).max(axis=-1))[1]
+    vectors = np.ldexp(vectors, -exponent[..., None])
+    return vectors, np.einsum("...i,...i", vectors, vectors), exponent
+
+
+@intrinsic
+def _fma(_context: Any, a: Any, b: Any, c: Any) -> Any:
+    """a·b + c, rounded once."""
+    return a(a, b, c), lambda _context, builder, _signature, arguments: builder.fma(*arguments)
+
+
+@compiled_sums
+def _sine_squared(x: Array, inverse: float, pivot: int, y: Array, inverse2: float) -> float:
+    """sin² of the angle between nearly parallel vectors, exactly 0 if they are parallel.
+
+    y·x[pivot] − x·y[pivot] is formed without rounding its products; its part across x remains.
+    """
+    length = along = 0.0
+    for k in range(len(x)):
+        product = _fma(x[k], y[pivot], 0.0)
+        residual = _fma(y[k], x[pivot], -product) - _fma(x[k], y[pivot], -product)
+        length += residual * residual
+        along += residual * x[k]
+    return max(length - (along * inverse) ** 2, 0.0) * (inverse2 / x[pivot]) ** 2
+
+
+@compiled
+def _find_angles(
+    products: Array, gap: Array, x: Array, inverse: Array, y: Array, inverse2: Array
+) -> None:
+    """Turns dot products into correlations, and finds their gaps."""
+    factors = inverse2.reshape(-1)
+    for i in range(len(gap)):
+        rho, g, factor = products[i], gap[i], inverse[i, 0]
+        near = 0
+        for j in range(len(g)):
+            rho[j] *= factor * factors[j]
+            g[j] = 1 - abs(rho[j])
+            near += g[j] < _NEAR
+        if not near:
+            continue
+        pivot = 0
+        for k in range(x.shape[1]):
+            pivot = k if abs(x[i, k]) > abs(x[i, pivot]) else pivot
+        for j in range(len(g)):
+            if g[j] < _NEAR:
+                sine_squared = _sine_squared(x[i], factor, pivot, y[j], factors[j])
+                g[j] = sine_squared / (1 + math.sqrt(1 - sine_squared))
+                rho[j] = math.copysign(1 - g[j], rho[j])
