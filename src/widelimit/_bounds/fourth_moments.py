@@ -1,0 +1,62 @@
+"""Fourth moments of one neuron's features s = σ(g), for g ~ N(0, covariance)."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from widelimit._activations import Activation, moment_matrix
+from widelimit._activations.integrated import Square
+from widelimit._support.checks import Array
+from widelimit._support.parallel import checkpoint
+from widelimit._support.ratios import ratio
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _ScaledSquare(Square):
+    """z ↦ (f(z)/unit)². A fourth moment leaves float64's range long before a variance does."""
+
+    unit: float
+
+    def __call__(self, z: Array) -> Array:
+        return (self.of(z) / self.unit) ** 2
+
+
+def norm_fourth_moment(f: Activation, covariance: Array, mass: Array, unit: float) -> float:
+    """E|s/unit|⁴, where |s|² = Σ massᵢ sᵢ²."""
+    return float(mass @ moment_matrix(_ScaledSquare(f, unit), covariance) @ mass)
+
+
+def weighted_outer_moment(slopes: tuple[float, float], covariance: Array, mass: Array) -> Array:
+    """E[|s|² ssᵀ] for a positively homogeneous σ, where sᵢ carries the factor √massᵢ.
+
+    For standard normals with correlations a = ρ(x,y), b = ρ(x,z) and c = ρ(y,z),
+
+        4π E[x₊² y₊ z₊] = (c + 2ab)(π/2 + asin a + asin b + asin c)
+                          + (2b + ac)√(1−a²) + (2a + bc)√(1−b²) + (1 + a² + b²)√(1−c²).
+
+    Each term is a product of a function of a, one of b and one of c, so the sum over the rows x
+    takes two matrix products. The terms are grouped by how they change with the signs of x, y, z.
+    """
+    below, above = slopes
+    deviation = np.sqrt(np.diagonal(covariance))
+    inverse = ratio(1.0, deviation)
+    rho = np.clip(covariance * inverse[:, None] * inverse, -1, 1)
+    angle, cosine = np.arcsin(rho), np.sqrt((1 - rho) * (1 + rho))
+    size = deviation * np.sqrt(mass)
+    weight = size**2
+
+    checkpoint()
+    scaled = size[:, None] * rho
+    products = scaled.T @ scaled
+    linear = weight.sum() * rho + 2 * products
+    squares = np.diagonal(products) + weight.sum() / 2
+    even = angle * linear + (squares[:, None] + squares) * cosine
+    checkpoint()
+    mixed = 2 * ((rho * angle + cosine) * size) @ scaled
+    mixed += rho * ((angle + rho * cosine) @ weight)[:, None]
+
+    total = (above + below) ** 2 * math.pi / 2 * linear + (above - below) ** 2 * even
+    total *= above**2 + below**2
+    total += (above**2 - below**2) ** 2 * (mixed + mixed.T)
+    return total * size[:, None] * (size / (4 * math.pi))
