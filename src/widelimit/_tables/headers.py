@@ -1,0 +1,178 @@
+"""Finds where the data start, and which of the rows above them names the columns."""
+
+import collections
+import itertools
+import re
+import statistics
+
+from widelimit._support.errors import InputError
+from widelimit._tables.numerals import is_number, is_word, number
+from widelimit._tables.records import Row, counted, quoted
+
+_TOP_ROWS = 50
+_SAMPLE_CELLS = 10_000
+_UNIT = re.compile(
+    r"[(\[].*[)\]]|[kcmµμn]?[mglsLVAW]|k?(Hz|Pa)|min|h|°[CF]?|%|[€$£]|\w+/\w+|units?"
+)
+_HEADER_OPTIONS = "Add --header if it holds the column names, or --no-header if it holds data."
+
+
+def filled_length(cells: list[str]) -> int:
+    """The length without trailing empty cells."""
+    length = len(cells)
+    while length and not cells[length - 1].strip():
+        length -= 1
+    return length
+
+
+class Outline:
+    """The width of the table and its numeric columns, from rows spread over all of it."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        wanted = max(10, min(200, _SAMPLE_CELLS // len(rows[-1].cells)))
+        spread = [row.cells for row in rows[:: -max(1, len(rows) // wanted)]]
+        sample = [cells for cells in spread if any(map(is_number, cells))] or spread
+        lengths = collections.Counter(map(len, sample))
+        self.width = max(lengths, key=lambda length: (lengths[length], length))
+        self.filled = max(filled_length(cells) for cells in sample if len(cells) == self.width)
+        self.numeric = [
+            index
+            for index, cells in enumerate(itertools.zip_longest(*sample, fillvalue=""))
+            if sum(map(is_number, cells)) >= max(1, sum(map(is_word, cells)))
+        ]
+
+    def numbers(self, row: Row) -> list[str]:
+        return list(filter(is_number, self._numeric_cells(row)))
+
+    def words(self, row: Row) -> list[str]:
+        return list(filter(is_word, self._numeric_cells(row)))
+
+    def _numeric_cells(self, row: Row) -> list[str]:
+        return [row.cells[index].strip() for index in self.numeric if index < len(row.cells)]
+
+
+def find_header(
+    rows: list[Row], outline: Outline, header: bool | None, aligned: bool, notices: list[str]
+) -> tuple[int | None, int]:
+    """The index of the header, if there is one, and that of the first row of data."""
+    start = _first_data_row(rows, outline)
+    found = None if header is False else _best_header(rows[:start], outline)
+    if found is not None:
+        units = (
+            found + 1 < start and len(outline.numeric) > 1 and _is_units(rows[found + 1], outline)
+        )
+        return found, found + 1 + units
+    if header is None and start and not aligned:
+        _refuse_misfit_header(rows[start - 1], rows[start], outline)
+    while start and len(rows[start - 1].cells) == outline.width and not _is_title(rows, start - 1):
+        start -= 1  # Rows of missing values, or of words that should be reported.
+    if header or (header is None and _is_numeric_header(rows[start:], outline, notices)):
+        return start, start + 1
+    return None, start
+
+
+def _is_title(rows: list[Row], index: int) -> bool:
+    cells = rows[index].cells
+    return len(cells) > 1 and filled_length(cells) == 1 and is_word(cells[0]) and index == 0
+
+
+def _named(row: Row) -> int:
+    return len({cell.strip() for cell in row.cells} - {""})
+
+
+def _first_data_row(rows: list[Row], outline: Outline) -> int:
+    top = rows[:_TOP_ROWS]
+    for index, row in enumerate(rows):
+        if len(outline.numbers(row)) < max(1, len(outline.words(row))):
+            continue
+        # A detail such as "Rows, 150" is told from data by the wider header that follows it.
+        filled = filled_length(row.cells)
+        if filled >= outline.filled or not any(
+            _named(later) > filled and outline.words(later) and not outline.numbers(later)
+            for later in top[index + 1 :]
+        ):
+            return index
+    return min(1, len(rows) - 1)
+
+
+def _best_header(top: list[Row], outline: Outline) -> int | None:
+    def fits(row: Row) -> bool:
+        length = filled_length(row.cells)
+        lacks_index_name = len(row.cells) == outline.filled - 1 > 1
+        wide_enough = len(row.cells) >= outline.filled and length >= min(2, outline.filled)
+        named = outline.words(row) and length <= outline.width
+        return bool(named and (wide_enough or lacks_index_name))
+
+    def merit(index: int) -> tuple[bool, int, bool, int]:
+        row = top[index]
+        adjacent = top[-1].line - row.line == len(top) - 1 - index
+        # With one numeric column, the later row may be data with a stray word: keep it as data.
+        later = index if len(outline.numeric) > 1 or not adjacent else 2 * len(top) - index
+        return not outline.numbers(row), _named(row), not _is_units(row, outline), later
+
+    return max((index for index, row in enumerate(top) if fits(row)), key=merit, default=None)
+
+
+def _is_units(row: Row, outline: Outline) -> bool:
+    words = outline.words(row)
+    known = sum(bool(_UNIT.fullmatch(word)) for word in words)
+    return bool(words) and not outline.numbers(row) and 2 * known >= len(words)
+
+
+def _refuse_misfit_header(above: Row, first: Row, outline: Outline) -> None:
+    if above.line + 1 != first.line or not outline.words(above):
+        return
+    names = filled_length(above.cells)
+    if len(above.cells) == 1 and outline.width == 2 and all(map(_is_whole, first.cells)):
+        raise InputError(
+            f"line {above.line} has one name, but line {first.line} has two cells. If that is one "
+            f"number with a decimal comma, add --decimal , and if line {above.line} is a title, "
+            f"add --skip-lines {above.line}."
+        )
+    if names > 1 and len(above.cells) != outline.width:
+        raise InputError(
+            f"line {above.line} has {names} names, but the rows below it have "
+            f"{counted(outline.width, 'cell')}. Give each column a name, or check --delimiter and "
+            f"--decimal. If that line is a title, add --skip-lines {above.line}."
+        )
+
+
+def _is_whole(cell: str) -> bool:
+    return cell.strip().removeprefix("-").isdecimal()
+
+
+def _is_numeric_header(rows: list[Row], outline: Outline, notices: list[str]) -> bool:
+    """Whether a first row of numbers names the columns. Doubt is an error or a notice."""
+    first, numbers = rows[0], outline.numbers(rows[0])
+    cells = [cell.strip() for cell in first.cells[: filled_length(first.cells)]]
+    counting = list(map(str, range(len(cells))))  # What pandas names an array's columns.
+    if len(cells) > 1 and cells[0] in ("", "Unnamed: 0") and cells[1:] == counting[:-1]:
+        return True
+    if numbers and (words := outline.words(first)):
+        raise InputError(
+            f"line {first.line} has numbers, but also {quoted(words[0])} in the numeric column "
+            f"{cells.index(words[0]) + 1}. If it is row 1 of the data, correct that cell; if it "
+            "holds the column names, add --header."
+        )
+    below = [cell for row in rows[1:6] for cell in outline.numbers(row)]
+    if len(numbers) < 2 or not below:
+        return False
+    if cells == counting and len(cells) > 2:
+        fractions_below = statistics.mean(map(_is_whole, below)) < 0.2
+        if fractions_below or (len(cells) > 4 and below[0] != str(len(cells))):
+            notices.append(
+                f"Took line {first.line} (0, 1, 2, ...) for column names, as pandas writes them. "
+                "Add --no-header if it holds data."
+            )
+            return True
+    if all(map(_is_year, numbers)) and not any(map(_is_year, below)):
+        raise InputError(f"line {first.line} has years, unlike the rest. {_HEADER_OPTIONS}")
+    steps = {int(b) - int(a) for a, b in itertools.pairwise(filter(_is_whole, numbers))}
+    evenly_spaced = all(map(_is_whole, numbers)) and len(steps) == 1 and min(steps) > 0
+    if evenly_spaced and not any(map(_is_whole, below)):
+        notices.append(f"Read line {first.line} as data. Add --header if it holds column names.")
+    return False
+
+
+def _is_year(cell: str) -> bool:
+    return _is_whole(cell) and 1900 <= (number(cell, ".") or 0) <= 2100

@@ -1,0 +1,135 @@
+"""Cells as numbers: decimal points and commas, thousands marks and missing values."""
+
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from widelimit._support.checks import Array
+from widelimit._tables.records import Column, column_label, quoted
+
+# A missing number may be spelled in ways that would be a fair name for a class.
+MISSING_LABELS = frozenset({"", "?", "na", "nan", "n/a", "#n/a", "<na>", "null"})
+_MISSING = MISSING_LABELS | {"none", "-nan", "-", "–", "—", "--", ".", "n.a.", "\\n"}
+
+_OTHER = {".": ",", ",": "."}
+_GROUPED = {
+    mark: re.compile(
+        rf"[+-]?[1-9]\d{{0,2}}([{other} '’\xa0\u2009\u202f])\d{{3}}(\1\d{{3}})*(\{mark}\d*)?"
+    )
+    for mark, other in _OTHER.items()
+}
+_EITHER_WAY = re.compile(r"\s*[+−-]?[1-9]\d{0,2}[.,]\d{3}\s*")
+_ACCOUNTING = re.compile(r"\(\d[\d.,]*\)|\d[\d.,]*-")
+_VOTES = 20
+
+
+def number(cell: str, mark: str) -> float | None:
+    """The value of a cell whose decimal mark is `mark`: NaN if missing, None if it is a word."""
+    if "_" in cell:  # Python reads 2024_01 as a number.
+        return None
+    if _OTHER[mark] not in cell:
+        try:
+            return float(cell.replace(",", "."))
+        except ValueError:
+            pass
+    cell = cell.strip()
+    if cell.lower() in _MISSING:
+        return math.nan
+    if "−" in cell:
+        return number(cell.replace("−", "-"), mark)
+    if grouped := _GROUPED[mark].fullmatch(cell):
+        return float(cell.replace(grouped[1], "").replace(",", "."))
+    return None
+
+
+def is_number(cell: str) -> bool:
+    values = number(cell, "."), number(cell, ",")
+    return any(value is not None and not math.isnan(value) for value in values)
+
+
+def is_word(cell: str) -> bool:
+    return number(cell, ".") is None and number(cell, ",") is None
+
+
+def typed_columns(
+    names: Sequence[str],
+    texts: Sequence[Sequence[str]],
+    decimal: str | None,
+    delimiter: str | None,
+    notices: list[str],
+) -> list[Column]:
+    """Each column with its own decimal mark; one that fits both marks follows the others."""
+    evidence = [(decimal, None) if decimal else _decimal_mark(cells) for cells in texts]
+    marks = {mark for mark, _ in evidence if mark}
+    columns, assumed = [], None
+    for name, cells, (mark, example) in zip(names, texts, evidence, strict=True):
+        doubt = None
+        if mark is None and example is not None:
+            mark = "," if "," in example else "."
+            question = (
+                f"{quoted(example)} in column {column_label(name)} may have a decimal mark or a "
+                "thousands mark."
+            )
+            remedy = "Say which is the decimal mark, with --decimal . or --decimal ,"
+            if len(marks) == 1 and (mark in marks or delimiter != "," or mark == ","):
+                (mark,) = marks
+            elif delimiter == ";" and not marks:
+                assumed = f"{question} It was read as a decimal mark. {remedy}"
+            elif mark == "," or ("," in marks and delimiter != ","):
+                doubt = f"{question} {remedy}"
+        columns.append(_column(name, cells, mark or ".", doubt))
+    if assumed:
+        notices.append(assumed)
+    return columns
+
+
+def _decimal_mark(cells: Sequence[str]) -> tuple[str | None, str | None]:
+    """The mark that the column's numbers prove, or else a number that fits both."""
+    joined = "".join(cells)
+    if "." not in joined and "," not in joined:
+        return None, None
+    votes, words, example = {".": 0, ",": 0}, 0, None
+    for cell in cells:
+        if _EITHER_WAY.fullmatch(cell):
+            example = example or cell.strip()
+        elif is_word(cell):
+            words += 1
+        elif ("." in cell or "," in cell) and is_number(cell):
+            votes["," if number(cell, ".") is None else "."] += 1
+        if max(words, *votes.values()) >= _VOTES:
+            break
+    mark = max(votes, key=votes.__getitem__)
+    return (mark, None) if votes[mark] and 2 * votes[mark] > words else (None, example)
+
+
+def _column(name: str, cells: Sequence[str], mark: str, doubt: str | None) -> Column:
+    words = np.zeros(len(cells), bool)
+    values = _plain_values(cells, mark)
+    if values is not None:
+        return Column(name, values, words, cells, doubt=doubt)
+    known = {cell: number(cell, mark) for cell in set(cells)}
+    parsed = [known[cell] for cell in cells]
+    words[:] = [value is None for value in parsed]
+    values = np.array(parsed, float)
+    # Numbers in a form that is not read make an error, rather than a column that is left out.
+    unread = {
+        cell
+        for cell, value in known.items()
+        if value is None and (is_number(cell) or _ACCOUNTING.fullmatch(cell.strip()))
+    }
+    unread_count = sum(cell in unread for cell in cells)
+    is_text = words.sum() - unread_count > (~np.isnan(values)).sum() + unread_count
+    return Column(name, values, words, cells, bool(is_text), doubt)
+
+
+def _plain_values(cells: Sequence[str], mark: str) -> Array | None:
+    """The quick way, for a column of nothing but ordinary numbers."""
+    joined = "\0".join(cells)
+    if "_" in joined or _OTHER[mark] in joined:
+        return None
+    try:
+        return np.array(cells if mark == "." else joined.replace(",", ".").split("\0"), float)
+    except ValueError:
+        return None

@@ -1,0 +1,105 @@
+"""The one reader of tables."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from widelimit._support.checks import Array
+from widelimit._support.results import Result
+from widelimit._tables import scaling, selection
+from widelimit._tables.records import Options, listed
+from widelimit._tables.selection import Columns, Indices, Rows
+from widelimit._tables.sources import Source, naming, read_sheet
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Table(Result):
+    """The numbers in a file. A table can be passed wherever inputs `x` are expected.
+
+    Attributes
+    ----------
+    values
+        Finite float64 numbers, shape (rows, columns).
+    columns
+        The name of each column; "column 3" where the file has none.
+    rows
+        The number of each row among the file's rows of data, counted from 1.
+    notices
+        A sentence for each thing that was left out or assumed, or that may surprise.
+    """
+
+    values: Array
+    columns: tuple[str, ...]
+    rows: Indices
+    notices: tuple[str, ...]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(self.values, dtype=dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        summary = f"Table({len(self.values)} × {len(self.columns)}: {listed(self.columns)})"
+        return "\n  ".join((summary, *self.notices))
+
+
+def read_table(
+    source: Source,
+    *,
+    columns: Columns = None,
+    rows: Rows = None,
+    drop_missing: bool = False,
+    standardize: bool = False,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    header: bool | None = None,
+    skip_lines: int = 0,
+    encoding: str | None = None,
+    sheet: str | None = None,
+) -> Table:
+    """Read the numeric columns of delimited text, .xlsx, .npy or .npz.
+
+    Text and date columns are left out, with a notice. A stray word or a missing cell in a column
+    in use is an `InputError` that names its row and column. Messages spell options as the command
+    does: ``--drop-missing`` is ``drop_missing=True``, and ``--no-header`` is ``header=False``.
+
+    Parameters
+    ----------
+    source
+        A path, an open file, or "-" for standard input. The format is told from the contents.
+    columns
+        Names in any letter case, positions counted from 1, or ranges such as "2-5"; as a list, or
+        in one string with commas.
+    rows
+        A count, for the first rows; or a range of rows counted from 1, as "101-200" or
+        ``range(101, 201)``. It applies before `drop_missing`.
+    drop_missing
+        Leave out rows with a missing cell in a column in use.
+    standardize
+        Give each column mean 0 and variance 1 over the rows in use. A constant column becomes 0.
+    delimiter, decimal, header, skip_lines, encoding, sheet
+        For a file that leaves doubt: the character between cells (or "tab", or "space"); the
+        decimal mark, "." or ","; whether there is a row of names; the number of lines to pass
+        over at the top; a codec such as "cp1251"; the worksheet, or the array in a .npz.
+    """
+    options = Options(
+        delimiter=delimiter,
+        decimal=decimal,
+        header=header,
+        skip_lines=skip_lines,
+        encoding=encoding,
+        sheet=sheet,
+    )
+    notices: list[str] = []
+    with naming(source):
+        whole = read_sheet(source, options, notices)
+        chosen = selection.choose_columns(whole, columns, notices)
+        kept = selection.choose_rows(whole, rows, notices)
+        kept = selection.complete_rows(whole, chosen, kept, drop_missing, notices)
+    values, names = selection.matrix(chosen, kept), tuple(column.name for column in chosen)
+    notices += scaling.scale_notices(values, names, standardize, columns is not None)
+    return Table(
+        values=scaling.standardized(values, values) if standardize else values,
+        columns=names,
+        rows=kept + 1,
+        notices=tuple(notices),
+    )
