@@ -1,0 +1,96 @@
+"""Several inputs: gathers every bound that holds for the network, and keeps the best two."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from widelimit._bounds import bound
+from widelimit._distance.effort import least_effort, plan_sampling
+from widelimit._distance.first_order import mlp_estimate, sampled_estimate
+from widelimit._distance.frame import Frame
+from widelimit._distance.sampled import End, Networks, Sampled, sampled_bounds
+from widelimit._networks import MLP, Network
+from widelimit._one_input import row_distances
+from widelimit._support.checks import Array
+from widelimit._support.parallel import Runner
+
+_HEAVY_TAILS = "rare networks carry the variance, so sampled bounds were discarded"
+_ESTIMATE = "first order in 1/width"
+
+
+@dataclasses.dataclass(frozen=True)
+class Bracket:
+    value: float
+    lower: float
+    upper: float
+    method: str
+    row_range: tuple[float, float] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """A network with hidden layers, on inputs where its limit is not zero."""
+
+    x: Array
+    outputs: int
+    kernel: Array
+    confidence: float
+    effort: float
+    stream: np.random.SeedSequence
+    runner: Runner
+
+    def sample(self, net: Network, frame: Frame) -> Sampled:
+        plan = plan_sampling(net, self.x, self.effort)
+        networks = Networks(net, self.x, self.outputs, frame, plan)
+        return sampled_bounds(networks, self.confidence, self.stream, self.runner)
+
+
+def mlp_bracket(net: MLP, problem: Problem) -> Bracket:
+    x, runner, variances = problem.x, problem.runner, problem.kernel.diagonal()
+    rows, errors = row_distances(net, x, 2, runner)
+    lowers = [End(math.hypot(*np.maximum(rows - errors, 0)), "single rows (proven)")]
+    # A row's root mean square is within its own distance of the limit's.
+    sizes = math.sqrt(net.outputs) * np.sqrt(variances)
+    uppers = [End(math.hypot(*sizes, *(sizes + rows + errors)), "independent coupling (proven)")]
+    if net.activation.lipschitz is not None:
+        options = {"workers": runner.workers, "executor": runner.executor}
+        proven = bound(net, x, progress=runner.progress, **options)
+        uppers.append(End(proven.value, "layer-by-layer bound (proven)"))
+
+    frame = Frame.of(problem.kernel)
+    generator = np.random.default_rng(problem.stream.spawn(1)[0])
+    value = mlp_estimate(net, x, variances, frame.values / frame.values.sum(), rows, generator)
+    if problem.effort < (needed := least_effort(net, x)):
+        note = f"sampled bounds need an effort of {1.05 * needed:.2g}"
+    else:
+        sampled = problem.sample(net, frame)
+        lowers, uppers = lowers + sampled.lowers, uppers + sampled.uppers
+        note = "" if sampled.uppers else _HEAVY_TAILS
+    bracket = _best(value, f"{_ESTIMATE}, calibrated on single rows", lowers, uppers, note)
+    return dataclasses.replace(bracket, row_range=(float(rows.min()), float(rows.max())))
+
+
+def sequential_bracket(net: Network, problem: Problem) -> Bracket:
+    """Only what follows from the output being Gaussian given the last features."""
+    frame = Frame.of(problem.kernel)
+    sampled = problem.sample(net, frame)
+    value = sampled_estimate(frame, sampled.pilot, problem.outputs)
+    lowers = [End(0.0, "none found"), *sampled.lowers]
+    uppers = [End(math.inf, "none found"), *sampled.uppers]
+    note = "" if sampled.uppers else _HEAVY_TAILS
+    return _best(value, f"{_ESTIMATE}, from sampled moments", lowers, uppers, note)
+
+
+def _best(value: float, source: str, lowers: list[End], uppers: list[End], note: str) -> Bracket:
+    """The first of `lowers` is certain. A sampled end that contradicts another is passed over."""
+    upper = min((end for end in uppers if end.value >= lowers[0].value), key=lambda end: end.value)
+    lower = max((end for end in lowers if end.value <= upper.value), key=lambda end: end.value)
+    parts = [
+        f"lower: {lower.source}",
+        f"upper: {upper.source}",
+        f"value: {source} (estimate)",
+        note,
+    ]
+    kept = min(max(value, lower.value), upper.value)
+    return Bracket(kept, lower.value, upper.value, "; ".join(filter(None, parts)))

@@ -1,0 +1,110 @@
+"""The central estimate: W₂ to first order in 1/width. It is not a bound."""
+
+import math
+
+import numpy as np
+
+from widelimit._distance.fluctuations import fluctuations
+from widelimit._distance.frame import Frame, pair_weights, quadruple_weights, second_moments
+from widelimit._networks import MLP
+from widelimit._support.blas import one_blas_thread
+from widelimit._support.checks import Array
+from widelimit._support.parallel import checkpoint, spans
+from widelimit._support.ratios import ratio
+
+_MOST_ROWS = 32  # The moments have four indices.
+_WORK = 2**23  # Entries of fluctuations, over all layers.
+_LEAST_COUNT, _MOST_COUNT = 64, 16384
+_TELLING_SHARE = 0.02  # Single rows that carry less of W² than this cannot calibrate the rest.
+
+
+def mlp_estimate(
+    net: MLP,
+    x: Array,
+    variances: Array,
+    spectrum: Array,
+    rows: Array,
+    generator: np.random.Generator,
+) -> float:
+    """The first-order formula, scaled by what it misses on single rows, where `rows` is exact.
+
+    `variances` is the diagonal of K, and `spectrum` its eigenvalues over their sum.
+    """
+    depth = len(net.hidden)
+    most = min(max(math.isqrt(_WORK // (_LEAST_COUNT * depth)), 4), _MOST_ROWS)
+    chosen, masses = _representatives(variances, most)
+    count = min(max(_WORK // (depth * len(chosen) ** 2), _LEAST_COUNT), _MOST_COUNT)
+    with one_blas_thread():
+        found = fluctuations(net, x[chosen], count, generator)
+        roots = np.sqrt(masses)
+        frame = Frame.of(found.correlation * roots * roots[:, None])
+        whitener = roots[:, None] * frame.whitener(frame.rank)
+        mean, sample = (whitener.T @ each @ whitener for each in (found.mean, found.sample))
+        values = frame.unit**2 * frame.values[: frame.rank]
+        head, tail = _squared(values, spectrum, (mean, mean), sample, net.outputs)
+
+    # The same formula on each row alone, from the same sample: most of their noise cancels.
+    first, second = (each.mean(axis=0) for each in _halves(found.sample.diagonal(0, 1, 2) ** 2))
+    shifts = found.mean.diagonal() ** 2 / 4
+    alone = net.outputs * masses @ (shifts + (net.outputs + 2) * first * second / 32)
+    size = math.hypot(*np.sqrt(variances))
+    if alone > _TELLING_SHARE * head:
+        estimate = math.hypot(*rows) * math.sqrt(max((head + tail) / alone, 1))
+    else:
+        estimate = size * math.sqrt(head + tail)
+    # Far from the limit the formula runs away. Independent draws cost no more than this.
+    limit = math.sqrt(net.outputs) * size
+    return max(min(estimate, math.hypot(limit, limit + math.hypot(*rows))), math.hypot(*rows))
+
+
+def sampled_estimate(frame: Frame, deviations: Array, outputs: int) -> float:
+    """The first-order formula with the moments of sampled networks."""
+    rank = min(deviations.shape[-1], _MOST_ROWS)
+    sample = deviations[:, :rank, :rank]
+    first, second = (each.mean(axis=0) for each in _halves(sample))
+    with one_blas_thread():
+        parts = _squared(frame.values[:rank], frame.values, (first, second), sample, outputs)
+    return frame.unit * math.sqrt(sum(parts))
+
+
+def _representatives(variances: Array, most: int) -> tuple[Array, Array]:
+    """At most `most` rows, and masses with which they stand for tr K."""
+    shares = variances / variances.max()
+    shares /= shares.sum()
+    if len(shares) <= most:
+        return np.arange(len(shares)), shares
+    order = np.argsort(shares, kind="stable")
+    picks = np.searchsorted(np.cumsum(shares[order]), (np.arange(most) + 0.5) / most)
+    chosen, repeats = np.unique(order[picks], return_counts=True)
+    return chosen, repeats / most
+
+
+def _halves(sample: Array) -> list[Array]:
+    """Independent halves. A product of their means has no bias, as the square of one has."""
+    return np.array_split(sample, 2)
+
+
+def _squared(
+    values: Array, spectrum: Array, means: tuple[Array, Array], sample: Array, outputs: int
+) -> tuple[float, float]:
+    """W² of the directions with eigenvalues `values`, and of the rest of the `spectrum`."""
+    first, second = map(second_moments, _halves(sample))
+    paired = first * (outputs * second + 2 * second.transpose(0, 2, 1, 3))
+    head = max(np.vdot(means[0] * means[1], pair_weights(values)) / 2, 0)
+    head += max(np.vdot(paired, quadruple_weights(values)) / 8, 0)
+    # The other directions are taken to fluctuate as a Wishart matrix does, as much as the finest
+    # ones that we see.
+    rank = len(values)
+    finest = np.triu(np.ones((rank, rank), bool), 1) & (np.arange(rank) >= rank // 2 - 1)[:, None]
+    variance = np.square(sample[:, finest]).mean() if rank > 1 else 0.0
+    unseen = max(_pair_sum(spectrum) - _pair_sum(values), 0)
+    return outputs * float(head), outputs * float((outputs + 1) / 8 * variance**2 * unseen)
+
+
+def _pair_sum(values: Array) -> float:
+    """Σ λ_a λ_b / (λ_a + λ_b)."""
+    total = 0.0
+    for span in spans(len(values), 256):
+        checkpoint()
+        total += values[span] @ ratio(values, values[span, None] + values).sum(axis=1)
+    return total

@@ -1,0 +1,124 @@
+"""The averaged flow: an upper bound on the leading eigen-directions that falls as 1/width.
+
+Each network moves a standard normal z along x = P(t) z, from the limit to its own Gaussian. The
+mixture also follows the mean velocity given x, in which the networks' fluctuations cancel.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from widelimit._distance.frame import Frame, deviations, pair_weights, tilted_normals
+from widelimit._support.checks import Array
+from widelimit._support.parallel import checkpoint, spans
+
+_ENTRIES_AT_ONCE = 2**19
+_POINTS_AT_ONCE = 64
+_LEAST_LOG_WEIGHT = -50.0  # Smaller weights would become subnormal numbers, which are slow.
+_SINGLE_PRECISION_RANGE = 1e3  # Up to here, float32 keeps a log weight to about 1e-4.
+_NARROW = 0.1  # The variance of the leading whitened entry from which the path needs more nodes.
+
+
+@dataclasses.dataclass(frozen=True)
+class Flow:
+    """The path P(t) = I + t (Y − I) + t (1 − t) bend, and a quadrature rule along it."""
+
+    values: Array
+    bend: Array
+    outputs: int
+    times: Array
+    weights: Array
+
+    @classmethod
+    def fitted(cls, frame: Frame, pilot: Array, outputs: int, members: int) -> "Flow":
+        """The flow that suits batches of `members` networks like those of the `pilot`."""
+        squares = np.square(deviations(pilot))
+        rank = _best_rank(frame.values[: pilot.shape[-1]], squares, outputs, members)
+        values = frame.values[:rank]
+        steps = _steps(pilot[:, :rank, :rank], values)
+        # Straight paths shrink the mixture midway, and pay to widen it again. This undoes that.
+        bend = (steps @ steps.mT).mean(axis=0) * pair_weights(values) / values[:, None]
+        nodes, weights = np.polynomial.legendre.leggauss(
+            5 if squares[:, 0, 0].mean() > _NARROW else 3
+        )
+        return cls(values, bend, outputs, (nodes + 1) / 2, weights / 2)
+
+    @property
+    def rank(self) -> int:
+        return len(self.values)
+
+    def squared_speeds(self, batch: Array, points: int, generator: np.random.Generator) -> Array:
+        """At each time, an estimate whose mean is at least the mixture's mean squared speed."""
+        steps = _steps(batch[:, : self.rank, : self.rank], self.values)
+        return np.array([self._at(time, steps, points, generator) for time in self.times])
+
+    def _at(self, time: float, steps: Array, points: int, generator: np.random.Generator) -> float:
+        paths = np.eye(self.rank) + time * steps + time * (1 - time) * self.bend
+        densities, fields = self._members(paths, steps + (1 - 2 * time) * self.bend)
+        rows, columns = np.triu_indices(self.rank)
+        # Every member starts equally many points, up to a remainder that is shared at random.
+        owners = np.resize(generator.permutation(len(paths)), points)
+        total = 0.0
+        for span in spans(points, max(_POINTS_AT_ONCE, _ENTRIES_AT_ONCE // sum(fields.shape))):
+            checkpoint()
+            own = owners[span]
+            z, tilts = tilted_normals(self.values, self.outputs, len(own), generator)
+            x = paths[own] @ z
+            features = np.ones((len(own), densities.shape[1]), densities.dtype)
+            features[:, :-1] = (x @ x.mT)[:, rows, columns]
+            shares = features @ densities.T
+            shares -= shares.max(axis=1, keepdims=True)
+            np.exp(np.maximum(shares, _LEAST_LOG_WEIGHT, out=shares), out=shares)
+            sums = (shares @ fields).astype(float)
+            field = (sums[:, :-1] / sums[:, -1:]).reshape(-1, self.rank, self.rank)
+            total += tilts @ np.square(field @ x).sum(axis=(1, 2))
+        return total / points
+
+    def _members(self, paths: Array, velocities: Array) -> tuple[Array, Array]:
+        """Each member's log density as coefficients of (x xᵀ, 1), and its velocity field with a 1."""
+        rows, columns = np.triu_indices(self.rank)
+        densities = np.empty((len(paths), len(rows) + 1))
+        fields = np.ones((len(paths), self.rank**2 + 1))
+        for span in _chunks(paths):
+            checkpoint()
+            inverses = np.linalg.inv(paths[span])
+            precisions = (inverses.mT @ inverses - np.eye(self.rank))[:, rows, columns]
+            densities[span, :-1] = precisions * np.where(rows == columns, -0.5, -1.0)
+            densities[span, -1] = -self.outputs * np.linalg.slogdet(paths[span]).logabsdet
+            unwhitened = np.sqrt(self.values)[:, None] * (velocities[span] @ inverses)
+            fields[span, :-1] = unwhitened.reshape(len(inverses), -1)
+        if self.outputs * np.abs(densities[:, :-1]).sum(axis=1).max() < _SINGLE_PRECISION_RANGE:
+            return densities.astype(np.float32), fields.astype(np.float32)
+        return densities, fields
+
+
+def _chunks(matrices: Array) -> list[slice]:
+    return spans(len(matrices), max(1, _ENTRIES_AT_ONCE // 4 // matrices[0].size))
+
+
+def _steps(triangles: Array, values: Array) -> Array:
+    """Y − I, where Y Yᵀ = TᵀT and Λ Y is symmetric: each network's own optimal map."""
+    steps = np.empty(triangles.shape)
+    for span in _chunks(triangles):
+        checkpoint()
+        left, _, right = np.linalg.svd(triangles[span] * values)
+        steps[span] = triangles[span].mT @ (left @ right) - np.eye(len(values))
+    return steps
+
+
+def _best_rank(values: Array, squares: Array, outputs: int, members: int) -> int:
+    """The rank with the least predicted bound. Any rank would give a valid one.
+
+    A direction that joins the flow no longer pays its Bures cost. But it tells the members apart,
+    so that fewer of them share each point, and less cancels.
+    """
+    bures = _corner_sums(squares.mean(axis=0) * pair_weights(values) / 2)
+    divergence = outputs * np.median(_corner_sums(squares), axis=0) / 2
+    times = np.linspace(0.05, 0.95, 10)[:, None]
+    uncancelled = np.exp(np.minimum(times**2 * divergence - np.log(members), 0))
+    return int(np.argmax(bures * (1 - np.sqrt(uncancelled).mean(axis=0) ** 2))) + 1
+
+
+def _corner_sums(matrices: Array) -> Array:
+    """The sum of the leading 1 × 1, 2 × 2, ... corner of each matrix."""
+    return np.diagonal(matrices.cumsum(axis=-1).cumsum(axis=-2), axis1=-2, axis2=-1)

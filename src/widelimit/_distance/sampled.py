@@ -1,0 +1,151 @@
+"""The sampled ends of the bracket: a pilot chooses the method, and fresh batches evaluate it."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import special
+
+from widelimit._distance.effort import MOST_DIRECTIONS, Plan
+from widelimit._distance.flow import Flow
+from widelimit._distance.frame import Frame, deviations
+from widelimit._distance.quartic import Quartic
+from widelimit._networks import Network
+from widelimit._sampling import output_factors
+from widelimit._support.blas import one_blas_thread
+from widelimit._support.checks import Array
+from widelimit._support.parallel import Runner, checkpoint, spans
+from widelimit._support.ratios import ratio
+
+_PARTS = 3  # The flow, the Bures coupling and the quartic share the risk equally.
+_PILOT_TASKS = 2
+_COCHRAN = 25  # A mean is near enough to normal from this many times the squared skewness.
+
+
+@dataclasses.dataclass(frozen=True)
+class End:
+    """One end of a bracket, and what produced it."""
+
+    value: float
+    source: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampled:
+    """Bounds that hold together at the confidence asked for. Heavy tails leave none."""
+
+    lowers: list[End]
+    uppers: list[End]
+    pilot: Array  # Whitened deviations on the leading directions.
+
+
+@dataclasses.dataclass(frozen=True)
+class Networks:
+    """Draws networks in groups that fit in memory and leave room for Ctrl-C."""
+
+    net: Network
+    x: Array
+    outputs: int
+    frame: Frame
+    plan: Plan
+
+    def factors(self, count: int, generator: np.random.Generator) -> Iterator[tuple[int, Array]]:
+        for span in spans(count, self.plan.at_once):
+            checkpoint()
+            yield span.start, output_factors(self.net, self.x, span.stop - span.start, generator)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Batch:
+    speeds: Array
+    tail: float
+    bures: float
+    quartic: float
+    size_moments: Array  # The means of the first three powers of tr A.
+
+
+def sampled_bounds(
+    networks: Networks, confidence: float, stream: np.random.SeedSequence, runner: Runner
+) -> Sampled:
+    frame, plan = networks.frame, networks.plan
+    draw = functools.partial(_pilot, networks)
+    pilot = np.concatenate(list(runner.map(draw, stream.spawn(_PILOT_TASKS), "Pilot networks")))
+    with one_blas_thread():
+        flow = Flow.fitted(frame, pilot, networks.outputs, plan.members)
+        leading = frame.values[: min(plan.quartic_rank, frame.rank)]
+        quartic = Quartic.fitted(leading, pilot, np.random.default_rng(stream.spawn(1)[0]))
+    evaluate = functools.partial(_batch, networks, flow, quartic)
+    batches = list(runner.map(evaluate, stream.spawn(plan.batches), "Bracketing the distance"))
+    if _is_heavy_tailed(batches, plan.members):
+        return Sampled([], [], deviations(pilot))
+
+    def limit(squares: Array | list[float], side: int) -> float:
+        """A one-sided Student limit on the mean of the batches, as a distance."""
+        quantile = -special.stdtrit(len(squares) - 1, (1 - confidence) / _PARTS)
+        margin = quantile * np.std(squares, ddof=1) / math.sqrt(len(squares))
+        return frame.unit * math.sqrt(max(np.mean(squares) + side * margin, 0))
+
+    speeds = np.array([batch.speeds for batch in batches])
+    roots = np.sqrt(speeds.mean(axis=0))
+    # The tangent of (∫ √u dt)² at the mean: linear in each batch, and above that concave function.
+    lengths = (flow.weights @ roots) * (speeds @ ratio(flow.weights, roots))
+    tails = networks.outputs * np.array([batch.tail for batch in batches])
+    bures = [networks.outputs * batch.bures for batch in batches]
+    duals = [networks.outputs * batch.quartic for batch in batches]
+    flow_name = "averaged flow" + _on(flow.rank, frame, " and Gaussian coupling of the rest")
+    quartic_name = "quartic test function" + _on(quartic.rank, frame)
+    return Sampled(
+        [End(limit(duals, -1), f"{quartic_name} (sampled)")],
+        [
+            End(limit(lengths + tails, 1), f"{flow_name} (sampled)"),
+            End(limit(bures, 1), "Bures coupling (sampled)"),
+        ],
+        deviations(pilot),
+    )
+
+
+def _on(rank: int, frame: Frame, rest: str = "") -> str:
+    if rank == frame.rank:
+        return ""
+    return f" on {rank} leading direction{'s' * (rank > 1)}{rest}"
+
+
+def _pilot(networks: Networks, stream: np.random.SeedSequence) -> Array:
+    rank = min(networks.frame.rank, MOST_DIRECTIONS)
+    count = math.ceil(networks.plan.members / _PILOT_TASKS)
+    groups = networks.factors(count, np.random.default_rng(stream))
+    return np.concatenate([networks.frame.triangles(factors, rank) for _, factors in groups])
+
+
+def _batch(
+    networks: Networks, flow: Flow, quartic: Quartic, stream: np.random.SeedSequence
+) -> _Batch:
+    frame, plan, generator = networks.frame, networks.plan, np.random.default_rng(stream)
+    heads, sizes, tail, bures = [], [], 0.0, 0.0
+    for start, factors in networks.factors(plan.members, generator):
+        heads.append(frame.triangles(factors, max(flow.rank, quartic.rank)))
+        sizes.append(np.square(factors / frame.unit).sum(axis=(1, 2)))
+        if start < plan.tail_members:
+            whole = factors[: plan.tail_members - start]
+            tail += frame.tail_costs(whole, flow.rank).sum() / plan.tail_members
+            bures += frame.tail_costs(whole, 0).sum() / plan.tail_members
+    batch = np.concatenate(heads)
+    return _Batch(
+        flow.squared_speeds(batch, plan.flow_points(flow.rank, len(flow.times)), generator),
+        tail,
+        bures,
+        quartic.squared_distance(batch, plan.quartic_points, generator),
+        (np.concatenate(sizes)[:, None] ** np.arange(1, 4)).mean(axis=0),
+    )
+
+
+def _is_heavy_tailed(batches: list[_Batch], members: int) -> bool:
+    """Whether rare networks carry the output's variance, so that sample means would mislead."""
+    mean, square, cube = np.mean([batch.size_moments for batch in batches], axis=0)
+    variance = square - mean**2
+    if variance <= mean**2:
+        return bool(cube == 0)  # No network that is alive has been seen.
+    skewness = (cube - 3 * mean * variance - mean**3) / variance / math.sqrt(variance)
+    return bool(cube == 0 or _COCHRAN * skewness**2 > members * len(batches))
