@@ -54,6 +54,7 @@ def weighted_outer_moment(slopes: tuple[float, float], covariance: Array, mass: 
     even = angle * linear + (squares[:, None] + squares) * cosine
     checkpoint()
     mixed = 2 * ((rho * angle + cosine) * size) @ scaled
+    checkpoint()
     mixed += rho * ((angle + rho * cosine) @ weight)[:, None]
 
     total = (above + below) ** 2 * math.pi / 2 * linear + (above - below) ** 2 * even

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +14,11 @@ from widelimit._networks import MLP, check_network, lower
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
+from widelimit._support.interrupts import interruptibly
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner, checkpoint
 
-MAX_ROWS = 3000
+MAX_ROWS = 4000
 _MAX_WORK = 3e12  # Hidden layers times rows cubed: about a quarter of an hour.
 _ROUNDING, _QUADRATURE = 4e-15, 1e-11  # The relative error of a moment.
 
@@ -165,6 +166,10 @@ def _check_range(deviation: float, limit: float, layer: int) -> None:
         )
 
 
+def _solve(solver: Callable[[Array], Any], matrix: Array) -> Any:
+    return interruptibly(solver, matrix) if len(matrix) > 1000 else solver(matrix)
+
+
 def _summary(layer: _Layer) -> tuple[float, Array, Array]:
     """One row each of `variance`, `eigenvalues` and `directional`."""
     f, mass, covariance, moments, bias_ratio = layer
@@ -186,8 +191,8 @@ def _summary(layer: _Layer) -> tuple[float, Array, Array]:
         checkpoint()
         matrix = kernel + shift * np.outer(root, root)
         if f.slopes is None:
-            eigenvalues[index:] = np.linalg.eigvalsh(matrix)
+            eigenvalues[index:] = _solve(np.linalg.eigvalsh, matrix)
         else:
-            eigenvalues[index:], vectors = np.linalg.eigh(matrix)
+            eigenvalues[index:], vectors = _solve(np.linalg.eigh, matrix)
             directional[index:] = np.einsum("ia,ia->a", vectors, spread @ vectors)
     return max(variance, 0.0), np.maximum(eigenvalues, 0), np.maximum(directional, 0)

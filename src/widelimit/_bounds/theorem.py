@@ -83,7 +83,7 @@ def bound(
     net
         An `MLP` with Gaussian weights and a Lipschitz activation.
     x
-        Inputs, as (inputs, features): at most 3000 distinct rows.
+        Inputs, as (inputs, features): at most 4000 distinct rows.
     method
         "paper" is Theorem 3.1 of Basteri and Trevisan (2022), with eₗ = C⁽ˡ⁺¹⁾/√nₗ. Its constants
         blow up as two inputs approach each other. "sharpest" has a smaller eₗ that does not, and a

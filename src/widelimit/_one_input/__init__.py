@@ -1,6 +1,6 @@
 """The exact distance between a network and its limit at one input."""
 
-from widelimit._one_input.exact import one_input_distance, one_input_size
+from widelimit._one_input.exact import one_input_distance
 from widelimit._one_input.rows import row_distances
 
-__all__ = ["one_input_distance", "one_input_size", "row_distances"]
+__all__ = ["one_input_distance", "row_distances"]

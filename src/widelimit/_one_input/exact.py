@@ -20,14 +20,7 @@ _VERY_WIDE = 2**22
 
 def one_input_distance(net: MLP, row: Array, p: float) -> tuple[float, float]:
     """W_p between all outputs at `row` and their limit, and an estimate of its numerical error."""
-    value, error = distance_at(net, float(first_deviations(net, row.reshape(1, -1))[0]), p)
-    return value, error
-
-
-def one_input_size(net: MLP, row: Array) -> float:
-    """√(outputs·K) at `row`, which a relative distance is divided by."""
-    first = float(first_deviations(net, row.reshape(1, -1))[0])
-    return math.sqrt(net.outputs) * limit_deviations(net, first)[-1]
+    return distance_at(net, float(first_deviations(net, row.reshape(1, -1))[0]), p)
 
 
 def distance_at(net: MLP, first: float, p: float) -> tuple[float, float]:

@@ -1,0 +1,41 @@
+"""Finds where a falling function of the width meets a tolerance, in few calls."""
+
+import math
+from collections.abc import Callable
+
+from widelimit._networks.layers import MAX_WIDTH
+
+_SECANT_STEPS = 8
+
+
+def least_width(
+    distance: Callable[[int], float], tolerance: float, start: float, slack: float = 0.0
+) -> int | None:
+    """The least width with `distance` at most `tolerance`, or None if there is none.
+
+    With `slack`, any width will do whose distance is within that fraction below the tolerance.
+    A distance is nearly a power of the width, so secants in logarithms need only a few steps.
+    """
+    fails, serves = 0, MAX_WIDTH + 1
+    target = math.log(tolerance) + math.log1p(-slack / 2)
+    points: list[tuple[float, float]] = []
+    guess = start
+    while serves - fails > 1:
+        width = math.ceil(min(max(guess, fails + 1), serves - 1))
+        value = distance(width)
+        if (1 - slack) * tolerance < value <= tolerance:
+            return width
+        fails, serves = (fails, width) if value <= tolerance else (width, serves)
+        points.append((math.log(width), math.log(value) if value else -math.inf))
+        guess = _secant(points, target) if value else 0
+        outside = not fails - 1 < guess < serves + 1 and fails > 0 and serves <= MAX_WIDTH
+        if outside or (len(points) >= _SECANT_STEPS and len(points) % 2):
+            guess = math.sqrt(max(fails, 1) * serves)
+    return serves if serves <= MAX_WIDTH else None
+
+
+def _secant(points: list[tuple[float, float]], target: float) -> float:
+    (x0, y0), (x1, y1) = points[-2:][0], points[-1]
+    # Between close widths the slope is rounding noise. The 1/width law stands in for it.
+    slope = (y1 - y0) / (x1 - x0) if abs(x1 - x0) > 1e-6 and y0 > -math.inf else -1.0
+    return math.exp(min(x1 + (target - y1) / min(slope, -0.1), 100))
