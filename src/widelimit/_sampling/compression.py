@@ -21,7 +21,7 @@ def compress(factor: Array) -> Array:
     if terms <= points:
         return factor
     if points > _FEW_POINTS:
-        return np.ascontiguousarray(np.linalg.qr(factor.mT, mode="r").mT)
+        return np.ascontiguousarray(np.swapaxes(np.linalg.qr(factor.mT, mode="r"), 1, 2))
     triangles = np.zeros((draws, points, points))
     _gram_schmidt(np.ascontiguousarray(factor), triangles)
     return triangles

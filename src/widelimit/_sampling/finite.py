@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from widelimit._kernels.duplicates import distinct_rows
 from widelimit._networks import MLP, Network, Node, check_network, lower
 from widelimit._networks.layers import Dense
 from widelimit._sampling import affine, tasks
@@ -15,7 +16,6 @@ from widelimit._sampling.forward import ForwardPass
 from widelimit._support import checks
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
-from widelimit._support.distinct import distinct_inputs
 from widelimit._support.errors import InputError
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner, spans
@@ -64,7 +64,7 @@ def sample(
     x, draws = checks.inputs(x), checks.integer(draws, "draws")
     runner, stream = Runner(workers, executor, progress), root_stream(rng)
     nodes = lower(net, x.shape[1:])
-    distinct, copies = distinct_inputs(x)
+    distinct, copies = distinct_rows(x)
     sampler = _sampler(net, nodes, distinct)
     shape = (draws, len(x), nodes[-1].after.shape[0])
     nanoseconds, entries = sampler.nanoseconds, sampler.entries
@@ -76,11 +76,11 @@ def sample(
 
 
 def output_factors(net: Network, x: Array, draws: int, generator: np.random.Generator) -> Array:
-    """R of shape (draws, r, inputs), r ≤ inputs: given the last features, an output is N(0, RᵀR)."""
+    """R of shape (draws, r, inputs), r ≤ inputs. Given the features, an output is N(0, RᵀR)."""
     nodes = lower(net, x.shape[1:])
     if not (net.is_gaussian if isinstance(net, MLP) else isinstance(nodes[-1].layer, Dense)):
         raise InputError("net must have Gaussian weights and biases, and end in a Dense layer.")
-    distinct, copies = distinct_inputs(x)
+    distinct, copies = distinct_rows(x)
     sampler = _sampler(net, nodes, distinct)
     entries = sampler.entries
     _require_room(entries)

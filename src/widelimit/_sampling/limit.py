@@ -4,16 +4,16 @@ import functools
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from widelimit._kernels import kernel_matrices
+from widelimit._kernels.duplicates import distinct_rows
 from widelimit._networks import Network, check_network, lower
 from widelimit._sampling import costs, tasks
 from widelimit._sampling.normals import standard_normal
+from widelimit._sampling.pivoted import pivoted_cholesky
 from widelimit._support import checks
-from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
-from widelimit._support.distinct import distinct_inputs
 from widelimit._support.errors import InputError
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner
@@ -48,34 +48,41 @@ def sample_limit(
             f"The outputs of {last.where} do not tend to independent Gaussian processes. "
             "End net in a Dense layer."
         )
-    distinct, copies = distinct_inputs(x)
+    distinct, copies = distinct_rows(x)
     count, outputs = len(distinct), last.after.shape[0]
-    shape, nanoseconds = (draws, len(x), outputs), costs.product(count, count, outputs)
-    tasks.require_feasible(shape, nanoseconds, runner)
-    require_memory(24.0 * count**2, f"Factoring the kernel of {count:,} inputs", "Use fewer.")
+    shape = (draws, len(x), outputs)
+    tasks.require_feasible(shape, costs.product(count, count, outputs), runner)
+    require_memory(32.0 * count**2, f"Factoring the kernel of {count:,} inputs", "Use fewer.")
     (kernel,) = kernel_matrices(net, distinct, None, ("nngp",), runner)
-    draw = functools.partial(gaussian_draws, covariance_factor(kernel), outputs)
-    return tasks.collect(draw, shape, copies, nanoseconds, stream, runner)
+    return sample_gaussian(kernel, kernel.diagonal(), shape, copies, stream, runner)
 
 
-def covariance_factor(covariance: Array) -> Array:
-    """F of shape (points, numerical rank) with F Fᵀ = `covariance`, which is overwritten."""
-    from scipy.linalg import lapack
+def sample_gaussian(
+    covariance: Array,
+    scales: Array,
+    shape: tuple[int, int, int],
+    copies: NDArray[np.intp],
+    stream: np.random.SeedSequence,
+    runner: Runner,
+) -> Array:
+    """A sample of `shape` whose outputs are N(0, `covariance`) on the distinct inputs.
 
-    # On correlations, so that the rank does not depend on the scale of each point.
-    deviations = np.sqrt(covariance.diagonal())
+    `covariance` is overwritten. Its rounding is relative to the variances `scales`, and the rank
+    is judged in those units, so that a small input is not lost beside a large one.
+    """
+    deviations = np.sqrt(scales)
     divisors = np.where(deviations > 0, deviations, 1)
     covariance /= divisors
     covariance /= divisors[:, None]
-    tolerance = 8 * len(covariance) * np.finfo(np.float64).eps
-    with one_blas_thread():
-        triangle, order, rank, _ = lapack.dpstrf(covariance.T, tolerance, lower=1, overwrite_a=1)
-    return np.tril(triangle[:, :rank])[np.argsort(order)] * deviations[:, None]
+    factor = pivoted_cholesky(covariance, runner)
+    factor *= deviations
+    rank, count = factor.shape
+    draw = functools.partial(_draws, factor, shape[2])
+    nanoseconds = costs.product(count, rank, shape[2])
+    # Each task reads the whole factor, so it should make many draws of it.
+    return tasks.collect(draw, shape, copies, min(nanoseconds, 2e5 * shape[2]), stream, runner)
 
 
-def gaussian_draws(
-    factor: Array, outputs: int, draws: int, generator: np.random.Generator
-) -> Array:
-    """Shape (draws, points, outputs), each output N(0, F Fᵀ) for the `factor` F."""
-    values = standard_normal(generator, (draws * outputs, factor.shape[1])) @ factor.T
+def _draws(factor: Array, outputs: int, draws: int, generator: np.random.Generator) -> Array:
+    values = standard_normal(generator, (draws * outputs, len(factor))) @ factor
     return values.reshape(draws, outputs, -1).mT

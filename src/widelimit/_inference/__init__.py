@@ -1,0 +1,24 @@
+"""Prediction with the limit: posteriors, training curves and tuning."""
+
+from widelimit._inference.flow import GradientFlow, gradient_flow
+from widelimit._inference.gaussian_process import Posterior, posterior
+from widelimit._inference.learners import Classifier, Regressor, fit_classifier, fit_regressor
+from widelimit._inference.prediction import Prediction
+from widelimit._inference.tuning import Tuning, tune
+from widelimit._inference.variances import mean_variances, with_variances
+
+__all__ = [
+    "Classifier",
+    "GradientFlow",
+    "Posterior",
+    "Prediction",
+    "Regressor",
+    "Tuning",
+    "fit_classifier",
+    "fit_regressor",
+    "gradient_flow",
+    "mean_variances",
+    "posterior",
+    "tune",
+    "with_variances",
+]

@@ -1,0 +1,156 @@
+"""Gaussian-process regression with the kernel of an infinitely wide network."""
+
+import dataclasses
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from widelimit._inference.prediction import Prediction, Predictor
+from widelimit._inference.system import System, solve_system
+from widelimit._inference.training import KERNELS, TrainingSet, training_set
+from widelimit._kernels import kernel_matrices
+from widelimit._kernels.duplicates import distinct_rows
+from widelimit._networks import Network
+from widelimit._sampling import sample_gaussian
+from widelimit._support import checks
+from widelimit._support.checks import Array
+from widelimit._support.errors import warn_accuracy
+from widelimit._support.memory import require_memory
+from widelimit._support.parallel import Runner
+from widelimit._support.results import Result
+from widelimit._support.streams import Seed, root_stream
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Posterior(Result):
+    """A Gaussian process given its training data, as `posterior` returns it.
+
+    Attributes
+    ----------
+    net, kernel, noise_variance
+        As given.
+    regularization
+        What was added to `noise_variance` because the kernel was singular in float64. Usually 0.
+    log_marginal_likelihood
+        log N(y; 0, K + (noise_variance + regularization) I), summed over the targets. With no
+        noise, a repeated observation counts once, and contradictory ones give -inf.
+    """
+
+    net: Network
+    kernel: str
+    noise_variance: float
+    regularization: float
+    log_marginal_likelihood: float
+    _data: TrainingSet = dataclasses.field(repr=False)
+    _system: System = dataclasses.field(repr=False)
+
+    def predict(
+        self,
+        x_test: ArrayLike,
+        *,
+        full_covariance: bool = False,
+        workers: int | None = None,
+        executor: Any = None,
+        progress: bool = False,
+    ) -> Prediction:
+        """The mean and variance at `x_test`, and with `full_covariance` their covariance."""
+        predictor = self._predictor(Runner(workers, executor, progress))
+        return predictor.predict(predictor.checked(x_test), self._rule, full_covariance)
+
+    def sample(
+        self,
+        x_test: ArrayLike,
+        draws: int,
+        *,
+        rng: Seed = None,
+        workers: int | None = None,
+        executor: Any = None,
+        progress: bool = False,
+    ) -> Array:
+        """Functions drawn from the posterior, without observation noise.
+
+        The shape is (draws, tests) or (draws, tests, targets), as y has one dimension or two.
+        """
+        runner, stream = Runner(workers, executor, progress), root_stream(rng)
+        predictor = self._predictor(runner)
+        tests, copies = distinct_rows(predictor.checked(x_test))
+        shape = (checks.integer(draws, "draws"), len(copies), self._data.means.shape[1])
+        require_memory(
+            8.0 * (shape[0] * shape[1] * shape[2] + 3 * len(tests) ** 2),
+            f"{shape[0]:,} draws at {shape[1]:,} tests",
+            "Ask for fewer of either.",
+        )
+        prediction = predictor.predict(tests, self._rule, full_covariance=True)
+        assert prediction.covariance is not None
+        prior = predictor.prior_variances(tests)
+        values = sample_gaussian(prediction.covariance, prior, shape, copies, stream, runner)
+        values += prediction.mean.reshape(len(tests), -1)[copies]
+        return values.reshape(*shape[:2], *self._data.target_shape)
+
+    def _predictor(self, runner: Runner) -> Predictor:
+        return Predictor(self.net, self._data, (self.kernel,), runner)
+
+    def _rule(self, cross: Array) -> tuple[Array, Array, Array]:
+        whitened = self._system.whitened(cross)
+        return self._system.mean(cross), whitened, whitened
+
+
+def posterior_mean(fitted: Posterior, x_test: ArrayLike, runner: Runner) -> Array:
+    """The mean alone: n operations for a test, where its variance takes n²."""
+    predictor = fitted._predictor(runner)
+    return predictor.means(predictor.checked(x_test), fitted._system.mean)
+
+
+def posterior(
+    net: Network,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    kernel: str = "nngp",
+    noise_variance: float = 0.0,
+    workers: int | None = None,
+    executor: Any = None,
+    progress: bool = False,
+) -> Posterior:
+    """Exact Gaussian-process regression with a network's kernel K, and prior mean 0.
+
+    With d for the training inputs, s for the tests and R = K_dd + noise_variance I,
+
+        mean = K_sd R⁻¹ y,    covariance = K_ss − K_sd R⁻¹ K_ds
+
+    (Rasmussen and Williams, 2006, chapter 2). R is factored once, in the memory of K_dd.
+    Repeated inputs are merged exactly. If R is still singular in float64, a little is added to its
+    diagonal; `Posterior.regularization` and an `AccuracyWarning` say how much.
+
+    Parameters
+    ----------
+    net
+        An `MLP` or a `layers.Sequential`. Its widths, and its number of outputs, play no part.
+    x
+        Shape (inputs, features), or (inputs, rows, columns, channels) for images.
+    y
+        Shape (inputs,), or (inputs, targets) for independent targets that share the kernel.
+    kernel
+        "nngp", for Bayesian inference in the infinitely wide network, or "ntk".
+    noise_variance
+        The variance of the observation noise: absolute, in the squared units of `y`.
+    workers, executor, progress
+        The number of threads, an executor or Dask client for the kernel, and progress bars.
+    """
+    data, runner = training_set(net, x, y), Runner(workers, executor, progress)
+    kernel = checks.one_of(kernel, "kernel", KERNELS)
+    noise_variance = checks.real(noise_variance, "noise_variance", minimum=0)
+    data.require_room(1.1)
+    (matrix,) = kernel_matrices(net, data.x, None, (kernel,), runner)
+    system = solve_system(matrix, data, noise_variance, runner)
+    if caveat := system.caveat("noise_variance"):
+        warn_accuracy(caveat)
+    return Posterior(
+        net=net,
+        kernel=kernel,
+        noise_variance=noise_variance,
+        regularization=system.regularization,
+        log_marginal_likelihood=system.log_marginal_likelihood,
+        _data=data,
+        _system=system,
+    )

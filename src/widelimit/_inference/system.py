@@ -1,0 +1,118 @@
+"""The linear system (K + noise I) α = y, regularised no more than float64 demands."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from widelimit._inference.cholesky import backward_solve, factor_in_place, forward_solve
+from widelimit._inference.training import TrainingSet
+from widelimit._support.blas import one_blas_thread
+from widelimit._support.checks import Array
+from widelimit._support.errors import InputError
+from widelimit._support.parallel import Runner
+
+_EPS = float(np.finfo(np.float64).eps)
+# Limits on how far the kernel's rounding may move the mean, relative to the targets.
+_STATED_ERROR = 1e-4
+_SINGULAR_ERROR = 0.05
+_REGULARISED_ERROR = 1e-6
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class System:
+    """K + noise = D L Lᵀ D, where the diagonal D keeps inputs of any scale within range."""
+
+    factor: Array  # L. The kernel is still above its diagonal.
+    variances: Array  # The kernel's diagonal.
+    deviations: Array  # D
+    coefficients: Array  # D α, of shape (inputs, targets).
+    regularization: float
+    rounding_error: float
+    log_marginal_likelihood: float
+
+    def mean(self, cross: Array) -> Array:
+        """For the kernel `cross` between tests and training inputs."""
+        return (cross / self.deviations) @ self.coefficients
+
+    def whitened(self, cross: Array) -> Array:
+        """V with V Vᵀ = cross (K + noise)⁻¹ crossᵀ."""
+        return forward_solve(self.factor, cross / self.deviations)
+
+    def weights(self, cross: Array) -> Array:
+        """cross (K + noise)⁻¹."""
+        return backward_solve(self.factor, self.whitened(cross)) / self.deviations
+
+    def caveat(self, option: str) -> str | None:
+        """What the user should know, if anything. `option` names the noise."""
+        if self.regularization:
+            return (
+                "The training kernel is singular in float64, so a regularization of "
+                f"{self.regularization:.2g} was added to {option}. Give a larger {option} "
+                "to choose it yourself."
+            )
+        if self.rounding_error > _STATED_ERROR:
+            return (
+                "The training kernel is nearly singular: rounding may move the mean by "
+                f"{self.rounding_error:.1g} of the targets' size. Give a larger {option}."
+            )
+        return None
+
+
+def solve_system(kernel: Array, data: TrainingSet, noise: float, runner: Runner) -> System:
+    """Factor the training `kernel`, in its own memory."""
+    variances = kernel.diagonal().copy()
+    system = _attempt(kernel, variances, data, noise, 0.0, runner)
+    if system and system.rounding_error <= _SINGULAR_ERROR:
+        return system
+    # The limit of vanishing noise is approached from above. Noise biases the mean, but too little
+    # of it magnifies rounding, by as much as the targets lie outside the kernel's range.
+    typical = float((variances / len(variances)).sum()) + noise
+    added = 16 * _least_pivot(len(kernel)) * typical
+    while True:
+        system = _attempt(kernel, variances, data, noise, added, runner)
+        if system and system.rounding_error <= _REGULARISED_ERROR:
+            return system
+        added *= 2 * system.rounding_error / _REGULARISED_ERROR if system else 30
+
+
+def _least_pivot(count: int) -> float:
+    return 8 * _EPS * math.sqrt(count)
+
+
+def _attempt(
+    kernel: Array, variances: Array, data: TrainingSet, noise: float, added: float, runner: Runner
+) -> System | None:
+    noise += added
+    deviations = np.hypot(np.sqrt(variances), np.sqrt(noise / data.counts))
+    # Where the prior and the noise both vanish, an observation says nothing about the others.
+    random = deviations > 0
+    deviations[~random] = 1
+    if not factor_in_place(kernel, deviations, _least_pivot(len(kernel)), runner):
+        return None
+    with np.errstate(over="ignore", invalid="ignore"), one_blas_thread():
+        targets = np.ascontiguousarray(data.means.T) * random / deviations
+        size = float(np.abs(targets).max()) or 1.0
+        whitened = forward_solve(kernel, targets / size)
+        misfit = np.square(size * np.linalg.norm(whitened))
+        coefficients = backward_solve(kernel, whitened)
+        rounding_error = _EPS * float(np.linalg.norm(coefficients, axis=1).max())
+        coefficients = size * coefficients.T
+    if not np.isfinite(coefficients).all():
+        raise InputError("y is too large for this kernel in float64. Scale y down, or x up.")
+    log_determinant = 2 * (np.log(kernel.diagonal()) + np.log(deviations))[random].sum()
+    normaliser = len(targets) * (log_determinant + random.sum() * math.log(2 * math.pi))
+    likelihood = -0.5 * float(misfit + normaliser) + _log_density_of_repeats(data, noise)
+    if data.means[~random].any():
+        likelihood = -math.inf
+    return System(kernel, variances, deviations, coefficients, added, rounding_error, likelihood)
+
+
+def _log_density_of_repeats(data: TrainingSet, noise: float) -> float:
+    """Of the targets at repeated inputs, given their means. Without noise they must agree."""
+    if noise == 0:
+        return -math.inf if data.scatter else 0.0
+    scatter = data.scatter / math.sqrt(noise)
+    normaliser = (data.rows - len(data.x)) * (math.log(2 * math.pi) + math.log(noise))
+    normaliser += float(np.log(data.counts).sum())
+    return -0.5 * (scatter * scatter + data.means.shape[1] * normaliser)

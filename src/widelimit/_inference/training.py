@@ -1,0 +1,66 @@
+"""Checked training data, with repeated inputs merged."""
+
+import dataclasses
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from widelimit._kernels.duplicates import distinct_rows
+from widelimit._networks import Network, check_network, lower
+from widelimit._support import checks
+from widelimit._support.checks import Array
+from widelimit._support.errors import InputError
+from widelimit._support.memory import require_memory
+
+KERNELS = ("nngp", "ntk")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainingSet:
+    """m observations of one input act as their mean would, with 1/m of the noise variance.
+
+    Merging them is exact, and removes the commonest cause of a singular kernel.
+    """
+
+    x: Array  # The distinct inputs.
+    means: Array  # (distinct inputs, targets)
+    counts: Array
+    scatter: float  # The length of the targets' deviations from their means.
+    target_shape: tuple[int, ...]  # That of one row of y.
+
+    @property
+    def rows(self) -> int:
+        return int(self.counts.sum())
+
+    def require_room(self, matrices: float) -> None:
+        """Refuse unless this many matrices of the kernel's size fit in memory."""
+        require_memory(
+            8.0 * matrices * len(self.x) ** 2,
+            f"Training on {len(self.x):,} distinct inputs",
+            "Train on fewer.",
+        )
+
+
+def training_set(net: Network, x: ArrayLike, y: ArrayLike) -> TrainingSet:
+    check_network(net)
+    x = checks.inputs(x)
+    lower(net, x.shape[1:])
+    y = checked_targets(y, len(x))
+    distinct, copies = distinct_rows(x)
+    targets, counts = y.reshape(len(y), -1), np.bincount(copies).astype(float)
+    # As offsets from the first copy, so that equal targets have no scatter at all.
+    means = targets[np.unique(copies, return_index=True)[1]]
+    np.add.at(means, copies, (targets - means[copies]) / counts[copies, None])
+    scatter = math.hypot(*np.hypot.reduce(targets - means[copies], axis=0))
+    return TrainingSet(distinct.copy(), means, counts, scatter, y.shape[1:])
+
+
+def checked_targets(y: ArrayLike, rows: int) -> Array:
+    y = checks.finite_array(y, "y")
+    if y.ndim not in (1, 2) or len(y) != rows or y.size == 0:
+        raise InputError(
+            f"y has shape {y.shape}, but x has {rows} inputs. Give y the shape ({rows},), "
+            f"or ({rows}, targets) for several targets."
+        )
+    return y

@@ -1,0 +1,255 @@
+"""Infinitely wide networks as scikit-learn kernels and estimators. Needs the extra [sklearn]."""
+
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from widelimit import _inference
+from widelimit._kernels import kernel_diagonals, nngp, ntk
+from widelimit._networks import MLP, Network, check_network
+from widelimit._support import checks
+from widelimit._support.checks import Array
+from widelimit._support.errors import InputError, import_extra
+from widelimit._support.parallel import Runner
+
+import_extra("sklearn", "sklearn")
+
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
+from sklearn.gaussian_process.kernels import Hyperparameter, Kernel  # noqa: E402
+from sklearn.utils.multiclass import check_classification_targets  # noqa: E402
+from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
+
+__all__ = ["NetworkClassifier", "NetworkKernel", "NetworkRegressor"]
+
+_DEFAULT_NET = MLP([256, 256], weight_variance=2.0, bias_variance=0.1)
+_KERNELS = {"nngp": nngp, "ntk": ntk}
+_LOG_STEP = 2e-5  # Central differences then err by about 1e-10 × depth².
+
+
+class NetworkKernel(Kernel):
+    """A network's kernel, for `GaussianProcessRegressor`, `SVC` and `KernelRidge`.
+
+    Parameters
+    ----------
+    net
+        An `MLP` or a `layers.Sequential`. By default two ReLU layers, with variances 2 and 0.1.
+    kernel
+        "nngp" or "ntk".
+    weight_variance, bias_variance
+        The hyperparameters; by default those of `net`. If its layers differ, this is their mean,
+        and they keep their proportions. A variance of 0 is not tuned.
+    weight_variance_bounds, bias_variance_bounds
+        (lowest, highest), or "fixed".
+    image_shape
+        (rows, columns, channels), to read each row of X as an image.
+    workers
+        The number of threads; by default, all usable cores.
+    """
+
+    def __init__(
+        self,
+        net: Network | None = None,
+        *,
+        kernel: str = "nngp",
+        weight_variance: float | None = None,
+        bias_variance: float | None = None,
+        weight_variance_bounds: tuple[float, float] | str = (1e-3, 1e2),
+        bias_variance_bounds: tuple[float, float] | str = (1e-5, 1e2),
+        image_shape: tuple[int, int, int] | None = None,
+        workers: int | None = None,
+    ) -> None:
+        self.net = net
+        self.kernel = kernel
+        self.weight_variance = weight_variance
+        self.bias_variance = bias_variance
+        self.weight_variance_bounds = weight_variance_bounds
+        self.bias_variance_bounds = bias_variance_bounds
+        self.image_shape = image_shape
+        self.workers = workers
+
+    @property
+    def hyperparameter_weight_variance(self) -> Hyperparameter:
+        return self._hyperparameter("weight_variance")
+
+    @property
+    def hyperparameter_bias_variance(self) -> Hyperparameter:
+        return self._hyperparameter("bias_variance")
+
+    @property
+    def theta(self) -> Array:
+        """The logarithms of the variances that are tuned: the bias's, then the weights'."""
+        return np.log([self._variances[name] for name in self._tuned])
+
+    @theta.setter
+    def theta(self, theta: Array) -> None:
+        self.set_params(**dict(zip(self._tuned, np.exp(theta).tolist(), strict=True)))
+
+    @property
+    def network(self) -> Network:
+        """`net` with the present variances, such as those that a fit has tuned."""
+        return _inference.with_variances(_net(self.net), **self._variances)
+
+    def __call__(
+        self, X: ArrayLike, Y: ArrayLike | None = None, eval_gradient: bool = False
+    ) -> Any:
+        """The kernel matrix, and with `eval_gradient` its derivatives in `theta`."""
+        x, x2 = _inputs(X, self.image_shape), None if Y is None else _inputs(Y, self.image_shape)
+        matrix = _KERNELS[self._kind](self.network, x, x2, workers=self.workers)
+        if not eval_gradient:
+            return matrix
+        gradient = np.empty((*matrix.shape, self.n_dims))
+        for index, step in enumerate(_LOG_STEP * np.eye(self.n_dims)):
+            above, below = (
+                self.clone_with_theta(self.theta + each)(x, x2) for each in (step, -step)
+            )
+            gradient[..., index] = (above - below) / (2 * _LOG_STEP)
+        return matrix, gradient
+
+    def diag(self, X: ArrayLike) -> Array:
+        """The diagonal of ``self(X)``, without the rest."""
+        x = _inputs(X, self.image_shape)
+        return kernel_diagonals(self.network, x, (self._kind,), Runner(self.workers))[0]
+
+    def is_stationary(self) -> bool:
+        return False
+
+    def __repr__(self) -> str:
+        return f"NetworkKernel({self.network!r}, kernel={self.kernel!r})"
+
+    @property
+    def _kind(self) -> str:
+        return checks.one_of(self.kernel, "kernel", _KERNELS)
+
+    @property
+    def _variances(self) -> dict[str, float]:
+        own = _inference.mean_variances(_net(self.net))
+        given = {"weight_variance": self.weight_variance, "bias_variance": self.bias_variance}
+        return {
+            name: default if value is None else checks.real(value, name, minimum=0)
+            for (name, value), default in zip(given.items(), own, strict=True)
+        }
+
+    @property
+    def _tuned(self) -> list[str]:
+        return [each.name for each in self.hyperparameters if not each.fixed]
+
+    def _hyperparameter(self, name: str) -> Hyperparameter:
+        bounds = getattr(self, f"{name}_bounds") if self._variances[name] else "fixed"
+        return Hyperparameter(name, "numeric", bounds)
+
+
+class _NetworkEstimator(BaseEstimator):
+    def __init__(
+        self,
+        net: Network | None = None,
+        *,
+        kernel: str = "nngp",
+        noise_variance: float | None = None,
+        image_shape: tuple[int, int, int] | None = None,
+        workers: int | None = None,
+    ) -> None:
+        self.net = net
+        self.kernel = kernel
+        self.noise_variance = noise_variance
+        self.image_shape = image_shape
+        self.workers = workers
+
+    def _fitted(self, fit: Any, X: ArrayLike, y: ArrayLike) -> Any:
+        x, runner = _inputs(X, self.image_shape), Runner(self.workers)
+        return fit(
+            _net(self.net), x, y, runner, kernel=self.kernel, noise_variance=self.noise_variance
+        )
+
+    def _tests(self, X: ArrayLike) -> tuple[Array, Runner]:
+        check_is_fitted(self)
+        X = validate_data(self, X, reset=False, allow_nd=True)
+        return _inputs(X, self.image_shape), Runner(self.workers)
+
+
+class NetworkRegressor(RegressorMixin, _NetworkEstimator):
+    """The posterior of an infinitely wide network, on centred targets.
+
+    Parameters
+    ----------
+    net, kernel, image_shape, workers
+        As for `NetworkKernel`. X may also hold images, as (inputs, rows, columns, channels).
+    noise_variance
+        Absolute, as for `widelimit.posterior`. By default both it and a scale for the targets are
+        chosen by marginal likelihood, on at most 1000 rows.
+
+    Attributes
+    ----------
+    noise_variance_
+        The noise variance in use, in the squared units of y, for each target.
+    """
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        X, y = validate_data(self, X, y, allow_nd=True, multi_output=True, y_numeric=True)
+        self._model = self._fitted(_inference.fit_regressor, X, y)
+        self.noise_variance_ = self._model.noise_variance
+        return self
+
+    def predict(self, X: ArrayLike, return_std: bool = False) -> Any:
+        """The mean, and with `return_std` the standard deviation, without observation noise."""
+        tests = self._tests(X)
+        return self._model.predict(*tests) if return_std else self._model.mean(*tests)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+
+class NetworkClassifier(ClassifierMixin, _NetworkEstimator):
+    """Regression on one-hot labels less 1 / classes, as in Lee et al. (2018).
+
+    The parameters are those of `NetworkRegressor`.
+
+    Attributes
+    ----------
+    classes_
+        The labels, sorted.
+    noise_variance_
+        The noise variance in use, on the scale of the one-hot labels.
+    """
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        X, y = validate_data(self, X, y, allow_nd=True)
+        check_classification_targets(y)
+        self._model = self._fitted(_inference.fit_classifier, X, y)
+        self.classes_ = self._model.classes
+        self.noise_variance_ = float(self._model.scores.noise_variance[0])
+        return self
+
+    def decision_function(self, X: ArrayLike) -> Array:
+        """The score of each class; for two classes, the second's less the first's."""
+        scores = self._scores(X)
+        return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
+
+    def predict(self, X: ArrayLike) -> NDArray[Any]:
+        """The class with the highest score."""
+        best = self._scores(X).argmax(axis=1)
+        return self.classes_[best]
+
+    def _scores(self, X: ArrayLike) -> Array:
+        tests = self._tests(X)
+        return self._model.scores.mean(*tests)
+
+
+def _net(net: Network | None) -> Network:
+    net = _DEFAULT_NET if net is None else net
+    check_network(net)
+    return net
+
+
+def _inputs(X: ArrayLike, image_shape: tuple[int, int, int] | None) -> Array:
+    x = checks.inputs(X, "X")
+    if image_shape is None:
+        return x
+    if np.shape(image_shape) != (3,) or np.prod(image_shape) != x[0].size:
+        raise InputError(
+            f"image_shape must be (rows, columns, channels), with the {x[0].size} values of a row "
+            f"of X; got {image_shape!r}."
+        )
+    return x.reshape(len(x), *image_shape)
