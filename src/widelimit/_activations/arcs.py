@@ -27,6 +27,18 @@ _ANGLE = (
     -7.298844485644686e-05, 0.00010999004147684668, -0.0001246230275504505, 0.00010671701100644761,
     -6.641961767728451e-05, 2.8591608060074715e-05, -7.622411903950459e-06, 9.671532284861643e-07,
 )
+# The same two for gap in [0, _NARROW], where a deep network's gaps lie
+_NARROW = 0.35
+_NARROW_LIFT = (
+    0.30010543871903533, 0.015005271935972125, 0.002411561559222571, 0.0005582319123248714,
+    0.00015541554353012494, 4.84317140072813e-05, 1.618901451080259e-05, 6.106601056816917e-06,
+    1.389637630670791e-06, 1.6997718966418948e-06,
+)
+_NARROW_ANGLE = (
+    0.45015815807855303, 0.037513179839880055, 0.008440465463886224, 0.002512043297446579,
+    0.0008547923836981862, 0.0003147210801074845, 0.00012203402221446366, 4.9248289949621225e-05,
+    1.971771669599992e-05, 1.027640832595921e-05, 7.32608970086593e-07, 4.3266448208036705e-06,
+)
 # arcsin(√z) / √z, for z in [0, 1/4]
 _ARCSINE = (
     1.0, 0.16666666666666796, 0.07499999999966611, 0.04464285717686322, 0.030381942642327187,
@@ -88,6 +100,16 @@ def turn_homogeneous(correlation: Array, gap: Array, tangent: Array, likeness: f
         gap[j] = min(below_one, above_minus_one)
 
 
+@inlined
+def _rectify_row(
+    gaps: Array, tangents: Array, bend: float, lift: tuple[float, ...], angle: tuple[float, ...]
+) -> None:
+    for j in range(len(tangents)):
+        tangents[j] *= 1 - bend * math.sqrt(gaps[j]) * _polynomial(angle, gaps[j])
+    for j in range(len(gaps)):
+        gaps[j] -= bend * gaps[j] * math.sqrt(gaps[j]) * _polynomial(lift, gaps[j])
+
+
 @compiled
 def turn_rectifier_chain(
     correlation: Array, gap: Array, tangent: Array, left: Array, right: Array, bends: Array
@@ -99,24 +121,26 @@ def turn_rectifier_chain(
     """
     for i in range(gap.shape[1]):
         gaps = gap[0, i]
+        tangents = tangent[0, i] if len(tangent) else gaps[:0]
         for layer in range(len(bends)):
-            bend, kept, added = bends[layer], left[layer, 0, i], left[layer, 1, i]
+            kept, added = left[layer, 0, i], left[layer, 1, i]
             kept2, added2 = right[layer, 0], right[layer, 1]
-            if len(tangent):
-                tangents = tangent[0, i]
-                for j in range(len(gaps)):
-                    shift = (kept - kept2[j]) ** 2 + (added - added2[j]) ** 2
-                    g = max(kept * kept2[j] * gaps[j] + 0.5 * shift, _NEGLIGIBLE_GAP)
-                    tangents[j] = (kept * kept2[j] * tangents[j] + (1 - g)) * (1 - bend * _angle(g))
-                    gaps[j] = g - bend * _lift(g)
+            # Several short loops beat one long one, whose steps would wait for each other.
+            wide = 0
+            for j in range(len(gaps)):
+                shift = (kept - kept2[j]) ** 2 + (added - added2[j]) ** 2
+                g = kept * kept2[j] * gaps[j] + (0.5 * shift + _NEGLIGIBLE_GAP)
+                gaps[j] = g
+                wide += g > _NARROW
+            for j in range(len(tangents)):
+                tangents[j] = kept * kept2[j] * tangents[j] + (1 - gaps[j])
+            if wide:
+                _rectify_row(gaps, tangents, bends[layer], _LIFT, _ANGLE)
             else:
-                for j in range(len(gaps)):
-                    shift = (kept - kept2[j]) ** 2 + (added - added2[j]) ** 2
-                    g = max(kept * kept2[j] * gaps[j] + 0.5 * shift, _NEGLIGIBLE_GAP)
-                    gaps[j] = g - bend * _lift(g)
+                _rectify_row(gaps, tangents, bends[layer], _NARROW_LIFT, _NARROW_ANGLE)
         correlations = correlation[0, i]
         for j in range(len(gaps)):
-            gaps[j] = gaps[j] if gaps[j] > 2 * _NEGLIGIBLE_GAP else 0.0
+            gaps[j] = gaps[j] if gaps[j] > 1e3 * _NEGLIGIBLE_GAP else 0.0
             correlations[j] = 1 - gaps[j]
 
 

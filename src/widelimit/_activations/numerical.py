@@ -55,15 +55,16 @@ class Numerical(Activation):
         for level in range(panels.MAX_LEVEL + 1):
             checkpoint()
             breakpoints = panels.refined(self.breakpoints, level)
-            sizes, check = (
+            found, check = (
                 self._sizes(deviation[unsettled], edges, breakpoints, panel, tangent)
                 for edges, panel in (
                     (panels.even_edges(1.5, level), panels.gauss(16)),
                     (panels.even_edges(1.7, level, reach=9.5), panels.lobatto(16)),
                 )
             )
+            sizes, disagreement = found[0], np.abs(found - check).max(axis=0)
             # A derivative that is negligible beside f needs no relative accuracy.
-            error = 2 * ratio(np.abs(sizes - check), np.maximum(sizes, 1e-2 * sizes[0]))
+            error = 2 * ratio(disagreement, np.maximum(sizes, 1e-2 * sizes[0]))
             measured[:2, unsettled] = sizes
             measured[2, unsettled] = level
             measured[3, unsettled] = np.maximum(error[0], error[1] / 10)
@@ -80,16 +81,20 @@ class Numerical(Activation):
         panel: tuple[Array, Array],
         tangent: bool,
     ) -> Array:
+        """√E g² and E g·(1 + z), for g = f and √q f′. The second sees kinks that squares hide."""
         rule = panels.normal_rule(0.0, deviation, edges, breakpoints, panel)
         nodes = rule.nodes * (deviation > 0)[rule.owner, None]
         starts = np.searchsorted(rule.owner, np.arange(len(deviation)))
-        sizes = np.zeros((2, len(deviation)))
+        tilt = 1 + nodes * ratio(1.0, deviation)[rule.owner, None]
+        sizes = np.zeros((2, 2, len(deviation)))
         for row, function in enumerate((self, self.derivative)[: 1 + tangent]):
-            values = np.abs(function(nodes)) * np.sqrt(rule.weights)
+            values = function(nodes)
+            sizes[1, row] = rule.mean(values * tilt)
+            values = np.abs(values) * np.sqrt(rule.weights)
             largest = np.maximum.reduceat(values.max(axis=1), starts)  # So squares stay in range.
             values *= ratio(1.0, largest)[rule.owner, None]
-            sizes[row] = largest * np.sqrt(np.bincount(rule.owner, (values**2).sum(axis=1)))
-        sizes[1] *= deviation
+            sizes[0, row] = largest * np.sqrt(np.bincount(rule.owner, (values**2).sum(axis=1)))
+        sizes[:, 1] *= deviation
         return sizes
 
     def _expand(self, fields: Array, terms: int, tangent: bool) -> Array:

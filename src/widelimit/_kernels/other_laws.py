@@ -26,13 +26,13 @@ from widelimit._support.parallel import checkpoint, spans
 from widelimit._support.ratios import ratio
 
 MAX_INTEGRATED_FEATURES = 128
-_REPLICATES = 8
+_REPLICATES = 4
 _NEURONS_AT_ONCE = 1024
 _MAX_ENUMERATED = 17
 _BIAS_NODES = 8
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=1)
 def _neurons(laws: tuple[str, ...]) -> Array:
     """Parameters of first-layer neurons, as (replicates, neurons, len(laws)), up to their sign."""
     if set(laws) == {"rademacher"} and len(laws) <= _MAX_ENUMERATED:
@@ -41,7 +41,7 @@ def _neurons(laws: tuple[str, ...]) -> Array:
     from scipy.stats import qmc
 
     # Fixed seeds and sizes: the kernel is one function of its inputs, in every call.
-    power = 12 if len(laws) <= 4 else 14
+    power = 17 if 4 < len(laws) <= 33 else 15  # Few dimensions need fewer; many cost memory.
     cube = np.stack(
         [qmc.Sobol(len(laws), seed=seed).random_base2(power) for seed in range(_REPLICATES)]
     )
