@@ -142,6 +142,18 @@ def posterior(
     noise_variance = checks.real(noise_variance, "noise_variance", minimum=0)
     data.require_room(1.1)
     (matrix,) = kernel_matrices(net, data.x, None, (kernel,), runner)
+    return conditioned(net, kernel, matrix, data, noise_variance, runner)
+
+
+def conditioned(
+    net: Network,
+    kernel: str,
+    matrix: Array,
+    data: TrainingSet,
+    noise_variance: float,
+    runner: Runner,
+) -> Posterior:
+    """The posterior, from the training kernel `matrix`, which becomes its factor."""
     system = solve_system(matrix, data, noise_variance, runner)
     if caveat := system.caveat("noise_variance"):
         warn_accuracy(caveat)

@@ -8,11 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
-from widelimit._inference.gaussian_process import Posterior, posterior, posterior_mean
-from widelimit._inference.training import KERNELS, checked_targets
+from widelimit._inference.gaussian_process import Posterior, conditioned, posterior, posterior_mean
+from widelimit._inference.training import KERNELS, checked_targets, training_set
 from widelimit._kernels import kernel_matrices
-from widelimit._kernels.duplicates import distinct_rows
-from widelimit._networks import Network, check_network
+from widelimit._networks import Network
 from widelimit._support import checks
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
@@ -119,33 +118,32 @@ def _fit(
     noise_variance: float | None,
     runner: Runner,
 ) -> Regressor:
-    check_network(net)
     kernel = checks.one_of(kernel, "kernel", KERNELS)
-    scale = np.ones_like(unit)
-    if noise_variance is None:
-        amplitude, noise_variance = _amplitude_and_noise(
-            net, x, (y - offset) / unit, kernel, runner
+    if noise_variance is not None:
+        fitted = posterior(
+            net, x, y - offset, kernel=kernel, noise_variance=noise_variance, **vars(runner)
         )
-        scale = unit * amplitude
-    fitted = posterior(
-        net, x, (y - offset) / scale, kernel=kernel, noise_variance=noise_variance, **vars(runner)
+        return Regressor(fitted, offset, np.ones_like(unit))
+    targets = (y - offset) / unit
+    data = training_set(net, x, targets)
+    data.require_room(1.1)
+    (matrix,) = kernel_matrices(net, data.x, None, (kernel,), runner)
+    amplitude, noise = _amplitude_and_noise(matrix, data.copies, targets.reshape(len(y), -1))
+    data = dataclasses.replace(data, means=data.means / amplitude, scatter=data.scatter / amplitude)
+    return Regressor(
+        conditioned(net, kernel, matrix, data, noise, runner), offset, unit * amplitude
     )
-    return Regressor(fitted, offset, scale)
 
 
-def _amplitude_and_noise(
-    net: Network, x: Array, y: Array, kernel: str, runner: Runner
-) -> tuple[float, float]:
+def _amplitude_and_noise(kernel: Array, copies: NDArray[np.intp], y: Array) -> tuple[float, float]:
     """The likeliest a and s for y ~ N(0, a² (K + s I)), on a subset.
 
     One eigendecomposition serves every s, and a then has a closed form.
     """
-    y = y.reshape(len(y), -1)
-    rows = np.random.default_rng(0).permutation(len(x))[:_SUBSET]
     # A copied row would look like proof that there is no noise.
-    _, copies = distinct_rows(np.hstack([x[rows].reshape(len(rows), -1), y[rows]]))
-    rows = rows[np.unique(copies, return_index=True)[1]]
-    (matrix,) = kernel_matrices(net, x[rows], None, (kernel,), runner)
+    rows = np.unique(np.column_stack([copies, y]), axis=0, return_index=True)[1]
+    rows = np.random.default_rng(0).permutation(rows)[:_SUBSET]
+    matrix = kernel[np.ix_(copies[rows], copies[rows])]
     prior = float((matrix.diagonal() / len(rows)).sum()) or 1.0
     with one_blas_thread():
         eigenvalues, modes = np.linalg.eigh(matrix / prior)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from widelimit._kernels.duplicates import distinct_rows
 from widelimit._networks import Network, check_network, lower
@@ -26,12 +26,13 @@ class TrainingSet:
     x: Array  # The distinct inputs.
     means: Array  # (distinct inputs, targets)
     counts: Array
+    copies: NDArray[np.intp]  # For each row as given, its place among the distinct inputs.
     scatter: float  # The length of the targets' deviations from their means.
     target_shape: tuple[int, ...]  # That of one row of y.
 
     @property
     def rows(self) -> int:
-        return int(self.counts.sum())
+        return len(self.copies)
 
     def require_room(self, matrices: float) -> None:
         """Refuse unless this many matrices of the kernel's size fit in memory."""
@@ -53,7 +54,7 @@ def training_set(net: Network, x: ArrayLike, y: ArrayLike) -> TrainingSet:
     means = targets[np.unique(copies, return_index=True)[1]]
     np.add.at(means, copies, (targets - means[copies]) / counts[copies, None])
     scatter = math.hypot(*np.hypot.reduce(targets - means[copies], axis=0))
-    return TrainingSet(distinct.copy(), means, counts, scatter, y.shape[1:])
+    return TrainingSet(distinct.copy(), means, counts, copies, scatter, y.shape[1:])
 
 
 def checked_targets(y: ArrayLike, rows: int) -> Array:

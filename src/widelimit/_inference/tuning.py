@@ -23,10 +23,9 @@ from widelimit._support.parallel import Runner
 from widelimit._support.progress import progress_bar
 from widelimit._support.results import Result
 
-# Weight, bias and noise variance. The last two are relative to the mean square of the targets.
+# Weight, bias and noise variance. The last two move with the mean square of the targets.
 _LOWEST = (1e-6, 1e-8, 1e-8)
 _HIGHEST = (1e6, 1e3, 1e2)
-_STARTS = ((0.5, 1.0, 2.0, 4.0), (0.01, 1.0), (0.01, 0.3))
 _FIRST_STEPS = (0.4, 1.5, 1.5)  # In logarithms.
 _TOLERANCE = 1e-3  # Of the log likelihood.
 _ROUNDS, _TRIALS = 4, 200
@@ -111,18 +110,22 @@ class _Search:
     def run(self) -> tuple[Tuning, str | None]:
         from scipy import optimize
 
-        size = 3 if self.noise is None else 2
-        lowest, highest = np.log(_LOWEST[:size]), np.log(_HIGHEST[:size])
+        size, unit = 3 if self.noise is None else 2, self._unit
+        lowest = np.log(_LOWEST[:size]) + np.log([1, min(unit, 1), unit][:size])
+        highest = np.log(_HIGHEST[:size]) + np.log([1, max(unit, 1), unit][:size])
         weight_variance, bias_variance = mean_variances(self.net)
-        own = ([weight_variance], [bias_variance / self._unit], _STARTS[2])
-        grid = ([*_STARTS[0], self._matching_weight_variance()], *_STARTS[1:])
-        starts = [*itertools.product(*own[:size]), *itertools.product(*grid[:size])]
-        points = np.log(np.clip(starts, _LOWEST[:size], _HIGHEST[:size]))
+        grid = (
+            {weight_variance, self._matching_weight_variance, 0.5, 1.0, 2.0, 4.0},
+            {bias_variance, 0.02, 0.5 * unit},
+            {0.01 * unit, 0.3 * unit},
+        )
+        starts = sorted(itertools.product(*grid[:size]))
+        points = np.clip(np.log(np.maximum(starts, 1e-300)), lowest, highest)
         losses = [self._loss(point) for point in points]
         point, loss = points[np.argmin(losses)], min(losses)
         # A simplex can collapse early, so the search restarts until that no longer helps.
         for _ in range(_ROUNDS if loss < math.inf else 0):
-            steps = np.diag(np.where(point > 0, -1, 1) * _FIRST_STEPS[:size])
+            steps = np.diag(np.where(point > (lowest + highest) / 2, -1, 1) * _FIRST_STEPS[:size])
             options = {"fatol": _TOLERANCE, "xatol": math.inf, "maxfev": _TRIALS}
             found = optimize.minimize(
                 self._loss,
@@ -139,9 +142,15 @@ class _Search:
 
     @functools.cached_property
     def _unit(self) -> float:
-        squares = self.data.counts @ np.square(self.data.means).sum(axis=1) + self.data.scatter**2
-        return float(squares / (self.data.rows * self.data.means.shape[1])) or 1.0
+        """The mean square of the targets."""
+        weighted = np.sqrt(self.data.counts)[:, None] * self.data.means
+        length = np.hypot.reduce(weighted, axis=None, initial=self.data.scatter)
+        size = float(length) / math.sqrt(self.data.rows * weighted.shape[1]) or 1.0
+        if not 1e-140 < size < 1e140:
+            raise InputError(f"y is of size {size:.1g}, too far from 1 to tune for. Scale it.")
+        return size**2
 
+    @functools.cached_property
     def _matching_weight_variance(self) -> float:
         """About where the prior is as large as the targets: elsewhere, all looks like noise."""
         nets = (with_variances(self.net, weight_variance, 0) for weight_variance in (1.9, 2.0))
@@ -158,9 +167,9 @@ class _Search:
         return 2 * math.exp(min((math.log(self._unit) - math.log(high)) / power, 100))
 
     def _fit(self, point: Array) -> Tuning:
-        weight_variance, bias_variance, *relative = np.exp(point).tolist()
-        net = with_variances(self.net, weight_variance, bias_variance * self._unit)
-        noise = relative[0] * self._unit if self.noise is None else self.noise
+        weight_variance, bias_variance, *tuned = np.exp(point).tolist()
+        net = with_variances(self.net, weight_variance, bias_variance)
+        noise = tuned[0] if self.noise is None else self.noise
         (matrix,) = kernel_matrices(net, self.data.x, None, (self.kernel,), self.runner)
         system = solve_system(matrix, self.data, noise, self.runner)
         return Tuning(
@@ -182,9 +191,10 @@ class _Search:
                 "y is impossible for every variance tried, as when equal inputs have different "
                 "targets and noise_variance is 0. Leave noise_variance out, and scale x and y."
             )
-        if at_lowest[0] or at_highest.any():
+        within_reach = _LOWEST[0] < self._matching_weight_variance < _HIGHEST[0]
+        if at_highest.any() or not within_reach:
             return (
-                "A variance ended at the edge of the range that tune searches. "
+                "The best variances may lie beyond the range that tune searches. "
                 "Centre and scale x and y, and tune again."
             )
         if at_lowest[2:].any() and self.data.rows > len(self.data.x):

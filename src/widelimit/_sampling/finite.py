@@ -21,7 +21,7 @@ from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner, spans
 from widelimit._support.streams import Seed, root_stream
 
-_BATCH = 2**16  # Entries in an array of a batch of networks, which should stay in cache.
+_BATCH = 2**17  # Entries in an array of a batch of networks, which should stay in cache.
 _ARRAYS_HELD = 6
 
 

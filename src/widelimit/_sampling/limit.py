@@ -80,7 +80,7 @@ def sample_gaussian(
     draw = functools.partial(_draws, factor, shape[2])
     nanoseconds = costs.product(count, rank, shape[2])
     # Each task reads the whole factor, so it should make many draws of it.
-    return tasks.collect(draw, shape, copies, min(nanoseconds, 2e5 * shape[2]), stream, runner)
+    return tasks.collect(draw, shape, copies, min(nanoseconds, 5e4 * shape[2]), stream, runner)
 
 
 def _draws(factor: Array, outputs: int, draws: int, generator: np.random.Generator) -> Array:

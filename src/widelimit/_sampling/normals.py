@@ -23,7 +23,6 @@ _TWO_TO_52 = np.float64(2**52).view(np.uint64)
 _MANTISSA = np.uint64(2**52 - 1)
 _ATANH = tuple(1 / (2 * power + 1) for power in reversed(range(10)))
 _SINE = tuple((-1) ** power / math.factorial(2 * power + 1) for power in reversed(range(8)))
-_COSINE = tuple((-1) ** power / math.factorial(2 * power) for power in reversed(range(9)))
 
 
 def standard_normal(generator: np.random.Generator, shape: int | tuple[int, ...]) -> Array:
@@ -39,6 +38,7 @@ def standard_normal(generator: np.random.Generator, shape: int | tuple[int, ...]
 @compiled
 def _fill(state: NDArray[np.uint64], values: Array) -> None:
     words = np.empty(_ROUND, np.uint64)
+    exponents, ratios, sines = np.empty(_LANES), np.empty(_LANES), np.empty(_LANES)
     for start in range(0, len(values), _ROUND):
         for lane in range(_LANES):
             a, b, c = state[lane], state[_LANES + lane], state[2 * _LANES + lane]
@@ -47,13 +47,22 @@ def _fill(state: NDArray[np.uint64], values: Array) -> None:
             words[_LANES + lane], a, b, c = _sfc64(a, b, c, counter + np.uint64(1))
             state[lane], state[_LANES + lane], state[2 * _LANES + lane] = a, b, c
             state[3 * _LANES + lane] = counter + np.uint64(2)
+        # Short loops overlap their latencies better than one long one.
+        for lane in range(_LANES):
+            exponents[lane], mantissa = _split(_uniform(words[lane]))
+            ratios[lane] = (mantissa - 1) / (mantissa + 1)
+        for lane in range(_LANES):
+            half_angle = (_uniform(words[_LANES + lane]) - 0.5) * (math.pi / 2)
+            sines[lane] = _odd_series(_SINE, half_angle)
         pairs = values[start : start + _ROUND]
-        # Two short loops overlap their latencies better than a long one.
         for lane in range(_LANES):
-            pairs[lane] = math.sqrt(-2 * _log(_uniform(words[lane])))
+            pairs[lane] = exponents[lane] * math.log(2) + 2 * _odd_series(_ATANH, ratios[lane])
         for lane in range(_LANES):
-            across, up = _direction(words[_LANES + lane])
-            pairs[lane], pairs[_LANES + lane] = pairs[lane] * across, pairs[lane] * up
+            # The doubled angle covers half the circle, and a spare bit mirrors it.
+            radius, square = math.sqrt(-2 * pairs[lane]), sines[lane] * sines[lane]
+            across = radius * (1 - 2 * square)
+            pairs[lane] = -across if words[_LANES + lane] & np.uint64(1) else across
+            pairs[_LANES + lane] = radius * 2 * sines[lane] * math.sqrt(1 - square)
 
 
 @inlined
@@ -73,28 +82,19 @@ def _uniform(word: np.uint64) -> float:
 
 
 @inlined
-def _log(value: float) -> float:
-    # value = 2^exponent × mantissa with √½ ≤ mantissa < √2. AVX2 cannot convert 64-bit integers,
-    # so the exponent is read as the low bits of a float.
+def _split(value: float) -> tuple[float, float]:
+    """e and m with value = 2^e m and √½ ≤ m < √2."""
     shifted = np.float64(value).view(np.uint64) + (_ONE - _ROOT_HALF)
+    # AVX2 cannot convert 64-bit integers, so the exponent is read as the low bits of a float.
     biased = np.uint64((shifted >> np.uint64(52)) | _TWO_TO_52).view(np.float64)
-    mantissa = np.uint64((shifted & _MANTISSA) + _ROOT_HALF).view(np.float64)
-    ratio = (mantissa - 1) / (mantissa + 1)
-    return (biased - (2.0**52 + 1023)) * math.log(2) + 2 * ratio * _horner(_ATANH, ratio * ratio)
+    return biased - (2.0**52 + 1023), np.uint64((shifted & _MANTISSA) + _ROOT_HALF).view(np.float64)
 
 
 @inlined
-def _direction(word: np.uint64) -> tuple[float, float]:
-    """A uniform point of the circle: an angle within ±π/4, doubled, and mirrored by a spare bit."""
-    half = (_uniform(word) - 0.5) * (math.pi / 2)
-    sine, cosine = half * _horner(_SINE, half * half), _horner(_COSINE, half * half)
-    across = 1 - 2 * sine * sine
-    return -across if word & np.uint64(1) else across, 2 * sine * cosine
-
-
-@inlined
-def _horner(coefficients: tuple[float, ...], point: float) -> float:
-    total = coefficients[0]
-    for coefficient in coefficients[1:]:
-        total = total * point + coefficient
-    return total
+def _odd_series(coefficients: tuple[float, ...], point: float) -> float:
+    """Highest power first. Horner's rule on two terms at a time, which halves its latency."""
+    square = point * point
+    total = coefficients[0] * square + coefficients[1]
+    for index in range(2, len(coefficients), 2):
+        total = total * (square * square) + (coefficients[index] * square + coefficients[index + 1])
+    return total * point

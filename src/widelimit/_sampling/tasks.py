@@ -13,7 +13,7 @@ from widelimit._support.parallel import Runner, spans
 
 Draw: TypeAlias = Callable[[int, np.random.Generator], Array]
 
-_TASK_NANOSECONDS = 2e7
+_TASK_NANOSECONDS = 1e7
 _MOST_HOURS = 4
 _CLUSTER_FACTOR = 1000
 

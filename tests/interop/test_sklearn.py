@@ -1,0 +1,120 @@
+"""The kernel and the estimators inside scikit-learn."""
+
+import pickle
+
+import numpy as np
+import pytest
+from cases import assert_agrees
+from sklearn import datasets
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import WhiteKernel
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import widelimit as wl
+from widelimit.layers import Conv, Dense, Flatten, Nonlinearity, Sequential
+from widelimit.sklearn import NetworkClassifier, NetworkKernel, NetworkRegressor
+
+NET = wl.MLP([64, 64], weight_variance=2, bias_variance=0.1)
+
+
+@pytest.fixture
+def data(rng):
+    x = rng.normal(size=(40, 3))
+    return x, 2 + np.sin(2 * x[:, 0]) + 0.3 * rng.normal(size=40), rng.normal(size=(5, 3))
+
+
+@parametrize_with_checks([NetworkRegressor(NET), NetworkClassifier()])
+def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
+
+
+def test_the_kernel_gives_our_posterior_in_other_estimators(data):
+    x, y, tests = data
+    ours = wl.posterior(NET, x, y, kernel="ntk", noise_variance=0.1).predict(tests)
+    kernel = NetworkKernel(NET, kernel="ntk")
+    process = GaussianProcessRegressor(kernel, alpha=0.1, optimizer=None).fit(x, y)
+    mean, deviation = process.predict(tests, return_std=True)
+    assert_agrees(mean, ours.mean, 1e-10)
+    assert_agrees(deviation**2, ours.variance, 1e-10)
+    assert_agrees(KernelRidge(0.1, kernel=kernel).fit(x, y).predict(tests), ours.mean, 1e-10)
+    assert cross_val_score(SVC(kernel=kernel), *datasets.load_iris(return_X_y=True)).mean() > 0.93
+
+
+def test_the_gradient_for_a_linear_network(data):
+    x = data[0]
+    kernel = NetworkKernel(wl.MLP([4], activation="identity", weight_variance=3, bias_variance=0.5))
+    _, gradient = kernel(x, eval_gradient=True)  # Of w (w x·x′ / 3 + b) + b, in log b and log w.
+    assert_agrees(gradient, np.dstack([np.full((40, 40), 2), 6 * x @ x.T + 1.5]), 1e-8)
+    assert NetworkKernel(wl.MLP([4]))(x, eval_gradient=True)[1].shape == (40, 40, 1)
+    assert NetworkKernel(NET, bias_variance_bounds="fixed").theta == pytest.approx([np.log(2)])
+
+
+def test_scikit_learn_tunes_the_kernel_to_the_optimum_that_tune_finds(data):
+    x, y, _ = data
+    process = GaussianProcessRegressor(NetworkKernel(NET) + WhiteKernel(0.1)).fit(x, y)
+    tuned = wl.tune(NET, x, y)
+    likelihood = process.log_marginal_likelihood_value_
+    assert likelihood == pytest.approx(tuned.log_marginal_likelihood, abs=0.01)
+    weight_variance = process.kernel_.k1.network.weight_variance
+    assert weight_variance == pytest.approx(tuned.net.weight_variance, rel=0.1)
+
+
+def test_a_given_noise_is_absolute_and_targets_are_only_centred(data):
+    x, y, tests = data
+    ours = wl.posterior(NET, x, y - y.mean(), noise_variance=0.2).predict(tests)
+    regressor = NetworkRegressor(NET, noise_variance=0.2).fit(x, y)
+    mean, deviation = regressor.predict(tests, return_std=True)
+    assert_agrees(mean, ours.mean + y.mean(), 1e-12)
+    assert_agrees(deviation**2, ours.variance, 1e-12)
+
+
+def test_by_default_each_target_may_have_its_own_units(data):
+    x, y, tests = data
+    regressor = NetworkRegressor().fit(x, np.column_stack([y, 1e150 * y - 3e150]))
+    mean, deviation = regressor.predict(tests, return_std=True)
+    assert_agrees(mean[:, 1], 1e150 * (mean[:, 0] - 3), 1e-10)
+    assert_agrees(deviation[:, 1], 1e150 * deviation[:, 0], 1e-10)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "load", "least"),
+    [
+        (NetworkRegressor(), datasets.load_diabetes, 0.45),  # Linear regression scores 0.48.
+        (NetworkClassifier(), datasets.load_iris, 0.94),
+    ],
+)
+def test_the_defaults_work_on_ordinary_data(estimator, load, least):
+    assert cross_val_score(estimator, *load(return_X_y=True), cv=3).mean() > least
+
+
+def test_the_defaults_beat_those_of_svc_on_columns_from_a_thousandth_to_thousands():
+    x, y = datasets.load_breast_cancer(return_X_y=True)
+    ours, theirs = (cross_val_score(each, x, y, cv=3) for each in (NetworkClassifier(), SVC()))
+    assert ours.mean() > theirs.mean()
+
+
+def test_in_a_pipeline_a_grid_search_and_a_pickle():
+    x, y = datasets.load_wine(return_X_y=True)
+    grid = {"networkclassifier__net": [wl.MLP([8], weight_variance=0), NET]}
+    search = GridSearchCV(make_pipeline(StandardScaler(), NetworkClassifier()), grid).fit(x, y)
+    assert search.best_params_ == {"networkclassifier__net": NET}
+    assert search.best_score_ > 0.95
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(search)).predict(x), search.predict(x))
+
+
+def test_images_as_they_are_or_as_rows():
+    net = Sequential(Conv(8, 3, bias_variance=0.1), Nonlinearity("relu"), Flatten(), Dense(1))
+    rows, labels = (each[:200] for each in datasets.load_digits(return_X_y=True))
+    images = rows.reshape(-1, 8, 8, 1)
+    direct = NetworkClassifier(net).fit(images[:150], labels[:150])
+    reshaped = NetworkClassifier(net, image_shape=(8, 8, 1)).fit(rows[:150], labels[:150])
+    assert direct.score(images[150:], labels[150:]) > 0.9
+    assert_agrees(reshaped.decision_function(rows), direct.decision_function(images), 0)
+    assert_agrees(NetworkKernel(net, image_shape=(8, 8, 1))(rows[:3]), wl.nngp(net, images[:3]), 0)
+    with pytest.raises(wl.InputError, match="image_shape must be"):
+        NetworkClassifier(net, image_shape=(8, 8)).fit(rows, labels)

@@ -1,0 +1,184 @@
+"""`from_torch`, against real PyTorch models."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import widelimit as wl
+
+torch = pytest.importorskip("torch")
+nn, init = torch.nn, torch.nn.init
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+
+
+def initialised(module, weights, biases=init.zeros_):
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            weights(layer.weight)
+            biases(layer.bias)
+    return module
+
+
+def perceptron(activation=nn.ReLU):
+    return nn.Sequential(nn.Sequential(nn.Linear(3, 256), activation()), nn.Linear(256, 64))
+
+
+def convolutional(*middle, features=32):
+    return nn.Sequential(nn.Conv2d(2, 32, 1), *middle, nn.Flatten(), nn.Linear(features, 64))
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (lambda: perceptron(nn.Tanh), (3,)),
+        (lambda: initialised(perceptron(), init.kaiming_normal_, init.normal_), (3,)),
+        (lambda: convolutional(nn.Conv2d(32, 32, 3, 2, 1), nn.ReLU(), features=192), (2, 4, 6)),
+        (lambda: convolutional(nn.ReLU(), nn.AvgPool2d(2), features=192), (2, 4, 6)),
+        (
+            lambda: convolutional(nn.GELU(), nn.AdaptiveAvgPool2d(1), nn.Conv2d(32, 32, 1)),
+            (2, 4, 6),
+        ),
+    ],
+)
+def test_kernels_match_the_outputs_of_fresh_models(build, shape):
+    x = 3 * torch.randn(2, *shape) + 1
+    ours = x.permute(0, 2, 3, 1) if x.ndim == 4 else x
+    with torch.no_grad():
+        outputs = np.array([build()(x).numpy() for _ in range(400)])
+    theirs = outputs @ outputs.mT / 64
+    kernels = np.array([wl.nngp(wl.from_torch(build(), quiet=True), ours) for _ in range(30)])
+    error = np.abs(kernels.mean(axis=0) - theirs.mean(axis=0))
+    assert (error < 4 * np.hypot(stats.sem(theirs), stats.sem(kernels))).all()
+
+
+@pytest.mark.parametrize(
+    "window",
+    [
+        nn.Conv2d(1, 1, 3, stride=2, padding=1, bias=False),
+        nn.Conv2d(1, 1, (3, 1), stride=(3, 2), padding=(1, 0), padding_mode="circular", bias=False),
+        nn.Conv2d(1, 1, (2, 4), padding="same", bias=False),
+        nn.Conv2d(1, 1, (2, 3), stride=2, bias=False),
+        nn.AvgPool2d(3, stride=2, padding=1),
+        nn.AvgPool2d((2, 3)),
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_windows_read_exactly_the_pixels_that_pytorchs_do(window):
+    x = torch.randn(3, 1, 6, 7)
+    module = nn.Sequential(window, nn.Flatten(), nn.Linear(window(x)[0].numel(), 1, bias=False))
+    kernel = wl.nngp(wl.from_torch(module, quiet=True), x.permute(0, 2, 3, 1))
+    # The outputs are linear in the filter, so its unit vectors give their covariance.
+    if isinstance(window, nn.Conv2d):
+        units = torch.eye(window.weight.numel()).reshape(-1, *window.weight.shape)
+        outputs = torch.stack(
+            [torch.func.functional_call(window, {"weight": each}, x) for each in units], 1
+        )
+        outputs = outputs * window.weight.square().mean().sqrt()
+    else:
+        outputs = window(x)
+    expected = outputs.flatten(1) @ outputs.flatten(1).T * module[2].weight.square().mean()
+    np.testing.assert_allclose(kernel, expected.detach(), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        nn.ReLU(),
+        nn.LeakyReLU(0.2),
+        nn.Tanh(),
+        nn.Sigmoid(),
+        nn.GELU(),
+        nn.SiLU(),
+        nn.Softplus(),
+        nn.ELU(0.5),
+        nn.Hardtanh(-2, 1),
+        nn.ReLU6(),
+    ],
+    ids=str,
+)
+def test_activations(module):
+    z = torch.linspace(-8, 8, 33, dtype=torch.float64)
+    net = wl.from_torch(perceptron(lambda: module), quiet=True)
+    np.testing.assert_allclose(net.activation(z.numpy()), module(z), atol=1e-12)
+
+
+def test_the_default_is_uniform_and_its_assumptions_are_logged(caplog):
+    layers = nn.Linear(30, 200), nn.ReLU(), nn.Dropout().eval(), nn.Linear(200, 1)
+    net = wl.from_torch(nn.Sequential(*layers))
+    assert (net.hidden, net.outputs, net.weights, net.biases) == ((200,), 1, "uniform", None)
+    assert net.weight_variances[0] == pytest.approx(30 * layers[0].weight.square().mean().item())
+    assert net.bias_variances[1] == 1 / 600
+    assert "too few biases" in caplog.text
+    assert "Weights are uniform" in caplog.text
+    wl.from_torch(convolutional())
+    assert "x.permute(0, 2, 3, 1)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("law", "weights"),
+    [
+        ("gaussian", init.xavier_normal_),
+        ("uniform", init.xavier_uniform_),
+        ("truncated_normal", init.trunc_normal_),
+        ("rademacher", lambda tensor: init.normal_(tensor).data.sign_()),
+    ],
+)
+def test_the_law_is_recognised_and_never_refused(law, weights):
+    for _ in range(15):
+        assert wl.from_torch(initialised(perceptron(), weights), quiet=True).weights == law
+
+
+def test_tiny_layers_are_never_refused():
+    for width in [1, 2, 3, 4] * 25:
+        module = nn.Sequential(nn.Linear(2, width), nn.Tanh(), nn.Linear(width, 2))
+        assert wl.from_torch(module, quiet=True).hidden == (width,)
+
+
+def low_rank(tensor):
+    init.normal_(tensor).data.add_(torch.randn(len(tensor), 1) * torch.randn(tensor.shape[1]))
+
+
+class Doubled(nn.Sequential):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: "model", "must be a torch.nn.Module"),
+        (lambda: nn.Sequential(nn.ReLU()), "no weights"),
+        (lambda: convolutional(nn.MaxPool2d(2)), r"module\[1\] \(MaxPool2d\): it is not supported"),
+        (lambda: Doubled(nn.Linear(2, 2)), "not supported"),
+        (lambda: convolutional(nn.Dropout()), r"eval\(\)"),
+        (lambda: convolutional(nn.Linear(32, 32)), "nn.Flatten"),
+        (lambda: nn.Conv2d(2, 2, 3, dilation=2), "dilation=1"),
+        (lambda: nn.Conv2d(2, 2, 3, padding=2), "a padding of"),
+        (lambda: nn.LazyLinear(3), "no values yet"),
+        (lambda: nn.Sequential(nn.Linear(2, 3), nn.Linear(4, 1)), "takes 4 inputs, but gets 3"),
+        (lambda: nn.Sequential(*[nn.Linear(4, 4)] * 2), r"equal those of module\[0\]"),
+        (lambda: initialised(perceptron(), init.ones_), "weights all equal 1"),
+        (lambda: initialised(perceptron(), init.normal_, init.ones_), "biases all equal 1"),
+        (lambda: initialised(perceptron(), init.uniform_), "not centred"),
+        (lambda: initialised(perceptron(), init.orthogonal_), "orthogonal"),
+        (lambda: initialised(perceptron(), init.eye_), "sparse"),
+        (lambda: initialised(perceptron(), low_rank), "correlated"),
+    ],
+)
+def test_refusals(build, message):
+    with pytest.raises(wl.InputError, match=message):
+        wl.from_torch(build())
+
+
+def test_pytorch_is_imported_only_by_a_call():
+    code = "import sys, widelimit; widelimit.from_torch; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
