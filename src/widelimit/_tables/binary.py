@@ -25,7 +25,7 @@ def read_binary(content: bytes, options: Options, notices: list[str]) -> Sheet:
             return _array_sheet(_archived_array(content, options.sheet, notices))
         if not any(member.filename == "xl/workbook.xml" for member in members):
             raise InputError("it is a zip archive, but not .xlsx or .npz. Unpack it, or save CSV.")
-        rows = _workbook_rows(content, options.sheet, notices)
+        rows = _workbook_rows(content, options, notices)
     except InputError:
         raise
     except Exception as error:  # The parsers raise errors of many kinds on a damaged file.
@@ -34,7 +34,7 @@ def read_binary(content: bytes, options: Options, notices: list[str]) -> Sheet:
                 "it holds pickled Python objects, which are never loaded. Save array.astype(float)."
             ) from error
         raise InputError(f"it is damaged or incomplete ({error}). Save it again.") from error
-    return lay_out([row for row in rows if row.line > options.skip_lines], None, options, notices)
+    return lay_out(rows, None, options, notices)
 
 
 def _chosen(
@@ -89,7 +89,7 @@ def _array_column(name: str, line: Any) -> Column:
     return Column(name, np.full(len(line), np.nan), words, line.astype(str).tolist(), is_text=True)
 
 
-def _workbook_rows(content: bytes, sheet: str | None, notices: list[str]) -> list[Row]:
+def _workbook_rows(content: bytes, options: Options, notices: list[str]) -> list[Row]:
     import openpyxl
 
     workbook = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
@@ -101,25 +101,24 @@ def _workbook_rows(content: bytes, sheet: str | None, notices: list[str]) -> lis
         for title, page in pages.items()
         if page.sheet_state == "visible" and len(pages) > 1 and _has_numbers(page)
     ]
-    page = pages[_chosen("sheet", list(pages), tables, sheet, notices)]
-    grid = [list(map(_cell_text, row)) for row in page.iter_rows(values_only=True)]
-    width = max(map(filled_length, grid), default=0)
-    margin = next(
-        (index for index in range(width) if any(any(row[index : index + 1]) for row in grid)), 0
-    )
-    return [
-        Row(line, (row + [""] * width)[margin:width])
-        for line, row in enumerate(grid, 1)
-        if any(row)
-    ]
+    page = pages[_chosen("sheet", list(pages), tables, options.sheet, notices)]
+    mark = options.decimal or "."
+    grid = [[_cell_text(value, mark) for value in row] for row in page.iter_rows(values_only=True)]
+    rows = [Row(line, cells) for line, cells in enumerate(grid, 1) if any(cells)]
+    rows = [row for row in rows if row.line > options.skip_lines]
+    width = max((filled_length(row.cells) for row in rows), default=0)
+    margin = min((list(map(bool, row.cells)).index(True) for row in rows), default=0)
+    return [Row(line, (cells + [""] * width)[margin:width]) for line, cells in rows]
 
 
 def _has_numbers(page: Any) -> bool:
     rows = page.iter_rows(max_row=100, values_only=True)
-    return any(is_number(_cell_text(value)) for row in rows for value in row)
+    return any(is_number(_cell_text(value, ".")) for row in rows for value in row)
 
 
-def _cell_text(value: Any) -> str:
+def _cell_text(value: Any, mark: str) -> str:
     text = "" if value is None else str(value)
+    if not isinstance(value, float):
+        return text
     # The extra zero keeps a stored 1.234 from being read as a thousand.
-    return text + "0" if isinstance(value, float) and text[-4:-3] == "." else text
+    return text.replace(".", mark) + "0" * (text[-4:-3] == ".")

@@ -6,7 +6,7 @@ import re
 import statistics
 
 from widelimit._support.errors import InputError
-from widelimit._tables.numerals import is_number, is_word, number
+from widelimit._tables.numerals import is_number, is_word, number, rich_in_numbers
 from widelimit._tables.records import Row, counted, quoted
 
 _TOP_ROWS = 50
@@ -31,10 +31,13 @@ class Outline:
     def __init__(self, rows: list[Row]) -> None:
         wanted = max(10, min(200, _SAMPLE_CELLS // len(rows[-1].cells)))
         spread = [row.cells for row in rows[:: -max(1, len(rows) // wanted)]]
-        sample = [cells for cells in spread if any(map(is_number, cells))] or spread
+        sample = rich_in_numbers(spread, spread) or spread
         lengths = collections.Counter(map(len, sample))
         self.width = max(lengths, key=lambda length: (lengths[length], length))
         self.filled = max(filled_length(cells) for cells in sample if len(cells) == self.width)
+        last = [row.cells for row in rows[-10:]]
+        labels = [cells[0].strip() for cells in rich_in_numbers(last, last)]
+        self.has_row_labels = all(map(is_word, labels)) or _counts_up(labels)
         self.numeric = [
             index
             for index, cells in enumerate(itertools.zip_longest(*sample, fillvalue=""))
@@ -56,7 +59,7 @@ def find_header(
 ) -> tuple[int | None, int]:
     """The index of the header, if there is one, and that of the first row of data."""
     start = _first_data_row(rows, outline)
-    found = None if header is False else _best_header(rows[:start], outline)
+    found = None if header is False else _best_header(rows[:start], rows[start], outline)
     if found is not None:
         units = (
             found + 1 < start and len(outline.numeric) > 1 and _is_units(rows[found + 1], outline)
@@ -64,16 +67,20 @@ def find_header(
         return found, found + 1 + units
     if header is None and start and not aligned:
         _refuse_misfit_header(rows[start - 1], rows[start], outline)
-    while start and len(rows[start - 1].cells) == outline.width and not _is_title(rows, start - 1):
+    while start and len(rows[start - 1].cells) == outline.width:
+        if _is_title(rows, start - 1, outline):
+            break
         start -= 1  # Rows of missing values, or of words that should be reported.
     if header or (header is None and _is_numeric_header(rows[start:], outline, notices)):
         return start, start + 1
     return None, start
 
 
-def _is_title(rows: list[Row], index: int) -> bool:
+def _is_title(rows: list[Row], index: int, outline: Outline) -> bool:
+    """Whether it is a lone text, padded with separators, where no row's label could stand."""
     cells = rows[index].cells
-    return len(cells) > 1 and filled_length(cells) == 1 and is_word(cells[0]) and index == 0
+    lone_text = len(cells) > 1 and filled_length(cells) == 1 and is_word(cells[0])
+    return lone_text and (index == 0 or 0 in outline.numeric)
 
 
 def _named(row: Row) -> int:
@@ -81,27 +88,30 @@ def _named(row: Row) -> int:
 
 
 def _first_data_row(rows: list[Row], outline: Outline) -> int:
-    top = rows[:_TOP_ROWS]
+    def is_plain_data(row: Row) -> bool:
+        full = filled_length(row.cells) >= outline.filled
+        return full and not outline.words(row) and bool(outline.numbers(row))
+
     for index, row in enumerate(rows):
         if len(outline.numbers(row)) < max(1, len(outline.words(row))):
             continue
-        # A detail such as "Rows, 150" is told from data by the wider header that follows it.
-        filled = filled_length(row.cells)
-        if filled >= outline.filled or not any(
-            _named(later) > filled and outline.words(later) and not outline.numbers(later)
-            for later in top[index + 1 :]
+        # A detail such as "Rows, 150" is told from data by the header that follows it.
+        below = itertools.takewhile(lambda each: not is_plain_data(each), rows[index:_TOP_ROWS])
+        if not any(
+            _named(later) >= outline.filled and outline.words(later) and not outline.numbers(later)
+            for later in below
         ):
             return index
     return min(1, len(rows) - 1)
 
 
-def _best_header(top: list[Row], outline: Outline) -> int | None:
+def _best_header(top: list[Row], first: Row, outline: Outline) -> int | None:
     def fits(row: Row) -> bool:
         length = filled_length(row.cells)
-        lacks_index_name = len(row.cells) == outline.filled - 1 > 1
+        lacks_index_name = outline.has_row_labels and len(row.cells) == outline.filled - 1 > 1
         wide_enough = len(row.cells) >= outline.filled and length >= min(2, outline.filled)
         named = outline.words(row) and length <= outline.width
-        return bool(named and (wide_enough or lacks_index_name))
+        return bool(named and (wide_enough or (lacks_index_name and row.line + 1 == first.line)))
 
     def merit(index: int) -> tuple[bool, int, bool, int]:
         row = top[index]
@@ -114,6 +124,8 @@ def _best_header(top: list[Row], outline: Outline) -> int | None:
 
 
 def _is_units(row: Row, outline: Outline) -> bool:
+    if {cell.strip() for cell in row.cells} <= {"", "-"}:
+        return True
     words = outline.words(row)
     known = sum(bool(_UNIT.fullmatch(word)) for word in words)
     return bool(words) and not outline.numbers(row) and 2 * known >= len(words)
@@ -138,7 +150,7 @@ def _refuse_misfit_header(above: Row, first: Row, outline: Outline) -> None:
 
 
 def _is_whole(cell: str) -> bool:
-    return cell.strip().removeprefix("-").isdecimal()
+    return len(cell) < 40 and cell.strip().removeprefix("-").isdecimal()
 
 
 def _is_numeric_header(rows: list[Row], outline: Outline, notices: list[str]) -> bool:
@@ -172,6 +184,11 @@ def _is_numeric_header(rows: list[Row], outline: Outline, notices: list[str]) ->
     if evenly_spaced and not any(map(_is_whole, below)):
         notices.append(f"Read line {first.line} as data. Add --header if it holds column names.")
     return False
+
+
+def _counts_up(cells: list[str]) -> bool:
+    steps = (int(b) - int(a) for a, b in itertools.pairwise(cells))
+    return all(map(_is_whole, cells)) and set(steps) <= {1}
 
 
 def _is_year(cell: str) -> bool:

@@ -11,20 +11,25 @@ from widelimit._tables.numerals import is_number, is_word, typed_columns
 from widelimit._tables.records import Column, Options, Row, Sheet, counted, quoted
 
 _SPREADSHEET_ERROR = re.compile(r"#([A-Z/0]+[!?]|N/A|#+)")
+_HASH_LABEL = re.compile(r"#(\d+|[0-9a-fA-F]{3}|[0-9a-fA-F]{6})")
 _SUMMARY = re.compile(r"((grand )?totals?|sum|summe|gesamt|average):?", re.IGNORECASE)
 _UNNAMED_INDEX = re.compile(r"|Unnamed: 0(\.\d+)?")
 
 
 def lay_out(rows: list[Row], delimiter: str | None, options: Options, notices: list[str]) -> Sheet:
-    rows, comments = _apart_from_comments([row for row in rows if filled_length(row.cells)])
+    # In a single column, "" is a missing value. In a wider table it is an empty row.
+    single = delimiter is None and all(len(row.cells) == 1 for row in rows)
+    rows, comments = _apart_from_comments(
+        [row for row in rows if single or filled_length(row.cells)]
+    )
     if not rows:
         raise InputError("it has no rows of data.")
     outline = Outline(rows)
     if not outline.numeric:
         raise InputError(
-            f"it has no rows of numbers; line {rows[-1].line} starts with "
-            f"{quoted(rows[-1].cells[0])}. If there are numbers, name what parts them with "
-            "--delimiter."
+            f"it has only {'a header' if len(rows) == 1 else 'text'}, and no rows of numbers: line "
+            f"{rows[-1].line} starts with {quoted(rows[-1].cells[0])}. If there are numbers, name "
+            "what parts them with --delimiter."
         )
     above = [row for row in comments if row.line < rows[0].line]
     commented = _commented_header(above[-1], outline) if above else None
@@ -41,35 +46,33 @@ def lay_out(rows: list[Row], delimiter: str | None, options: Options, notices: l
     body = _without_totals(rows[start:], notices)
     if not body:
         raise InputError("it has a header, but no rows of data.")
-    if inside := [row.line for row in comments if row.line > body[0].line]:
+    if inside := [row.line for row in comments if row.line > rows[found or 0].line]:
         notices.append(f"Skipped {counted(len(inside), 'comment')} (#), from line {inside[0]}.")
     return _sheet(names, body, outline, delimiter, options, notices)
 
 
 def _apart_from_comments(rows: list[Row]) -> tuple[list[Row], list[Row]]:
-    marked = [row for row in rows if row.cells[0].lstrip().startswith("#")]
-    comments = [row for row in marked if not _is_data(row, len(rows[-1].cells))]
-    lines = {row.line for row in comments}
-    return [row for row in rows if row.line not in lines], comments
+    """A leading # may also belong to a cell: #DIV/0!, or a label such as #12 or #ff0000."""
+    marked = {row.line for row in rows if row.cells[0].lstrip().startswith("#")}
+    plain = [row for row in rows if row.line not in marked]
+    labelled = not any(is_number(row.cells[0]) for row in plain[-20:])
+    width = len((plain or rows)[-1].cells) if rows else 0
 
+    def is_comment(row: Row) -> bool:
+        first, *rest = row.cells
+        is_error = _SPREADSHEET_ERROR.fullmatch(first.strip()) and (rest or first[-1] != "#")
+        is_label = labelled and _HASH_LABEL.fullmatch(first) and any(map(is_number, rest))
+        return len(row.cells) != width or not (is_error or is_label)
 
-def _is_data(row: Row, width: int) -> bool:
-    """Whether a leading # belongs to a cell, as in #DIV/0! or in the colour #ff0000."""
-    first, *rest = row.cells
-    if len(row.cells) != width:
-        return False
-    if _SPREADSHEET_ERROR.fullmatch(first.strip()):
-        return bool(rest) or not first.endswith("#")
-    is_colour = re.fullmatch(r"#[0-9a-fA-F]{6}", first)
-    is_label = is_colour or (re.match(r"#\w", first) and is_word(first[1:]))
-    return bool(is_label) and any(map(is_number, rest))
+    comments = {row.line: row for row in rows if row.line in marked and is_comment(row)}
+    return [row for row in rows if row.line not in comments], list(comments.values())
 
 
 def _commented_header(comment: Row, outline: Outline) -> list[str] | None:
     """The names in a comment just above the data, where numpy.savetxt puts them."""
     cells = [comment.cells[0].lstrip().lstrip("#"), *comment.cells[1:]]
     text = " ".join(cells)
-    for names in (cells, cells[not cells[0] :], re.split("[,;]", text), text.split()):
+    for names in (re.split("[,;]", text), cells, cells[not cells[0] :], text.split()):
         if filled_length(names) == outline.filled and not all(map(is_number, names)):
             return names
     return None
@@ -77,7 +80,7 @@ def _commented_header(comment: Row, outline: Outline) -> list[str] | None:
 
 def _without_totals(body: list[Row], notices: list[str]) -> list[Row]:
     if len(body) > 2:
-        label = next(cell.strip() for cell in body[-1].cells if cell.strip())
+        label = next((cell.strip() for cell in body[-1].cells if cell.strip()), "")
         if _SUMMARY.fullmatch(label) and not any(label in row.cells for row in body[:-1]):
             notices.append(f"Skipped the last row, {quoted(label)} on line {body[-1].line}.")
             return body[:-1]
@@ -94,7 +97,6 @@ def _sheet(
 ) -> Sheet:
     width = outline.width
     if names is not None and len(names) == outline.filled - 1:
-        _require_row_names(body)
         names = ["", *names]
     texts = list(zip(*(_padded(row, width, delimiter) for row in body), strict=True))
     titles = [unicodedata.normalize("NFC", " ".join(name.split())) for name in names or []]
@@ -127,16 +129,6 @@ def _padded(row: Row, width: int, delimiter: str | None) -> list[str]:
 
 def _is_index(cells: tuple[str, ...]) -> bool:
     return all(cell.strip().isdecimal() or is_word(cell) for cell in cells)
-
-
-def _require_row_names(body: list[Row]) -> None:
-    """R leaves its row names out of the header. Any other short header has lost a name."""
-    first = [row.cells[0].strip() for row in body]
-    if len(set(first)) < len(first) or not _is_index(tuple(first)):
-        raise InputError(
-            f"the header has one name fewer than line {body[0].line} has cells. Name every "
-            f"column; or, if it is a title, add --skip-lines {body[0].line - 1}."
-        )
 
 
 def _note_comma_pairs(columns: list[Column], notices: list[str]) -> None:

@@ -2,12 +2,16 @@
 
 import math
 import re
+import statistics
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from widelimit._support.checks import Array
 from widelimit._tables.records import Column, column_label, quoted
+
+Item = TypeVar("Item")
 
 # A missing number may be spelled in ways that would be a fair name for a class.
 MISSING_LABELS = frozenset({"", "?", "na", "nan", "n/a", "#n/a", "<na>", "null"})
@@ -22,6 +26,7 @@ _GROUPED = {
 }
 _EITHER_WAY = re.compile(r"\s*[+−-]?[1-9]\d{0,2}[.,]\d{3}\s*")
 _ACCOUNTING = re.compile(r"\(\d[\d.,]*\)|\d[\d.,]*-")
+_TYPOGRAPHIC = str.maketrans("−–－＋．", "---+.")
 _VOTES = 20
 
 
@@ -37,8 +42,8 @@ def number(cell: str, mark: str) -> float | None:
     cell = cell.strip()
     if cell.lower() in _MISSING:
         return math.nan
-    if "−" in cell:
-        return number(cell.replace("−", "-"), mark)
+    if (plain := cell.translate(_TYPOGRAPHIC)) != cell:
+        return number(plain, mark)
     if grouped := _GROUPED[mark].fullmatch(cell):
         return float(cell.replace(grouped[1], "").replace(",", "."))
     return None
@@ -51,6 +56,13 @@ def is_number(cell: str) -> bool:
 
 def is_word(cell: str) -> bool:
     return number(cell, ".") is None and number(cell, ",") is None
+
+
+def rich_in_numbers(items: Sequence[Item], cells: Sequence[Sequence[str]]) -> list[Item]:
+    """The items whose cells look like data, rather than like a title with a number in it."""
+    counts = [sum(map(is_number, each)) for each in cells]
+    usual = statistics.median_high([count for count in counts if count] or [0])
+    return [item for item, count in zip(items, counts, strict=True) if 2 * count > usual]
 
 
 def typed_columns(

@@ -55,6 +55,11 @@ def read_prediction_tables(
     with naming(train):
         sheet = read_sheet(train, options, notices)
         goal = _target_column(sheet, target)
+        if task == "classification" and not goal.is_text and goal.words.any():
+            goal.is_text = True
+            notices.append(
+                f"Took {goal.shown(int(goal.words.argmax()))} for a class, among numbers."
+            )
         task = _settled_task(task, goal, notices)
         chosen = selection.choose_columns(sheet, columns, notices, goal)
         kept = selection.choose_rows(sheet, rows, notices)

@@ -21,6 +21,8 @@ Rows: TypeAlias = int | str | range | None
 Indices: TypeAlias = NDArray[np.intp]
 
 _RANGE = re.compile(r"\s*(\d*)\s*[-:–]\s*(\d*)\s*")
+_DATE_NAME = re.compile(r"(?<![a-z])(date|datum|fecha)(?![a-z])", re.IGNORECASE)
+_DATE_RANGES = ((10_000, 80_000), (18_000_000, 22_000_000))
 
 
 def folded(name: str) -> str:
@@ -83,7 +85,8 @@ def choose_columns(
     chosen, text, empty = [], [], []
     for column in sheet.columns:
         if column is not target:
-            (text if column.is_text else empty if column.missing.all() else chosen).append(column)
+            is_text = column.is_text or _holds_dates(column)
+            (empty if column.missing.all() else text if is_text else chosen).append(column)
     for kind, group in (("text or date", text), ("empty", empty)):
         if group:
             names = listed([column.name for column in group])
@@ -91,6 +94,14 @@ def choose_columns(
     if not chosen:
         raise InputError("it has no column of numbers to use. Check --delimiter and --decimal.")
     return chosen
+
+
+def _holds_dates(column: Column) -> bool:
+    """Whether it is named a date, and holds a spreadsheet's day numbers or such as 20240131."""
+    if not _DATE_NAME.search(column.name):
+        return False
+    known = column.values[~np.isnan(column.values)]
+    return any(((low < known) & (known < high)).all() for low, high in _DATE_RANGES)
 
 
 def choose_rows(sheet: Sheet, rows: Rows, notices: list[str]) -> Indices:

@@ -5,13 +5,17 @@ import itertools
 import re
 import statistics
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from widelimit._support.errors import InputError
+from widelimit._tables.aligned import aligned_rows, is_glued, spaced_cells
 from widelimit._tables.numerals import is_number, is_word
 from widelimit._tables.records import Options, Row
 
 _SEPARATORS = "\t;|,"
-_WIDE_GAP = re.compile(r"\s{2,}|\t")
+_REMARK = re.compile(r"^([-+\d.,;eE\s]*\d)\s+# .*")  # After a row of numbers.
+_DECORATION = re.compile(r"```\w*\s*|(?=.*(---|===))[-=|:+ ]+")  # Code fences and ruled lines.
+_COMMENT = re.compile(r"\s*#(?![0-9a-fA-F]+[,;\t])")
 _SAMPLE_LINES = 200
 _SAMPLE_CHARACTERS = 20_000
 
@@ -21,9 +25,9 @@ def split_text(text: str, options: Options) -> tuple[list[Row], str | None]:
     # Not splitlines(), which also breaks at characters that may stand inside a cell.
     numbered = enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1)
     lines = [
-        (number, line)
+        (number, _REMARK.sub(r"\1", line) if " # " in line else line)
         for number, line in numbered
-        if number > options.skip_lines and line.strip() and not line.startswith("```")
+        if number > options.skip_lines and line.strip() and not _DECORATION.fullmatch(line)
     ]
     delimiter = options.delimiter
     if lines and (declared := re.fullmatch(r'"?sep=([^"])"?\s*', lines[0][1])):  # Excel's hint.
@@ -31,16 +35,22 @@ def split_text(text: str, options: Options) -> tuple[list[Row], str | None]:
     sample = _sample([line for _, line in lines])
     delimiter = delimiter or _likeliest_delimiter(sample, options.decimal)
     if delimiter == " ":
-        return list(_aligned_rows(lines, sample)), delimiter
-    return list(_delimited_rows(lines, delimiter or "\0")), delimiter
+        rows = list(aligned_rows(lines, sample))
+    else:
+        rows = list(_delimited_rows(lines, delimiter or "\0"))
+    if len(rows) > 1 and all(line.startswith('"') for _, line in lines[:2]):
+        names, first = rows[0].cells, rows[1].cells
+        if len(names) == len(first) - 1 and first[0].isdecimal() and all(map(is_word, names)):
+            names.insert(0, "")  # R's write.table quotes row names, and gives them no heading.
+    return rows, delimiter
 
 
 def _sample(lines: list[str]) -> list[str]:
     """Lines from all over the file, so that a long preamble is outvoted."""
-    lines = [line for line in lines if not line.lstrip().startswith("#")] or lines
+    lines = [line for line in lines if not _COMMENT.match(line)] or lines
     typical = len(lines[-1]) if lines else 1
     count = max(8, min(_SAMPLE_LINES, _SAMPLE_CHARACTERS // typical))
-    return lines[:: max(1, len(lines) // count)]
+    return lines[:3] + lines[3 :: max(1, len(lines) // count)]
 
 
 def _delimited_rows(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[Row]:
@@ -67,38 +77,11 @@ def _delimited_rows(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterato
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    if delimiter == " " and '"' not in line:
-        return line.split()
+    if delimiter == " ":
+        return spaced_cells(line)
     if '"' not in line or len(line) > csv.field_size_limit():
         return line.split(delimiter)
-    line = " ".join(line.split()) if delimiter == " " else line
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-
-
-def _wide_cells(line: str) -> list[str]:
-    return _cells(_WIDE_GAP.sub("\t", line.strip()), "\t")
-
-
-def _aligned_rows(lines: Iterable[tuple[int, str]], sample: list[str]) -> Iterator[Row]:
-    """Any gap parts cells, unless wider gaps show that single spaces belong to names."""
-    rows = [cells for cells in map(_aligned_cells, sample) if any(map(is_number, cells))]
-    width = statistics.mode(map(len, rows)) if rows else 0
-    for number, line in lines:
-        cells = _cells(line, " ")
-        if len(cells) > width and len(wide := _wide_cells(line)) >= max(2, width - 1):
-            cells = cells if any(map(_is_glued, wide)) else wide
-        yield Row(number, cells)
-
-
-def _aligned_cells(line: str) -> list[str]:
-    wide = _wide_cells(line)
-    serves = len(wide) > 1 and any(map(is_number, wide)) and not any(map(_is_glued, wide))
-    return wide if serves else _cells(line, " ")
-
-
-def _is_glued(cell: str) -> bool:
-    parts = cell.split()
-    return len(parts) > 1 and all(map(is_number, parts))
 
 
 def _likeliest_delimiter(sample: list[str], decimal: str | None) -> str | None:
@@ -109,25 +92,35 @@ def _likeliest_delimiter(sample: list[str], decimal: str | None) -> str | None:
     return max(scores, key=scores.__getitem__, default=None)
 
 
-def _score(sample: list[str], delimiter: str) -> tuple[bool, bool, int] | None:
-    """Whether rows are equally long, whether no cell is left unsplit, and the digits found."""
-    split = (
-        _aligned_cells(line) if delimiter == " " else _cells(line, delimiter) for line in sample
-    )
-    pairs = zip(sample, split, strict=True)
-    rows = [(line, cells) for line, cells in pairs if any(map(is_number, cells))]
-    several = [(line, cells) for line, cells in rows if len(cells) > 1]
-    if 2 * len(several) <= len(rows):
+class _Score(NamedTuple):
+    """What speaks for a delimiter, the weightiest first."""
+
+    rows_are_alike: bool
+    cells_are_single: bool
+    header_fits: bool
+    is_visible: bool
+    characters_in_numbers: int
+
+
+def _score(sample: list[str], delimiter: str) -> _Score | None:
+    rows = [(line, _cells(line, delimiter)) for line in sample]
+    numeric = [(line, cells) for line, cells in rows if any(map(is_number, cells))]
+    several = [(line, cells) for line, cells in numeric if len(cells) > 1]
+    if 2 * len(several) <= len(numeric):
         return None
     widths = [len(cells) for _, cells in several]
-    others = set(_SEPARATORS) - {delimiter}
+    width, others = statistics.mode(widths), set(_SEPARATORS) - {delimiter}
     unsplit = sum(
         (delimiter == " " and "\t" in line)
-        or any(is_word(cell) and (others & set(cell) or _is_glued(cell)) for cell in cells)
+        or any(is_word(cell) and (others & set(cell) or is_glued(cell)) for cell in cells)
         for line, cells in several
     )
-    found = sum(len(cell.strip()) for _, cells in several for cell in cells if is_number(cell))
-    regular = widths.count(statistics.mode(widths)) >= 0.6 * len(several)
     # One title with a number in it does not make a delimiter.
     with_digits = sum(any(map(str.isdigit, line)) for line in sample)
-    return regular and 2 * len(several) > with_digits, 2 * unsplit < len(several), found
+    return _Score(
+        widths.count(width) >= 0.6 * len(several) and 2 * len(several) >= with_digits,
+        2 * unsplit < len(several),
+        any(len(cells) == width and not any(map(is_number, cells)) for _, cells in rows),
+        delimiter != " ",
+        sum(len(cell.strip()) for _, cells in several for cell in cells if is_number(cell)),
+    )
