@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+SCHEMA = 1  # The version of every JSON format that the package writes.
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Result:

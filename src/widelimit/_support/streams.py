@@ -18,3 +18,9 @@ def root_stream(rng: Seed) -> np.random.SeedSequence:
             f"rng must be a non-negative integer seed, a NumPy Generator or None; got {rng!r}."
         ) from error
     return np.random.SeedSequence(generator.integers(2**32, size=4).tolist())
+
+
+def whole_seed(rng: Seed) -> int:
+    """An integer that stands for `rng`, for a result that records how to repeat it."""
+    drawn = int(root_stream(rng).generate_state(1)[0])
+    return int(rng) if isinstance(rng, int | np.integer) else drawn

@@ -1,0 +1,185 @@
+"""The options that several commands share, in groups."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import widelimit as wl
+from widelimit._cli.terminal import announcing_compilation, notice
+from widelimit._support.errors import InputError, import_extra
+
+if TYPE_CHECKING:
+    from widelimit._support.parallel import Runner
+
+_CONNECT_SECONDS = 10
+FILE_HELP = "A table with one input in each row: text, .xlsx, .npy or .npz; - for standard input."
+
+
+def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, **settings)
+
+
+_network, _table, _running = (
+    functools.partial(_option, panel) for panel in ("Network", "Table", "Running")
+)
+Effort = Annotated[float, typer.Option(help="More sampling narrows the distance's bracket.")]
+Seed = Annotated[int, _running("One seed gives one result.", min=0, metavar="N")]
+
+
+def numbers(text: str, flag: str) -> list[float]:
+    """A list such as "16,64". Whole numbers stay integers."""
+    try:
+        values = [float(item) for item in re.findall(r"[^,\s]+", text.strip("[] "))]
+    except ValueError:
+        raise InputError(f"{flag} takes numbers with commas between them; got {text!r}.") from None
+    return [int(value) if value.is_integer() else value for value in values]
+
+
+def whole_numbers(text: str, flag: str) -> list[int]:
+    from widelimit._support import checks
+
+    return [checks.integer(value, f"Each value of {flag}") for value in numbers(text, flag)]
+
+
+@dataclasses.dataclass(frozen=True)
+class NetworkOptions:
+    hidden: Annotated[str, _network("Hidden widths; '' for none.", metavar="N,N")] = "256,256"
+    outputs: Annotated[int, _network("Output units.", metavar="N")] = 1
+    activation: Annotated[
+        str, _network("Such as tanh, gelu or leaky_relu:slope=0.2.", metavar="NAME")
+    ] = "relu"
+    weight_variance: Annotated[
+        str, _network("Times 1/fan-in. One, or one per affine layer.", metavar="V")
+    ] = "1"
+    bias_variance: Annotated[str, _network("One, or one per affine layer.", metavar="V")] = "0"
+    weights: Annotated[
+        str, _network("gaussian, uniform, rademacher or truncated_normal.", metavar="LAW")
+    ] = "gaussian"
+
+    def build(self) -> "wl.MLP":
+        weight_variance = numbers(self.weight_variance, "--weight-variance")
+        bias_variance = numbers(self.bias_variance, "--bias-variance")
+        return wl.MLP(
+            whole_numbers(self.hidden, "--hidden"),
+            outputs=self.outputs,
+            activation=_activation(self.activation),
+            weight_variance=weight_variance[0] if len(weight_variance) == 1 else weight_variance,
+            bias_variance=bias_variance[0] if len(bias_variance) == 1 else bias_variance,
+            weights=self.weights,
+        )
+
+
+def _activation(text: str) -> "wl.Activation":
+    """Reads "elu:alpha=2", and "elu(alpha=2)" as reports write it."""
+    name, *settings = re.split(r"[:(,]", text.strip().removesuffix(")"))
+    try:
+        pairs = (setting.split("=") for setting in settings if setting)
+        parameters = {key.strip(): float(value) for key, value in pairs}
+    except ValueError:
+        raise InputError(
+            f"--activation takes a name, or name:parameter=number; got {text!r}."
+        ) from None
+    return wl.activation(name.lower(), **parameters)
+
+
+@dataclasses.dataclass(frozen=True)
+class TableOptions:
+    columns: Annotated[
+        str | None, _table("Names, or positions from 1: a,b or 1,3-5.", metavar="LIST")
+    ] = None
+    rows: Annotated[str | None, _table("The first N rows, or a range: 11-20.", metavar="N")] = None
+    drop_missing: Annotated[
+        bool, _table("Leave out rows with a missing cell.", "--drop-missing")
+    ] = False
+    standardize: Annotated[
+        bool, _table("Give each column mean 0 and variance 1.", "--standardize")
+    ] = False
+    delimiter: Annotated[str | None, _table("A character, tab or space.", metavar="CHAR")] = None
+    decimal: Annotated[str | None, _table("The decimal mark: . or ,", metavar="CHAR")] = None
+    header: Annotated[bool | None, _table("Whether a row of names comes first.")] = None
+    skip_lines: Annotated[int, _table("Lines to pass over at the top.", metavar="N")] = 0
+    encoding: Annotated[str | None, _table("Such as cp1251.", metavar="NAME")] = None
+    sheet: Annotated[str | None, _table("A worksheet, or a .npz array.", metavar="NAME")] = None
+
+    def read(self, file: str | None, example_rows: int = 0) -> "wl.Table":
+        """The table in `file`, or the first rows of the built-in example."""
+        table = wl.read_table(_example(example_rows) if file is None else file, **vars(self))
+        for message in table.notices:
+            notice(message)
+        return table
+
+
+def _example(rows: int) -> Any:
+    import io
+
+    import numpy as np
+
+    from widelimit._studies.examples import INPUTS
+
+    stream = io.BytesIO()  # As a file, so that the table's options apply to it too.
+    np.save(stream, INPUTS[:rows])
+    stream.seek(0)
+    return stream
+
+
+@dataclasses.dataclass(frozen=True)
+class RunOptions:
+    seed: Seed = 0
+    workers: Annotated[int | None, _running("Threads; all cores by default.", metavar="N")] = None
+    scheduler: Annotated[
+        str | None, _running("Compute on this Dask cluster.", metavar="ADDRESS")
+    ] = None
+
+    @contextlib.contextmanager
+    def start(self) -> Iterator["Runner"]:
+        from widelimit._support.parallel import Runner
+
+        with announcing_compilation(), _cluster(self.scheduler) as client:
+            yield Runner(self.workers, client, progress=True)
+
+
+def _cluster(address: str | None) -> contextlib.AbstractContextManager[Any]:
+    if address is None:
+        return contextlib.nullcontext()
+    distributed = import_extra("distributed", "dask")
+    try:
+        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"No Dask scheduler answers at {address} ({error}). Start one with: dask scheduler"
+        ) from error
+    if not client.nthreads():
+        notice(f"Waiting for a worker. Start one with: dask worker {client.scheduler.address}")
+    return client
+
+
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the fields of each dataclass parameter as options of their own."""
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: each.annotation
+        for name, each in parameters.items()
+        if dataclasses.is_dataclass(each.annotation)
+    }
+    flat = [each for name, each in parameters.items() if name not in groups]
+    flat += [
+        each for group in groups.values() for each in inspect.signature(group).parameters.values()
+    ]
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        for name, group in groups.items():
+            fields = {field.name: values.pop(field.name) for field in dataclasses.fields(group)}
+            values[name] = group(**fields)
+        command(**values)
+
+    signature = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flat])
+    vars(run)["__signature__"] = signature
+    run.__annotations__ = {each.name: each.annotation for each in flat}
+    return run

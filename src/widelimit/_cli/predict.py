@@ -1,0 +1,101 @@
+"""widelimit predict"""
+
+import enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import widelimit as wl
+from widelimit._cli import terminal
+from widelimit._cli.arrays import Kind
+from widelimit._cli.options import NetworkOptions, RunOptions, TableOptions
+from widelimit._cli.pictures import plotting
+from widelimit._support.errors import InputError
+
+if TYPE_CHECKING:
+    from widelimit._tables import PredictionTables
+
+
+class Task(enum.StrEnum):
+    auto = "auto"
+    regression = "regression"
+    classification = "classification"
+
+
+def predict(
+    train: Annotated[str, typer.Argument(help="The table to learn from.")],
+    test: Annotated[str, typer.Argument(help="The rows to predict; it may have the target.")],
+    target: Annotated[str, typer.Option(help="The column to predict: a name or a position.")],
+    network: NetworkOptions,
+    table: TableOptions,
+    run: RunOptions,
+    task: Annotated[Task, typer.Option(help="auto goes by the target's values.")] = Task.auto,
+    kind: Annotated[Kind, typer.Option(help="The kernel to predict with.")] = Kind.nngp,
+    noise_variance: Annotated[
+        float | None, typer.Option(help="Default: the likeliest, with the kernel's scale.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="A CSV file. Default: standard output.")
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw a regression to .png, .svg or .pdf.")
+    ] = None,
+) -> None:
+    """Regression or classification by the infinitely wide network, with uncertainty."""
+    import numpy as np
+
+    from widelimit._inference import fit_classifier, fit_regressor
+    from widelimit._tables import read_prediction_tables, write_csv
+
+    net = network.build()
+    terminal.refuse_overwriting(output, train, test)
+    data = read_prediction_tables(train, test, target, task=task.value, **vars(table))
+    for message in data.notices:
+        terminal.notice(message)
+    if plot and data.task != "regression":
+        raise InputError("--plot draws a regression, and this is a classification. Leave it out.")
+    options: dict[str, Any] = {"kernel": kind.value, "noise_variance": noise_variance}
+    with terminal.writing(output) as stream, plotting(plot) as ax, run.start() as runner:
+        if data.task == "regression":
+            regressor = fit_regressor(net, data.features, data.targets, runner, **options)
+            predicted, deviation = regressor.predict(data.test_features, runner)
+            with_noise = np.hypot(deviation, np.sqrt(regressor.noise_variance))
+            columns = {"std": deviation, "std_with_noise": with_noise}
+            if ax:
+                _draw(ax, data, predicted, with_noise)
+        else:
+            classifier = fit_classifier(net, data.features, data.targets, runner, **options)
+            predicted, probability = classifier.predict(data.test_features, runner)
+            columns = {"probability": probability}
+        rows = zip(data.test_rows, predicted, *columns.values(), strict=True)
+        write_csv(stream, rows, ["row", "prediction", *columns])
+    if data.test_targets is not None:
+        # Standard output holds one thing: the CSV if it goes there, and otherwise the score.
+        (print if output else terminal.notice)(_score(data.task, data.test_targets, predicted))
+
+
+def _score(task: str, truth: Any, predicted: Any) -> str:
+    import math
+
+    if task == "classification":
+        right = int((truth == predicted).sum())
+        return f"Accuracy {right / len(truth):.4f}: {right:,} of {len(truth):,} test rows."
+    error, spread = math.hypot(*(truth - predicted)), math.hypot(*(truth - truth.mean()))
+    explained = f", R² {1 - (error / spread) ** 2:.4f}" if spread else ""
+    return f"RMSE {error / math.sqrt(len(truth)):.4g}{explained}, on {len(truth):,} test rows."
+
+
+def _draw(ax: Any, data: "PredictionTables", mean: Any, deviation: Any) -> None:
+    from widelimit import plots
+
+    if len(data.columns) == 1:
+        positions, label = data.test_features, data.columns[0]
+        observed = data.features, data.targets
+    else:
+        positions, label = mean.argsort().argsort() + 1, "Test rows, in order of their prediction"
+        observed = None if data.test_targets is None else (positions, data.test_targets)
+    prediction = wl.Prediction(mean, deviation**2, None)
+    plots.posterior_band(prediction, positions, ax, observed=observed)
+    ax.set_xlabel(label, parse_math=False)  # Column names stay text.
+    ax.set_ylabel(data.target, parse_math=False)

@@ -1,0 +1,84 @@
+"""widelimit report"""
+
+import contextlib
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import widelimit as wl
+from widelimit._cli import terminal
+from widelimit._cli.options import FILE_HELP, Effort, NetworkOptions, RunOptions, TableOptions
+
+_EXAMPLE_ROWS = 4
+
+
+def report(
+    context: typer.Context,
+    network: NetworkOptions,
+    table: TableOptions,
+    run: RunOptions,
+    file: Annotated[str | None, typer.Argument(help=f"{FILE_HELP} Default: an example.")] = None,
+    output: Annotated[Path | None, typer.Option(help="Also write a page, report.html.")] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON, not words.")] = False,
+    tolerance: Annotated[float, typer.Option(help="The relative distance to plan for.")] = 0.01,
+    effort: Effort = 1.0,
+) -> None:
+    """How far is this network from its Gaussian limit, and how wide must it be?"""
+    net = network.build()
+    if output:
+        terminal.suffix_of(output, "--output", ".html", ".htm")
+    inputs = table.read(file, _EXAMPLE_ROWS)
+    source = {None: "the built-in example", "-": "standard input"}.get(file) or Path(str(file)).name
+    page = terminal.writing(output) if output else contextlib.nullcontext()
+    with page as stream, run.start() as runner:
+        found = wl.report(
+            net, inputs, tolerance=tolerance, effort=effort, rng=run.seed, **vars(runner)
+        )
+        if json:
+            print(terminal.as_json(found.to_dict()))
+        else:
+            _show(found, source if file is None else None)
+        if stream:
+            from widelimit._html import render_page
+
+            settings = {
+                "Command": shlex.join(["widelimit", *context.obj]),
+                "Network": repr(net),
+                "Columns": ", ".join(inputs.columns),
+                "Standardised": "yes" if table.standardize else "no",
+                "Seed": str(run.seed),
+                "Tolerance": f"{tolerance:g}",
+                "Effort": f"{effort:g}",
+            }
+            html = render_page(
+                found, source=source, notices=inputs.notices, settings=settings, workers=run.workers
+            )
+            stream.write(html.encode(errors="backslashreplace").decode())  # For odd file names.
+
+
+def _show(found: "wl.Report", example: str | None) -> None:
+    from rich.padding import Padding
+    from rich.table import Table
+
+    from widelimit._studies import wording
+
+    console = terminal.console()
+
+    def show(lines: list[wording.Line]) -> None:
+        grid = Table.grid(padding=(0, 2))
+        grid.add_column(style="cyan", width=11)
+        grid.add_column(overflow="fold")
+        for line in lines:
+            grid.add_row(*line)
+        console.print(Padding.indent(grid, 2))
+
+    console.print(wording.verdict(found), style="bold", end="\n\n")
+    network, inputs = wording.setting(found)
+    show([network, inputs._replace(text=f"{inputs.text}, from {example}") if example else inputs])
+    for title, lines in wording.sections(found):
+        console.print(f"\n{title}", style="bold")
+        show(lines)
+    for note in found.notes:
+        console.print(f"\n{note}")

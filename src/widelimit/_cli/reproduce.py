@@ -1,0 +1,45 @@
+"""widelimit reproduce"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from widelimit._cli import terminal
+from widelimit._cli.options import RunOptions
+from widelimit._support.errors import InputError
+
+_NAMES = "figure2, figure3, figure4, depth, pairs, linear-neuron, arccosine, functions"
+
+
+def reproduce(
+    run: RunOptions,
+    names: Annotated[list[str] | None, typer.Argument(help=f"{_NAMES}. Default: all.")] = None,
+    output: Annotated[Path, typer.Option(help="The folder to write to.")] = Path("figures"),
+    draws: Annotated[int, typer.Option(help="N for Figure 3's panels with several inputs.")] = 3000,
+) -> None:
+    """The figures of the paper and the lecture, each with its numbers."""
+    from widelimit._studies.paper import Experiment
+    from widelimit._support import checks
+    from widelimit._support.results import SCHEMA, plain
+    from widelimit._transport import require_solvable
+    from widelimit.plots._reproductions import FIGURES
+
+    chosen = [checks.one_of(name, "figure", FIGURES) for name in dict.fromkeys(names or FIGURES)]
+    draws = checks.integer(draws, "--draws")
+    require_solvable(draws, draws, 2, 2, "Lower --draws.")
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make the folder {output}: {error.strerror}.") from error
+    with run.start() as runner:
+        for name in chosen:
+            compute, draw = FIGURES[name]
+            with (
+                terminal.writing(output / f"{name}.json") as text,
+                terminal.writing(output / f"{name}.png", "wb") as picture,
+            ):
+                numbers = compute(Experiment(draws, run.seed, runner))
+                draw(numbers).savefig(picture, format="png")
+                heading = {"schema": SCHEMA, "figure": name, "seed": run.seed}
+                print(terminal.as_json(heading | plain(numbers)), file=text)

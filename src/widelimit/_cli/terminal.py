@@ -1,0 +1,74 @@
+"""Notices on standard error, results on standard output."""
+
+import contextlib
+import json
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, Literal
+
+from widelimit._support.errors import InputError
+from widelimit._support.files import atomic_output
+
+# The library names its arguments; here the user knows them as flags.
+_ARGUMENT = re.compile(r"(?<![\w'\"/.-])(weight|bias|noise)_variance(?![\w=(]|\.\w)")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def notice(message: str) -> None:
+    message = _ARGUMENT.sub(r"--\1-variance", message)
+    print(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], message), file=sys.stderr, flush=True)
+
+
+def console() -> Any:
+    from rich.console import Console
+
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, indent=2, allow_nan=False)
+
+
+def suffix_of(path: Path, flag: str, *allowed: str) -> str:
+    if path.suffix.lower() not in allowed:
+        raise InputError(f"{flag} must end in {' or '.join(allowed)}; got {str(path)!r}.")
+    return path.suffix.lower()
+
+
+def refuse_overwriting(output: Path | None, *sources: str | None) -> None:
+    for source in filter(None, sources):
+        if output and output.exists() and Path(source).exists() and output.samefile(source):
+            raise InputError(f"The output {output} is the input file. Choose another name.")
+
+
+@contextlib.contextmanager
+def writing(path: Path | None, mode: Literal["w", "wb"] = "w") -> Iterator[IO[Any]]:
+    """Standard output, or a file that appears only when complete. Enter it before the work."""
+    if path is None:
+        yield sys.stdout
+        return
+    with atomic_output(path, mode) as stream:
+        yield stream
+    notice(f"Wrote {path}")
+
+
+@contextlib.contextmanager
+def announcing_compilation() -> Iterator[None]:
+    """Says why a first run is slow. numba sends this event only when its cache has no answer."""
+    from numba.core import event
+
+    class FirstCompilation(event.Listener):
+        announced = False
+
+        def on_start(self, _: Any) -> None:
+            if not self.announced:
+                self.announced = True
+                notice("Compiling for this machine. Later runs reuse the result, and are quicker.")
+
+        def on_end(self, _: Any) -> None:
+            pass
+
+    with event.install_listener("numba:compile", FirstCompilation()):
+        yield

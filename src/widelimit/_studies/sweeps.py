@@ -1,0 +1,247 @@
+"""Distances and bounds over a grid of widths, depths and orders."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterable, Sized
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from widelimit._activations import BUILT_IN
+from widelimit._bounds import Bound, bound
+from widelimit._distance import Distance, EmpiricalDistance, distance, empirical_distance
+from widelimit._networks import MLP, check_network, lower
+from widelimit._networks.layers import MAX_WIDTH
+from widelimit._networks.mlp import MAX_DEPTH
+from widelimit._studies.journal import Journal, Record
+from widelimit._studies.slopes import Slope, fit_slope
+from widelimit._support import checks
+from widelimit._support.checks import Array
+from widelimit._support.errors import InputError
+from widelimit._support.parallel import Runner
+from widelimit._support.results import Result
+from widelimit._support.streams import Seed, whole_seed
+
+MAX_POINTS = 10_000
+
+Place: TypeAlias = tuple[int, int, float]  # width, depth, p
+Value = TypeVar("Value")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SweepPoint(Result):
+    width: int
+    depth: int
+    p: float
+    distance: Distance
+    bound: Bound | None
+    empirical_distance: EmpiricalDistance | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Curve(Result):
+    """The points of one depth and order, narrowest first."""
+
+    depth: int
+    p: float
+    slope: Slope | None
+    points: tuple[SweepPoint, ...]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Sweep(Result):
+    """What `sweep` found.
+
+    Attributes
+    ----------
+    settings
+        Everything that the numbers depend on, apart from the grid.
+    curves
+        One for each depth and order, with its ``depth``, ``p``, ``points`` and ``slope``. The
+        slope of log distance against log width has a ``value`` and a ``standard_error``.
+    """
+
+    settings: dict[str, Any]
+    curves: tuple[Curve, ...]
+
+    @property
+    def points(self) -> tuple[SweepPoint, ...]:
+        """Each has a ``width``, ``depth``, ``p``, ``distance``, ``bound`` and
+        ``empirical_distance``. The bound is on W₂ whatever p, and None where none is proven.
+        """
+        return tuple(point for curve in self.curves for point in curve.points)
+
+    def __repr__(self) -> str:
+        lines = (f"depth {each.depth}, p = {each.p:g}: slope {each.slope}" for each in self.curves)
+        return "\n  ".join([f"Sweep of {len(self.points)} points", *lines])
+
+
+def sweep(
+    net: MLP,
+    x: ArrayLike,
+    *,
+    widths: Iterable[int],
+    depths: Iterable[int] | None = None,
+    p: float | Iterable[float] = 2,
+    draws: int | None = None,
+    effort: float = 1.0,
+    output: str | os.PathLike[str] | None = None,
+    rng: Seed = None,
+    workers: int | None = None,
+    executor: Any = None,
+    progress: bool = False,
+) -> Sweep:
+    """`distance` and `bound` for every width, depth and order, with the fitted rates.
+
+    Parameters
+    ----------
+    net
+        An `MLP`, whose hidden layers are replaced by ``[width] * depth``.
+    x
+        Inputs, as (inputs, features).
+    widths, depths, p
+        The grid, of at most 10,000 points. The depth is `net`'s by default. An order other than 2
+        needs a single input.
+    draws
+        If given, each point also gets an `empirical_distance` from this many draws.
+    effort
+        As for `distance`.
+    output
+        A JSON Lines file that each finished point is appended to. Points that it already has are
+        not computed again. A file from other settings or inputs is refused.
+    rng
+        A seed or a NumPy generator; by default, the seed in `output`. A point's numbers do not
+        depend on the rest of the grid, or on where it runs.
+    workers, executor, progress
+        The number of threads, an executor or Dask client to use instead, and a progress bar.
+    """
+    check_network(net)
+    if not isinstance(net, MLP) or not net.is_gaussian:
+        raise InputError(
+            "sweep needs an MLP with Gaussian weights and biases. For other networks, call "
+            "distance or empirical_distance at each width."
+        )
+    x = checks.inputs(x)
+    lower(net, x.shape[1:])
+    places = _grid(net, len(x), widths, depths, p)
+    draws = None if draws is None else checks.integer(draws, "draws")
+    effort = checks.real(effort, "effort", above=0)
+    runner, seed = Runner(workers, executor, progress), whole_seed(rng)
+    journal = None if output is None else Journal(output)
+    if journal and journal.records and rng is None:
+        seed = checks.integer(journal.records[0]["settings"].get("seed"), "seed", minimum=0)
+    settings = _settings(net, x) | {"seed": seed, "effort": effort, "draws": draws}
+
+    done = {} if journal is None else _stored_points(journal, settings)
+    missing = [place for place in places if place not in done]
+    # Points run side by side. Threads that are left over go into each point.
+    inner = 1 if executor is not None else max(1, runner.threads // max(len(missing), 1))
+    compute = functools.partial(_compute, net, x, seed, effort, draws, inner)
+    with journal.appending() if journal else contextlib.nullcontext() as append:
+        for point, place in zip(runner.map(compute, missing, "Sweep"), missing, strict=True):
+            done[place] = point
+            if append:
+                append({"settings": settings} | point.to_dict())
+
+    curves = []
+    for (depth, order), group in itertools.groupby(places, key=lambda place: place[1:]):
+        points = tuple(done[place] for place in group)
+        slope = fit_slope([each.width for each in points], [each.distance.value for each in points])
+        curves.append(Curve(depth=depth, p=order, slope=slope, points=points))
+    return Sweep(settings=settings, curves=tuple(curves))
+
+
+def _axis(values: Any, name: str, check: Callable[[Any, str], Value]) -> list[Value]:
+    values = values if np.iterable(values) and not isinstance(values, str) else [values]
+    kept = list(itertools.islice(values, MAX_POINTS + 1))
+    if not kept:
+        raise InputError(f"{name} is empty. Give at least one value.")
+    if len(kept) > MAX_POINTS:
+        count = f"{len(values):,}" if isinstance(values, Sized) else "too many"
+        raise InputError(f"{name} has {count} values, and a sweep takes {MAX_POINTS:,} points.")
+    return sorted({check(value, name) for value in kept})  # type: ignore[type-var]
+
+
+def _grid(net: MLP, rows: int, widths: Any, depths: Any, p: Any) -> list[Place]:
+    widths = _axis(widths, "widths", functools.partial(checks.integer, maximum=MAX_WIDTH))
+    depths = len(net.hidden) if depths is None else depths
+    depths = _axis(depths, "depths", functools.partial(checks.integer, maximum=MAX_DEPTH))
+    orders = _axis(p, "p", functools.partial(checks.real, minimum=1))
+    if (count := len(widths) * len(depths) * len(orders)) > MAX_POINTS:
+        raise InputError(
+            f"The grid has {count:,} points, and a sweep takes at most {MAX_POINTS:,}. "
+            "Use fewer widths: doubling from one to the next is enough for a slope."
+        )
+    if rows > 1 and orders != [2]:
+        raise InputError(f"p must be 2 with {rows:,} inputs. Other orders need a single row.")
+    per_layer = isinstance(net.weight_variance, tuple) or isinstance(net.bias_variance, tuple)
+    if per_layer and depths != [len(net.hidden)]:
+        raise InputError(
+            "With a variance for each layer the depth is fixed. Leave out depths, or give one "
+            "weight_variance and one bias_variance."
+        )
+    return [(width, depth, order) for depth in depths for order in orders for width in widths]
+
+
+def _digest(values: Array) -> str:
+    return hashlib.sha256((values + 0.0).astype("<f8").tobytes()).hexdigest()
+
+
+def _settings(net: MLP, x: Array) -> Record:
+    described = net.to_dict()
+    if (f := net.activation).name not in BUILT_IN:  # Two functions can share a name.
+        values = f(np.linspace(-6, 6, 97)).astype(np.float32).astype(float)
+        described["activation"] += f" {_digest(np.append(values, f.lipschitz or -1))[:16]}"
+    kept = ("activation", "outputs", "weight_variance", "bias_variance")
+    inputs = {"rows": len(x), "features": x.shape[1], "sha256": _digest(x)}
+    return {name: described[name] for name in kept} | {"inputs": inputs}
+
+
+def _compute(
+    net: MLP, x: Array, seed: int, effort: float, draws: int | None, workers: int, place: Place
+) -> SweepPoint:
+    width, depth, p = place
+    net = dataclasses.replace(net, hidden=[width] * depth)
+    rng = np.random.default_rng([seed, width, depth, *p.as_integer_ratio()])
+    found = distance(net, x, p=p, effort=effort, rng=rng, workers=workers)
+    proven = sampled = None
+    with contextlib.suppress(InputError):  # Not every network has a proven bound.
+        proven = bound(net, x, workers=workers)
+    if draws is not None:
+        sampled = empirical_distance(net, x, draws=draws, p=p, rng=rng, workers=workers)
+    return SweepPoint(
+        width=width, depth=depth, p=p, distance=found, bound=proven, empirical_distance=sampled
+    )
+
+
+def _stored_points(journal: Journal, settings: Record) -> dict[Place, SweepPoint]:
+    journal.require_settings(settings)
+    try:
+        points = [_point_from(record) for record in journal.records]
+    except (AttributeError, KeyError, TypeError) as error:
+        raise journal.refusal(f"a record is damaged ({error!r})") from error
+    return {(point.width, point.depth, point.p): point for point in points}
+
+
+def _point_from(record: Record) -> SweepPoint:
+    def rebuilt(kind: Callable[..., Value], fields: Record, *unbounded: str) -> Value:
+        values = {
+            name: tuple(each) if isinstance(each, list) else each for name, each in fields.items()
+        }
+        return kind(**values | {name: math.inf for name in unbounded if values[name] is None})
+
+    proven, sampled = record["bound"], record["empirical_distance"]
+    return SweepPoint(
+        width=record["width"],
+        depth=record["depth"],
+        p=record["p"],
+        distance=rebuilt(Distance, record["distance"], "upper"),
+        bound=proven and rebuilt(Bound, proven, "trivial"),
+        empirical_distance=sampled and rebuilt(EmpiricalDistance, sampled),
+    )

@@ -1,0 +1,192 @@
+"""A report in words, for the terminal and the page alike."""
+
+import decimal
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from widelimit._bounds import Bound
+from widelimit._networks import MLP, Network
+from widelimit._studies.reports import Report
+
+_MOST_LAYERS_LISTED = 8
+
+
+class Line(NamedTuple):
+    label: str
+    text: str
+
+
+class Section(NamedTuple):
+    title: str
+    lines: list[Line]
+
+
+def number(value: float, rounding: str = decimal.ROUND_HALF_EVEN) -> str:
+    """Three digits. A bound is rounded outwards, so that it stays one."""
+    if math.isinf(value):
+        return "∞"
+    rounded = float(decimal.Context(prec=3, rounding=rounding).create_decimal(f"{value:.14g}"))
+    return f"{rounded:,.0f}" if 1000 <= rounded < 1e7 else f"{rounded:.3g}"
+
+
+def up(value: float) -> str:
+    return number(value, decimal.ROUND_CEILING)
+
+
+def down(value: float) -> str:
+    return number(value, decimal.ROUND_FLOOR)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _span(ends: tuple[float, float]) -> str:
+    return " to ".join(dict.fromkeys(map(number, ends)))
+
+
+def _listed(values: tuple[float, ...], style: str) -> str:
+    shown = [format(value, style) for value in values[:_MOST_LAYERS_LISTED]]
+    return ", ".join(shown + ["…"] * (len(values) > len(shown)))
+
+
+def describe(net: Network) -> str:
+    if not isinstance(net, MLP):
+        return repr(net)
+    widths, weights, biases = (
+        values[:1] if len(set(values)) == 1 else values
+        for values in (net.hidden, net.weight_variances, net.bias_variances)
+    )
+    shape = "no hidden layer"
+    if net.hidden:
+        layers = _counted(len(net.hidden), f"hidden {net.activation} layer")
+        shape = f"{layers} of width {_listed(widths, 'd')}"
+    law = "" if net.weights == "gaussian" else f"{net.weights} weights, "
+    return (
+        f"{shape}, {_counted(net.outputs, 'output')}; {law}"
+        f"weight variance {_listed(weights, 'g')}, bias variance {_listed(biases, 'g')}"
+    )
+
+
+def setting(report: Report) -> list[Line]:
+    inputs = report.inputs
+    used = f"; a random {inputs.rows_used:,} used" if inputs.rows_used < inputs.rows else ""
+    rows = f"{_counted(inputs.rows, 'row')} of {_counted(inputs.features, 'feature')}{used}"
+    return [Line("Network", describe(report.network)), Line("Inputs", rows)]
+
+
+def verdict(report: Report) -> str:
+    found, width = report.distance, report.required_width
+    if found is None:
+        return "The true distance is not available for this network; the notes say why."
+    if found.upper == 0:
+        return "This network's outputs are exactly Gaussian, at any width."
+    size = found.limit_size
+    low, high = down(100 * found.lower / size), up(100 * found.upper / size)
+    if _is_exact(report):
+        text = f"This network is {number(100 * found.relative)}% from its Gaussian limit."
+    else:
+        text = (
+            f"This network is about {number(100 * found.relative)}% from its Gaussian limit "
+            f"({low}% to {high}%)."
+        )
+    if width is None:
+        return text
+    goal = f"{100 * width.tolerance:g}%"
+    if width.estimated is None:
+        return f"{text} No width brings it within {goal}."
+    about = "" if report.inputs.rows_used == 1 else "about "
+    return (
+        f"{text} To be within {goal}, its hidden layers need a width of {about}{width.estimated:,}."
+    )
+
+
+def _is_exact(report: Report) -> bool:
+    found = report.distance
+    return found is not None and found.upper - found.lower <= 1e-4 * found.value
+
+
+def sections(report: Report) -> list[Section]:
+    parts = (
+        ("True distance (Wasserstein W₂, over all rows together)", _distance),
+        ("Proven upper bounds, with no sampling", _bounds),
+        ("Width of every hidden layer", _widths),
+        ("The limit: a centred Gaussian process", _limit),
+        ("Sampling alone (the paper's estimate)", _sampling),
+    )
+    return [Section(title, lines) for title, part in parts if (lines := list(part(report)))]
+
+
+def _distance(report: Report) -> Iterator[Line]:
+    if (found := report.distance) is None:
+        return
+    relative = f"{number(100 * found.relative)}% of the limit's size"
+    if _is_exact(report):
+        yield Line("Value", f"{found.value:.5g}, or {relative}")
+    else:
+        yield Line("Estimate", f"{number(found.value)}, or {relative}")
+        bracket = f"{down(found.lower)} to {up(found.upper)}"
+        yield Line("Bracket", f"{bracket}, at {100 * found.confidence:g}% confidence")
+    if found.row_range and report.inputs.rows_used > 1:
+        yield Line("Single rows", f"{_span(found.row_range)}, exact")
+    yield Line("Method", found.method)
+
+
+def _bound(bound: Bound) -> str:
+    text = f"{up(bound.value)} ({up(100 * bound.relative)}%)"
+    return text if bound.informative else f"{text}: no better than the trivial {up(bound.trivial)}"
+
+
+def _shares(bound: Bound) -> str:
+    shares = dict(enumerate((term / bound.value for term in bound.terms), 1))
+    largest = sorted(sorted(shares, key=lambda layer: -shares[layer])[:_MOST_LAYERS_LISTED])
+    text = ", ".join(f"layer {layer}: {number(100 * shares[layer])}%" for layer in largest)
+    return text if len(largest) == len(shares) else f"{text} (the largest of {len(shares):,})"
+
+
+def _bounds(report: Report) -> Iterator[Line]:
+    for label, bound in (("Sharpest", report.bound), ("Theorem 3.1", report.paper_bound)):
+        if bound is not None:
+            yield Line(label, _bound(bound))
+            if bound.value and len(bound.terms) > 1:
+                yield Line("  shares", _shares(bound))
+
+
+def _widths(report: Report) -> Iterator[Line]:
+    if (width := report.required_width) is None:
+        return
+    goal = f"for a distance of {100 * width.tolerance:g}%"
+    for label, value, source, reason in (
+        ("Estimated", width.estimated, "true distance", width.estimated_method),
+        ("Guaranteed", width.guaranteed, "sharpest bound", width.guaranteed_method),
+    ):
+        yield Line(label, f"{value:,} {goal}, by the {source}" if value else f"None. {reason}")
+
+
+def _limit(report: Report) -> Iterator[Line]:
+    limit, rows = report.limit, report.inputs.rows_used
+    yield Line("Size", f"{number(limit.size)}, the root mean square length of all outputs together")
+    yield Line("Each output", f"standard deviation {_span(limit.deviation_range)}")
+    if limit.correlation_range:
+        yield Line("Two rows", f"correlation {_span(limit.correlation_range)}")
+        repeats = (
+            f" ({_counted(limit.repeated_rows, 'repeated row')})" if limit.repeated_rows else ""
+        )
+        yield Line(
+            "Kernel",
+            f"rank {limit.rank:,} of {rows:,}{repeats}; 99% of the variance lies in "
+            f"{_counted(limit.leading_directions, 'direction')}",
+        )
+
+
+def _sampling(report: Report) -> Iterator[Line]:
+    if (sampled := report.empirical_distance) is None:
+        return
+    yield Line("Two samples", f"{number(sampled.value)}, from {sampled.draws:,} draws of each")
+    if sampled.value > 2 * sampled.noise_floor:
+        meaning = "the estimate stands clear of it"
+    else:
+        meaning = "the estimate is mostly noise"
+    floor = f"{number(sampled.noise_floor)} between two samples of the limit itself"
+    yield Line("Noise floor", f"{floor}: {meaning}" if sampled.value else floor)

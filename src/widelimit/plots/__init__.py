@@ -1,0 +1,20 @@
+"""Pictures of results. Each function draws on `ax`, or on a new figure, and returns the axes."""
+
+from widelimit.plots._convergence import convergence, layer_shares
+from widelimit.plots._outputs import (
+    function_draws,
+    kernel_heat_map,
+    output_density,
+    pairs,
+    posterior_band,
+)
+
+__all__ = [
+    "convergence",
+    "function_draws",
+    "kernel_heat_map",
+    "layer_shares",
+    "output_density",
+    "pairs",
+    "posterior_band",
+]

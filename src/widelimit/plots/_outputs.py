@@ -1,0 +1,151 @@
+"""Pictures of kernels, sampled outputs and predictions."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
+
+from widelimit._inference import Prediction
+from widelimit._kernels import Kernels
+from widelimit._support import checks
+from widelimit._support.checks import Array
+from widelimit._support.errors import InputError
+from widelimit.plots._style import BLACK, BLUE, CYCLE, GREY, SKY, VERMILION, axes, require
+
+_MOST_PAIRED = 8
+
+
+def _outputs(draws: ArrayLike) -> Array:
+    """(draws, inputs), of the first output unit."""
+    values = checks.finite_array(draws, "draws")
+    if not 1 <= values.ndim <= 3 or not values.size:
+        raise InputError(f"draws must come from sample or sample_limit; got shape {values.shape}.")
+    return values[..., 0] if values.ndim == 3 else values.reshape(len(values), -1)
+
+
+def _kernel(kernel: Any, inputs: int | None = None) -> Array:
+    matrix = np.atleast_2d(
+        checks.finite_array(kernel.nngp if isinstance(kernel, Kernels) else kernel, "kernel")
+    )
+    if matrix.ndim != 2 or (inputs and matrix.shape != (inputs, inputs)):
+        raise InputError(f"kernel must be the inputs' kernel matrix; got shape {matrix.shape}.")
+    return matrix
+
+
+def _positions(values: ArrayLike, name: str, count: int) -> Array:
+    positions = checks.finite_array(values, name).reshape(-1)
+    if len(positions) != count:
+        raise InputError(f"{name} must have one number for each of the {count} inputs.")
+    return positions
+
+
+def kernel_heat_map(kernel: ArrayLike | Kernels, ax: Axes | None = None) -> Axes:
+    """A matrix from `nngp` or `ntk`, with a colour bar. Of `kernels`, it draws the NNGP."""
+    matrix = _kernel(kernel)
+    ax = axes(ax, xlabel="Input", ylabel="Input")
+    rows, columns = matrix.shape
+    image = ax.imshow(matrix, cmap="viridis", extent=(0.5, columns + 0.5, rows + 0.5, 0.5))
+    ax.set_aspect(columns / rows)
+    ax.figure.colorbar(image, cax=ax.inset_axes((1.04, 0, 0.05, 1)), label="Kernel")
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    return ax
+
+
+def output_density(
+    draws: ArrayLike, kernel: ArrayLike | Kernels, ax: Axes | None = None, *, row: int = 0
+) -> Axes:
+    """A histogram of `sample` at input `row`, against the density that `kernel` gives there."""
+    outputs = _outputs(draws)
+    row = checks.integer(row, "row", minimum=0, maximum=outputs.shape[1] - 1)
+    deviation = math.sqrt(_kernel(kernel, outputs.shape[1])[row, row])
+    if not deviation:
+        raise InputError(f"The limit is constant at row {row}, so it has no density there.")
+    ax = axes(ax, xlabel=f"Output at input {row + 1}", ylabel="Density")
+    z = np.linspace(-4, 4, 201)
+    bins = 2 * int(np.clip(len(outputs) ** (1 / 3), 4, 40)) + 1
+    counts, edges = np.histogram(outputs[:, row] / deviation, bins, range=(-4, 4))
+    density = counts / (len(outputs) * np.diff(edges) * deviation)
+    ax.stairs(density, edges * deviation, fill=True, color=SKY, label=f"{len(outputs):,} networks")
+    limit = np.exp(-z * z / 2) / (deviation * math.sqrt(2 * math.pi))
+    ax.plot(z * deviation, limit, color=BLACK, label="limit")
+    ax.legend(fontsize="small", frameon=False)
+    return ax
+
+
+def pairs(draws: ArrayLike, kernel: ArrayLike | Kernels, ax: Axes | None = None) -> Axes:
+    """Outputs at each pair of 2 to 8 inputs, with the limit's ellipses at 1 and 2 deviations."""
+    outputs = _outputs(draws)
+    count = outputs.shape[1]
+    matrix = _kernel(kernel, count)
+    if not 2 <= count <= _MOST_PAIRED:
+        raise InputError(f"pairs draws 2 to {_MOST_PAIRED} inputs, not {count}. Choose some.")
+    ax = axes(ax)
+    ax.set_axis_off()
+    turn, cell = np.linspace(0, 2 * np.pi, 100), 1 / (count - 1)
+    reach = 4 * np.sqrt(np.where(matrix.diagonal() > 0, matrix.diagonal(), 1))
+    for first, second in itertools.combinations(range(count), 2):
+        panel = axes(ax.inset_axes((first * cell, 1 - second * cell, 0.92 * cell, 0.92 * cell)))
+        points = outputs[:, [first, second]].T
+        panel.plot(*points, ".", color=BLUE, markersize=2, alpha=0.4, label="networks")
+        values, vectors = np.linalg.eigh(matrix[np.ix_([first, second], [first, second])])
+        ellipse = vectors * np.sqrt(values.clip(0)) @ [np.cos(turn), np.sin(turn)]
+        panel.plot(*ellipse, color=VERMILION, label="limit, at 1 and 2\nstandard deviations")
+        panel.plot(*2 * ellipse, color=VERMILION)
+        panel.set(xlim=(-reach[first], reach[first]), ylim=(-reach[second], reach[second]))
+        panel.tick_params(labelbottom=second == count - 1, labelleft=not first, labelsize="small")
+        panel.set_xlabel(
+            f"Output at input {first + 1}" if second == count - 1 else "", size="small"
+        )
+        panel.set_ylabel("" if first else f"Output at input {second + 1}", size="small")
+    ax.legend(
+        *panel.get_legend_handles_labels(),
+        fontsize="small",
+        frameon=False,
+        markerscale=4,
+        loc="upper right",
+    )
+    return ax
+
+
+def function_draws(draws: ArrayLike, x: ArrayLike, ax: Axes | None = None) -> Axes:
+    """Each draw of `sample` or `sample_limit` as a curve over `x`, one number for each input."""
+    outputs = _outputs(draws)
+    positions = _positions(x, "x", outputs.shape[1])
+    ax, order = axes(ax, xlabel="Input", ylabel="Output"), np.argsort(positions)
+    for colour, values in zip(itertools.cycle(CYCLE), outputs):
+        ax.plot(positions[order], values[order], color=colour, linewidth=1.3)
+    return ax
+
+
+def posterior_band(
+    result: Prediction,
+    x_test: ArrayLike,
+    ax: Axes | None = None,
+    *,
+    observed: tuple[ArrayLike, ArrayLike] | None = None,
+) -> Axes:
+    """A prediction's mean over `x_test`, with two standard deviations on either side.
+
+    `x_test` has one number for each test. `observed` is a pair (x, y) of points to draw as well.
+    Of several targets, the first is drawn.
+    """
+    require(result, Prediction, "predict")
+    positions = _positions(x_test, "x_test", len(result.variance))
+    order = np.argsort(positions)
+    mean = result.mean.reshape(len(order), -1)[order, 0]
+    spread = 2 * np.sqrt(result.variance[order])
+    ax = axes(ax, xlabel="Input", ylabel="Target")
+    ax.plot(positions[order], mean, color=BLUE, label="mean")
+    band = positions[order], mean - spread, mean + spread
+    ax.fill_between(*band, color=SKY, alpha=0.4, linewidth=0, label="± 2 standard deviations")
+    if observed is not None:
+        targets = checks.finite_array(observed[1], "observed")
+        places = _positions(observed[0], "observed", len(targets))
+        ax.plot(places, targets.reshape(len(places), -1)[:, 0], ".", color=GREY, label="observed")
+    ax.legend(fontsize="small", frameon=False)
+    return ax
