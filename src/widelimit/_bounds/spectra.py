@@ -20,6 +20,7 @@ from widelimit._support.parallel import Runner, checkpoint
 
 MAX_ROWS = 4000
 _MAX_WORK = 3e12  # Hidden layers times rows cubed: about a quarter of an hour.
+_ROWS_WORTH_SHARING = 64
 _ROUNDING, _QUADRATURE = 4e-15, 1e-11  # The relative error of a moment.
 
 
@@ -79,10 +80,12 @@ def layer_spectra(net: Any, x: Any, measure: Any, runner: Runner) -> Spectra:
     mass = np.ones(len(x)) if measure is None else checks.probabilities(measure, "measure", len(x))
     # Equal rows are one row with their joint mass: this removes zero eigenvalues exactly.
     x, row_of = np.unique(x[mass > 0] + 0.0, axis=0, return_inverse=True)
-    mass = np.bincount(row_of.ravel(), mass[mass > 0])
+    mass = np.bincount(row_of.ravel(), mass[mass > 0]).astype(float)
     depth = len(net.hidden)
     _check_size(len(x), depth, runner)
 
+    if len(x) < _ROWS_WORTH_SHARING:
+        runner = Runner(workers=1, progress=runner.progress)
     units: list[float] = []
     sizes: list[float] = []
     layers = _layers(net, x, mass, units, sizes)

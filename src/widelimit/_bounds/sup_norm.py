@@ -111,7 +111,7 @@ def sup_norm_bound(
         # A point of a cell is, in root mean square, diameter/(cells·√12) from its centre.
         log_gap = log_steepness + math.log(2 * diameter * math.sqrt(net.outputs / 12) / cells)
         log_mean = float(np.logaddexp(math.log(on_grid) if on_grid else -math.inf, log_gap))
-        log_value, moment, radius = _from_mean_square(net, len(low), dimension, diameter, log_mean)
+        log_value, moment, radius = from_mean_square(net, len(low), dimension, diameter, log_mean)
         if log_value > 709:
             raise InputError(
                 f"The bound is about 1e{log_value / math.log(10):.0f}, beyond float64. "
@@ -159,7 +159,7 @@ def log_jacobian_norms(net: MLP, features: int, dimension: int, moments: Array) 
     return logs + np.cumsum(growth) / moments
 
 
-def _from_mean_square(
+def from_mean_square(
     net: MLP, features: int, d: int, diameter: float, log_mean: float
 ) -> tuple[float, int, float]:
     """The least log bound, with its p and ε, given the log of the bound in L²."""

@@ -3,56 +3,82 @@
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import special
 
 from widelimit._support.checks import Array
 
-_UNDERFLOW = 1e-280
+_FAR = 500.0  # Tails below about exp(-500) are about to underflow.
+_TERMS, _NEWTON_STEPS = 20, 12
 # SciPy's series for the lower tail stops short from about a million degrees on.
 MANY_DEGREES = 200_000
 
 
 class LogChiSquare:
-    """By incomplete gamma functions, and a continued fraction where they underflow."""
+    """By incomplete gamma functions, and continued fractions in the far tails."""
 
     def __init__(self, degrees: int) -> None:
         self.shape = degrees / 2
+        # With many degrees SciPy is slow in the tails, and the fractions take over early.
+        self.near = _FAR if degrees < 200 else 12.0
 
     def log_density(self, t: Array) -> Array:
         a = self.shape
         return a * (t - np.expm1(np.minimum(t, 500))) + (a * math.log(a) - a - math.lgamma(a))
 
     def log_below(self, t: Array) -> Array:
-        x = self.shape * np.exp(np.minimum(t, 500))
-        mass = special.erf(np.sqrt(x)) if self.shape == 0.5 else special.gammainc(self.shape, x)
-        return np.log(np.maximum(mass, _UNDERFLOW))
+        a, x, near, logs = self._split(t)
+        mass = special.erf(np.sqrt(x[near])) if a == 0.5 else special.gammainc(a, x[near])
+        logs[near] = np.log(mass)
+        if (far := ~near & (t < 0)).any():
+            fraction = shortfall = a - (x := x[far])
+            for k in range(_TERMS, 0, -1):
+                fraction = shortfall + k - 1 + k * x / fraction
+            logs[far] = self.log_density(t[far]) - np.log(fraction)
+        return logs
 
     def log_above(self, t: Array) -> Array:
-        a, x = self.shape, self.shape * np.exp(np.minimum(t, 500))
-        mass = special.erfc(np.sqrt(x)) if a == 0.5 else special.gammaincc(a, x)
-        logs = np.log(np.maximum(mass, _UNDERFLOW))
-        if (far := mass < _UNDERFLOW).any():
+        a, x, near, logs = self._split(t)
+        mass = special.erfc(np.sqrt(x[near])) if a == 0.5 else special.gammaincc(a, x[near])
+        logs[near] = np.log(mass)
+        if (far := ~near & (t > 0)).any():
             fraction = excess = x[far] - a
-            for k in range(6, 0, -1):
+            for k in range(_TERMS, 0, -1):
                 fraction = excess + 2 * k - 1 - k * (k - a) / fraction
             logs[far] = self.log_density(t[far]) - np.log(fraction)
         return logs
 
+    def _split(self, t: Array) -> tuple[float, Array, NDArray[np.bool_], Array]:
+        x = self.shape * np.exp(np.minimum(t, 500))
+        return self.shape, x, x - self.shape * (1 + t) < self.near, np.zeros(t.shape)
+
     def from_below(self, log_mass: Array) -> Array:
         """The inverse of `log_below`."""
-        x = special.gammaincinv(self.shape, np.exp(log_mass))
-        return np.log(np.maximum(x / self.shape, _UNDERFLOW))
+        t = np.log(
+            special.gammaincinv(self.shape, np.exp(np.maximum(log_mass, -_FAR))) / self.shape
+        )
+        if (far := log_mass < -_FAR).any():
+            for _ in range(_NEWTON_STEPS):
+                here = self.log_below(t[far])
+                t[far] += (log_mass[far] - here) * self._mills(here, t[far])
+        return t
 
     def from_above(self, log_mass: Array) -> Array:
         """The inverse of `log_above`."""
-        x = special.gammainccinv(self.shape, np.maximum(np.exp(log_mass), _UNDERFLOW))
+        x = special.gammainccinv(self.shape, np.exp(np.maximum(log_mass, -_FAR)))
         t = np.log(x / self.shape)
-        if (far := log_mass < math.log(_UNDERFLOW)).any():
-            for _ in range(8):  # Newton's method in x, in which the tail's log is nearly linear.
+        if (far := log_mass < -_FAR).any():
+            for _ in range(_NEWTON_STEPS):  # In exp(t), in which the tail's log is nearly linear.
                 here = self.log_above(t[far])
-                slope = np.exp(self.log_density(t[far]) - here)
-                t[far] += np.log1p((here - log_mass[far]) / slope)
+                t[far] += np.log1p((here - log_mass[far]) * self._mills(here, t[far]))
         return t
+
+    def _mills(self, log_tail: Array, t: Array) -> Array:
+        """A far tail over the density. The ceiling holds where rounding has swamped the logs."""
+        return np.minimum(
+            np.exp(np.minimum(log_tail - self.log_density(t), 1)),
+            2 / np.abs(self.shape * np.expm1(t)),
+        )
 
 
 class CubeRootNormal(LogChiSquare):

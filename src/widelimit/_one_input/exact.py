@@ -5,16 +5,19 @@ import math
 import sys
 
 from widelimit._networks import MLP
-from widelimit._one_input.chain import first_deviations, limit_deviations, output_law
+from widelimit._one_input.chain import output_law
 from widelimit._one_input.chi_square import MANY_DEGREES
+from widelimit._one_input.limit import first_deviations, limit_deviations
 from widelimit._one_input.radial import log_relative_distance
-from widelimit._one_input.rules import Resolution
+from widelimit._one_input.resolution import Resolution
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError, warn_accuracy
 
 _POINTS = (6, 8, 11, 15)
 _AIM, _WARN_ABOVE = 1e-6, 1e-3
+_SPARE_WORK = 4e6  # A further resolution is tried only after less work than this.
+_MOST_P = 1000
 _VERY_WIDE = 2**22
 
 
@@ -28,6 +31,10 @@ def distance_at(net: MLP, first: float, p: float) -> tuple[float, float]:
     deviations = limit_deviations(net, first)
     if not net.hidden or not deviations[-1] or not net.weight_variances[-1]:
         return 0.0, 0.0
+    if p > _MOST_P:
+        raise InputError(
+            f"p must be at most {_MOST_P}, as only the far tails then count; got {p:g}."
+        )
     with one_blas_thread():
         value, error = _refined(net, deviations, p)
         if min(net.hidden) > 4 * _VERY_WIDE and error > _AIM * value:
@@ -65,6 +72,9 @@ def _refined(net: MLP, deviations: list[float], p: float) -> tuple[float, float]
         change, value = abs(math.exp(log_value) - value), math.exp(log_value)
         if change <= _AIM * value / 3 + rounding:
             break
+        spare = _SPARE_WORK * (5 if change > 10 * _AIM * value else 1)
+        if change < math.inf and resolution.work > spare:
+            break
     unseen = 1e-9 + (1 / net.outputs if net.outputs > MANY_DEGREES else 0)
     return value, 3 * change + rounding + unseen * value
 
@@ -74,7 +84,7 @@ def _extrapolated(net: MLP, deviations: list[float], p: float) -> tuple[float, f
     least = min(net.hidden)
     products, errors = [], []
     for width in (_VERY_WIDE // 4, _VERY_WIDE // 2, _VERY_WIDE):
-        hidden = [each * width // least for each in net.hidden]
+        hidden = tuple(each * width // least for each in net.hidden)
         value, error = _refined(dataclasses.replace(net, hidden=hidden), deviations, p)
         products.append(value * (width / least))
         errors.append((error + value / width * (len(set(hidden)) > 1)) * (width / least))

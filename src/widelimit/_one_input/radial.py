@@ -9,16 +9,18 @@ from collections.abc import Callable
 import numpy as np
 
 from widelimit._one_input.chi_square import log_chi_square
-from widelimit._one_input.rules import Laws, Resolution, legendre_panels
+from widelimit._one_input.resolution import Resolution
+from widelimit._one_input.rules import Laws, legendre_panels
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint, spans
 
 _NEGLIGIBLE = -56.0  # Below this t, the norm is under 1e-12 of the limit's and counts as 0.
-_ENTRIES_AT_ONCE = 2**17
+_POINTS_AT_ONCE = 128
+_AFAR = 1e4
 
 
 def log_relative_distance(law: Laws, resolution: Resolution) -> float:
-    """The logarithm of W_p / √(outputs·K), given the law of log(A/K)."""
+    """The logarithm of W_p / √(outputs·K), given the law of log(A/K) in ascending order."""
     if np.abs(law.value).max() < 1e-15:
         return -math.inf
     mixture, p = _Mixture(law, resolution), resolution.p
@@ -76,6 +78,8 @@ def _roots(mixture: "_Mixture", t: Array, gap: Array) -> Array:
 class _Mixture:
     def __init__(self, law: Laws, resolution: Resolution) -> None:
         self.law, self.resolution = law, resolution
+        self.mass_before = np.logaddexp.accumulate(np.append(-np.inf, law.log_weight))
+        self.mass_from = np.logaddexp.accumulate(np.append(-np.inf, law.log_weight[::-1]))[::-1]
         self.limit = log_chi_square(resolution.outputs)
         rare = np.array([-resolution.margin])
         self.low = max(float(self.limit.from_below(rare)[0]), 2 * _NEGLIGIBLE)
@@ -83,12 +87,21 @@ class _Mixture:
 
     def _log_mean(self, log_function: Callable[[Array], Array], t: Array) -> Array:
         logs = np.empty(len(t))
-        for span in spans(len(t), 1 + _ENTRIES_AT_ONCE // len(self.law.value)):
+        for span in spans(len(t), _POINTS_AT_ONCE):
             checkpoint()
-            logs[span] = _log_sum(
-                log_function(t[span, None] - self.law.value) + self.law.log_weight
-            )
+            u, log_weight = self._near(t[span])
+            self.resolution.work += len(u) * _POINTS_AT_ONCE
+            logs[span] = _log_sum(log_function(t[span, None] - u) + log_weight)
         return logs
+
+    def _near(self, t: Array) -> tuple[Array, Array]:
+        """The law, with all that is out of the reach of t merged into a point on either side."""
+        _, u, log_weight = self.law
+        start, stop = np.searchsorted(u, [t.min() - self.high, t.max() - self.low])
+        outside = [self.mass_before[start], self.mass_from[stop]]
+        return np.append(u[start:stop], [t.min() - _AFAR, t.max() + _AFAR]), np.append(
+            log_weight[start:stop], outside
+        )
 
     def partner(self, t: Array) -> Array:
         """The point of the limit with the same rank as t, found from the smaller tail."""

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.polynomial import Chebyshev
 
 from widelimit._networks import MLP
-from widelimit._one_input.chain import first_deviations
 from widelimit._one_input.exact import distance_at
+from widelimit._one_input.limit import first_deviations
 from widelimit._support.checks import Array
 from widelimit._support.parallel import Runner
 

@@ -1,6 +1,5 @@
 """Laws on the line as weighted points, kept small by a Gauss rule on each panel."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -9,39 +8,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from widelimit._one_input.resolution import Resolution
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint
 
 Indices: TypeAlias = NDArray[np.intp]
-
-
-@dataclasses.dataclass(frozen=True)
-class Resolution:
-    """How finely laws are kept. Every approximation tightens with `points`, so that the change
-    from one value of it to the next shows them all."""
-
-    points: int  # In each panel.
-    p: float
-    outputs: int
-
-    @property
-    def margin(self) -> float:
-        """Events rarer than exp(-margin) are dropped. A high p looks further into the tails."""
-        return 16 + 3 * self.points + 3 * self.p
-
-    @property
-    def widest_panel(self) -> float:
-        """In log variance: the widest panel on which the weight A^(p/2) is still resolved."""
-        return 8 / self.p
-
-    def panel(self, spread: float) -> float:
-        """The width of a panel in log variance, for a law with this deviation.
-
-        Given its variance, the output's norm is blurred by about 1/√outputs. A blur far below
-        the spread hardly moves the distance, and need not be resolved.
-        """
-        coarse = min(spread, 1) * 3 / self.points
-        return min(1, self.widest_panel, max(5 / math.sqrt(self.outputs), coarse))
 
 
 class Laws(NamedTuple):
@@ -82,7 +53,13 @@ def legendre_panels(left: Array, right: Array, order: int) -> tuple[Array, Array
     return left[..., None] + half * (1 + nodes), half * weights
 
 
-def independent_sums(first: Laws, second: Laws) -> Laws:
+def ranges(starts: Indices, counts: Indices) -> tuple[Indices, Indices]:
+    """All of several ranges in one array: the number of each entry's range, and the entry."""
+    which = np.repeat(np.arange(len(counts)), counts)
+    return which, np.arange(len(which)) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
+
+
+def independent_sums(first: Laws, second: Laws, resolution: Resolution) -> Laws:
     """The law of X + Y for each owner, with a point for every pair."""
     starts, sizes = _runs(second.owner)
     if first is second:  # Each unordered pair once.
@@ -90,21 +67,23 @@ def independent_sums(first: Laws, second: Laws) -> Laws:
         counts = (starts + sizes)[first.owner] - begin
     else:
         begin, counts = starts[first.owner], sizes[first.owner]
-    i = np.repeat(np.arange(len(counts)), counts)
-    j = np.arange(len(i)) + np.repeat(begin - (np.cumsum(counts) - counts), counts)
+    resolution.spend(counts.sum())
+    i, j = ranges(begin, counts)
     log_weight = first.log_weight[i] + second.log_weight[j]
     if first is second:
         log_weight += math.log(2) * (i != j)
     return Laws(first.owner[i], first.value[i] + second.value[j], log_weight)
 
 
-def repeated_sums(term: Laws, count: int, shrink: Callable[[Laws], Laws]) -> Laws:
+def repeated_sums(
+    term: Laws, count: int, shrink: Callable[[Laws], Laws], resolution: Resolution
+) -> Laws:
     """The laws of sums of `count` independent copies, by binary doubling."""
     total = term
     for bit in f"{count:b}"[1:]:
-        total = shrink(independent_sums(total, total))
+        total = shrink(independent_sums(total, total, resolution))
         if bit == "1":
-            total = shrink(independent_sums(total, term))
+            total = shrink(independent_sums(total, term, resolution))
     return total
 
 

@@ -140,7 +140,7 @@ def _estimated(
     net: MLP, x: Array, tolerance: float, size: float, seed: Seed, runner: Runner
 ) -> tuple[int | None, str]:
     def relative(width: int) -> float:
-        wide = dataclasses.replace(net, hidden=[width] * len(net.hidden))
+        wide = dataclasses.replace(net, hidden=(width,) * len(net.hidden))
         if len(x) == 1:
             return one_input_distance(wide, x[0], 2)[0] / size
         return estimate_distance(wide, x, seed, runner) / size

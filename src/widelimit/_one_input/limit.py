@@ -1,0 +1,55 @@
+"""The limit's deviation √K at one input, layer by layer. K itself has too little range."""
+
+import functools
+import math
+
+import numpy as np
+
+from widelimit._networks import MLP
+from widelimit._one_input.layer import neuron_squares
+from widelimit._one_input.resolution import Resolution
+from widelimit._support.checks import Array
+from widelimit._support.errors import InputError
+from widelimit._support.parallel import checkpoint
+
+_SMALLEST, _LARGEST = 1e-300, 1e300
+
+
+def first_deviations(net: MLP, x: Array) -> Array:
+    """The deviation of a first-layer unit at each row, without squaring an entry."""
+    with np.errstate(over="ignore"):
+        signal = np.hypot.reduce(np.abs(x), axis=1) * math.sqrt(
+            net.weight_variances[0] / x.shape[1]
+        )
+    deviations = np.hypot(signal, math.sqrt(net.bias_variances[0]))
+    for extreme in (deviations.max(initial=1), deviations[deviations > 0].min(initial=1)):
+        _check_range(extreme, 1)
+    return deviations
+
+
+def limit_deviations(net: MLP, first: float) -> list[float]:
+    """√K at every affine layer, from that of the first."""
+    f, deviations = net.activation, [first]
+
+    @functools.lru_cache(maxsize=2)  # Deep networks often reach a fixed point.
+    def features(deviation: float) -> float:
+        if f.slopes is not None:
+            return deviation * math.hypot(*f.slopes) / math.sqrt(2)
+        checkpoint()
+        return float(neuron_squares(f, np.array([deviation]), 2**20, Resolution(8, 2, 1)).size[0])
+
+    for weight, bias in zip(net.weight_variances[1:], net.bias_variances[1:], strict=True):
+        size = features(deviations[-1])
+        deviations.append(math.hypot(math.sqrt(weight) * size, math.sqrt(bias)))
+        if weight and size:
+            _check_range(deviations[-1], len(deviations))
+    return deviations
+
+
+def _check_range(deviation: float, layer: int) -> None:
+    if not _SMALLEST < deviation < _LARGEST:
+        raise InputError(
+            f"The variance {'vanishes' if deviation < 1 else 'overflows'} at layer {layer}: it "
+            "leaves the range of float64. Rescale x, or bring weight_variance closer to "
+            "critical_weight_variance."
+        )
