@@ -5,6 +5,8 @@ import pytest
 from scipy import stats
 
 import widelimit as wl
+from widelimit._sampling.pivoted import pivoted_cholesky
+from widelimit._support.parallel import Runner
 from widelimit.layers import Dense, Nonlinearity, Sequential
 
 
@@ -24,6 +26,15 @@ def test_draws_stay_in_the_range_of_a_singular_kernel(rng):
     np.testing.assert_allclose(3 * values[:, 0], values[:, 2], rtol=0, atol=1e-13)
     assert not values[:, 1].any()
     assert not wl.sample_limit(wl.MLP([8]), np.zeros((2, 2)), 5, rng=rng).any()
+
+
+@pytest.mark.parametrize(("count", "rank"), [(256, 256), (600, 600), (600, 256), (600, 300)])
+def test_the_factor_finds_a_planted_rank_across_panels(count, rank, rng):
+    planted = rng.normal(size=(rank, count))
+    planted /= np.linalg.norm(planted, axis=0)
+    factor = pivoted_cholesky(planted.T @ planted, Runner())
+    assert factor.shape == (rank, count)
+    np.testing.assert_allclose(factor.T @ factor, planted.T @ planted, rtol=0, atol=1e-13)
 
 
 def test_a_tiny_input_is_not_lost_beside_a_huge_one(rng):

@@ -1,5 +1,6 @@
 """`sample` on MLPs, against explicit weights and closed forms."""
 
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -125,6 +126,16 @@ def test_a_billion_relu_units_on_one_input(rng):
         stats.kstest(wl.sample(net, X[:1], 20_000, rng=rng).ravel(), "norm", (0, 2**0.5)).pvalue
         > 1e-3
     )
+
+
+def test_a_wide_layer_is_never_held_whole():
+    wl.sample(wl.MLP([1000]), X, 1)  # Compiles.
+    tracemalloc.start()
+    try:
+        wl.sample(wl.MLP([10**6]), X, 1, rng=0)
+        assert tracemalloc.get_traced_memory()[1] < 8 * 10**6 * len(X) / 5
+    finally:
+        tracemalloc.stop()
 
 
 def test_nearly_parallel_inputs_keep_their_difference(rng):

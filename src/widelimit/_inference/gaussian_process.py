@@ -76,7 +76,7 @@ class Posterior(Result):
         tests, copies = distinct_rows(predictor.checked(x_test))
         shape = (checks.integer(draws, "draws"), len(copies), self._data.means.shape[1])
         require_memory(
-            8.0 * (shape[0] * shape[1] * shape[2] + 3 * len(tests) ** 2),
+            8.0 * (shape[0] * shape[1] * shape[2] + 4 * len(tests) ** 2),
             f"{shape[0]:,} draws at {shape[1]:,} tests",
             "Ask for fewer of either.",
         )

@@ -1,7 +1,14 @@
 """Draws from finite networks and from their Gaussian limit."""
 
-from widelimit._sampling.finite import output_factors, sample
+from widelimit._sampling.finite import draw_nanoseconds, output_factors, sample
 from widelimit._sampling.limit import sample_gaussian, sample_limit
 from widelimit._sampling.normals import standard_normal
 
-__all__ = ["output_factors", "sample", "sample_gaussian", "sample_limit", "standard_normal"]
+__all__ = [
+    "draw_nanoseconds",
+    "output_factors",
+    "sample",
+    "sample_gaussian",
+    "sample_limit",
+    "standard_normal",
+]

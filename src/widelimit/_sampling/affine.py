@@ -18,7 +18,9 @@ from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
 from widelimit._support.parallel import checkpoint, spans
 
-BLOCK = 2**21  # Entries in a block of weights or features.
+CACHED = 2**17  # Entries in an array that should stay in cache.
+BLOCK = 2**21  # Entries in a block of weights or features, at most.
+_EFFICIENT_UNITS = 256  # Products with fewer are bound by memory.
 _SMALLEST = np.finfo(np.float64).tiny
 
 
@@ -34,7 +36,8 @@ def unit_blocks(
 ) -> Iterator[Array]:
     """`factor` times a new (terms, units) matrix for each network, in blocks of units."""
     _, points, terms = factor.shape
-    size = max(1, BLOCK // (draws * max(points, terms)))
+    entries = draws * max(points, terms)
+    size = max(1, min(BLOCK // entries, max(CACHED // entries, _EFFICIENT_UNITS)))
     for start in range(0, units, size):
         checkpoint()
         yield factor @ variates(generator, law, (draws, terms, min(size, units - start)))

@@ -11,6 +11,7 @@ import numpy as np
 
 from widelimit._support.checks import Array
 from widelimit._support.compiled import compiled
+from widelimit._support.interrupts import interruptibly
 
 _FEW_POINTS = 64
 
@@ -21,10 +22,15 @@ def compress(factor: Array) -> Array:
     if terms <= points:
         return factor
     if points > _FEW_POINTS:
-        return np.ascontiguousarray(np.swapaxes(np.linalg.qr(factor.mT, mode="r"), 1, 2))
+        is_long = factor.size * points > 1e9
+        return interruptibly(_householder, factor) if is_long else _householder(factor)
     triangles = np.zeros((draws, points, points))
     _gram_schmidt(np.ascontiguousarray(factor), triangles)
     return triangles
+
+
+def _householder(factor: Array) -> Array:
+    return np.ascontiguousarray(np.swapaxes(np.linalg.qr(factor.mT, mode="r"), 1, 2))
 
 
 @compiled

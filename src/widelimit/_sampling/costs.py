@@ -5,8 +5,10 @@ They are constants, not measurements, so that a seed gives the same draws on eve
 
 VARIATE = 2.0
 OTHER_VARIATE = 6.0  # Of a law that is not Gaussian.
-ENTRY = 2.0  # An activation, or another pass over an array.
+ENTRY = 2.0  # A homogeneous activation, or another pass over an array.
+SMOOTH = 15.0  # What any other activation adds.
 CHI_SQUARES = 150.0
+NODE = 3e4  # The interpreter's share of a layer, however few the draws.
 _MULTIPLY_ADD = 0.05
 _ORTHOGONALISE = 0.15
 

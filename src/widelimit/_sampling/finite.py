@@ -1,6 +1,7 @@
 """The outputs of finite networks at initialisation."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,11 @@ from numpy.typing import ArrayLike
 
 from widelimit._kernels.duplicates import distinct_rows
 from widelimit._networks import MLP, Network, Node, check_network, lower
-from widelimit._networks.layers import Dense
-from widelimit._sampling import affine, tasks
+from widelimit._networks.layers import Dense, Nonlinearity
+from widelimit._sampling import affine, costs, tasks
 from widelimit._sampling.chain import FactorChain
 from widelimit._sampling.compression import compress
-from widelimit._sampling.forward import ForwardPass
+from widelimit._sampling.forward import ForwardPass, every_node
 from widelimit._support import checks
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
@@ -21,7 +22,6 @@ from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner, spans
 from widelimit._support.streams import Seed, root_stream
 
-_BATCH = 2**17  # Entries in an array of a batch of networks, which should stay in cache.
 _ARRAYS_HELD = 6
 
 
@@ -67,12 +67,13 @@ def sample(
     distinct, copies = distinct_rows(x)
     sampler = _sampler(net, nodes, distinct)
     shape = (draws, len(x), nodes[-1].after.shape[0])
-    nanoseconds, entries = sampler.nanoseconds, sampler.entries
+    nanoseconds, entries = _nanoseconds(sampler, nodes), sampler.entries
     tasks.require_feasible(shape, nanoseconds, runner)
     _require_room(entries * min(draws, runner.threads))
     with np.errstate(all="ignore"), one_blas_thread():
         draw = functools.partial(_outputs, sampler.prepared(draws), entries, nodes[-1].where)
-    return tasks.collect(draw, shape, copies, nanoseconds, stream, runner)
+    size = tasks.task_size(nanoseconds + shape[1] * shape[2], costs.NODE * len(nodes))
+    return tasks.collect(draw, shape, copies, size, stream, runner)
 
 
 def output_factors(net: Network, x: Array, draws: int, generator: np.random.Generator) -> Array:
@@ -93,6 +94,21 @@ def output_factors(net: Network, x: Array, draws: int, generator: np.random.Gene
     return np.ascontiguousarray(np.concatenate(factors))
 
 
+def draw_nanoseconds(net: Network, x: Array) -> float:
+    """The rough cost on one core of each draw of `sample`."""
+    nodes = lower(net, x.shape[1:])
+    return _nanoseconds(_sampler(net, nodes, distinct_rows(x)[0]), nodes)
+
+
+def _nanoseconds(sampler: FactorChain | ForwardPass, nodes: tuple[Node, ...]) -> float:
+    smooth = sum(
+        math.prod(node.before.shape)
+        for node in every_node(nodes)
+        if isinstance(node.layer, Nonlinearity) and node.layer.activation.slopes is None
+    )
+    return sampler.nanoseconds + costs.SMOOTH * len(sampler.x) * smooth
+
+
 def _sampler(net: Network, nodes: tuple[Node, ...], x: Array) -> FactorChain | ForwardPass:
     if not isinstance(net, MLP):
         return ForwardPass(nodes, x)
@@ -110,7 +126,7 @@ def _require_room(entries: int) -> None:
 
 
 def _batches(draws: int, entries: int) -> list[int]:
-    return [span.stop - span.start for span in spans(draws, max(1, _BATCH // entries))]
+    return [span.stop - span.start for span in spans(draws, max(1, affine.CACHED // entries))]
 
 
 def _outputs(

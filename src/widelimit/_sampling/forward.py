@@ -27,14 +27,14 @@ class ForwardPass:
     @property
     def nanoseconds(self) -> float:
         """The rough cost of one draw."""
-        return sum(map(self._cost, _every(self.nodes)))
+        return sum(map(self._cost, every_node(self.nodes)))
 
     @property
     def entries(self) -> int:
         """The size of the largest array that one draw holds."""
         largest = max(
             math.prod(signal.shape)
-            for node in _every(self.nodes)
+            for node in every_node(self.nodes)
             for signal in (node.before, node.after)
         )
         return len(self.x) * largest
@@ -115,10 +115,10 @@ class ForwardPass:
         return costs.product(*self._sizes(node), costs.OTHER_VARIATE)
 
 
-def _every(nodes: tuple[Node, ...]) -> Iterator[Node]:
+def every_node(nodes: tuple[Node, ...]) -> Iterator[Node]:
     for node in nodes:
         yield node
-        yield from _every(node.branch)
+        yield from every_node(node.branch)
 
 
 def _taps(layer: layers.Conv | layers.AvgPool, images: Array) -> Iterator[Array]:

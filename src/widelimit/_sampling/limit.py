@@ -78,9 +78,9 @@ def sample_gaussian(
     factor *= deviations
     rank, count = factor.shape
     draw = functools.partial(_draws, factor, shape[2])
-    nanoseconds = costs.product(count, rank, shape[2])
-    # Each task reads the whole factor, so it should make many draws of it.
-    return tasks.collect(draw, shape, copies, min(nanoseconds, 5e4 * shape[2]), stream, runner)
+    nanoseconds = costs.product(count, rank, shape[2]) + shape[1] * shape[2]
+    size = tasks.task_size(nanoseconds, overhead=factor.size)  # Each task reads the whole factor.
+    return tasks.collect(draw, shape, copies, size, stream, runner)
 
 
 def _draws(factor: Array, outputs: int, draws: int, generator: np.random.Generator) -> Array:

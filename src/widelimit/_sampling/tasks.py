@@ -36,18 +36,25 @@ def require_feasible(shape: tuple[int, int, int], nanoseconds: float, runner: Ru
         )
 
 
+def task_size(nanoseconds: float, overhead: float) -> int:
+    """Draws in a task: few enough to share out, yet enough to outweigh a task's fixed cost."""
+    return max(1, int(max(_TASK_NANOSECONDS, 10 * overhead) / nanoseconds))
+
+
 def collect(
     draw: Draw,
     shape: tuple[int, int, int],
     copies: NDArray[np.intp],
-    nanoseconds: float,
+    size: int,
     stream: np.random.SeedSequence,
     runner: Runner,
 ) -> Array:
-    """The sample of `shape`. `draw` sees distinct inputs, and `copies` says where each goes."""
+    """The sample of `shape`, from tasks of `size` draws.
+
+    `draw` sees only distinct inputs, and `copies` says where each goes.
+    """
     sample = np.empty(shape)
-    nanoseconds += sample[0].size
-    chunks = spans(shape[0], max(1, int(_TASK_NANOSECONDS / nanoseconds)))
+    chunks = spans(shape[0], size)
     tasks = ((draw, chunk.stop - chunk.start, stream.spawn(1)[0]) for chunk in chunks)
     outcomes = runner.map(_draw_chunk, tasks, "Sampling", len(chunks))
     for chunk, outcome in zip(chunks, outcomes, strict=True):
