@@ -16,6 +16,7 @@ from widelimit._support.checks import Array
 from widelimit._support.parallel import Runner
 
 _HEAVY_TAILS = "rare networks carry the variance, so sampled bounds were discarded"
+_TIGHT = 1.05  # A proven bracket that sampling would not improve.
 _ESTIMATE = "first order in 1/width"
 
 
@@ -61,10 +62,13 @@ def mlp_bracket(net: MLP, problem: Problem) -> Bracket:
     frame = Frame.of(problem.kernel)
     generator = np.random.default_rng(problem.stream.spawn(1)[0])
     value = mlp_estimate(net, x, variances, frame.values / frame.values.sum(), rows, generator)
-    if problem.effort < (needed := least_effort(net, x)):
+    if min(end.value for end in uppers) <= _TIGHT * lowers[0].value:
+        note = ""
+    elif problem.effort < (needed := least_effort(net, x)):
         note = f"sampled bounds need an effort of {1.05 * needed:.2g}"
     else:
-        sampled = problem.sample(net, frame)
+        # The output units are alike, so the sampler need make room for only one.
+        sampled = problem.sample(dataclasses.replace(net, outputs=1), frame)
         lowers, uppers = lowers + sampled.lowers, uppers + sampled.uppers
         note = "" if sampled.uppers else _HEAVY_TAILS
     bracket = _best(value, f"{_ESTIMATE}, calibrated on single rows", lowers, uppers, note)

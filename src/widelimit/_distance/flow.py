@@ -5,8 +5,10 @@ mixture also follows the mean velocity given x, in which the networks' fluctuati
 """
 
 import dataclasses
+import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from widelimit._distance.frame import Frame, deviations, pair_weights, tilted_normals
 from widelimit._support.checks import Array
@@ -14,7 +16,8 @@ from widelimit._support.parallel import checkpoint, spans
 
 _ENTRIES_AT_ONCE = 2**19
 _POINTS_AT_ONCE = 64
-_LEAST_LOG_WEIGHT = -50.0  # Smaller weights would become subnormal numbers, which are slow.
+_MOST_GROUPS = 6
+_LOG_RANGE = 50.0  # Of the weights. Beyond it they overflow, or turn subnormal and slow.
 _SINGLE_PRECISION_RANGE = 1e3  # Up to here, float32 keeps a log weight to about 1e-4.
 _NARROW = 0.1  # The variance of the leading whitened entry from which the path needs more nodes.
 
@@ -26,6 +29,7 @@ class Flow:
     values: Array
     bend: Array
     outputs: int
+    groups: int
     times: Array
     weights: Array
 
@@ -33,7 +37,11 @@ class Flow:
     def fitted(cls, frame: Frame, pilot: Array, outputs: int, members: int) -> "Flow":
         """The flow that suits batches of `members` networks like those of the `pilot`."""
         squares = np.square(deviations(pilot))
-        rank = _best_rank(frame.values[: pilot.shape[-1]], squares, outputs, members)
+        costs = squares.mean(axis=0) * pair_weights(frame.values[: pilot.shape[-1]]) / 2
+        divergence = outputs * np.median(_corner_sums(squares), axis=0) / 2
+        rank = _best_rank(_corner_sums(costs), divergence, members)
+        # More groups have less noise, as long as the owner's weight in each stays small.
+        groups = round(math.sqrt(members) / 4 * math.exp(-divergence[rank - 1]))
         values = frame.values[:rank]
         steps = _steps(pilot[:, :rank, :rank], values)
         # Straight paths shrink the mixture midway, and pay to widen it again. This undoes that.
@@ -41,7 +49,9 @@ class Flow:
         nodes, weights = np.polynomial.legendre.leggauss(
             5 if squares[:, 0, 0].mean() > _NARROW else 3
         )
-        return cls(values, bend, outputs, (nodes + 1) / 2, weights / 2)
+        return cls(
+            values, bend, outputs, min(max(groups, 2), _MOST_GROUPS), (nodes + 1) / 2, weights / 2
+        )
 
     @property
     def rank(self) -> int:
@@ -49,47 +59,66 @@ class Flow:
 
     def squared_speeds(self, batch: Array, points: int, generator: np.random.Generator) -> Array:
         """At each time, an estimate whose mean is at least the mixture's mean squared speed."""
-        steps = _steps(batch[:, : self.rank, : self.rank], self.values)
+        members = len(batch) - len(batch) % self.groups
+        steps = _steps(batch[:members, : self.rank, : self.rank], self.values)
         return np.array([self._at(time, steps, points, generator) for time in self.times])
 
     def _at(self, time: float, steps: Array, points: int, generator: np.random.Generator) -> float:
         paths = np.eye(self.rank) + time * steps + time * (1 - time) * self.bend
         densities, fields = self._members(paths, steps + (1 - 2 * time) * self.bend)
-        rows, columns = np.triu_indices(self.rank)
         # Every member starts equally many points, up to a remainder that is shared at random.
         owners = np.resize(generator.permutation(len(paths)), points)
         total = 0.0
         for span in spans(points, max(_POINTS_AT_ONCE, _ENTRIES_AT_ONCE // sum(fields.shape))):
             checkpoint()
-            own = owners[span]
-            z, tilts = tilted_normals(self.values, self.outputs, len(own), generator)
-            x = paths[own] @ z
-            features = np.ones((len(own), densities.shape[1]), densities.dtype)
-            features[:, :-1] = (x @ x.mT)[:, rows, columns]
-            shares = features @ densities.T
-            shares -= shares.max(axis=1, keepdims=True)
-            np.exp(np.maximum(shares, _LEAST_LOG_WEIGHT, out=shares), out=shares)
-            sums = (shares @ fields).astype(float)
-            field = (sums[:, :-1] / sums[:, -1:]).reshape(-1, self.rank, self.rank)
-            total += tilts @ np.square(field @ x).sum(axis=(1, 2))
-        return total / points
+            z, tilts = tilted_normals(self.values, self.outputs, len(owners[span]), generator)
+            x = paths[owners[span]] @ z
+            means = _mean_velocities(x, owners[span], densities, fields, self.groups)
+            # Products between different groups only: a square would count their noise as speed.
+            products = np.square(means.sum(axis=0)) - np.square(means).sum(axis=0)
+            total += tilts @ products.sum(axis=(1, 2))
+        return total / (points * self.groups * (self.groups - 1))
 
     def _members(self, paths: Array, velocities: Array) -> tuple[Array, Array]:
-        """Each member's log density as coefficients of (x xᵀ, 1), and its velocity field with a 1."""
+        """Each member's log density, as coefficients of (x xᵀ, 1), and its velocity field.
+
+        Both end in a 1, which lets one matrix product shift the logarithms, and one sum the weights.
+        """
         rows, columns = np.triu_indices(self.rank)
-        densities = np.empty((len(paths), len(rows) + 1))
+        densities = np.ones((len(paths), len(rows) + 2))
         fields = np.ones((len(paths), self.rank**2 + 1))
         for span in _chunks(paths):
             checkpoint()
             inverses = np.linalg.inv(paths[span])
             precisions = (inverses.mT @ inverses - np.eye(self.rank))[:, rows, columns]
-            densities[span, :-1] = precisions * np.where(rows == columns, -0.5, -1.0)
-            densities[span, -1] = -self.outputs * np.linalg.slogdet(paths[span]).logabsdet
+            densities[span, :-2] = precisions * np.where(rows == columns, -0.5, -1.0)
+            densities[span, -2] = -self.outputs * np.linalg.slogdet(paths[span]).logabsdet
             unwhitened = np.sqrt(self.values)[:, None] * (velocities[span] @ inverses)
             fields[span, :-1] = unwhitened.reshape(len(inverses), -1)
-        if self.outputs * np.abs(densities[:, :-1]).sum(axis=1).max() < _SINGLE_PRECISION_RANGE:
+        if self.outputs * np.abs(densities[:, :-2]).sum(axis=1).max() < _SINGLE_PRECISION_RANGE:
             return densities.astype(np.float32), fields.astype(np.float32)
         return densities, fields
+
+
+def _mean_velocities(
+    x: Array, owners: NDArray[np.intp], densities: Array, fields: Array, groups: int
+) -> Array:
+    """The posterior mean velocity at each point, within each group of the batch.
+
+    The point's owner takes one seat in every group. Given it, the groups are independent and alike.
+    """
+    count, rank, _ = x.shape
+    features = np.ones((count, densities.shape[1]), densities.dtype)
+    features[:, :-2] = (x @ x.mT)[:, *np.triu_indices(rank)]
+    features[:, -1] = 1 - (features * densities[owners]).sum(axis=1)  # The owner's weight is 1.
+    sums = np.empty((groups, count, fields.shape[1]))
+    for group, seats in enumerate(spans(len(fields), len(fields) // groups)):
+        weights = features @ densities[seats].T
+        np.exp(weights.clip(-_LOG_RANGE, _LOG_RANGE, out=weights), out=weights)
+        weights[np.arange(count), owners % weights.shape[1]] = 0
+        sums[group] = weights @ fields[seats]
+    sums += fields[owners]
+    return (sums[..., :-1] / sums[..., -1:]).reshape(groups, count, rank, rank) @ x
 
 
 def _chunks(matrices: Array) -> list[slice]:
@@ -106,16 +135,14 @@ def _steps(triangles: Array, values: Array) -> Array:
     return steps
 
 
-def _best_rank(values: Array, squares: Array, outputs: int, members: int) -> int:
+def _best_rank(bures: Array, divergence: Array, members: int) -> int:
     """The rank with the least predicted bound. Any rank would give a valid one.
 
     A direction that joins the flow no longer pays its Bures cost. But it tells the members apart,
     so that fewer of them share each point, and less cancels.
     """
-    bures = _corner_sums(squares.mean(axis=0) * pair_weights(values) / 2)
-    divergence = outputs * np.median(_corner_sums(squares), axis=0) / 2
     times = np.linspace(0.05, 0.95, 10)[:, None]
-    uncancelled = np.exp(np.minimum(times**2 * divergence - np.log(members), 0))
+    uncancelled = np.exp(np.minimum(times**2 * divergence - math.log(members), 0))
     return int(np.argmax(bures * (1 - np.sqrt(uncancelled).mean(axis=0) ** 2))) + 1
 
 

@@ -20,6 +20,9 @@ from widelimit._support.ratios import ratio
 _NEURONS = 16  # In each fluctuation. Half count negatively, which centres it.
 _STEP = 0.01
 _PARALLEL = 1e-10  # Of 1 − ρ². Below it the angle's own fluctuation is lost in rounding.
+_RULES = np.array([[0, 1, 0], [-0.5, 0, 0.5], [1, -2, 1]])  # Central differences of order 0, 1, 2.
+_ORDERS = np.array([(1, 0, 0), (0, 1, 0), (2, 0, 0), (1, 1, 0), (0, 2, 0), (0, 1, 1)])
+_DIFFERENCES = np.einsum("na,nb,nc->nabc", *_RULES[_ORDERS.T])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,20 +81,14 @@ def _stencil(f: Activation, deviation: Array, correlation: Array) -> Array:
 def _carried(stencil: Array, correlation: Array, mean: Array, sample: Array) -> tuple[Array, Array]:
     """The mean and the sample after the kernel map: Taylor's formula, counted in steps."""
     per_step = ratio(1.0, _correlation_steps(correlation))
-    slope = np.array([-0.5, 0.0, 0.5])
-    bend = np.array([1.0, -2.0, 1.0])
-    centre = np.array([0.0, 1.0, 0.0])
-
-    def difference(*rules: Array) -> Array:
-        return np.tensordot(np.einsum("a,b,c->abc", *rules), stencil, 3)
-
-    by_angle, by_row = difference(slope, centre, centre), difference(centre, slope, centre)
+    # Derivatives in c, the correlation, and in the variances of the entry's row i and column j.
+    d_c, d_i, d_cc, d_ci, d_ii, d_ij = np.tensordot(_DIFFERENCES, stencil, 3)
 
     def first_order(changes: Array) -> tuple[Array, Array, Array]:
         rows = np.diagonal(changes, axis1=-2, axis2=-1)[..., None]
         angles = (changes - correlation / 2 * (rows + rows.mT)) * per_step
-        through_rows = by_row / _STEP * rows
-        return by_angle * angles + through_rows + through_rows.mT, angles, rows[..., 0] / _STEP
+        through_rows = d_i / _STEP * rows
+        return d_c * angles + through_rows + through_rows.mT, angles, rows[..., 0] / _STEP
 
     carried, angles, rows = first_order(sample)
     angle_angle = np.einsum("pij,pij->ij", angles, angles) / len(sample)
@@ -101,10 +98,6 @@ def _carried(stencil: Array, correlation: Array, mean: Array, sample: Array) -> 
     # The correlation is not linear in the covariance, so it has a second-order drift of its own.
     drift = _STEP**2 / 8 * correlation * per_step * (own - row_row) - _STEP / 2 * angle_row
     half = (
-        by_angle * drift
-        + difference(bend, centre, centre) * angle_angle / 4
-        + difference(slope, slope, centre) * angle_row
-        + difference(centre, bend, centre) * own / 2
-        + difference(centre, slope, slope) * row_row / 2
+        d_c * drift + d_cc * angle_angle / 4 + d_ci * angle_row + (d_ii * own + d_ij * row_row) / 2
     )
     return first_order(mean)[0] + half + half.T, carried

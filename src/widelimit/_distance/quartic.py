@@ -19,40 +19,48 @@ from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint, spans
 from widelimit._support.ratios import ratio
 
+_SIGNIFICANT = 3  # Standard errors. In wide networks the mean of A − K is mostly noise.
 _SCALES = (1.0, 0.75, 0.5, 0.3)
 _MOST_CONCAVE = 0.95  # The share of the cost's curvature that the potential may cancel.
 _NEWTON_STEPS = 30
-_SLACK = 1e-3
+_SLACK, _NEGLIGIBLE = 1e-3, 1e-24
 _AT_ONCE = 2048
 
 
 @dataclasses.dataclass(frozen=True)
 class Quartic:
-    """ψ(z) = quadratic · He₂(z) + quartic · He₄(z), in whitened coordinates."""
+    """ψ(z) = quadratic · He₂(z) + quartic · He₄(z), whitened and summed over (pairs of) outputs."""
 
     values: Array
+    outputs: int
     quadratic: Array  # (r, r)
     quartic: Array  # (r², r²), symmetric in all four indices and positive semidefinite.
 
     @classmethod
-    def fitted(cls, values: Array, pilot: Array, generator: np.random.Generator) -> "Quartic":
+    def fitted(
+        cls, values: Array, pilot: Array, outputs: int, generator: np.random.Generator
+    ) -> "Quartic":
         """The potential that does best on the `pilot`. Its noise costs sharpness, not validity."""
         rank = len(values)
         sample = deviations(pilot[:, :rank, :rank])
         mean = sample.mean(axis=0)
-        mean *= np.maximum(1 - ratio(sample.var(axis=0) / len(sample), mean**2), 0)
+        noise = _SIGNIFICANT**2 * sample.var(axis=0) / len(sample)
+        mean *= np.maximum(1 - ratio(noise, mean**2), 0)
         moments = _symmetrised(second_moments(sample))
         deficit = max(-np.linalg.eigvalsh(moments)[0], 0)
         moments += 1.5 * deficit * _symmetrised(np.multiply.outer(np.eye(rank), np.eye(rank)))
         quartic = moments * quadruple_weights(values).reshape(moments.shape) / 8
-        ideal = cls(values, mean * pair_weights(values) / 2, quartic)
+        ideal = cls(values, outputs, mean * pair_weights(values) / 2, quartic)
 
         roots = np.sqrt(values)
         concavity = -np.linalg.eigvalsh(2 * ideal._square_term / roots / roots[:, None])[0]
         largest = _MOST_CONCAVE / max(concavity, _MOST_CONCAVE)
         seed = generator.integers(2**63)  # The same points for each, so that they compare.
         return max(
-            (cls(values, s * ideal.quadratic, s * quartic) for s in largest * np.array(_SCALES)),
+            (
+                cls(values, outputs, s * ideal.quadratic, s * quartic)
+                for s in largest * np.array(_SCALES)
+            ),
             key=lambda each: each.squared_distance(pilot, _AT_ONCE, np.random.default_rng(seed)),
         )
 
@@ -61,52 +69,57 @@ class Quartic:
         return len(self.values)
 
     def squared_distance(self, batch: Array, points: int, generator: np.random.Generator) -> float:
-        """An estimate whose mean is at most W² of one output unit."""
+        """An estimate whose mean is at most W²."""
         batch = batch[:, : self.rank, : self.rank]
         flat = deviations(batch).reshape(len(batch), -1)
-        gain = np.mean(flat @ self.quadratic.ravel() + 3 * (flat @ self.quartic * flat).sum(axis=1))
+        slopes = self.quadratic.ravel() + (self.outputs + 2) * flat @ self.quartic
+        gain = self.outputs * np.vdot(slopes, flat) / len(flat)
         owners = np.resize(generator.permutation(len(batch)), points)
         gaps = 0.0
         for span in spans(points, _AT_ONCE):
             checkpoint()
-            z, tilts = tilted_normals(self.values, 1, len(owners[span]), generator)
-            gaps += tilts @ self.gaps((batch[owners[span]].mT @ z)[..., 0])
+            z, tilts = tilted_normals(self.values, self.outputs, len(owners[span]), generator)
+            gaps += tilts @ self.gaps(batch[owners[span]].mT @ z)
         return float(2 * (gain - gaps / points))
 
     def gaps(self, x: Array) -> Array:
-        """An upper bound on the gap at each point, by Newton's method and strong convexity."""
+        """An upper bound on the gap at each point of (points, r, columns).
+
+        Newton's method looks for the minimum, and strong convexity bounds what it has left.
+        """
         cost = np.diag(self.values)
-        least_curvature = cost + 2 * self._square_term
-        flattest = np.linalg.inv(least_curvature)
+        flattest = np.linalg.inv(cost + 2 * self._square_term)
         start = self._expand(x)[0]
         gaps, active, y = np.full(len(x), np.inf), np.arange(len(x)), x
         for _ in range(_NEWTON_STEPS):
             potential, slope, curvature = self._expand(y)
             move = y - x[active]
-            slope += move * self.values
-            descent = start[active] - potential - np.square(move) @ self.values / 2
-            slack = (slope @ flattest * slope).sum(axis=1) / 2
+            slope += cost @ move
+            descent = start[active] - potential - _inner(move, cost @ move) / 2
+            slack = _inner(slope, flattest @ slope) / 2
             gaps[active] = np.minimum(gaps[active], descent + slack)
-            unsettled = slack > _SLACK * np.abs(descent)
+            unsettled = slack > _SLACK * np.abs(descent) + _NEGLIGIBLE
             if not unsettled.any():
                 break
-            step = np.linalg.solve(curvature[unsettled] + cost, slope[unsettled, :, None])
-            active, y = active[unsettled], y[unsettled] - step[..., 0]
+            step = np.linalg.solve(curvature[unsettled] + cost, slope[unsettled])
+            active, y = active[unsettled], y[unsettled] - step
         return gaps
 
     @property
     def _square_term(self) -> Array:
-        """H in ψ(z) = quartic(z, z, z, z) + zᵀ H z + a constant."""
+        """H in ψ = quartic(S, S) + H · S + a constant, where S = z zᵀ."""
         traces = self.quartic @ np.eye(self.rank).ravel()
-        return self.quadratic - 6 * traces.reshape(self.quadratic.shape)
+        return self.quadratic - 2 * (self.outputs + 2) * traces.reshape(self.quadratic.shape)
 
     def _expand(self, z: Array) -> tuple[Array, Array, Array]:
-        """ψ up to its constant, its gradient and its Hessian."""
-        outer = z[:, :, None] * z[:, None, :]
-        twice = (outer.reshape(len(z), -1) @ self.quartic).reshape(outer.shape)
-        thrice, linear = np.einsum("pab,pb->pa", twice, z), z @ self._square_term
-        potential = ((thrice + linear) * z).sum(axis=1)
-        return potential, 4 * thrice + 2 * linear, 12 * twice + 2 * self._square_term
+        """ψ up to its constant, its gradient, and its Hessian (with several outputs, a ceiling)."""
+        gram, square = z @ z.mT, self._square_term
+        half = (gram.reshape(len(z), -1) @ self.quartic).reshape(gram.shape)
+        return _inner(half + square, gram), (4 * half + 2 * square) @ z, 12 * half + 2 * square
+
+
+def _inner(left: Array, right: Array) -> Array:
+    return np.einsum("pab,pab->p", left, right)
 
 
 def _symmetrised(moments: Array) -> Array:

@@ -21,6 +21,8 @@ from widelimit._support.ratios import ratio
 
 _PARTS = 3  # The flow, the Bures coupling and the quartic share the risk equally.
 _PILOT_TASKS = 2
+_KERNEL_ERROR = 1e-9  # Relative. A distance below it cannot be told from 0.
+_ALIKE = 1e-12
 _COCHRAN = 25  # A mean is near enough to normal from this many times the squared skewness.
 
 
@@ -63,7 +65,7 @@ class _Batch:
     tail: float
     bures: float
     quartic: float
-    size_moments: Array  # The means of the first three powers of tr A.
+    size_moments: Array  # The means of the first three powers of tr A / tr K.
 
 
 def sampled_bounds(
@@ -72,28 +74,32 @@ def sampled_bounds(
     frame, plan = networks.frame, networks.plan
     draw = functools.partial(_pilot, networks)
     pilot = np.concatenate(list(runner.map(draw, stream.spawn(_PILOT_TASKS), "Pilot networks")))
+    generator = np.random.default_rng(stream.spawn(1)[0])
     with one_blas_thread():
         flow = Flow.fitted(frame, pilot, networks.outputs, plan.members)
         leading = frame.values[: min(plan.quartic_rank, frame.rank)]
-        quartic = Quartic.fitted(leading, pilot, np.random.default_rng(stream.spawn(1)[0]))
+        quartic = Quartic.fitted(leading, pilot, networks.outputs, generator)
     evaluate = functools.partial(_batch, networks, flow, quartic)
     batches = list(runner.map(evaluate, stream.spawn(plan.batches), "Bracketing the distance"))
     if _is_heavy_tailed(batches, plan.members):
         return Sampled([], [], deviations(pilot))
 
+    risk = (1 - confidence) / _PARTS
+
     def limit(squares: Array | list[float], side: int) -> float:
-        """A one-sided Student limit on the mean of the batches, as a distance."""
-        quantile = -special.stdtrit(len(squares) - 1, (1 - confidence) / _PARTS)
-        margin = quantile * np.std(squares, ddof=1) / math.sqrt(len(squares))
-        return frame.unit * math.sqrt(max(np.mean(squares) + side * margin, 0))
+        root = math.sqrt(_student_limit(np.asarray(squares), side, risk))
+        allowance = _KERNEL_ERROR * math.sqrt(networks.outputs * frame.values.sum())
+        return frame.unit * max(root + side * allowance, 0)
 
     speeds = np.array([batch.speeds for batch in batches])
-    roots = np.sqrt(speeds.mean(axis=0))
-    # The tangent of (∫ √u dt)² at the mean: linear in each batch, and above that concave function.
+    # Any tangent of (∫ √u dt)² is above that concave function, and linear in each batch.
+    roots = np.sqrt(
+        np.maximum(_student_limit(speeds, 1, risk), speeds.std(axis=0) / len(speeds) ** 0.5)
+    )
     lengths = (flow.weights @ roots) * (speeds @ ratio(flow.weights, roots))
     tails = networks.outputs * np.array([batch.tail for batch in batches])
     bures = [networks.outputs * batch.bures for batch in batches]
-    duals = [networks.outputs * batch.quartic for batch in batches]
+    duals = [batch.quartic for batch in batches]
     flow_name = "averaged flow" + _on(flow.rank, frame, " and Gaussian coupling of the rest")
     quartic_name = "quartic test function" + _on(quartic.rank, frame)
     return Sampled(
@@ -104,6 +110,13 @@ def sampled_bounds(
         ],
         deviations(pilot),
     )
+
+
+def _student_limit(means: Array, side: int, risk: float) -> Array:
+    """A one-sided limit on a mean that cannot be negative, from the `means` of the batches."""
+    quantile = -special.stdtrit(len(means) - 1, risk)
+    margin = quantile * means.std(axis=0, ddof=1) / math.sqrt(len(means))
+    return np.maximum(means.mean(axis=0) + side * margin, 0)
 
 
 def _on(rank: int, frame: Frame, rest: str = "") -> str:
@@ -126,9 +139,10 @@ def _batch(
     heads, sizes, tail, bures = [], [], 0.0, 0.0
     for start, factors in networks.factors(plan.members, generator):
         heads.append(frame.triangles(factors, max(flow.rank, quartic.rank)))
-        sizes.append(np.square(factors / frame.unit).sum(axis=(1, 2)))
-        if start < plan.tail_members:
-            whole = factors[: plan.tail_members - start]
+        sizes.append(np.square(factors / frame.unit).sum(axis=(1, 2)) / frame.values.sum())
+        for span in spans(min(plan.tail_members - start, len(factors)), plan.tails_at_once):
+            checkpoint()
+            whole = factors[span]
             tail += frame.tail_costs(whole, flow.rank).sum() / plan.tail_members
             bures += frame.tail_costs(whole, 0).sum() / plan.tail_members
     batch = np.concatenate(heads)
@@ -136,7 +150,7 @@ def _batch(
         flow.squared_speeds(batch, plan.flow_points(flow.rank, len(flow.times)), generator),
         tail,
         bures,
-        quartic.squared_distance(batch, plan.quartic_points, generator),
+        quartic.squared_distance(batch, plan.points, generator),
         (np.concatenate(sizes)[:, None] ** np.arange(1, 4)).mean(axis=0),
     )
 
@@ -145,7 +159,7 @@ def _is_heavy_tailed(batches: list[_Batch], members: int) -> bool:
     """Whether rare networks carry the output's variance, so that sample means would mislead."""
     mean, square, cube = np.mean([batch.size_moments for batch in batches], axis=0)
     variance = square - mean**2
-    if variance <= mean**2:
-        return bool(cube == 0)  # No network that is alive has been seen.
+    if variance <= mean**2:  # Light tails, unless all that we saw is the same dead network.
+        return bool(variance <= _ALIKE * mean**2 and mean < 0.5)
     skewness = (cube - 3 * mean * variance - mean**3) / variance / math.sqrt(variance)
     return bool(cube == 0 or _COCHRAN * skewness**2 > members * len(batches))

@@ -11,7 +11,7 @@ from widelimit._distance.bracket import Bracket, Problem, mlp_bracket, sequentia
 from widelimit._distance.effort import least_effort
 from widelimit._distance.first_order import mlp_estimate
 from widelimit._kernels import kernel_diagonals, kernel_matrices
-from widelimit._networks import MLP, Network, Node, lower
+from widelimit._networks import MLP, Network, Node, check_network, lower
 from widelimit._networks.layers import Dense
 from widelimit._one_input import one_input_distance, row_distances
 from widelimit._support import checks
@@ -107,6 +107,7 @@ def distance(
     workers, executor, progress
         The number of threads, an executor or Dask client to use instead, and a progress bar.
     """
+    check_network(net)
     x = checks.inputs(x)
     nodes = lower(net, x.shape[1:])
     p = checks.real(p, "p", minimum=1)
@@ -119,7 +120,11 @@ def distance(
         _require_bracket(net, x, p, effort)
 
     outputs = nodes[-1].after.shape[0]
-    (variances,) = kernel_diagonals(net, x, ("nngp",), runner)
+    if is_linear:  # Any number of rows will do, since the whole kernel is never needed.
+        (variances,) = kernel_diagonals(net, x, ("nngp",), runner)
+    else:
+        (kernel,) = kernel_matrices(net, x, None, ("nngp",), runner)
+        variances = kernel.diagonal()
     size = math.sqrt(outputs) * math.hypot(*np.sqrt(variances))
     if is_linear or size == 0:
         reason = "with no hidden layer the output is Gaussian" if size else "the output is zero"
@@ -129,7 +134,6 @@ def distance(
         method = "exact: quadrature over the law of the output's variance, with no sampling"
         found = Bracket(value, max(value - error, 0.0), value + error, method, (value, value))
     else:
-        (kernel,) = kernel_matrices(net, x, None, ("nngp",), runner)
         problem = Problem(x, outputs, kernel, confidence, effort, stream, runner)
         found = (
             mlp_bracket(net, problem) if isinstance(net, MLP) else sequential_bracket(net, problem)
