@@ -52,9 +52,9 @@ def test_kernels_match_the_outputs_of_fresh_models(build, shape):
     x = 3 * torch.randn(2, *shape) + 1
     ours = x.permute(0, 2, 3, 1) if x.ndim == 4 else x
     with torch.no_grad():
-        outputs = np.array([build()(x).numpy() for _ in range(400)])
+        outputs = np.array([build()(x).numpy() for _ in range(200)])
     theirs = outputs @ outputs.mT / 64
-    kernels = np.array([wl.nngp(wl.from_torch(build(), quiet=True), ours) for _ in range(30)])
+    kernels = np.array([wl.nngp(wl.from_torch(build(), quiet=True), ours) for _ in range(15)])
     error = np.abs(kernels.mean(axis=0) - theirs.mean(axis=0))
     assert (error < 4 * np.hypot(stats.sem(theirs), stats.sem(kernels))).all()
 

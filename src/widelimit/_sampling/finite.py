@@ -86,7 +86,7 @@ def output_factors(net: Network, x: Array, draws: int, generator: np.random.Gene
     entries = sampler.entries
     _require_room(entries)
     factors = []
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), one_blas_thread():
         sampler = sampler.prepared(draws)
         for count in _batches(draws, entries):
             factor = compress(sampler.output_factors(count, generator).copy())[:, copies]
