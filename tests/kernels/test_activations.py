@@ -144,9 +144,17 @@ def test_a_function_that_works_in_place_does_no_harm():
 
 @pytest.mark.parametrize(
     ("name", "bias_variance", "expected"),
-    [("relu", 0, 2), ("relu", 0.3, 2), ("abs", 0, 1), ("tanh", 0, 1), ("erf", 0, np.pi / 4),
-     ("gelu", 0, 4), ("elu", 0, 1), ("softplus", 0.1, 2)],
-)  # fmt: skip
+    [
+        ("relu", 0, 2),
+        ("relu", 0.3, 2),
+        ("abs", 0, 1),
+        ("tanh", 0, 1),
+        ("erf", 0, np.pi / 4),
+        ("gelu", 0, 4),
+        ("elu", 0, 1),
+        ("softplus", 0.1, 2),
+    ],
+)
 def test_known_critical_variances(name, bias_variance, expected):
     found = wl.critical_weight_variance(name, bias_variance=bias_variance)
     assert found == pytest.approx(expected, rel=1e-9)
@@ -182,3 +190,15 @@ def test_the_critical_variance_parts_order_from_chaos(name):
 def test_sign_has_no_critical_variance():
     with pytest.raises(wl.InputError, match="no critical weight variance"):
         wl.critical_weight_variance("sign", bias_variance=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "deviation"),
+    [("tanh", 30), ("sigmoid", 1e4), ("silu", 20), ("softplus", 15), ("hardtanh", 1)],
+)
+def test_many_nearly_parallel_rows_agree_with_single_pairs(name, deviation, rng):
+    # Together they get a longer series or a sum of closed forms, and alone quadrature.
+    x = deviation * (1 + 0.1 * rng.standard_normal((40, 5)))
+    net = wl.MLP([8], activation=name)
+    alone = np.hstack([wl.ntk(net, x[:1], [row]) for row in x])
+    assert_agrees(wl.ntk(net, x)[:1], alone, 1e-9)

@@ -22,7 +22,11 @@ networks = st.builds(
     weight_variance=st.floats(0.1, 3),
     bias_variance=st.sampled_from([0, 0.01, 1]),
 )
-tables = arrays(float, st.tuples(st.integers(1, 6), st.just(3)), elements=st.integers(-8, 8).map(lambda n: n / 4))  # fmt: skip
+tables = arrays(
+    float,
+    st.tuples(st.integers(1, 6), st.just(3)),
+    elements=st.integers(-8, 8).map(lambda n: n / 4),
+)
 POOLED = layers.Sequential(
     layers.Conv(4, 3, bias_variance=0.1),
     layers.Residual(

@@ -73,7 +73,16 @@ def test_saturation_with_nearly_parallel_rows(name):
     assert_matches_oracle(name, wl.MLP([8], activation=name), x, 1e-12)
 
 
-@pytest.mark.parametrize(("name", "limit"), [("tanh", "sign"), ("hardtanh", "sign"), ("softplus", "relu"), ("silu", "relu"), ("elu", "relu")])  # fmt: skip
+@pytest.mark.parametrize(
+    ("name", "limit"),
+    [
+        ("tanh", "sign"),
+        ("hardtanh", "sign"),
+        ("softplus", "relu"),
+        ("silu", "relu"),
+        ("elu", "relu"),
+    ],
+)
 def test_huge_inputs_reach_the_piecewise_limit(name, limit):
     x = 1e150 * np.array([[1, 2], [2, 1.1], [1, 2.001], [-1, -2]])
     net = wl.MLP([8], activation=name)

@@ -116,7 +116,7 @@ def built_in(kind: Kind) -> Kind:
     return kind
 
 
-def activation(name: str, **parameters: float) -> Activation:
+def activation(name: str, /, **parameters: float) -> Activation:
     """A built-in activation, with its parameters.
 
     | `name` | f(z) | Parameters and their defaults |

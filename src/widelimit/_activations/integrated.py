@@ -1,4 +1,4 @@
-"""The built-ins, and the functions derived from an activation, whose moments are integrated numerically."""
+"""The built-ins whose moments are integrated, and the functions derived from an activation."""
 
 import dataclasses
 import math
@@ -7,6 +7,8 @@ import numpy as np
 from scipy import special
 
 from widelimit._activations.base import Activation, built_in
+from widelimit._activations.closed_forms import Erf, Gelu
+from widelimit._activations.logistic import ScaleMixture
 from widelimit._activations.numerical import Numerical
 from widelimit._support import checks
 from widelimit._support.checks import Array
@@ -17,6 +19,7 @@ class Tanh(Numerical):
     name = "tanh"
     lipschitz = 1.0
     odd = True
+    stand_in = ScaleMixture(Erf(), math.sqrt(2))
 
     def __call__(self, z: Array) -> Array:
         return np.tanh(z)
@@ -30,6 +33,7 @@ class Tanh(Numerical):
 class Sigmoid(Numerical):
     name = "sigmoid"
     lipschitz = 0.25
+    stand_in = ScaleMixture(Erf(a=0.5), math.sqrt(8), offset=0.5)
 
     def __call__(self, z: Array) -> Array:
         return special.expit(z)
@@ -57,6 +61,7 @@ class Silu(Numerical):
     name = "silu"
     lipschitz = 1.099839320128867  # Reached near z = 2.4, and rounded up.
     symmetric_lipschitz = math.hypot(lipschitz, lipschitz - 1) / math.sqrt(2)  # f′(−z) = 1 − f′(z)
+    stand_in = ScaleMixture(Gelu(), 2, power=1)
 
     def __call__(self, z: Array) -> Array:
         return z * special.expit(z)

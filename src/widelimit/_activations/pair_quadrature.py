@@ -11,6 +11,8 @@ from widelimit._support.parallel import checkpoint, spans
 
 _ORDER = 12
 _WIDTH = 2.9
+_MAX_LEVEL = 2  # Each level has four times the nodes.
+_TOLERANCE = 1e-10
 _RING = np.array([-8, -4.5, -2, 2, 4.5, 8])  # In conditional deviations, around each kink.
 
 
@@ -27,11 +29,15 @@ class Pairs(NamedTuple):
 
 def integrate_pairs(f: Activation, pairs: Pairs, level: int, tangent: bool) -> Array:
     """Rows: the correlation of f(u) and f(v), its gap, its slope, and an estimate of the error."""
-    outcomes = []
+    outcomes = np.empty((4, len(pairs.gap)))
     for span in spans(len(pairs.gap), 1 if level else 4):  # Few enough nodes to stay in cache.
-        checkpoint()
-        outcomes.append(_integrate(f, Pairs(*(each[span] for each in pairs)), level, tangent))
-    return np.concatenate(outcomes, axis=1)
+        some = Pairs(*(each[span] for each in pairs))
+        for refinement in range(min(level, _MAX_LEVEL), _MAX_LEVEL + 1):
+            checkpoint()
+            outcomes[:, span] = _integrate(f, some, refinement, tangent)
+            if outcomes[3, span].max() < _TOLERANCE:
+                break
+    return outcomes
 
 
 def _integrate(f: Activation, pairs: Pairs, level: int, tangent: bool) -> Array:

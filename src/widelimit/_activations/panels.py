@@ -23,7 +23,9 @@ class Rule:
 
     def mean(self, values: Array) -> Array:
         """The expectation for each variable, from `values` at the nodes."""
-        return np.bincount(self.owner, np.einsum("ij,ij->i", self.weights, values))
+        return np.asarray(
+            np.bincount(self.owner, np.einsum("ij,ij->i", self.weights, values)), float
+        )
 
 
 @functools.cache

@@ -89,6 +89,7 @@ def _score(task: str, truth: Any, predicted: Any) -> str:
 def _draw(ax: Any, data: "PredictionTables", mean: Any, deviation: Any) -> None:
     from widelimit import plots
 
+    observed: tuple[Any, Any] | None
     if len(data.columns) == 1:
         positions, label = data.test_features, data.columns[0]
         observed = data.features, data.targets

@@ -74,7 +74,8 @@ def _show(found: "wl.Report", example: str | None) -> None:
             grid.add_row(*line)
         console.print(Padding.indent(grid, 2))
 
-    console.print(wording.verdict(found), style="bold", end="\n\n")
+    console.print(wording.verdict(found), style="bold")
+    console.print(wording.MEANING, style="dim", end="\n\n")
     network, inputs = wording.setting(found)
     show([network, inputs._replace(text=f"{inputs.text}, from {example}") if example else inputs])
     for title, lines in wording.sections(found):

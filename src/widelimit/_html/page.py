@@ -42,6 +42,7 @@ def render_page(
     return environment.get_template("report.html.jinja").render(
         source=source,
         verdict=wording.verdict(report),
+        meaning=wording.MEANING,
         setting=wording.setting(report),
         sections=wording.sections(report),
         notes=[*report.notes, *notices],

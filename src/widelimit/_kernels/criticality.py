@@ -52,7 +52,7 @@ def critical_weight_variance(activation: str | Activation, *, bias_variance: flo
     ):
         raise InputError(
             f"The activation {f} has no critical weight variance with bias_variance="
-            f"{bias_variance:g}: no finite weight variance gives w E f′² = 1 at a preserved variance."
+            f"{bias_variance:g}: none gives w E f′² = 1 at a preserved variance."
         )
     warn_if_inaccurate(error)
     return 1 / slope

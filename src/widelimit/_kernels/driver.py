@@ -50,7 +50,7 @@ class _Errors:
         if self.law > _LAW_ERROR:
             warn_accuracy(
                 f"With these laws of weights and biases, the kernel may be off by about "
-                f"{self.law:.1e}, relative, and not {_LAW_ERROR:g}. Gaussian ones have no such error."
+                f"{self.law:.1e}, relative, which is above {_LAW_ERROR:g}."
             )
 
 

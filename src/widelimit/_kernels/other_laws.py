@@ -177,7 +177,8 @@ class BiasMixture(Rule):
         weighted[1:] += weighted[0] + self.layer.bias_variance
         points.moments = weighted
         points.watch_range(self.where)
-        tables, parts = [], []
+        tables: list[Array] = []
+        parts = []
         for bias, mass in self._biases(_BIAS_NODES):
             points.moments = weighted
             tables += self._given(bias).measure(points)

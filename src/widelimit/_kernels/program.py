@@ -148,7 +148,7 @@ def _fused(rules: Sequence[Rule]) -> Iterator[Rule]:
     chain = pointwise.RectifierChain
     place = 0
     while place < len(rules):
-        pairs = []
+        pairs: list[tuple[pointwise.Affine, pointwise.Activate]] = []
         while place and len(pairs) < _LONGEST_CHAIN and chain.bend(rules[place - 1]):
             match rules[place : place + 2]:
                 case [pointwise.Affine() as affine, pointwise.Activate() as then] if chain.bend(

@@ -60,7 +60,7 @@ def _read_only(array: Array) -> Array:
 
 
 def in_range(vectors: Array) -> tuple[Array, Array, Any]:
-    """Vectors whose products cannot overflow, their squared norms, and the powers of 2 taken out."""
+    """Vectors whose products stay in range, their squared norms, and the exponents removed."""
     squares = np.einsum("...i,...i", vectors, vectors)
     if squares.max() < 1e100 and not vectors[squares < 1e-100].any():
         return vectors, squares, 0

@@ -84,7 +84,7 @@ class Window(Rule):
 
     @abc.abstractmethod
     def _relative_moments(self, points: Points, relative: Array) -> tuple[Array, float]:
-        """The new moments from the `relative` old ones, and what they are still to be divided by."""
+        """The new moments from the `relative` old ones, and the divisor that they still need."""
 
     def measure(self, points: Points) -> Side:
         largest = points.variance.max(axis=0)

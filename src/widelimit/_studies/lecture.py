@@ -55,7 +55,7 @@ def _circle(correlations: Array) -> Array:
 
 def arccosine(run: Experiment) -> dict[str, Any]:
     fine, coarse = np.linspace(-1, 1, 201), np.linspace(-1, 1, 11)
-    width, draws, curves = 1000, 20_000, []
+    width, draws, curves = 500, 5000, []
     for depth in (0, 1, 2, 4, 8):
         net = _lecture_network(width, depth)
         outputs = _outputs(net, _circle(coarse), draws, run)

@@ -1,13 +1,14 @@
 """The experiments of Basteri and Trevisan (2022): Figures 2 to 4, and Remark 3.2."""
 
 import dataclasses
+import math
 from typing import Any
 
 from widelimit._bounds import bound
 from widelimit._kernels import critical_weight_variance
 from widelimit._networks import MLP
 from widelimit._studies.examples import INPUTS
-from widelimit._studies.slopes import fit_slope
+from widelimit._studies.slopes import Slope, fit_slope
 from widelimit._studies.sweeps import Curve, sweep
 from widelimit._support.parallel import Runner
 
@@ -16,10 +17,6 @@ DEPTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _DRAWS_ON_A_LINE = 100_000
 _BRACKET_EFFORT = 0.1
 _RELU = MLP([1])
-_CHOICES = {
-    "network": "ReLU, weights of variance 1/fan-in, no biases, one output",
-    "widths": WIDTHS,
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,24 +40,34 @@ def _panels(run: Experiment, inputs: int, **grid: Any) -> list[dict[str, Any]]:
 
 def _slopes(curve: Curve) -> dict[str, Any]:
     sampled = [each.empirical_distance.value for each in curve.points if each.empirical_distance]
-    true, half = [each.distance.value for each in curve.points], len(WIDTHS) // 2
+    true = [each.distance.value for each in curve.points]
+
+    def fitted(values: list[float], narrowest: float, widest: float) -> Slope | None:
+        kept = [pair for pair in zip(WIDTHS, values, strict=True) if narrowest <= pair[0] <= widest]
+        return fit_slope(*zip(*kept, strict=True))
+
     return {
-        "two_sample": fit_slope(WIDTHS, sampled),
-        "two_sample_narrow_half": fit_slope(WIDTHS[:half], sampled[:half]),
-        "true_widest_three": fit_slope(WIDTHS[-3:], true[-3:]),
+        "two_sample_up_to_64": fitted(sampled, 0, 64),
+        "two_sample_up_to_1024": fitted(sampled, 0, 1024),
+        "true_from_1024": fitted(true, 1024, math.inf),
     }
 
 
+def _figure(panels: list[dict[str, Any]]) -> dict[str, Any]:
+    network = "ReLU, weights of variance 1/fan-in, no biases, one output"
+    return {"network": network, "widths": WIDTHS, "panels": panels}
+
+
 def figure2(run: Experiment) -> dict[str, Any]:
-    return _CHOICES | {"panels": _panels(run, 1, depths=[1, 2, 3, 4])}
+    return _figure(_panels(run, 1, depths=[1, 2, 3, 4]))
 
 
 def figure3(run: Experiment) -> dict[str, Any]:
-    return _CHOICES | {"panels": [_panels(run, inputs)[0] for inputs in range(1, 7)]}
+    return _figure([_panels(run, inputs)[0] for inputs in range(1, 7)])
 
 
 def figure4(run: Experiment) -> dict[str, Any]:
-    return _CHOICES | {"panels": _panels(run, 1, p=[1, 2, 4, 8])}
+    return _figure(_panels(run, 1, p=[1, 2, 4, 8]))
 
 
 def depth(run: Experiment) -> dict[str, Any]:
@@ -74,7 +81,7 @@ def depth(run: Experiment) -> dict[str, Any]:
             }
             net = MLP([width], activation=activation, **variances)
             found = sweep(net, x, widths=[width], depths=DEPTHS, rng=run.seed, **vars(run.runner))
-            nets = (dataclasses.replace(net, hidden=[width] * each) for each in DEPTHS)
+            nets = (dataclasses.replace(net, hidden=(width,) * each) for each in DEPTHS)
             panels.append(
                 {
                     "activation": activation,

@@ -207,7 +207,7 @@ def _compute(
     net: MLP, x: Array, seed: int, effort: float, draws: int | None, workers: int, place: Place
 ) -> SweepPoint:
     width, depth, p = place
-    net = dataclasses.replace(net, hidden=[width] * depth)
+    net = dataclasses.replace(net, hidden=(width,) * depth)
     rng = np.random.default_rng([seed, width, depth, *p.as_integer_ratio()])
     found = distance(net, x, p=p, effort=effort, rng=rng, workers=workers)
     proven = sampled = None

@@ -9,6 +9,11 @@ from widelimit._bounds import Bound
 from widelimit._networks import MLP, Network
 from widelimit._studies.reports import Report
 
+MEANING = (
+    "As its layers widen, a random network's outputs become a Gaussian process. The distance is "
+    "how far they must be moved, in root mean square, to follow it exactly. Percentages are of "
+    "the outputs' own size."
+)
 _MOST_LAYERS_LISTED = 8
 
 
@@ -110,7 +115,7 @@ def _is_exact(report: Report) -> bool:
 def sections(report: Report) -> list[Section]:
     parts = (
         ("True distance (Wasserstein W₂, over all rows together)", _distance),
-        ("Proven upper bounds, with no sampling", _bounds),
+        ("Proven upper bounds (Theorem 3.1 is that of Basteri and Trevisan)", _bounds),
         ("Width of every hidden layer", _widths),
         ("The limit: a centred Gaussian process", _limit),
         ("Sampling alone (the paper's estimate)", _sampling),
@@ -149,8 +154,8 @@ def _bounds(report: Report) -> Iterator[Line]:
     for label, bound in (("Sharpest", report.bound), ("Theorem 3.1", report.paper_bound)):
         if bound is not None:
             yield Line(label, _bound(bound))
-            if bound.value and len(bound.terms) > 1:
-                yield Line("  shares", _shares(bound))
+            if bound.value and bound.terms:
+                yield Line("", f"of which {_shares(bound)}")
 
 
 def _widths(report: Report) -> Iterator[Line]:

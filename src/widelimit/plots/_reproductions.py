@@ -41,14 +41,14 @@ def _plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def _convergence_panels(numbers: Numbers, title: str, fitted: str = "two_sample") -> Figure:
+def _convergence_panels(numbers: Numbers, title: str, fitted_up_to: int = 1024) -> Figure:
     columns = len(numbers["panels"]) // 2
     figure, widths = canvas(4.6 * columns, 8), np.array(numbers["widths"])
     figure.suptitle(f"{title}\n{numbers['network']}")
     for ax, panel in zip(figure.subplots(2, columns).flat, numbers["panels"], strict=True):
         curve, slopes = panel["curve"], panel["slopes"]
         draw_curve(width_axes(ax, {curve.p}), curve, "true distance", None, "o")
-        fit, used = slopes[fitted], widths[: None if fitted == "two_sample" else len(widths) // 2]
+        fit, used = slopes[f"two_sample_up_to_{fitted_up_to}"], widths[widths <= fitted_up_to]
         ax.plot(
             used, fit.factor * used**fit.value, color=BLACK, linewidth=1, label="two-sample fit"
         )
@@ -63,7 +63,7 @@ def _convergence_panels(numbers: Numbers, title: str, fitted: str = "two_sample"
         ax.set_title(f"{', '.join(shape)}, p = {curve.p:g}, N = {panel['draws']:,}", size="medium")
         text = (
             f"two-sample slope {fit.value:.2f} (n ≤ {used[-1]})\n"
-            f"true slope {slopes['true_widest_three'].value:.2f} (n ≥ {widths[-3]})"
+            f"true slope {slopes['true_from_1024'].value:.2f} (n ≥ 1024)"
         )
         text = text.replace(" -", " −") + "\nno proven bound for p > 2" * (curve.p > 2)
         ax.text(0.03, 0.03, text, transform=ax.transAxes, size="small")
@@ -77,7 +77,7 @@ def _figure2(numbers: Numbers) -> Figure:
 
 def _figure3(numbers: Numbers) -> Figure:
     title = "Figure 3: with more inputs, the two-sample estimate meets its noise floor sooner"
-    return _convergence_panels(numbers, title, "two_sample_narrow_half")
+    return _convergence_panels(numbers, title, fitted_up_to=64)
 
 
 def _figure4(numbers: Numbers) -> Figure:
@@ -98,7 +98,10 @@ def _depth(numbers: Numbers) -> Figure:
             ("limit_size", "size of the limit", GREY, ":"),
         ):
             ax.plot(numbers["depths"], panel[name], style, color=colour, markersize=4, label=label)
-        title = "{activation}, {regime} the critical variance\nweights {weight_variance:.3g}, biases {bias_variance:g}"
+        title = (
+            "{activation}, {regime} the critical variance\n"
+            "weights {weight_variance:.3g}, biases {bias_variance:g}"
+        )
         ax.set_title(title.format(**panel), size="medium")
     _shared_legend(figure, 4)
     return figure

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+PEER_PYTHON ?= python3.11
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test check docs benchmark
+
+demo: $(VENV)/installed-core
+	$(BIN)/widelimit report
+
+test: $(VENV)/installed-test
+	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+check: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/installed-dev
+	$(BIN)/mkdocs build --strict
+
+benchmark: $(VENV)/installed-dev .venv-peer/installed
+	$(BIN)/python benchmarks/run.py .venv-peer/bin/python
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".$(if $(filter core,$*),,[$*])"
+	@touch $@
+
+.venv-peer/installed: benchmarks/peer-requirements.txt
+	$(PEER_PYTHON) -m venv .venv-peer
+	.venv-peer/bin/python -m pip install --quiet --requirement $<
+	@touch $@

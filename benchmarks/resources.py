@@ -1,0 +1,114 @@
+"""Threads, growth, memory and waiting times: the targets that have no peer."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+from speed import JOBS, VARIANCES
+from timing import best_time
+
+import widelimit as wl
+
+HEADINGS = "Work", "Measured", "Target"
+RNG = np.random.default_rng(0)
+
+
+def relu(depth, width=1024):
+    return wl.MLP([width] * depth, **VARIANCES)
+
+
+def peak_bytes(work):
+    """The most that NumPy and Python held during `work`, and its result."""
+    tracemalloc.start()
+    result = work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak, result
+
+
+def threads():
+    x, few = RNG.standard_normal((5000, 784)), RNG.standard_normal((4, 3))
+    for name, work in (
+        ("ReLU kernel", lambda workers: wl.nngp(relu(10), x, workers=workers)),
+        ("sampling", lambda workers: wl.sample(relu(3), few, 20_000, rng=0, workers=workers)),
+    ):
+        (one, result), (two, result2) = (best_time(lambda n=n, f=work: f(n)) for n in (1, 2))
+        np.testing.assert_array_equal(result, result2)
+        yield f"Two threads against one: {name}", f"{one / two:.2f} times", "1.7"
+
+
+def width_independence():
+    times = []
+    for width in (100, 10**9):
+        net = relu(3, width)
+        seconds, draws = best_time(lambda net=net: wl.sample(net, [[1, 1, 1]], 10**6, rng=0))
+        np.testing.assert_allclose(draws.var(), wl.nngp(net, [[1, 1, 1]]).item(), rtol=0.02)
+        times.append(f"{seconds:.2g} s")
+    yield "10⁶ draws on one input, widths 100 and 10⁹", " and ".join(times), "equal"
+
+
+def growth():
+    x = RNG.standard_normal((10_000, 100))
+    for name, job, work in (
+        ("rows, 1000 to 10,000", 100, lambda times: wl.nngp(relu(10), x[: 1000 * times])),
+        ("depth, 30 to 300", 10, lambda times: wl.nngp(relu(30 * times), x[:2000])),
+        ("draws, 10⁴ to 10⁵", 10, lambda times: wl.sample(relu(3), x[:4], 10_000 * times, rng=0)),
+    ):
+        runs = [lambda times=times, work=work: work(times) for times in (1, 10)]
+        small, large = (best_time(run, 2)[0] for run in runs)
+        held, held2 = (peak_bytes(run)[0] for run in runs)
+        found = f"time × {large / small:.1f}, memory × {held2 / held:.1f}"
+        yield f"Ten times the {name}", found, f"× {job}"
+
+
+def memory():
+    x = RNG.standard_normal((20_000, 784))
+    peak, kernel = peak_bytes(lambda: wl.nngp(relu(10), x))
+    np.testing.assert_allclose(kernel[-9:, :9], wl.nngp(relu(10), x[-9:], x[:9]), rtol=1e-12)
+    size = kernel.nbytes
+    del kernel
+    yield "Kernel of 20,000 rows: memory beyond the result", f"{(peak - size) / 1e6:.0f} MB", "500"
+
+    start = time.perf_counter()
+    peak, fitted = peak_bytes(lambda: wl.posterior(relu(10), x, x[:, 0]))
+    found = f"{peak / size:.2f} times, in {time.perf_counter() - start:.0f} s"
+    np.testing.assert_allclose(fitted.predict(x[:9]).mean, x[:9, 0], atol=1e-8)
+    del fitted
+    yield "Posterior of 20,000 rows: memory over its kernel's", found, "1.5"
+
+    images = RNG.standard_normal((16, 32, 32, 3))
+    net = next(job for job in JOBS if job.head == "GlobalAvgPool").network()
+    seconds, kernel = best_time(lambda: wl.nngp(net, images), 1)
+    peak, corner = peak_bytes(lambda: wl.nngp(net, images[:4]))
+    np.testing.assert_allclose(kernel[:4, :4], corner, rtol=1e-12)
+    found = f"{1e3 * seconds / (16 * 17 / 2):.0f} ms a pair, {peak / 1e6:.0f} MB"
+    yield "3 convolutions, pooled, on 32 × 32 × 3", found, "1 GB"
+
+
+def commands():
+    with tempfile.TemporaryDirectory() as folder:
+        table = Path(folder, "table.npy")
+        np.save(table, RNG.standard_normal((1599, 12)))
+        empty_cache = os.environ | {"NUMBA_CACHE_DIR": folder}
+
+        def run(*arguments):
+            command = [sys.executable, "-m", "widelimit", *arguments]
+            start = time.perf_counter()
+            subprocess.run(command, env=empty_cache, check=True, capture_output=True)
+            return time.perf_counter() - start
+
+        yield "`widelimit --help`", f"{min(run('--help') for _ in range(5)):.2f} s", "0.5"
+        yield "`widelimit report`, the first time", f"{run('report'):.1f} s", "40"
+        yield "`widelimit report`, compiled", f"{run('report'):.1f} s", "10"
+        yield "`widelimit report` on 1599 × 12", f"{run('report', table):.0f} s", "60"
+        yield "`widelimit reproduce`", f"{run('reproduce', '--output', folder):.0f} s", "300"
+
+
+def rows():
+    for group in (threads, width_independence, growth, memory, commands):
+        yield from group()

@@ -1,0 +1,14 @@
+"""The one way in which benchmarks take a time."""
+
+import time
+
+
+def best_time(work, repeats=5):
+    """The least wall time of `repeats` calls after a warm-up, and the last result."""
+    result, best = work(), float("inf")
+    for _ in range(repeats):
+        del result
+        start = time.perf_counter()
+        result = work()
+        best = min(best, time.perf_counter() - start)
+    return best, result
