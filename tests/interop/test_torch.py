@@ -66,6 +66,7 @@ def test_kernels_match_the_outputs_of_fresh_models(build, shape):
         nn.Conv2d(1, 1, (3, 1), stride=(3, 2), padding=(1, 0), padding_mode="circular", bias=False),
         nn.Conv2d(1, 1, (2, 4), padding="same", bias=False),
         nn.Conv2d(1, 1, (2, 3), stride=2, bias=False),
+        nn.Conv2d(1, 1, 4, stride=2, padding=(1, 3), bias=False),
         nn.AvgPool2d(3, stride=2, padding=1),
         nn.AvgPool2d((2, 3)),
     ],
@@ -162,7 +163,7 @@ class Doubled(nn.Sequential):
         (lambda: convolutional(nn.Dropout()), r"eval\(\)"),
         (lambda: convolutional(nn.Linear(32, 32)), "nn.Flatten"),
         (lambda: nn.Conv2d(2, 2, 3, dilation=2), "dilation=1"),
-        (lambda: nn.Conv2d(2, 2, 3, padding=2), "a padding of"),
+        (lambda: nn.Conv2d(2, 2, 3, padding=2, padding_mode="circular"), "a circular padding of"),
         (lambda: nn.LazyLinear(3), "no values yet"),
         (lambda: nn.Sequential(nn.Linear(2, 3), nn.Linear(4, 1)), "takes 4 inputs, but gets 3"),
         (lambda: nn.Sequential(*[nn.Linear(4, 4)] * 2), r"equal those of module\[0\]"),
@@ -182,3 +183,10 @@ def test_refusals(build, message):
 def test_pytorch_is_imported_only_by_a_call():
     code = "import sys, widelimit; widelimit.from_torch; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_images_with_channels_first_are_refused():
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(32 * 36, 1))
+    with pytest.raises(wl.InputError, match=r"Channels come last.*permute"):
+        wl.nngp(wl.from_torch(module), torch.ones(2, 3, 8, 8))

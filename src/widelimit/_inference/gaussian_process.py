@@ -8,8 +8,7 @@ from numpy.typing import ArrayLike
 from widelimit._inference.prediction import Prediction, Predictor
 from widelimit._inference.system import System, solve_system
 from widelimit._inference.training import KERNELS, TrainingSet, training_set
-from widelimit._kernels import kernel_matrices
-from widelimit._kernels.duplicates import distinct_rows
+from widelimit._kernels import distinct_rows, kernel_matrices
 from widelimit._networks import Network
 from widelimit._sampling import sample_gaussian
 from widelimit._support import checks

@@ -6,7 +6,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from widelimit._kernels.duplicates import distinct_rows
+from widelimit._kernels import distinct_rows
 from widelimit._networks import Network, check_network, lower
 from widelimit._support import checks
 from widelimit._support.checks import Array

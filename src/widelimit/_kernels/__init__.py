@@ -2,11 +2,13 @@
 
 from widelimit._kernels.criticality import critical_weight_variance
 from widelimit._kernels.driver import kernel_diagonals, kernel_matrices
+from widelimit._kernels.duplicates import distinct_rows
 from widelimit._kernels.public import Kernels, kernels, layer_kernels, nngp, ntk
 
 __all__ = [
     "Kernels",
     "critical_weight_variance",
+    "distinct_rows",
     "kernel_diagonals",
     "kernel_matrices",
     "kernels",

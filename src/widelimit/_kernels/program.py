@@ -83,8 +83,10 @@ def build_program(net: Network, shape: tuple[int, ...], tangent: bool) -> Progra
 
 
 def _pools(node: Node) -> bool:
-    pooling = isinstance(node.layer, layers.AvgPool | layers.GlobalAvgPool)
-    return pooling or any(map(_pools, node.branch))
+    """Whether `node` mixes different positions. A window of one position only picks some."""
+    if isinstance(node.layer, layers.AvgPool):
+        return node.layer.size != (1, 1)
+    return isinstance(node.layer, layers.GlobalAvgPool) or any(map(_pools, node.branch))
 
 
 def _rules(node: Node, all_pairs: bool) -> Iterator[Rule]:

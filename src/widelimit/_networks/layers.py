@@ -1,7 +1,7 @@
 """The layers that networks are composed of."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeAlias
 
 from widelimit._activations import Activation, as_activation
 from widelimit._support import checks
@@ -10,6 +10,8 @@ from widelimit._support.results import Result
 
 MAX_WIDTH = 10**15
 PADDINGS = ("same", "valid", "circular")
+
+Padding: TypeAlias = str | tuple[int, int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,13 +56,14 @@ class Conv(Affine):
 
     Weights have variance ``weight_variance / (filter area × input channels)``, at the borders
     too. `size` and `stride` are a number or (rows, columns). `padding` is "valid" (none),
-    "same" (zeros, the odd one after) or "circular" (as much, wrapped around).
+    "same" (zeros, the odd one after), "circular" (as much, wrapped around), or the number of
+    zeros on each side, again a number or (rows, columns).
     """
 
     channels: int
     size: tuple[int, int]
     stride: tuple[int, int]
-    padding: str
+    padding: Padding
 
     def __init__(
         self,
@@ -68,7 +71,7 @@ class Conv(Affine):
         size: int | tuple[int, int],
         *,
         stride: int | tuple[int, int] = 1,
-        padding: str = "same",
+        padding: int | Padding = "same",
         weight_variance: float = 1.0,
         bias_variance: float = 0.0,
     ) -> None:
@@ -85,14 +88,14 @@ class AvgPool(Layer):
 
     size: tuple[int, int]
     stride: tuple[int, int]
-    padding: str
+    padding: Padding
 
     def __init__(
         self,
         size: int | tuple[int, int],
         *,
         stride: int | tuple[int, int] | None = None,
-        padding: str = "valid",
+        padding: int | Padding = "valid",
     ) -> None:
         vars(self).update(_window(size, size if stride is None else stride, padding))
 
@@ -134,15 +137,23 @@ class LayerNorm(Layer):
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Sequential(Layer):
-    """A network, or a part of one, that applies `layers` in order."""
+    """A network, or a part of one, that applies `layers` in order.
+
+    If a whole network is given `input_channels`, it refuses images with another number of them.
+    That catches images whose channels come first.
+    """
 
     layers: tuple[Layer, ...]
+    input_channels: int | None
 
-    def __init__(self, *layers: Layer) -> None:
-        vars(self)["layers"] = _layers(layers, "Sequential")
+    def __init__(self, *layers: Layer, input_channels: int | None = None) -> None:
+        if input_channels is not None:
+            input_channels = checks.integer(input_channels, "input_channels")
+        vars(self).update(layers=_layers(layers, "Sequential"), input_channels=input_channels)
 
     def __repr__(self) -> str:
-        return f"Sequential({', '.join(map(repr, self.layers))})"
+        channels = f", input_channels={self.input_channels}" if self.input_channels else ""
+        return f"Sequential({', '.join(map(repr, self.layers))}{channels})"
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -170,17 +181,19 @@ def _layers(layers: tuple[Any, ...], owner: str) -> tuple[Layer, ...]:
     return layers
 
 
-def _window(size: Any, stride: Any, padding: str) -> dict[str, Any]:
+def _window(size: Any, stride: Any, padding: Any) -> dict[str, Any]:
     return {
         "size": _pair(size, "size"),
         "stride": _pair(stride, "stride"),
-        "padding": checks.one_of(padding, "padding", PADDINGS),
+        "padding": checks.one_of(padding, "padding", PADDINGS)
+        if isinstance(padding, str)
+        else _pair(padding, "padding", minimum=0),
     }
 
 
-def _pair(value: Any, name: str) -> tuple[int, int]:
+def _pair(value: Any, name: str, minimum: int = 1) -> tuple[int, int]:
     pair = value if isinstance(value, tuple | list) else (value, value)
     if len(pair) != 2:
         raise InputError(f"{name} must be a number or (rows, columns); got {value!r}.")
-    rows, columns = (checks.integer(each, name, maximum=4096) for each in pair)
+    rows, columns = (checks.integer(each, name, minimum=minimum, maximum=4096) for each in pair)
     return rows, columns

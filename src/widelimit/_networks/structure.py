@@ -53,6 +53,11 @@ def lower(net: Network, shape: Shape) -> tuple[Node, ...]:
                 "x.reshape(len(x), -1), or build a convolutional network from widelimit.layers."
             )
         return _connect(_mlp_layers(net), Signal(shape))
+    if len(shape) == 3 and net.input_channels not in (None, shape[-1]):
+        raise InputError(
+            f"net takes images with {net.input_channels} channel(s), but each image in x has shape "
+            f"{shape}. Channels come last: for PyTorch's layout, pass x.permute(0, 2, 3, 1)."
+        )
     nodes = _connect(_numbered(net.layers, ""), Signal(shape))
     if not nodes[-1].after.random:
         raise InputError("net has no weights. Add a Dense or Conv layer.")

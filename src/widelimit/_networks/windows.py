@@ -11,8 +11,9 @@ PADDED = -1
 def window_taps(layer: Conv | AvgPool, axis: int, length: int) -> NDArray[np.intp]:
     """Positions read along `axis` (0 for rows), as (outputs, window size); `PADDED` is a zero."""
     size, stride = layer.size[axis], layer.stride[axis]
-    if layer.padding == "valid":
-        outputs, before = (length - size) // stride + 1, 0
+    if layer.padding not in ("same", "circular"):
+        before = 0 if isinstance(layer.padding, str) else layer.padding[axis]
+        outputs = (length + 2 * before - size) // stride + 1
     else:
         outputs = -(-length // stride)
         before = max((outputs - 1) * stride + size - length, 0) // 2

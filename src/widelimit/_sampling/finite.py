@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._kernels.duplicates import distinct_rows
+from widelimit._kernels import distinct_rows
 from widelimit._networks import MLP, Network, Node, check_network, lower
 from widelimit._networks.layers import Dense, Nonlinearity
 from widelimit._sampling import affine, costs, tasks

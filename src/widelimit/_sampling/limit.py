@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from widelimit._kernels import kernel_matrices
-from widelimit._kernels.duplicates import distinct_rows
+from widelimit._kernels import distinct_rows, kernel_matrices
 from widelimit._networks import Network, check_network, lower
 from widelimit._sampling import costs, tasks
 from widelimit._sampling.normals import standard_normal

@@ -10,11 +10,10 @@ from numpy.typing import ArrayLike
 
 from widelimit._bounds import Bound, bound_from, layer_spectra
 from widelimit._distance import Distance, EmpiricalDistance, distance, empirical_distance
-from widelimit._kernels import kernel_matrices
-from widelimit._kernels.duplicates import distinct_rows
+from widelimit._kernels import distinct_rows, kernel_matrices
 from widelimit._networks import Network, lower
 from widelimit._planning import RequiredWidth, plan_width
-from widelimit._sampling import finite
+from widelimit._sampling import draw_nanoseconds
 from widelimit._support import checks
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
@@ -176,7 +175,7 @@ def report(
 
 def affordable_draws(net: Network, x: Array, most: int) -> int:
     """As many draws as take a few seconds, up to `most`."""
-    cost = finite._sampler(net, lower(net, x.shape[1:]), distinct_rows(x)[0]).nanoseconds
+    cost = draw_nanoseconds(net, x)
     draws = int(min(most, _SAMPLING_NANOSECONDS / max(cost, 1)))
     if draws < _LEAST_DRAWS:
         raise InputError("Sampling this network takes too long for a report; see sample.")

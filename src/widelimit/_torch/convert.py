@@ -80,4 +80,7 @@ def _as_sequential(reader: Reader) -> layers.Sequential:
             "Images come with channels LAST, as (inputs, rows, columns, channels): pass "
             "x.permute(0, 2, 3, 1)."
         )
-    return layers.Sequential(*reader.found)
+    first = reader.weights[0]
+    return layers.Sequential(
+        *reader.found, input_channels=first.shape[1] if first.ndim == 4 else None
+    )

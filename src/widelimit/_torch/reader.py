@@ -105,13 +105,17 @@ class Reader:
             module.kernel_size,
             self._variances(module, where),
         )
-        if not _is_padded(module):
-            if size == (1, 1) and layers.GlobalAvgPool() in self.found:
-                return [layers.Dense(channels, **variances)]
-            return [layers.Conv(channels, size, stride=module.stride, padding="valid", **variances)]
-        _require(module.padding_mode in ("zeros", "circular"), 'padding_mode="zeros" or "circular"')
-        padding = "same" if module.padding_mode == "zeros" else "circular"
-        return [layers.Conv(channels, size, padding=padding, **variances), *_strided(module)]
+        padding, stride = _padding(module), module.stride
+        if padding == (0, 0) and size == (1, 1) and layers.GlobalAvgPool() in self.found:
+            return [layers.Dense(channels, **variances)]
+        if padding == (0, 0) or module.padding_mode == "zeros":
+            return [layers.Conv(channels, size, stride=stride, padding=padding, **variances)]
+        _require(module.padding_mode == "circular", 'padding_mode="zeros" or "circular"')
+        centred = padding == "same" or tuple(2 * each + 1 for each in padding) == size
+        _require(centred, 'a circular padding of "same" or (kernel_size − 1) / 2')
+        # PyTorch centres its first window on the first pixel, which a strided "circular" need not.
+        picking = [] if stride == (1, 1) else [layers.AvgPool(1, stride=stride)]
+        return [layers.Conv(channels, size, padding="circular", **variances), *picking]
 
     def _variances(self, module: Any, where: str) -> dict[str, Any]:
         weights = self._values(module.weight, "weights", where)
@@ -167,28 +171,15 @@ def _is_default(weights: Array, biases: Array) -> bool:
 def _pooling(module: Any) -> list[layers.Layer]:
     plain = not module.ceil_mode and module.divisor_override is None
     _require(plain, "ceil_mode=False, divisor_override=None")
-    if not _is_padded(module):
-        return [layers.AvgPool(module.kernel_size, stride=module.stride)]
-    _require(module.count_include_pad, "count_include_pad=True")
-    return [layers.AvgPool(module.kernel_size, stride=1, padding="same"), *_strided(module)]
+    padding = _padding(module)
+    _require(module.count_include_pad or padding == (0, 0), "count_include_pad=True")
+    return [layers.AvgPool(module.kernel_size, stride=module.stride, padding=padding)]
 
 
-def _is_padded(module: Any) -> bool:
-    if module.padding == "valid" or _pair(module.padding) == (0, 0):
-        return False
-    centred = (
-        tuple(2 * each + 1 for each in _pair(module.padding)) if module.padding != "same" else None
-    )
-    _require(
-        centred in (None, _pair(module.kernel_size)),
-        'a padding of 0, "same" or (kernel_size − 1) / 2',
-    )
-    return True
-
-
-def _strided(module: Any) -> list[layers.Layer]:
-    """PyTorch centres its first window on the first pixel, which a strided "same" need not do."""
-    return [] if _pair(module.stride) == (1, 1) else [layers.AvgPool(1, stride=module.stride)]
+def _padding(module: Any) -> Any:
+    if module.padding == "same":
+        return "same"
+    return _pair(0 if module.padding == "valid" else module.padding)
 
 
 def _pair(value: Any) -> tuple[Any, ...]:
