@@ -32,7 +32,9 @@ WITH_NAMES = {
     "thousands spaces": "size;mass\n1,5;-20\n0,25;1\xa0234,5\n3;7",
     "aligned": "  size    mass\n  1.5    -20\n  0.25  1234.5 \n  3        7\n",
     "tabs and spaces": "size\tmass\n1.5   -20\n0.25\t\t1234.5\n3 7\n",
-    "aligned with names": "city      size  mass\nNew York  1.5   -20\nRome 2    0.25  1234.5\nOslo  3  7",
+    "aligned with names": (
+        "city      size  mass\nNew York  1.5   -20\nRome 2    0.25  1234.5\nOslo  3  7"
+    ),
     "padded": CLEAN.replace(",", " , "),
     "quoted": '"size", "mass"\n"1.5", "-20"\n"0.25" ,"1234.5"\n"3","7"',
     "trailing separators": CLEAN.replace("\n", ",\n") + ",,\n,,\n",

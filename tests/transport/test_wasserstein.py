@@ -95,6 +95,12 @@ def test_scale(scale, dimension, solver, rng):
     assert wl.wasserstein(scale * x, scale * y, p=4) == close(scale * wl.wasserstein(x, y, p=4))
 
 
+@pytest.mark.parametrize("p", [1, 2, 8, 300])
+def test_mass_that_must_cross_between_far_clusters(p, rng):
+    x, y = (rng.normal(size=count) + 1e9 * (np.arange(count) % 2) for count in (30, 7))
+    assert wl.wasserstein(on_a_line(x), on_a_line(y), p=p) == close(wl.wasserstein(x, y, p=p))
+
+
 def test_a_small_shift_far_from_the_origin(solver, rng):
     x = 2.0**30 + rng.integers(100, size=(50, 2))
     assert wl.wasserstein(x, rng.permutation(x) + np.array([3, 4]) / 2**20) == close(5 / 2**20)
@@ -126,8 +132,8 @@ def test_weights_with_long_tails():
 def test_more_pivots_than_the_solver_allows_by_default(rng):
     import ot
 
-    x, y = rng.normal(size=(2, 3000, 20))
-    costs, masses = ot.dist(x, y), ot.unif(3000)
+    x, y = rng.normal(size=(2, 2600, 20))
+    costs, masses = ot.dist(x, y), ot.unif(2600)
     with pytest.warns(UserWarning, match="numItermax"):
         ot.emd2(masses, masses, costs)
     least = costs[scipy.optimize.linear_sum_assignment(costs)].mean()

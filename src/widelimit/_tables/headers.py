@@ -29,7 +29,7 @@ class Outline:
     """The width of the table and its numeric columns, from rows spread over all of it."""
 
     def __init__(self, rows: list[Row]) -> None:
-        wanted = max(10, min(200, _SAMPLE_CELLS // len(rows[-1].cells)))
+        wanted = max(5, min(200, _SAMPLE_CELLS // len(rows[-1].cells)))
         spread = [row.cells for row in rows[:: -max(1, len(rows) // wanted)]]
         sample = rich_in_numbers(spread, spread) or spread
         lengths = collections.Counter(map(len, sample))

@@ -27,7 +27,7 @@ _GROUPED = {
 _EITHER_WAY = re.compile(r"\s*[+−-]?[1-9]\d{0,2}[.,]\d{3}\s*")
 _ACCOUNTING = re.compile(r"\(\d[\d.,]*\)|\d[\d.,]*-")
 _TYPOGRAPHIC = str.maketrans("−–－＋．", "---+.")
-_VOTES = 20
+_VOTES = 15
 
 
 def number(cell: str, mark: str) -> float | None:
@@ -50,8 +50,9 @@ def number(cell: str, mark: str) -> float | None:
 
 
 def is_number(cell: str) -> bool:
-    values = number(cell, "."), number(cell, ",")
-    return any(value is not None and not math.isnan(value) for value in values)
+    value = number(cell, ".")
+    value = number(cell, ",") if value is None else value
+    return value is not None and not math.isnan(value)
 
 
 def is_word(cell: str) -> bool:
@@ -110,7 +111,7 @@ def _decimal_mark(cells: Sequence[str]) -> tuple[str | None, str | None]:
             words += 1
         elif ("." in cell or "," in cell) and is_number(cell):
             votes["," if number(cell, ".") is None else "."] += 1
-        if max(words, *votes.values()) >= _VOTES:
+        if words + votes["."] + votes[","] >= _VOTES:
             break
     mark = max(votes, key=votes.__getitem__)
     return (mark, None) if votes[mark] and 2 * votes[mark] > words else (None, example)

@@ -33,7 +33,7 @@ def scale_notices(
     dominant, share = _dominant_columns(values)
     if standardize:
         if constant := [
-            names[index] for index in np.flatnonzero((values == values[0]).all(axis=0))
+            names[index] for index in np.flatnonzero((values == values[0]).all(axis=0)).tolist()
         ]:
             notices.append(
                 f"Standardising set {counted(len(constant), 'constant column')} to 0: "
@@ -64,7 +64,7 @@ def _dominant_columns(values: Array) -> tuple[list[int], float]:
     order = np.argsort(-squares)
     shares = np.cumsum(squares[order]) / (squares.sum() or 1)
     count = int(np.searchsorted(shares, _DOMINANT_SHARE)) + 1
-    others = order[count:][values.any(axis=0)[order[count:]]]
+    others = np.intersect1d(order[count:], np.flatnonzero(values.any(axis=0)))
     if (
         count > _MOST_DOMINANT
         or not len(others)

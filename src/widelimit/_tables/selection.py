@@ -82,7 +82,9 @@ def choose_columns(
         if not chosen:
             raise InputError("--columns leaves no features. Name at least one.")
         return chosen
-    chosen, text, empty = [], [], []
+    chosen = []
+    text: list[Column] = []
+    empty: list[Column] = []
     for column in sheet.columns:
         if column is not target:
             is_text = column.is_text or _holds_dates(column)

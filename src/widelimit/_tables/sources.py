@@ -49,7 +49,7 @@ def naming(source: Source) -> Iterator[None]:
 def read_sheet(source: Source, options: Options, notices: list[str]) -> Sheet:
     content = _content(source)
     if isinstance(content, bytes):
-        if content.startswith(b"\x93NUMPY") or content.startswith(b"PK\x03\x04"):
+        if content.startswith((b"\x93NUMPY", b"PK\x03\x04")):
             return binary.read_binary(content, options, notices)
         for signature, remedy in _OTHER_FORMATS.items():
             if content.startswith(signature):

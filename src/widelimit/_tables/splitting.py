@@ -14,7 +14,9 @@ from widelimit._tables.records import Options, Row
 
 _SEPARATORS = "\t;|,"
 _REMARK = re.compile(r"^([-+\d.,;eE\s]*\d)\s+# .*")  # After a row of numbers.
-_DECORATION = re.compile(r"```\w*\s*|(?=.*(---|===))[-=|:+ ]+")  # Code fences and ruled lines.
+_DECORATION = re.compile(
+    r"```\w*\s*|(?=[-=|:+ ]*(---|===))[-=|:+ ]+"
+)  # Code fences and ruled lines.
 _COMMENT = re.compile(r"\s*#(?![0-9a-fA-F]+[,;\t])")
 _SAMPLE_LINES = 200
 _SAMPLE_CHARACTERS = 20_000

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit._support import checks
+from widelimit._support.blas import one_blas_thread
 from widelimit._support.errors import InputError
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import checkpoint
@@ -160,7 +161,8 @@ def sinkhorn_divergence(
     def cost(source: Cloud, target: Cloud, scale: float) -> float:
         costs = distance_matrix(source, target)
         np.square(np.ldexp(costs, -shift, out=costs), out=costs)
-        return entropic.entropic_cost(source.masses, target.masses, costs, temperature, scale)
+        with one_blas_thread():  # Threads only slow its many short products down.
+            return entropic.entropic_cost(source.masses, target.masses, costs, temperature, scale)
 
     between = cost(one, two, 0)
     divergence = between - cost(one, one, between) / 2 - cost(two, two, between) / 2

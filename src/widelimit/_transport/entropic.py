@@ -16,6 +16,7 @@ _COOLING = 4
 _SWEEPS = 20
 _MAX_NEWTON_STEPS = 200
 _MAX_GRADIENT_STEPS = 1000
+_MAX_FACTORED = 3000  # Up to here, a step that conjugate gradients find hard is solved directly.
 _WARM_ERROR = 1e-4  # Misplaced mass allowed on the way down to the real regularisation,
 _FINAL_ERROR = 1e-9  # and at it. The error of the cost is of second order in this.
 
@@ -122,8 +123,18 @@ class _Dual:
             checkpoint()
             return vector - scales * ((self.a * (self.shares @ (scales * vector))) @ self.shares)
 
-        hessian = LinearOperator((len(excess),) * 2, curvature, dtype=float)
-        return scales * cg(hessian, scales * excess, rtol=1e-2, maxiter=_MAX_GRADIENT_STEPS)[0]
+        size = len(excess)
+        patience = _MAX_GRADIENT_STEPS if size > _MAX_FACTORED else size // 16 + 10
+        hessian = LinearOperator((size, size), curvature, dtype=float)
+        step, unfinished = cg(hessian, scales * excess, rtol=1e-2, maxiter=patience)
+        if unfinished and size <= _MAX_FACTORED:
+            step = interruptibly(self._factored_step, scales, scales * excess)
+        return scales * step
+
+    def _factored_step(self, scales: Array, gradient: Array) -> Array:
+        root = self.shares * np.sqrt(self.a)[:, None] * scales
+        root[root < 1e-100] = 0  # Denormal products are slow.
+        return np.asarray(np.linalg.solve(np.eye(len(scales)) - root.T @ root, gradient), float)
 
 
 def _unconverged() -> InputError:

@@ -20,9 +20,14 @@ from widelimit._transport.clouds import (
 )
 from widelimit._transport.plans import Plan
 
-TOLERANCE = 1e-10  # On W_p, relative; p times as much on its power.
-MAX_PAIRS = 10**10
-MAX_OPERATIONS = 10**13
+_MAX_PAIRS = 10**10
+_MAX_OPERATIONS = 10**13
+
+# Relative errors of W_p; those of its power are p times as large.
+_TOLERANCE = 1e-10
+_LARGE_TOLERANCE = 1e-8  # The solver's rounding grows with size, and a second solve is dear.
+_LAZY_TOLERANCE = 1e-6  # That solver's costs can be neither capped nor refined.
+_LARGE = 5000
 
 _BYTES_PER_PAIR = 56  # Distances, costs, reduced costs, and POT's flows and graph.
 _MAX_ASSIGNMENT = 1000
@@ -36,10 +41,10 @@ def require_solvable(size: int, size2: int, dimension: int, p: float, remedy: st
     if dimension == 1 or min(size, size2) == 1:
         return
     what = f"Exact transport between {size:,} and {size2:,} points in {dimension:,} dimensions"
-    if size * size2 > min(MAX_PAIRS, MAX_OPERATIONS / dimension):
+    if size * size2 > min(_MAX_PAIRS, _MAX_OPERATIONS / dimension):
         raise InputError(
-            f"{what} is too large: the limits are {MAX_PAIRS:.0e} pairs of points, and "
-            f"{MAX_OPERATIONS:.0e} pairs times dimensions. {remedy}"
+            f"{what} is too large: the limits are {_MAX_PAIRS:.0e} pairs of points, and "
+            f"{_MAX_OPERATIONS:.0e} pairs times dimensions. {remedy}"
         )
     if p not in (1, 2):
         remedy += " With p = 1 or 2, no cost matrix is needed."
@@ -97,7 +102,10 @@ def _simplex_distance(one: Cloud, two: Cloud, distances: Array, p: float) -> flo
     low = float(max(distances.min(axis=0).max(), distances.min(axis=1).max()))  # Must be crossed.
     stretch = _HEADROOM ** (1 / p)
     radius = min(high, low * stretch) or high
+    tolerance = _LARGE_TOLERANCE if one.size + two.size > _LARGE else _TOLERANCE
+    tried = set()
     for _ in range(_MAX_RESCALINGS):
+        tried.add(radius)
         costs = _capped_costs(distances, radius, p)
         plan = plans.dense_plan(one, two, costs)
         for refinement in range(_MAX_REFINEMENTS + 1):
@@ -108,14 +116,17 @@ def _simplex_distance(one: Cloud, two: Cloud, distances: Array, p: float) -> flo
                 break
             blocks = ((rows, costs[rows]) for rows in row_blocks(*costs.shape))
             gap = plans.optimality_gap(one, two, plan, (used / radius) ** p, blocks)
-            if longest == 0 or gap < p * TOLERANCE * (plan.masses @ (used / radius) ** p):
-                return _value(one, two, plan, p, farthest)
+            if longest == 0 or gap < p * tolerance * (plan.masses @ (used / radius) ** p):
+                return _value(one, two, plan, p, farthest, tolerance)
             if longest * stretch < radius or refinement == _MAX_REFINEMENTS:
                 high = min(radius, longest * stretch)
                 break
             plan = _refined(one, two, costs, plan)
-        previous, radius = radius, math.sqrt(low) * math.sqrt(high) or high
-        if math.isclose(previous, radius, rel_tol=0.1 / p):
+        if high not in tried and (low == radius or high < low * stretch or not low):
+            radius = high
+        elif low and high > low * (1 + 0.2 / p):
+            radius = math.sqrt(low) * math.sqrt(high)
+        else:
             break
     raise plans.unproven("its costs span more digits than a float64 holds")
 
@@ -140,18 +151,20 @@ def _lazy_distance(one: Cloud, two: Cloud, p: float) -> float:
     plan = plans.lazy_plan(one, two, p, radius)
     paid = (plan.lengths(one, two) / radius) ** p
     blocks = ((rows, (block / radius) ** p) for rows, block in distance_blocks(one, two))
-    # This solver's costs cannot be capped or refined, so it is held to fewer digits.
-    if plans.optimality_gap(one, two, plan, paid, blocks) < p * 1e-6 * (plan.masses @ paid):
-        return _value(one, two, plan, p, radius)
+    gap = plans.optimality_gap(one, two, plan, paid, blocks)
+    if gap < p * _LAZY_TOLERANCE * (plan.masses @ paid):
+        return _value(one, two, plan, p, radius, _LAZY_TOLERANCE)
     if not plan.lengths(one, two).any():
         return 0.0
     raise plans.unproven("the costs span too many digits for the solver that stores no matrix")
 
 
-def _value(one: Cloud, two: Cloud, plan: Plan, p: float, farthest: float) -> float:
+def _value(
+    one: Cloud, two: Cloud, plan: Plan, p: float, farthest: float, tolerance: float
+) -> float:
     """The plan's W_p, provided that mass lost to rounding could not change it."""
     value = power_mean(plan.lengths(one, two), plan.masses, p)
     unserved = plans.unserved_masses(one, two, plan)
-    if farthest * (unserved / (p * TOLERANCE)) ** (1 / p) > value:
+    if farthest * (unserved / (p * tolerance)) ** (1 / p) > value:
         raise plans.unproven("some weights are too small for the solver, and may matter")
     return value

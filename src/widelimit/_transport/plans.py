@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,18 +91,23 @@ def optimality_gap(
     offers = np.empty(one.size)
     for rows, block in costs:
         offers[rows] = (block - plan.prices).min(axis=1)
-    offers, prices = offers[plan.sources], plan.prices[plan.targets]
-    rounding = 2 * EPS * (np.abs(offers) + np.abs(prices))
-    return float(plan.masses @ (np.abs(paid - offers - prices) + rounding))
+    arc_offers, arc_prices = offers[plan.sources], plan.prices[plan.targets]
+    rounding = 2 * EPS * (np.abs(arc_offers) + np.abs(arc_prices))
+    gap = plan.masses @ (np.abs(paid - arc_offers - arc_prices) + rounding)
+    errors, errors2 = _mass_errors(one, two, plan, 1e-12)
+    return float(gap + errors @ np.abs(offers) + errors2 @ np.abs(plan.prices))
 
 
 def unserved_masses(one: Cloud, two: Cloud, plan: Plan) -> float:
     """The mass of points so light that the solver's rounding lost or distorted them."""
-    total = 0.0
+    return float(sum(errors.sum() for errors in _mass_errors(one, two, plan, 1e-3)))
+
+
+def _mass_errors(one: Cloud, two: Cloud, plan: Plan, share: float) -> Iterator[Array]:
+    """How far the plan misses each point's mass; 0 for dust below that `share` of the mass."""
     for cloud, ends in ((one, plan.sources), (two, plan.targets)):
         errors = np.abs(np.bincount(ends, plan.masses, cloud.size) - cloud.masses)
-        total += errors[errors > np.minimum(8 * _dust(one, two), 1e-9 * cloud.masses)].sum()
-    return total
+        yield errors * (errors > np.minimum(8 * _dust(one, two), share * cloud.masses))
 
 
 def unproven(reason: str) -> InputError:
