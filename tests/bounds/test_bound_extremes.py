@@ -59,8 +59,8 @@ def test_the_rate_holds_at_any_width():
 def test_depth_ten_thousand():
     net = wl.MLP([10**12] * 10_000, weight_variance=2)
     assert wl.bound(net, X[:1]).value == pytest.approx(1e4 * math.sqrt(10 / 1e12), rel=1e-6)
-    with pytest.raises(wl.InputError, match=r"overflows float64 at layer 20\d\d"):
-        wl.bound(wl.MLP([256] * 2100, weight_variance=2), X[:1], method="paper")
+    with pytest.raises(wl.InputError, match=r"overflows float64 at layer 1\d\d"):
+        wl.bound(wl.MLP([256] * 200, weight_variance=2), 1e280 * X[:1], method="paper")
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_depth_ten_thousand():
         (wl.MLP([8]), X, {"measure": [1, 1, -1]}, "measure must not be negative"),
         (wl.MLP([8]), np.arange(5000)[:, None], {}, "at most 4,000"),
         (wl.MLP([8] * 10_000), np.arange(2000)[:, None], {}, "would take too long"),
-        (wl.MLP([8] * 3000), X[:1], {}, "vanishes at layer"),
+        (wl.MLP([8] * 300, weight_variance=1e-9), X[:1], {}, "vanishes at layer"),
         (wl.MLP([8], activation="gelu"), 1e200 * X, {}, "overflows at layer 1"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -87,3 +87,13 @@ def test_depth_ten_thousand():
 def test_refusals(net, x, options, message):
     with pytest.raises(wl.InputError, match=message):
         wl.bound(net, x, **options)
+
+
+@pytest.mark.parametrize("scale", [0.5, 2, 1e3, 1e150])
+def test_waves_of_any_variance(scale):
+    wave = wl.activation("sin", a=2, c=0.7)
+    # E cos(k(scale·z + c)) = cos(kc)·exp(−k²·scale²/2)
+    twice, four_times = (math.cos(k * 0.7) * math.exp(-((k * scale) ** 2) / 2) for k in (2, 4))
+    second, fourth = 2 * (1 - twice), 2 * (3 - 4 * twice + four_times)
+    found = wl.bound(wl.MLP([8], activation=wave), scale * X[:1], method="paper")
+    assert found.constants == pytest.approx([math.sqrt(fourth / second - second)], rel=1e-9)

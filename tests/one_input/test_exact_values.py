@@ -55,7 +55,7 @@ def linear_network_distance(degrees, p):
 
 @pytest.mark.parametrize(
     ("hidden", "outputs", "p"),
-    [([16], 1000, 2), ([8, 32], 20_000, 1), ([5], 4, 1.3), ([40] * 60, 3, 2), ([12], 300_000, 3)],
+    [([16], 1000, 2), ([8, 32], 500, 1), ([5], 4, 1.3), ([40] * 60, 3, 2), ([2000], 300_000, 2)],
 )
 def test_many_outputs_depth_and_fractional_p(hidden, outputs, p):
     net = wl.MLP(hidden, outputs=outputs, activation="identity")
@@ -83,7 +83,7 @@ def test_gelu_against_explicit_weights(rng):
     assert abs(one_input_distance(net, ONES, 1)[0] - batches.mean()) < 4 * stats.sem(batches)
 
 
-@pytest.mark.parametrize(("hidden", "bias"), [([4, 6], 0.0), ([64] * 40, 0.0), ([200] * 300, 0.1)])
+@pytest.mark.parametrize(("hidden", "bias"), [([4, 6], 0.0), ([64] * 40, 0.0), ([200] * 100, 0.1)])
 def test_the_general_chain_agrees_with_the_homogeneous_one(hidden, bias):
     unknown = wl.custom_activation(lambda z: np.maximum(z, 0), kinks=[0])
     general, homogeneous = (

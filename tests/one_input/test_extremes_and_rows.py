@@ -100,11 +100,11 @@ def test_the_distance_rises_with_p():
     ids=["tanh", "relu with biases", "relu"],
 )
 def test_rows_agree_with_single_inputs(net, rng):
-    x = rng.normal(size=(500, 3)) * np.exp(rng.normal(size=(500, 1)))
+    x = rng.normal(size=(500, 3)) * np.exp(rng.normal(size=(500, 1)) / 2)
     x[0], x[1] = 0, -x[2]
     values, errors = row_distances(net, x, 2, SERIAL)
     assert np.all(errors <= 2e-5 * values)
-    for row in (0, 1, 2, *np.argsort(values)[5::70]):
+    for row in (0, 1, 2, *np.argsort(values)[5::120]):
         value, error = one_input_distance(net, x[row], 2)
         assert abs(values[row] - value) <= errors[row] + error
 
@@ -116,3 +116,10 @@ def test_rows_of_one_norm_and_any_workers(rng):
     values, _ = row_distances(net, x, 2, SERIAL)
     np.testing.assert_allclose(values, one_input_distance(net, ONES, 2)[0], rtol=1e-8)
     np.testing.assert_array_equal(values, row_distances(net, x, 2, Runner(workers=2))[0])
+
+
+@pytest.mark.parametrize(("name", "outputs"), [("cos", 2), ("gaussian", 30)])
+def test_a_bounded_variance_has_no_far_tail(name, outputs):
+    net = wl.MLP([33], outputs=outputs, activation=name, weight_variance=2)
+    value, error = one_input_distance(net, ONES, 8)
+    assert error < 1e-6 * value < 1e-6

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from widelimit._activations import Activation, moment_matrix
+from widelimit._activations import Activation, activation, moment_matrix, second_moment
 from widelimit._activations.integrated import Square
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint
@@ -24,6 +24,13 @@ class _ScaledSquare(Square):
 
 def norm_fourth_moment(f: Activation, covariance: Array, mass: Array, unit: float) -> float:
     """E|s/unit|⁴, where |s|² = Σ massᵢ sᵢ²."""
+    sine, cosine, frequency = getattr(f, "wave", (0, 0, 0))
+    if abs(frequency) * math.sqrt(covariance.diagonal().max()) > 1:
+        # Quadrature cannot follow many periods, but a wave's square is a constant plus a wave.
+        level, phase = ((sine / unit) ** 2 + (cosine / unit) ** 2) / 2, math.atan2(sine, cosine)
+        ripple = activation("cos", a=level, b=2 * frequency, c=-2 * phase)
+        mean, flat = mass @ second_moment(f, covariance.diagonal()) / unit**2, level * mass.sum()
+        return float(mass @ moment_matrix(ripple, covariance) @ mass + flat * (2 * mean - flat))
     return float(mass @ moment_matrix(_ScaledSquare(f, unit), covariance) @ mass)
 
 

@@ -17,6 +17,7 @@ from widelimit._support.errors import InputError
 from widelimit._support.interrupts import interruptibly
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner, checkpoint
+from widelimit._support.ranges import check_deviation
 
 MAX_ROWS = 4000
 _MAX_WORK = 3e12  # Hidden layers times rows cubed: about a quarter of an hour.
@@ -133,7 +134,7 @@ def _layers(
     affine = zip(net.weight_variances[1:], net.bias_variances[1:], strict=True)
     for number, (weight, bias) in enumerate(affine, 2):
         if f.slopes is None:
-            _check_range(scale, 1e153, number - 1)
+            check_deviation(scale or 1.0, 1e153, number - 1)
             kernel, scale = kernel * scale**2, 1.0
         moments = moment_matrix(f, kernel)
         scale *= math.sqrt(weight)
@@ -156,17 +157,8 @@ def _with_bias(matrix: Array, scale: float, bias: float, layer: int) -> tuple[Ar
     total = math.hypot(signal, math.sqrt(bias))
     if not total:
         return np.zeros_like(matrix), 0.0
-    _check_range(total, 1e290, layer)
+    check_deviation(total, 1e290, layer)
     return matrix / (peak or 1) * (signal / total) ** 2 + (math.sqrt(bias) / total) ** 2, total
-
-
-def _check_range(deviation: float, limit: float, layer: int) -> None:
-    if deviation and not 1 / limit < deviation < limit:
-        raise InputError(
-            f"The variance {'vanishes' if deviation < 1 else 'overflows'} at layer {layer}: it "
-            "leaves the range of float64. Rescale x, or bring weight_variance closer to "
-            "critical_weight_variance."
-        )
 
 
 def _solve(solver: Callable[[Array], Any], matrix: Array) -> Any:

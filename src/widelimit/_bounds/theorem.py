@@ -38,6 +38,7 @@ class Bound(Result):
         as that layer is Gaussian, and the last is `value`.
     constants
         The paper's C⁽²⁾, …, C⁽ᴸ⁾, one for each hidden layer; None unless `method` is "paper".
+        They pass over eigenvalues that rounding cannot tell from 0; `value` allows for those.
     trivial
         √(E|F|² + E|G|²), or a ceiling on it: the cost of drawing network and limit independently.
     informative

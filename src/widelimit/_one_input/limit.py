@@ -9,10 +9,10 @@ from widelimit._networks import MLP
 from widelimit._one_input.layer import neuron_squares
 from widelimit._one_input.resolution import Resolution
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
 from widelimit._support.parallel import checkpoint
+from widelimit._support.ranges import check_deviation
 
-_SMALLEST, _LARGEST = 1e-300, 1e300
+_LARGEST = 1e300
 
 
 def first_deviations(net: MLP, x: Array) -> Array:
@@ -23,7 +23,7 @@ def first_deviations(net: MLP, x: Array) -> Array:
         )
     deviations = np.hypot(signal, math.sqrt(net.bias_variances[0]))
     for extreme in (deviations.max(initial=1), deviations[deviations > 0].min(initial=1)):
-        _check_range(extreme, 1)
+        check_deviation(extreme, _LARGEST, 1)
     return deviations
 
 
@@ -42,14 +42,5 @@ def limit_deviations(net: MLP, first: float) -> list[float]:
         size = features(deviations[-1])
         deviations.append(math.hypot(math.sqrt(weight) * size, math.sqrt(bias)))
         if weight and size:
-            _check_range(deviations[-1], len(deviations))
+            check_deviation(deviations[-1], _LARGEST, len(deviations))
     return deviations
-
-
-def _check_range(deviation: float, layer: int) -> None:
-    if not _SMALLEST < deviation < _LARGEST:
-        raise InputError(
-            f"The variance {'vanishes' if deviation < 1 else 'overflows'} at layer {layer}: it "
-            "leaves the range of float64. Rescale x, or bring weight_variance closer to "
-            "critical_weight_variance."
-        )

@@ -24,13 +24,13 @@ def log_relative_distance(law: Laws, resolution: Resolution) -> float:
     if np.abs(law.value).max() < 1e-15:
         return -math.inf
     mixture, p = _Mixture(law, resolution), resolution.p
-    step = 2 / math.sqrt(resolution.outputs / 2 + 1.5 * p + 2)
+    step = mixture.step
     first_cell = math.ceil(_NEGLIGIBLE / step)
     offsets = np.arange((mixture.high - mixture.low) / step + 2)
     cells = np.unique(np.unique(np.floor((law.value + mixture.low) / step))[:, None] + offsets)
     cells = cells[cells >= first_cell]
 
-    parts = [mixture.log_cost_of_zeros(first_cell * step, step)]
+    parts = [mixture.log_cost_of_zeros(first_cell * step)]
     if len(cells):
         scan = mixture.log_cost((cells + 0.5) * step)[0]
         busy = cells[scan >= max(scan.max(), parts[0]) - 12 - 2 * resolution.points]
@@ -80,6 +80,7 @@ class _Mixture:
         self.law, self.resolution = law, resolution
         self.mass_before = np.logaddexp.accumulate(np.append(-np.inf, law.log_weight))
         self.mass_from = np.logaddexp.accumulate(np.append(-np.inf, law.log_weight[::-1]))[::-1]
+        self.step = 2 / math.sqrt(resolution.outputs / 2 + 1.5 * resolution.p + 2)  # Of a cell.
         self.limit = log_chi_square(resolution.outputs)
         rare = np.array([-resolution.margin])
         self.low = max(float(self.limit.from_below(rare)[0]), 2 * _NEGLIGIBLE)
@@ -97,7 +98,8 @@ class _Mixture:
     def _near(self, t: Array) -> tuple[Array, Array]:
         """The law, with all that is out of the reach of t merged into a point on either side."""
         _, u, log_weight = self.law
-        start, stop = np.searchsorted(u, [t.min() - self.high, t.max() - self.low])
+        spare = 3 * self.step  # Cells overhang the reach of the point that they were made for.
+        start, stop = np.searchsorted(u, [t.min() - self.high - spare, t.max() - self.low + spare])
         outside = [self.mass_before[start], self.mass_from[stop]]
         return np.append(u[start:stop], [t.min() - _AFAR, t.max() + _AFAR]), np.append(
             log_weight[start:stop], outside
@@ -119,12 +121,12 @@ class _Mixture:
         moved += (t + np.maximum(gap, 0)) / 2
         return self.resolution.p * moved + self._log_mean(self.limit.log_density, t), gap
 
-    def log_cost_of_zeros(self, t: float, step: float) -> float:
+    def log_cost_of_zeros(self, t: float) -> float:
         """The cost of moving all mass below t, taken to be at 0, to the limit's lowest ranks."""
         top = min(float(self.partner(np.array([t]))[0]), self.high)
         if top <= max(self.low, t + 4):
             return -math.inf
-        edges = np.linspace(self.low, top, math.ceil((top - self.low) / step) + 1)
+        edges = np.linspace(self.low, top, math.ceil((top - self.low) / self.step) + 1)
         nodes, weights = legendre_panels(edges[:-1], edges[1:], self.resolution.points + 2)
         terms = self.resolution.p / 2 * nodes + self.limit.log_density(nodes) + np.log(weights)
         return float(_log_sum(terms.ravel()))
