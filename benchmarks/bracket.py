@@ -57,9 +57,9 @@ def as_sequential(net):
 
 def known_cases():
     """Name, network, inputs, true distance, and runs as (confidence, effort, seeds)."""
-    quick, both = [(0.99, 0.1, 200)], [(0.99, 0.1, 200), (0.8, 0.1, 200)]
+    quick, both = [(0.99, 0.1, 200)], [(0.99, 0.1, 200), (0.8, 0.1, 100)]
     for name, net, runs in (
-        ("relu, 2 × 16, one input", two_layers("relu", 16), [*both, (0.99, 1, 50)]),
+        ("relu, 2 × 16, one input", two_layers("relu", 16), [*both, (0.99, 1, 40)]),
         ("relu, 2 × 2, one input", two_layers("relu", 2), quick),
         (
             "tanh, 2 × 64, biases, 3 outputs",
@@ -89,16 +89,19 @@ def ends(net, x, confidence, effort, seed):
 
 
 def ratios(tables):
-    table = Table("case", "lower", "value", "upper", "ratio", "aim", "seconds", box=box.MARKDOWN)
+    table = Table(
+        "case", "lower", "value", "upper", "ratio", "aim", "seconds", "CPU s", box=box.MARKDOWN
+    )
     for activation in ("relu", "tanh"):  # Compiles what the timed calls use.
         wl.distance(two_layers(activation, 16), INPUTS, effort=0.01, rng=0)
     for name, net, x, aim in ratio_cases(tables):
-        start = time.perf_counter()
+        start, cpu_start = time.perf_counter(), time.process_time()
         found = wl.distance(net, x, rng=0)
         seconds, ratio = time.perf_counter() - start, found.upper / found.lower
+        cpu = time.process_time() - cpu_start
         verdict = "" if aim is None else f"{aim}{'' if ratio <= aim else ' MISSED'}"
         numbers = (f"{each:.3g}" for each in (found.lower, found.value, found.upper))
-        table.add_row(name, *numbers, f"{ratio:.2f}", verdict, f"{seconds:.1f}")
+        table.add_row(name, *numbers, f"{ratio:.2f}", verdict, f"{seconds:.1f}", f"{cpu:.1f}")
     return table
 
 

@@ -77,7 +77,7 @@ def test_a_width_too_large_to_sample_keeps_the_proven_ends():
     found = distance(net, X, effort=1)
     assert found.upper == wl.bound(net, X).value
     assert found.value == pytest.approx(0.0316 * 256 / 1e9, rel=0.02)
-    assert "need an effort of" in found.method
+    assert "would need an effort of" in found.method
 
 
 def test_a_billion_outputs():
@@ -97,6 +97,16 @@ def test_a_deep_network_that_is_almost_always_dead():
     assert (found.lower, found.upper) == pytest.approx([math.sqrt(2) * found.limit_size] * 2, 1e-4)
 
 
+def test_a_sampler_that_refuses_leaves_the_proven_ends(monkeypatch):
+    def refuse(*arguments):
+        raise wl.InputError("The sampled values underflow.")
+
+    monkeypatch.setattr("widelimit._distance.sampled.output_factors", refuse)
+    found = distance(RELU, X)
+    assert found.upper == wl.bound(RELU, X).value
+    assert found.method.endswith("sampling failed: The sampled values underflow.")
+
+
 @pytest.mark.parametrize("bias_variance", [0, 0.01])
 def test_sampling_that_misses_the_rare_networks_claims_nothing(bias_variance):
     body = [Dense(1, weight_variance=2), Nonlinearity("relu")] * 40
@@ -112,6 +122,7 @@ def test_sampling_that_misses_the_rare_networks_claims_nothing(bias_variance):
         (wl.MLP([8], bias_variance=1, biases="rademacher"), X[:1], {}, "empirical_distance"),
         (Sequential(Dense(8), Nonlinearity("relu")), X, {}, "ends in a Dense"),
         (Sequential(Dense(10**9), Nonlinearity("relu"), Dense(1)), X, {}, "too large"),
+        (Sequential(*[Dense(4), Nonlinearity("exp")] * 2, Dense(1)), X, {}, "may be infinite"),
         (RELU, X, {"p": 1}, "p=1 is known only"),
         (RELU, X, {"p": 0.5}, "p must be at least 1"),
         (RELU, X, {"confidence": 99}, "confidence must be below 1"),

@@ -9,13 +9,13 @@ from widelimit._bounds import bound
 from widelimit._distance.effort import least_effort, plan_sampling
 from widelimit._distance.first_order import mlp_estimate, sampled_estimate
 from widelimit._distance.frame import Frame
-from widelimit._distance.sampled import End, Networks, Sampled, sampled_bounds
+from widelimit._distance.sampled import End, Networks, Sampled, draw_pilot, sampled_bounds
 from widelimit._networks import MLP, Network
 from widelimit._one_input import row_distances
 from widelimit._support.checks import Array
+from widelimit._support.errors import InputError
 from widelimit._support.parallel import Runner
 
-_HEAVY_TAILS = "rare networks carry the variance, so sampled bounds were discarded"
 _TIGHT = 1.05  # A proven bracket that sampling would not improve.
 _ESTIMATE = "first order in 1/width"
 
@@ -41,10 +41,12 @@ class Problem:
     stream: np.random.SeedSequence
     runner: Runner
 
-    def sample(self, net: Network, frame: Frame) -> Sampled:
+    def sample(self, net: Network, frame: Frame) -> tuple[Sampled, Array]:
+        """The sampled ends, and the pilot."""
         plan = plan_sampling(net, self.x, self.effort)
         networks = Networks(net, self.x, self.outputs, frame, plan)
-        return sampled_bounds(networks, self.confidence, self.stream, self.runner)
+        pilot = draw_pilot(networks, self.stream, self.runner)
+        return sampled_bounds(networks, pilot, self.confidence, self.stream, self.runner), pilot
 
 
 def mlp_bracket(net: MLP, problem: Problem) -> Bracket:
@@ -62,15 +64,10 @@ def mlp_bracket(net: MLP, problem: Problem) -> Bracket:
     frame = Frame.of(problem.kernel)
     generator = np.random.default_rng(problem.stream.spawn(1)[0])
     value = mlp_estimate(net, x, variances, frame.values / frame.values.sum(), rows, generator)
-    if min(end.value for end in uppers) <= _TIGHT * lowers[0].value:
-        note = ""
-    elif problem.effort < (needed := least_effort(net, x)):
-        note = f"sampled bounds need an effort of {1.05 * needed:.2g}"
-    else:
-        # The output units are alike, so the sampler need make room for only one.
-        sampled = problem.sample(dataclasses.replace(net, outputs=1), frame)
-        lowers, uppers = lowers + sampled.lowers, uppers + sampled.uppers
-        note = "" if sampled.uppers else _HEAVY_TAILS
+    note = ""
+    if min(end.value for end in uppers) > _TIGHT * lowers[0].value:
+        sampled = _sampled_if_possible(net, problem, frame)
+        lowers, uppers, note = [*lowers, *sampled.lowers], [*uppers, *sampled.uppers], sampled.note
     bracket = _best(value, f"{_ESTIMATE}, calibrated on single rows", lowers, uppers, note)
     return dataclasses.replace(bracket, row_range=(float(rows.min()), float(rows.max())))
 
@@ -78,12 +75,22 @@ def mlp_bracket(net: MLP, problem: Problem) -> Bracket:
 def sequential_bracket(net: Network, problem: Problem) -> Bracket:
     """Only what follows from the output being Gaussian given the last features."""
     frame = Frame.of(problem.kernel)
-    sampled = problem.sample(net, frame)
-    value = sampled_estimate(frame, sampled.pilot, problem.outputs)
+    sampled, pilot = problem.sample(net, frame)
+    value = sampled_estimate(frame, pilot, problem.outputs)
     lowers = [End(0.0, "none found"), *sampled.lowers]
     uppers = [End(math.inf, "none found"), *sampled.uppers]
-    note = "" if sampled.uppers else _HEAVY_TAILS
-    return _best(value, f"{_ESTIMATE}, from sampled moments", lowers, uppers, note)
+    return _best(value, f"{_ESTIMATE}, from sampled moments", lowers, uppers, sampled.note)
+
+
+def _sampled_if_possible(net: MLP, problem: Problem, frame: Frame) -> Sampled:
+    """An MLP has proven ends to fall back on."""
+    if problem.effort < (needed := least_effort(net, problem.x)):
+        return Sampled(note=f"sampling would need an effort of {math.ceil(10 * needed) / 10:,}")
+    try:
+        # The output units are alike, so the sampler need make room for only one.
+        return problem.sample(dataclasses.replace(net, outputs=1), frame)[0]
+    except InputError as error:
+        return Sampled(note=f"sampling failed: {error}")
 
 
 def _best(value: float, source: str, lowers: list[End], uppers: list[End], note: str) -> Bracket:

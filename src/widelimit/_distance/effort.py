@@ -13,7 +13,7 @@ from widelimit._sampling.forward import ForwardPass
 from widelimit._support.checks import Array
 
 MOST_DIRECTIONS = 48
-_BUDGET = 18e9
+_BUDGET = 17e9
 _NETWORKS_SHARE, _FLOW_SHARE, _TAILS_SHARE = 0.65, 0.25, 0.1
 _OVERRUN = 3  # Any sampling beats none by far, so the least may exceed the budget this many times.
 _UNINTERRUPTED = 2e8
@@ -54,15 +54,16 @@ class Plan:
 def least_effort(net: Network, x: Array) -> float:
     """The effort below which nothing is sampled."""
     nodes = lower(net, x.shape[1:])
-    batch = _LEAST_MEMBERS * _network_cost(nodes, x) / _OVERRUN + _CALLS * len(nodes)
-    return (_BATCHES + 1) * batch / _BUDGET
+    arithmetic = _LEAST_MEMBERS * _network_cost(nodes, x) + _tail_cost(nodes, len(x))
+    return (_BATCHES + 1) * (arithmetic / _OVERRUN + _CALLS * len(nodes)) / _BUDGET
 
 
 def plan_sampling(net: Network, x: Array, effort: float) -> Plan:
     nodes, rows, budget = lower(net, x.shape[1:]), len(x), effort * _BUDGET
-    head, terms = min(rows, MOST_DIRECTIONS), min(rows, nodes[-1].before.shape[0] + 1)
+    head, terms = min(rows, MOST_DIRECTIONS), _terms(nodes, rows)
+    # Besides drawing it: its optimal map, its inverses along the path, and its projection.
     member = _network_cost(nodes, x) + 4000 + 400 * head**2 + 0.3 * rows * terms * head
-    tail = 8000 + terms * rows * (0.1 * rows + 0.5 * terms + 150)
+    tail = _tail_cost(nodes, rows)
 
     widths = [node.after.shape[-1] for node in nodes[:-1] if isinstance(node.layer, Affine)]
     width = max(min(widths), _LEAST_WIDTH)
@@ -83,6 +84,17 @@ def plan_sampling(net: Network, x: Array, effort: float) -> Plan:
         tails_at_once=max(int(_UNINTERRUPTED / tail), 1),
         budget=budget,
     )
+
+
+def _terms(nodes: tuple[Node, ...], rows: int) -> int:
+    """The rows of a network's last factor."""
+    return min(rows, nodes[-1].before.shape[0] + 1)
+
+
+def _tail_cost(nodes: tuple[Node, ...], rows: int) -> float:
+    """Two changes of basis, and two singular value decompositions."""
+    terms = _terms(nodes, rows)
+    return 8000 + terms * rows * (0.1 * rows + 0.5 * terms + 150)
 
 
 def _network_cost(nodes: tuple[Node, ...], x: Array) -> float:

@@ -5,8 +5,15 @@ import math
 import numpy as np
 
 from widelimit._distance.fluctuations import fluctuations
-from widelimit._distance.frame import Frame, pair_weights, quadruple_weights, second_moments
+from widelimit._distance.frame import (
+    Frame,
+    deviations,
+    pair_weights,
+    quadruple_weights,
+    second_moments,
+)
 from widelimit._networks import MLP
+from widelimit._one_input import one_input_distance
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint, spans
@@ -15,6 +22,7 @@ from widelimit._support.ratios import ratio
 _MOST_ROWS = 32  # The moments have four indices.
 _WORK = 2**23  # Entries of fluctuations, over all layers.
 _LEAST_COUNT, _MOST_COUNT = 64, 16384
+_LEAST_SPREAD = 1e-5
 _TELLING_SHARE = 0.02  # Single rows that carry less of W² than this cannot calibrate the rest.
 
 
@@ -57,14 +65,19 @@ def mlp_estimate(
     return max(min(estimate, math.hypot(limit, limit + math.hypot(*rows))), math.hypot(*rows))
 
 
-def sampled_estimate(frame: Frame, deviations: Array, outputs: int) -> float:
+def sampled_estimate(frame: Frame, pilot: Array, outputs: int) -> float:
     """The first-order formula with the moments of sampled networks."""
-    rank = min(deviations.shape[-1], _MOST_ROWS)
-    sample = deviations[:, :rank, :rank]
+    rank = min(pilot.shape[-1], _MOST_ROWS)
+    sample = deviations(pilot[:, :rank, :rank])
     first, second = (each.mean(axis=0) for each in _halves(sample))
     with one_blas_thread():
         parts = _squared(frame.values[:rank], frame.values, (first, second), sample, outputs)
-    return frame.unit * math.sqrt(sum(parts))
+    # A linear network whose variance spreads like our leading one shows how far it overshoots.
+    width = max(round(2 / max(np.square(sample[:, 0, 0]).mean(), _LEAST_SPREAD)), 1)
+    linear = MLP([width], outputs=outputs, activation="identity")
+    first_order = math.sqrt(outputs * (outputs + 2) / 8) / width
+    calibration = one_input_distance(linear, np.ones(1), 2)[0] / first_order
+    return calibration * frame.unit * math.sqrt(sum(parts))
 
 
 def _representatives(variances: Array, most: int) -> tuple[Array, Array]:

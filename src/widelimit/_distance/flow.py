@@ -16,7 +16,6 @@ from widelimit._support.parallel import checkpoint, spans
 
 _ENTRIES_AT_ONCE = 2**19
 _POINTS_AT_ONCE = 64
-_MOST_GROUPS = 6
 _LOG_RANGE = 50.0  # Of the weights. Beyond it they overflow, or turn subnormal and slow.
 _SINGLE_PRECISION_RANGE = 1e3  # Up to here, float32 keeps a log weight to about 1e-4.
 _NARROW = 0.1  # The variance of the leading whitened entry from which the path needs more nodes.
@@ -29,7 +28,6 @@ class Flow:
     values: Array
     bend: Array
     outputs: int
-    groups: int
     times: Array
     weights: Array
 
@@ -40,8 +38,6 @@ class Flow:
         costs = squares.mean(axis=0) * pair_weights(frame.values[: pilot.shape[-1]]) / 2
         divergence = outputs * np.median(_corner_sums(squares), axis=0) / 2
         rank = _best_rank(_corner_sums(costs), divergence, members)
-        # More groups have less noise, as long as the owner's weight in each stays small.
-        groups = round(math.sqrt(members) / 4 * math.exp(-divergence[rank - 1]))
         values = frame.values[:rank]
         steps = _steps(pilot[:, :rank, :rank], values)
         # Straight paths shrink the mixture midway, and pay to widen it again. This undoes that.
@@ -49,9 +45,7 @@ class Flow:
         nodes, weights = np.polynomial.legendre.leggauss(
             5 if squares[:, 0, 0].mean() > _NARROW else 3
         )
-        return cls(
-            values, bend, outputs, min(max(groups, 2), _MOST_GROUPS), (nodes + 1) / 2, weights / 2
-        )
+        return cls(values, bend, outputs, (nodes + 1) / 2, weights / 2)
 
     @property
     def rank(self) -> int:
@@ -59,7 +53,7 @@ class Flow:
 
     def squared_speeds(self, batch: Array, points: int, generator: np.random.Generator) -> Array:
         """At each time, an estimate whose mean is at least the mixture's mean squared speed."""
-        members = len(batch) - len(batch) % self.groups
+        members = len(batch) - len(batch) % 2
         steps = _steps(batch[:members, : self.rank, : self.rank], self.values)
         return np.array([self._at(time, steps, points, generator) for time in self.times])
 
@@ -73,16 +67,14 @@ class Flow:
             checkpoint()
             z, tilts = tilted_normals(self.values, self.outputs, len(owners[span]), generator)
             x = paths[owners[span]] @ z
-            means = _mean_velocities(x, owners[span], densities, fields, self.groups)
-            # Products between different groups only: a square would count their noise as speed.
-            products = np.square(means.sum(axis=0)) - np.square(means).sum(axis=0)
-            total += tilts @ products.sum(axis=(1, 2))
-        return total / (points * self.groups * (self.groups - 1))
+            first, second = _mean_velocities(x, owners[span], densities, fields)
+            total += tilts @ (first * second).sum(axis=(1, 2))
+        return total / points
 
     def _members(self, paths: Array, velocities: Array) -> tuple[Array, Array]:
         """Each member's log density, as coefficients of (x xᵀ, 1), and its velocity field.
 
-        Both end in a 1, which lets one matrix product shift the logarithms, and one sum the weights.
+        Both end in a 1, so that matrix products also shift the logarithms and sum the weights.
         """
         rows, columns = np.triu_indices(self.rank)
         densities = np.ones((len(paths), len(rows) + 2))
@@ -95,30 +87,31 @@ class Flow:
             densities[span, -2] = -self.outputs * np.linalg.slogdet(paths[span]).logabsdet
             unwhitened = np.sqrt(self.values)[:, None] * (velocities[span] @ inverses)
             fields[span, :-1] = unwhitened.reshape(len(inverses), -1)
-        if self.outputs * np.abs(densities[:, :-2]).sum(axis=1).max() < _SINGLE_PRECISION_RANGE:
+        size = max(np.abs(densities[:, :-2]).sum(axis=1).max(), np.abs(paths).max() ** 2)
+        if self.outputs * size < _SINGLE_PRECISION_RANGE:
             return densities.astype(np.float32), fields.astype(np.float32)
         return densities, fields
 
 
-def _mean_velocities(
-    x: Array, owners: NDArray[np.intp], densities: Array, fields: Array, groups: int
-) -> Array:
-    """The posterior mean velocity at each point, within each group of the batch.
+def _mean_velocities(x: Array, owners: NDArray[np.intp], densities: Array, fields: Array) -> Array:
+    """The posterior mean velocity at each point, within each half of the batch.
 
-    The point's owner takes one seat in every group. Given it, the groups are independent and alike.
+    The point's owner takes one seat in both. Given it, the halves are independent and alike, so
+    their product does not count their noise as speed, as a square would. More than two groups
+    would have less noise, but skew it, and Student's limit would then miss too often.
     """
     count, rank, _ = x.shape
     features = np.ones((count, densities.shape[1]), densities.dtype)
     features[:, :-2] = (x @ x.mT)[:, *np.triu_indices(rank)]
     features[:, -1] = 1 - (features * densities[owners]).sum(axis=1)  # The owner's weight is 1.
-    sums = np.empty((groups, count, fields.shape[1]))
-    for group, seats in enumerate(spans(len(fields), len(fields) // groups)):
+    sums = np.empty((2, count, fields.shape[1]))
+    for half, seats in enumerate(spans(len(fields), len(fields) // 2)):
         weights = features @ densities[seats].T
         np.exp(weights.clip(-_LOG_RANGE, _LOG_RANGE, out=weights), out=weights)
         weights[np.arange(count), owners % weights.shape[1]] = 0
-        sums[group] = weights @ fields[seats]
+        sums[half] = weights @ fields[seats]
     sums += fields[owners]
-    return (sums[..., :-1] / sums[..., -1:]).reshape(groups, count, rank, rank) @ x
+    return (sums[..., :-1] / sums[..., -1:]).reshape(2, count, rank, rank) @ x
 
 
 def _chunks(matrices: Array) -> list[slice]:

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
 from widelimit._support.interrupts import interruptibly
 
@@ -23,7 +24,8 @@ class Frame:
     def of(cls, kernel: Array) -> "Frame":
         """The frame of a kernel that is not zero."""
         peak = kernel.diagonal().max()
-        values, vectors = interruptibly(np.linalg.eigh, kernel / peak)
+        with one_blas_thread():
+            values, vectors = interruptibly(np.linalg.eigh, kernel / peak)
         return cls(np.maximum(values[::-1], 0), vectors[:, ::-1].copy(), float(np.sqrt(peak)))
 
     @property
@@ -51,7 +53,7 @@ class Frame:
         head, tail, values = turned[..., :rank], turned[..., rank:], self.values[rank:]
         basis = np.linalg.qr(head).Q
         unexplained = tail - basis @ (basis.mT @ tail)
-        fidelity = np.linalg.svdvals(unexplained * np.sqrt(values)).sum(axis=-1)
+        fidelity = interruptibly(np.linalg.svdvals, unexplained * np.sqrt(values)).sum(axis=-1)
         return np.maximum(np.square(tail).sum(axis=(1, 2)) + values.sum() - 2 * fidelity, 0)
 
 

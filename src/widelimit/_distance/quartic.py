@@ -55,13 +55,14 @@ class Quartic:
         roots = np.sqrt(values)
         concavity = -np.linalg.eigvalsh(2 * ideal._square_term / roots / roots[:, None])[0]
         largest = _MOST_CONCAVE / max(concavity, _MOST_CONCAVE)
+        points = min(len(pilot) + 128, _AT_ONCE)
         seed = generator.integers(2**63)  # The same points for each, so that they compare.
         return max(
             (
                 cls(values, outputs, s * ideal.quadratic, s * quartic)
                 for s in largest * np.array(_SCALES)
             ),
-            key=lambda each: each.squared_distance(pilot, _AT_ONCE, np.random.default_rng(seed)),
+            key=lambda each: each.squared_distance(pilot, points, np.random.default_rng(seed)),
         )
 
     @property

@@ -10,18 +10,20 @@ from scipy import special
 
 from widelimit._distance.effort import MOST_DIRECTIONS, Plan
 from widelimit._distance.flow import Flow
-from widelimit._distance.frame import Frame, deviations
+from widelimit._distance.frame import Frame
 from widelimit._distance.quartic import Quartic
 from widelimit._networks import Network
 from widelimit._sampling import output_factors
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
+from widelimit._support.errors import InputError
 from widelimit._support.parallel import Runner, checkpoint, spans
 from widelimit._support.ratios import ratio
 
 _PARTS = 3  # The flow, the Bures coupling and the quartic share the risk equally.
 _PILOT_TASKS = 2
 _KERNEL_ERROR = 1e-9  # Relative. A distance below it cannot be told from 0.
+_WILD = 1e6
 _ALIKE = 1e-12
 _COCHRAN = 25  # A mean is near enough to normal from this many times the squared skewness.
 
@@ -36,11 +38,11 @@ class End:
 
 @dataclasses.dataclass(frozen=True)
 class Sampled:
-    """Bounds that hold together at the confidence asked for. Heavy tails leave none."""
+    """Bounds that hold together at the confidence asked for. If none, `note` says why."""
 
-    lowers: list[End]
-    uppers: list[End]
-    pilot: Array  # Whitened deviations on the leading directions.
+    lowers: tuple[End, ...] = ()
+    uppers: tuple[End, ...] = ()
+    note: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +58,13 @@ class Networks:
     def factors(self, count: int, generator: np.random.Generator) -> Iterator[tuple[int, Array]]:
         for span in spans(count, self.plan.at_once):
             checkpoint()
-            yield span.start, output_factors(self.net, self.x, span.stop - span.start, generator)
+            factors = output_factors(self.net, self.x, span.stop - span.start, generator)
+            if np.abs(factors).max() > _WILD * self.frame.unit:
+                raise InputError(
+                    f"Some finite networks are over {_WILD:,.0f} times the size of their limit, so "
+                    "the distance may be infinite. Scale x down, or lower weight_variance."
+                )
+            yield span.start, factors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,12 +76,20 @@ class _Batch:
     size_moments: Array  # The means of the first three powers of tr A / tr K.
 
 
+def draw_pilot(networks: Networks, stream: np.random.SeedSequence, runner: Runner) -> Array:
+    """Whitened triangular factors, on as many leading directions as any method may take."""
+    draw = functools.partial(_pilot, networks)
+    return np.concatenate(list(runner.map(draw, stream.spawn(_PILOT_TASKS), "Pilot networks")))
+
+
 def sampled_bounds(
-    networks: Networks, confidence: float, stream: np.random.SeedSequence, runner: Runner
+    networks: Networks,
+    pilot: Array,
+    confidence: float,
+    stream: np.random.SeedSequence,
+    runner: Runner,
 ) -> Sampled:
     frame, plan = networks.frame, networks.plan
-    draw = functools.partial(_pilot, networks)
-    pilot = np.concatenate(list(runner.map(draw, stream.spawn(_PILOT_TASKS), "Pilot networks")))
     generator = np.random.default_rng(stream.spawn(1)[0])
     with one_blas_thread():
         flow = Flow.fitted(frame, pilot, networks.outputs, plan.members)
@@ -82,7 +98,7 @@ def sampled_bounds(
     evaluate = functools.partial(_batch, networks, flow, quartic)
     batches = list(runner.map(evaluate, stream.spawn(plan.batches), "Bracketing the distance"))
     if _is_heavy_tailed(batches, plan.members):
-        return Sampled([], [], deviations(pilot))
+        return Sampled(note="rare networks carry the variance, too rare for this effort to sample")
 
     risk = (1 - confidence) / _PARTS
 
@@ -103,12 +119,11 @@ def sampled_bounds(
     flow_name = "averaged flow" + _on(flow.rank, frame, " and Gaussian coupling of the rest")
     quartic_name = "quartic test function" + _on(quartic.rank, frame)
     return Sampled(
-        [End(limit(duals, -1), f"{quartic_name} (sampled)")],
-        [
+        (End(limit(duals, -1), f"{quartic_name} (sampled)"),),
+        (
             End(limit(lengths + tails, 1), f"{flow_name} (sampled)"),
             End(limit(bures, 1), "Bures coupling (sampled)"),
-        ],
-        deviations(pilot),
+        ),
     )
 
 

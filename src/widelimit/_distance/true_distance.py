@@ -15,6 +15,7 @@ from widelimit._networks import MLP, Network, Node, check_network, lower
 from widelimit._networks.layers import Dense
 from widelimit._one_input import one_input_distance, row_distances
 from widelimit._support import checks
+from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
 from widelimit._support.interrupts import interruptibly
@@ -152,7 +153,8 @@ def estimate_distance(net: MLP, x: Array, rng: Seed, runner: Runner) -> float:
         return float(rows[0])
     spaced = np.argsort(-variances, kind="stable")[:: math.ceil(len(x) / _SPECTRUM_ROWS)]
     (kernel,) = kernel_matrices(net, x[spaced], None, ("nngp",), runner)
-    spectrum = np.maximum(interruptibly(np.linalg.eigvalsh, kernel / variances.max()), 0)
+    with one_blas_thread():
+        spectrum = np.maximum(interruptibly(np.linalg.eigvalsh, kernel / variances.max()), 0)
     generator = np.random.default_rng(root_stream(rng).spawn(1)[0])
     return mlp_estimate(net, x, variances, spectrum / spectrum.sum(), rows, generator)
 
@@ -182,7 +184,7 @@ def _require_bracket(net: Network, x: Array, p: float, effort: float) -> None:
             "subset of them: the relative distance changes slowly with their number."
         )
     if not isinstance(net, MLP) and effort < (needed := least_effort(net, x)):
-        remedy = f"raise effort to {1.05 * needed:.2g}, " if needed < _MAX_EFFORT / 2 else ""
+        remedy = f"raise effort to {math.ceil(needed)}, " if needed + 1 < _MAX_EFFORT else ""
         raise InputError(
             "The distance of a Sequential comes from sampling, and this net is too large for "
             f"that at effort={effort:g}. Use fewer inputs or narrower layers, {remedy}or describe "
