@@ -1,5 +1,6 @@
 """Gathers the commands, and turns errors into messages and exit statuses."""
 
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -57,6 +58,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    for framework in ("PYTORCH", "JAX", "TENSORFLOW", "CUPY"):  # POT would import each it finds.
+        os.environ.setdefault(f"POT_BACKEND_DISABLE_{framework}", "1")
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning  # type: ignore[assignment]
         try:

@@ -19,7 +19,9 @@ def convergence(result: Sweep, ax: Axes | None = None) -> Axes:
     require(result, Sweep, "sweep")
     ax = width_axes(ax, {curve.p for curve in result.curves})
     for index, curve in enumerate(result.curves):
-        name = f"depth {curve.depth}, p = {curve.p:g}"
+        name = (
+            f"depth {curve.depth}, p = {curve.p:g}" if len(result.curves) > 1 else "true distance"
+        )
         name += f": slope {curve.slope}" if curve.slope else ""
         colour = CYCLE[index % len(CYCLE)] if len(result.curves) > 1 else None
         draw_curve(ax, curve, name, colour, MARKERS[index % len(MARKERS)], legend=not index)

@@ -1,0 +1,64 @@
+site_name: widelimit
+site_description: How far a neural network is from its infinite-width limit
+use_directory_urls: false # The built pages open from disk.
+
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+
+nav:
+  - index.md
+  - tutorial.md
+  - Guides:
+      - guides/kernels.md
+      - guides/distance.md
+      - guides/sampling.md
+      - guides/sweeps.md
+      - guides/pictures.md
+      - guides/predict.md
+      - guides/tables.md
+      - guides/transport.md
+      - guides/pytorch.md
+      - guides/neural-tangents.md
+  - Methods:
+      - methods/index.md
+      - methods/kernels.md
+      - methods/bounds.md
+      - methods/one-input.md
+      - methods/bracket.md
+  - Reference:
+      - command.md
+      - api.md
+      - limits.md
+      - benchmarks.md
+      - architecture.md
+
+markdown_extensions:
+  - l2m4m # Formulas become MathML, so the pages need no script and no network.
+  - pymdownx.superfences
+  - tables
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_style: numpy
+            docstring_options: { warn_missing_types: false }
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            heading_level: 3
+
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+
+exclude_docs: draw_images.py

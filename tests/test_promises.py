@@ -1,0 +1,124 @@
+"""Released programs and stored data keep working. The files in formats/ only ever grow."""
+
+import dataclasses
+import importlib
+import inspect
+import json
+import re
+import shutil
+
+import pytest
+import typer
+from cases import TESTS
+
+import widelimit as wl
+from widelimit._cli.app import app
+from widelimit._studies import sweeps
+
+FORMATS = TESTS / "formats"
+
+
+def public_objects():
+    for name in ("widelimit", "widelimit.layers", "widelimit.plots", "widelimit.sklearn"):
+        module = importlib.import_module(name)
+        for member in module.__all__:
+            if not inspect.ismodule(found := getattr(module, member)):
+                yield f"{name}.{member}", found
+
+
+def parameters(name, function):
+    yield name
+    for place, each in enumerate(inspect.signature(function).parameters.values()):
+        how = "keyword" if each.kind is each.KEYWORD_ONLY else f"{each.kind.description} {place}"
+        default = "required" if each.default is each.empty else f"default {each.default!r}"
+        yield f"{name}({each.name}): {how}, {default}"
+
+
+def class_lines(name, kind):
+    yield name
+    if kind is wl.Activation:
+        yield from (f"{name}.{each}" for each in ("derivative", "lipschitz") if hasattr(kind, each))
+        return
+    if issubclass(kind, Exception):
+        yield from (f"{name} is a {base.__name__}" for base in kind.__mro__[1:-1])
+        return
+    if name.count(".") > 1 or kind is wl.MLP:  # Users construct these, and only read the others.
+        yield from parameters(name, kind)
+    fields = (
+        [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    )
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("widelimit")]
+    for member in {*fields, *(member for base in ours for member in vars(base))}:
+        found = getattr(kind, member, None)
+        if member.startswith(("_", "set_")):  # scikit-learn generates the setters.
+            continue
+        if inspect.isfunction(found):
+            yield from parameters(f"{name}.{member}", found)
+        else:
+            yield f"{name}.{member}"
+
+
+def interface():
+    """One line for each promise, so that additions break none of them."""
+    for name, found in public_objects():
+        yield from class_lines(name, found) if inspect.isclass(found) else parameters(name, found)
+    root = typer.main.get_command(app)
+    for name, command in {"": root, **root.commands}.items():
+        for option in command.params:
+            default = "required" if option.required else f"default {option.default}"
+            for flag in (*option.opts, *option.secondary_opts):
+                yield " ".join(f"command {name} {flag}: {default}".split())
+
+
+def test_the_interface_is_the_pinned_one():
+    pinned = set((FORMATS / "interface.txt").read_text(encoding="utf-8").splitlines())
+    current = set(interface())
+    assert not pinned - current, "These promises are broken."
+    assert not current - pinned, "These are new. If they are meant to last, pin them."
+
+
+def test_the_manual_lists_every_public_name():
+    manual = (TESTS.parent / "docs" / "api.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"^::: (\S+)", manual, re.MULTILINE)) == dict(public_objects()).keys()
+
+
+def test_a_sweep_of_schema_1_opens_whole_and_continues(tmp_path, monkeypatch):
+    sample = FORMATS / "sweep-1.jsonl"
+    path = shutil.copy(sample, tmp_path)
+    net, x = wl.MLP([8], bias_variance=0.1), [[1, 1, 1], [1, -1, 0.5]]
+    options = {"depths": [2], "draws": 50, "effort": 0.01, "output": path}
+    with monkeypatch.context() as patch:
+        patch.setattr(sweeps, "_compute", pytest.fail)
+        points = wl.sweep(net, x, widths=[8, 16], **options).points
+    for point, line in zip(points, sample.read_text().splitlines(), strict=True):
+        stored = json.loads(line)
+        assert point.to_dict() == {
+            name: stored[name] for name in stored.keys() - {"schema", "settings"}
+        }
+    assert wl.sweep(net, x, widths=[8, 16, 32], **options).points[:2] == points
+    assert (tmp_path / sample.name).read_bytes().startswith(sample.read_bytes())
+
+
+def layout(value, path=""):
+    """Every field's path, with its JSON type."""
+    if isinstance(value, dict):
+        return {line for name, item in value.items() for line in layout(item, f"{path}.{name}")}
+    if isinstance(value, list):
+        return {f"{path}: list"}.union(*(layout(item, f"{path}[]") for item in value))
+    return {f"{path}: {'number' if type(value) in (int, float) else type(value).__name__}"}
+
+
+def test_a_report_keeps_the_fields_of_schema_1():
+    stored = json.loads((FORMATS / "report-1.json").read_text(encoding="utf-8"))
+    found = wl.report(wl.MLP([16, 16]), [[1, 1, 1], [1, -1, 0.5]], effort=0.01, rng=0).to_dict()
+    assert layout(stored) <= layout(found)
+    assert found["paper_bound"]["value"] == pytest.approx(stored["paper_bound"]["value"], rel=1e-9)
+
+
+def test_a_reproduction_keeps_the_fields_of_schema_1(tmp_path):
+    app(["reproduce", "linear-neuron", "--output", str(tmp_path)], standalone_mode=False)
+    stored, found = (
+        json.loads(path.read_text(encoding="utf-8"))
+        for path in (FORMATS / "linear-neuron-1.json", tmp_path / "linear-neuron.json")
+    )
+    assert layout(stored) <= layout(found)
