@@ -112,6 +112,7 @@ def coverage(pool):
         "seeds",
         "lower too high",
         "upper too low",
+        "no bracket",
         "median ends / truth",
     )
     table = Table("case", *columns, box=box.MARKDOWN)
@@ -119,7 +120,8 @@ def coverage(pool):
         for confidence, effort, seeds in runs:
             run = functools.partial(ends, as_sequential(net), x, confidence, effort)
             lower, upper = np.array(list(pool.map(run, range(seeds), chunksize=5))).T / truth
-            counts = (confidence, effort, seeds, (lower > 1).sum(), (upper < 1).sum())
+            misses = (np.count_nonzero(each) for each in (lower > 1, upper < 1, np.isinf(upper)))
+            counts = (confidence, effort, seeds, *misses)
             table.add_row(
                 name, *map(str, counts), f"{np.median(lower):.2f}, {np.median(upper):.2f}"
             )

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from widelimit._distance.fluctuations import fluctuations
 from widelimit._distance.frame import (
@@ -22,7 +23,7 @@ from widelimit._support.ratios import ratio
 _MOST_ROWS = 32  # The moments have four indices.
 _WORK = 2**23  # Entries of fluctuations, over all layers.
 _LEAST_COUNT, _MOST_COUNT = 64, 16384
-_LEAST_SPREAD = 1e-5
+_LEAST_SPREAD = 1e-5  # Below this variance of A/K, first order is as good as exact.
 _TELLING_SHARE = 0.02  # Single rows that carry less of W² than this cannot calibrate the rest.
 
 
@@ -80,7 +81,7 @@ def sampled_estimate(frame: Frame, pilot: Array, outputs: int) -> float:
     return calibration * frame.unit * math.sqrt(sum(parts))
 
 
-def _representatives(variances: Array, most: int) -> tuple[Array, Array]:
+def _representatives(variances: Array, most: int) -> tuple[NDArray[np.intp], Array]:
     """At most `most` rows, and masses with which they stand for tr K."""
     shares = variances / variances.max()
     shares /= shares.sum()

@@ -39,7 +39,7 @@ class Frame:
 
     def triangles(self, factors: Array, rank: int) -> Array:
         """Upper triangular T with TᵀT the whitened covariance. Its corners serve lower ranks."""
-        return np.linalg.qr(_with_rows(factors @ self.whitener(rank), rank), mode="r")
+        return np.asarray(np.linalg.qr(_with_rows(factors @ self.whitener(rank), rank), mode="r"))
 
     def tail_costs(self, factors: Array, rank: int) -> Array:
         """For each network, the squared cost of all but the `rank` leading directions.

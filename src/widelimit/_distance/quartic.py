@@ -80,7 +80,7 @@ class Quartic:
         for span in spans(points, _AT_ONCE):
             checkpoint()
             z, tilts = tilted_normals(self.values, self.outputs, len(owners[span]), generator)
-            gaps += tilts @ self.gaps(batch[owners[span]].mT @ z)
+            gaps += float(tilts @ self.gaps(batch[owners[span]].mT @ z))
         return float(2 * (gain - gaps / points))
 
     def gaps(self, x: Array) -> Array:

@@ -23,8 +23,8 @@ from widelimit._support.ratios import ratio
 _PARTS = 3  # The flow, the Bures coupling and the quartic share the risk equally.
 _PILOT_TASKS = 2
 _KERNEL_ERROR = 1e-9  # Relative. A distance below it cannot be told from 0.
-_WILD = 1e6
-_ALIKE = 1e-12
+_WILD = 1e6  # Times the limit. With a finite second moment, no sample would reach it.
+_ALIKE = 1e-12  # A relative variance that is rounding alone.
 _COCHRAN = 25  # A mean is near enough to normal from this many times the squared skewness.
 
 
