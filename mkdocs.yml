@@ -3,9 +3,10 @@ site_description: How far a neural network is from its infinite-width limit
 use_directory_urls: false # The built pages open from disk.
 
 theme:
-  name: material
-  font: false
-  features: [navigation.sections, content.code.copy]
+  name: readthedocs
+  highlightjs: false # Pygments colours the code as the pages are built.
+
+extra_css: [style.css]
 
 nav:
   - index.md
@@ -35,7 +36,9 @@ nav:
       - architecture.md
 
 markdown_extensions:
-  - l2m4m # Formulas become MathML, so the pages need no script and no network.
+  - l2m4m:LaTeX2MathMLExtension # Formulas become MathML, so the pages need no script and no network.
+  - pymdownx.highlight:
+      noclasses: true
   - pymdownx.superfences
   - tables
   - toc:

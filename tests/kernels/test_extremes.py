@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from cases import assert_agrees
-from kernels.oracles import MOMENTS, precise_kernels
+from kernels.oracles import MOMENTS, polar_moment, precise_kernels
 
 import widelimit as wl
 
@@ -171,3 +171,20 @@ def test_any_kind_of_array_is_read_and_left_alone(rng):
     for x in (*kinds, frozen, strided, np.asfortranarray(frozen), integers.tolist()):
         assert (wl.ntk(net, x) == expected).all()
         assert np.array_equal(x, integers)
+
+
+@pytest.mark.parametrize(
+    ("name", "weight_variance"), [("hardtanh", 0.3), ("elu", 0.2), ("tanh", 0.5)]
+)
+def test_an_ordered_network_settles_at_its_fixed_point(name, weight_variance):
+    f = wl.activation(name)
+
+    def mean_square(function, q):
+        return polar_moment(function, f.kinks, [np.sqrt(q), 0], [np.sqrt(q), 0])
+
+    net = wl.MLP([8] * 300, activation=f, weight_variance=weight_variance, bias_variance=0.4)
+    found = wl.kernels(net, [[1, 2], [2, -3]])
+    q = found.nngp[0, 0]
+    np.testing.assert_allclose(found.nngp, weight_variance * mean_square(f, q) + 0.4, rtol=1e-10)
+    tangent = q / (1 - weight_variance * mean_square(f.derivative, q))
+    np.testing.assert_allclose(found.ntk, tangent, rtol=1e-9)

@@ -83,6 +83,9 @@ class Custom(Numerical):
             return dataclasses.replace(profile, error=max(profile.error, self.best_step[1] / 10))
         return profile
 
+    def __hash__(self) -> int:
+        return hash(self.kinks)  # A callable object need not be hashable.
+
     def __str__(self) -> str:
         return f"custom({getattr(self.function, '__name__', type(self.function).__name__)})"
 

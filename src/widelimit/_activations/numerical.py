@@ -16,6 +16,7 @@ from widelimit._support.parallel import checkpoint, spans
 
 _MOST_STORED_TERMS, _MOST_TERMS = 1024, 16_384
 _TERMS_PER_VARIANCE = 40  # What tanh needs; the others need no more.
+_MERGED = 1e-22  # A gap at which first order is good to 1e-11.
 _PAIR_COST = 2e6  # Of quadrature, in steps of the Hermite recurrence.
 
 Places: TypeAlias = tuple[NDArray[np.intp], ...]
@@ -27,9 +28,14 @@ class Numerical(Activation):
     # The same function with a costly closed form, for tiles that would need much quadrature.
     stand_in: ClassVar[Activation | None] = None
 
+    @property
+    def _has_merging_rule(self) -> bool:
+        """A kinked series never reaches merged points, but their gap just grows by the gain."""
+        return bool(self.kinks) and self.lipschitz is not None
+
     def profile(self, variance: NDArray[np.floating], tangent: bool) -> Profile:
         deviation = np.sqrt(variance).astype(float)
-        table, size, error = expansion.describe(self, deviation, tangent)
+        table, size, error = expansion.describe(self, deviation, tangent or self._has_merging_rule)
         guess = 24 + _TERMS_PER_VARIANCE * min(deviation.max(), 10) ** 2
         terms = min(2 ** math.ceil(math.log2(guess)), _MOST_STORED_TERMS)
         while True:
@@ -49,7 +55,10 @@ class Numerical(Activation):
             left = expansion.expand(self, left, terms, tangent)
             right = left if symmetric else expansion.expand(self, right, terms, tangent)
             turned, gap, slope = _sum_series(correlation, tile.gap, left, right, terms)
-            slow = self._slow_pairs(tile, gap, same, left, right, terms)
+            merged = same
+            if self._has_merging_rule:
+                merged = same | ((np.maximum(tile.gap, gap) < _MERGED) & (correlation > 0))
+            slow = self._slow_pairs(tile, gap, merged, left, right, terms)
             if self.stand_in and len(slow[0]) > 500 + tile.gap.size / 50:
                 sides = (
                     self.stand_in.profile(side[:, DEVIATION] ** 2, tangent)
@@ -60,7 +69,9 @@ class Numerical(Activation):
                 break
             terms *= 4
 
-        turned[same], gap[same], slope[same] = 1, 0, left[:, GAIN][np.nonzero(same)[:2]]
+        slope[merged] = gain = left[:, GAIN][np.nonzero(merged)[:2]]
+        gap[merged] = np.maximum(gap[merged], gain * tile.gap[merged])
+        turned[same], gap[same] = 1, 0
         if len(slow[0]):
             batch, i, j = slow = (
                 tuple(each[slow[1] <= slow[2]] for each in slow) if symmetric else slow
@@ -83,7 +94,7 @@ class Numerical(Activation):
         self,
         tile: Tile,
         new_gap: Array,
-        same: NDArray[np.bool_],
+        merged: NDArray[np.bool_],
         left: Array,
         right: Array,
         terms: int,
@@ -93,7 +104,7 @@ class Numerical(Activation):
         tails, tails2 = (np.sqrt(expansion.tails(side, tangent)) for side in (left, right))
         if (tails.max(axis=(1, 2)) * tails2.max(axis=(1, 2)) < allowed).all():
             return (np.empty(0, np.intp),) * 3
-        batch, i, j = near = np.nonzero((tile.gap < 30 / terms) & ~same)
+        batch, i, j = near = np.nonzero((tile.gap < 30 / terms) & ~merged)
         remainder = (1 - tile.gap[near]) ** terms * tails[:, batch, i] * tails2[:, batch, j]
         # The error may grow with the gap: what a later layer amplifies is their ratio.
         slow = remainder[0] > np.maximum(allowed[0], 1e-9 * np.minimum(new_gap[near], 0.02))

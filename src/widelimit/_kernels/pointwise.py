@@ -55,7 +55,7 @@ class Activate(Rule):
         if not self.activation.scale_free:
             points.require_range("overflows")
             variance = variance * (variance >= SMALLEST)  # The range watch remembers these.
-        profile = self.activation.profile(variance, points.has_tangent)
+        profile = points.profile(self.activation, variance)
         moments = np.empty_like(points.moments)
         moments[0] = profile.mean_square
         if points.has_tangent:

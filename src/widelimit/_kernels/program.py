@@ -30,7 +30,7 @@ class Block:
     @property
     def nbytes(self) -> int:
         """Not counting the inputs, which are seldom copied."""
-        return sum(table.nbytes for side in self.sides[1:] for table in side)
+        return sum({id(table): table.nbytes for side in self.sides[1:] for table in side}.values())
 
 
 @dataclasses.dataclass(frozen=True)
