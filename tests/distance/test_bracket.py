@@ -79,6 +79,11 @@ def test_more_rows_than_the_flow_takes():
     assert found.value == pytest.approx(truth, rel=0.1)
 
 
+def test_the_sampled_estimate_sees_beyond_the_leading_directions():
+    found = quick(layered(wl.MLP([256], activation="identity")), np.eye(60), effort=0.1)
+    assert found.value == pytest.approx(orthonormal_truth(256, 60), rel=0.15)
+
+
 def test_the_bracket_covers_as_often_as_it_says():
     net, multiples, seeds = wl.MLP([64], weight_variance=2), np.array([1, 2, 0.5]), 30
     truth = np.linalg.norm(multiples) * exact(net, X[0])

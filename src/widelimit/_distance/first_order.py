@@ -1,6 +1,7 @@
 """The central estimate: W₂ to first order in 1/width. It is not a bound."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,7 @@ _MOST_ROWS = 32  # The moments have four indices.
 _WORK = 2**23  # Entries of fluctuations, over all layers.
 _LEAST_COUNT, _MOST_COUNT = 64, 16384
 _LEAST_SPREAD = 1e-5  # Below this variance of A/K, first order is as good as exact.
+_PARALLEL = 1e-4  # Keeps the growth finite when the chosen rows are parallel.
 _TELLING_SHARE = 0.02  # Single rows that carry less of W² than this cannot calibrate the rest.
 
 
@@ -50,17 +52,20 @@ def mlp_estimate(
         whitener = roots[:, None] * frame.whitener(frame.rank)
         mean, sample = (whitener.T @ each @ whitener for each in (found.mean, found.sample))
         values = frame.unit**2 * frame.values[: frame.rank]
-        head, tail = _squared(values, spectrum, (mean, mean), sample, net.outputs)
+        seen = _squared(values, (mean, mean), sample, net.outputs)
 
     # The same formula on each row alone, from the same sample: most of their noise cancels.
     first, second = (each.mean(axis=0) for each in _halves(found.sample.diagonal(0, 1, 2) ** 2))
     shifts = found.mean.diagonal() ** 2 / 4
     alone = net.outputs * masses @ (shifts + (net.outputs + 2) * first * second / 32)
+    # As rows are added, W² is seen to grow in step with the pair sum, which is ½ for one row.
+    growth = (_pair_sum(spectrum) - 0.5 + _PARALLEL) / (_pair_sum(values) - 0.5 + _PARALLEL)
+    total = alone + max(seen - alone, 0) * growth
     size = math.hypot(*np.sqrt(variances))
-    if alone > _TELLING_SHARE * head:
-        estimate = math.hypot(*rows) * math.sqrt(max((head + tail) / alone, 1))
+    if alone > _TELLING_SHARE * seen:
+        estimate = math.hypot(*rows) * math.sqrt(total / alone)
     else:
-        estimate = size * math.sqrt(head + tail)
+        estimate = size * math.sqrt(total)
     # Far from the limit the formula runs away. Independent draws cost no more than this.
     limit = math.sqrt(net.outputs) * size
     return max(min(estimate, math.hypot(limit, limit + math.hypot(*rows))), math.hypot(*rows))
@@ -70,15 +75,20 @@ def sampled_estimate(frame: Frame, pilot: Array, outputs: int) -> float:
     """The first-order formula with the moments of sampled networks."""
     rank = min(pilot.shape[-1], _MOST_ROWS)
     sample = deviations(pilot[:, :rank, :rank])
-    first, second = (each.mean(axis=0) for each in _halves(sample))
+    values, means = frame.values[:rank], [each.mean(axis=0) for each in _halves(sample)]
     with one_blas_thread():
-        parts = _squared(frame.values[:rank], frame.values, (first, second), sample, outputs)
+        total = _squared(values, means, sample, outputs)
+    if rank < frame.rank:
+        # The other directions are taken to fluctuate as a Wishart matrix, like the finest seen.
+        variance = np.square(sample[:, -1, rank // 2 : -1]).mean()
+        unseen = _pair_sum(frame.values) - _pair_sum(values)
+        total += outputs * (outputs + 1) / 8 * variance**2 * unseen
     # A linear network whose variance spreads like our leading one shows how far it overshoots.
     width = max(round(2 / max(np.square(sample[:, 0, 0]).mean(), _LEAST_SPREAD)), 1)
     linear = MLP([width], outputs=outputs, activation="identity")
     first_order = math.sqrt(outputs * (outputs + 2) / 8) / width
     calibration = one_input_distance(linear, np.ones(1), 2)[0] / first_order
-    return calibration * frame.unit * math.sqrt(sum(parts))
+    return calibration * frame.unit * math.sqrt(total)
 
 
 def _representatives(variances: Array, most: int) -> tuple[NDArray[np.intp], Array]:
@@ -98,21 +108,13 @@ def _halves(sample: Array) -> list[Array]:
     return np.array_split(sample, 2)
 
 
-def _squared(
-    values: Array, spectrum: Array, means: tuple[Array, Array], sample: Array, outputs: int
-) -> tuple[float, float]:
-    """W² of the directions with eigenvalues `values`, and of the rest of the `spectrum`."""
+def _squared(values: Array, means: Sequence[Array], sample: Array, outputs: int) -> float:
+    """W² of the directions with eigenvalues `values`, from two independent `means` of D."""
     first, second = map(second_moments, _halves(sample))
     paired = first * (outputs * second + 2 * second.transpose(0, 2, 1, 3))
-    head = max(np.vdot(means[0] * means[1], pair_weights(values)) / 2, 0)
-    head += max(np.vdot(paired, quadruple_weights(values)) / 8, 0)
-    # The other directions are taken to fluctuate as a Wishart matrix does, as much as the finest
-    # ones that we see.
-    rank = len(values)
-    finest = np.triu(np.ones((rank, rank), bool), 1) & (np.arange(rank) >= rank // 2 - 1)[:, None]
-    variance = np.square(sample[:, finest]).mean() if rank > 1 else 0.0
-    unseen = max(_pair_sum(spectrum) - _pair_sum(values), 0)
-    return outputs * float(head), outputs * float((outputs + 1) / 8 * variance**2 * unseen)
+    shift = max(float(np.vdot(means[0] * means[1], pair_weights(values))), 0)
+    spread = max(float(np.vdot(paired, quadruple_weights(values))), 0)
+    return outputs * (shift / 2 + spread / 8)
 
 
 def _pair_sum(values: Array) -> float:
