@@ -112,7 +112,7 @@ def test_sampling_that_misses_the_rare_networks_claims_nothing(bias_variance):
     body = [Dense(1, weight_variance=2), Nonlinearity("relu")] * 40
     found = distance(Sequential(*body, Dense(1, bias_variance=bias_variance)), X)
     assert (found.lower, found.upper, found.to_dict()["upper"]) == (0, math.inf, None)
-    assert "rare networks" in found.method
+    assert "sampling was discarded" in found.method
 
 
 @pytest.mark.parametrize(

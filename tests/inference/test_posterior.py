@@ -1,5 +1,6 @@
 """`posterior`, against reference values, SciPy and mpmath."""
 
+import io
 import json
 import math
 import pickle
@@ -196,3 +197,23 @@ def test_a_posterior_keeps_its_own_data_and_pickles(rng):
 def test_refusals(call, message):
     with pytest.raises(wl.InputError, match=message):
         call()
+
+
+@pytest.mark.parametrize("fit", [wl.posterior, wl.gradient_flow])
+@pytest.mark.parametrize("tiny", [1e-16, 1e-100])
+def test_a_row_that_centring_left_nearly_zero_does_not_spoil_the_others(fit, tiny):
+    x = [[1, 2], [3, -1], [tiny, tiny]]
+    with pytest.warns(wl.AccuracyWarning, match="regularization") as caught:
+        mean = fit(wl.MLP([8]), x, [1, 2, 3]).predict(x).mean
+    np.testing.assert_allclose(mean, [1, 2, 0], atol=1e-6)
+    assert caught[0].filename == __file__
+
+
+def test_named_columns_in_another_order_are_refused():
+    table, moved = (
+        wl.read_table(io.StringIO("a,b\n1,2\n3,-1\n"), columns=order) for order in ("a,b", "b,a")
+    )
+    net = wl.MLP([8])
+    for call in (wl.posterior(net, table, [1, 2]).predict, lambda x2: wl.nngp(net, table, x2)):
+        with pytest.raises(wl.InputError, match="column 'b' where x has 'a'"):
+            call(moved)

@@ -190,3 +190,10 @@ def test_images_with_channels_first_are_refused():
     module = nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(32 * 36, 1))
     with pytest.raises(wl.InputError, match=r"Channels come last.*permute"):
         wl.nngp(wl.from_torch(module), torch.ones(2, 3, 8, 8))
+
+
+def test_tensors_of_any_float_type_are_inputs():
+    net, x = wl.MLP([8]), torch.tensor([[1.0, 2.0], [-3.0, 0.5]], requires_grad=True)
+    assert (wl.nngp(net, x.bfloat16()) == wl.nngp(net, x.tolist())).all()
+    with pytest.raises(wl.InputError, match="detach"):
+        wl.nngp(net, list(x))

@@ -8,7 +8,8 @@ from kernels.oracles import polar_moment
 from scipy import optimize, special
 
 import widelimit as wl
-from widelimit._activations import BUILT_IN
+from widelimit._activations import BUILT_IN, moment_matrix
+from widelimit._activations.derived import Square
 
 EVERY = [wl.activation(name) for name in sorted(BUILT_IN)] + [
     wl.activation("leaky_relu", slope=-0.4),
@@ -202,3 +203,24 @@ def test_many_nearly_parallel_rows_agree_with_single_pairs(name, deviation, rng)
     net = wl.MLP([8], activation=name)
     alone = np.hstack([wl.ntk(net, x[:1], [row]) for row in x])
     assert_agrees(wl.ntk(net, x)[:1], alone, 1e-9)
+
+
+@pytest.mark.parametrize("kink", [9, 14])
+def test_a_function_that_begins_far_out_in_the_tail(kink):
+    f = wl.custom_activation(lambda z: np.maximum(z - kink, 0), kinks=[kink])
+    expected = (1 + kink**2) * special.ndtr(-kink) - kink * np.exp(-(kink**2) / 2) / np.sqrt(
+        2 * np.pi
+    )
+    assert wl.nngp(wl.MLP([8], activation=f), [[1.0]]).item() == pytest.approx(
+        expected, rel=1e-9, abs=0
+    )
+
+
+def test_fourth_moments_of_saturated_tanh_beside_a_tiny_row(rng):
+    x = np.vstack([30 * (1 + 0.1 * rng.standard_normal((40, 2))), [1e-6, 0]])
+    square = Square(wl.activation("tanh"), 3.0)
+    found = moment_matrix(square, x @ x.T)
+    for row in (1, 2, 40):
+        assert found[0, row] == pytest.approx(
+            polar_moment(square, [], x[0], x[row]), rel=1e-9, abs=0
+        )

@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+from scipy import special
 
 import widelimit as wl
 from widelimit._one_input import one_input_distance, row_distances
@@ -123,3 +124,15 @@ def test_a_bounded_variance_has_no_far_tail(name, outputs):
     net = wl.MLP([33], outputs=outputs, activation=name, weight_variance=2)
     value, error = one_input_distance(net, ONES, 8)
     assert error < 1e-6 * value < 1e-6
+
+
+def test_a_very_high_order_against_the_laplace_law():
+    # Two linear units give a Laplace variable of variance 1, whose quantiles are explicit.
+    p = 200
+    log_tail = -np.linspace(1e-3, 2000, 400_000)
+    gap = -log_tail / np.sqrt(2) + special.ndtri_exp(log_tail - np.log(2))
+    log_cost = special.logsumexp(p * np.log(np.abs(gap)) + log_tail) + np.log(
+        log_tail[0] - log_tail[1]
+    )
+    found = wl.distance(wl.MLP([2], activation="identity"), [[1.0]], p=p)
+    assert found.value == pytest.approx(np.exp(log_cost / p), rel=1e-6)

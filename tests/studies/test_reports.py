@@ -56,3 +56,10 @@ def test_printed_bounds_are_rounded_outwards(value):
 def test_a_missing_extra_names_the_install_command():
     with pytest.raises(ImportError, match=r'pip install "\.\[dask\]"'):
         import_extra("a_module_that_is_absent", "dask")
+
+
+def test_many_outputs_get_fewer_draws():
+    found = wl.report(wl.MLP([8], outputs=10**8), [[1, 0]])
+    assert found.distance.value > 0
+    assert found.empirical_distance is None
+    assert "takes too long" in found.notes[0]

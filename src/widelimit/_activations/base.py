@@ -34,10 +34,6 @@ class Activation(abc.ABC):
     name: ClassVar[str]
     scale_free: ClassVar[bool] = False  # Whether its moments take variances beyond float64.
 
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            vars(self)[field.name] = checks.real(getattr(self, field.name), field.name)
-
     @abc.abstractmethod
     def __call__(self, z: Array) -> Array: ...
 
@@ -80,12 +76,6 @@ class Activation(abc.ABC):
         """Edges of panels on which a short Gauss–Legendre rule resolves f."""
         return graded_breakpoints(self.kinks)
 
-    def squared(self) -> "Activation":
-        """The activation z ↦ f(z)²."""
-        from widelimit._activations.integrated import Square  # It is built on this class.
-
-        return Square(self)
-
     def _settings(self) -> list[str]:
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         return [f"{field.name}={value!r}" for field, value in values if value != field.default]
@@ -106,6 +96,7 @@ def graded_breakpoints(
     return tuple(sorted({0.0, *edges, *kinks}))
 
 
+_LARGEST_PARAMETER = 1e50  # Moments take products of four of them.
 BUILT_IN: dict[str, type[Activation]] = {}
 Kind = TypeVar("Kind", bound=type[Activation])
 
@@ -140,7 +131,8 @@ def activation(name: str, /, **parameters: float) -> Activation:
                 f"The activation {name} has no parameter {parameter!r}. "
                 f"It takes {', '.join(known) or 'none'}."
             )
-    return kind(**parameters)
+    limits = {"above": -_LARGEST_PARAMETER, "below": _LARGEST_PARAMETER}
+    return kind(**{key: checks.real(value, key, **limits) for key, value in parameters.items()})
 
 
 def as_activation(value: Any) -> Activation:

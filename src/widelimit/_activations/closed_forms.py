@@ -149,7 +149,7 @@ class Rbf(Wave):
     gamma: float = 1.0
 
     def __post_init__(self) -> None:
-        vars(self)["gamma"] = checks.real(self.gamma, "gamma", minimum=0)
+        checks.real(self.gamma, "gamma", minimum=0)
 
     @property
     def wave(self) -> tuple[float, float, float]:

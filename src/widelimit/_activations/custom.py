@@ -33,9 +33,6 @@ class Custom(Numerical):
     lipschitz: float | None = None
     kinks: tuple[float, ...] = ()
 
-    def __post_init__(self) -> None:
-        pass
-
     def __call__(self, z: Array) -> Array:
         return _evaluate(self.function, z, "f")
 

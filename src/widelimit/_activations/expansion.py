@@ -45,11 +45,13 @@ def _measure(f: Activation, deviation: Array, tangent: bool) -> Array:
         )
         sizes, disagreement = found[0], np.abs(found - check).max(axis=0)
         # A derivative that is negligible beside f needs no relative accuracy.
-        error = 2 * ratio(disagreement, np.maximum(sizes, 1e-2 * sizes[0]))
+        scales = np.maximum(sizes, check[0])
+        error = 2 * ratio(disagreement, np.maximum(scales, 1e-2 * scales[0]))
+        unseen = (sizes[0] == 0) & (deviation[unsettled] > 0)  # f may begin further out.
         measured[:2, unsettled] = sizes
         measured[2, unsettled] = level
         measured[3, unsettled] = np.maximum(error[0], error[1] / 10)
-        unsettled = unsettled[(error > _QUADRATURE_ERROR).any(axis=0)]
+        unsettled = unsettled[(error > _QUADRATURE_ERROR).any(axis=0) | unseen]
         if not len(unsettled):
             break
     return measured

@@ -1,4 +1,4 @@
-"""The built-ins whose moments are integrated, and the functions derived from an activation."""
+"""The built-ins whose moments are integrated numerically."""
 
 import dataclasses
 import math
@@ -6,8 +6,8 @@ import math
 import numpy as np
 from scipy import special
 
-from widelimit._activations.base import Activation, built_in
-from widelimit._activations.closed_forms import Erf, Gelu
+from widelimit._activations.base import built_in
+from widelimit._activations.closed_forms import Erf, Gaussian, Gelu
 from widelimit._activations.logistic import ScaleMixture
 from widelimit._activations.numerical import Numerical
 from widelimit._support import checks
@@ -20,6 +20,8 @@ class Tanh(Numerical):
     lipschitz = 1.0
     odd = True
     stand_in = ScaleMixture(Erf(), math.sqrt(2))
+    # tanh² = 1 − tanh′
+    square_stand_in = ScaleMixture(Gaussian(a=-2 / math.sqrt(math.pi)), math.sqrt(2), -1, offset=1)
 
     def __call__(self, z: Array) -> Array:
         return np.tanh(z)
@@ -101,7 +103,6 @@ class Hardtanh(Numerical):
     high: float = 1.0
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         checks.real(self.high, "high", above=self.low)
 
     def __call__(self, z: Array) -> Array:
@@ -121,55 +122,3 @@ class Hardtanh(Numerical):
     @property
     def breakpoints(self) -> tuple[float, ...]:
         return tuple(sorted({0.0, *self.kinks}))
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Square(Numerical):
-    """z ↦ f(z)², whose moments are the fourth moments of f."""
-
-    name = "square"
-    of: Activation
-
-    def __post_init__(self) -> None:
-        pass
-
-    def __call__(self, z: Array) -> Array:
-        return self.of(z) ** 2
-
-    def derivative(self, z: Array) -> Array:
-        return 2 * self.of(z) * self.of.derivative(z)
-
-    @property
-    def kinks(self) -> tuple[float, ...]:
-        return self.of.kinks
-
-    @property
-    def breakpoints(self) -> tuple[float, ...]:
-        return self.of.breakpoints
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Shifted(Numerical):
-    """z ↦ f(z + shift): an activation given its neuron's bias, where that is not Gaussian."""
-
-    name = "shifted"
-    allowed_tails = (1e-5, 1e-4)  # Such kernels are promised to 1e-3 only.
-    of: Activation
-    shift: float
-
-    def __post_init__(self) -> None:
-        pass
-
-    def __call__(self, z: Array) -> Array:
-        return self.of(z + self.shift)
-
-    def derivative(self, z: Array) -> Array:
-        return self.of.derivative(z + self.shift)
-
-    @property
-    def kinks(self) -> tuple[float, ...]:
-        return tuple(point - self.shift for point in self.of.kinks)
-
-    @property
-    def breakpoints(self) -> tuple[float, ...]:
-        return tuple(point - self.shift for point in self.of.breakpoints)

@@ -26,16 +26,13 @@ def _masses() -> Array:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class ScaleMixture(Analytic):
-    """offset + E[sᵖᵒʷᵉʳ · of(z / s)], with s = stretch·K. With an offset, `of` must be odd."""
+    """offset + E[sᵖᵒʷᵉʳ · of(z / s)], with s = stretch·K."""
 
     name = "mixture"
     of: Analytic
     stretch: float
     power: int = 0
     offset: float = 0.0
-
-    def __post_init__(self) -> None:
-        pass
 
     @property
     def _terms(self) -> list[tuple[float, float]]:
@@ -61,4 +58,15 @@ class ScaleMixture(Analytic):
             term, term_slope = self.of.moments(correlation, gap, left / s, right / s2)
             moment += mass * mass2 * term
             slope += mass * mass2 * term_slope
+        if self.offset and not self.of.odd:
+            moment += self.offset * (self._mean(left)[:, :, None] + self._mean(right)[:, None, :])
         return moment + self.offset**2, slope
+
+    def _mean(self, deviation: Array) -> Array:
+        """Without the offset: the moment with a constant point, over that constant."""
+        constant, ones = np.zeros((len(deviation), 1)), np.ones((*deviation.shape, 1))
+        moments = [
+            mass * self.of.moments(0 * ones, ones, deviation / s, constant)[0]
+            for mass, s in self._terms
+        ]
+        return np.sum(moments, axis=0)[..., 0] / self.of(np.zeros(1))

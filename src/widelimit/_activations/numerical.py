@@ -20,13 +20,17 @@ _MERGED = 1e-22  # A gap at which first order is good to 1e-11.
 _PAIR_COST = 2e6  # Of quadrature, in steps of the Hermite recurrence.
 
 Places: TypeAlias = tuple[NDArray[np.intp], ...]
+_NOWHERE: Places = (np.empty(0, np.intp),) * 3
 
 
 class Numerical(Activation):
     # The shares of E f² and of E f′² that a truncated series may leave out.
     allowed_tails: ClassVar[tuple[float, float]] = (1e-13, 1e-10)
-    # The same function with a costly closed form, for tiles that would need much quadrature.
-    stand_in: ClassVar[Activation | None] = None
+
+    @property
+    def stand_in(self) -> Activation | None:
+        """A multiple of f with a costly closed form, for tiles that would need much quadrature."""
+        return None
 
     @property
     def _has_merging_rule(self) -> bool:
@@ -60,11 +64,14 @@ class Numerical(Activation):
                 merged = same | ((np.maximum(tile.gap, gap) < _MERGED) & (correlation > 0))
             slow = self._slow_pairs(tile, gap, merged, left, right, terms)
             if self.stand_in and len(slow[0]) > 500 + tile.gap.size / 50:
-                sides = (
-                    self.stand_in.profile(side[:, DEVIATION] ** 2, tangent)
-                    for side in (left, right)
+                other = Tile(correlation.copy(), tile.gap.copy(), np.ones(tile.tangent.shape))
+                variances = (side[:, DEVIATION] ** 2 for side in (left, right))
+                self.stand_in.turn(
+                    other, *(self.stand_in.profile(q, tangent).table for q in variances)
                 )
-                return self.stand_in.turn(tile, *(side.table for side in sides))
+                turned[slow], gap[slow] = other.correlation[slow], other.gap[slow]
+                slope[slow] = other.tangent[slow] if tangent else 0
+                slow = _NOWHERE
             if terms >= _MOST_TERMS or not _more_terms_pay(tile, slow, left, right, 4 * terms):
                 break
             terms *= 4
@@ -103,7 +110,7 @@ class Numerical(Activation):
         tangent, allowed = bool(tile.tangent.size), self.allowed_tails
         tails, tails2 = (np.sqrt(expansion.tails(side, tangent)) for side in (left, right))
         if (tails.max(axis=(1, 2)) * tails2.max(axis=(1, 2)) < allowed).all():
-            return (np.empty(0, np.intp),) * 3
+            return _NOWHERE
         batch, i, j = near = np.nonzero((tile.gap < 30 / terms) & ~merged)
         remainder = (1 - tile.gap[near]) ** terms * tails[:, batch, i] * tails2[:, batch, j]
         # The error may grow with the gap: what a later layer amplifies is their ratio.

@@ -1,25 +1,14 @@
 """Fourth moments of one neuron's features s = σ(g), for g ~ N(0, covariance)."""
 
-import dataclasses
 import math
 
 import numpy as np
 
 from widelimit._activations import Activation, activation, moment_matrix, second_moment
-from widelimit._activations.integrated import Square
+from widelimit._activations.derived import Square
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint
 from widelimit._support.ratios import ratio
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class _ScaledSquare(Square):
-    """z ↦ (f(z)/unit)². A fourth moment leaves float64's range long before a variance does."""
-
-    unit: float
-
-    def __call__(self, z: Array) -> Array:
-        return (self.of(z) / self.unit) ** 2
 
 
 def norm_fourth_moment(f: Activation, covariance: Array, mass: Array, unit: float) -> float:
@@ -31,7 +20,7 @@ def norm_fourth_moment(f: Activation, covariance: Array, mass: Array, unit: floa
         ripple = activation("cos", a=level, b=2 * frequency, c=-2 * phase)
         mean, flat = mass @ second_moment(f, covariance.diagonal()) / unit**2, level * mass.sum()
         return float(mass @ moment_matrix(ripple, covariance) @ mass + flat * (2 * mean - flat))
-    return float(mass @ moment_matrix(_ScaledSquare(f, unit), covariance) @ mass)
+    return float(mass @ moment_matrix(Square(f, unit), covariance) @ mass)
 
 
 def weighted_outer_moment(slopes: tuple[float, float], covariance: Array, mass: Array) -> Array:

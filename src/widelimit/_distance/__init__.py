@@ -1,10 +1,9 @@
 """How far a finite network is from its limit: exactly, within a bracket, or from two samples."""
 
 from widelimit._distance.empirical import EmpiricalDistance, empirical_distance
-from widelimit._distance.true_distance import MAX_ROWS, Distance, distance, estimate_distance
+from widelimit._distance.true_distance import Distance, distance, estimate_distance
 
 __all__ = [
-    "MAX_ROWS",
     "Distance",
     "EmpiricalDistance",
     "distance",

@@ -1,13 +1,12 @@
 """The two-sample estimate of the distance, beside its noise floor."""
 
 import dataclasses
-import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._kernels import kernel_diagonals
+from widelimit._kernels import kernel_diagonals, limit_size
 from widelimit._networks import Network, check_network, lower
 from widelimit._sampling import sample, sample_limit
 from widelimit._support import checks
@@ -99,7 +98,7 @@ def empirical_distance(
     finite = sample(net, x, draws, rng=stream, **options)
     value, noise_floor = (wasserstein(other, limit, p=p) for other in (finite, limit2))
     (variances,) = kernel_diagonals(net, x, ("nngp",), runner)
-    size = math.sqrt(outputs) * math.hypot(*np.sqrt(variances))
+    size = limit_size(variances, outputs)
     return EmpiricalDistance(
         value=value,
         noise_floor=noise_floor,

@@ -98,7 +98,9 @@ def sampled_bounds(
     evaluate = functools.partial(_batch, networks, flow, quartic)
     batches = list(runner.map(evaluate, stream.spawn(plan.batches), "Bracketing the distance"))
     if _is_heavy_tailed(batches, plan.members):
-        return Sampled(note="rare networks carry the variance, too rare for this effort to sample")
+        return Sampled(
+            note="sampling was discarded: the networks drawn were dead, or too heavy-tailed"
+        )
 
     risk = (1 - confidence) / _PARTS
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from widelimit._distance.bracket import Bracket, Problem, mlp_bracket, sequential_bracket
 from widelimit._distance.effort import least_effort
 from widelimit._distance.first_order import mlp_estimate
-from widelimit._kernels import kernel_diagonals, kernel_matrices
+from widelimit._kernels import kernel_diagonals, kernel_matrices, limit_size
 from widelimit._networks import MLP, Network, Node, check_network, lower
 from widelimit._networks.layers import Dense
 from widelimit._one_input import one_input_distance, row_distances
@@ -126,7 +126,7 @@ def distance(
     else:
         (kernel,) = kernel_matrices(net, x, None, ("nngp",), runner)
         variances = kernel.diagonal()
-    size = math.sqrt(outputs) * math.hypot(*np.sqrt(variances))
+    size = limit_size(variances, outputs)
     if is_linear or size == 0:
         reason = "with no hidden layer the output is Gaussian" if size else "the output is zero"
         found = Bracket(0.0, 0.0, 0.0, f"exact: {reason}", (0.0, 0.0) if is_mlp else None)

@@ -64,6 +64,7 @@ class Predictor:
     runner: Runner
 
     def checked(self, x_test: ArrayLike) -> Array:
+        checks.same_order(x_test, "x_test", self.data.columns)
         return checks.inputs_like(x_test, "x_test", self.data.x)
 
     def means(self, tests: Array, rule: Callable[..., Array]) -> Array:

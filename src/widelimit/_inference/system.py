@@ -28,7 +28,8 @@ class System:
     deviations: Array  # D
     coefficients: Array  # D α, of shape (inputs, targets).
     regularization: float
-    rounding_error: float
+    rounding_error: float  # Of the mean at a typical input, relative to the targets.
+    worst_rounding_error: float  # At the largest input.
     log_marginal_likelihood: float
 
     def mean(self, cross: Array) -> Array:
@@ -51,10 +52,10 @@ class System:
                 f"{self.regularization:.2g} was added to {option}. Give a larger {option} "
                 "to choose it yourself."
             )
-        if self.rounding_error > _STATED_ERROR:
+        if self.worst_rounding_error > _STATED_ERROR:
             return (
                 "The training kernel is nearly singular: rounding may move the mean by "
-                f"{self.rounding_error:.1g} of the targets' size. Give a larger {option}."
+                f"{self.worst_rounding_error:.1g} of the targets' size. Give a larger {option}."
             )
         return None
 
@@ -73,7 +74,7 @@ def solve_system(kernel: Array, data: TrainingSet, noise: float, runner: Runner)
         system = _attempt(kernel, variances, data, noise, added, runner)
         if system and system.rounding_error <= _REGULARISED_ERROR:
             return system
-        added *= 2 * system.rounding_error / _REGULARISED_ERROR if system else 30
+        added *= min(2 * system.rounding_error / _REGULARISED_ERROR, 1e8) if system else 30
 
 
 def _least_pivot(count: int) -> float:
@@ -96,7 +97,12 @@ def _attempt(
         whitened = forward_solve(kernel, targets / size)
         misfit = np.square(size * np.linalg.norm(whitened))
         coefficients = backward_solve(kernel, whitened)
-        rounding_error = _EPS * float(np.linalg.norm(coefficients, axis=1).max())
+        # A prediction is a sum of these coefficients, times at most its input's deviation.
+        spread = _EPS * np.linalg.norm(coefficients, axis=1).max()
+        spread *= size / (np.abs(data.means[random]).max(initial=0) or 1)
+        typical, worst = (
+            spread * np.quantile(deviations[random], [0.5, 1]) if random.any() else (0, 0)
+        )
         coefficients = size * coefficients.T
     if not np.isfinite(coefficients).all():
         raise InputError("y is too large for this kernel in float64. Scale y down, or x up.")
@@ -105,7 +111,7 @@ def _attempt(
     likelihood = -0.5 * float(misfit + normaliser) + _log_density_of_repeats(data, noise)
     if data.means[~random].any():
         likelihood = -math.inf
-    return System(kernel, variances, deviations, coefficients, added, rounding_error, likelihood)
+    return System(kernel, variances, deviations, coefficients, added, typical, worst, likelihood)
 
 
 def _log_density_of_repeats(data: TrainingSet, noise: float) -> float:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -29,6 +30,7 @@ class TrainingSet:
     copies: NDArray[np.intp]  # For each row as given, its place among the distinct inputs.
     scatter: float  # The length of the targets' deviations from their means.
     target_shape: tuple[int, ...]  # That of one row of y.
+    columns: tuple[Any, ...]  # Their names, if x had any.
 
     @property
     def rows(self) -> int:
@@ -45,7 +47,7 @@ class TrainingSet:
 
 def training_set(net: Network, x: ArrayLike, y: ArrayLike) -> TrainingSet:
     check_network(net)
-    x = checks.inputs(x)
+    columns, x = checks.column_names(x), checks.inputs(x)
     lower(net, x.shape[1:])
     y = checked_targets(y, len(x))
     distinct, copies = distinct_rows(x)
@@ -54,7 +56,7 @@ def training_set(net: Network, x: ArrayLike, y: ArrayLike) -> TrainingSet:
     means = targets[np.unique(copies, return_index=True)[1]]
     np.add.at(means, copies, (targets - means[copies]) / counts[copies, None])
     scatter = math.hypot(*np.hypot.reduce(targets - means[copies], axis=0))
-    return TrainingSet(distinct.copy(), means, counts, copies, scatter, y.shape[1:])
+    return TrainingSet(distinct.copy(), means, counts, copies, scatter, y.shape[1:], columns)
 
 
 def checked_targets(y: ArrayLike, rows: int) -> Array:

@@ -3,7 +3,7 @@
 from widelimit._kernels.criticality import critical_weight_variance
 from widelimit._kernels.driver import kernel_diagonals, kernel_matrices
 from widelimit._kernels.duplicates import distinct_rows
-from widelimit._kernels.public import Kernels, kernels, layer_kernels, nngp, ntk
+from widelimit._kernels.public import Kernels, kernels, layer_kernels, limit_size, nngp, ntk
 
 __all__ = [
     "Kernels",
@@ -13,6 +13,7 @@ __all__ = [
     "kernel_matrices",
     "kernels",
     "layer_kernels",
+    "limit_size",
     "nngp",
     "ntk",
 ]

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from widelimit._activations import Activation, Tile, panels
-from widelimit._activations.integrated import Shifted
+from widelimit._activations.derived import Shifted
 from widelimit._activations.tile import NO_TANGENT
 from widelimit._kernels.points import Points
 from widelimit._kernels.pointwise import Activate, Affine

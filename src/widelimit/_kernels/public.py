@@ -1,6 +1,7 @@
 """The kernels' public functions."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -111,6 +112,7 @@ def _checked(
 ) -> tuple[Array, ...]:
     check_network(net)
     same = x2 is None or x2 is x
+    checks.same_order(x2, "x2", checks.column_names(x))
     x = checks.inputs(x)
     x2 = None if same else checks.inputs_like(x2, "x2", x)
     if out is not None:
@@ -121,6 +123,11 @@ def _checked(
         if any(np.may_share_memory(out, each) for each in (x, x2) if each is not None):
             raise InputError("out shares memory with the inputs. Give it an array of its own.")
     return kernel_matrices(net, x, x2, kinds, runner, None if out is None else [out])
+
+
+def limit_size(variances: Array, outputs: int) -> float:
+    """√(outputs · tr K), which relative distances are divided by. The trace itself may overflow."""
+    return math.sqrt(outputs) * math.hypot(*np.sqrt(variances))
 
 
 def layer_kernels(net: MLP, x: Array, runner: Runner) -> Iterator[Array]:

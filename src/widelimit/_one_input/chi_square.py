@@ -50,13 +50,16 @@ class LogChiSquare:
 
     def _split(self, t: Array) -> tuple[float, Array, NDArray[np.bool_], Array]:
         x = self.shape * np.exp(np.minimum(t, 500))
-        return self.shape, x, x - self.shape * (1 + t) < self.near, np.zeros(t.shape)
+        near = (x - self.shape * (1 + t) < self.near) & (t > -_FAR)
+        return self.shape, x, near, np.zeros(t.shape)
 
     def from_below(self, log_mass: Array) -> Array:
         """The inverse of `log_below`."""
-        t = np.log(
-            special.gammaincinv(self.shape, np.exp(np.maximum(log_mass, -_FAR))) / self.shape
-        )
+        a, start = self.shape, np.maximum(log_mass, -_FAR)
+        x = special.gammaincinv(a, np.exp(start))
+        # Where x underflows, the mass is x^a / Γ(a + 1).
+        tiny = (start + math.lgamma(a + 1)) / a - math.log(a)
+        t = np.where(x > 1e-200, np.log(np.maximum(x, 1e-200) / a), tiny)
         if (far := log_mass < -_FAR).any():
             for _ in range(_NEWTON_STEPS):
                 here = self.log_below(t[far])

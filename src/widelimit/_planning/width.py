@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from widelimit._bounds import Spectra, bound_from, layer_spectra
 from widelimit._distance import estimate_distance
-from widelimit._kernels import kernel_diagonals
+from widelimit._kernels import kernel_diagonals, limit_size
 from widelimit._networks import MLP, check_network, lower
 from widelimit._networks.layers import MAX_WIDTH
 from widelimit._one_input import one_input_distance
@@ -101,7 +101,7 @@ def plan_width(
     seed = stream if rng is None or isinstance(rng, np.random.Generator) else rng
 
     (variances,) = kernel_diagonals(net, x, ("nngp",), runner)
-    size = math.sqrt(net.outputs) * math.hypot(*np.sqrt(variances))
+    size = limit_size(variances, net.outputs)
     estimated: int | None
     guaranteed: int | None
     if not net.hidden or not size:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from widelimit._bounds import Bound, bound_from, layer_spectra
 from widelimit._distance import Distance, EmpiricalDistance, distance, empirical_distance
-from widelimit._kernels import distinct_rows, kernel_matrices
+from widelimit._kernels import distinct_rows, kernel_matrices, limit_size
 from widelimit._networks import Network, lower
 from widelimit._planning import RequiredWidth, plan_width
 from widelimit._sampling import draw_nanoseconds
@@ -152,7 +152,11 @@ def report(
         sharpest = attempt("proven bound", lambda: bound_from(spectra))
         paper = attempt("bound from the paper", lambda: bound_from(spectra, "paper"))
     width = attempt("width", lambda: plan_width(net, rows, tolerance, seed, runner, spectra))
-    most = 100_000 if len(rows) * outputs == 1 else 1000
+    # In several dimensions, transport costs a nanosecond for each coordinate of each pair.
+    dimension = len(rows) * outputs
+    most = (
+        100_000 if dimension == 1 else min(1000, int(math.sqrt(_SAMPLING_NANOSECONDS / dimension)))
+    )
     sampled = attempt(
         "two-sample estimate",
         lambda: empirical_distance(net, rows, draws=affordable_draws(net, rows, most), **options),
@@ -195,7 +199,7 @@ def _summarise(kernel: Array, outputs: int, repeated_rows: int) -> Limit:
             shares = interruptibly(np.linalg.eigvalsh, kernel / kernel.max())[::-1].cumsum()
         leading = 1 + int(np.argmax(shares >= 0.99 * shares[-1]))
     return Limit(
-        size=math.sqrt(outputs) * math.hypot(*deviation),
+        size=limit_size(kernel.diagonal(), outputs),
         deviation_range=(float(deviation.min()), float(deviation.max())),
         correlation_range=(float(between.min()), float(between.max())) if len(between) else None,
         rank=rank,

@@ -135,7 +135,7 @@ def sweep(
     runner, seed = Runner(workers, executor, progress), whole_seed(rng)
     journal = None if output is None else Journal(output)
     if journal and journal.records and rng is None:
-        seed = checks.integer(journal.records[0]["settings"].get("seed"), "seed", minimum=0)
+        seed = whole_seed(journal.records[0]["settings"].get("seed"))
     settings = _settings(net, x) | {"seed": seed, "effort": effort, "draws": draws}
 
     done = {} if journal is None else _stored_points(journal, settings)

@@ -13,11 +13,14 @@ from widelimit._support.errors import InputError
 
 Array: TypeAlias = NDArray[np.float64]
 
+_LARGEST_COUNT = 10**18
+
 
 def finite_array(value: Any, name: str) -> Array:
     """A finite, C-ordered float64 array. It may share memory with `value`: never write to it."""
-    if hasattr(value, "detach"):  # A tensor that tracks gradients refuses to convert.
+    if hasattr(value, "detach"):  # NumPy refuses tensors that track gradients, and bfloat16.
         value = value.detach()
+        value = value.double() if value.is_floating_point() else value
     if np.ma.is_masked(value):
         raise InputError(f"{name} has masked entries. Fill them, or drop their rows.")
     try:
@@ -25,7 +28,7 @@ def finite_array(value: Any, name: str) -> Array:
         if array.dtype.kind not in "biufO":
             raise TypeError(f"its type is {array.dtype}")
         array = np.asarray(array, dtype=np.float64, order="C")
-    except (TypeError, ValueError, OverflowError) as error:
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise InputError(
             f"{name} must be a dense, rectangular array of real numbers ({error}). "
             "Leave out text, and give every row the same length."
@@ -68,14 +71,30 @@ def inputs_like(value: Any, name: str, other: Array, other_name: str = "x") -> A
     return array
 
 
-def integer(value: Any, name: str, *, minimum: int = 1, maximum: int | None = None) -> int:
+def column_names(value: Any) -> tuple[Any, ...]:
+    """Those of a data frame or a table; none for an array."""
+    return tuple(getattr(value, "columns", ()))
+
+
+def same_order(value: Any, name: str, columns: tuple[Any, ...]) -> None:
+    """Features are matched by position, so a column of x that has moved would go unnoticed."""
+    known = set(columns)
+    for found, wanted in zip(column_names(value), columns, strict=False):
+        if found != wanted and found in known:
+            raise InputError(
+                f"{name} has the column {found!r} where x has {wanted!r}. Put the columns in the "
+                f"same order: {name}[x.columns]."
+            )
+
+
+def integer(value: Any, name: str, *, minimum: int = 1, maximum: int = _LARGEST_COUNT) -> int:
     """A whole number within limits; a float such as 1e6 counts."""
     whole = isinstance(value, numbers.Integral) or (
         isinstance(value, numbers.Real) and float(value).is_integer()
     )
     if not whole or isinstance(value, bool) or value < minimum:
         raise InputError(f"{name} must be a whole number, at least {minimum}; got {value!r}.")
-    if maximum is not None and value > maximum:
+    if value > maximum:
         raise InputError(f"{name} must be at most {maximum:,}; got {value!r}.")
     return int(value)
 
@@ -91,7 +110,7 @@ def real(
     """A finite number with `minimum` <= value and `above` < value < `below`."""
     if getattr(value, "ndim", None) == 0:
         value = value.item()
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not _is_finite(value):
         raise InputError(f"{name} must be a finite number; got {value!r}.")
     number = float(value)
     if minimum is not None and number < minimum:
@@ -101,6 +120,13 @@ def real(
     if below is not None and number >= below:
         raise InputError(f"{name} must be below {below:g}; got {number:g}.")
     return number
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except OverflowError:  # An integer beyond float64.
+        return False
 
 
 def one_of(value: Any, name: str, choices: Collection[str]) -> str:

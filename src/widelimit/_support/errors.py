@@ -1,6 +1,7 @@
 """The errors and the warning that the package raises."""
 
 import importlib
+import inspect
 import warnings
 from types import ModuleType
 
@@ -22,7 +23,11 @@ class AccuracyWarning(UserWarning):
 
 
 def warn_accuracy(message: str) -> None:
-    warnings.warn(message, AccuracyWarning, stacklevel=3)
+    """Warns at the line that called into the package."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("widelimit."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, AccuracyWarning, stacklevel=level)
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

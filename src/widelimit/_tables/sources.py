@@ -87,7 +87,7 @@ def _decoded(content: bytes, encoding: str | None, notices: list[str]) -> str:
     if encoding is not None:
         try:
             return content.decode(encoding)
-        except (LookupError, UnicodeError) as error:
+        except (LookupError, TypeError, UnicodeError) as error:
             raise InputError(f"--encoding {encoding} does not fit it ({error}).") from error
     from bs4 import UnicodeDammit
 

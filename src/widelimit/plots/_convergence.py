@@ -25,7 +25,8 @@ def convergence(result: Sweep, ax: Axes | None = None) -> Axes:
         name += f": slope {curve.slope}" if curve.slope else ""
         colour = CYCLE[index % len(CYCLE)] if len(result.curves) > 1 else None
         draw_curve(ax, curve, name, colour, MARKERS[index % len(MARKERS)], legend=not index)
-    ax.legend(fontsize="small", frameon=False)
+    if ax.lines:  # Distances that are all 0 leave nothing on log axes.
+        ax.legend(fontsize="small", frameon=False)
     return ax
 
 
