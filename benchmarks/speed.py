@@ -53,8 +53,8 @@ JOBS = [
     Job("ReLU NNGP, 5000 × 784, depth 10", (5000, 784), 10, 15),
     Job("The same with the NTK", (5000, 784), 10, 15, kinds=("nngp", "ntk"), tolerance=1e-6),
     Job("ReLU NNGP, 3000 × 784, depth 32", (3000, 784), 32, 30),
-    Job("erf NNGP, 3000 × 784, depth 10", (3000, 784), 10, 8, "erf"),
-    Job("gelu NNGP, 3000 × 784, depth 10", (3000, 784), 10, 8, "gelu"),
+    Job("erf NNGP, 5000 × 784, depth 10", (5000, 784), 10, 8, "erf"),
+    Job("gelu NNGP, 5000 × 784, depth 10", (5000, 784), 10, 8, "gelu"),
     Job("tanh NNGP, 700 × 784, depth 3", (700, 784), 3, 50, "tanh", batches=(50,), tolerance=1e-2),
     Job(
         "3 convolutions, pooled, 100 × 8 × 8",

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from widelimit._support.checks import Array
+from widelimit._support.checks import Array, Flags
 from widelimit._support.compiled import compiled, inlined
 
 # fmt: off
@@ -76,12 +76,13 @@ def _angle(gap: float) -> float:
 
 
 @inlined
-def _arcsine(x: float, gap: float) -> float:
-    """arcsin(x), given gap = 1 − |x|; relatively accurate near 0."""
-    small = abs(x) <= 0.5
-    z = x * x if small else gap / 2
-    series = _polynomial(_ARCSINE, z)
-    return x * series if small else np.copysign(math.pi / 2 - 2 * math.sqrt(z) * series, x)
+def _arcsines(x: Array, gap: Array, out: Array) -> None:
+    """arcsin(x), given gap = 1 − |x|; relatively accurate near 0. `out` is neither of them."""
+    for j in range(len(x)):
+        out[j] = _polynomial(_ARCSINE, min(x[j] * x[j], gap[j] / 2))
+    for j in range(len(x)):
+        large = np.copysign(math.pi / 2 - math.sqrt(2 * gap[j]) * out[j], x[j])
+        out[j] = x[j] * out[j] if x[j] * x[j] <= gap[j] / 2 else large
 
 
 @compiled
@@ -102,43 +103,60 @@ def turn_homogeneous(correlation: Array, gap: Array, tangent: Array, likeness: f
 
 @inlined
 def _rectify_row(
-    gaps: Array, tangents: Array, bend: float, lift: tuple[float, ...], angle: tuple[float, ...]
+    gaps: Array,
+    tangents: Array,
+    shares: tuple[float, float, Array, Array],
+    bend: float,
+    lift: tuple[float, ...],
+    angle: tuple[float, ...],
 ) -> None:
+    kept, added, kept2, added2 = shares
     for j in range(len(tangents)):
-        tangents[j] *= 1 - bend * math.sqrt(gaps[j]) * _polynomial(angle, gaps[j])
+        shift = (kept - kept2[j]) ** 2 + (added - added2[j]) ** 2
+        g = kept * kept2[j] * gaps[j] + (0.5 * shift + _NEGLIGIBLE_GAP)
+        root = bend * math.sqrt(g)
+        tangents[j] = (kept * kept2[j] * tangents[j] + (1 - g)) * (1 - root * _polynomial(angle, g))
+        gaps[j] = g - g * root * _polynomial(lift, g)
+    if len(tangents):
+        return
     for j in range(len(gaps)):
-        gaps[j] -= bend * gaps[j] * math.sqrt(gaps[j]) * _polynomial(lift, gaps[j])
+        shift = (kept - kept2[j]) ** 2 + (added - added2[j]) ** 2
+        gaps[j] = kept * kept2[j] * gaps[j] + (0.5 * shift + _NEGLIGIBLE_GAP)
+    for j in range(len(gaps)):
+        gaps[j] -= gaps[j] * (bend * math.sqrt(gaps[j])) * _polynomial(lift, gaps[j])
 
 
 @compiled
 def turn_rectifier_chain(
-    correlation: Array, gap: Array, tangent: Array, left: Array, right: Array, bends: Array
+    tile: tuple[Array, Array, Array], left: Array, right: Array, bends: Array, upper_only: bool
 ) -> None:
     """Many (affine layer, homogeneous activation) pairs, with each row held in cache.
 
-    Correlations must be non-negative, so that the gap alone describes them. `left` and `right`
-    are (layers, 2, points): the roots of the weights' and the bias's shares of each variance.
+    `tile` is (correlation, gap, tangent). Correlations must be non-negative, so that the gap alone
+    describes them. `left` and `right` are (layers, 2, points): the roots of the weights' and the
+    bias's shares of each variance.
     """
+    correlation, gap, tangent = tile
+    narrow, ceiling = np.empty(len(bends), np.bool_), 1.0  # Every step is monotone in the gap.
+    for layer in range(len(bends)):
+        for share in range(2):
+            own, other = left[layer, share], right[layer, share]
+            ceiling += 0.5 * max(own.max() - other.min(), other.max() - own.min()) ** 2
+        ceiling = min(ceiling, 1.0)
+        narrow[layer] = ceiling <= _NARROW
+        ceiling -= bends[layer] * _lift(ceiling)
     for i in range(gap.shape[1]):
-        gaps = gap[0, i]
-        tangents = tangent[0, i] if len(tangent) else gaps[:0]
+        start = i - i % 16 if upper_only else 0
+        gaps = gap[0, i, start:]
+        tangents = tangent[0, i, start:] if len(tangent) else gaps[:0]
         for layer in range(len(bends)):
-            kept, added = left[layer, 0, i], left[layer, 1, i]
-            kept2, added2 = right[layer, 0], right[layer, 1]
-            # Several short loops beat one long one, whose steps would wait for each other.
-            wide = 0
-            for j in range(len(gaps)):
-                shift = (kept - kept2[j]) ** 2 + (added - added2[j]) ** 2
-                g = kept * kept2[j] * gaps[j] + (0.5 * shift + _NEGLIGIBLE_GAP)
-                gaps[j] = g
-                wide += g > _NARROW
-            for j in range(len(tangents)):
-                tangents[j] = kept * kept2[j] * tangents[j] + (1 - gaps[j])
-            if wide:
-                _rectify_row(gaps, tangents, bends[layer], _LIFT, _ANGLE)
+            own = left[layer, 0, i], left[layer, 1, i]
+            shares = (*own, right[layer, 0, start:], right[layer, 1, start:])
+            if narrow[layer]:
+                _rectify_row(gaps, tangents, shares, bends[layer], _NARROW_LIFT, _NARROW_ANGLE)
             else:
-                _rectify_row(gaps, tangents, bends[layer], _NARROW_LIFT, _NARROW_ANGLE)
-        correlations = correlation[0, i]
+                _rectify_row(gaps, tangents, shares, bends[layer], _LIFT, _ANGLE)
+        correlations = correlation[0, i, start:]
         for j in range(len(gaps)):
             gaps[j] = gaps[j] if gaps[j] > 1e3 * _NEGLIGIBLE_GAP else 0.0
             correlations[j] = 1 - gaps[j]
@@ -147,50 +165,93 @@ def turn_rectifier_chain(
 @compiled
 def turn_sign(correlation: Array, gap: Array) -> None:
     """The arrays are flat."""
+    angles = np.empty_like(gap)
+    _arcsines(correlation, gap, angles)
     for j in range(len(gap)):
-        correlation[j] = _arcsine(correlation[j], gap[j]) / (math.pi / 2)
+        correlation[j] = angles[j] / (math.pi / 2)
         gap[j] = min(2 * _angle(gap[j]), 1.0)
 
 
 @compiled
+def _saturation(deviation: Array) -> tuple[Array, Array]:
+    """t = d / √(1 + d²), and 1 − t without cancellation."""
+    t, rest = np.empty(len(deviation)), np.empty(len(deviation))
+    for j in range(len(deviation)):
+        inverse = 1 / math.hypot(1.0, deviation[j])
+        t[j] = deviation[j] * inverse
+        rest[j] = inverse * inverse / (1 + t[j])
+    return t, rest
+
+
+@inlined
+def _contract(
+    rho: Array,
+    gap: Array,
+    t: float,
+    rest: float,
+    t2: Array,
+    rest2: Array,
+    x: Array,
+    below_one: Array,
+) -> None:
+    """x = ρtt′, and 1 − |x| without cancellation."""
+    for j in range(len(gap)):
+        x[j] = rho[j] * t * t2[j]
+        below_one[j] = gap[j] * t * t2[j] + rest + t * rest2[j]
+
+
+@compiled
 def erf_moments(
-    correlation: Array, gap: Array, left: Array, right: Array, scale: float, offset: float
+    correlation: Array,
+    gap: Array,
+    left: Array,
+    right: Array,
+    sloped: Flags,
+    scale: float,
+    offset: float,
 ) -> tuple[Array, Array]:
-    """scale·arcsin(ρtt′) + offset, and its slope in ρ. The sides hold t and 1 − t."""
+    """scale·arcsin(ρtt′) + offset, and its slope in ρ for the `sloped` rows."""
     moment, slope = np.empty_like(gap), np.empty_like(gap)
+    x, below_one = np.empty(gap.shape[2]), np.empty(gap.shape[2])
     for batch in range(gap.shape[0]):
-        t2, rest2 = right[batch, 0], right[batch, 1]
+        (ts, rests), (t2, rest2) = _saturation(left[batch]), _saturation(right[batch])
         for i in range(gap.shape[1]):
-            t, rest = left[batch, 0, i], left[batch, 1, i]
-            rho, g = correlation[batch, i], gap[batch, i]
+            t, rest, rho, g = ts[i], rests[i], correlation[batch, i], gap[batch, i]
             moments, slopes = moment[batch, i], slope[batch, i]
+            _contract(rho, g, t, rest, t2, rest2, x, below_one)
+            _arcsines(x, below_one, moments)
             for j in range(len(g)):
-                both = t * t2[j]
-                below_one = g[j] * both + rest + t * rest2[j]
-                moments[j] = scale * _arcsine(rho[j] * both, below_one) + offset
-                slopes[j] = scale * both / math.sqrt(below_one * (2 - below_one))
+                moments[j] = scale * moments[j] + offset
+            for j in range(len(g) if sloped[batch, i] else 0):
+                slopes[j] = scale * t * t2[j] / math.sqrt(below_one[j] * (2 - below_one[j]))
     return moment, slope
 
 
 @compiled
-def gelu_moments(correlation: Array, gap: Array, left: Array, right: Array) -> tuple[Array, Array]:
-    """The moment and its slope in ρ. The sides hold t = √(q / (1 + q)), 1 − t and √(q / 2π)."""
+def gelu_moments(
+    correlation: Array, gap: Array, left: Array, right: Array, sloped: Flags
+) -> tuple[Array, Array]:
+    """The moment, and its slope in ρ for the `sloped` rows. u is 1 / (1 + d²)."""
     moment, slope = np.empty_like(gap), np.empty_like(gap)
+    x, below_one = np.empty(gap.shape[2]), np.empty(gap.shape[2])
+    angles = np.empty(gap.shape[2])
     for batch in range(gap.shape[0]):
-        t2, rest2, size2 = right[batch, 0], right[batch, 1], right[batch, 2]
+        (ts, rests), (t2, rest2) = _saturation(left[batch]), _saturation(right[batch])
+        size2, u2 = right[batch], np.empty(len(t2))
+        for j in range(len(t2)):
+            u2[j] = rest2[j] * (1 + t2[j])
         for i in range(gap.shape[1]):
-            t, rest, size = left[batch, 0, i], left[batch, 1, i], left[batch, 2, i]
-            u = rest * (1 + t)
-            rho, g = correlation[batch, i], gap[batch, i]
+            t, rest, rho, g = ts[i], rests[i], correlation[batch, i], gap[batch, i]
+            size, u = left[batch, i] / (2 * math.pi), rest * (1 + t)
             moments, slopes = moment[batch, i], slope[batch, i]
+            _contract(rho, g, t, rest, t2, rest2, x, below_one)
+            _arcsines(x, below_one, angles)
             for j in range(len(g)):
-                both, u2 = t * t2[j], rest2[j] * (1 + t2[j])
-                x, below_one = rho[j] * both, g[j] * both + rest + t * rest2[j]
-                cosine_squared = below_one * (2 - below_one)
-                secant = 1 / math.sqrt(cosine_squared)
-                angle = math.pi / 2 + _arcsine(x, below_one)
-                shared = (u * secant) * (u2 * secant)
-                curved = both * cosine_squared * secant * (1 + rho[j] ** 2 * shared)
-                moments[j] = size * size2[j] * (rho[j] * angle + curved)
-                slopes[j] = size * size2[j] * (angle + x * secant * (u + u2 + shared))
+                square = below_one[j] * (2 - below_one[j])
+                curved = t * t2[j] * (square + rho[j] ** 2 * u * u2[j]) / math.sqrt(square)
+                moments[j] = size * size2[j] * (rho[j] * (math.pi / 2 + angles[j]) + curved)
+            for j in range(len(g) if sloped[batch, i] else 0):
+                secant = 1 / math.sqrt(below_one[j] * (2 - below_one[j]))
+                bent = x[j] * secant * (u + u2[j] + (u * secant) * (u2[j] * secant))
+                slopes[j] = size * size2[j] * (math.pi / 2 + angles[j] + bent)
     return moment, slope

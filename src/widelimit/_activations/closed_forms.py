@@ -11,14 +11,7 @@ from widelimit._activations import arcs
 from widelimit._activations.analytic import Analytic
 from widelimit._activations.base import built_in, graded_breakpoints
 from widelimit._support import checks
-from widelimit._support.checks import Array
-
-
-def _saturation(deviation: Array) -> list[Array]:
-    """t = d / √(1 + d²), and 1 − t without cancellation."""
-    inverse = 1 / np.hypot(1, deviation)
-    t = deviation * inverse
-    return [t, inverse**2 / (1 + t)]
+from widelimit._support.checks import Array, Flags
 
 
 def _outer(left: Array, right: Array) -> tuple[Array, Array]:
@@ -52,13 +45,11 @@ class Erf(Analytic):
         return graded_breakpoints((), 0.5 / (abs(self.b) or 1), steps=3)
 
     def moments(
-        self, correlation: Array, gap: Array, left: Array, right: Array
+        self, correlation: Array, gap: Array, left: Array, right: Array, sloped: Flags
     ) -> tuple[Array, Array]:
-        left, right = (
-            np.stack(_saturation(math.sqrt(2) * abs(self.b) * side), axis=1)
-            for side in (left, right)
-        )
-        return arcs.erf_moments(correlation, gap, left, right, self.a**2 * 2 / math.pi, self.c**2)
+        left, right = (math.sqrt(2) * abs(self.b) * side for side in (left, right))
+        scale = self.a**2 * 2 / math.pi
+        return arcs.erf_moments(correlation, gap, left, right, sloped, scale, self.c**2)
 
 
 @built_in
@@ -75,13 +66,9 @@ class Gelu(Analytic):
         return special.ndtr(z) + z * np.exp(-np.square(z) / 2) / math.sqrt(2 * math.pi)
 
     def moments(
-        self, correlation: Array, gap: Array, left: Array, right: Array
+        self, correlation: Array, gap: Array, left: Array, right: Array, sloped: Flags
     ) -> tuple[Array, Array]:
-        left, right = (
-            np.stack([*_saturation(side), side / math.sqrt(2 * math.pi)], axis=1)
-            for side in (left, right)
-        )
-        return arcs.gelu_moments(correlation, gap, left, right)
+        return arcs.gelu_moments(correlation, gap, left.copy(), right.copy(), sloped)
 
 
 class Wave(Analytic):
@@ -108,7 +95,7 @@ class Wave(Analytic):
         return self.wave[1] == 0
 
     def moments(
-        self, correlation: Array, gap: Array, left: Array, right: Array
+        self, correlation: Array, gap: Array, left: Array, right: Array, sloped: Flags
     ) -> tuple[Array, Array]:
         sine, cosine, b = self.wave
         left, right = _outer(abs(b) * left, abs(b) * right)
@@ -170,7 +157,7 @@ class Exp(Analytic):
         return self.b * self(z)
 
     def moments(
-        self, correlation: Array, gap: Array, left: Array, right: Array
+        self, correlation: Array, gap: Array, left: Array, right: Array, sloped: Flags
     ) -> tuple[Array, Array]:
         left, right = _outer(self.b * left, self.b * right)
         moment = self.a**2 * np.exp((left**2 + right**2) / 2 + left * right * correlation)
@@ -199,7 +186,7 @@ class Gaussian(Analytic):
         return graded_breakpoints((), 0.5 / (math.sqrt(abs(self.b)) or 1), steps=3)
 
     def moments(
-        self, correlation: Array, gap: Array, left: Array, right: Array
+        self, correlation: Array, gap: Array, left: Array, right: Array, sloped: Flags
     ) -> tuple[Array, Array]:
         left, right = _outer(left, right)
         both = 2 * self.b * left * right

@@ -10,7 +10,7 @@ from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint, spans
 from widelimit._support.ratios import ratio
 
-_POINTS_AT_ONCE = 64
+_POINTS_AT_ONCE = 128
 # Relative errors aimed at, in E f² and in E f′². Both lie well under the documented ones.
 _QUADRATURE_ERROR = np.array([[1e-11], [1e-10]])
 

@@ -11,7 +11,7 @@ import itertools
 import numpy as np
 
 from widelimit._activations.analytic import Analytic
-from widelimit._support.checks import Array
+from widelimit._support.checks import Array, Flags
 from widelimit._support.parallel import checkpoint
 
 SCALES = np.geomspace(0.2, 4, 29)
@@ -50,14 +50,14 @@ class ScaleMixture(Analytic):
         return self.of.odd and not self.offset
 
     def moments(
-        self, correlation: Array, gap: Array, left: Array, right: Array
+        self, correlation: Array, gap: Array, left: Array, right: Array, sloped: Flags
     ) -> tuple[Array, Array]:
         moment, slope = np.zeros((2, *gap.shape))
         for (mass, s), (mass2, s2) in itertools.product(self._terms, repeat=2):
             checkpoint()
-            term, term_slope = self.of.moments(correlation, gap, left / s, right / s2)
+            term, term_slope = self.of.moments(correlation, gap, left / s, right / s2, sloped)
             moment += mass * mass2 * term
-            slope += mass * mass2 * term_slope
+            slope[sloped] += mass * mass2 * term_slope[sloped]
         if self.offset and not self.of.odd:
             moment += self.offset * (self._mean(left)[:, :, None] + self._mean(right)[:, None, :])
         return moment + self.offset**2, slope
@@ -66,7 +66,7 @@ class ScaleMixture(Analytic):
         """Without the offset: the moment with a constant point, over that constant."""
         constant, ones = np.zeros((len(deviation), 1)), np.ones((*deviation.shape, 1))
         moments = [
-            mass * self.of.moments(0 * ones, ones, deviation / s, constant)[0]
+            mass * self.of.moments(0 * ones, ones, deviation / s, constant, deviation < 0)[0]
             for mass, s in self._terms
         ]
         return np.sum(moments, axis=0)[..., 0] / self.of(np.zeros(1))

@@ -15,7 +15,7 @@ from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint, spans
 
 _MOST_STORED_TERMS, _MOST_TERMS = 1024, 16_384
-_TERMS_PER_VARIANCE = 40  # What tanh needs; the others need no more.
+_TERMS_PER_VARIANCE = 50  # What tanh needs; the others need no more.
 _MERGED = 1e-22  # A gap at which first order is good to 1e-11.
 _PAIR_COST = 2e6  # Of quadrature, in steps of the Hermite recurrence.
 

@@ -17,9 +17,12 @@ from widelimit._support.ratios import ratio
 
 def _root_shares(first: Wide, second: Wide | float, total: Wide) -> Array:
     # A point without variance keeps its old direction, which is as good as any.
-    shares = np.empty((len(total), 2, total.shape[1]))
-    shares[:, 0], shares[:, 1] = np.sqrt(ratio(first, total, 1.0)), np.sqrt(ratio(second, total))
-    return shares
+    shares = np.zeros((len(total), 2, total.shape[1]))
+    shares[:, 0] = 1
+    positive = total > 0
+    np.divide(first, total, out=shares[:, 0], where=positive)
+    np.divide(second, total, out=shares[:, 1], where=positive)
+    return np.sqrt(shares, out=shares)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,9 +94,8 @@ class RectifierChain(Rule):
     def apply(self, tiles: list[Tile], left: Side, right: Side) -> None:
         tile = tiles[-1]
         bends = np.array([self.bend(activate) for _, activate in self.pairs])
-        arcs.turn_rectifier_chain(
-            tile.correlation, tile.gap, tile.tangent, left[0], right[0], bends
-        )
+        arrays = tile.correlation, tile.gap, tile.tangent
+        arcs.turn_rectifier_chain(arrays, left[0], right[0], bends, left is right)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -56,7 +56,12 @@ class Program:
         return Block(sides, points.moments[:, 0].astype(float), error, points.law_error)
 
     def run(self, left: Block, right: Block) -> Tile:
-        tiles = [self.source.tile(left.sides[0], right.sides[0])]
+        """The last tile. Of a block with itself, only what lies above the diagonal is right."""
+        tiles = [first := self.source.tile(left.sides[0], right.sides[0])]
+        if left is right and not self.source.all_pairs:
+            # The diagonal is known already, and would send every row down the rules' slow paths.
+            own = np.arange(first.gap.shape[1])
+            first.correlation[:, own, own], first.gap[:, own, own] = 0, 1
         for rule, side, side2 in zip(self.rules, left.sides[1:], right.sides[1:], strict=True):
             checkpoint()
             rule.apply(tiles, side, side2)

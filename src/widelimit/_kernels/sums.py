@@ -7,6 +7,8 @@ is then a unit vector, and its distance from another is a sum of non-negative te
 from widelimit._support.checks import Array
 from widelimit._support.compiled import compiled, inlined
 
+_NEAR = 1e-2  # A larger gap keeps 14 digits in a subtraction.
+
 
 @inlined
 def _ends(correlation: float, gap: float) -> tuple[float, float]:
@@ -36,8 +38,16 @@ def add_bias(correlation: Array, gap: Array, tangent: Array, left: Array, right:
         for i in range(gap.shape[1]):
             a, b = left[batch, 0, i], left[batch, 1, i]
             rho, g = correlation[batch, i], gap[batch, i]
+            near = 0
             for j in range(len(g)):
-                rho[j], g[j] = _combine(rho[j], g[j], 1.0, 0.0, a, a2[j], b, b2[j])
+                near += abs(a * a2[j] * rho[j] + b * b2[j]) > 1 - _NEAR
+            if near:
+                for j in range(len(g)):
+                    rho[j], g[j] = _combine(rho[j], g[j], 1.0, 0.0, a, a2[j], b, b2[j])
+            else:
+                for j in range(len(g)):
+                    rho[j] = a * a2[j] * rho[j] + b * b2[j]
+                    g[j] = 1 - abs(rho[j])
             if len(tangent):
                 tangents = tangent[batch, i]
                 for j in range(len(g)):

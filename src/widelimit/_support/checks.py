@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from widelimit._support.errors import InputError
 
 Array: TypeAlias = NDArray[np.float64]
+Flags: TypeAlias = NDArray[np.bool_]
 
 _LARGEST_COUNT = 10**18
 
