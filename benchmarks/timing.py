@@ -3,7 +3,7 @@
 import time
 
 
-def best_time(work, repeats=5):
+def best_time(work, repeats=9):
     """The least wall time of `repeats` calls after a warm-up, and the last result."""
     result, best = work(), float("inf")
     for _ in range(repeats):
