@@ -192,3 +192,24 @@ def test_ctrl_c_ends_a_long_kernel_and_leaves_no_file(tmp_path, rng):
         finally:
             process.kill()
     assert [path.name for path in tmp_path.iterdir()] == ["x.csv"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
+def test_ctrl_c_during_a_lapack_call_does_not_crash():
+    script = """
+import signal, threading
+import numpy as np
+import widelimit as wl
+from widelimit._cli import main
+from widelimit._support.interrupts import interruptibly
+
+def slow_report(*_, **__):
+    matrix = np.random.default_rng(0).random((3000, 3000))
+    threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
+    interruptibly(np.linalg.eigh, matrix)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+wl.report = slow_report
+main(["report"])
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=120).returncode == 130

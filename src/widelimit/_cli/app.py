@@ -14,6 +14,8 @@ from widelimit._cli.options import with_option_groups
 from widelimit._cli.terminal import notice
 from widelimit._support.errors import WidelimitError
 
+_INTERRUPTED = 130
+
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
@@ -67,3 +69,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         except WidelimitError as error:
             notice(f"Error: {error}")
             raise SystemExit(2) from None
+        except SystemExit as ending:
+            if ending.code == _INTERRUPTED:
+                from widelimit._support.interrupts import exit_if_still_solving
+
+                exit_if_still_solving(_INTERRUPTED)
+            raise

@@ -1,6 +1,8 @@
 """Keeps Ctrl-C working during one long call into compiled code."""
 
 import concurrent.futures
+import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,6 +12,7 @@ from widelimit._support.parallel import checkpoint
 Outcome = TypeVar("Outcome")
 
 _POLL_SECONDS = 0.1
+_THREAD_NAME = "widelimit-solver"
 
 
 def interruptibly(function: Callable[..., Outcome], *arguments: Any, **options: Any) -> Outcome:
@@ -25,7 +28,15 @@ def interruptibly(function: Callable[..., Outcome], *arguments: Any, **options: 
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="widelimit-solver", daemon=True).start()
+    threading.Thread(target=run, name=_THREAD_NAME, daemon=True).start()
     while not concurrent.futures.wait([future], _POLL_SECONDS).done:
         checkpoint()
     return future.result()
+
+
+def exit_if_still_solving(status: int) -> None:
+    """A normal exit frees BLAS's buffers under a call that is still running, and so crashes."""
+    if any(thread.name == _THREAD_NAME for thread in threading.enumerate()):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
