@@ -1,6 +1,5 @@
 """Laws on the line as weighted points, kept small by a Gauss rule on each panel."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
@@ -8,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from widelimit._activations.panels import gauss
 from widelimit._one_input.resolution import Resolution
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint
@@ -41,14 +41,9 @@ def one_law(value: Array, log_weight: Array) -> Laws:
     return Laws(np.zeros(value.size, np.intp), value.ravel(), log_weight.ravel())
 
 
-@functools.cache
-def _legendre(order: int) -> tuple[Array, Array]:
-    return np.polynomial.legendre.leggauss(order)
-
-
 def legendre_panels(left: Array, right: Array, order: int) -> tuple[Array, Array]:
     """Gauss-Legendre nodes and weights on each interval, along a new last axis."""
-    nodes, weights = _legendre(order)
+    nodes, weights = gauss(order)
     half = (right - left)[..., None] / 2
     return left[..., None] + half * (1 + nodes), half * weights
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from widelimit._bounds import Bound
 from widelimit._networks import MLP, Network
 from widelimit._studies.reports import Report
+from widelimit._support.phrases import counted
 
 MEANING = (
     "As its layers widen, a random network's outputs become a Gaussian process. The distance is "
@@ -43,10 +44,6 @@ def down(value: float) -> str:
     return number(value, decimal.ROUND_FLOOR)
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def _span(ends: tuple[float, float]) -> str:
     return " to ".join(dict.fromkeys(map(number, ends)))
 
@@ -65,11 +62,11 @@ def describe(net: Network) -> str:
     )
     shape = "no hidden layer"
     if net.hidden:
-        layers = _counted(len(net.hidden), f"hidden {net.activation} layer")
+        layers = counted(len(net.hidden), f"hidden {net.activation} layer")
         shape = f"{layers} of width {_listed(widths, 'd')}"
     law = "" if net.weights == "gaussian" else f"{net.weights} weights, "
     return (
-        f"{shape}, {_counted(net.outputs, 'output')}; {law}"
+        f"{shape}, {counted(net.outputs, 'output')}; {law}"
         f"weight variance {_listed(weights, 'g')}, bias variance {_listed(biases, 'g')}"
     )
 
@@ -77,7 +74,7 @@ def describe(net: Network) -> str:
 def setting(report: Report) -> list[Line]:
     inputs = report.inputs
     used = f"; a random {inputs.rows_used:,} used" if inputs.rows_used < inputs.rows else ""
-    rows = f"{_counted(inputs.rows, 'row')} of {_counted(inputs.features, 'feature')}{used}"
+    rows = f"{counted(inputs.rows, 'row')} of {counted(inputs.features, 'feature')}{used}"
     return [Line("Network", describe(report.network)), Line("Inputs", rows)]
 
 
@@ -176,12 +173,12 @@ def _limit(report: Report) -> Iterator[Line]:
     if limit.correlation_range:
         yield Line("Two rows", f"correlation {_span(limit.correlation_range)}")
         repeats = (
-            f" ({_counted(limit.repeated_rows, 'repeated row')})" if limit.repeated_rows else ""
+            f" ({counted(limit.repeated_rows, 'repeated row')})" if limit.repeated_rows else ""
         )
         yield Line(
             "Kernel",
             f"rank {limit.rank:,} of {rows:,}{repeats}; 99% of the variance lies in "
-            f"{_counted(limit.leading_directions, 'direction')}",
+            f"{counted(limit.leading_directions, 'direction')}",
         )
 
 

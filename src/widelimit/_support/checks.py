@@ -60,13 +60,13 @@ def inputs(value: Any, name: str = "x") -> Array:
     return array
 
 
-def inputs_like(value: Any, name: str, other: Array, other_name: str = "x") -> Array:
-    """Inputs with the same features as `other`."""
+def inputs_like(value: Any, name: str, other: Array) -> Array:
+    """Inputs with the same features as `other`, which the user knows as x."""
     array = inputs(value, name)
     if array.shape[1:] != other.shape[1:]:
         found, wanted = (" × ".join(map(str, each.shape[1:])) for each in (array, other))
         raise InputError(
-            f"{name} has {found} features, but {other_name} has {wanted}. "
+            f"{name} has {found} features, but x has {wanted}. "
             "Give both the same features, in the same order."
         )
     return array

@@ -6,8 +6,9 @@ import re
 import statistics
 
 from widelimit._support.errors import InputError
+from widelimit._support.phrases import counted
 from widelimit._tables.numerals import is_number, is_word, number, rich_in_numbers
-from widelimit._tables.records import Row, counted, quoted
+from widelimit._tables.records import Row, quoted
 
 _TOP_ROWS = 50
 _SAMPLE_CELLS = 10_000

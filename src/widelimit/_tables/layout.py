@@ -6,9 +6,10 @@ import unicodedata
 import numpy as np
 
 from widelimit._support.errors import InputError
+from widelimit._support.phrases import counted
 from widelimit._tables.headers import Outline, filled_length, find_header
 from widelimit._tables.numerals import is_number, is_word, typed_columns
-from widelimit._tables.records import Column, Options, Row, Sheet, counted, quoted
+from widelimit._tables.records import Column, Options, Row, Sheet, quoted
 
 _SPREADSHEET_ERROR = re.compile(r"#([A-Z/0]+[!?]|N/A|#+)")
 _HASH_LABEL = re.compile(r"#(\d+|[0-9a-fA-F]{3}|[0-9a-fA-F]{6})")

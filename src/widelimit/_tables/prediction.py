@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
+from widelimit._support.phrases import counted
 from widelimit._tables import scaling, selection
-from widelimit._tables.records import Column, Options, Sheet, counted, listed, quoted
+from widelimit._tables.records import Column, Options, Sheet, listed, quoted
 from widelimit._tables.selection import Columns, Indices, Rows
 from widelimit._tables.sources import Source, naming, read_sheet, source_name
 

@@ -92,7 +92,3 @@ def column_label(name: str) -> str:
 def listed(names: Sequence[str]) -> str:
     more = len(names) - _MOST_LISTED
     return ", ".join(map(quoted, names[:_MOST_LISTED])) + (f" and {more} more" if more > 0 else "")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from widelimit._support.checks import Array
-from widelimit._tables.records import counted, listed, quoted
+from widelimit._support.phrases import counted
+from widelimit._tables.records import listed, quoted
 
 _IDENTIFIER = re.compile(r"(?i:(.*[ _.-])?(id|index|idx))|.*[a-z]I[Dd]")
 _DOMINANT_SHARE = 0.9

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
+from widelimit._support.phrases import counted
 from widelimit._tables.numerals import MISSING_LABELS, is_number
-from widelimit._tables.records import Column, Sheet, column_label, counted, listed, quoted
+from widelimit._tables.records import Column, Sheet, column_label, listed, quoted
 
 Columns: TypeAlias = str | int | Iterable[str | int] | None
 Rows: TypeAlias = int | str | range | None

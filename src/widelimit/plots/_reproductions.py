@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from widelimit._studies import lecture, paper
+from widelimit._support.phrases import counted
 from widelimit.plots import _outputs
 from widelimit.plots._convergence import draw_curve, width_axes
 from widelimit.plots._style import (
@@ -37,10 +38,6 @@ def _shared_legend(figure: Figure, columns: int) -> None:
     )
 
 
-def _plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
-
-
 def _convergence_panels(numbers: Numbers, title: str, fitted_up_to: int = 1024) -> Figure:
     columns = len(numbers["panels"]) // 2
     figure, widths = canvas(4.6 * columns, 8), np.array(numbers["widths"])
@@ -59,7 +56,7 @@ def _convergence_panels(numbers: Numbers, title: str, fitted_up_to: int = 1024) 
             linestyle=(0, (8, 2, 1, 2, 1, 2)),
             label="$n^{-1/2}$",
         )
-        shape = _plural(curve.depth, "hidden layer"), _plural(len(panel["inputs"]), "input")
+        shape = counted(curve.depth, "hidden layer"), counted(len(panel["inputs"]), "input")
         ax.set_title(f"{', '.join(shape)}, p = {curve.p:g}, N = {panel['draws']:,}", size="medium")
         text = (
             f"two-sample slope {fit.value:.2f} (n ≤ {used[-1]})\n"
@@ -145,7 +142,7 @@ def _arccosine(numbers: Numbers) -> Figure:
     for curve, colour, marker in zip(numbers["curves"], CYCLE, MARKERS, strict=False):
         ax.plot(numbers["correlations"], curve["kernel"], color=colour)
         points = numbers["sampled_correlations"], curve["sampled"], 2 * curve["standard_error"]
-        label = _plural(curve["depth"], "hidden layer")
+        label = counted(curve["depth"], "hidden layer")
         ax.errorbar(*points, fmt=marker, color=colour, markersize=4, label=label)
     ax.legend(frameon=False, loc="lower right")
     return figure

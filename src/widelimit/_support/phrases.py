@@ -1,0 +1,5 @@
+"""Pieces of sentences that messages, reports and figures share."""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
