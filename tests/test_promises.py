@@ -4,12 +4,15 @@ import dataclasses
 import importlib
 import inspect
 import json
+import pickle
 import re
 import shutil
 
+import joblib
 import pytest
 import typer
 from cases import TESTS
+from pickled import behaviour
 
 import widelimit as wl
 from widelimit._cli.app import app
@@ -122,3 +125,33 @@ def test_a_reproduction_keeps_the_fields_of_schema_1(tmp_path):
         for path in (FORMATS / "linear-neuron-1.json", tmp_path / "linear-neuron.json")
     )
     assert layout(stored) <= layout(found)
+
+
+PICKLES = json.loads((FORMATS / "pickles-1.json").read_text(encoding="utf-8"))
+
+
+def assert_keeps(found, stored):
+    """Fields may be added. Numbers may move by the kernels' documented error."""
+    if isinstance(stored, dict):
+        for name, item in stored.items():
+            assert_keeps(found[name], item)
+    elif isinstance(stored, list):
+        for each, item in zip(found, stored, strict=True):
+            assert_keeps(each, item)
+    else:
+        assert found == (pytest.approx(stored, rel=1e-8) if type(stored) is float else stored)
+
+
+@pytest.mark.parametrize("name", PICKLES)
+def test_a_pickle_of_version_1_loads_and_works(name):
+    loaded = joblib.load(FORMATS / "pickles-1" / name)
+    assert_keeps(behaviour(loaded), PICKLES[name])
+    assert_keeps(behaviour(pickle.loads(pickle.dumps(loaded))), PICKLES[name])
+    assert "object at 0x" not in repr(loaded)
+
+
+def test_every_public_class_has_a_pickle():
+    samples = b"".join(path.read_bytes() for path in FORMATS.glob("pickles-*/*.pickle"))
+    for _, kind in public_objects():
+        if inspect.isclass(kind) and not issubclass(kind, Exception | wl.Activation):
+            assert kind.__name__.encode() in samples
