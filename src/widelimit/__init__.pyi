@@ -32,7 +32,11 @@ from ._studies import Sweep as Sweep
 from ._studies import report as report
 from ._studies import sweep as sweep
 from ._support.errors import AccuracyWarning as AccuracyWarning
+from ._support.errors import ConvergenceError as ConvergenceError
+from ._support.errors import FloatRangeError as FloatRangeError
 from ._support.errors import InputError as InputError
+from ._support.errors import NotCoveredError as NotCoveredError
+from ._support.errors import ResourceError as ResourceError
 from ._support.errors import WidelimitError as WidelimitError
 from ._tables import Table as Table
 from ._tables import read_table as read_table

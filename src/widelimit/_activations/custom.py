@@ -12,7 +12,7 @@ from widelimit._activations.base import Activation, Profile, graded_breakpoints
 from widelimit._activations.numerical import Numerical
 from widelimit._support import checks
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.errors import FloatRangeError, InputError
 
 Function: TypeAlias = Callable[[Array], Any]
 
@@ -106,7 +106,7 @@ def _evaluate(function: Function, z: Array, name: str) -> Array:
         )
     if not np.isfinite(values).all():
         place = np.flatnonzero(~np.isfinite(values))[0]
-        raise InputError(
+        raise FloatRangeError(
             f"The activation's {name} is {values[place]} at z = {np.ravel(z)[place]:.6g}. "
             "It must be finite for every real number that the network can reach."
         )

@@ -5,7 +5,7 @@ import numpy as np
 from widelimit._activations.base import Activation, Profile
 from widelimit._activations.tile import Tile
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError, warn_accuracy
+from widelimit._support.errors import FloatRangeError, warn_accuracy
 from widelimit._support.parallel import checkpoint, spans
 from widelimit._support.ratios import ratio
 
@@ -60,7 +60,7 @@ def moment_matrix(f: Activation, covariance: Array) -> Array:
 def _profile(f: Activation, variance: Array) -> Profile:
     profile = f.profile(variance, tangent=False)
     if not (profile.mean_square <= np.finfo(float).max).all():
-        raise InputError(
+        raise FloatRangeError(
             f"A moment of the activation {f} leaves float64's range at variance "
             f"{variance.max():.3g}. Lower the variances or standardise the inputs."
         )

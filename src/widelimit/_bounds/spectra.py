@@ -13,7 +13,7 @@ from widelimit._bounds.trivial import mean_square_ceilings
 from widelimit._networks import MLP, check_network, lower
 from widelimit._support import checks
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.errors import NotCoveredError, ResourceError
 from widelimit._support.interrupts import interruptibly
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner, checkpoint
@@ -75,7 +75,7 @@ def why_no_bound(net: Any) -> str | None:
 def layer_spectra(net: Any, x: Any, measure: Any, runner: Runner) -> Spectra:
     """Check the arguments, and do the costly part of every bound on them."""
     if reason := why_no_bound(net):
-        raise InputError(reason)
+        raise NotCoveredError(reason)
     x = checks.inputs(x)
     lower(net, x.shape[1:])
     mass = np.ones(len(x)) if measure is None else checks.probabilities(measure, "measure", len(x))
@@ -109,12 +109,12 @@ def layer_spectra(net: Any, x: Any, measure: Any, runner: Runner) -> Spectra:
 
 def _check_size(rows: int, depth: int, runner: Runner) -> None:
     if rows > MAX_ROWS:
-        raise InputError(
+        raise ResourceError(
             f"x has {rows:,} distinct rows, and the bound takes at most {MAX_ROWS:,}, since it "
             "needs all eigenvalues of each layer's kernel. Use a sample of the rows."
         )
     if depth * rows**3 > _MAX_WORK:
-        raise InputError(
+        raise ResourceError(
             f"The bound on {rows:,} rows and {depth:,} hidden layers would take too long. Use at "
             f"most {int((_MAX_WORK / depth) ** (1 / 3)):,} rows at this depth."
         )

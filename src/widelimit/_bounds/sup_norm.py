@@ -14,7 +14,7 @@ from widelimit._bounds.theorem import bound
 from widelimit._networks import MLP
 from widelimit._support import checks
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.errors import FloatRangeError, InputError, NotCoveredError, ResourceError
 from widelimit._support.results import Result
 
 _DEFAULT_ROWS = 512
@@ -81,14 +81,14 @@ def sup_norm_bound(
         As for `bound`.
     """
     if reason := why_no_bound(net):
-        raise InputError(reason)
+        raise NotCoveredError(reason)
     low, high = _corners(low, high)
     dimension = int(np.count_nonzero(high > low))
     if cells is None:
         cells = int(_DEFAULT_ROWS ** (1 / dimension) + 1e-9) if dimension else 1
     cells = checks.integer(cells, "cells")
     if dimension * math.log(cells) > math.log(MAX_ROWS):
-        raise InputError(
+        raise ResourceError(
             f"cells={cells} in {dimension} dimensions gives {cells}^{dimension} grid points, and "
             f"the limit is {MAX_ROWS:,}. Use at most {int(MAX_ROWS ** (1 / dimension) + 1e-9)}."
         )
@@ -113,7 +113,7 @@ def sup_norm_bound(
         log_mean = float(np.logaddexp(math.log(on_grid) if on_grid else -math.inf, log_gap))
         log_value, moment, radius = from_mean_square(net, len(low), dimension, diameter, log_mean)
         if log_value > 709:
-            raise InputError(
+            raise FloatRangeError(
                 f"The bound is about 1e{log_value / math.log(10):.0f}, beyond float64. "
                 "Use fewer layers, a lower weight_variance or a smaller box."
             )

@@ -13,7 +13,7 @@ from widelimit._bounds.spectra import Spectra, layer_spectra
 from widelimit._networks import MLP
 from widelimit._support import checks
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.errors import FloatRangeError
 from widelimit._support.parallel import Runner
 from widelimit._support.results import Result
 
@@ -121,7 +121,7 @@ def bound_from(
         per_unit.append(min(gain * per_unit[-1] + cost, ceiling))
     by_layer = [math.sqrt(width) * each for width, each in zip(widths, per_unit, strict=True)]
     if math.inf in by_layer:
-        raise InputError(
+        raise FloatRangeError(
             f"The bound overflows float64 at layer {by_layer.index(math.inf) + 1}, since every "
             "layer multiplies it by Lip σ · √weight_variance. Use "
             + ("a lower weight_variance or fewer layers." if sharp else 'method="sharpest".')

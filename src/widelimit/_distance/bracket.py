@@ -13,7 +13,7 @@ from widelimit._distance.sampled import End, Networks, Sampled, draw_pilot, samp
 from widelimit._networks import MLP, Network
 from widelimit._one_input import row_distances
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.errors import ConvergenceError, FloatRangeError, ResourceError
 from widelimit._support.parallel import Runner
 
 _TIGHT = 1.05  # A proven bracket that sampling would not improve.
@@ -89,7 +89,7 @@ def _sampled_if_possible(net: MLP, problem: Problem, frame: Frame) -> Sampled:
     try:
         # The output units are alike, so the sampler need make room for only one.
         return problem.sample(dataclasses.replace(net, outputs=1), frame)[0]
-    except InputError as error:
+    except (ConvergenceError, FloatRangeError, ResourceError) as error:
         return Sampled(note=f"sampling failed: {error}")
 
 

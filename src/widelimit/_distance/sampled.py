@@ -16,7 +16,7 @@ from widelimit._networks import Network
 from widelimit._sampling import output_factors
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.errors import ConvergenceError
 from widelimit._support.parallel import Runner, checkpoint, spans
 from widelimit._support.ratios import ratio
 
@@ -60,7 +60,7 @@ class Networks:
             checkpoint()
             factors = output_factors(self.net, self.x, span.stop - span.start, generator)
             if np.abs(factors).max() > _WILD * self.frame.unit:
-                raise InputError(
+                raise ConvergenceError(
                     f"Some finite networks are over {_WILD:,.0f} times the size of their limit, so "
                     "the distance may be infinite. Scale x down, or lower weight_variance."
                 )

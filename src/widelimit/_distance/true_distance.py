@@ -17,7 +17,7 @@ from widelimit._one_input import one_input_distance, row_distances
 from widelimit._support import checks
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.errors import NotCoveredError, ResourceError
 from widelimit._support.interrupts import interruptibly
 from widelimit._support.parallel import Runner
 from widelimit._support.results import Result
@@ -161,12 +161,12 @@ def estimate_distance(net: MLP, x: Array, rng: Seed, runner: Runner) -> float:
 
 def _require_gaussian_given_features(net: Network, nodes: tuple[Node, ...]) -> None:
     if isinstance(net, MLP) and not net.is_gaussian:
-        raise InputError(
+        raise NotCoveredError(
             "distance needs a net whose weights and biases are Gaussian. "
             "For other laws, use empirical_distance."
         )
     if not isinstance(nodes[-1].layer, Dense):
-        raise InputError(
+        raise NotCoveredError(
             f"distance needs a net that ends in a Dense layer, but it ends in {nodes[-1].where}. "
             "Add a Dense layer, or use empirical_distance."
         )
@@ -174,18 +174,18 @@ def _require_gaussian_given_features(net: Network, nodes: tuple[Node, ...]) -> N
 
 def _require_bracket(net: Network, x: Array, p: float, effort: float) -> None:
     if p != 2:
-        raise InputError(
+        raise NotCoveredError(
             f"p={p:g} is known only for an MLP on one input. Use p=2, give an MLP one row of x "
             "at a time, or use empirical_distance."
         )
     if len(x) > MAX_ROWS:
-        raise InputError(
+        raise ResourceError(
             f"x has {len(x):,} rows, and distance takes at most {MAX_ROWS:,}. Give it a random "
             "subset of them: the relative distance changes slowly with their number."
         )
     if not isinstance(net, MLP) and effort < (needed := least_effort(net, x)):
         remedy = f"raise effort to {math.ceil(needed)}, " if needed + 1 < _MAX_EFFORT else ""
-        raise InputError(
+        raise ResourceError(
             "The distance of a Sequential comes from sampling, and this net is too large for "
             f"that at effort={effort:g}. Use fewer inputs or narrower layers, {remedy}or describe "
             "a plain network as an MLP, which needs no sampling."

@@ -15,7 +15,7 @@ from widelimit import plots
 from widelimit._sampling import sample
 from widelimit._studies import Report, wording
 from widelimit._studies.reports import affordable_draws
-from widelimit._support.errors import InputError
+from widelimit._support.errors import FloatRangeError, ResourceError
 from widelimit.plots._style import BLUE, GREEN, GREY, ORANGE, VERMILION, axes, canvas
 
 _PAIRED = 4
@@ -74,7 +74,8 @@ def _pictures(report: Report, workers: int | None) -> Iterator[Picture]:
     if not len(rows):
         return
     x, block = report._x[rows], kernel[np.ix_(rows, rows)]
-    with contextlib.suppress(InputError):  # The notes already say if sampling takes too long.
+    # If sampling is too slow or leaves the range, the notes already say so.
+    with contextlib.suppress(ResourceError, FloatRangeError):
         draws = sample(net, x, affordable_draws(net, x, 20_000), rng=report.seed, workers=workers)
         caption = f"Outputs of random networks at row {rows[0] + 1}, against the limit's density."
         yield _picture(caption, lambda ax: plots.output_density(draws, block, ax))

@@ -13,7 +13,7 @@ from widelimit._kernels import kernel_diagonals, kernel_matrices
 from widelimit._networks import Network
 from widelimit._support import checks
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.errors import FloatRangeError
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner, checkpoint, spans
 from widelimit._support.progress import progress_bar
@@ -129,7 +129,7 @@ class Predictor:
     def _shaped(self, means: list[Array]) -> Array:
         mean = np.concatenate(means)
         if not np.isfinite(mean).all():
-            raise InputError("The predicted mean overflows float64. Scale y or x_test down.")
+            raise FloatRangeError("The predicted mean overflows float64. Scale y or x_test down.")
         return mean.reshape(len(mean), *self.data.target_shape)
 
 

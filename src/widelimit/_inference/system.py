@@ -9,7 +9,7 @@ from widelimit._inference.cholesky import backward_solve, factor_in_place, forwa
 from widelimit._inference.training import TrainingSet
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.errors import FloatRangeError
 from widelimit._support.parallel import Runner
 
 _EPS = float(np.finfo(np.float64).eps)
@@ -105,7 +105,7 @@ def _attempt(
         )
         coefficients = size * coefficients.T
     if not np.isfinite(coefficients).all():
-        raise InputError("y is too large for this kernel in float64. Scale y down, or x up.")
+        raise FloatRangeError("y is too large for this kernel in float64. Scale y down, or x up.")
     log_determinant = 2 * (np.log(kernel.diagonal()) + np.log(deviations))[random].sum()
     normaliser = len(targets) * (log_determinant + random.sum() * math.log(2 * math.pi))
     likelihood = -0.5 * float(misfit + normaliser) + _log_density_of_repeats(data, noise)

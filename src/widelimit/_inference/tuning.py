@@ -18,7 +18,7 @@ from widelimit._networks import MLP, Network
 from widelimit._networks.mlp import MAX_DEPTH
 from widelimit._support import checks
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError, warn_accuracy
+from widelimit._support.errors import FloatRangeError, InputError, warn_accuracy
 from widelimit._support.parallel import Runner
 from widelimit._support.progress import progress_bar
 from widelimit._support.results import Result
@@ -147,7 +147,7 @@ class _Search:
         length = np.hypot.reduce(weighted, axis=None, initial=self.data.scatter)
         size = float(length) / math.sqrt(self.data.rows * weighted.shape[1]) or 1.0
         if not 1e-140 < size < 1e140:
-            raise InputError(f"y is of size {size:.1g}, too far from 1 to tune for. Scale it.")
+            raise FloatRangeError(f"y is of size {size:.1g}, too far from 1 to tune for. Scale it.")
         return size**2
 
     @functools.cached_property
@@ -159,7 +159,7 @@ class _Search:
                 float(kernel_diagonals(net, self.data.x, (self.kernel,), self.runner)[0].mean())
                 for net in nets
             )
-        except InputError:  # So deep that only variances near the critical one are in range.
+        except FloatRangeError:  # So deep that only variances near the critical one are in range.
             return 2.0
         if not 0 < low < high:
             return 2.0
@@ -182,7 +182,7 @@ class _Search:
         self.advance()
         try:
             return -self._fit(point).log_marginal_likelihood
-        except InputError:  # These variances take a deep network out of the range of float64.
+        except FloatRangeError:  # These variances take a deep network out of the range of float64.
             return math.inf
 
     def _caveat(self, result: Tuning, at_lowest: Any, at_highest: Any) -> str | None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from widelimit._activations import Activation, as_activation, warn_if_inaccurate
 from widelimit._support import checks
-from widelimit._support.errors import InputError
+from widelimit._support.errors import NotCoveredError
 
 _VARIANCES = np.geomspace(1e-12, 1e8, 101)
 
@@ -50,7 +50,7 @@ def critical_weight_variance(activation: str | Activation, *, bias_variance: flo
     if not 1e-100 < slope < np.inf or (
         variance in (1e-24, 1e24) and _drifts(slope, moments(variance * 4)[0])
     ):
-        raise InputError(
+        raise NotCoveredError(
             f"The activation {f} has no critical weight variance with bias_variance="
             f"{bias_variance:g}: none gives w E f′² = 1 at a preserved variance."
         )

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from widelimit._activations import Activation, Profile, Tile
-from widelimit._support.errors import InputError
+from widelimit._support.errors import FloatRangeError
 
 # Where the platform has extended precision, a variance may leave float64's range and come back.
 Wide: TypeAlias = NDArray[np.longdouble]
@@ -67,7 +67,7 @@ class Points:
         for where, fault in self._strayed.values():
             if fault in faults:
                 remedy = "Lower" if fault == "overflows" else "Raise"
-                raise InputError(
+                raise FloatRangeError(
                     f"The kernel {fault} float64 at {where}. {remedy} weight_variance (see "
                     "critical_weight_variance), use fewer layers, or rescale the inputs."
                 )

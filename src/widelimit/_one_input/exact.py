@@ -12,7 +12,7 @@ from widelimit._one_input.radial import log_relative_distance
 from widelimit._one_input.resolution import Resolution
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError, warn_accuracy
+from widelimit._support.errors import FloatRangeError, NotCoveredError, warn_accuracy
 
 _POINTS = (6, 8, 11, 15)
 _AIM, _WARN_ABOVE = 1e-6, 1e-3
@@ -32,7 +32,7 @@ def distance_at(net: MLP, first: float, p: float) -> tuple[float, float]:
     if not net.hidden or not deviations[-1] or not net.weight_variances[-1]:
         return 0.0, 0.0
     if p > _MOST_P:
-        raise InputError(
+        raise NotCoveredError(
             f"p must be at most {_MOST_P}, as only the far tails then count; got {p:g}."
         )
     with one_blas_thread():
@@ -65,7 +65,7 @@ def _refined(net: MLP, deviations: list[float], p: float) -> tuple[float, float]
             output_law(net, deviations, resolution), resolution
         )
         if log_value > math.log(sys.float_info.max) - 2:
-            raise InputError(
+            raise FloatRangeError(
                 f"The distance W_{p:g} is too large for float64: the finite network has very heavy "
                 "tails. Use a lower p, wider layers or fewer of them."
             )

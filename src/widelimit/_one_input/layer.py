@@ -9,7 +9,7 @@ from widelimit._activations import Activation
 from widelimit._one_input.resolution import Resolution
 from widelimit._one_input.rules import Laws, compress, legendre_panels, repeated_sums
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.errors import FloatRangeError
 
 # A log ratio that stands for a variance of exactly 0: the exponential of its half underflows.
 DEAD = -3000.0
@@ -42,7 +42,7 @@ def neuron_squares(f: Activation, deviations: Array, width: int, resolution: Res
         values = np.abs(f(deviations[:, None] * z))
     peak = values.max(axis=1, keepdims=True)
     if not np.isfinite(peak).all():
-        raise InputError(
+        raise FloatRangeError(
             f"The activation {f} is not finite in the tail of the finite network, so the distance "
             "may be infinite. Use an activation that grows more slowly, or smaller variances."
         )

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.errors import ResourceError
 
 # Work is counted in points handled, some five million a second, so that it is the same anywhere.
 _MOST_WORK = 1.5e8  # At six points. Having begun, we allow finer resolutions what they need.
@@ -55,7 +55,7 @@ class Resolution:
 
     def foresee(self, work: float) -> None:
         if self.work + work > _MOST_WORK * (self.points / 6) ** 4:
-            raise InputError(
+            raise ResourceError(
                 "The exact distance would take minutes: the network is too deep for its "
                 "width, or p is too high. Use fewer or wider layers, a lower p, or "
                 "empirical_distance."

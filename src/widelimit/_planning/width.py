@@ -17,7 +17,7 @@ from widelimit._one_input import one_input_distance
 from widelimit._planning.search import least_width
 from widelimit._support import checks
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.errors import FloatRangeError, NotCoveredError, ResourceError
 from widelimit._support.parallel import Runner
 from widelimit._support.results import Result
 from widelimit._support.streams import Seed, root_stream
@@ -125,12 +125,12 @@ def plan_width(
 def _require_gaussian_mlp(net: Any) -> None:
     check_network(net)
     if not isinstance(net, MLP):
-        raise InputError(
+        raise NotCoveredError(
             "required_width sets the widths of an MLP, and net is a Sequential. Describe it as an "
             "MLP if it is one; otherwise call distance at a few widths: it falls as 1/width."
         )
     if not net.is_gaussian:
-        raise InputError(
+        raise NotCoveredError(
             "required_width needs a net whose weights and biases are Gaussian. For other laws, "
             "call empirical_distance at a few widths."
         )
@@ -160,7 +160,7 @@ def _guaranteed(
 ) -> tuple[int | None, str]:
     try:
         known = spectra or layer_spectra(net, x, None, runner)
-    except InputError as refusal:
+    except (NotCoveredError, ResourceError, FloatRangeError) as refusal:
         return None, str(refusal)
 
     def relative(width: int) -> float:

@@ -15,7 +15,7 @@ from widelimit._networks.layers import Affine
 from widelimit._sampling.compression import compress
 from widelimit._sampling.normals import standard_normal
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.errors import FloatRangeError
 from widelimit._support.parallel import checkpoint, spans
 
 CACHED = 2**17  # Entries in an array that should stay in cache.
@@ -102,7 +102,7 @@ def copied_blocks(features: Array) -> Iterator[Array]:
 
 def require_finite(values: Array, where: str) -> None:
     if not np.isfinite(values).all():
-        raise InputError(
+        raise FloatRangeError(
             f"The sampled values overflow float64, or are NaN, at {where}. Scale x down, lower "
             "weight_variance or the depth, and check that the activation is defined everywhere."
         )
@@ -121,7 +121,7 @@ def _scale(values: Array, layer: Affine, fan_in: int, where: str) -> Array:
         if suspects.any():
             peaks = np.abs(values[:, suspects]).max(axis=(0, 2))
             if ((peaks > 0) & (peaks * deviation < _SMALLEST)).any():
-                raise InputError(
+                raise FloatRangeError(
                     f"The sampled values underflow float64 at {where}. Scale x up, raise "
                     "weight_variance or the widths, or lower the depth."
                 )

@@ -17,7 +17,7 @@ from widelimit._sampling.forward import ForwardPass, every_node
 from widelimit._support import checks
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.errors import NotCoveredError
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner, spans
 from widelimit._support.streams import Seed, root_stream
@@ -80,7 +80,9 @@ def output_factors(net: Network, x: Array, draws: int, generator: np.random.Gene
     """R of shape (draws, r, inputs), r ≤ inputs. Given the features, an output is N(0, RᵀR)."""
     nodes = lower(net, x.shape[1:])
     if not (net.is_gaussian if isinstance(net, MLP) else isinstance(nodes[-1].layer, Dense)):
-        raise InputError("net must have Gaussian weights and biases, and end in a Dense layer.")
+        raise NotCoveredError(
+            "net must have Gaussian weights and biases, and end in a Dense layer."
+        )
     distinct, copies = distinct_rows(x)
     sampler = _sampler(net, nodes, distinct)
     entries = sampler.entries

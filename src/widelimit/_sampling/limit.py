@@ -13,7 +13,7 @@ from widelimit._sampling.normals import standard_normal
 from widelimit._sampling.pivoted import pivoted_cholesky
 from widelimit._support import checks
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.errors import NotCoveredError
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner
 from widelimit._support.streams import Seed, root_stream
@@ -43,7 +43,7 @@ def sample_limit(
     runner, stream = Runner(workers, executor, progress), root_stream(rng)
     last = lower(net, x.shape[1:])[-1]
     if not last.after.gaussian:
-        raise InputError(
+        raise NotCoveredError(
             f"The outputs of {last.where} do not tend to independent Gaussian processes. "
             "End net in a Dense layer."
         )

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.errors import ResourceError
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner, spans
 
@@ -29,7 +29,7 @@ def require_feasible(shape: tuple[int, int, int], nanoseconds: float, runner: Ru
     hours = draws * nanoseconds / 3.6e12
     limit = _MOST_HOURS * (1 if runner.executor is None else _CLUSTER_FACTOR)
     if hours > limit:
-        raise InputError(
+        raise ResourceError(
             f"Drawing {draws:,} of these networks would take about {hours:.2g} core-hours, and "
             f"the limit for one call is {limit:,}. Ask for fewer draws, narrow the network, or "
             "use sample_limit, which is close to a network so wide."

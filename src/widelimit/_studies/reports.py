@@ -17,7 +17,12 @@ from widelimit._sampling import draw_nanoseconds
 from widelimit._support import checks
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.errors import (
+    ConvergenceError,
+    FloatRangeError,
+    NotCoveredError,
+    ResourceError,
+)
 from widelimit._support.interrupts import interruptibly
 from widelimit._support.parallel import Runner
 from widelimit._support.ratios import ratio
@@ -140,7 +145,7 @@ def report(
     def attempt(name: str, part: Callable[[], Part]) -> Part | None:
         try:
             return part()
-        except InputError as reason:
+        except (NotCoveredError, ResourceError, ConvergenceError, FloatRangeError) as reason:
             notes.append(f"No {name}. {reason}")
             return None
 
@@ -182,7 +187,7 @@ def affordable_draws(net: Network, x: Array, most: int) -> int:
     cost = draw_nanoseconds(net, x)
     draws = int(min(most, _SAMPLING_NANOSECONDS / max(cost, 1)))
     if draws < _LEAST_DRAWS:
-        raise InputError("Sampling this network takes too long for a report; see sample.")
+        raise ResourceError("Sampling this network takes too long for a report; see sample.")
     return round(draws, 2 - len(str(draws)))
 
 

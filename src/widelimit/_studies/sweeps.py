@@ -23,7 +23,7 @@ from widelimit._studies.journal import Journal, Record
 from widelimit._studies.slopes import Slope, fit_slope
 from widelimit._support import checks
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.errors import FloatRangeError, InputError, NotCoveredError, ResourceError
 from widelimit._support.parallel import Runner
 from widelimit._support.results import Result
 from widelimit._support.streams import Seed, whole_seed
@@ -123,7 +123,7 @@ def sweep(
     """
     check_network(net)
     if not isinstance(net, MLP) or not net.is_gaussian:
-        raise InputError(
+        raise NotCoveredError(
             "sweep needs an MLP with Gaussian weights and biases. For other networks, call "
             "distance or empirical_distance at each width."
         )
@@ -164,7 +164,7 @@ def _axis(values: Any, name: str, check: Callable[[Any, str], Value]) -> list[Va
         raise InputError(f"{name} is empty. Give at least one value.")
     if len(kept) > MAX_POINTS:
         count = f"{len(values):,}" if isinstance(values, Sized) else "too many"
-        raise InputError(f"{name} has {count} values, and a sweep takes {MAX_POINTS:,} points.")
+        raise ResourceError(f"{name} has {count} values, and a sweep takes {MAX_POINTS:,} points.")
     return sorted({check(value, name) for value in kept})  # type: ignore[type-var]
 
 
@@ -174,7 +174,7 @@ def _grid(net: MLP, rows: int, widths: Any, depths: Any, p: Any) -> list[Place]:
     depths = _axis(depths, "depths", functools.partial(checks.integer, maximum=MAX_DEPTH))
     orders = _axis(p, "p", functools.partial(checks.real, minimum=1))
     if (count := len(widths) * len(depths) * len(orders)) > MAX_POINTS:
-        raise InputError(
+        raise ResourceError(
             f"The grid has {count:,} points, and a sweep takes at most {MAX_POINTS:,}. "
             "Use fewer widths: doubling from one to the next is enough for a slope."
         )
@@ -211,7 +211,8 @@ def _compute(
     rng = np.random.default_rng([seed, width, depth, *p.as_integer_ratio()])
     found = distance(net, x, p=p, effort=effort, rng=rng, workers=workers)
     proven = sampled = None
-    with contextlib.suppress(InputError):  # Not every network has a proven bound.
+    # "No bound" is stored for good, so it must follow from the network, not from this machine.
+    with contextlib.suppress(NotCoveredError, FloatRangeError):
         proven = bound(net, x, workers=workers)
     if draws is not None:
         sampled = empirical_distance(net, x, draws=draws, p=p, rng=rng, workers=workers)

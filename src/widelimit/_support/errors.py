@@ -14,6 +14,22 @@ class InputError(WidelimitError, ValueError):
     """An argument or a file cannot be used. The message names it, and the remedy."""
 
 
+class NotCoveredError(InputError):
+    """The arguments are valid, but the theorem or method does not apply to them."""
+
+
+class ResourceError(InputError):
+    """The work would need more memory or time than is allowed."""
+
+
+class ConvergenceError(InputError):
+    """A numerical method did not reach its stated accuracy."""
+
+
+class FloatRangeError(InputError):
+    """A value on the way to the result overflows or underflows float64."""
+
+
 class MissingExtraError(WidelimitError, ImportError):
     """An optional dependency is not installed."""
 

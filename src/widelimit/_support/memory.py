@@ -3,7 +3,7 @@
 import psutil
 from rich.filesize import decimal
 
-from widelimit._support.errors import InputError
+from widelimit._support.errors import ResourceError
 
 _ALWAYS_FITS = 2**26
 
@@ -11,7 +11,7 @@ _ALWAYS_FITS = 2**26
 def require_memory(size: float, what: str, remedy: str) -> None:
     """Raise unless `size` bytes are free. `what` starts the message and `remedy` ends it."""
     if size > _ALWAYS_FITS and size > (free := psutil.virtual_memory().available):
-        raise InputError(
+        raise ResourceError(
             f"{what} would need {decimal(int(size))} of memory, and {decimal(free)} is free. "
             f"{remedy}"
         )

@@ -43,7 +43,7 @@ def naming(source: Source) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"Cannot use {source_name(source)}: {error}") from error.__cause__
+        raise type(error)(f"Cannot use {source_name(source)}: {error}") from error.__cause__
 
 
 def read_sheet(source: Source, options: Options, notices: list[str]) -> Sheet:

@@ -8,7 +8,7 @@ import numpy as np
 
 from widelimit._support import checks
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.errors import FloatRangeError, InputError
 from widelimit._support.parallel import checkpoint, spans
 
 EPS = float(np.finfo(float).eps)
@@ -64,7 +64,7 @@ def in_original_units(value: float, unit: int) -> float:
     try:
         return math.ldexp(value, unit)
     except OverflowError:
-        raise InputError(
+        raise FloatRangeError(
             "The result is too large for a float64. Divide both arguments by a common factor."
         ) from None
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.errors import ConvergenceError
 from widelimit._support.interrupts import interruptibly
 from widelimit._support.parallel import checkpoint
 from widelimit._transport.clouds import EPS, row_blocks, weighted_median
@@ -137,8 +137,8 @@ class _Dual:
         return np.asarray(np.linalg.solve(np.eye(len(scales)) - root.T @ root, gradient), float)
 
 
-def _unconverged() -> InputError:
-    return InputError(
+def _unconverged() -> ConvergenceError:
+    return ConvergenceError(
         "The Sinkhorn divergence did not converge: regularization is too small beside the squared "
         "distances. Raise it, or use wasserstein, whose square is the limit at 0."
     )

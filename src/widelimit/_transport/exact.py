@@ -6,7 +6,7 @@ import numpy as np
 import psutil
 
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.errors import ResourceError
 from widelimit._support.interrupts import interruptibly
 from widelimit._support.memory import require_memory
 from widelimit._transport import plans
@@ -42,7 +42,7 @@ def require_solvable(size: int, size2: int, dimension: int, p: float, remedy: st
         return
     what = f"Exact transport between {size:,} and {size2:,} points in {dimension:,} dimensions"
     if size * size2 > min(_MAX_PAIRS, _MAX_OPERATIONS / dimension):
-        raise InputError(
+        raise ResourceError(
             f"{what} is too large: the limits are {_MAX_PAIRS:.0e} pairs of points, and "
             f"{_MAX_OPERATIONS:.0e} pairs times dimensions. {remedy}"
         )

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.errors import ConvergenceError
 from widelimit._support.interrupts import interruptibly
 from widelimit._transport.clouds import EPS, Cloud, lengths, weighted_median
 
@@ -110,8 +110,8 @@ def _mass_errors(one: Cloud, two: Cloud, plan: Plan, share: float) -> Iterator[A
         yield errors * (errors > np.minimum(8 * _dust(one, two), share * cloud.masses))
 
 
-def unproven(reason: str) -> InputError:
-    return InputError(
+def unproven(reason: str) -> ConvergenceError:
+    return ConvergenceError(
         f"No transport plan between points and points2 could be proven optimal ({reason}). "
         "Remove far outliers and nearly weightless points, or lower p."
     )
