@@ -8,8 +8,8 @@ from scipy import optimize, stats
 import widelimit as wl
 from widelimit._activations import moment_matrix
 from widelimit._distance import estimate_distance
+from widelimit._distance.eigenbasis import Eigenbasis, tilted_normals
 from widelimit._distance.fluctuations import fluctuations
-from widelimit._distance.frame import Frame, tilted_normals
 from widelimit._distance.quartic import Quartic
 from widelimit._sampling import output_factors
 from widelimit._support.parallel import SERIAL
@@ -57,7 +57,7 @@ def test_the_mean_fluctuation_is_that_of_sampled_networks(activation, rng):
 def test_the_tail_cost_is_a_regression_and_a_bures_distance(width, rng):
     net, rank = wl.MLP([width]), 1 if width == 2 else 3
     kernel, factors = wl.nngp(net, X), output_factors(net, X, 1, rng)
-    frame, covariance = Frame.of(kernel), factors[0].T @ factors[0]
+    frame, covariance = Eigenbasis.of(kernel), factors[0].T @ factors[0]
     whole = wl.gaussian_wasserstein(covariance, kernel)
     assert frame.unit**2 * frame.tail_costs(factors, 0) == pytest.approx(whole**2, rel=1e-6)
 
@@ -82,7 +82,7 @@ def test_tilted_normals_have_wishart_moments(outputs, rng):
 @pytest.mark.parametrize("outputs", [1, 2])
 def test_the_gap_is_certified_from_above(outputs, rng):
     net = wl.MLP([8, 8])
-    frame = Frame.of(wl.nngp(net, X[:3]))
+    frame = Eigenbasis.of(wl.nngp(net, X[:3]))
     pilot = frame.triangles(output_factors(net, X[:3], 2000, rng), 3)
     quartic = Quartic.fitted(frame.values, pilot, outputs, rng)
 

@@ -5,7 +5,7 @@ import abc
 import numpy as np
 from numpy.typing import NDArray
 
-from widelimit._activations.base import Activation, Profile
+from widelimit._activations.base import Activation, DiagonalMoments
 from widelimit._activations.tile import Tile
 from widelimit._support.checks import Array, Flags
 from widelimit._support.compiled import compiled
@@ -27,7 +27,7 @@ class Analytic(Activation):
         The slope is read only in the rows that are `sloped`, of shape (batch, left points).
         """
 
-    def profile(self, variance: NDArray[np.floating], tangent: bool) -> Profile:
+    def diagonal_moments(self, variance: NDArray[np.floating], tangent: bool) -> DiagonalMoments:
         deviation = np.sqrt(variance).astype(float)
         # Each point with itself, then a slightly smaller and a slightly larger copy of it.
         steps = np.exp(_STEP * np.array([[0, -1, 1, -1], [0, -1, 1, 1]]))
@@ -40,9 +40,9 @@ class Analytic(Activation):
             gap = 1 - ratio(between, np.sqrt(smaller) * np.sqrt(larger))
             curvature = np.fmax(gap, 0) / (2 * _STEP) ** 2
             table = np.stack([deviation, ratio(1.0, np.sqrt(mean_square)), gain, curvature], axis=1)
-        return Profile(mean_square, gain, table)
+        return DiagonalMoments(mean_square, gain, table)
 
-    def turn(self, tile: Tile, left: Array, right: Array) -> None:
+    def map_correlations(self, tile: Tile, left: Array, right: Array) -> None:
         sloped = _rows_with_near_pairs(tile.gap) | bool(tile.tangent.size)
         with np.errstate(over="ignore"):  # Exponents may reach −inf, which gives the right 0.
             moments = self.moments(

@@ -86,18 +86,18 @@ def _arcsines(x: Array, gap: Array, out: Array) -> None:
 
 
 @compiled
-def turn_homogeneous(correlation: Array, gap: Array, tangent: Array, likeness: float) -> None:
-    """Slopes a and b, with likeness = 2ab / (a² + b²). The arrays are flat."""
-    bend = 1 - likeness
+def turn_homogeneous(correlation: Array, gap: Array, tangent: Array, linear_share: float) -> None:
+    """Slopes a and b, with linear_share = 2ab / (a² + b²). The arrays are flat."""
+    bend = 1 - linear_share
     for j in range(len(tangent)):
         turned = bend * _angle(gap[j])
-        tangent[j] *= 1 - turned if correlation[j] >= 0 else likeness + turned
+        tangent[j] *= 1 - turned if correlation[j] >= 0 else linear_share + turned
     for j in range(len(gap)):
         rho, g = correlation[j], gap[j]
         lift = bend * _lift(g)
-        below_one = g - lift if rho >= 0 else (1 + likeness) - likeness * g - lift
-        above_minus_one = 1.0 if rho >= 0 else bend + likeness * g + lift
-        correlation[j] = (rho if rho >= 0 else likeness * rho) + lift
+        below_one = g - lift if rho >= 0 else (1 + linear_share) - linear_share * g - lift
+        above_minus_one = 1.0 if rho >= 0 else bend + linear_share * g + lift
+        correlation[j] = (rho if rho >= 0 else linear_share * rho) + lift
         gap[j] = min(below_one, above_minus_one)
 
 
@@ -127,7 +127,7 @@ def _rectify_row(
 
 
 @compiled
-def turn_rectifier_chain(
+def map_relu_chain(
     tile: tuple[Array, Array, Array], left: Array, right: Array, bends: Array, upper_only: bool
 ) -> None:
     """Many (affine layer, homogeneous activation) pairs, with each row held in cache.

@@ -14,12 +14,12 @@ from widelimit._support.errors import InputError
 
 
 @dataclasses.dataclass(frozen=True)
-class Profile:
+class DiagonalMoments:
     """What an activation f does to each point u ~ N(0, q) alone."""
 
     mean_square: NDArray[np.floating]  # E f(u)², as (batch, points)
     gain: Array  # q E f′(u)² / E f(u)², as (batch, points)
-    table: Array  # Whatever `turn` needs, as (batch, fields, points)
+    table: Array  # Whatever `map_correlations` needs, as (batch, fields, points)
     error: float = 0.0  # An estimate of the relative error of quadrature.
 
 
@@ -41,12 +41,12 @@ class Activation(abc.ABC):
     def derivative(self, z: Array) -> Array: ...
 
     @abc.abstractmethod
-    def profile(self, variance: NDArray[np.floating], tangent: bool) -> Profile:
+    def diagonal_moments(self, variance: NDArray[np.floating], tangent: bool) -> DiagonalMoments:
         """The work for each point, from variances (batch, points). `gain` may need `tangent`."""
 
     @abc.abstractmethod
-    def turn(self, tile: Tile, left: Array, right: Array) -> None:
-        """The work for each pair: takes `tile` through f, given each side's `Profile.table`."""
+    def map_correlations(self, tile: Tile, left: Array, right: Array) -> None:
+        """The work for each pair: takes `tile` through f, given each side's `DiagonalMoments.table`."""
 
     @property
     def lipschitz(self) -> float | None:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from widelimit._activations.base import Activation, Profile, graded_breakpoints
+from widelimit._activations.base import Activation, DiagonalMoments, graded_breakpoints
 from widelimit._activations.numerical import Numerical
 from widelimit._support import checks
 from widelimit._support.checks import Array
@@ -74,8 +74,8 @@ class Custom(Numerical):
     def breakpoints(self) -> tuple[float, ...]:
         return graded_breakpoints(self.kinks, steps=20)  # It may level off only slowly.
 
-    def profile(self, variance: NDArray[np.floating], tangent: bool) -> Profile:
-        profile = super().profile(variance, tangent)
+    def diagonal_moments(self, variance: NDArray[np.floating], tangent: bool) -> DiagonalMoments:
+        profile = super().diagonal_moments(variance, tangent)
         if tangent and self.slope is None:  # The NTK's tolerance is ten times the NNGP's.
             return dataclasses.replace(profile, error=max(profile.error, self.best_step[1] / 10))
         return profile

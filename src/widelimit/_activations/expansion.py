@@ -67,17 +67,17 @@ def _sizes(
 ) -> Array:
     """√E g² and E g·(1 + z), for g = f and √q f′. The second sees kinks that squares hide."""
     rule = panels.normal_rule(0.0, deviation, edges, breakpoints, panel)
-    nodes = rule.nodes * (deviation > 0)[rule.owner, None]
-    starts = np.searchsorted(rule.owner, np.arange(len(deviation)))
-    tilt = 1 + nodes * ratio(1.0, deviation)[rule.owner, None]
+    nodes = rule.nodes * (deviation > 0)[rule.variable, None]
+    starts = np.searchsorted(rule.variable, np.arange(len(deviation)))
+    tilt = 1 + nodes * ratio(1.0, deviation)[rule.variable, None]
     sizes = np.zeros((2, 2, len(deviation)))
     for row, function in enumerate((f, f.derivative)[: 1 + tangent]):
         values = function(nodes)
         sizes[1, row] = rule.mean(values * tilt)
         values = np.abs(values) * np.sqrt(rule.weights)
         largest = np.maximum.reduceat(values.max(axis=1), starts)  # So squares stay in range.
-        values *= ratio(1.0, largest)[rule.owner, None]
-        sizes[0, row] = largest * np.sqrt(np.bincount(rule.owner, (values**2).sum(axis=1)))
+        values *= ratio(1.0, largest)[rule.variable, None]
+        sizes[0, row] = largest * np.sqrt(np.bincount(rule.variable, (values**2).sum(axis=1)))
     sizes[:, 1] *= deviation
     return sizes
 
@@ -94,11 +94,11 @@ def expand(f: Activation, fields: Array, terms: int, tangent: bool) -> Array:
     for span in spans(len(deviations), min(_POINTS_AT_ONCE, 2**16 // terms)):
         checkpoint()
         rule = panels.normal_rule(0.0, deviations[span], edges, breakpoints, panels.gauss(16))
-        deviation = deviations[span][rule.owner, None]
+        deviation = deviations[span][rule.variable, None]
         z = (rule.nodes / np.maximum(deviation, 1e-250)).ravel()
         nodes = rule.nodes * (deviation > 0)
-        starts = 16 * np.searchsorted(rule.owner, np.arange(rule.owner[-1] + 2))
-        weights = rule.weights * inverse_sizes[span][rule.owner, None]
+        starts = 16 * np.searchsorted(rule.variable, np.arange(rule.variable[-1] + 2))
+        weights = rule.weights * inverse_sizes[span][rule.variable, None]
         weighted = [f(nodes) * weights]
         if tangent:
             weighted.append(f.derivative(nodes) * deviation * weights)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from widelimit._activations import arcs
-from widelimit._activations.base import Activation, Profile, built_in
+from widelimit._activations.base import Activation, DiagonalMoments, built_in
 from widelimit._activations.tile import Tile
 from widelimit._support.checks import Array
 
@@ -56,17 +56,17 @@ class Homogeneous(Activation):
         return (0.0,)
 
     @property
-    def likeness(self) -> float:
+    def linear_share(self) -> float:
         """The correlation that two opposite inputs get, negated."""
         return 2 * self.below / (1 + self.below**2)
 
-    def profile(self, variance: NDArray[np.floating], tangent: bool) -> Profile:
+    def diagonal_moments(self, variance: NDArray[np.floating], tangent: bool) -> DiagonalMoments:
         mean_square = variance * ((1 + self.below**2) / 2)
-        return Profile(mean_square, np.ones(variance.shape), _no_table(variance))
+        return DiagonalMoments(mean_square, np.ones(variance.shape), _no_table(variance))
 
-    def turn(self, tile: Tile, left: Array, right: Array) -> None:
+    def map_correlations(self, tile: Tile, left: Array, right: Array) -> None:
         correlation, gap = tile.correlation.reshape(-1), tile.gap.reshape(-1)
-        arcs.turn_homogeneous(correlation, gap, tile.tangent.reshape(-1), self.likeness)
+        arcs.turn_homogeneous(correlation, gap, tile.tangent.reshape(-1), self.linear_share)
 
 
 @built_in
@@ -114,9 +114,9 @@ class Sign(Activation):
     def derivative(self, z: Array) -> Array:
         return np.zeros(np.shape(z))
 
-    def profile(self, variance: NDArray[np.floating], tangent: bool) -> Profile:
-        return Profile(np.sign(variance), np.zeros(variance.shape), _no_table(variance))
+    def diagonal_moments(self, variance: NDArray[np.floating], tangent: bool) -> DiagonalMoments:
+        return DiagonalMoments(np.sign(variance), np.zeros(variance.shape), _no_table(variance))
 
-    def turn(self, tile: Tile, left: Array, right: Array) -> None:
+    def map_correlations(self, tile: Tile, left: Array, right: Array) -> None:
         arcs.turn_sign(tile.correlation.reshape(-1), tile.gap.reshape(-1))
         tile.tangent[...] = 0

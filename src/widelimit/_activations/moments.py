@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from widelimit._activations.base import Activation, Profile
+from widelimit._activations.base import Activation, DiagonalMoments
 from widelimit._activations.tile import Tile
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, warn_accuracy
@@ -47,7 +47,9 @@ def moment_matrix(f: Activation, covariance: Array) -> Array:
             rest = slice(rows.start, count)  # The upper triangle is enough.
             correlation = stack[batch, rows, rest] * inverse[:, rows, None] * inverse[:, None, rest]
             tile = Tile.from_correlation(np.ascontiguousarray(correlation))
-            f.turn(tile, profile.table[..., rows].copy(), profile.table[..., rest].copy())
+            f.map_correlations(
+                tile, profile.table[..., rows].copy(), profile.table[..., rest].copy()
+            )
             moments[batch, rows, rest] = (
                 tile.correlation * size[:, rows, None] * size[:, None, rest]
             )
@@ -57,8 +59,8 @@ def moment_matrix(f: Activation, covariance: Array) -> Array:
     return np.where(upper, moments, moments.swapaxes(1, 2)).reshape(covariance.shape)
 
 
-def _profile(f: Activation, variance: Array) -> Profile:
-    profile = f.profile(variance, tangent=False)
+def _profile(f: Activation, variance: Array) -> DiagonalMoments:
+    profile = f.diagonal_moments(variance, tangent=False)
     if not (profile.mean_square <= np.finfo(float).max).all():
         raise FloatRangeError(
             f"A moment of the activation {f} leaves float64's range at variance "

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from widelimit._activations import expansion, mehler
-from widelimit._activations.base import Activation, Profile
+from widelimit._activations.base import Activation, DiagonalMoments
 from widelimit._activations.expansion import DEVIATION, FIELDS, GAIN, LEVEL
 from widelimit._activations.pair_quadrature import Pairs, integrate_pairs
 from widelimit._activations.tile import Tile
@@ -37,7 +37,7 @@ class Numerical(Activation):
         """A kinked series never reaches merged points, but their gap just grows by the gain."""
         return bool(self.kinks) and self.lipschitz is not None
 
-    def profile(self, variance: NDArray[np.floating], tangent: bool) -> Profile:
+    def diagonal_moments(self, variance: NDArray[np.floating], tangent: bool) -> DiagonalMoments:
         deviation = np.sqrt(variance).astype(float)
         table, size, error = expansion.describe(self, deviation, tangent or self._has_merging_rule)
         guess = 24 + _TERMS_PER_VARIANCE * min(deviation.max(), 10) ** 2
@@ -46,10 +46,12 @@ class Numerical(Activation):
             table = expansion.expand(self, table, terms, tangent)
             tails = expansion.tails(table, tangent).max(axis=(1, 2))
             if terms == _MOST_STORED_TERMS or (tails < self.allowed_tails).all():
-                return Profile(np.square(size, dtype=np.longdouble), table[:, GAIN], table, error)
+                return DiagonalMoments(
+                    np.square(size, dtype=np.longdouble), table[:, GAIN], table, error
+                )
             terms *= 2
 
-    def turn(self, tile: Tile, left: Array, right: Array) -> None:
+    def map_correlations(self, tile: Tile, left: Array, right: Array) -> None:
         tangent, symmetric = bool(tile.tangent.size), left is right
         correlation = np.abs(tile.correlation) if self.odd else tile.correlation
         same = (tile.gap == 0) & (correlation > 0)
@@ -66,8 +68,8 @@ class Numerical(Activation):
             if self.stand_in and len(slow[0]) > 500 + tile.gap.size / 50:
                 other = Tile(correlation.copy(), tile.gap.copy(), np.ones(tile.tangent.shape))
                 variances = (side[:, DEVIATION] ** 2 for side in (left, right))
-                self.stand_in.turn(
-                    other, *(self.stand_in.profile(q, tangent).table for q in variances)
+                self.stand_in.map_correlations(
+                    other, *(self.stand_in.diagonal_moments(q, tangent).table for q in variances)
                 )
                 turned[slow], gap[slow] = other.correlation[slow], other.gap[slow]
                 slope[slow] = other.tangent[slow] if tangent else 0

@@ -52,7 +52,7 @@ def _integrate(f: Activation, pairs: Pairs, level: int, tangent: bool) -> Array:
     own = np.broadcast_to(breakpoints, (len(spread), len(breakpoints)))
     seen_through_v = np.concatenate([own, rings], axis=1) / lean[:, None]
     outer = panels.normal_rule(0.0, pairs.deviation, edges, np.hstack([own, seen_through_v]), panel)
-    pair = np.repeat(outer.owner, _ORDER)
+    pair = np.repeat(outer.variable, _ORDER)
     u = outer.nodes.reshape(-1)
     inner = panels.normal_rule(lean[pair] * u, spread[pair], edges, breakpoints, panel)
 
@@ -60,10 +60,10 @@ def _integrate(f: Activation, pairs: Pairs, level: int, tangent: bool) -> Array:
         return outer.mean(given_u.reshape(-1, _ORDER))
 
     first = f(u) * pairs.inverse_size[pair]
-    second = f(inner.nodes) * pairs.inverse_size2[pair][inner.owner, None]
+    second = f(inner.nodes) * pairs.inverse_size2[pair][inner.variable, None]
     correlation = mean(first * inner.mean(second))
     aligned = first * np.copysign(1, correlation)[pair]
-    gap = mean(inner.mean((second - aligned[inner.owner, None]) ** 2)) / 2
+    gap = mean(inner.mean((second - aligned[inner.variable, None]) ** 2)) / 2
     # E f(v)² is 1 by construction, and exercises both rules as the moment does.
     error = np.abs(mean(inner.mean(second**2)) - 1)
     slope = np.zeros_like(gap)

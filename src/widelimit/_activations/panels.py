@@ -14,17 +14,17 @@ MAX_LEVEL = 4
 
 
 @dataclasses.dataclass(frozen=True)
-class Rule:
+class Quadrature:
     """Nodes and weights as (panels, order). Each variable's panels are consecutive."""
 
     nodes: Array
     weights: Array
-    owner: NDArray[np.intp]  # The variable that each panel belongs to.
+    variable: NDArray[np.intp]  # The variable that each panel belongs to.
 
     def mean(self, values: Array) -> Array:
         """The expectation for each variable, from `values` at the nodes."""
         return np.asarray(
-            np.bincount(self.owner, np.einsum("ij,ij->i", self.weights, values)), float
+            np.bincount(self.variable, np.einsum("ij,ij->i", self.weights, values)), float
         )
 
 
@@ -62,7 +62,7 @@ def normal_rule(
     edges: Array,
     breakpoints: Array,
     panel: tuple[Array, Array],
-) -> Rule:
+) -> Quadrature:
     """A rule for each N(mean, deviation²), split at standardised `edges` and at `breakpoints`."""
     mean = np.broadcast_to(mean, deviation.shape)[:, None]
     # A floor keeps the panels from collapsing; it is far below every tolerance.
@@ -70,11 +70,11 @@ def normal_rule(
     even = mean + deviation * edges
     cuts = np.concatenate([even, np.minimum(np.maximum(breakpoints, even[:, :1]), even[:, -1:])], 1)
     cuts.sort()
-    owner, place = np.nonzero(cuts[:, 1:] > cuts[:, :-1])
-    start = cuts[owner, place, None]
-    length = cuts[owner, place + 1, None] - start
+    variable, place = np.nonzero(cuts[:, 1:] > cuts[:, :-1])
+    start = cuts[variable, place, None]
+    length = cuts[variable, place + 1, None] - start
     nodes = start + length * ((panel[0] + 1) / 2)
-    weights = np.exp(-0.5 * ((nodes - mean[owner]) / deviation[owner]) ** 2)
-    weights *= length / deviation[owner] * panel[1]
-    weights /= np.bincount(owner, weights.sum(axis=1))[owner, None]
-    return Rule(nodes, weights, owner)
+    weights = np.exp(-0.5 * ((nodes - mean[variable]) / deviation[variable]) ** 2)
+    weights *= length / deviation[variable] * panel[1]
+    weights /= np.bincount(variable, weights.sum(axis=1))[variable, None]
+    return Quadrature(nodes, weights, variable)

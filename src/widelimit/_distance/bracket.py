@@ -7,8 +7,8 @@ import numpy as np
 
 from widelimit._bounds import bound
 from widelimit._distance.effort import least_effort, plan_sampling
+from widelimit._distance.eigenbasis import Eigenbasis
 from widelimit._distance.first_order import mlp_estimate, sampled_estimate
-from widelimit._distance.frame import Frame
 from widelimit._distance.sampled import End, Networks, Sampled, draw_pilot, sampled_bounds
 from widelimit._networks import MLP, Network
 from widelimit._one_input import row_distances
@@ -41,10 +41,10 @@ class Problem:
     stream: np.random.SeedSequence
     runner: Runner
 
-    def sample(self, net: Network, frame: Frame) -> tuple[Sampled, Array]:
+    def sample(self, net: Network, basis: Eigenbasis) -> tuple[Sampled, Array]:
         """The sampled ends, and the pilot."""
         plan = plan_sampling(net, self.x, self.effort)
-        networks = Networks(net, self.x, self.outputs, frame, plan)
+        networks = Networks(net, self.x, self.outputs, basis, plan)
         pilot = draw_pilot(networks, self.stream, self.runner)
         return sampled_bounds(networks, pilot, self.confidence, self.stream, self.runner), pilot
 
@@ -61,12 +61,12 @@ def mlp_bracket(net: MLP, problem: Problem) -> Bracket:
         proven = bound(net, x, progress=runner.progress, **options)
         uppers.append(End(proven.value, "layer-by-layer bound (proven)"))
 
-    frame = Frame.of(problem.kernel)
+    basis = Eigenbasis.of(problem.kernel)
     generator = np.random.default_rng(problem.stream.spawn(1)[0])
-    value = mlp_estimate(net, x, variances, frame.values / frame.values.sum(), rows, generator)
+    value = mlp_estimate(net, x, variances, basis.values / basis.values.sum(), rows, generator)
     note = ""
     if min(end.value for end in uppers) > _TIGHT * lowers[0].value:
-        sampled = _sampled_if_possible(net, problem, frame)
+        sampled = _sampled_if_possible(net, problem, basis)
         lowers, uppers, note = [*lowers, *sampled.lowers], [*uppers, *sampled.uppers], sampled.note
     bracket = _best(value, f"{_ESTIMATE}, calibrated on single rows", lowers, uppers, note)
     return dataclasses.replace(bracket, row_range=(float(rows.min()), float(rows.max())))
@@ -74,21 +74,21 @@ def mlp_bracket(net: MLP, problem: Problem) -> Bracket:
 
 def sequential_bracket(net: Network, problem: Problem) -> Bracket:
     """Only what follows from the output being Gaussian given the last features."""
-    frame = Frame.of(problem.kernel)
-    sampled, pilot = problem.sample(net, frame)
-    value = sampled_estimate(frame, pilot, problem.outputs)
+    basis = Eigenbasis.of(problem.kernel)
+    sampled, pilot = problem.sample(net, basis)
+    value = sampled_estimate(basis, pilot, problem.outputs)
     lowers = [End(0.0, "none found"), *sampled.lowers]
     uppers = [End(math.inf, "none found"), *sampled.uppers]
     return _best(value, f"{_ESTIMATE}, from sampled moments", lowers, uppers, sampled.note)
 
 
-def _sampled_if_possible(net: MLP, problem: Problem, frame: Frame) -> Sampled:
+def _sampled_if_possible(net: MLP, problem: Problem, basis: Eigenbasis) -> Sampled:
     """An MLP has proven ends to fall back on."""
     if problem.effort < (needed := least_effort(net, problem.x)):
         return Sampled(note=f"sampling would need an effort of {math.ceil(10 * needed) / 10:,}")
     try:
         # The output units are alike, so the sampler need make room for only one.
-        return problem.sample(dataclasses.replace(net, outputs=1), frame)[0]
+        return problem.sample(dataclasses.replace(net, outputs=1), basis)[0]
     except (ConvergenceError, FloatRangeError, ResourceError) as error:
         return Sampled(note=f"sampling failed: {error}")
 

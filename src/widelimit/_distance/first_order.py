@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from widelimit._distance.fluctuations import fluctuations
-from widelimit._distance.frame import (
-    Frame,
+from widelimit._distance.eigenbasis import (
+    Eigenbasis,
     deviations,
     pair_weights,
     quadruple_weights,
     second_moments,
 )
+from widelimit._distance.fluctuations import fluctuations
 from widelimit._networks import MLP
 from widelimit._one_input import one_input_distance
 from widelimit._support.blas import one_blas_thread
@@ -48,10 +48,10 @@ def mlp_estimate(
     with one_blas_thread():
         found = fluctuations(net, x[chosen], count, generator)
         roots = np.sqrt(masses)
-        frame = Frame.of(found.correlation * roots * roots[:, None])
-        whitener = roots[:, None] * frame.whitener(frame.rank)
+        basis = Eigenbasis.of(found.correlation * roots * roots[:, None])
+        whitener = roots[:, None] * basis.whitener(basis.rank)
         mean, sample = (whitener.T @ each @ whitener for each in (found.mean, found.sample))
-        values = frame.unit**2 * frame.values[: frame.rank]
+        values = basis.unit**2 * basis.values[: basis.rank]
         seen = _squared(values, (mean, mean), sample, net.outputs)
 
     # The same formula on each row alone, from the same sample: most of their noise cancels.
@@ -71,24 +71,24 @@ def mlp_estimate(
     return max(min(estimate, math.hypot(limit, limit + math.hypot(*rows))), math.hypot(*rows))
 
 
-def sampled_estimate(frame: Frame, pilot: Array, outputs: int) -> float:
+def sampled_estimate(basis: Eigenbasis, pilot: Array, outputs: int) -> float:
     """The first-order formula with the moments of sampled networks."""
     rank = min(pilot.shape[-1], _MOST_ROWS)
     sample = deviations(pilot[:, :rank, :rank])
-    values, means = frame.values[:rank], [each.mean(axis=0) for each in _halves(sample)]
+    values, means = basis.values[:rank], [each.mean(axis=0) for each in _halves(sample)]
     with one_blas_thread():
         total = _squared(values, means, sample, outputs)
-    if rank < frame.rank:
+    if rank < basis.rank:
         # The other directions are taken to fluctuate as a Wishart matrix, like the finest seen.
         variance = np.square(sample[:, -1, rank // 2 : -1]).mean()
-        unseen = _pair_sum(frame.values) - _pair_sum(values)
+        unseen = _pair_sum(basis.values) - _pair_sum(values)
         total += outputs * (outputs + 1) / 8 * variance**2 * unseen
     # A linear network whose variance spreads like our leading one shows how far it overshoots.
     width = max(round(2 / max(np.square(sample[:, 0, 0]).mean(), _LEAST_SPREAD)), 1)
     linear = MLP([width], outputs=outputs, activation="identity")
     first_order = math.sqrt(outputs * (outputs + 2) / 8) / width
     calibration = one_input_distance(linear, np.ones(1), 2)[0] / first_order
-    return calibration * frame.unit * math.sqrt(total)
+    return calibration * basis.unit * math.sqrt(total)
 
 
 def _representatives(variances: Array, most: int) -> tuple[NDArray[np.intp], Array]:

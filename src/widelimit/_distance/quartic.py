@@ -8,7 +8,7 @@ import dataclasses
 
 import numpy as np
 
-from widelimit._distance.frame import (
+from widelimit._distance.eigenbasis import (
     deviations,
     pair_weights,
     quadruple_weights,

@@ -9,9 +9,9 @@ import numpy as np
 from scipy import special
 
 from widelimit._distance.effort import MOST_DIRECTIONS, Plan
-from widelimit._distance.flow import Flow
-from widelimit._distance.frame import Frame
+from widelimit._distance.eigenbasis import Eigenbasis
 from widelimit._distance.quartic import Quartic
+from widelimit._distance.transport_path import Flow
 from widelimit._networks import Network
 from widelimit._sampling import output_factors
 from widelimit._support.blas import one_blas_thread
@@ -52,14 +52,14 @@ class Networks:
     net: Network
     x: Array
     outputs: int
-    frame: Frame
+    basis: Eigenbasis
     plan: Plan
 
     def factors(self, count: int, generator: np.random.Generator) -> Iterator[tuple[int, Array]]:
         for span in spans(count, self.plan.at_once):
             checkpoint()
             factors = output_factors(self.net, self.x, span.stop - span.start, generator)
-            if np.abs(factors).max() > _WILD * self.frame.unit:
+            if np.abs(factors).max() > _WILD * self.basis.unit:
                 raise ConvergenceError(
                     f"Some finite networks are over {_WILD:,.0f} times the size of their limit, so "
                     "the distance may be infinite. Scale x down, or lower weight_variance."
@@ -89,11 +89,11 @@ def sampled_bounds(
     stream: np.random.SeedSequence,
     runner: Runner,
 ) -> Sampled:
-    frame, plan = networks.frame, networks.plan
+    basis, plan = networks.basis, networks.plan
     generator = np.random.default_rng(stream.spawn(1)[0])
     with one_blas_thread():
-        flow = Flow.fitted(frame, pilot, networks.outputs, plan.members)
-        leading = frame.values[: min(plan.quartic_rank, frame.rank)]
+        flow = Flow.fitted(basis, pilot, networks.outputs, plan.members)
+        leading = basis.values[: min(plan.quartic_rank, basis.rank)]
         quartic = Quartic.fitted(leading, pilot, networks.outputs, generator)
     evaluate = functools.partial(_batch, networks, flow, quartic)
     batches = list(runner.map(evaluate, stream.spawn(plan.batches), "Bracketing the distance"))
@@ -106,8 +106,8 @@ def sampled_bounds(
 
     def limit(squares: Array | list[float], side: int) -> float:
         root = math.sqrt(_student_limit(np.asarray(squares), side, risk))
-        allowance = _KERNEL_ERROR * math.sqrt(networks.outputs * frame.values.sum())
-        return frame.unit * max(root + side * allowance, 0)
+        allowance = _KERNEL_ERROR * math.sqrt(networks.outputs * basis.values.sum())
+        return basis.unit * max(root + side * allowance, 0)
 
     speeds = np.array([batch.speeds for batch in batches])
     # Any tangent of (∫ √u dt)² is above that concave function, and linear in each batch.
@@ -118,8 +118,8 @@ def sampled_bounds(
     tails = networks.outputs * np.array([batch.tail for batch in batches])
     bures = [networks.outputs * batch.bures for batch in batches]
     duals = [batch.quartic for batch in batches]
-    flow_name = "averaged flow" + _on(flow.rank, frame, " and Gaussian coupling of the rest")
-    quartic_name = "quartic test function" + _on(quartic.rank, frame)
+    flow_name = "averaged flow" + _on(flow.rank, basis, " and Gaussian coupling of the rest")
+    quartic_name = "quartic test function" + _on(quartic.rank, basis)
     return Sampled(
         (End(limit(duals, -1), f"{quartic_name} (sampled)"),),
         (
@@ -136,32 +136,32 @@ def _student_limit(means: Array, side: int, risk: float) -> Array:
     return np.maximum(means.mean(axis=0) + side * margin, 0)
 
 
-def _on(rank: int, frame: Frame, rest: str = "") -> str:
-    if rank == frame.rank:
+def _on(rank: int, basis: Eigenbasis, rest: str = "") -> str:
+    if rank == basis.rank:
         return ""
     return f" on {rank} leading direction{'s' * (rank > 1)}{rest}"
 
 
 def _pilot(networks: Networks, stream: np.random.SeedSequence) -> Array:
-    rank = min(networks.frame.rank, MOST_DIRECTIONS)
+    rank = min(networks.basis.rank, MOST_DIRECTIONS)
     count = math.ceil(networks.plan.members / _PILOT_TASKS)
     groups = networks.factors(count, np.random.default_rng(stream))
-    return np.concatenate([networks.frame.triangles(factors, rank) for _, factors in groups])
+    return np.concatenate([networks.basis.triangles(factors, rank) for _, factors in groups])
 
 
 def _batch(
     networks: Networks, flow: Flow, quartic: Quartic, stream: np.random.SeedSequence
 ) -> _Batch:
-    frame, plan, generator = networks.frame, networks.plan, np.random.default_rng(stream)
+    basis, plan, generator = networks.basis, networks.plan, np.random.default_rng(stream)
     heads, sizes, tail, bures = [], [], 0.0, 0.0
     for start, factors in networks.factors(plan.members, generator):
-        heads.append(frame.triangles(factors, max(flow.rank, quartic.rank)))
-        sizes.append(np.square(factors / frame.unit).sum(axis=(1, 2)) / frame.values.sum())
+        heads.append(basis.triangles(factors, max(flow.rank, quartic.rank)))
+        sizes.append(np.square(factors / basis.unit).sum(axis=(1, 2)) / basis.values.sum())
         for span in spans(min(plan.tail_members - start, len(factors)), plan.tails_at_once):
             checkpoint()
             whole = factors[span]
-            tail += frame.tail_costs(whole, flow.rank).sum() / plan.tail_members
-            bures += frame.tail_costs(whole, 0).sum() / plan.tail_members
+            tail += basis.tail_costs(whole, flow.rank).sum() / plan.tail_members
+            bures += basis.tail_costs(whole, 0).sum() / plan.tail_members
     batch = np.concatenate(heads)
     return _Batch(
         flow.squared_speeds(batch, plan.flow_points(flow.rank, len(flow.times)), generator),

@@ -26,7 +26,7 @@ def critical_weight_variance(activation: str | Activation, *, bias_variance: flo
 
     def moments(variance: float) -> tuple[float, float, float]:
         """E f′², q E f′² / E f², and their error."""
-        profile = f.profile(np.full((1, 1), variance), tangent=True)
+        profile = f.diagonal_moments(np.full((1, 1), variance), tangent=True)
         gain = profile.gain.item()
         return gain * float(profile.mean_square.item()) / variance, gain, profile.error
 

@@ -137,7 +137,7 @@ class ManyFeatures(Source):
         # Edgeworth's first correction to E g(z) is kurtosis / 24 · E g(z) He₄(z).
         deviation = np.sqrt(first.variance[0]).astype(float)
         rule = _rule(self.activation, 0.0, deviation)
-        z = rule.nodes / np.maximum(deviation, 1e-250)[rule.owner, None]
+        z = rule.nodes / np.maximum(deviation, 1e-250)[rule.variable, None]
         response = np.ones(len(x))
         for function in (self.activation, self.activation.derivative)[: 1 + self.tangent]:
             squared = function(rule.nodes) ** 2
@@ -147,7 +147,7 @@ class ManyFeatures(Source):
         return points, side
 
 
-def _rule(f: Activation, mean: float, deviation: Array) -> panels.Rule:
+def _rule(f: Activation, mean: float, deviation: Array) -> panels.Quadrature:
     edges = panels.even_edges(1.5, 0)
     return panels.normal_rule(mean, deviation, edges, np.array(f.breakpoints), panels.gauss(16))
 

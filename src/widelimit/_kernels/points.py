@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from widelimit._activations import Activation, Profile, Tile
+from widelimit._activations import Activation, DiagonalMoments, Tile
 from widelimit._support.errors import FloatRangeError
 
 # Where the platform has extended precision, a variance may leave float64's range and come back.
@@ -24,7 +24,9 @@ class Points:
     skipped: list[Wide] = dataclasses.field(default_factory=list)  # At each open residual block.
     quadrature_error: float = 0.0
     law_error: float = 0.0
-    _profiles: dict[tuple[Activation, bytes], Profile] = dataclasses.field(default_factory=dict)
+    _profiles: dict[tuple[Activation, bytes], DiagonalMoments] = dataclasses.field(
+        default_factory=dict
+    )
     # For each input that is out of range now: where it left, and how.
     _strayed: dict[int, tuple[str, str]] = dataclasses.field(default_factory=dict)
 
@@ -36,16 +38,16 @@ class Points:
     def has_tangent(self) -> bool:
         return len(self.moments) > 1
 
-    def profile(self, activation: Activation, variance: Wide) -> Profile:
+    def diagonal_moments(self, activation: Activation, variance: Wide) -> DiagonalMoments:
         """Deep networks settle on a few variances, so recent profiles are often wanted again."""
         if activation.scale_free:
-            return activation.profile(variance, self.has_tangent)
+            return activation.diagonal_moments(variance, self.has_tangent)
         rounded = variance.astype(float)
         key = activation, rounded.tobytes()
         if key not in self._profiles:
             if len(self._profiles) == _PROFILES_KEPT:
                 self._profiles.clear()
-            self._profiles[key] = activation.profile(rounded, self.has_tangent)
+            self._profiles[key] = activation.diagonal_moments(rounded, self.has_tangent)
         return self._profiles[key]
 
     def watch_range(self, where: str) -> None:

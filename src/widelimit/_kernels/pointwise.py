@@ -58,7 +58,7 @@ class Activate(Rule):
         if not self.activation.scale_free:
             points.require_range("overflows")
             variance = variance * (variance >= SMALLEST)  # The range watch remembers these.
-        profile = points.profile(self.activation, variance)
+        profile = points.diagonal_moments(self.activation, variance)
         moments = np.empty_like(points.moments)
         moments[0] = profile.mean_square
         if points.has_tangent:
@@ -68,7 +68,7 @@ class Activate(Rule):
         return [profile.table]
 
     def apply(self, tiles: list[Tile], left: Side, right: Side) -> None:
-        self.activation.turn(tiles[-1], left[0], right[0])
+        self.activation.map_correlations(tiles[-1], left[0], right[0])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,9 +79,9 @@ class RectifierChain(Rule):
 
     @staticmethod
     def bend(rule: Rule) -> float:
-        """1 − likeness if `rule` is homogeneous and leaves no correlation negative, else 0."""
+        """1 − linear_share if `rule` is homogeneous and leaves no correlation negative, else 0."""
         if isinstance(rule, Activate) and isinstance(rule.activation, Homogeneous):
-            return 1 - rule.activation.likeness if rule.activation.likeness <= 0 else 0.0
+            return 1 - rule.activation.linear_share if rule.activation.linear_share <= 0 else 0.0
         return 0.0
 
     def measure(self, points: Points) -> Side:
@@ -95,7 +95,7 @@ class RectifierChain(Rule):
         tile = tiles[-1]
         bends = np.array([self.bend(activate) for _, activate in self.pairs])
         arrays = tile.correlation, tile.gap, tile.tangent
-        arcs.turn_rectifier_chain(arrays, left[0], right[0], bends, left is right)
+        arcs.map_relu_chain(arrays, left[0], right[0], bends, left is right)
 
 
 @dataclasses.dataclass(frozen=True)

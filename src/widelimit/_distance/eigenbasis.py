@@ -13,7 +13,7 @@ _RESOLVED = 1e-8
 
 
 @dataclasses.dataclass(frozen=True)
-class Frame:
+class Eigenbasis:
     """K = unit² · vectors · diag(values) · vectorsᵀ, with the largest value first."""
 
     values: Array
@@ -21,8 +21,8 @@ class Frame:
     unit: float
 
     @classmethod
-    def of(cls, kernel: Array) -> "Frame":
-        """The frame of a kernel that is not zero."""
+    def of(cls, kernel: Array) -> "Eigenbasis":
+        """The basis of a kernel that is not zero."""
         peak = kernel.diagonal().max()
         with one_blas_thread():
             values, vectors = interruptibly(np.linalg.eigh, kernel / peak)
@@ -51,8 +51,8 @@ class Frame:
             return np.zeros(len(factors))
         turned = _with_rows(factors / self.unit @ self.vectors, rank)
         head, tail, values = turned[..., :rank], turned[..., rank:], self.values[rank:]
-        basis = np.linalg.qr(head).Q
-        unexplained = tail - basis @ (basis.mT @ tail)
+        span = np.linalg.qr(head).Q
+        unexplained = tail - span @ (span.mT @ tail)
         fidelity = interruptibly(np.linalg.svdvals, unexplained * np.sqrt(values)).sum(axis=-1)
         return np.maximum(np.square(tail).sum(axis=(1, 2)) + values.sum() - 2 * fidelity, 0)
 

@@ -10,7 +10,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from widelimit._distance.frame import Frame, deviations, pair_weights, tilted_normals
+from widelimit._distance.eigenbasis import Eigenbasis, deviations, pair_weights, tilted_normals
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint, spans
 
@@ -32,13 +32,13 @@ class Flow:
     weights: Array
 
     @classmethod
-    def fitted(cls, frame: Frame, pilot: Array, outputs: int, members: int) -> "Flow":
+    def fitted(cls, basis: Eigenbasis, pilot: Array, outputs: int, members: int) -> "Flow":
         """The flow that suits batches of `members` networks like those of the `pilot`."""
         squares = np.square(deviations(pilot))
-        costs = squares.mean(axis=0) * pair_weights(frame.values[: pilot.shape[-1]]) / 2
+        costs = squares.mean(axis=0) * pair_weights(basis.values[: pilot.shape[-1]]) / 2
         divergence = outputs * np.median(_corner_sums(squares), axis=0) / 2
         rank = _best_rank(_corner_sums(costs), divergence, members)
-        values = frame.values[:rank]
+        values = basis.values[:rank]
         steps = _steps(pilot[:, :rank, :rank], values)
         # Straight paths shrink the mixture midway, and pay to widen it again. This undoes that.
         bend = (steps @ steps.mT).mean(axis=0) * pair_weights(values) / values[:, None]
