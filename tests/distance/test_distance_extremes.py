@@ -99,7 +99,7 @@ def test_a_deep_network_that_is_almost_always_dead():
 
 def test_a_sampler_that_refuses_leaves_the_proven_ends(monkeypatch):
     def refuse(*arguments):
-        raise wl.InputError("The sampled values underflow.")
+        raise wl.ResourceError("The sampled values underflow.")
 
     monkeypatch.setattr("widelimit._distance.sampled.output_factors", refuse)
     found = distance(RELU, X)
