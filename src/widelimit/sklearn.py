@@ -10,7 +10,7 @@ from widelimit._kernels import kernel_diagonals, nngp, ntk
 from widelimit._networks import MLP, Network, check_network
 from widelimit._support import checks
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError, import_extra
+from widelimit._support.errors import InputError, import_extra, warn_accuracy
 from widelimit._support.parallel import Runner
 
 import_extra("sklearn", "sklearn")
@@ -94,6 +94,7 @@ class NetworkKernel(Kernel):
         self, X: ArrayLike, Y: ArrayLike | None = None, eval_gradient: bool = False
     ) -> Any:
         """The kernel matrix, and with `eval_gradient` its derivatives in `theta`."""
+        checks.same_order(Y, "Y", checks.column_names(X), "X")
         x, x2 = _inputs(X, self.image_shape), None if Y is None else _inputs(Y, self.image_shape)
         matrix = _KERNELS[self._kind](self.network, x, x2, workers=self.workers)
         if not eval_gradient:
@@ -145,7 +146,7 @@ class _NetworkEstimator(BaseEstimator):
         net: Network | None = None,
         *,
         kernel: str = "nngp",
-        noise_variance: float | None = None,
+        noise_variance: ArrayLike | None = None,
         image_shape: tuple[int, int, int] | None = None,
         workers: int | None = None,
     ) -> None:
@@ -155,6 +156,15 @@ class _NetworkEstimator(BaseEstimator):
         self.image_shape = image_shape
         self.workers = workers
 
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_model")
+
+    def _training_data(self, X: ArrayLike, y: ArrayLike, **options: bool) -> tuple[Any, Any]:
+        self.__dict__.pop("_model", None)  # A fit that fails must not leave the one before it.
+        checks.refuse_non_numbers(X, "X")
+        checks.refuse_non_numbers(y, "y")
+        return validate_data(self, X, y, allow_nd=True, **options)
+
     def _fitted(self, fit: Any, X: ArrayLike, y: ArrayLike) -> Any:
         x, runner = _inputs(X, self.image_shape), Runner(self.workers)
         return fit(
@@ -163,6 +173,7 @@ class _NetworkEstimator(BaseEstimator):
 
     def _tests(self, X: ArrayLike) -> tuple[Array, Runner]:
         check_is_fitted(self)
+        checks.refuse_non_numbers(X, "X")
         X = validate_data(self, X, reset=False, allow_nd=True)
         return _inputs(X, self.image_shape), Runner(self.workers)
 
@@ -175,8 +186,8 @@ class NetworkRegressor(RegressorMixin, _NetworkEstimator):
     net, kernel, image_shape, workers
         As for `NetworkKernel`. X may also hold images, as (inputs, rows, columns, channels).
     noise_variance
-        Absolute, as for `widelimit.posterior`. By default both it and a scale for the targets are
-        chosen by marginal likelihood, on at most 1000 rows.
+        In the squared units of y: one number, or one for each target. Marginal likelihood, on at
+        most 1000 rows, chooses each target's scale, and by default its noise too.
 
     Attributes
     ----------
@@ -185,9 +196,16 @@ class NetworkRegressor(RegressorMixin, _NetworkEstimator):
     """
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        X, y = validate_data(self, X, y, allow_nd=True, multi_output=True, y_numeric=True)
+        X, y = self._training_data(X, y, multi_output=True, y_numeric=True)
         self._model = self._fitted(_inference.fit_regressor, X, y)
-        self.noise_variance_ = self._model.noise_variance
+        deviation = self._model.noise_deviation
+        with np.errstate(over="ignore"):
+            self.noise_variance_ = np.square(deviation)
+        if np.any(np.isinf(self.noise_variance_) | (self.noise_variance_ == 0) & (deviation > 0)):
+            warn_accuracy(
+                "The squares of y are beyond float64, and so is noise_variance_. Predictions are "
+                "not affected. To read the noise, scale y."
+            )
         return self
 
     def predict(self, X: ArrayLike, return_std: bool = False) -> Any:
@@ -215,11 +233,11 @@ class NetworkClassifier(ClassifierMixin, _NetworkEstimator):
     """
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        X, y = validate_data(self, X, y, allow_nd=True)
+        X, y = self._training_data(X, y)
         check_classification_targets(y)
         self._model = self._fitted(_inference.fit_classifier, X, y)
         self.classes_ = self._model.classes
-        self.noise_variance_ = float(self._model.scores.noise_variance[0])
+        self.noise_variance_ = float(self._model.scores.noise_deviation[0] ** 2)
         return self
 
     def decision_function(self, X: ArrayLike) -> Array:

@@ -84,9 +84,9 @@ def test_the_default_noise_and_scale_give_honest_intervals_despite_copied_rows(r
     y = 500 + 40 * observed(net, x, 0.04, rng)[:, 0]
     rows = np.r_[:300, :30]
     regressor = fit_regressor(net, x[rows], y[rows], SERIAL)
-    assert abs(regressor.noise_variance / 64 - 1) < 4 * (2 / 300) ** 0.5
+    assert abs(regressor.noise_deviation**2 / 64 - 1) < 4 * (2 / 300) ** 0.5
     mean, deviation = regressor.predict(x[300:], SERIAL)
-    squares = (y[300:] - mean) ** 2 / (deviation**2 + regressor.noise_variance)
+    squares = (y[300:] - mean) ** 2 / (deviation**2 + regressor.noise_deviation**2)
     assert abs(squares.mean() - 1) < 4 * (2 / 300 + 2 / 1000) ** 0.5
 
 

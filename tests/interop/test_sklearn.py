@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from cases import assert_agrees
 from sklearn import datasets
+from sklearn.exceptions import NotFittedError
 from sklearn.gaussian_process import GaussianProcessRegressor
-from sklearn.gaussian_process.kernels import WhiteKernel
+from sklearn.gaussian_process.kernels import ConstantKernel, WhiteKernel
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -64,13 +65,81 @@ def test_scikit_learn_tunes_the_kernel_to_the_optimum_that_tune_finds(data):
     assert weight_variance == pytest.approx(tuned.net.weight_variance, rel=0.1)
 
 
-def test_a_given_noise_is_absolute_and_targets_are_only_centred(data):
+@pytest.mark.parametrize("noise", [0, 1e-6, 0.2])
+def test_a_given_noise_is_absolute_and_the_scale_is_the_likeliest(data, noise):
     x, y, tests = data
-    ours = wl.posterior(NET, x, y - y.mean(), noise_variance=0.2).predict(tests)
-    regressor = NetworkRegressor(NET, noise_variance=0.2).fit(x, y)
-    mean, deviation = regressor.predict(tests, return_std=True)
-    assert_agrees(mean, ours.mean + y.mean(), 1e-12)
-    assert_agrees(deviation**2, ours.variance, 1e-12)
+    mean, deviation = NetworkRegressor(NET, noise_variance=noise).fit(x, y).predict(tests, True)
+    kernel = ConstantKernel(1, (1e-6, 1e9)) * NetworkKernel(
+        NET, weight_variance_bounds="fixed", bias_variance_bounds="fixed"
+    )
+    process = GaussianProcessRegressor(kernel, alpha=noise).fit(x, y - y.mean())
+    theirs, their_deviation = process.predict(tests, return_std=True)
+    # The squared scale is chosen on a grid with ten steps a decade.
+    np.testing.assert_allclose(deviation, their_deviation, rtol=10 ** (1 / 40) - 1)
+    assert_agrees(mean - y.mean(), theirs, 0.05)
+
+
+@pytest.mark.parametrize("targets", [lambda y: 800 * y, lambda y: np.c_[1e-5 * y, y**3], np.round])
+def test_giving_back_the_fitted_noise_changes_nothing(data, targets):
+    x, y, tests = data
+    kind = NetworkClassifier if targets is np.round else NetworkRegressor
+    first = kind().fit(x, targets(y))
+    second = kind(noise_variance=first.noise_variance_).fit(x, targets(y))
+    np.testing.assert_allclose(second.noise_variance_, first.noise_variance_, rtol=1e-12)
+    scores = (getattr(each, "decision_function", each.predict)(tests) for each in (first, second))
+    np.testing.assert_allclose(*scores, rtol=1e-8)
+
+
+def test_each_target_is_fitted_as_it_would_be_alone(data, rng, monkeypatch):
+    x, _, tests = data
+    y = np.sin(x[:, :1]) + [1, 0.001, 1, 0.1] * rng.normal(size=(40, 4))
+    y[:, 2] = 7
+    together = np.array(NetworkRegressor().fit(x, y).predict(tests, return_std=True))
+    for column in range(4):
+        alone = NetworkRegressor().fit(x, y[:, column]).predict(tests, return_std=True)
+        assert_agrees(together[..., column], alone, 1e-7)
+    monkeypatch.setattr("widelimit._inference.scale_and_noise._FACTOR_ENTRIES", 1)
+    with pytest.warns(wl.AccuracyWarning, match="one at a time"):
+        NetworkRegressor().fit(x, y)
+
+
+@pytest.mark.parametrize("y", [np.full(40, 0.1), np.diff(np.arange(41) * 0.1), np.full(40, 1e17)])
+def test_targets_that_are_constant_up_to_rounding(data, y):
+    x, _, tests = data
+    mean, deviation = NetworkRegressor().fit(x, y).predict(tests, return_std=True)
+    np.testing.assert_allclose(mean, y[0], rtol=1e-13)
+    assert (deviation == NetworkRegressor().fit(x, 0 * y).predict(tests, True)[1]).all()
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1e200, 1e307])
+def test_targets_whose_squares_leave_float64(data, scale):
+    x, y, tests = data
+    with pytest.warns(wl.AccuracyWarning, match="noise_variance_"):
+        found = NetworkRegressor().fit(x, scale * y).predict(tests, return_std=True)
+    assert_agrees(np.divide(found, scale), NetworkRegressor().fit(x, y).predict(tests, True), 1e-10)
+
+
+@pytest.mark.parametrize("kind", [NetworkRegressor, NetworkClassifier])
+def test_masked_values_are_refused_and_a_failed_fit_leaves_no_model(data, kind):
+    x, y = data[0], data[1].round()
+    masked = np.ma.masked_greater(x, 1)
+    estimator = kind().fit(x, y)
+    with pytest.raises(wl.InputError, match="X has masked"):
+        estimator.predict(list(masked))
+    for arguments in ((masked, y), (x, np.ma.masked_greater(y, 2))):
+        with pytest.raises(wl.InputError, match="masked"):
+            estimator.fit(*arguments)
+    with pytest.raises(wl.InputError, match="Unknown kernel"):
+        estimator.set_params(kernel="rbf").fit(x, y)
+    with pytest.raises(NotFittedError):
+        estimator.predict(x)
+
+
+def test_the_kernel_and_tune_keep_the_check_of_channels():
+    net = Sequential(Conv(2, 1), Flatten(), Dense(1), input_channels=3)
+    images = np.sin(np.arange(24)).reshape(2, 2, 2, 3)
+    assert NetworkKernel(net).network == net
+    assert wl.tune(net, images, [1, -1]).net.input_channels == 3
 
 
 def test_by_default_each_target_may_have_its_own_units(data):

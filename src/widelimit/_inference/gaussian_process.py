@@ -32,7 +32,8 @@ class Posterior(Result):
         What was added to `noise_variance` because the kernel was singular in float64. Usually 0.
     log_marginal_likelihood
         log N(y; 0, K + (noise_variance + regularization) I), summed over the targets. With no
-        noise, a repeated observation counts once, and contradictory ones give -inf.
+        noise, a repeated observation counts once, and contradictory ones give -inf. So does a
+        value below float64's range, as for targets over 1e154 times the prior's deviation.
     """
 
     net: Network

@@ -2,24 +2,23 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
-from widelimit._inference.gaussian_process import Posterior, conditioned, posterior, posterior_mean
+from widelimit._inference.gaussian_process import Posterior, conditioned, posterior_mean
+from widelimit._inference.scale_and_noise import likeliest_groups
 from widelimit._inference.training import KERNELS, checked_targets, training_set
 from widelimit._kernels import kernel_matrices
 from widelimit._networks import Network
 from widelimit._support import checks
-from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.constancy import is_constant
+from widelimit._support.errors import FloatRangeError, InputError
 from widelimit._support.parallel import Runner
-
-_SUBSET = 1000
-_NOISE_RATIOS = np.logspace(-10, 1, 111)  # To the mean prior variance.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,9 +30,9 @@ class Regressor:
     scale: Array
 
     @property
-    def noise_variance(self) -> Array:
-        """In the squared units of y, for each target."""
-        return self.posterior.noise_variance * self.scale**2
+    def noise_deviation(self) -> Array:
+        """In the units of y, for each target. Its square may be beyond float64."""
+        return math.sqrt(self.posterior.noise_variance) * self.scale
 
     def mean(self, x_test: ArrayLike, runner: Runner) -> Array:
         return self.offset + self.scale * posterior_mean(self.posterior, x_test, runner)
@@ -43,6 +42,28 @@ class Regressor:
         prediction = self.posterior.predict(x_test, **vars(runner))
         deviation = np.multiply.outer(np.sqrt(prediction.variance), self.scale)
         return self.offset + self.scale * prediction.mean, deviation
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class GroupedRegressor:
+    """Targets that differ in their share of noise: a `Regressor` for each group of columns."""
+
+    parts: tuple[Regressor, ...]
+    order: NDArray[np.intp]  # Each target's place among the columns of all parts.
+
+    @property
+    def noise_deviation(self) -> Array:
+        return self._joined(part.noise_deviation for part in self.parts)
+
+    def mean(self, x_test: ArrayLike, runner: Runner) -> Array:
+        return self._joined(part.mean(x_test, runner) for part in self.parts)
+
+    def predict(self, x_test: ArrayLike, runner: Runner) -> tuple[Array, Array]:
+        means, deviations = zip(*(part.predict(x_test, runner) for part in self.parts), strict=True)
+        return self._joined(means), self._joined(deviations)
+
+    def _joined(self, blocks: Iterable[Array]) -> Array:
+        return np.concatenate(list(blocks), axis=-1)[..., self.order]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,7 +78,7 @@ class Classifier:
         scores, deviation = self.scores.predict(x_test, runner)
         count = len(self.classes)
         # Scores sum to 0, which spreads their differences more than independent ones would.
-        spread = np.hypot(deviation, np.sqrt(self.scores.noise_variance))
+        spread = np.hypot(deviation, self.scores.noise_deviation)
         spread *= math.sqrt(count / max(count - 1, 1))
         margins = np.sort(scores.max(axis=1, keepdims=True) - scores)[:, 1:]
         margins /= np.maximum(spread[:, 1:], 1e-100)
@@ -73,19 +94,22 @@ def fit_regressor(
     runner: Runner,
     *,
     kernel: str = "nngp",
-    noise_variance: float | None = None,
-) -> Regressor:
+    noise_variance: ArrayLike | None = None,
+) -> Regressor | GroupedRegressor:
     """The posterior of the centred targets.
 
-    Unless `noise_variance` is given, marginal likelihood chooses it and the targets' scale.
+    Marginal likelihood chooses each target's scale, and its noise unless `noise_variance` is given.
     """
     x = checks.inputs(x)
     y = checked_targets(y, len(x))
-    offset = y.mean(axis=0)
-    # hypot, since squares of the targets may overflow.
-    deviation = np.hypot.reduce(y - offset, axis=0, initial=0.0) / math.sqrt(len(y))
-    unit = np.where(deviation > 0, deviation, 1.0)
-    return _fit(net, x, y, offset, unit, kernel, noise_variance, runner)
+    # A power of two scales exactly, and keeps sums and squares in range.
+    exponent = np.frexp(np.abs(y).max(axis=0))[1]
+    scaled, constant = np.ldexp(y, -exponent), is_constant(y)
+    mean, deviation = scaled.mean(axis=0), np.where(constant, 1, scaled.std(axis=0))
+    targets = np.where(constant, 0, (scaled - mean) / deviation)
+    offset, unit = np.ldexp(mean, exponent), np.where(constant, 1, np.ldexp(deviation, exponent))
+    parts, columns = _fit(net, x, targets, offset, unit, kernel, noise_variance, runner)
+    return parts[0] if len(parts) == 1 else GroupedRegressor(tuple(parts), np.argsort(columns))
 
 
 def fit_classifier(
@@ -103,53 +127,65 @@ def fit_classifier(
     classes, indices = np.unique(labels, return_inverse=True)
     one_hot = np.equal.outer(indices, np.arange(len(classes))).astype(float)
     unit = np.ones(len(classes))
-    return Classifier(
-        classes, _fit(net, x, one_hot, unit / len(classes), unit, kernel, noise_variance, runner)
+    if noise_variance is not None:
+        noise_variance = checks.real(noise_variance, "noise_variance", minimum=0)
+    offset = unit / len(classes)
+    (scores,), _ = _fit(
+        net, x, one_hot - offset, offset, unit, kernel, noise_variance, runner, pooled=True
     )
+    return Classifier(classes, scores)
 
 
 def _fit(
     net: Network,
     x: Array,
-    y: Array,
+    targets: Array,
     offset: Array,
     unit: Array,
     kernel: str,
-    noise_variance: float | None,
+    noise_variance: ArrayLike | None,
     runner: Runner,
-) -> Regressor:
+    *,
+    pooled: bool = False,
+) -> tuple[list[Regressor], NDArray[np.intp]]:
+    """Regressors for y = offset + unit × `targets`, and the columns that they take in turn."""
     kernel = checks.one_of(kernel, "kernel", KERNELS)
-    if noise_variance is not None:
-        fitted = posterior(
-            net, x, y - offset, kernel=kernel, noise_variance=noise_variance, **vars(runner)
-        )
-        return Regressor(fitted, offset, np.ones_like(unit))
-    targets = (y - offset) / unit
+    noise = None if noise_variance is None else _relative_noise(noise_variance, unit)
     data = training_set(net, x, targets)
     data.require_room(1.1)
     (matrix,) = kernel_matrices(net, data.x, None, (kernel,), runner)
-    amplitude, noise = _amplitude_and_noise(matrix, data.copies, targets.reshape(len(y), -1))
-    data = dataclasses.replace(data, means=data.means / amplitude, scatter=data.scatter / amplitude)
-    return Regressor(
-        conditioned(net, kernel, matrix, data, noise, runner), offset, unit * amplitude
+    groups = likeliest_groups(
+        matrix, data.copies, targets.reshape(len(x), -1), noise, pooled=pooled
     )
+    data.require_room(len(groups) - 1)
+    parts = []
+    for group in groups:
+        # A single target has no axis of columns, and its predictions have none either.
+        chosen: Any = group.columns if targets.ndim == 2 else ...
+        amplitudes = group.amplitudes if targets.ndim == 2 else group.amplitudes[0]
+        own = training_set(net, x, targets[:, chosen] / amplitudes)
+        factor = matrix if group is groups[-1] else matrix.copy()
+        fitted = conditioned(net, kernel, factor, own, float(group.ratio), runner)
+        with np.errstate(over="ignore"):
+            scale = unit[chosen] * amplitudes
+        if not np.isfinite(scale).all():
+            raise FloatRangeError("y is too large for this kernel in float64. Scale y down.")
+        parts.append(Regressor(fitted, np.asarray(offset)[chosen], scale))
+    return parts, np.concatenate([group.columns for group in groups])
 
 
-def _amplitude_and_noise(kernel: Array, copies: NDArray[np.intp], y: Array) -> tuple[float, float]:
-    """The likeliest a and s for y ~ N(0, a² (K + s I)), on a subset.
-
-    One eigendecomposition serves every s, and a then has a closed form.
-    """
-    # A copied row would look like proof that there is no noise.
-    rows = np.unique(np.column_stack([copies, y]), axis=0, return_index=True)[1]
-    rows = np.random.default_rng(0).permutation(rows)[:_SUBSET]
-    matrix = kernel[np.ix_(copies[rows], copies[rows])]
-    prior = float((matrix.diagonal() / len(rows)).sum()) or 1.0
-    with one_blas_thread():
-        eigenvalues, modes = np.linalg.eigh(matrix / prior)
-    variances = np.maximum(eigenvalues, 0) + _NOISE_RATIOS[:, None]
-    squares = (np.square(modes.T @ y[rows]).mean(axis=1) / variances).mean(axis=1)
-    if not squares.any():  # Constant targets say nothing of either.
-        return 1 / math.sqrt(prior), 1e-6 * prior
-    best = np.argmin(np.log(squares) + np.log(variances).mean(axis=1))
-    return math.sqrt(squares[best]) / math.sqrt(prior), float(_NOISE_RATIOS[best]) * prior
+def _relative_noise(noise_variance: ArrayLike, unit: Array) -> Array:
+    """Each target's noise variance over the square of its `unit`."""
+    if np.ndim(noise_variance) == 0:
+        noise_variance = checks.real(noise_variance, "noise_variance", minimum=0)
+    noise = checks.finite_array(noise_variance, "noise_variance").reshape(-1)
+    if len(noise) not in (1, unit.size) or noise.min() < 0:
+        raise InputError(
+            f"noise_variance must be at least 0, as one number or one for each of the {unit.size} "
+            f"target(s); got {noise_variance!r}."
+        )
+    with np.errstate(over="ignore"):
+        relative = np.square(np.sqrt(noise) / unit)
+    if relative.max() > 1e200:
+        raise FloatRangeError("noise_variance is over 1e200 times the variance of y. Lower it.")
+    return relative

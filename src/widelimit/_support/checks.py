@@ -1,29 +1,31 @@
 """Checks of arguments. Each returns the value in the form that the package computes with."""
 
 import difflib
+import inspect
+import itertools
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sized
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from widelimit._support.errors import InputError
+from widelimit._support.errors import InputError, ResourceError
 
 Array: TypeAlias = NDArray[np.float64]
 Flags: TypeAlias = NDArray[np.bool_]
 
 _LARGEST_COUNT = 10**18
+_MOST_AXES = 6
 
 
 def finite_array(value: Any, name: str) -> Array:
     """A finite, C-ordered float64 array. It may share memory with `value`: never write to it."""
-    if hasattr(value, "detach"):  # NumPy refuses tensors that track gradients, and bfloat16.
+    if hasattr(type(value), "detach"):  # NumPy refuses tensors that track gradients, and bfloat16.
         value = value.detach()
         value = value.double() if value.is_floating_point() else value
-    if np.ma.is_masked(value):
-        raise InputError(f"{name} has masked entries. Fill them, or drop their rows.")
+    refuse_non_numbers(value, name)
     try:
         array = np.asarray(value)
         if array.dtype.kind not in "biufO":
@@ -40,6 +42,26 @@ def finite_array(value: Any, name: str) -> Array:
         found = "NaN" if np.isnan(array[index]) else "infinite"
         raise InputError(f"{name} must be finite, but {entry} is {found}. Remove or replace it.")
     return array
+
+
+def refuse_non_numbers(value: Any, name: str) -> None:
+    """Refuse what NumPy would turn into numbers without a word: masked entries, and dates."""
+    level = [value]
+    for _ in range(_MOST_AXES):  # A list may hold masked rows or entries, at any depth.
+        kinds = set(map(type, level))
+        has_masks = any(issubclass(kind, np.ma.MaskedArray) for kind in kinds)
+        if has_masks and any(map(np.ma.is_masked, level)):
+            raise InputError(f"{name} has masked entries. Fill them, or drop their rows.")
+        if not any(issubclass(kind, list | tuple) for kind in kinds):
+            break
+        level = [item for each in level if isinstance(each, list | tuple) for item in each]
+    if columns := column_names(value):
+        for column, kind in zip(columns, getattr(value, "dtypes", ()), strict=False):
+            if getattr(kind, "kind", "") in ("M", "m") or getattr(kind, "is_temporal", bool)():
+                raise InputError(
+                    f"{name} has dates or times in the column {column!r}. Leave it out, or convert "
+                    "it to real numbers in a unit of your choice."
+                )
 
 
 def inputs(value: Any, name: str = "x") -> Array:
@@ -74,17 +96,21 @@ def inputs_like(value: Any, name: str, other: Array) -> Array:
 
 def column_names(value: Any) -> tuple[Any, ...]:
     """Those of a data frame or a table; none for an array."""
-    return tuple(getattr(value, "columns", ()))
+    # Arrow's `columns` are the data. A static look-up ignores a pandas column of either name.
+    for attribute in ("column_names", "columns"):
+        if inspect.getattr_static(value, attribute, None) is not None:
+            return tuple(getattr(value, attribute))
+    return ()
 
 
-def same_order(value: Any, name: str, columns: tuple[Any, ...]) -> None:
-    """Features are matched by position, so a column of x that has moved would go unnoticed."""
+def same_order(value: Any, name: str, columns: tuple[Any, ...], other: str = "x") -> None:
+    """Features are matched by position, so one of the `other`'s that moved would go unnoticed."""
     known = set(columns)
     for found, wanted in zip(column_names(value), columns, strict=False):
         if found != wanted and found in known:
             raise InputError(
-                f"{name} has the column {found!r} where x has {wanted!r}. Put the columns in the "
-                f"same order: {name}[x.columns]."
+                f"{name} has the column {found!r} where {other} has {wanted!r}. Put the columns in "
+                f"the same order: {name}[{other}.columns]."
             )
 
 
@@ -109,7 +135,7 @@ def real(
     below: float | None = None,
 ) -> float:
     """A finite number with `minimum` <= value and `above` < value < `below`."""
-    if getattr(value, "ndim", None) == 0:
+    if getattr(value, "ndim", None) == 0 and not np.ma.is_masked(value):
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not _is_finite(value):
         raise InputError(f"{name} must be a finite number; got {value!r}.")
@@ -128,6 +154,16 @@ def _is_finite(value: Any) -> bool:
         return math.isfinite(value)
     except OverflowError:  # An integer beyond float64.
         return False
+
+
+def at_most(values: Iterable[Any], name: str, limit: int) -> list[Any]:
+    """`values` as a list. One beyond the `limit` is refused without being read to its end."""
+    kept = list(itertools.islice(values, limit + 1))
+    if len(kept) > limit:
+        huge = not isinstance(values, Sized) or (isinstance(values, range) and values[2**62 :])
+        count = "too many" if huge else f"{len(values):,}"  # type: ignore[arg-type]
+        raise ResourceError(f"{name} has {count} values; the limit is {limit:,}.")
+    return kept
 
 
 def one_of(value: Any, name: str, choices: Collection[str]) -> str:
