@@ -8,6 +8,7 @@ from kernels.oracles import polar_moment
 from scipy import optimize, special
 
 import widelimit as wl
+from widelimit import layers
 from widelimit._activations import BUILT_IN, moment_matrix
 from widelimit._activations.derived import Square
 
@@ -151,7 +152,6 @@ def test_a_function_that_works_in_place_does_no_harm():
         ("abs", 0, 1),
         ("tanh", 0, 1),
         ("erf", 0, np.pi / 4),
-        ("gelu", 0, 4),
         ("elu", 0, 1),
         ("softplus", 0.1, 2),
     ],
@@ -159,6 +159,19 @@ def test_a_function_that_works_in_place_does_no_harm():
 def test_known_critical_variances(name, bias_variance, expected):
     found = wl.critical_weight_variance(name, bias_variance=bias_variance)
     assert found == pytest.approx(expected, rel=1e-9)
+
+
+@pytest.mark.parametrize(("name", "bias_variance"), [("gelu", 0), ("silu", 0), ("gelu", 0.05)])
+def test_an_unstable_fixed_point_is_reported_and_the_advice_works(name, bias_variance):
+    with pytest.warns(wl.AccuracyWarning, match="unstable.*LayerNorm"):
+        critical = wl.critical_weight_variance(name, bias_variance=bias_variance)
+    assert bias_variance or critical == pytest.approx(4, rel=1e-9)  # The slope at 0 is ½.
+    dense = layers.Dense(8, weight_variance=critical, bias_variance=bias_variance)
+    plain, normalised = (
+        wl.nngp(layers.Sequential(*[dense, *norm, layers.Nonlinearity(name)] * 50, dense), [[1]])
+        for norm in ([], [layers.LayerNorm()])
+    )
+    assert plain > 100 and 0.5 < normalised < 2
 
 
 @pytest.mark.parametrize("bias_variance", [1e-6, 0.05, 3, 500])

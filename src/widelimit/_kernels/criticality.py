@@ -2,11 +2,13 @@
 
 import numpy as np
 
-from widelimit._activations import Activation, as_activation, warn_if_inaccurate
+from widelimit._activations import Activation, as_activation, second_moment, warn_if_inaccurate
 from widelimit._support import checks
-from widelimit._support.errors import NotCoveredError
+from widelimit._support.errors import NotCoveredError, warn_accuracy
 
 _VARIANCES = np.geomspace(1e-12, 1e8, 101)
+_NUDGE = 1e-3
+_MOMENT_ERROR = 1e-9
 
 
 def critical_weight_variance(activation: str | Activation, *, bias_variance: float = 0.0) -> float:
@@ -16,6 +18,9 @@ def critical_weight_variance(activation: str | Activation, *, bias_variance: flo
     q = w E f(u)² + `bias_variance` (Poole et al. 2016; Schoenholz et al. 2017). It is 2 for ReLU,
     whatever the bias, and 1 for tanh without one. Where no such q exists, because the variance
     grows for ever, it is the limit for large q. Where several do, it is that of the smallest.
+
+    If the layers drive other variances away from q, as under GELU and SiLU, no deep network stays
+    critical, and an `AccuracyWarning` says so.
     """
     from scipy.optimize import brentq
 
@@ -55,6 +60,16 @@ def critical_weight_variance(activation: str | Activation, *, bias_variance: flo
             f"{bias_variance:g}: none gives w E f′² = 1 at a preserved variance."
         )
     warn_if_inaccurate(error)
+    # The fixed point is unstable if a layer makes a slightly larger variance larger still.
+    nudged = variance * (1 + _NUDGE) if variance > 1e-24 else _NUDGE
+    mapped = second_moment(f, nudged) / slope + bias_variance
+    if variance < 1e24 and mapped > nudged * (1 + _MOMENT_ERROR):
+        warn_accuracy(
+            f"With {f} and weight_variance={1 / slope:.6g}, the preserved variance "
+            f"{variance if variance > 1e-24 else 0:.3g} is unstable: a larger one grows with every "
+            "layer, so a deep network does not stay critical. A LayerNorm before each activation "
+            "keeps the variance bounded."
+        )
     return 1 / slope
 
 

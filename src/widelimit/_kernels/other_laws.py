@@ -76,8 +76,8 @@ class FirstLayer(Source):
             for signed in (z, -z):
                 yield replicate, np.stack([function(signed) * share for function in functions])
 
-    def prepare(self, x: Array) -> tuple[Points, Side]:
-        points, side = super().prepare(x)
+    def prepare(self, x: Array, round_up: bool) -> tuple[Points, Side]:
+        points, side = super().prepare(x, round_up)
         (shares,) = self.affine.prepare(points)
         points.require_range("overflows")
         # Each input with itself and with a few others; the replicates' spread gives the error.
@@ -125,8 +125,8 @@ class ManyFeatures(Source):
     weights: str
     biases: str
 
-    def prepare(self, x: Array) -> tuple[Points, Side]:
-        points, side = super().prepare(x)
+    def prepare(self, x: Array, round_up: bool) -> tuple[Points, Side]:
+        points, side = super().prepare(x, round_up)
         first = Points(points.moments)
         weight_share, bias_share = self.affine.prepare(first)[0][0] ** 2
         first.require_range("overflows")

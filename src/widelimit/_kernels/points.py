@@ -1,7 +1,7 @@
 """Each input's own variances on their way through a network, and their range."""
 
 import dataclasses
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,8 @@ class Points:
     moments: Wide  # (kinds, positions, inputs): the NNGP's diagonal, then perhaps the NTK's.
     own: list[Tile] = dataclasses.field(default_factory=list)  # Each image with itself, to pool.
     skipped: list[Wide] = dataclasses.field(default_factory=list)  # At each open residual block.
+    round_up: bool = True  # Where a positive variance loses its digits; see `bracket`.
+    underflow: str | None = None  # The first place where one did.
     quadrature_error: float = 0.0
     law_error: float = 0.0
     _profiles: dict[tuple[Activation, bytes], Profile] = dataclasses.field(default_factory=dict)
@@ -48,6 +50,20 @@ class Points:
             self._profiles[key] = activation.profile(rounded, self.has_tangent)
         return self._profiles[key]
 
+    def bracket(self, variance: Wide, lost: NDArray[np.bool_], limit: Any, where: str) -> None:
+        """Where `variance` is known only to lie between 0 and `limit`, set it to one of those ends.
+
+        A result is trusted only if both ends give the same one.
+        """
+        if lost.any():
+            self.underflow = self.underflow or where
+            variance[lost] = limit / 2 * self.round_up
+
+    def watch_product(self, variance: Wide, positive: NDArray[np.bool_], where: str) -> None:
+        """`bracket`, for a product that should be `positive` but may have underflowed."""
+        limit = np.finfo(variance.dtype).tiny
+        self.bracket(variance, positive & (variance < limit), limit, where)
+
     def watch_range(self, where: str) -> None:
         """Notes the inputs whose variances left float64's range at `where`, or came back."""
         highest = self.moments.max()
@@ -66,8 +82,12 @@ class Points:
     def require_range(self, *faults: str) -> None:
         for where, fault in self._strayed.values():
             if fault in faults:
-                remedy = "Lower" if fault == "overflows" else "Raise"
-                raise FloatRangeError(
-                    f"The kernel {fault} float64 at {where}. {remedy} weight_variance (see "
-                    "critical_weight_variance), use fewer layers, or rescale the inputs."
-                )
+                raise range_error(fault, where)
+
+
+def range_error(fault: str, where: str) -> FloatRangeError:
+    remedy = "Lower" if fault == "overflows" else "Raise"
+    return FloatRangeError(
+        f"The kernel {fault} float64 at {where}. {remedy} weight_variance (see "
+        "critical_weight_variance), use fewer layers, or rescale the inputs."
+    )

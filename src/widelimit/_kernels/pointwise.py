@@ -33,6 +33,8 @@ class Affine(Rule):
 
     def measure(self, points: Points) -> Side:
         moments = points.moments * self.layer.weight_variance
+        if self.layer.weight_variance and not self.layer.bias_variance:
+            points.watch_product(moments[0], points.variance > 0, self.where)
         weighted = moments[0].copy()
         moments[0] += self.layer.bias_variance
         moments[1:] += moments[0]
@@ -61,6 +63,9 @@ class Activate(Rule):
         profile = points.profile(self.activation, variance)
         moments = np.empty_like(points.moments)
         moments[0] = profile.mean_square
+        if not self.activation.scale_free:
+            lost = (points.variance > variance) & (moments[0] == 0)
+            points.bracket(moments[0], lost, SMALLEST, self.where)
         if points.has_tangent:
             moments[1] = points.moments[1] * ratio(moments[0], variance) * profile.gain
         points.moments = moments

@@ -8,6 +8,7 @@ import numpy as np
 
 from widelimit._activations import Tile
 from widelimit._kernels import other_laws, pointwise, spatial
+from widelimit._kernels.points import range_error
 from widelimit._kernels.rule import Rule, Side
 from widelimit._kernels.source import Source
 from widelimit._networks import MLP, Network, Node, layers, lower
@@ -44,8 +45,16 @@ class Program:
         return math.prod(self.shape[:-1]) ** (2 if self.source.all_pairs else 1)
 
     def prepare(self, x: Array) -> Block:
+        block, underflow = self._prepare(x, round_up=True)
+        if underflow:
+            other = self._prepare(x, round_up=False)[0]
+            if not np.allclose(block.diagonal, other.diagonal, rtol=1e-14, atol=0):
+                raise range_error("underflows", underflow)
+        return block
+
+    def _prepare(self, x: Array, round_up: bool) -> tuple[Block, str | None]:
         with np.errstate(over="ignore", invalid="ignore"):  # The range watch reports these.
-            points, side = self.source.prepare(x.reshape(len(x), *self.shape))
+            points, side = self.source.prepare(x.reshape(len(x), *self.shape), round_up)
             points.watch_range("the inputs")
             sides = [side]
             for rule in self.rules:
@@ -53,7 +62,8 @@ class Program:
                 sides.append(rule.prepare(points))
         points.require_range("overflows", "underflows")
         error = max([points.quadrature_error, *(tile.error for tile in points.own)])
-        return Block(sides, points.moments[:, 0].astype(float), error, points.law_error)
+        diagonal = points.moments[:, 0].astype(float)
+        return Block(sides, diagonal, error, points.law_error), points.underflow
 
     def run(self, left: Block, right: Block) -> Tile:
         """The last tile. Of a block with itself, only what lies above the diagonal is right."""

@@ -24,13 +24,14 @@ class Source:
     tangent: bool
     all_pairs: bool = False
 
-    def prepare(self, x: Array) -> tuple[Points, Side]:
+    def prepare(self, x: Array, round_up: bool) -> tuple[Points, Side]:
         vectors = x.reshape(len(x), -1, x.shape[-1]).transpose(1, 0, 2)
         vectors, squares, exponent = in_range(np.ascontiguousarray(vectors))
         moments = np.zeros((1 + self.tangent, *squares.shape), np.longdouble)
         with np.errstate(over="ignore"):
             moments[0] = np.ldexp(squares.astype(np.longdouble) / x.shape[-1], 2 * exponent)
-        points = Points(moments)
+        points = Points(moments, round_up=round_up)
+        points.watch_product(moments[0], squares > 0, "the inputs")
         inverse = ratio(1.0, np.sqrt(squares))[..., None]
         if not self.all_pairs:
             return points, [vectors, inverse]
