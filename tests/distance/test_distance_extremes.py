@@ -26,6 +26,13 @@ def test_duplicate_zero_and_parallel_rows(multiples, nudge):
     assert truth < found.upper < 1.5 * truth
 
 
+def test_thousands_of_equal_rows_count_as_one_scaled_row():
+    many = distance(RELU, np.repeat(X[:2], [3600, 400], axis=0))
+    two = distance(RELU, X[:2] * [[60], [20]])
+    assert (many.lower, many.limit_size) == pytest.approx((two.lower, two.limit_size), rel=1e-6)
+    assert many.upper == pytest.approx(two.upper, rel=1e-3)
+
+
 def test_antipodal_rows_of_an_odd_network():
     net = wl.MLP([32], activation="erf")
     found, truth = (

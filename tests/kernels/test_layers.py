@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 from cases import assert_agrees
@@ -96,3 +99,14 @@ def test_compositions_without_a_rule_are_refused(parts, shape, message):
 def test_bad_layers_are_refused(build, message):
     with pytest.raises(wl.InputError, match=message):
         build()
+
+
+@pytest.mark.parametrize("wrap", [Sequential, lambda net: Residual(net, Dense(2))])
+def test_a_deeply_nested_network_prints_compares_and_pickles(wrap):
+    net = Dense(2)
+    for _ in range(1500):
+        net = wrap(net)
+    twin = pickle.loads(pickle.dumps(copy.deepcopy(net)))
+    assert twin == net != wrap(net) and hash(twin) == hash(net)
+    assert repr(net).count(f"{type(net).__name__}(") == 1500
+    assert net.to_dict()["type"] == type(net).__name__

@@ -58,8 +58,9 @@ def test_a_missing_extra_names_the_install_command():
         import_extra("a_module_that_is_absent", "dask")
 
 
-def test_many_outputs_get_fewer_draws():
-    found = wl.report(wl.MLP([8], outputs=10**8), [[1, 0]])
+@pytest.mark.parametrize("outputs", [10**6, 10**8])
+def test_many_outputs_get_fewer_draws(outputs):
+    found = wl.report(wl.MLP([8], outputs=outputs), [[1, 0]])
     assert found.distance.value > 0
     assert found.empirical_distance is None
     assert "takes too long" in found.notes[0]

@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from widelimit._bounds import bound
 from widelimit._distance.effort import least_effort, plan_sampling
@@ -33,24 +34,36 @@ class Bracket:
 class Problem:
     """A network with hidden layers, on inputs where its limit is not zero."""
 
-    x: Array
+    x: Array  # The distinct rows.
+    copies: NDArray[np.intp]  # For each row as given, its place in `x`.
     outputs: int
-    kernel: Array
+    kernel: Array  # Of `x`.
     confidence: float
     effort: float
     stream: np.random.SeedSequence
     runner: Runner
 
+    @property
+    def roots(self) -> Array:
+        """m equal rows are as far from their limit as one row whose output is scaled by √m."""
+        return np.sqrt(np.bincount(self.copies))
+
+    def frame(self) -> Frame:
+        largest = self.roots.max()  # Divided out, since the kernel may be near float64's limit.
+        frame = Frame.of(self.kernel * np.outer(self.roots / largest, self.roots / largest))
+        return dataclasses.replace(frame, unit=frame.unit * largest)
+
     def sample(self, net: Network, frame: Frame) -> tuple[Sampled, Array]:
         """The sampled ends, and the pilot."""
         plan = plan_sampling(net, self.x, self.effort)
-        networks = Networks(net, self.x, self.outputs, frame, plan)
+        networks = Networks(net, self.x, self.roots, self.outputs, frame, plan)
         pilot = draw_pilot(networks, self.stream, self.runner)
         return sampled_bounds(networks, pilot, self.confidence, self.stream, self.runner), pilot
 
 
 def mlp_bracket(net: MLP, problem: Problem) -> Bracket:
-    x, runner, variances = problem.x, problem.runner, problem.kernel.diagonal()
+    x, variances = problem.x[problem.copies], problem.kernel.diagonal()[problem.copies]
+    runner = problem.runner
     rows, errors = row_distances(net, x, 2, runner)
     lowers = [End(math.hypot(*np.maximum(rows - errors, 0)), "single rows (proven)")]
     # A row's root mean square is within its own distance of the limit's.
@@ -61,7 +74,7 @@ def mlp_bracket(net: MLP, problem: Problem) -> Bracket:
         proven = bound(net, x, progress=runner.progress, **options)
         uppers.append(End(proven.value, "layer-by-layer bound (proven)"))
 
-    frame = Frame.of(problem.kernel)
+    frame = problem.frame()
     generator = np.random.default_rng(problem.stream.spawn(1)[0])
     value = mlp_estimate(net, x, variances, frame.values / frame.values.sum(), rows, generator)
     note = ""
@@ -74,7 +87,7 @@ def mlp_bracket(net: MLP, problem: Problem) -> Bracket:
 
 def sequential_bracket(net: Network, problem: Problem) -> Bracket:
     """Only what follows from the output being Gaussian given the last features."""
-    frame = Frame.of(problem.kernel)
+    frame = problem.frame()
     sampled, pilot = problem.sample(net, frame)
     value = sampled_estimate(frame, pilot, problem.outputs)
     lowers = [End(0.0, "none found"), *sampled.lowers]

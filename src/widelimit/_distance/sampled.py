@@ -51,6 +51,7 @@ class Networks:
 
     net: Network
     x: Array
+    roots: Array  # Of the number of times that each row counts.
     outputs: int
     frame: Frame
     plan: Plan
@@ -59,6 +60,7 @@ class Networks:
         for span in spans(count, self.plan.at_once):
             checkpoint()
             factors = output_factors(self.net, self.x, span.stop - span.start, generator)
+            factors *= self.roots
             if np.abs(factors).max() > _WILD * self.frame.unit:
                 raise ConvergenceError(
                     f"Some finite networks are over {_WILD:,.0f} times the size of their limit, so "

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from widelimit._distance.bracket import Bracket, Problem, mlp_bracket, sequential_bracket
 from widelimit._distance.effort import least_effort
 from widelimit._distance.first_order import mlp_estimate
-from widelimit._kernels import kernel_diagonals, kernel_matrices, limit_size
+from widelimit._kernels import distinct_rows, kernel_diagonals, kernel_matrices, limit_size
 from widelimit._networks import MLP, Network, Node, check_network, lower
 from widelimit._networks.layers import Dense
 from widelimit._one_input import one_input_distance, row_distances
@@ -124,8 +124,9 @@ def distance(
     if is_linear:  # Any number of rows will do, since the whole kernel is never needed.
         (variances,) = kernel_diagonals(net, x, ("nngp",), runner)
     else:
-        (kernel,) = kernel_matrices(net, x, None, ("nngp",), runner)
-        variances = kernel.diagonal()
+        distinct, copies = distinct_rows(x)
+        (kernel,) = kernel_matrices(net, distinct, None, ("nngp",), runner)
+        variances = kernel.diagonal()[copies]
     size = limit_size(variances, outputs)
     if is_linear or size == 0:
         reason = "with no hidden layer the output is Gaussian" if size else "the output is zero"
@@ -135,7 +136,7 @@ def distance(
         method = "exact: quadrature over the law of the output's variance, with no sampling"
         found = Bracket(value, max(value - error, 0.0), value + error, method, (value, value))
     else:
-        problem = Problem(x, outputs, kernel, confidence, effort, stream, runner)
+        problem = Problem(distinct, copies, outputs, kernel, confidence, effort, stream, runner)
         found = (
             mlp_bracket(net, problem) if isinstance(net, MLP) else sequential_bracket(net, problem)
         )
@@ -152,9 +153,12 @@ def estimate_distance(net: MLP, x: Array, rng: Seed, runner: Runner) -> float:
     if len(x) == 1:
         return float(rows[0])
     spaced = np.argsort(-variances, kind="stable")[:: math.ceil(len(x) / _SPECTRUM_ROWS)]
-    (kernel,) = kernel_matrices(net, x[spaced], None, ("nngp",), runner)
+    distinct, copies = distinct_rows(x[spaced])
+    (kernel,) = kernel_matrices(net, distinct, None, ("nngp",), runner)
+    roots = np.sqrt(np.bincount(copies))
+    kernel = kernel / variances.max() * np.outer(roots, roots)
     with one_blas_thread():
-        spectrum = np.maximum(interruptibly(np.linalg.eigvalsh, kernel / variances.max()), 0)
+        spectrum = np.maximum(interruptibly(np.linalg.eigvalsh, kernel), 0)
     generator = np.random.default_rng(root_stream(rng).spawn(1)[0])
     return mlp_estimate(net, x, variances, spectrum / spectrum.sum(), rows, generator)
 
@@ -183,7 +187,7 @@ def _require_bracket(net: Network, x: Array, p: float, effort: float) -> None:
             f"x has {len(x):,} rows, and distance takes at most {MAX_ROWS:,}. Give it a random "
             "subset of them: the relative distance changes slowly with their number."
         )
-    if not isinstance(net, MLP) and effort < (needed := least_effort(net, x)):
+    if not isinstance(net, MLP) and effort < (needed := least_effort(net, distinct_rows(x)[0])):
         remedy = f"raise effort to {math.ceil(needed)}, " if needed + 1 < _MAX_EFFORT else ""
         raise ResourceError(
             "The distance of a Sequential comes from sampling, and this net is too large for "

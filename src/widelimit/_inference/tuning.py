@@ -29,6 +29,7 @@ _HIGHEST = (1e6, 1e3, 1e2)
 _FIRST_STEPS = (0.4, 1.5, 1.5)  # In logarithms.
 _TOLERANCE = 1e-3  # Of the log likelihood.
 _ROUNDS, _TRIALS = 4, 200
+_MOST_DEPTHS = 1000
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -73,7 +74,7 @@ def tune(
     net, x, y, kernel
         As for `posterior`.
     depths
-        Numbers of hidden layers to compare, for an `MLP`. By default the depth is kept.
+        Up to 1000 numbers of hidden layers to compare, for an `MLP`. By default the depth is kept.
     noise_variance
         A known noise variance, which is then not tuned.
     workers, executor, progress
@@ -211,7 +212,9 @@ def _at_depths(net: Network, depths: Iterable[int]) -> list[Network]:
             "depths needs an MLP with one weight variance and one bias variance for all layers. "
             "Otherwise call tune for each network, and compare the likelihoods."
         )
-    if not isinstance(depths, Iterable) or not (depths := list(depths)):
+    if not isinstance(depths, Iterable) or not (
+        depths := checks.at_most(depths, "depths", _MOST_DEPTHS)
+    ):
         raise InputError(f"depths must be a list of depths, such as [1, 2, 4]; got {depths!r}.")
     weight_variance, bias_variance = mean_variances(net)
     width = net.hidden[-1] if net.hidden else 256

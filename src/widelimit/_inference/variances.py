@@ -2,17 +2,18 @@
 
 import dataclasses
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from widelimit._networks import MLP, Network, layers
+from widelimit._networks.base import Shell, fold, outline
 
 
 def mean_variances(net: Network) -> tuple[float, float]:
     """The weight variance and the bias variance, each averaged over the affine layers."""
     if isinstance(net, MLP):
         return statistics.mean(net.weight_variances), statistics.mean(net.bias_variances)
-    affine = list(_affine_layers(net))
+    affine = [each for each in outline(net) if isinstance(each, layers.Affine)]
     return (
         statistics.mean([layer.weight_variance for layer in affine] or [0.0]),
         statistics.mean([layer.bias_variance for layer in affine] or [0.0]),
@@ -30,15 +31,15 @@ def with_variances(net: Network, weight_variance: float, bias_variance: float) -
         )
 
     def rebuilt(layer: Any) -> Any:
-        if isinstance(layer, layers.Affine):
-            return dataclasses.replace(
-                layer,
-                weight_variance=weights(layer.weight_variance),
-                bias_variance=biases(layer.bias_variance),
-            )
-        return type(layer)(*map(rebuilt, parts)) if (parts := _parts(layer)) else layer
+        if not isinstance(layer, layers.Affine):
+            return layer
+        return dataclasses.replace(
+            layer,
+            weight_variance=weights(layer.weight_variance),
+            bias_variance=biases(layer.bias_variance),
+        )
 
-    return rebuilt(net)
+    return fold(outline(net), rebuilt, _spliced)
 
 
 def _rescaler(old: float, new: float) -> Callable[[Any], Any]:
@@ -50,20 +51,6 @@ def _rescaler(old: float, new: float) -> Callable[[Any], Any]:
     return rescaled
 
 
-def _parts(layer: layers.Layer) -> tuple[layers.Layer, ...]:
-    """What a layer contains, with nested `Sequential`s opened."""
-    pending = [*getattr(layer, "layers", ()), *getattr(layer, "branch", ())][::-1]
-    parts = []
-    while pending:
-        if isinstance(part := pending.pop(), layers.Sequential):
-            pending.extend(part.layers[::-1])
-        else:
-            parts.append(part)
-    return tuple(parts)
-
-
-def _affine_layers(layer: layers.Layer) -> Iterator[layers.Affine]:
-    if isinstance(layer, layers.Affine):
-        yield layer
-    for part in _parts(layer):
-        yield from _affine_layers(part)
+def _spliced(shell: Shell, parts: list[Any]) -> Any:
+    """The composite, with the `Sequential`s among its parts opened."""
+    return shell.filled([each for part in parts for each in getattr(part, "layers", [part])])

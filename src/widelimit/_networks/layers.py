@@ -4,23 +4,14 @@ import dataclasses
 from typing import Any, TypeAlias
 
 from widelimit._activations import Activation, as_activation
+from widelimit._networks.base import Composite, Layer
 from widelimit._support import checks
 from widelimit._support.errors import InputError
-from widelimit._support.results import Result
 
 MAX_WIDTH = 10**15
 PADDINGS = ("same", "valid", "circular")
 
 Padding: TypeAlias = str | tuple[int, int]
-
-
-@dataclasses.dataclass(frozen=True)
-class Layer(Result):
-    """Base of all layers."""
-
-    def to_dict(self) -> dict[str, Any]:
-        """The layer's type and settings as plain Python values."""
-        return {"type": type(self).__name__} | super().to_dict()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -135,50 +126,34 @@ class LayerNorm(Layer):
         vars(self)["eps"] = checks.real(self.eps, "eps", minimum=0)
 
 
-@dataclasses.dataclass(frozen=True, init=False, repr=False)
-class Sequential(Layer):
+@dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
+class Sequential(Composite):
     """A network, or a part of one, that applies `layers` in order.
 
     If a whole network is given `input_channels`, it refuses images with another number of them.
     That catches images whose channels come first.
     """
 
+    _parts_field = "layers"
     layers: tuple[Layer, ...]
     input_channels: int | None
 
     def __init__(self, *layers: Layer, input_channels: int | None = None) -> None:
         if input_channels is not None:
             input_channels = checks.integer(input_channels, "input_channels")
-        vars(self).update(layers=_layers(layers, "Sequential"), input_channels=input_channels)
-
-    def __repr__(self) -> str:
-        channels = f", input_channels={self.input_channels}" if self.input_channels else ""
-        return f"Sequential({', '.join(map(repr, self.layers))}{channels})"
+        self._hold(layers)
+        vars(self)["input_channels"] = input_channels
 
 
-@dataclasses.dataclass(frozen=True, init=False, repr=False)
-class Residual(Layer):
+@dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
+class Residual(Composite):
     """x + branch(x), unscaled. The branch must keep the shape and end in `Dense` or `Conv`."""
 
+    _parts_field = "branch"
     branch: tuple[Layer, ...]
 
     def __init__(self, *branch: Layer) -> None:
-        vars(self)["branch"] = _layers(branch, "Residual")
-
-    def __repr__(self) -> str:
-        return f"Residual({', '.join(map(repr, self.branch))})"
-
-
-def _layers(layers: tuple[Any, ...], owner: str) -> tuple[Layer, ...]:
-    if not layers:
-        raise InputError(f"{owner} needs at least one layer.")
-    for position, layer in enumerate(layers, 1):
-        if not isinstance(layer, Layer):
-            raise InputError(
-                f"Argument {position} of {owner} is {layer!r}, not a layer. Pass layers one by "
-                f"one, as in {owner}(Nonlinearity('relu'), Dense(64)), or unpack a list with *."
-            )
-    return layers
+        self._hold(branch)
 
 
 def _window(size: Any, stride: Any, padding: Any) -> dict[str, Any]:

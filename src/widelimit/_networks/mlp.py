@@ -104,9 +104,7 @@ def _is_list(value: Any) -> bool:
 def _widths(hidden: Any) -> tuple[int, ...]:
     if not _is_list(hidden):
         raise InputError(f"hidden must be a list of widths, such as [256, 256]; got {hidden!r}.")
-    widths = tuple(hidden)
-    if len(widths) > MAX_DEPTH:
-        raise InputError(f"hidden has {len(widths):,} layers; the limit is {MAX_DEPTH:,}.")
+    widths = checks.at_most(hidden, "hidden", MAX_DEPTH)
     return tuple(
         checks.integer(width, f"hidden[{index}]", maximum=MAX_WIDTH)
         for index, width in enumerate(widths)
@@ -116,7 +114,7 @@ def _widths(hidden: Any) -> tuple[int, ...]:
 def _variances(value: Any, name: str, layers: int) -> float | tuple[float, ...]:
     if not _is_list(value):
         return checks.real(value, name, minimum=0)
-    values = tuple(value)
+    values = checks.at_most(value, name, MAX_DEPTH + 1)
     if len(values) != layers:
         raise InputError(
             f"{name} has {len(values)} entries, but the network has {layers} affine layers "

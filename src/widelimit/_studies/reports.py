@@ -31,6 +31,7 @@ from widelimit._support.streams import Seed, whole_seed
 
 MAX_ROWS = 2000
 _SAMPLING_NANOSECONDS = 4e9
+_SAMPLE_ENTRIES = 2**23
 _LEAST_DRAWS = 20
 
 Part = TypeVar("Part")
@@ -183,11 +184,14 @@ def report(
 
 
 def affordable_draws(net: Network, x: Array, most: int) -> int:
-    """As many draws as take a few seconds, up to `most`."""
-    cost = draw_nanoseconds(net, x)
+    """As many draws as take a few seconds and a few hundred megabytes, up to `most`."""
+    cost, outputs = draw_nanoseconds(net, x), lower(net, x.shape[1:])[-1].after.shape[0]
+    most = min(most, _SAMPLE_ENTRIES // (len(x) * outputs))
     draws = int(min(most, _SAMPLING_NANOSECONDS / max(cost, 1)))
     if draws < _LEAST_DRAWS:
-        raise ResourceError("Sampling this network takes too long for a report; see sample.")
+        raise ResourceError(
+            "Sampling takes too long, or too much memory, for a report; see sample."
+        )
     return round(draws, 2 - len(str(draws)))
 
 

@@ -36,6 +36,7 @@ def checked_clouds(
     points: Any, points2: Any, weights: Any, weights2: Any
 ) -> tuple[Cloud, Cloud, int]:
     """Both clouds in a common unit of length, and that unit's power of two."""
+    checks.same_order(points2, "points2", checks.column_names(points), "points")
     one, two = _cloud(points, weights, ""), _cloud(points2, weights2, "2")
     if one.points.shape[1] != two.points.shape[1]:
         raise InputError(

@@ -40,6 +40,7 @@ def gaussian_wasserstein(
     float
         W₂ itself, not its square.
     """
+    checks.same_order(covariance2, "covariance2", checks.column_names(covariance), "covariance")
     a, b = _square(covariance, "covariance"), _square(covariance2, "covariance2")
     if a.shape != b.shape:
         raise InputError(

@@ -1,0 +1,113 @@
+"""The bases of all layers."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+from widelimit._support.errors import InputError
+from widelimit._support.results import Result, plain
+
+Value = TypeVar("Value")
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer(Result):
+    """Base of all layers."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The layer's type and settings as plain Python values."""
+        return {"type": type(self).__name__} | super().to_dict()
+
+
+class Shell(NamedTuple):
+    """A `Composite` without its parts."""
+
+    kind: type["Composite"]
+    size: int
+    settings: dict[str, Any]
+
+    def filled(self, parts: Sequence[Layer]) -> "Composite":
+        composite = object.__new__(self.kind)
+        vars(composite).update({self.kind._parts_field: tuple(parts)} | self.settings)
+        return composite
+
+
+class Composite(Layer):
+    """Base of the layers that hold others.
+
+    A network that was grown as Sequential(net, layer) nests as deep as it is long. So printing,
+    comparing and pickling go through a flat outline, and never recurse.
+    """
+
+    _parts_field: ClassVar[str]
+
+    def _hold(self, parts: tuple[Any, ...]) -> None:
+        name = type(self).__name__
+        if not parts:
+            raise InputError(f"{name} needs at least one layer.")
+        for position, part in enumerate(parts, 1):
+            if not isinstance(part, Layer):
+                raise InputError(
+                    f"Argument {position} of {name} is {part!r}, not a layer. Pass layers one by "
+                    f"one, as in {name}(Nonlinearity('relu'), Dense(64)), or unpack a list with *."
+                )
+        vars(self)[self._parts_field] = parts
+
+    def to_dict(self) -> dict[str, Any]:
+        """The layer's type, parts and settings as plain Python values."""
+
+        def join(shell: Shell, parts: list[Any]) -> dict[str, Any]:
+            head = {"type": shell.kind.__name__, shell.kind._parts_field: parts}
+            return head | plain(shell.settings)
+
+        return fold(outline(self), plain, join)
+
+    def __repr__(self) -> str:
+        def join(shell: Shell, parts: list[str]) -> str:
+            settings = [f"{name}={value!r}" for name, value in shell.settings.items() if value]
+            return f"{shell.kind.__name__}({', '.join(parts + settings)})"
+
+        return fold(outline(self), repr, join)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Composite) and outline(self) == outline(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(each for each in outline(self) if isinstance(each, Layer)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_outline, (outline(self),)
+
+
+def outline(layer: Layer) -> list[Layer | Shell]:
+    """Every layer within `layer`, in order, with each composite after its parts."""
+    pending: list[Layer] = [layer]
+    entries: list[Layer | Shell] = []
+    while pending:
+        if isinstance(layer := pending.pop(), Composite):
+            settings = dict(vars(layer))
+            pending.extend(parts := settings.pop(layer._parts_field))
+            entries.append(Shell(type(layer), len(parts), settings))
+        else:
+            entries.append(layer)
+    return entries[::-1]
+
+
+def fold(
+    entries: list[Layer | Shell],
+    single: Callable[[Layer], Value],
+    join: Callable[[Shell, list[Value]], Value],
+) -> Value:
+    """The value of an outline, from that of each `single` layer and a rule to `join` parts."""
+    values: list[Value] = []
+    for entry in entries:
+        if isinstance(entry, Shell):
+            values[-entry.size :] = [join(entry, values[-entry.size :])]
+        else:
+            values.append(single(entry))
+    return values[0]
+
+
+def from_outline(entries: list[Layer | Shell]) -> Layer:
+    """Pickles name this function, so it must stay importable from here."""
+    return fold(entries, lambda layer: layer, Shell.filled)
