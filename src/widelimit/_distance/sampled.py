@@ -9,9 +9,9 @@ import numpy as np
 from scipy import special
 
 from widelimit._distance.effort import MOST_DIRECTIONS, Plan
+from widelimit._distance.transport_path import Flow
 from widelimit._distance.eigenbasis import Eigenbasis
 from widelimit._distance.quartic import Quartic
-from widelimit._distance.transport_path import Flow
 from widelimit._networks import Network
 from widelimit._sampling import output_factors
 from widelimit._support.blas import one_blas_thread
@@ -51,6 +51,7 @@ class Networks:
 
     net: Network
     x: Array
+    roots: Array  # Of the number of times that each row counts.
     outputs: int
     basis: Eigenbasis
     plan: Plan
@@ -59,6 +60,7 @@ class Networks:
         for span in spans(count, self.plan.at_once):
             checkpoint()
             factors = output_factors(self.net, self.x, span.stop - span.start, generator)
+            factors *= self.roots
             if np.abs(factors).max() > _WILD * self.basis.unit:
                 raise ConvergenceError(
                     f"Some finite networks are over {_WILD:,.0f} times the size of their limit, so "
