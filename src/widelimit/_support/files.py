@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import os
 import secrets
 import shutil
@@ -12,8 +13,15 @@ from typing import IO, Any, Literal
 from widelimit._support.errors import InputError
 
 # These stand for a stream that is already open, even when it leads to a regular file.
-_OPEN_STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
-_FAILED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
+_OPEN_STREAMS = ("/dev/stdin", "/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
+
+drafts: set[Path] = set()
+"""The hidden files that are being written. A process that ends without unwinding removes them."""
+
+
+def is_stream(path: Path) -> bool:
+    """Whether `path` is a device, a pipe or anything else that a regular file must not replace."""
+    return str(path).startswith(_OPEN_STREAMS) or (path.exists() and not path.is_file())
 
 
 @contextlib.contextmanager
@@ -26,39 +34,69 @@ def atomic_output(
     directly. A path that cannot be written is refused on entry, before the block does its work.
     """
     path = Path(path)
-    text: dict[str, Any] = {} if mode == "wb" else {"encoding": "utf-8", "newline": ""}
     with _explained(path):
-        direct = str(path).startswith(_OPEN_STREAMS) or (path.exists() and not path.is_file())
-        target = Path(os.path.realpath(path))
+        direct, target = is_stream(path), Path(os.path.realpath(path))
         if not direct and target.exists() and not os.access(target, os.W_OK):
             raise PermissionError(errno.EACCES, "It is read-only")
-        # Unlike tempfile's private files, this one gets the usual permissions.
-        draft = target.parent / f".{target.name[:40]}.{secrets.token_hex(6)}.part"
-        opened, flag = (path, "a") if direct else (draft, "x")
-        stream = opened.open(mode.replace("w", flag), **text)
-    try:
-        with _explained(path, _FAILED_WRITES), stream:
+    if direct:
+        with _CheckedFile(path, "a", path).buffered(mode) as stream:
             yield stream
-            if not direct:
-                stream.flush()
-                os.fsync(stream.fileno())
-        if not direct:
-            with _explained(path):
-                if target.exists():
-                    shutil.copymode(target, draft)
-                draft.replace(target)
+        return
+    # Unlike tempfile's private files, this one gets the usual permissions.
+    draft = target.parent / f".{target.name[:40]}.{secrets.token_hex(6)}.part"
+    drafts.add(draft)
+    try:
+        file = _CheckedFile(draft, "x", path)
+        with file.buffered(mode) as stream:
+            yield stream
+            stream.flush()
+            file.sync()
+        with _explained(path):
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
     finally:
-        if not direct:
-            draft.unlink(missing_ok=True)
+        discard(draft)
+
+
+def discard(draft: Path) -> None:
+    with contextlib.suppress(OSError):
+        draft.unlink()
+    drafts.discard(draft)
+
+
+class _CheckedFile(io.FileIO):
+    """A file whose every failed write raises an error that names `output`."""
+
+    def __init__(self, path: Path, mode: str, output: Path) -> None:
+        self.output = output
+        with _explained(output):
+            super().__init__(path, mode)
+
+    def buffered(self, mode: str) -> IO[Any]:
+        binary = io.BufferedWriter(self)
+        return binary if mode == "wb" else io.TextIOWrapper(binary, "utf-8", newline="")
+
+    def write(self, data: Any) -> int:
+        with _explained(self.output):
+            return super().write(data)
+
+    def sync(self) -> None:
+        with _explained(self.output):
+            os.fsync(super().fileno())
+
+    def fileno(self) -> int:
+        # Given a descriptor, NumPy writes through C's buffer, and misses a failure to empty it.
+        raise io.UnsupportedOperation("fileno")
 
 
 @contextlib.contextmanager
-def _explained(path: Path, codes: tuple[int, ...] | None = None) -> Iterator[None]:
+def _explained(path: Path) -> Iterator[None]:
     try:
         yield
+    except BrokenPipeError:  # The reader has had enough, as `head` does. No advice applies.
+        raise
     except OSError as error:
-        if codes is not None and error.errno not in codes:
-            raise
         advice = f"{error.strerror}. Choose another path."
         if error.errno == errno.ENOENT:
             advice = f"the folder {Path(os.path.realpath(path)).parent} does not exist. Create it."
