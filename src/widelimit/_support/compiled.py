@@ -1,9 +1,12 @@
 """The one way in which loops are compiled."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+
+from widelimit._support.loop_cache import LoopCache
 
 Loop = TypeVar("Loop", bound=Callable[..., Any])
 
@@ -31,7 +34,7 @@ def inlined(formula: Loop) -> Loop:
 
 
 def _cached(loop: Loop, options: dict[str, Any]) -> Loop:
-    try:
-        return cast(Loop, numba.njit(cache=True, **options)(loop))
-    except RuntimeError:  # A read-only install, and no home folder.
-        return cast(Loop, numba.njit(**options)(loop))
+    dispatcher = numba.njit(**options)(loop)
+    with contextlib.suppress(RuntimeError, OSError):  # A read-only install, and no home folder.
+        dispatcher._cache = LoopCache(loop)
+    return cast(Loop, dispatcher)

@@ -1,0 +1,60 @@
+"""Keeps compiled loops on disk. A file that is damaged or cannot be written costs a compilation.
+
+numba's own files have no checksum, so it would run damaged machine code. It also writes its index
+before the code, so a full disk can leave the index pointing at the code of an older source.
+"""
+
+import contextlib
+import hashlib
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core import caching, serialize
+
+from widelimit._support.errors import InputError
+from widelimit._support.files import atomic_output
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+class LoopCache(caching.FunctionCache):
+    """numba chooses the folder and the keys, and `_CheckedFiles` stores the code."""
+
+    def __init__(self, loop: Callable[..., Any]) -> None:
+        super().__init__(loop)
+        stamp = self._impl.locator.get_source_stamp()
+        self._cache_file = _CheckedFiles(Path(self.cache_path), self._impl.filename_base, stamp)
+
+    def save_overload(self, signature: Any, code: Any) -> None:
+        with contextlib.suppress(OSError, InputError):
+            super().save_overload(signature, code)
+
+
+class _CheckedFiles:
+    """One file for each key. Its checksum covers the source's stamp, so stale code fails it too."""
+
+    def __init__(self, folder: Path, name: str, stamp: Any) -> None:
+        self.folder, self.name, self.stamp = folder, name, stamp
+
+    def load(self, key: Any) -> Any:
+        try:
+            contents = self._path(key).read_bytes()
+        except OSError:
+            return None
+        checksum, code = contents[:_CHECKSUM_BYTES], contents[_CHECKSUM_BYTES:]
+        return pickle.loads(code) if checksum == self._checksum(key, code) else None
+
+    def save(self, key: Any, data: Any) -> None:
+        code = serialize.dumps(data)
+        with atomic_output(self._path(key), "wb") as stream:
+            stream.write(self._checksum(key, code) + code)
+
+    def _path(self, key: Any) -> Path:
+        digest = hashlib.sha256(repr(key).encode()).hexdigest()
+        return self.folder / f"{self.name}.{digest[:12]}.nbc"
+
+    def _checksum(self, key: Any, code: bytes) -> bytes:
+        return hashlib.sha256(repr((numba.__version__, self.stamp, key)).encode() + code).digest()
