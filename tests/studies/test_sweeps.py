@@ -115,3 +115,72 @@ def test_each_line_stands_alone(finished):
 def test_bad_grids_are_refused(grid, message):
     with pytest.raises(wl.InputError, match=message):
         wl.sweep(NET, X, **grid)
+
+
+def refusal(path, contents):
+    path.write_bytes(contents)
+    with pytest.raises(wl.InputError, match="The file is unchanged") as refused:
+        wl.sweep(NET, X, **GRID, output=path)
+    assert path.read_bytes() == contents
+    return str(refused.value)
+
+
+@pytest.mark.parametrize("ending", [b"\nmy notes", b"\nmy notes\n", b" my notes", b'\n{"note": '])
+def test_text_added_at_the_end_is_refused_and_kept(finished, tmp_path, ending):
+    assert "is not the record" in refusal(tmp_path / "runs.jsonl", finished[1][:-1] + ending)
+
+
+@pytest.mark.parametrize("ending", [b" ", b"\0" * 9, b'{"sche\0\0'])
+def test_blanks_and_the_zeros_of_a_power_cut_are_dropped(finished, tmp_path, ending):
+    path = tmp_path / "runs.jsonl"
+    path.write_bytes(finished[1] + ending)
+    assert wl.sweep(NET, X, **GRID, output=path) == finished[0]
+    assert path.read_bytes() == finished[1]
+
+
+@pytest.mark.parametrize("value", [None, "0.1", float("nan"), float("inf"), True, []])
+@pytest.mark.parametrize(
+    "field", ["p", "distance.value", "distance.lower", "bound.value", "empirical_distance.value"]
+)
+def test_a_record_with_a_damaged_number_is_refused(finished, tmp_path, field, value):
+    record = json.loads(finished[1].splitlines()[0])
+    part, _, name = field.rpartition(".")
+    (record[part] if part else record)[name] = value
+    message = refusal(tmp_path / "runs.jsonl", finished[1] + json.dumps(record).encode())
+    assert f"record 5 is damaged ({field} is " in message
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b'"seed": 3', b'"seed": "3"', "the seed in record 1"),
+        (b'"width": 8', b'"width": 8.5', "width is 8.5"),
+        (b'"value": ', b'"value": -', "below 0"),
+        (b'"terms": [', b'"terms": [null, ', "an entry of bound.terms is null"),
+        (b'"row_range": [', b'"row_range": [1, ', "distance.row_range"),
+        (b'"lower"', b'"lowest"', "with no lower"),
+    ],
+)
+def test_other_damage_is_named(finished, tmp_path, old, new, message):
+    assert message in refusal(tmp_path / "runs.jsonl", finished[1].replace(old, new, 1))
+
+
+def test_a_null_upper_end_is_infinite(finished, tmp_path):
+    record, path = json.loads(finished[1].splitlines()[0]), tmp_path / "runs.jsonl"
+    record["distance"]["upper"] = record["bound"] = None
+    path.write_text(json.dumps(record))
+    (point,) = wl.sweep(NET, X, **GRID | {"widths": [8], "depths": [1]}, output=path).points
+    assert (point.distance.upper, point.bound) == (np.inf, None)
+
+
+def test_a_second_sweep_on_one_file_is_refused(finished, tmp_path, monkeypatch):
+    path, compute = tmp_path / "runs.jsonl", sweeps._compute
+
+    def start_another(*given):
+        with pytest.raises(wl.InputError, match="another sweep is using it"):
+            wl.sweep(NET, X, **GRID, output=path, rng=4)
+        return compute(*given)
+
+    monkeypatch.setattr(sweeps, "_compute", start_another)
+    wl.sweep(NET, X, **GRID, output=path, rng=3)
+    assert (path.read_bytes(), list(tmp_path.iterdir())) == (finished[1], [path])

@@ -1,6 +1,7 @@
 """A sweep's file: JSON Lines that only grow, so that a rerun can pick up where one stopped."""
 
 import contextlib
+import io
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -8,88 +9,110 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from widelimit._support.errors import InputError
+from widelimit._support.files import is_stream
+from widelimit._support.locks import locked
+from widelimit._support.memory import require_memory
 from widelimit._support.results import SCHEMA
 
 Record: TypeAlias = dict[str, Any]
 
-_OPENING = b'{"schema":'
+_OPENING = b'{"schema": %d, "settings": {' % SCHEMA
+_COPIES_IN_MEMORY = 8
+
+
+@contextlib.contextmanager
+def open_journal(output: str | os.PathLike[str]) -> Iterator["Journal"]:
+    """The journal in `output`, which no other sweep can open until the block ends."""
+    path = Path(output)
+    with contextlib.ExitStack() as stack:
+        with _explained(path):
+            if is_stream(path):
+                raise _unusable(path, "a sweep reads its output back, so give it a regular file")
+            file = stack.enter_context(path.open("a+b", buffering=0))
+            if not stack.enter_context(locked(file)):
+                raise _unusable(path, "another sweep is using it. Wait, or choose another output")
+            size = file.seek(0, os.SEEK_END)
+            require_memory(_COPIES_IN_MEMORY * size, f"Reading {path}", "Choose another output.")
+            file.seek(0)
+            contents = file.readall()
+        yield Journal(path, file, contents)
 
 
 class Journal:
     """The records in a file. Reading changes nothing, so a file that is refused stays whole."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
-        with self._explained():
-            contents = self.path.read_bytes() if self.path.exists() else b""
+    def __init__(self, path: Path, file: io.FileIO, contents: bytes) -> None:
+        self.path, self._file = path, file
         *lines, last = contents.split(b"\n")
         self.records = [
             self._parse(line, number) for number, line in enumerate(lines, 1) if line.strip()
         ]
         self._sound_length, self._separator = len(contents), b""
-        if _is_cut_off(last, after_records=bool(self.records)):
+        # A power cut can leave zeros in place of the last bytes written.
+        if _is_cut_off(last.rstrip(b"\0 \t\r") if self.records else last):
             self._sound_length -= len(last)
-        elif last:
+        else:
             self.records.append(self._parse(last, len(lines) + 1))
             self._separator = b"\n"
 
     def _parse(self, line: bytes, number: int) -> Record:
-        record = _loaded(line)
-        if not isinstance(record, dict) or not isinstance(record.get("schema"), int):
-            raise self.refusal(f"line {number} is not the record of a sweep")
-        if record["schema"] != SCHEMA:
-            raise self.refusal(f"it has schema {record['schema']}, and this version reads {SCHEMA}")
-        if not isinstance(record.get("settings"), dict):
-            raise self.refusal(f"line {number} is not the record of a sweep")
-        return record
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            record = None
+        if isinstance(record, dict) and type(schema := record.get("schema")) is int:
+            if schema != SCHEMA:
+                raise self.refusal(f"it has schema {schema}, and this version reads {SCHEMA}")
+            if isinstance(record.get("settings"), dict):
+                return record
+        raise self.refusal(f"line {number} is not the record of a sweep")
 
     def require_settings(self, settings: Record) -> None:
         for record in self.records:
             for name, wanted in settings.items():
                 if (found := record["settings"].get(name)) != wanted:
                     what = "other inputs" if name == "inputs" else f"{name} {found}, not {wanted}"
-                    raise self.refusal(f"it was made with {what}")
+                    raise self.refusal(f"it was made with {what}", "repeat its settings")
 
-    def refusal(self, reason: str) -> InputError:
+    def refusal(self, reason: str, remedy: str = "") -> InputError:
         return InputError(
             f"Cannot continue the sweep in {self.path}: {reason}. The file is unchanged. "
-            "Choose another output, or repeat the settings that made it."
+            f"Choose another output{remedy and f', or {remedy}'}."
         )
 
-    @contextlib.contextmanager
-    def appending(self) -> Iterator[Callable[[Record], None]]:
-        """Drops a half-written last line, and yields the function that adds a record."""
-        with contextlib.ExitStack() as stack:
-            with self._explained():
-                stream = stack.enter_context(self.path.open("ab"))
-                stream.truncate(self._sound_length)
-                stream.write(self._separator)
+    def start_appending(self) -> Callable[[Record], None]:
+        """Drops a half-written last line, and returns the function that adds a record."""
+        with _explained(self.path):
+            self._file.truncate(self._sound_length)
+            self._file.write(self._separator)
+        return self._append
 
-            def append(record: Record) -> None:
-                line = json.dumps({"schema": SCHEMA} | record, allow_nan=False)
-                with self._explained():
-                    stream.write(line.encode() + b"\n")
-                    stream.flush()
-                    os.fsync(stream.fileno())
-
-            yield append
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise InputError(f"Cannot keep the sweep in {self.path}: {error.strerror}.") from error
+    def _append(self, record: Record) -> None:
+        line = json.dumps({"schema": SCHEMA} | record, allow_nan=False).encode() + b"\n"
+        with _explained(self.path):
+            while line:
+                line = line[self._file.write(line) :]
+            os.fsync(self._file.fileno())
 
 
-def _loaded(line: bytes) -> Any:
+def _is_cut_off(last: bytes) -> bool:
+    """Whether the text after the last line end is the start of a record, and no more than that."""
+    if not _OPENING.startswith(last[: len(_OPENING)]):
+        return False
     try:
-        return json.loads(line)
-    except ValueError:
-        return None
+        json.JSONDecoder().raw_decode(last.decode("latin-1"))
+    except (ValueError, RecursionError):
+        return True
+    return False
 
 
-def _is_cut_off(last: bytes, after_records: bool) -> bool:
-    """Whether the text after the last line end is what a killed sweep leaves."""
-    ours = after_records or _OPENING.startswith(last[: len(_OPENING)])
-    return ours and _loaded(last) is None
+def _unusable(path: Path, reason: str | None) -> InputError:
+    return InputError(f"Cannot keep the sweep in {path}: {reason}.")
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _unusable(path, error.strerror) from error

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-import math
 import os
 from collections.abc import Callable, Iterable, Sized
 from typing import Any, TypeAlias, TypeVar
@@ -19,7 +18,8 @@ from widelimit._distance import Distance, EmpiricalDistance, distance, empirical
 from widelimit._networks import MLP, check_network, lower
 from widelimit._networks.layers import MAX_WIDTH
 from widelimit._networks.mlp import MAX_DEPTH
-from widelimit._studies.journal import Journal, Record
+from widelimit._studies.journal import Record, open_journal
+from widelimit._studies.records import stored_points, stored_seed
 from widelimit._studies.slopes import Slope, fit_slope
 from widelimit._support import checks
 from widelimit._support.checks import Array
@@ -114,7 +114,8 @@ def sweep(
         As for `distance`.
     output
         A JSON Lines file that each finished point is appended to. Points that it already has are
-        not computed again. A file from other settings or inputs is refused.
+        not computed again. A file from other settings or inputs is refused, and so is one that
+        another sweep is using.
     rng
         A seed or a NumPy generator; by default, the seed in `output`. A point's numbers do not
         depend on the rest of the grid, or on where it runs.
@@ -133,17 +134,19 @@ def sweep(
     draws = None if draws is None else checks.integer(draws, "draws")
     effort = checks.real(effort, "effort", above=0)
     runner, seed = Runner(workers, executor, progress), whole_seed(rng)
-    journal = None if output is None else Journal(output)
-    if journal and journal.records and rng is None:
-        seed = whole_seed(journal.records[0]["settings"].get("seed"))
-    settings = _settings(net, x) | {"seed": seed, "effort": effort, "draws": draws}
-
-    done = {} if journal is None else _stored_points(journal, settings)
-    missing = [place for place in places if place not in done]
-    # Points run side by side. Threads that are left over go into each point.
-    inner = 1 if executor is not None else max(1, runner.threads // max(len(missing), 1))
-    compute = functools.partial(_compute, net, x, seed, effort, draws, inner)
-    with journal.appending() if journal else contextlib.nullcontext() as append:
+    with contextlib.nullcontext() if output is None else open_journal(output) as journal:
+        if journal and journal.records and rng is None:
+            seed = stored_seed(journal)
+        settings = _settings(net, x) | {"seed": seed, "effort": effort, "draws": draws}
+        done, append = {}, None
+        if journal:
+            journal.require_settings(settings)
+            done = {(at.width, at.depth, at.p): at for at in stored_points(journal, SweepPoint)}
+            append = journal.start_appending()
+        missing = [place for place in places if place not in done]
+        # Points run side by side. Threads that are left over go into each point.
+        inner = 1 if executor is not None else max(1, runner.threads // max(len(missing), 1))
+        compute = functools.partial(_compute, net, x, seed, effort, draws, inner)
         for point, place in zip(runner.map(compute, missing, "Sweep"), missing, strict=True):
             done[place] = point
             if append:
@@ -218,31 +221,4 @@ def _compute(
         sampled = empirical_distance(net, x, draws=draws, p=p, rng=rng, workers=workers)
     return SweepPoint(
         width=width, depth=depth, p=p, distance=found, bound=proven, empirical_distance=sampled
-    )
-
-
-def _stored_points(journal: Journal, settings: Record) -> dict[Place, SweepPoint]:
-    journal.require_settings(settings)
-    try:
-        points = [_point_from(record) for record in journal.records]
-    except (AttributeError, KeyError, TypeError) as error:
-        raise journal.refusal(f"a record is damaged ({error!r})") from error
-    return {(point.width, point.depth, point.p): point for point in points}
-
-
-def _point_from(record: Record) -> SweepPoint:
-    def rebuilt(kind: Callable[..., Value], fields: Record, *unbounded: str) -> Value:
-        values = {
-            name: tuple(each) if isinstance(each, list) else each for name, each in fields.items()
-        }
-        return kind(**values | {name: math.inf for name in unbounded if values[name] is None})
-
-    proven, sampled = record["bound"], record["empirical_distance"]
-    return SweepPoint(
-        width=record["width"],
-        depth=record["depth"],
-        p=record["p"],
-        distance=rebuilt(Distance, record["distance"], "upper"),
-        bound=proven and rebuilt(Bound, proven, "trivial"),
-        empirical_distance=sampled and rebuilt(EmpiricalDistance, sampled),
     )
