@@ -1,6 +1,7 @@
 """A real scheduler and two worker processes, on loopback."""
 
 import json
+import logging
 import threading
 import time
 
@@ -63,3 +64,26 @@ def test_a_cluster_gives_the_local_numbers_even_when_a_worker_is_killed(tmp_path
     assert [json.loads(line)["distance"] for line in lines] == [
         point.distance.to_dict() for point in local.points[:2]
     ]
+
+
+def test_a_lost_scheduler_gets_one_line(monkeypatch, capsys):
+    def lose_the_scheduler(*_, executor, **__):
+        waiting = executor.submit(abs, 1)
+        cluster.close()
+        log.error("As the client does when it fails to reconnect.")
+        waiting.result()
+
+    log = logging.getLogger("distributed.client")
+    monkeypatch.setattr(log, "handlers", [logging.StreamHandler()])
+    monkeypatch.setattr(wl, "sweep", lose_the_scheduler)
+    monkeypatch.setattr("widelimit._cli.cluster._CONNECT_SECONDS", 2)
+    with (
+        distributed.LocalCluster(
+            n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+        ) as cluster,
+        pytest.raises(SystemExit, match="2"),
+    ):
+        main(["sweep", "--scheduler", cluster.scheduler_address])
+    waiting, error = capsys.readouterr().err.splitlines()
+    assert waiting.startswith("Waiting for a worker")
+    assert error.startswith("Error: Lost the Dask scheduler")

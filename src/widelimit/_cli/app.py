@@ -4,17 +4,19 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 import widelimit
-from widelimit._cli import arrays, predict, report, reproduce, sweep
+from widelimit._cli import arrays, paths, predict, report, reproduce, sweep
 from widelimit._cli.options import with_option_groups
+from widelimit._cli.signals import tidy_termination
+from widelimit._cli.streams import guarded_streams
 from widelimit._cli.terminal import notice
 from widelimit._support.errors import WidelimitError
 
-_INTERRUPTED = 130
+_REFUSED = 2
 
 app = typer.Typer(
     add_completion=False,
@@ -57,21 +59,38 @@ def _show_warning(message: Warning | str, *_: Any) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     for framework in ("PYTORCH", "JAX", "TENSORFLOW", "CUPY"):  # POT would import each it finds.
         os.environ.setdefault(f"POT_BACKEND_DISABLE_{framework}", "1")
-    with warnings.catch_warnings():
+    paths.forget()
+    with guarded_streams(), tidy_termination(), warnings.catch_warnings():
         warnings.showwarning = _show_warning  # type: ignore[assignment]
         try:
-            app(arguments, prog_name="widelimit", obj=arguments)
-        except WidelimitError as error:
-            notice(f"Error: {error}")
-            raise SystemExit(2) from None
+            _run(arguments)
+        except (WidelimitError, OSError) as error:
+            _refuse(str(error))
+        except MemoryError as error:
+            detail = f" ({error})" if str(error) else ""
+            _refuse(f"Out of memory{detail}. Use fewer rows, draws or --workers.")
         except SystemExit as ending:
-            if ending.code == _INTERRUPTED:
-                from widelimit._support.interrupts import exit_if_still_solving
+            _exit(ending.code)
 
-                exit_if_still_solving(_INTERRUPTED)
-            raise
+
+def _run(arguments: list[str]) -> None:
+    try:
+        app(arguments, prog_name="widelimit", obj=arguments)
+    except SystemExit as ending:
+        if not ending.code:
+            sys.stdout.flush()  # It is no success if the last results cannot be written.
+        raise
+
+
+def _refuse(message: str) -> NoReturn:
+    notice(f"Error: {message}")
+    _exit(_REFUSED)
+
+
+def _exit(status: Any) -> NoReturn:
+    # The module is heavy, and no solver can be running unless it has been loaded.
+    if status and (interrupts := sys.modules.get("widelimit._support.interrupts")):
+        interrupts.exit_if_still_solving(status)
+    raise SystemExit(status) from None

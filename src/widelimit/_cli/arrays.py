@@ -30,7 +30,7 @@ def kernel(
     output: Output = None,
 ) -> None:
     """The infinite-width kernel between all rows."""
-    net, binary = network.build(), _is_binary(output, file)
+    net, binary = network.build(), _is_binary(output)
     inputs = table.read(file)
     with terminal.writing(output, "wb" if binary else "w") as stream, run.start() as runner:
         compute = wl.nngp if kind is Kind.nngp else wl.ntk
@@ -47,15 +47,14 @@ def sample(
     output: Output = None,
 ) -> None:
     """Outputs of random finite networks, as (draws, rows, outputs)."""
-    net, binary = network.build(), _is_binary(output, file)
+    net, binary = network.build(), _is_binary(output)
     inputs = table.read(file)
     with terminal.writing(output, "wb" if binary else "w") as stream, run.start() as runner:
         draw = wl.sample_limit if limit else wl.sample
         _write(stream, draw(net, inputs, draws, rng=run.seed, **vars(runner)), binary)
 
 
-def _is_binary(output: Path | None, file: str) -> bool:
-    terminal.refuse_overwriting(output, file)
+def _is_binary(output: Path | None) -> bool:
     return output is not None and terminal.suffix_of(output, "--output", ".npy", ".csv") == ".npy"
 
 

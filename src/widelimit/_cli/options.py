@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import widelimit as wl
+from widelimit._cli import paths
+from widelimit._cli.cluster import connected
 from widelimit._cli.terminal import announcing_compilation, notice
-from widelimit._support.errors import InputError, import_extra
+from widelimit._support.errors import InputError
 
 if TYPE_CHECKING:
     from widelimit._support.parallel import Runner
 
-_CONNECT_SECONDS = 10
 FILE_HELP = "A table with one input in each row: text, .xlsx, .npy or .npz; - for standard input."
 
 
@@ -109,6 +110,8 @@ class TableOptions:
 
     def read(self, file: str | None, example_rows: int = 0) -> "wl.Table":
         """The table in `file`, or the first rows of the built-in example."""
+        if file is not None:
+            paths.claim_input(file)
         table = wl.read_table(_example(example_rows) if file is None else file, **vars(self))
         for message in table.notices:
             notice(message)
@@ -140,23 +143,8 @@ class RunOptions:
     def start(self) -> Iterator["Runner"]:
         from widelimit._support.parallel import Runner
 
-        with announcing_compilation(), _cluster(self.scheduler) as client:
+        with announcing_compilation(), connected(self.scheduler) as client:
             yield Runner(self.workers, client, progress=True)
-
-
-def _cluster(address: str | None) -> contextlib.AbstractContextManager[Any]:
-    if address is None:
-        return contextlib.nullcontext()
-    distributed = import_extra("distributed", "dask")
-    try:
-        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"No Dask scheduler answers at {address} ({error}). Start one with: dask scheduler"
-        ) from error
-    if not client.nthreads():
-        notice(f"Waiting for a worker. Start one with: dask worker {client.scheduler.address}")
-    return client
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:

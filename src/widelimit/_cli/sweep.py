@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import widelimit as wl
-from widelimit._cli import terminal
+from widelimit._cli import paths, terminal
 from widelimit._cli.options import (
     FILE_HELP,
     Effort,
@@ -38,6 +38,8 @@ def sweep(
 ) -> None:
     """Distances and bounds over a grid of widths and depths, with the fitted slopes."""
     net, inputs = network.build(), table.read(file, example_rows=1)
+    if output:
+        paths.claim_output(output)
     with plotting(plot) as ax, run.start() as runner:
         found = wl.sweep(
             net,

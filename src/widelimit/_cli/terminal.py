@@ -4,10 +4,12 @@ import contextlib
 import json
 import re
 import sys
+import types
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any, Literal, cast
 
+from widelimit._cli import paths
 from widelimit._support.errors import InputError
 from widelimit._support.files import atomic_output
 
@@ -16,15 +18,23 @@ _ARGUMENT = re.compile(r"(?<![\w'\"/.-])(weight|bias|noise)_variance(?![\w=(]|\.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, since a terminal would obey them."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def notice(message: str) -> None:
-    message = _ARGUMENT.sub(r"--\1-variance", message)
-    print(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], message), file=sys.stderr, flush=True)
+    print(printable(_ARGUMENT.sub(r"--\1-variance", message)), file=sys.stderr, flush=True)
 
 
 def console() -> Any:
     from rich.console import Console
 
-    return Console(markup=False, highlight=False, emoji=False)
+    class PlainConsole(Console):
+        def render_str(self, text: str, **options: Any) -> Any:
+            return super().render_str(printable(text), **options)
+
+    return PlainConsole(markup=False, highlight=False, emoji=False)
 
 
 def as_json(value: Any) -> str:
@@ -38,17 +48,21 @@ def suffix_of(path: Path, flag: str, *allowed: str) -> str:
 
 
 def refuse_overwriting(output: Path | None, *sources: str | None) -> None:
+    """Keeps `output`, and every later output of this run, from replacing the `sources`."""
     for source in filter(None, sources):
-        if output and output.exists() and Path(source).exists() and output.samefile(source):
-            raise InputError(f"The output {output} is the input file. Choose another name.")
+        paths.claim_input(source)
+    if output:
+        paths.require_unclaimed(output)
 
 
 @contextlib.contextmanager
 def writing(path: Path | None, mode: Literal["w", "wb"] = "w") -> Iterator[IO[Any]]:
     """Standard output, or a file that appears only when complete. Enter it before the work."""
     if path is None:
-        yield sys.stdout
+        screen = types.SimpleNamespace(write=lambda text: sys.stdout.write(printable(text)))
+        yield cast(IO[str], screen) if sys.stdout.isatty() else sys.stdout
         return
+    paths.claim_output(path)
     with atomic_output(path, mode) as stream:
         yield stream
     notice(f"Wrote {path}")
