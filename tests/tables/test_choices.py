@@ -147,3 +147,37 @@ def test_notices_of_scale(read, rng):
     assert notices(values * [1, 50, 1], standardize=True) == ""
     values[:, 0] = np.arange(30)
     assert "'a' looks like an id" in notices(values, standardize=True)
+
+
+@pytest.mark.parametrize("scale", [2.0**-1000, 1, 2.0**1000])
+def test_a_column_that_varies_only_by_rounding_is_constant(scale, read):
+    steps = (np.diff(np.arange(13) * 0.1) * scale).tolist()
+    table = read("a,b\n" + "\n".join(f"{k % 2},{v}" for k, v in enumerate(steps)), standardize=True)
+    assert table.values.tolist() == [[-1, 0], [1, 0]] * 6
+    assert table.notices == ("Standardising set 1 constant column to 0: 'b'.",)
+
+
+@pytest.mark.parametrize(
+    "text", ['a,b\n1,"6\\""\n2,"nut"\n3,"cap"', 'a\tb\n1\t"lid\n2\t3"\n3\tcap']
+)
+def test_lines_that_quotation_marks_join_are_reported(text, read):
+    assert "Joined 1 line" in read(text).notices[0]
+    assert 'quotation mark (") opens on line 2' in read(text).notices[0]
+
+
+@pytest.mark.parametrize("header", ["", "tag,a,b\n"])
+@pytest.mark.parametrize("gap", [",", "\t", " "])
+@pytest.mark.parametrize("other", ["sun", '"#fog"'])
+def test_a_hash_in_quotes_starts_a_label(header, gap, other, read):
+    text = f'{header}"#rain",1,2\n{other},3,4\n"# snow",5,6'.replace(",", gap)
+    assert read(text).values.tolist() == [[1, 2], [3, 4], [5, 6]]
+
+
+@pytest.mark.parametrize("header", ["", "tag,a,b\n"])
+def test_a_comment_that_could_be_a_row_is_reported(header, read):
+    table = read(f"{header}#rain,1,2\nsun,3,4")
+    assert table.values.tolist() == [[3, 4]]
+    assert table.columns == (("a", "b") if header else ("column 2", "column 3"))
+    assert "Skipped 1 comment (#)" in table.notices[0] and "needs quotes" in table.notices[1]
+    with pytest.raises(wl.InputError, match="starts with # needs quotes"):
+        read(f"{header}#rain,1,2\n#fog,3,4")

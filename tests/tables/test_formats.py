@@ -1,16 +1,22 @@
 """Files as people save them give the same table as a clean one."""
 
+import csv
 import datetime
 import io
 import pickle
 import sys
+import tracemalloc
+import types
+import zipfile
 
 import numpy as np
 import openpyxl
+import psutil
 import pytest
 from cases import public_table
 
 import widelimit as wl
+from widelimit._tables import binary, read_prediction_tables, records
 
 VALUES = [[1.5, -20.0], [0.25, 1234.5], [3.0, 7.0]]
 CLEAN = "size,mass\n1.5,-20\n0.25,1234.5\n3,7\n"
@@ -176,8 +182,8 @@ def test_arrays(read):
     assert read(saved(np.save, np.asfortranarray(array, ">f4"))).values.tolist() == VALUES
     assert read(saved(np.savez_compressed, x=array, y=[1, 2, 3])).values.tolist() == VALUES
     assert read(saved(np.savez, x=array.T, z=array), sheet="z").values.tolist() == VALUES
-    records = np.rec.fromarrays([list("abc"), *array.T], names="name,size,mass")
-    assert read(saved(np.save, records)).columns == ("size", "mass")
+    fields = np.rec.fromarrays([list("abc"), *array.T], names="name,size,mass")
+    assert read(saved(np.save, fields)).columns == ("size", "mass")
 
 
 @pytest.mark.parametrize(
@@ -232,3 +238,84 @@ def test_public_tables(name, shape, first, notice):
     table = wl.read_table(public_table(name), drop_missing=True)
     assert (table.values.shape, table.values[0, 0]) == (shape, first)
     assert notice in " ".join(table.notices)
+
+
+def rewritten(content, old, new):
+    """The workbook with `new` for `old`, in the names and the contents of its parts."""
+    stream = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(content)) as source, zipfile.ZipFile(stream, "w") as target:
+        for name in source.namelist():
+            target.writestr(name.replace(old, new), source.read(name).decode().replace(old, new))
+    return stream.getvalue()
+
+
+def test_workbooks_from_other_programs(read):
+    content = workbook(data=VALUES)
+    assert read(rewritten(content, "workbook.xml", "workbook2.xml")).values.tolist() == VALUES
+    usual = "schemas.openxmlformats.org/officeDocument/2006"
+    with pytest.raises(wl.InputError, match="Strict Open XML"):
+        read(rewritten(content, usual, "purl.oclc.org/ooxml/officeDocument"))
+    with pytest.raises(wl.InputError, match=r"zip archive, but not \.xlsx"):
+        read(rewritten(content, "spreadsheetml", "wordprocessingml"))
+
+
+def test_formulas_without_a_saved_value(read):
+    content = workbook(data=[["a", "b"], [1, 2], ["=A2", "=B2"], [5, 6]])
+    with pytest.raises(wl.InputError, match=r"row 2 .*formula with no saved value"):
+        read(content)
+    assert read(content, drop_missing=True).rows.tolist() == [1, 3]
+    table = read(workbook(data=[[1, "=A1"], [2, "=A2"]]))
+    assert table.values.tolist() == [[1], [2]]
+    assert "no saved value for 2 formulas, from cell B1" in table.notices[0]
+
+
+def test_labels_and_empty_rows_in_workbooks(read):
+    content = workbook(data=[["y", "x"], [1.125, 1], [], [2, 3]])
+    tables = read_prediction_tables(*map(io.BytesIO, [content] * 2), "y", task="classification")
+    assert (tables.targets.tolist(), tables.test_rows.tolist()) == (["1.125", "2"], [1, 3])
+    assert read(workbook(data=[["#rain", 1], ["sun", 2]])).values.tolist() == [[1], [2]]
+
+
+def test_an_array_with_many_fields(read):
+    fields = np.ones(2, [(f"measurement {index}", float) for index in range(500)])
+    assert read(saved(np.save, fields)).values.shape == (2, 500)
+    assert read(saved(np.savez, x=fields)).values.shape == (2, 500)
+
+
+@pytest.mark.parametrize("gap", [",", " "])
+def test_a_long_cell(gap, read):
+    limit = csv.field_size_limit()
+    text = f'a,note\n1,"{"x," * 70_000}"\n2,short'.replace(",", gap)
+    assert read(text).values.tolist() == [[1], [2]]
+    assert csv.field_size_limit() == limit == 131_072
+
+
+LARGE = {
+    "narrow": lambda: b"x\n" + b"12\n" * 20_000,
+    "wide": lambda: (b"12," * 3000 + b"12\n") * 2,
+    "long cells": lambda: ("x,y\n" + f"1,{'text' * 500}😀\n" * 500).encode(),
+    "array": lambda: saved(np.save, np.ones((5000, 20), np.int8)),
+    "stray cell": lambda: workbook(data=[["a", "b", *[None] * 16_381, "c"], *[[1, 2]] * 2000]),
+}
+
+
+@pytest.mark.parametrize("make", LARGE.values(), ids=LARGE)
+def test_the_memory_check_covers_the_peak(make, read, monkeypatch):
+    content, asked = make(), []
+    read(CLEAN)  # Imports are not counted.
+    for module in (records, binary):
+        monkeypatch.setattr(module, "require_memory", lambda size, *_: asked.append(size))
+    tracemalloc.start()
+    try:
+        read(content, standardize=True)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < max(asked) < 30e6
+
+
+@pytest.mark.parametrize("text", ["1\n" * 500_000, "1," * 100_000], ids=["narrow", "wide"])
+def test_a_small_file_of_many_cells_is_refused_without_memory(text, read, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=10**8))
+    with pytest.raises(wl.ResourceError, match="reading it would need"):
+        read(text)

@@ -1,9 +1,10 @@
 """Text whose cells are parted by spaces, where a space may also belong to a name."""
 
-import csv
+import importlib.util
 import re
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +14,17 @@ from widelimit._tables.records import Row
 _WIDE_GAP = re.compile(r"\s{2,}|\t")
 _TOKEN = re.compile(r"\S+")
 
+# The csv module limits a cell's length for the whole process. A second instance has its own limit.
+_spec: Any = importlib.util.find_spec("_csv")
+csv: Any = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(csv)
+csv.field_size_limit(2**31 - 1)
+
 Span = tuple[int, int]
+Lines = Iterator[tuple[int, str]]  # Each with its number.
 
 
-def aligned_rows(lines: Iterable[tuple[int, str]], sample: list[str]) -> Iterator[Row]:
+def aligned_rows(lines: Lines, sample: list[str]) -> Iterator[Row]:
     """Any gap parts cells, unless wider gaps or the alignment show otherwise."""
     body = rich_in_numbers(sample, [line.split() for line in sample])
     widths = [len(spaced_cells(line)) for line in body] or [0]
@@ -75,9 +83,7 @@ def _wide_cells(line: str) -> list[str]:
 
 def _cells_at_gaps(line: str, gap: str) -> list[str]:
     cells = line.split(None if gap == " " else gap)
-    if '"' not in line or len(line) > csv.field_size_limit():
-        return cells
-    return next(csv.reader([gap.join(cells)], delimiter=gap))
+    return next(csv.reader([gap.join(cells)], delimiter=gap)) if '"' in line else cells
 
 
 def _spans(body: list[str]) -> list[Span]:
@@ -97,14 +103,15 @@ def _cells_by_position(line: str, spans: list[Span]) -> list[str]:
     """Each word goes to the column that it overlaps, or else stays with its nearest word."""
     tokens = list(_TOKEN.finditer(line))
     starts, ends = np.array(spans).T
-    overlaps = [np.minimum(ends, each.end()) - np.maximum(starts, each.start()) for each in tokens]
-    homes = [int(overlap.argmax()) if overlap.max() > 0 else None for overlap in overlaps]
+    overlaps = (np.minimum(ends, each.end()) - np.maximum(starts, each.start()) for each in tokens)
+    nearest = [(int(overlap.argmax()), overlap.max() > 0) for overlap in overlaps]
+    homes = [column if touches else None for column, touches in nearest]
     for shift, order in ((1, reversed(range(len(tokens) - 1))), (-1, range(1, len(tokens)))):
         for index in order:
             left, right = sorted((index, index + shift))
             if homes[index] is None and tokens[right].start() - tokens[left].end() == 1:
                 homes[index] = homes[index + shift]
     cells: list[list[str]] = [[] for _ in spans]
-    for token, home, overlap in zip(tokens, homes, overlaps, strict=True):
-        cells[overlap.argmax() if home is None else home].append(token[0])
+    for token, home, (column, _) in zip(tokens, homes, nearest, strict=True):
+        cells[column if home is None else home].append(token[0])
     return [" ".join(words) for words in cells]

@@ -8,7 +8,7 @@ import statistics
 from widelimit._support.errors import InputError
 from widelimit._support.phrases import counted
 from widelimit._tables.numerals import is_number, is_word, number, rich_in_numbers
-from widelimit._tables.records import Row, quoted
+from widelimit._tables.records import Grid, Row, quoted
 
 _TOP_ROWS = 50
 _SAMPLE_CELLS = 10_000
@@ -29,7 +29,7 @@ def filled_length(cells: list[str]) -> int:
 class Outline:
     """The width of the table and its numeric columns, from rows spread over all of it."""
 
-    def __init__(self, rows: list[Row]) -> None:
+    def __init__(self, rows: Grid) -> None:
         wanted = max(5, min(200, _SAMPLE_CELLS // len(rows[-1].cells)))
         spread = [row.cells for row in rows[:: -max(1, len(rows) // wanted)]]
         sample = rich_in_numbers(spread, spread) or spread
@@ -38,7 +38,7 @@ class Outline:
         self.filled = max(filled_length(cells) for cells in sample if len(cells) == self.width)
         last = [row.cells for row in rows[-10:]]
         labels = [cells[0].strip() for cells in rich_in_numbers(last, last)]
-        self.has_row_labels = all(map(is_word, labels)) or _counts_up(labels)
+        self.has_row_labels = all(map(is_word, labels)) or _steps(labels) <= {1}
         self.numeric = [
             index
             for index, cells in enumerate(itertools.zip_longest(*sample, fillvalue=""))
@@ -56,16 +56,14 @@ class Outline:
 
 
 def find_header(
-    rows: list[Row], outline: Outline, header: bool | None, aligned: bool, notices: list[str]
+    rows: Grid, outline: Outline, header: bool | None, aligned: bool, notices: list[str]
 ) -> tuple[int | None, int]:
     """The index of the header, if there is one, and that of the first row of data."""
     start = _first_data_row(rows, outline)
     found = None if header is False else _best_header(rows[:start], rows[start], outline)
     if found is not None:
-        units = (
-            found + 1 < start and len(outline.numeric) > 1 and _is_units(rows[found + 1], outline)
-        )
-        return found, found + 1 + units
+        room_for_units = found + 1 < start and len(outline.numeric) > 1
+        return found, found + 1 + (room_for_units and _is_units(rows[found + 1], outline))
     if header is None and start and not aligned:
         _refuse_misfit_header(rows[start - 1], rows[start], outline)
     while start and len(rows[start - 1].cells) == outline.width:
@@ -77,7 +75,7 @@ def find_header(
     return None, start
 
 
-def _is_title(rows: list[Row], index: int, outline: Outline) -> bool:
+def _is_title(rows: Grid, index: int, outline: Outline) -> bool:
     """Whether it is a lone text, padded with separators, where no row's label could stand."""
     cells = rows[index].cells
     lone_text = len(cells) > 1 and filled_length(cells) == 1 and is_word(cells[0])
@@ -88,7 +86,7 @@ def _named(row: Row) -> int:
     return len({cell.strip() for cell in row.cells} - {""})
 
 
-def _first_data_row(rows: list[Row], outline: Outline) -> int:
+def _first_data_row(rows: Grid, outline: Outline) -> int:
     def is_plain_data(row: Row) -> bool:
         full = filled_length(row.cells) >= outline.filled
         return full and not outline.words(row) and bool(outline.numbers(row))
@@ -106,7 +104,7 @@ def _first_data_row(rows: list[Row], outline: Outline) -> int:
     return min(1, len(rows) - 1)
 
 
-def _best_header(top: list[Row], first: Row, outline: Outline) -> int | None:
+def _best_header(top: Grid, first: Row, outline: Outline) -> int | None:
     def fits(row: Row) -> bool:
         length = filled_length(row.cells)
         lacks_index_name = outline.has_row_labels and len(row.cells) == outline.filled - 1 > 1
@@ -154,7 +152,7 @@ def _is_whole(cell: str) -> bool:
     return len(cell) < 40 and cell.strip().removeprefix("-").isdecimal()
 
 
-def _is_numeric_header(rows: list[Row], outline: Outline, notices: list[str]) -> bool:
+def _is_numeric_header(rows: Grid, outline: Outline, notices: list[str]) -> bool:
     """Whether a first row of numbers names the columns. Doubt is an error or a notice."""
     first, numbers = rows[0], outline.numbers(rows[0])
     cells = [cell.strip() for cell in first.cells[: filled_length(first.cells)]]
@@ -180,16 +178,16 @@ def _is_numeric_header(rows: list[Row], outline: Outline, notices: list[str]) ->
             return True
     if all(map(_is_year, numbers)) and not any(map(_is_year, below)):
         raise InputError(f"line {first.line} has years, unlike the rest. {_HEADER_OPTIONS}")
-    steps = {int(b) - int(a) for a, b in itertools.pairwise(filter(_is_whole, numbers))}
-    evenly_spaced = all(map(_is_whole, numbers)) and len(steps) == 1 and min(steps) > 0
-    if evenly_spaced and not any(map(_is_whole, below)):
+    steps = _steps(numbers)
+    if len(steps) == 1 and min(steps) > 0 and not any(map(_is_whole, below)):
         notices.append(f"Read line {first.line} as data. Add --header if it holds column names.")
     return False
 
 
-def _counts_up(cells: list[str]) -> bool:
-    steps = (int(b) - int(a) for a, b in itertools.pairwise(cells))
-    return all(map(_is_whole, cells)) and set(steps) <= {1}
+def _steps(cells: list[str]) -> set[int]:
+    """The differences between neighbours, or {0} unless all are whole numbers."""
+    whole = all(map(_is_whole, cells))
+    return {int(b) - int(a) for a, b in itertools.pairwise(cells)} if whole else {0}
 
 
 def _is_year(cell: str) -> bool:

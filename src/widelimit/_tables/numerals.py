@@ -1,20 +1,21 @@
 """Cells as numbers: decimal points and commas, thousands marks and missing values."""
 
+import contextlib
 import math
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
 
-from widelimit._support.checks import Array
 from widelimit._tables.records import Column, column_label, quoted
 
 Item = TypeVar("Item")
 
+UNSAVED = "a formula with no saved value"  # Stands for such a cell of a workbook.
 # A missing number may be spelled in ways that would be a fair name for a class.
-MISSING_LABELS = frozenset({"", "?", "na", "nan", "n/a", "#n/a", "<na>", "null"})
+MISSING_LABELS = frozenset({"", "?", "na", "nan", "n/a", "#n/a", "<na>", "null", UNSAVED})
 _MISSING = MISSING_LABELS | {"none", "-nan", "-", "–", "—", "--", ".", "n.a.", "\\n"}
 
 _OTHER = {".": ",", ",": "."}
@@ -24,7 +25,8 @@ _GROUPED = {
     )
     for mark, other in _OTHER.items()
 }
-_EITHER_WAY = re.compile(r"\s*[+−-]?[1-9]\d{0,2}[.,]\d{3}\s*")
+STORED = "\f"  # White space that follows a workbook's numbers, which have no thousands marks.
+_EITHER_WAY = re.compile(rf"\s*[+−-]?[1-9]\d{{0,2}}[.,]\d{{3}}[^\S{STORED}]*")
 _ACCOUNTING = re.compile(r"\(\d[\d.,]*\)|\d[\d.,]*-")
 _TYPOGRAPHIC = str.maketrans("−–－＋．", "---+.")
 _VOTES = 15
@@ -67,35 +69,31 @@ def rich_in_numbers(items: Sequence[Item], cells: Sequence[Sequence[str]]) -> li
 
 
 def typed_columns(
-    names: Sequence[str],
-    texts: Sequence[Sequence[str]],
-    decimal: str | None,
-    delimiter: str | None,
-    notices: list[str],
-) -> list[Column]:
+    names: list[str], texts: list[list[str]], decimal: str | None, delimiter: str | None
+) -> Iterator[Column]:
     """Each column with its own decimal mark; one that fits both marks follows the others."""
     evidence = [(decimal, None) if decimal else _decimal_mark(cells) for cells in texts]
     marks = {mark for mark, _ in evidence if mark}
-    columns, assumed = [], None
+    common = min(marks) if len(marks) == 1 else None
     for name, cells, (mark, example) in zip(names, texts, evidence, strict=True):
-        doubt = None
-        if mark is None and example is not None:
+        doubt = assumption = None
+        if example is not None:
             mark = "," if "," in example else "."
             question = (
                 f"{quoted(example)} in column {column_label(name)} may have a decimal mark or a "
                 "thousands mark."
             )
             remedy = "Say which is the decimal mark, with --decimal . or --decimal ,"
-            if len(marks) == 1 and (mark in marks or delimiter != "," or mark == ","):
-                (mark,) = marks
+            if common and (delimiter != "," or mark == ","):
+                mark = common
             elif delimiter == ";" and not marks:
-                assumed = f"{question} It was read as a decimal mark. {remedy}"
+                assumption = f"{question} It was read as a decimal mark. {remedy}"
             elif mark == "," or ("," in marks and delimiter != ","):
                 doubt = f"{question} {remedy}"
-        columns.append(_column(name, cells, mark or ".", doubt))
-    if assumed:
-        notices.append(assumed)
-    return columns
+        column = typed_column(name, cells, mark or ".")
+        column.mark = (mark or common) if marks else None
+        column.example, column.doubt, column.assumption = example, doubt, assumption
+        yield column
 
 
 def _decimal_mark(cells: Sequence[str]) -> tuple[str | None, str | None]:
@@ -117,11 +115,12 @@ def _decimal_mark(cells: Sequence[str]) -> tuple[str | None, str | None]:
     return (mark, None) if votes[mark] and 2 * votes[mark] > words else (None, example)
 
 
-def _column(name: str, cells: Sequence[str], mark: str, doubt: str | None) -> Column:
-    words = np.zeros(len(cells), bool)
-    values = _plain_values(cells, mark)
-    if values is not None:
-        return Column(name, values, words, cells, doubt=doubt)
+def typed_column(name: str, cells: Sequence[str], mark: str) -> Column:
+    words, joined = np.zeros(len(cells), bool), "\0".join(cells)
+    if "_" not in joined and _OTHER[mark] not in joined:
+        with contextlib.suppress(ValueError):  # The quick way, for nothing but ordinary numbers.
+            plain = cells if mark == "." else joined.replace(",", ".").split("\0")
+            return Column(name, np.array(plain, float), words, cells)
     known = {cell: number(cell, mark) for cell in set(cells)}
     parsed = [known[cell] for cell in cells]
     words[:] = [value is None for value in parsed]
@@ -134,15 +133,4 @@ def _column(name: str, cells: Sequence[str], mark: str, doubt: str | None) -> Co
     }
     unread_count = sum(cell in unread for cell in cells)
     is_text = words.sum() - unread_count > (~np.isnan(values)).sum() + unread_count
-    return Column(name, values, words, cells, bool(is_text), doubt)
-
-
-def _plain_values(cells: Sequence[str], mark: str) -> Array | None:
-    """The quick way, for a column of nothing but ordinary numbers."""
-    joined = "\0".join(cells)
-    if "_" in joined or _OTHER[mark] in joined:
-        return None
-    try:
-        return np.array(cells if mark == "." else joined.replace(",", ".").split("\0"), float)
-    except ValueError:
-        return None
+    return Column(name, values, words, cells, bool(is_text))

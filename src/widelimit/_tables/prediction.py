@@ -1,6 +1,7 @@
 """A training table and a test table, brought to the same features."""
 
 import dataclasses
+import re
 import unicodedata
 from typing import Any
 
@@ -12,17 +13,21 @@ from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
 from widelimit._support.phrases import counted
 from widelimit._tables import scaling, selection
+from widelimit._tables.numerals import MISSING_LABELS, typed_column
 from widelimit._tables.records import Column, Options, Sheet, listed, quoted
 from widelimit._tables.selection import Columns, Indices, Rows
 from widelimit._tables.sources import Source, naming, read_sheet, source_name
 
+Twins = dict[Column, Column]  # The test table's column for each of the training table's.
+
 _MOST_NUMBERED_CLASSES = 10
 _ROWS_PER_CLASS = 5
+_USUAL_MARK: dict[str | None, str] = {",": ".", ";": ","}  # For each delimiter.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class PredictionTables:
-    """Targets are floats for regression. Class labels are strings, or numbers if all are."""
+    """Targets are floats for regression. Class labels are strings, as they were written."""
 
     task: str  # "regression" or "classification"
     target: str
@@ -31,7 +36,7 @@ class PredictionTables:
     targets: NDArray[Any]
     test_features: Array
     test_targets: NDArray[Any] | None  # None unless every test row has one.
-    test_rows: Indices  # Among the test file's rows of data, counted from 1.
+    test_rows: Indices  # Among the test file's rows of data, empty ones included, from 1.
     notices: tuple[str, ...]
 
 
@@ -52,45 +57,45 @@ def read_prediction_tables(
     if str(train) == str(test) == "-":
         raise InputError("Only one of the two tables can come from standard input.")
     options = Options(**file_options)
-    notices: list[str] = []
     with naming(train):
-        sheet = read_sheet(train, options, notices)
-        goal = _target_column(sheet, target)
-        if task == "classification" and not goal.is_text and goal.words.any():
-            goal.is_text = True
-            notices.append(
-                f"Took {goal.shown(int(goal.words.argmax()))} for a class, among numbers."
-            )
-        task = _settled_task(task, goal, notices)
-        chosen = selection.choose_columns(sheet, columns, notices, goal)
-        kept = selection.choose_rows(sheet, rows, notices)
-        kept = _complete_rows(sheet, chosen, goal, goal.is_text, kept, drop_missing, notices)
-        targets = _targets(goal, kept, task, goal.is_text)
+        sheet = read_sheet(train, options)
+        found = selection.find_columns(sheet, target, "--target")
+        if len(found) != 1:
+            raise InputError(f"--target takes one column; got {target!r}.")
+        goal = found[0]
+        task = _settled_task(task, goal, sheet.notices)
+        chosen = selection.choose_columns(sheet, columns, goal)
+        kept = selection.choose_rows(sheet, rows)
+        needed = [*chosen, _as_labels(goal) if goal.is_text else goal]
+        kept = selection.complete_rows(sheet, needed, kept, drop_missing)
+        targets = goal.values[kept] if task == "regression" else _classes(goal, kept, sheet.notices)
         if task == "classification" and len(set(targets)) < 2:
             raise InputError(f"the rows in use have only one class in {quoted(goal.name)}.")
     features, names = selection.matrix(chosen, kept), tuple(column.name for column in chosen)
-    notices += scaling.scale_notices(features, names, standardize, columns is not None)
+    sheet.notices += scaling.scale_notices(features, names, standardize, columns is None)
 
-    test_notices: list[str] = []
+    options.names = [column.name for column in sheet.columns if sheet.has_header]
+    if len(chosen) == 1 and sheet.delimiter not in (",", None):
+        options.lone_feature = chosen[0]
     with naming(test):
-        test_sheet = read_sheet(test, options, test_notices)
-        test_chosen, test_goal = _matched(sheet, chosen, goal, test_sheet, test_notices)
-        test_goal = _if_known(test_goal, goal.is_text, test_notices)
-        test_kept = _complete_rows(
-            test_sheet,
-            test_chosen,
-            test_goal,
-            goal.is_text,
-            np.arange(test_sheet.size),
-            drop_missing,
-            test_notices,
-        )
+        other = read_sheet(test, options)
+        twins = _with_training_marks(_matched(sheet, chosen, goal, other), sheet, other)
+        test_chosen = [twins[column] for column in chosen]
+        truth = _if_known(twins.get(goal), goal.is_text, other.notices)
+        needed = [*test_chosen, truth] if truth and task == "regression" else test_chosen
+        test_kept = selection.complete_rows(other, needed, np.arange(other.size), drop_missing)
+        test_targets = truth.values[test_kept] if truth else None
+        if truth and task == "classification":
+            known = dict(zip(targets, goal.values[kept].tolist(), strict=True))
+            test_targets = _test_classes(truth, test_kept, known, other.notices)
         test_features = selection.matrix(test_chosen, test_kept)
         if standardize:
             test_features = scaling.standardized(test_features, features)
             features = scaling.standardized(features, features)
             if not np.isfinite(test_features).all():
                 raise InputError("on the scale of the training rows, its values overflow.")
+    if other.lines is not None:
+        test_kept += np.searchsorted(other.empty_lines, other.lines[test_kept])
     return PredictionTables(
         task=task,
         target=goal.name,
@@ -98,23 +103,19 @@ def read_prediction_tables(
         features=features,
         targets=targets,
         test_features=test_features,
-        test_targets=_targets(test_goal, test_kept, task, goal.is_text) if test_goal else None,
+        test_targets=test_targets,
         test_rows=test_kept + 1,
         notices=(
-            *(f"{source_name(train)}: {notice}" for notice in notices),
-            *(f"{source_name(test)}: {notice}" for notice in test_notices),
+            *(f"{source_name(train)}: {notice}" for notice in sheet.notices),
+            *(f"{source_name(test)}: {notice}" for notice in other.notices),
         ),
     )
 
 
-def _target_column(sheet: Sheet, target: str | int) -> Column:
-    found = selection.find_columns(sheet, target, "--target")
-    if len(found) != 1:
-        raise InputError(f"--target takes one column; got {target!r}.")
-    return found[0]
-
-
 def _settled_task(task: str, goal: Column, notices: list[str]) -> str:
+    if task == "classification" and not goal.is_text and goal.words.any():
+        goal.is_text = True
+        notices.append(f"Took {goal.shown(int(goal.words.argmax()))} for a class, among numbers.")
     if goal.is_text and task == "regression":
         raise InputError(f"the target {quoted(goal.name)} holds text. Use --task classification.")
     if goal.is_text or task != "auto":
@@ -133,48 +134,79 @@ def _settled_task(task: str, goal: Column, notices: list[str]) -> str:
     return task
 
 
-def _complete_rows(
-    sheet: Sheet,
-    features: list[Column],
-    goal: Column | None,
-    is_text: bool,
-    rows: Indices,
-    drop_missing: bool,
-    notices: list[str],
-) -> Indices:
-    numeric, labels = ([*features, goal], None) if goal and not is_text else (features, goal)
-    return selection.complete_rows(sheet, numeric, rows, drop_missing, notices, labels)
+def _labels(goal: Column, rows: Indices) -> list[str]:
+    if goal.cells is None:
+        return [repr(value).removesuffix(".0") for value in goal.values[rows].tolist()]
+    return [unicodedata.normalize("NFC", goal.cells[row].strip()) for row in rows]
 
 
-def _targets(goal: Column, rows: Indices, task: str, is_text: bool) -> NDArray[Any]:
-    values = goal.values[rows]
-    if is_text:
-        cells = goal.cells or [f"{value:g}" for value in goal.values]
-        return np.array([unicodedata.normalize("NFC", cells[row].strip()) for row in rows])
-    whole = not (values % 1).any() and np.abs(values).max() < 2**53
-    return values.astype(np.int64) if task == "classification" and whole else values
+def _as_labels(goal: Column) -> Column:
+    """The column with 0 for each label, so that it is checked for gaps as numbers are."""
+    gaps = [label.lower() in MISSING_LABELS for label in _labels(goal, np.arange(len(goal.values)))]
+    return Column(goal.name, np.where(gaps, np.nan, 0), np.zeros(len(gaps), bool), goal.cells)
 
 
-def _matched(
-    train: Sheet, features: list[Column], goal: Column, test: Sheet, notices: list[str]
-) -> tuple[list[Column], Column | None]:
+def _classes(goal: Column, rows: Indices, notices: list[str]) -> NDArray[Any]:
+    """The labels as written. Only 1 and 1.0 are one class, since programs write either."""
+    labels, classes = _labels(goal, rows), {}
+    spellings: dict[str | float, dict[str, str]] = {}
+    for label, value in dict(zip(labels, goal.values[rows].tolist(), strict=True)).items():
+        alike = spellings.setdefault(label if np.isnan(value) else value, {})
+        classes[label] = alike.setdefault(re.sub(r"[.,]0*$", "", label), label)
+    if merged := next(([first, each] for each, first in classes.items() if each != first), None):
+        notices.append(f"Took labels such as {listed(merged)} for one class.")
+    if apart := next(([*alike.values()] for alike in spellings.values() if len(alike) > 1), None):
+        notices.append(f"Took labels such as {listed(apart)} for different classes.")
+    return np.array([classes[label] for label in labels], object)
+
+
+def _test_classes(truth: Column, rows: Indices, known: dict[str, float], notices: list[str]) -> Any:
+    """The labels as written, except that a number in a new spelling joins its `known` class."""
+    labels, by_value = _labels(truth, rows), {known[label]: label for label in reversed(known)}
+    pairs = zip(labels, truth.values[rows].tolist(), strict=True)
+    new = {label: by_value.get(value) for label, value in pairs if label not in known}
+    if alike := {label: twin for label, twin in new.items() if twin}:
+        notices.append(f"Took {listed([*alike])} for the classes {listed([*alike.values()])}.")
+    if unseen := listed([label for label in new if label not in alike]):
+        notices.append(f"Labels never seen in training: {unseen}. The classes: {listed([*known])}.")
+    return np.array([alike.get(label, label) for label in labels], object)
+
+
+def _with_training_marks(twins: Twins, train: Sheet, test: Sheet) -> Twins:
+    """A number such as 1.200 is read as in training, unless its file shows another convention."""
+    settled = {column.mark for column in train.columns}
+    shown = {column.mark for column in test.columns if not column.example}
+    shown.add(None if test.delimiter == train.delimiter else _USUAL_MARK.get(test.delimiter))
+    for column, twin in twins.items():
+        # An array or a workbook stores numbers, so its points say nothing about a text file.
+        if twin.cells and twin.example and column.mark and (train.delimiter or column.mark == ","):
+            inherited = typed_column(twin.name, twin.cells, column.mark)
+            if shown <= settled | {None}:
+                twins[column] = inherited
+            elif not np.array_equal(inherited.values, twin.values, equal_nan=True):
+                twin.assumption = twin.assumption or (
+                    f"Read {quoted(twin.example)} in {quoted(twin.name)} with another decimal mark "
+                    "than the training table's, since this file is written another way."
+                )
+    return twins
+
+
+def _matched(train: Sheet, features: list[Column], goal: Column, test: Sheet) -> Twins:
     """The test table's columns for the `features`, and for the target if it has one."""
     if train.has_header and test.has_header:
-        found = [selection.named_column(test, column.name) for column in features]
-        pairs = zip(features, found, strict=True)
-        if absent := [column.name for column, match in pairs if match is None]:
+        twins = {each: twin for each in (*features, goal) if (twin := test.named(each.name))}
+        if absent := [column.name for column in features if column not in twins]:
             raise InputError(
                 f"it lacks {counted(len(absent), 'training column')}: {listed(absent)}. Use the "
                 "same names in both tables, or choose the features with --columns."
             )
-        return list(filter(None, found)), selection.named_column(test, goal.name)
+        return twins
     others = [column for column in train.columns if column is not goal]
     for layout in (train.columns, others, features):
         if len(layout) == len(test.columns):
             if train.has_header or test.has_header or layout is not train.columns:
-                notices.append("Matched the columns by position, since a table has no header.")
-            twins = dict(zip(layout, test.columns, strict=True))
-            return [twins[column] for column in features], twins.get(goal)
+                test.notices.append("Matched the columns by position, since a table has no header.")
+            return dict(zip(layout, test.columns, strict=True))
     raise InputError(
         f"it has {counted(len(test.columns), 'column')}, and the training table has "
         f"{len(train.columns)}. Without a header in both, columns are matched by position: give it "
@@ -186,7 +218,7 @@ def _if_known(goal: Column | None, is_text: bool, notices: list[str]) -> Column 
     """A row without a target still wants its prediction, so it is the score that goes."""
     if goal is None:
         return None
-    missing = selection.missing_labels(goal) if is_text else goal.missing
+    missing = (_as_labels(goal) if is_text else goal).missing
     if missing.any() and not missing.all():
         notices.append(
             f"There is no score, since {quoted(goal.name)} is missing in "

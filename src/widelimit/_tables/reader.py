@@ -81,25 +81,13 @@ def read_table(
         decimal mark, "." or ","; whether there is a row of names; the number of lines to pass
         over at the top; a codec such as "cp1251"; the worksheet, or the array in a .npz.
     """
-    options = Options(
-        delimiter=delimiter,
-        decimal=decimal,
-        header=header,
-        skip_lines=skip_lines,
-        encoding=encoding,
-        sheet=sheet,
-    )
-    notices: list[str] = []
+    options = Options(delimiter, decimal, header, skip_lines, encoding, sheet)
     with naming(source):
-        whole = read_sheet(source, options, notices)
-        chosen = selection.choose_columns(whole, columns, notices)
-        kept = selection.choose_rows(whole, rows, notices)
-        kept = selection.complete_rows(whole, chosen, kept, drop_missing, notices)
+        whole = read_sheet(source, options)
+        chosen = selection.choose_columns(whole, columns)
+        kept = selection.choose_rows(whole, rows)
+        kept = selection.complete_rows(whole, chosen, kept, drop_missing)
     values, names = selection.matrix(chosen, kept), tuple(column.name for column in chosen)
-    notices += scaling.scale_notices(values, names, standardize, columns is not None)
-    return Table(
-        values=scaling.standardized(values, values) if standardize else values,
-        columns=names,
-        rows=kept + 1,
-        notices=tuple(notices),
-    )
+    notices = *whole.notices, *scaling.scale_notices(values, names, standardize, columns is None)
+    values = scaling.standardized(values, values) if standardize else values
+    return Table(values=values, columns=names, rows=kept + 1, notices=notices)

@@ -1,22 +1,26 @@
 """What the stages of the reader hand to one another."""
 
+import array
 import dataclasses
+import functools
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from widelimit._support import checks
-from widelimit._support.checks import Array
+from widelimit._support.checks import Array, Flags
 from widelimit._support.errors import InputError
+from widelimit._support.memory import require_memory
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 _MOST_LISTED = 12
 
 
-@dataclasses.dataclass(kw_only=True)
+@dataclasses.dataclass
 class Options:
     """How to read a file, where the file itself leaves doubt. None means: work it out."""
 
@@ -26,6 +30,9 @@ class Options:
     skip_lines: int = 0
     encoding: str | None = None
     sheet: str | None = None
+    # For a test table, from its training table: the names, and the feature if there is only one.
+    names: Sequence[str] = ()
+    lone_feature: "Column | None" = None
 
     def __post_init__(self) -> None:
         self.skip_lines = checks.integer(self.skip_lines, "skip_lines", minimum=0)
@@ -50,16 +57,53 @@ class Row(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
+class Grid(Sequence[Row]):
+    """Rows that share one array of cells, since a list for each takes 200 bytes more a row."""
+
+    cells: NDArray[np.object_]  # The first is empty, and stands in for those that a row lacks.
+    places: NDArray[np.intc]  # For each row: its line, and where its cells start and stop.
+
+    @classmethod
+    def of(cls, rows: Iterable[Row]) -> "Grid":
+        cells, places = [""], array.array("i")
+        for row in rows:
+            places.extend((row.line, len(cells), len(cells) + len(row.cells)))
+            cells += row.cells
+        return cls(np.array(cells, object), np.asarray(places).reshape(-1, 3))
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, which: Any) -> Any:
+        """A row for an index, and a grid for a slice or a mask."""
+        if not isinstance(which, int):
+            return Grid(self.cells, self.places[which])
+        line, start, stop = self.places[which].tolist()
+        return Row(line, self.cells[start:stop].tolist())
+
+    @property
+    def lines(self) -> NDArray[np.intc]:
+        return self.places[:, 0]
+
+    def columns(self, width: int) -> list[list[str]]:
+        at = self.places[:, 1] + np.arange(width)[:, None]
+        return self.cells[at * (at < self.places[:, 2])].tolist()
+
+
+@dataclasses.dataclass(eq=False, slots=True)
 class Column:
     name: str
     values: Array  # NaN wherever there is no number.
-    words: NDArray[np.bool_]  # The cells that are neither a number nor missing.
+    words: Flags  # The cells that are neither a number nor missing.
     cells: Sequence[str] | None = None  # Arrays have no text.
     is_text: bool = False
     doubt: str | None = None  # Why its numbers cannot be used without an option.
+    mark: str | None = None  # The decimal mark, if the file shows it.
+    example: str | None = None  # A number that fits both marks, if no other in the column decides.
+    assumption: str | None = None  # The notice that its use calls for.
 
     @property
-    def missing(self) -> NDArray[np.bool_]:
+    def missing(self) -> Flags:
         return np.isnan(self.values) & ~self.words
 
     def shown(self, row: int) -> str:
@@ -73,11 +117,40 @@ class Sheet:
     columns: list[Column]
     size: int
     has_header: bool
-    lines: Sequence[int] | None = None
+    notices: list[str]
+    lines: NDArray[np.intc] | None = None
+    empty_lines: Any = ()  # Those of the rows with nothing in them, which `size` does not count.
+    delimiter: str | None = None
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, list[Column]]:
+        groups: dict[str, list[Column]] = {}
+        for column in self.columns:
+            groups.setdefault(folded(column.name), []).append(column)
+        return groups
+
+    def named(self, name: str) -> Column | None:
+        alike = self._by_name.get(folded(name), [])
+        matches = [column for column in alike if column.name == name] or alike
+        if len(matches) > 1:
+            raise InputError(
+                f"{len(matches)} columns are named {quoted(name)}. Rename them, or use a position."
+            )
+        return matches[0] if matches else None
 
     def place(self, row: int, column: Column) -> str:
         line = "" if self.lines is None else f" (line {self.lines[row]})"
         return f"row {row + 1}{line}, column {column_label(column.name)}"
+
+
+def require_room(size: int = 0, rows: int = 0, columns: int = 0, cells: int = 0) -> None:
+    """Refuse a table unless the measured peak for its bytes, rows, columns and cells is free."""
+    need = 6 * size + 100 * rows + 1200 * columns + 140 * cells
+    require_memory(need, "reading it", "Save fewer rows, or use a .npy file, which takes less.")
+
+
+def folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", " ".join(name.split())).casefold()
 
 
 def quoted(text: str) -> str:

@@ -1,11 +1,13 @@
 """Standardises columns, and notices those that would decide the kernel alone."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from widelimit._support.checks import Array
+from widelimit._support.constancy import is_constant
 from widelimit._support.phrases import counted
 from widelimit._tables.records import listed, quoted
 
@@ -16,47 +18,36 @@ _MOST_DOMINANT = 5
 
 def standardized(values: Array, reference: Array) -> Array:
     """`values` less the mean of each column of `reference`, over its deviation unless that is 0."""
-    constant = (reference == reference[0]).all(axis=0)
+    constant = is_constant(reference)
     # A power of two scales exactly, and keeps sums and squares in range.
     exponents = np.where(constant, 0, np.frexp(np.abs(reference).max(axis=0))[1])
     origin = np.ldexp(reference[0], -exponents)
-    offsets = np.ldexp(reference, -exponents) - origin
+    offsets = (np.ldexp(reference, -exponents) - origin) * ~constant
     deviations = np.where(constant, 1, offsets.std(axis=0))
     with np.errstate(over="ignore"):  # Only in other rows than the reference's: callers check.
-        return (np.ldexp(values, -exponents) - origin - offsets.mean(axis=0)) / deviations
+        scaled = (np.ldexp(values, -exponents) - origin - offsets.mean(axis=0)) / deviations
+    within_rounding = (reference.min(axis=0) <= values) & (values <= reference.max(axis=0))
+    scaled[constant & within_rounding] = 0
+    return scaled
 
 
-def scale_notices(
-    values: Array, names: Sequence[str], standardize: bool, chosen: bool
-) -> list[str]:
-    """What a user should know of the raw `values`. `chosen` columns are taken to be meant."""
-    notices = []
+def scale_notices(values: Array, names: Sequence[str], scaled: bool, ids: bool) -> Iterator[str]:
+    """What a user should know of the raw `values`, which are to be `scaled` or not."""
     dominant, share = _dominant_columns(values)
-    if standardize:
-        if constant := [
-            names[index] for index in np.flatnonzero((values == values[0]).all(axis=0)).tolist()
-        ]:
-            notices.append(
-                f"Standardising set {counted(len(constant), 'constant column')} to 0: "
-                f"{listed(constant)}."
-            )
-    elif dominant:
-        notices.append(
+    if scaled and (flat := list(itertools.compress(names, is_constant(values)))):
+        yield f"Standardising set {counted(len(flat), 'constant column')} to 0: {listed(flat)}."
+    if dominant and not scaled:
+        yield (
             f"The kernel is dominated by {listed([names[index] for index in dominant])}, with "
             f"{share:.1%} of the inputs' squared length. Add --standardize to put the columns on "
             "one scale."
         )
     for index, name in enumerate(names):
-        if (
-            not chosen
-            and len(names) > 1
-            and _is_identifier(name, values[:, index], index in dominant)
-        ):
-            notices.append(
+        if ids and len(names) > 1 and _is_identifier(name, values[:, index], index in dominant):
+            yield (
                 f"{quoted(name)} looks like an id, and the kernel counts it as a feature. Leave it "
                 "out with --columns."
             )
-    return notices
 
 
 def _dominant_columns(values: Array) -> tuple[list[int], float]:
@@ -66,11 +57,8 @@ def _dominant_columns(values: Array) -> tuple[list[int], float]:
     shares = np.cumsum(squares[order]) / (squares.sum() or 1)
     count = int(np.searchsorted(shares, _DOMINANT_SHARE)) + 1
     others = np.intersect1d(order[count:], np.flatnonzero(values.any(axis=0)))
-    if (
-        count > _MOST_DOMINANT
-        or not len(others)
-        or squares.max() < 100 * np.median(squares[others])
-    ):
+    dwarfs = len(others) and squares.max() >= 100 * np.median(squares[others])
+    if not dwarfs or count > _MOST_DOMINANT:
         return [], 0.0
     return order[:count].tolist(), float(shares[count - 1])
 

@@ -3,9 +3,8 @@
 import difflib
 import numbers
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +13,8 @@ from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
 from widelimit._support.phrases import counted
-from widelimit._tables.numerals import MISSING_LABELS, is_number
-from widelimit._tables.records import Column, Sheet, column_label, listed, quoted
+from widelimit._tables.numerals import is_number
+from widelimit._tables.records import Column, Sheet, column_label, folded, listed, quoted
 
 Columns: TypeAlias = str | int | Iterable[str | int] | None
 Rows: TypeAlias = int | str | range | None
@@ -26,24 +25,9 @@ _DATE_NAME = re.compile(r"(?<![a-z])(date|datum|fecha)(?![a-z])", re.IGNORECASE)
 _DATE_RANGES = ((10_000, 80_000), (18_000_000, 22_000_000))
 
 
-def folded(name: str) -> str:
-    return unicodedata.normalize("NFKC", " ".join(name.split())).casefold()
-
-
-def named_column(sheet: Sheet, name: str) -> Column | None:
-    matches = [column for column in sheet.columns if column.name == name] or [
-        column for column in sheet.columns if folded(column.name) == folded(name)
-    ]
-    if len(matches) > 1:
-        raise InputError(
-            f"{len(matches)} columns are named {quoted(name)}. Rename them, or use a position."
-        )
-    return matches[0] if matches else None
-
-
 def find_columns(sheet: Sheet, wanted: str | int, flag: str) -> list[Column]:
     """A column by name or position, a range of positions, or several of these with commas."""
-    if isinstance(wanted, str) and (column := named_column(sheet, wanted)):
+    if isinstance(wanted, str) and (column := sheet.named(wanted)):
         return [column]
     if not isinstance(wanted, str | numbers.Integral):
         raise InputError(f"{flag} takes names or positions; got {wanted!r}.")
@@ -70,22 +54,17 @@ def find_columns(sheet: Sheet, wanted: str | int, flag: str) -> list[Column]:
     )
 
 
-def choose_columns(
-    sheet: Sheet, columns: Columns, notices: list[str], target: Column | None = None
-) -> list[Column]:
+def choose_columns(sheet: Sheet, columns: Columns, target: Column | None = None) -> list[Column]:
     """The columns asked for, or else all that hold numbers; never the `target`."""
     if columns is not None:
-        wanted = (
-            columns if isinstance(columns, Iterable) and not isinstance(columns, str) else [columns]
-        )
+        several = isinstance(columns, Iterable) and not isinstance(columns, str)
+        wanted: Any = columns if several else [columns]
         found = [column for each in wanted for column in find_columns(sheet, each, "--columns")]
         chosen = [column for column in found if column is not target]
         if not chosen:
             raise InputError("--columns leaves no features. Name at least one.")
         return chosen
-    chosen = []
-    text: list[Column] = []
-    empty: list[Column] = []
+    chosen, text, empty = (list[Column]() for _ in range(3))
     for column in sheet.columns:
         if column is not target:
             is_text = column.is_text or _holds_dates(column)
@@ -93,7 +72,7 @@ def choose_columns(
     for kind, group in (("text or date", text), ("empty", empty)):
         if group:
             names = listed([column.name for column in group])
-            notices.append(f"Left out {counted(len(group), f'{kind} column')}: {names}.")
+            sheet.notices.append(f"Left out {counted(len(group), f'{kind} column')}: {names}.")
     if not chosen:
         raise InputError("it has no column of numbers to use. Check --delimiter and --decimal.")
     return chosen
@@ -107,7 +86,7 @@ def _holds_dates(column: Column) -> bool:
     return any(((low < known) & (known < high)).all() for low, high in _DATE_RANGES)
 
 
-def choose_rows(sheet: Sheet, rows: Rows, notices: list[str]) -> Indices:
+def choose_rows(sheet: Sheet, rows: Rows) -> Indices:
     if rows is None:
         return np.arange(sheet.size)
     if isinstance(rows, str) and (span := _RANGE.fullmatch(rows)) and (span[1] or ":" in rows):
@@ -121,52 +100,38 @@ def choose_rows(sheet: Sheet, rows: Rows, notices: list[str]) -> Indices:
     chosen = np.arange(rows.start, min(rows.stop, sheet.size + 1), rows.step) - 1
     if len(chosen) < sheet.size:
         steps = f", in steps of {rows.step}" if rows.step > 1 else ""
-        notices.append(
+        sheet.notices.append(
             f"Using rows {chosen[0] + 1} to {chosen[-1] + 1} of {sheet.size:,}{steps} (--rows)."
         )
     elif rows[-1] > sheet.size:
-        notices.append(f"Using all {counted(sheet.size, 'row')}, fewer than --rows asks for.")
+        sheet.notices.append(f"Using all {counted(sheet.size, 'row')}, fewer than --rows asks for.")
     return chosen
 
 
-def missing_labels(column: Column) -> NDArray[np.bool_]:
-    if column.cells is None:
-        return column.missing
-    return np.array([cell.strip().lower() in MISSING_LABELS for cell in column.cells])
-
-
-def complete_rows(
-    sheet: Sheet,
-    columns: Sequence[Column],
-    rows: Indices,
-    drop_missing: bool,
-    notices: list[str],
-    labels: Column | None = None,
-) -> Indices:
-    """Those of `rows` with a number in each of `columns`, and with one of the `labels`."""
+def complete_rows(sheet: Sheet, columns: list[Column], rows: Indices, drop: bool) -> Indices:
+    """Those of `rows` with a number in each of `columns`."""
     for column in columns:
         _require_numbers(sheet, column, rows)
+    sheet.notices += [column.assumption for column in columns if column.assumption][:1]
     gaps = [(column, column.missing[rows]) for column in columns]
-    gaps += [(labels, missing_labels(labels)[rows])] if labels else []
     incomplete = np.any([mask for _, mask in gaps], axis=0)
     if not incomplete.any():
         return rows
     first, count = incomplete.argmax(), int(incomplete.sum())
     culprits = listed([column.name for column, mask in gaps if mask.any()])
+    column = next(column for column, mask in gaps if mask[first])
     if count == len(rows):
-        column = next(column for column, mask in gaps if mask[first])
         raise InputError(
             f"{sheet.place(rows[first], column)} is missing, and --drop-missing would leave no "
             f"rows. Use --columns to leave out some of: {culprits}."
         )
-    if not drop_missing:
-        column = next(column for column, mask in gaps if mask[first])
+    if not drop:
         raise InputError(
             f"{sheet.place(rows[first], column)} is missing ({column.shown(rows[first])}). Add "
             f"--drop-missing to leave out {counted(count, 'incomplete row')} of {len(rows):,}, or "
             "choose other columns with --columns."
         )
-    notices.append(
+    sheet.notices.append(
         f"Dropped {counted(count, 'row')} of {len(rows):,} for missing cells in {culprits}."
     )
     return rows[~incomplete]
@@ -187,7 +152,7 @@ def _require_numbers(sheet: Sheet, column: Column, rows: Indices) -> None:
     remedy = "Correct it, or leave the column out with --columns."
     if column.words[row] and column.cells and is_number(column.cells[row]):
         remedy = "Its decimal mark is not the column's: correct it, or check --decimal."
-    elif column.words[row] and row == 0 and sheet.lines and sheet.has_header:
+    elif column.words[row] and row == 0 and sheet.lines is not None and sheet.has_header:
         remedy += f" If the lines above are a title, add --skip-lines {sheet.lines[0] - 1}."
     raise InputError(
         f"{sheet.place(row, column)} has {column.shown(row)}, which is not a "

@@ -11,24 +11,20 @@ from typing import IO, Any, TypeAlias
 from widelimit._support.errors import InputError
 from widelimit._support.memory import require_memory
 from widelimit._tables import binary
-from widelimit._tables.layout import lay_out
-from widelimit._tables.records import Options, Sheet
-from widelimit._tables.splitting import split_text
+from widelimit._tables.records import Options, Sheet, require_room
+from widelimit._tables.splitting import read_text
 
 Source: TypeAlias = str | os.PathLike[str] | IO[Any]
 
-_OTHER_FORMATS = {
+_OTHER_FORMATS: dict[bytes | tuple[bytes, ...], str] = {
     b"\xd0\xcf\x11\xe0": "an .xls or password-protected workbook. Save it as plain .xlsx or CSV.",
     b"\x1f\x8b": "compressed with gzip. Unpack it first.",
     b"PAR1\x15": "a Parquet file. Save it as CSV or .npy.",
     b"\x89HDF": "an HDF5 file. Save it as CSV or .npy.",
-    b"\x80\x02": "a pickle, and those are never loaded. Save it as CSV or .npy.",
-    b"\x80\x03": "a pickle, and those are never loaded. Save it as CSV or .npy.",
-    b"\x80\x04": "a pickle, and those are never loaded. Save it as CSV or .npy.",
-    b"\x80\x05": "a pickle, and those are never loaded. Save it as CSV or .npy.",
+    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): (
+        "a pickle, and those are never loaded. Save it as CSV or .npy."
+    ),
 }
-_TEXT_COPIES = 20  # Bytes of memory for a byte of text, once each cell is a string.
-_TOO_LARGE = "Save fewer rows, or use a .npy file, which takes far less."
 
 
 def source_name(source: Source) -> str:
@@ -46,15 +42,15 @@ def naming(source: Source) -> Iterator[None]:
         raise type(error)(f"Cannot use {source_name(source)}: {error}") from error.__cause__
 
 
-def read_sheet(source: Source, options: Options, notices: list[str]) -> Sheet:
-    content = _content(source)
+def read_sheet(source: Source, options: Options) -> Sheet:
+    content, notices = _content(source), list[str]()
     if isinstance(content, bytes):
         if content.startswith((b"\x93NUMPY", b"PK\x03\x04")):
             return binary.read_binary(content, options, notices)
         for signature, remedy in _OTHER_FORMATS.items():
             if content.startswith(signature):
                 raise InputError(f"it is {remedy}")
-    require_memory(_TEXT_COPIES * len(content), "reading it", _TOO_LARGE)
+    require_room(len(content))
     text = content if isinstance(content, str) else _decoded(content, options.encoding, notices)
     if text.count("\0") > len(text) / 4 or "\x01" in text[:1000]:
         raise InputError(
@@ -63,8 +59,7 @@ def read_sheet(source: Source, options: Options, notices: list[str]) -> Sheet:
         )
     if text.lstrip().startswith(("[[", "[{", "[\n", '{"', "{\n")):
         raise InputError("it looks like JSON or a printed array. Save it as CSV or .npy.")
-    rows, delimiter = split_text(text.replace("\0", "").replace("\ufeff", ""), options)
-    return lay_out(rows, delimiter, options, notices)
+    return read_text(text.replace("\0", "").replace("\ufeff", ""), options, notices)
 
 
 def _content(source: Source) -> bytes | str:

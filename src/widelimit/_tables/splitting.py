@@ -1,50 +1,54 @@
 """Splits text into rows of cells, and finds the delimiter."""
 
-import csv
 import itertools
 import re
 import statistics
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+import sys
+from collections.abc import Iterator
 
 from widelimit._support.errors import InputError
-from widelimit._tables.aligned import aligned_rows, is_glued, spaced_cells
-from widelimit._tables.numerals import is_number, is_word
-from widelimit._tables.records import Options, Row
+from widelimit._support.phrases import counted
+from widelimit._tables.aligned import Lines, aligned_rows, csv, is_glued, spaced_cells
+from widelimit._tables.layout import lay_out
+from widelimit._tables.numerals import is_number, is_word, number
+from widelimit._tables.records import Options, Row, Sheet, folded, require_room
 
 _SEPARATORS = "\t;|,"
 _REMARK = re.compile(r"^([-+\d.,;eE\s]*\d)\s+# .*")  # After a row of numbers.
-_DECORATION = re.compile(
-    r"```\w*\s*|(?=[-=|:+ ]*(---|===))[-=|:+ ]+"
-)  # Code fences and ruled lines.
+_DECORATION = re.compile(r"\s*|```\w*\s*|(?=[-=|:+ ]*(---|===))[-=|:+ ]+")  # Fences, ruled lines.
 _COMMENT = re.compile(r"\s*#(?![0-9a-fA-F]+[,;\t])")
+_QUOTING = 'Within quotes, write a quotation mark as "", not as \\".'
 _SAMPLE_LINES = 200
 _SAMPLE_CHARACTERS = 20_000
 
 
-def split_text(text: str, options: Options) -> tuple[list[Row], str | None]:
-    """The rows, with comments, and their delimiter: a space for any gaps, None for one column."""
+def read_text(text: str, options: Options, notices: list[str]) -> Sheet:
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    require_room(sys.getsizeof(text), text.count("\n"))
     # Not splitlines(), which also breaks at characters that may stand inside a cell.
-    numbered = enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1)
-    lines = [
-        (number, _REMARK.sub(r"\1", line) if " # " in line else line)
-        for number, line in numbered
-        if number > options.skip_lines and line.strip() and not _DECORATION.fullmatch(line)
-    ]
+    lines = text.split("\n")
+    for index, line in enumerate(
+        lines
+    ):  # An ignored line is emptied, so the rest keep their place.
+        ignored = index < options.skip_lines or _DECORATION.fullmatch(line)
+        lines[index] = "" if ignored else _REMARK.sub(r"\1", line) if " # " in line else line
     delimiter = options.delimiter
-    if lines and (declared := re.fullmatch(r'"?sep=([^"])"?\s*', lines[0][1])):  # Excel's hint.
-        delimiter, lines = delimiter or declared[1], lines[1:]
-    sample = _sample([line for _, line in lines])
-    delimiter = delimiter or _likeliest_delimiter(sample, options.decimal)
-    if delimiter == " ":
-        rows = list(aligned_rows(lines, sample))
-    else:
-        rows = list(_delimited_rows(lines, delimiter or "\0"))
-    if len(rows) > 1 and all(line.startswith('"') for _, line in lines[:2]):
-        names, first = rows[0].cells, rows[1].cells
+    if declared := re.fullmatch(r'"?sep=([^"])"?\s*', next(filter(None, lines), "")):  # By Excel.
+        delimiter, lines[lines.index(declared[0])] = delimiter or declared[1], ""
+    sample = _sample(list(filter(None, lines)))
+    delimiter = delimiter or _likeliest_delimiter(sample, options)  # None for one column.
+    gap = None if delimiter == " " else delimiter or "\0"  # A space stands for any gap.
+    widths = [line.count(gap) + 1 if gap else len(line.split()) for line in lines]
+    require_room(sys.getsizeof(text), len(lines), max(widths), sum(widths))
+    numbered = ((at, line) for at, line in enumerate(lines, 1) if line)
+    rows = _delimited_rows(numbered, gap, notices) if gap else aligned_rows(numbered, sample)
+    top = list(itertools.islice(rows, 2))
+    if len(top) == 2 and all(lines[row.line - 1].startswith('"') for row in top):
+        names, first = top[0].cells, top[1].cells
         if len(names) == len(first) - 1 and first[0].isdecimal() and all(map(is_word, names)):
             names.insert(0, "")  # R's write.table quotes row names, and gives them no heading.
-    return rows, delimiter
+    unquoted = {at for at, line in enumerate(lines, 1) if line.lstrip().startswith("#")}
+    return lay_out(itertools.chain(top, rows), delimiter, options, notices, unquoted)
 
 
 def _sample(lines: list[str]) -> list[str]:
@@ -55,56 +59,54 @@ def _sample(lines: list[str]) -> list[str]:
     return lines[:3] + lines[3 :: max(1, len(lines) // count)]
 
 
-def _delimited_rows(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[Row]:
-    remaining = iter(lines)
-    for number, line in remaining:
+def _delimited_rows(lines: Lines, delimiter: str, notices: list[str]) -> Iterator[Row]:
+    joined = []
+    for at, line in lines:
         if '"' not in line or line.lstrip().startswith("#"):
-            yield Row(number, _cells(line, delimiter))
+            yield Row(at, _cells(line, delimiter))
             continue
         # A quoted cell may run over several lines, which the csv reader then takes for itself.
-        following = (each + "\n" for _, each in itertools.chain([(number, line)], remaining))
-        closed = iter(["\n"])
-        reader = csv.reader(
-            itertools.chain(following, closed), delimiter=delimiter, skipinitialspace=True
-        )
-        try:
-            cells = next(reader)
-            next(closed)
-        except (csv.Error, StopIteration):
+        following = (each + "\n" for _, each in itertools.chain([(at, line)], lines))
+        end = iter(["\n"])
+        source = itertools.chain(following, end)
+        reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True)
+        yield Row(at, next(reader))
+        if not next(end, None):
             raise InputError(
-                f'a quotation mark (") opens on line {number} and does not close. '
-                "Close it or remove it."
-            ) from None
-        yield Row(number, cells)
+                f'a quotation mark (") opens on line {at} and does not close. Close it or remove '
+                f"it. {_QUOTING}"
+            )
+        joined += [at] * (reader.line_num - 1)
+    if joined:
+        notices.append(
+            f'Joined {counted(len(joined), "line")} to the row above, since a quotation mark (") '
+            f"opens on line {joined[0]} and closes further down. If they are rows, remove it. "
+            + _QUOTING
+        )
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
     if delimiter == " ":
         return spaced_cells(line)
-    if '"' not in line or len(line) > csv.field_size_limit():
+    if '"' not in line:
         return line.split(delimiter)
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
 
 
-def _likeliest_delimiter(sample: list[str], decimal: str | None) -> str | None:
+def _likeliest_delimiter(sample: list[str], options: Options) -> str | None:
+    if (lone := options.lone_feature) and lone.mark:
+        unnamed = (line for line in sample if folded(line).strip('"') != folded(lone.name))
+        if all(number(line, lone.mark) is not None for line in unnamed):
+            return None
     candidates = [each for each in _SEPARATORS + " " if any(each in line for line in sample)]
-    if decimal == "," and "," in candidates and not any('"' in line for line in sample):
+    if options.decimal == "," and "," in candidates and not any('"' in line for line in sample):
         candidates.remove(",")
     scores = {each: score for each in candidates if (score := _score(sample, each))}
     return max(scores, key=scores.__getitem__, default=None)
 
 
-class _Score(NamedTuple):
+def _score(sample: list[str], delimiter: str) -> tuple[int, ...] | None:
     """What speaks for a delimiter, the weightiest first."""
-
-    rows_are_alike: bool
-    cells_are_single: bool
-    header_fits: bool
-    is_visible: bool
-    characters_in_numbers: int
-
-
-def _score(sample: list[str], delimiter: str) -> _Score | None:
     rows = [(line, _cells(line, delimiter)) for line in sample]
     numeric = [(line, cells) for line, cells in rows if any(map(is_number, cells))]
     several = [(line, cells) for line, cells in numeric if len(cells) > 1]
@@ -119,10 +121,7 @@ def _score(sample: list[str], delimiter: str) -> _Score | None:
     )
     # One title with a number in it does not make a delimiter.
     with_digits = sum(any(map(str.isdigit, line)) for line in sample)
-    return _Score(
-        widths.count(width) >= 0.6 * len(several) and 2 * len(several) >= with_digits,
-        2 * unsplit < len(several),
-        any(len(cells) == width and not any(map(is_number, cells)) for _, cells in rows),
-        delimiter != " ",
-        sum(len(cell.strip()) for _, cells in several for cell in cells if is_number(cell)),
-    )
+    rows_alike = widths.count(width) >= 0.6 * len(several) and 2 * len(several) >= with_digits
+    header_fits = any(len(cells) == width and not any(map(is_number, cells)) for _, cells in rows)
+    in_numbers = sum(len(cell.strip()) for _, cells in several for cell in cells if is_number(cell))
+    return rows_alike, 2 * unsplit < len(several), header_fits, delimiter != " ", in_numbers

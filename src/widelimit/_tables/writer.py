@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import re
 from collections.abc import Iterable
 from typing import IO, Any
@@ -10,33 +11,30 @@ import numpy as np
 
 # Where the list separator is a semicolon or a tab, a spreadsheet starts a new cell after one.
 _FORMULA = re.compile(r"(^|(?<=[;\t\r\n]))(?=[\s\"]*[=+\-@＝＋－＠])|^(?=[\t\r])")
-_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def write_csv(
     stream: IO[str], rows: Iterable[Iterable[Any]], header: Iterable[str] | None = None
 ) -> None:
     """Write `rows` of numbers and text. Text that could start a formula gets an apostrophe."""
-    if header is not None:
-        stream.write(_line(header))
-    for row in rows:
+    on_terminal = stream.isatty()
+    for row in itertools.chain([] if header is None else [header], rows):
         if isinstance(row, np.ndarray) and row.dtype.kind in "iuf":
-            stream.write(",".join(map(repr, row.tolist())) + "\n")
-        else:
-            stream.write(_line(row))
+            line = ",".join(map(repr, row.tolist()))
+        else:  # With its own line end, the csv writer quotes both kinds of line break in a cell.
+            csv.writer(buffer := io.StringIO()).writerow(map(_cell, row))
+            line = buffer.getvalue().removesuffix("\r\n")
+        stream.write((printable(line) if on_terminal else line) + "\n")
 
 
-def _line(cells: Iterable[Any]) -> str:
-    # With its own line end, the csv writer quotes both kinds of line break in a cell.
-    line = io.StringIO()
-    csv.writer(line).writerow(map(_cell, cells))
-    return line.getvalue().removesuffix("\r\n") + "\n"
+def printable(text: str) -> str:
+    """With escapes in place of the control characters, which a terminal would obey."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, np.generic):
-        value = value.item()
-    if value is None or isinstance(value, int | float):
-        return value
-    text = str(value)
-    return text if _NUMBER.fullmatch(text) else _FORMULA.sub("'", text)
+    if not isinstance(value, str):
+        return value.item() if isinstance(value, np.generic) else value
+    return value if _NUMBER.fullmatch(value) else _FORMULA.sub("'", value)
