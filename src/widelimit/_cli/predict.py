@@ -1,6 +1,7 @@
 """widelimit predict"""
 
 import enum
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -33,7 +34,11 @@ def predict(
     task: Annotated[Task, typer.Option(help="auto goes by the target's values.")] = Task.auto,
     kind: Annotated[Kind, typer.Option(help="The kernel to predict with.")] = Kind.nngp,
     noise_variance: Annotated[
-        float | None, typer.Option(help="Default: the likeliest, with the kernel's scale.")
+        float | None,
+        typer.Option(
+            help="Default: the likeliest. Even if you give it, marginal likelihood still chooses "
+            "the kernel's scale."
+        ),
     ] = None,
     output: Annotated[
         Path | None, typer.Option(help="A CSV file. Default: standard output.")
@@ -50,6 +55,7 @@ def predict(
 
     net = network.build()
     terminal.refuse_overwriting(output, train, test)
+    terminal.refuse_overwriting(plot, train, test)
     data = read_prediction_tables(train, test, target, task=task.value, **vars(table))
     for message in data.notices:
         terminal.notice(message)
@@ -60,7 +66,8 @@ def predict(
         if data.task == "regression":
             regressor = fit_regressor(net, data.features, data.targets, runner, **options)
             predicted, deviation = regressor.predict(data.test_features, runner)
-            with_noise = np.hypot(deviation, np.sqrt(regressor.noise_variance))
+            noise = np.sqrt(regressor.posterior.noise_variance) * regressor.scale
+            with_noise = np.hypot(deviation, noise)
             columns = {"std": deviation, "std_with_noise": with_noise}
             if ax:
                 _draw(ax, data, predicted, with_noise)
@@ -76,18 +83,27 @@ def predict(
 
 
 def _score(task: str, truth: Any, predicted: Any) -> str:
-    import math
+    from widelimit._support.constancy import is_constant
 
     if task == "classification":
         right = int((truth == predicted).sum())
         return f"Accuracy {right / len(truth):.4f}: {right:,} of {len(truth):,} test rows."
-    error, spread = math.hypot(*(truth - predicted)), math.hypot(*(truth - truth.mean()))
-    explained = f", R² {1 - (error / spread) ** 2:.4f}" if spread else ""
-    return f"RMSE {error / math.sqrt(len(truth)):.4g}{explained}, on {len(truth):,} test rows."
+    # In units of the largest value, no difference or sum overflows.
+    unit = float(max(abs(truth).max(), abs(predicted).max())) or 1.0
+    scaled, root = truth / unit, math.sqrt(len(truth))
+    error, spread = math.hypot(*(scaled - predicted / unit)), math.hypot(*(scaled - scaled.mean()))
+    if is_constant(truth):
+        explained = ""
+    elif error < 1000 * spread:
+        explained = f", R² {1 - (error / spread) ** 2:.4f}"
+    else:
+        explained = ", R² below -999,999"
+    return f"RMSE {error / root * unit:.4g}{explained}, on {len(truth):,} test rows."
 
 
 def _draw(ax: Any, data: "PredictionTables", mean: Any, deviation: Any) -> None:
     from widelimit import plots
+    from widelimit._tables.writer import printable
 
     observed: tuple[Any, Any] | None
     if len(data.columns) == 1:
@@ -96,7 +112,12 @@ def _draw(ax: Any, data: "PredictionTables", mean: Any, deviation: Any) -> None:
     else:
         positions, label = mean.argsort().argsort() + 1, "Test rows, in order of their prediction"
         observed = None if data.test_targets is None else (positions, data.test_targets)
-    prediction = wl.Prediction(mean, deviation**2, None)
+    # The band is drawn from variances, so targets whose squares leave float64 get another unit.
+    peak = max(abs(mean).max(), deviation.max())
+    unit = 10.0 ** math.floor(math.log10(peak)) if peak > 1e100 or 1e-320 < peak < 1e-100 else 1.0
+    prediction = wl.Prediction(mean / unit, (deviation / unit) ** 2, None)
+    observed = observed and (observed[0], observed[1] / unit)
     plots.posterior_band(prediction, positions, ax, observed=observed)
-    ax.set_xlabel(label, parse_math=False)  # Column names stay text.
-    ax.set_ylabel(data.target, parse_math=False)
+    target = data.target if unit == 1 else f"{data.target}, in units of {unit:.0e}"
+    ax.set_xlabel(printable(label), parse_math=False)  # Column names stay text.
+    ax.set_ylabel(printable(target), parse_math=False)
