@@ -113,7 +113,7 @@ def _draw(ax: Any, data: "PredictionTables", mean: Any, deviation: Any) -> None:
         positions, label = mean.argsort().argsort() + 1, "Test rows, in order of their prediction"
         observed = None if data.test_targets is None else (positions, data.test_targets)
     # The band is drawn from variances, so targets whose squares leave float64 get another unit.
-    peak = max(abs(mean).max(), deviation.max())
+    peak = max(abs(mean).max(), deviation.max(), abs(observed[1]).max() if observed else 0)
     unit = 10.0 ** math.floor(math.log10(peak)) if peak > 1e100 or 1e-320 < peak < 1e-100 else 1.0
     prediction = wl.Prediction(mean / unit, (deviation / unit) ** 2, None)
     observed = observed and (observed[0], observed[1] / unit)
