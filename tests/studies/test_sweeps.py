@@ -184,3 +184,12 @@ def test_a_second_sweep_on_one_file_is_refused(finished, tmp_path, monkeypatch):
     monkeypatch.setattr(sweeps, "_compute", start_another)
     wl.sweep(NET, X, **GRID, output=path, rng=3)
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (finished[1], [path])
+
+
+@pytest.mark.parametrize(("rows", "widths", "draws"), [(500, [8], 10**6), (2, [8, 10**12], 100)])
+def test_samples_that_are_out_of_reach_are_refused_before_any_work(
+    computed, tmp_path, rng, rows, widths, draws
+):
+    with pytest.raises(wl.ResourceError, match="fewer draws"):
+        wl.sweep(NET, rng.normal(size=(rows, 2)), widths=widths, draws=draws, output=tmp_path / "a")
+    assert not computed

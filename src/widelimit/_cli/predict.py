@@ -66,8 +66,7 @@ def predict(
         if data.task == "regression":
             regressor = fit_regressor(net, data.features, data.targets, runner, **options)
             predicted, deviation = regressor.predict(data.test_features, runner)
-            noise = regressor.noise_deviation
-            with_noise = np.hypot(deviation, noise)
+            with_noise = np.hypot(deviation, regressor.noise_deviation)
             columns = {"std": deviation, "std_with_noise": with_noise}
             if ax:
                 _draw(ax, data, predicted, with_noise)

@@ -8,8 +8,10 @@ from numpy.typing import ArrayLike
 
 from widelimit._kernels import kernel_diagonals, limit_size
 from widelimit._networks import Network, check_network, lower
-from widelimit._sampling import sample, sample_limit
+from widelimit._sampling import draw_nanoseconds, sample, sample_limit
+from widelimit._sampling.tasks import require_feasible
 from widelimit._support import checks
+from widelimit._support.checks import Array
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner
 from widelimit._support.results import Result
@@ -86,12 +88,8 @@ def empirical_distance(
     x = checks.inputs(x)
     outputs = lower(net, x.shape[1:])[-1].after.shape[0]
     draws, p = checks.integer(draws, "draws"), checks.real(p, "p", minimum=1)
-    runner, dimension = Runner(workers, executor, progress), len(x) * outputs
-    remedy = "Ask for fewer draws, inputs or outputs."
-    require_solvable(draws, draws, dimension, p, remedy)
-    what = f"Comparing {draws:,} draws of dimension {dimension:,}"
-    require_memory(8.0 * _SAMPLES_HELD * draws * dimension, what, remedy)
-
+    runner = Runner(workers, executor, progress)
+    require_comparable(net, x, draws, p, runner)
     stream, stream2 = root_stream(rng).spawn(2)
     options: dict[str, Any] = {"workers": workers, "executor": executor, "progress": progress}
     limit, limit2 = np.split(sample_limit(net, x, 2 * draws, rng=stream2, **options), 2)
@@ -106,3 +104,13 @@ def empirical_distance(
         draws=draws,
         p=p,
     )
+
+
+def require_comparable(net: Network, x: Array, draws: int, p: float, runner: Runner) -> None:
+    """Refuse samples that could not be drawn, held or transported."""
+    outputs = lower(net, x.shape[1:])[-1].after.shape[0]
+    dimension, remedy = len(x) * outputs, "Ask for fewer draws, inputs or outputs."
+    require_solvable(draws, draws, dimension, p, remedy)
+    what = f"Comparing {draws:,} draws of dimension {dimension:,}"
+    require_memory(8.0 * _SAMPLES_HELD * draws * dimension, what, remedy)
+    require_feasible((draws, len(x), outputs), draw_nanoseconds(net, x), runner)

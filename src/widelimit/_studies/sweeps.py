@@ -6,7 +6,7 @@ import functools
 import hashlib
 import itertools
 import os
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from widelimit._activations import BUILT_IN
 from widelimit._bounds import Bound, bound
 from widelimit._distance import Distance, EmpiricalDistance, distance, empirical_distance
+from widelimit._distance.empirical import require_comparable
 from widelimit._networks import MLP, check_network, lower
 from widelimit._networks.layers import MAX_WIDTH
 from widelimit._networks.mlp import MAX_DEPTH
@@ -24,7 +25,7 @@ from widelimit._studies.slopes import Slope, fit_slope
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, InputError, NotCoveredError, ResourceError
-from widelimit._support.parallel import Runner
+from widelimit._support.parallel import SERIAL, Runner
 from widelimit._support.results import Result
 from widelimit._support.streams import Seed, whole_seed
 
@@ -138,12 +139,16 @@ def sweep(
         if journal and journal.records and rng is None:
             seed = stored_seed(journal)
         settings = _settings(net, x) | {"seed": seed, "effort": effort, "draws": draws}
-        done, append = {}, None
+        done = {}
         if journal:
             journal.require_settings(settings)
             done = {(at.width, at.depth, at.p): at for at in stored_points(journal, SweepPoint)}
-            append = journal.start_appending()
         missing = [place for place in places if place not in done]
+        if draws and missing:  # The widest and the deepest network bound the cost of the others.
+            for width, depth, order in {max(missing), missing[-1]}:
+                largest = dataclasses.replace(net, hidden=(width,) * depth)
+                require_comparable(largest, x, draws, order, SERIAL)
+        append = journal and journal.start_appending()
         # Points run side by side. Threads that are left over go into each point.
         inner = 1 if executor is not None else max(1, runner.threads // max(len(missing), 1))
         compute = functools.partial(_compute, net, x, seed, effort, draws, inner)
@@ -162,12 +167,8 @@ def sweep(
 
 def _axis(values: Any, name: str, check: Callable[[Any, str], Value]) -> list[Value]:
     values = values if np.iterable(values) and not isinstance(values, str) else [values]
-    kept = list(itertools.islice(values, MAX_POINTS + 1))
-    if not kept:
+    if not (kept := checks.at_most(values, name, MAX_POINTS)):
         raise InputError(f"{name} is empty. Give at least one value.")
-    if len(kept) > MAX_POINTS:
-        count = f"{len(values):,}" if isinstance(values, Sized) else "too many"
-        raise ResourceError(f"{name} has {count} values, and a sweep takes {MAX_POINTS:,} points.")
     return sorted({check(value, name) for value in kept})  # type: ignore[type-var]
 
 

@@ -3,12 +3,11 @@
 import math
 
 import numpy as np
-import psutil
 
 from widelimit._support.checks import Array
 from widelimit._support.errors import ResourceError
 from widelimit._support.interrupts import interruptibly
-from widelimit._support.memory import require_memory
+from widelimit._support.memory import available_memory, require_memory
 from widelimit._transport import plans
 from widelimit._transport.clouds import (
     Cloud,
@@ -67,7 +66,7 @@ def exact_distance(one: Cloud, two: Cloud, p: float) -> float:
 
 
 def _matrix_fits(pairs: int) -> bool:
-    return _BYTES_PER_PAIR * pairs < psutil.virtual_memory().available / 2
+    return pairs < _MAX_ASSIGNMENT**2 or _BYTES_PER_PAIR * pairs < available_memory() / 2
 
 
 def _capped_costs(distances: Array, radius: float, p: float) -> Array:
