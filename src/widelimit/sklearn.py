@@ -6,8 +6,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from widelimit import _inference
+from widelimit._graph import check_network
+from widelimit._graph.rescaling import mean_variances, with_variances
 from widelimit._kernels import kernel_diagonals, nngp, ntk
-from widelimit._networks import MLP, Network, check_network
+from widelimit._networks import MLP, Network
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError, import_extra, warn_accuracy
@@ -88,7 +90,7 @@ class NetworkKernel(Kernel):
     @property
     def network(self) -> Network:
         """`net` with the present variances, such as those that a fit has tuned."""
-        return _inference.with_variances(_net(self.net), **self._variances)
+        return with_variances(_net(self.net), **self._variances)
 
     def __call__(
         self, X: ArrayLike, Y: ArrayLike | None = None, eval_gradient: bool = False
@@ -124,7 +126,7 @@ class NetworkKernel(Kernel):
 
     @property
     def _variances(self) -> dict[str, float]:
-        own = _inference.mean_variances(_net(self.net))
+        own = mean_variances(_net(self.net))
         given = {"weight_variance": self.weight_variance, "bias_variance": self.bias_variance}
         return {
             name: default if value is None else checks.real(value, name, minimum=0)

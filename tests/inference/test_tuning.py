@@ -5,7 +5,8 @@ import pytest
 from scipy import stats
 
 import widelimit as wl
-from widelimit._inference import fit_classifier, fit_regressor, mean_variances, with_variances
+from widelimit._graph.rescaling import mean_variances, with_variances
+from widelimit._inference import fit_classifier, fit_regressor
 from widelimit._support.parallel import SERIAL
 from widelimit.layers import Conv, Dense, Flatten, Nonlinearity, Residual, Sequential
 

@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 import widelimit as wl
+from widelimit._graph import lower
 from widelimit._sampling import output_factors
 from widelimit.layers import (
     AvgPool,
@@ -41,7 +42,7 @@ def test_the_sampled_covariance_tends_to_the_kernel(body, rng):
     net = Sequential(*body, Dense(50, weight_variance=2, bias_variance=0.1))
     kernel = wl.nngp(net, IMAGES)
     values = wl.sample(net, IMAGES, 400, rng=rng)
-    factors = output_factors(net, IMAGES, 400, rng)
+    factors = output_factors(lower(net, IMAGES.shape[1:]), IMAGES, 400, rng)
     for covariances in (values @ values.mT / 50, factors.mT @ factors):
         error = np.abs(covariances.mean(axis=0) - kernel)
         assert (error < 4.5 * stats.sem(covariances) + 1e-12).all()

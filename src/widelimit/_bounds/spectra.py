@@ -10,7 +10,9 @@ import numpy as np
 from widelimit._activations import Activation, moment_matrix
 from widelimit._bounds.fourth_moments import norm_fourth_moment, weighted_outer_moment
 from widelimit._bounds.trivial import mean_square_ceilings
-from widelimit._networks import MLP, check_network, lower
+from widelimit._graph import as_mlp, check_network, lower
+from widelimit._networks import MLP
+from widelimit._networks.operation import Shape
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import NotCoveredError, ResourceError
@@ -50,34 +52,32 @@ class _Layer(NamedTuple):
     bias_ratio: float  # The next layer's bias variance over tr K⁰.
 
 
-def why_no_bound(net: Any) -> str | None:
-    """The reason that the theorem does not cover `net`, or None if it does."""
-    check_network(net)
-    if not isinstance(net, MLP):
-        return (
-            "The theorem covers fully connected networks only, and net is a Sequential. "
-            "Describe it as an MLP if it is one; otherwise use distance or empirical_distance."
+def covered_mlp(net: Any, shape: Shape) -> MLP:
+    """The MLP that `net` is on inputs of `shape`, or the reason that the theorem does not apply."""
+    if not (mlp := as_mlp(lower(net, shape))):
+        raise NotCoveredError(
+            "The theorem covers fully connected networks only: Dense layers with one activation "
+            "between them. Use distance or empirical_distance."
         )
-    if not net.is_gaussian:
-        return (
-            f"The theorem needs Gaussian weights and biases, and net has {net.weights} weights and "
-            f"{net.biases or net.weights} biases. Measure the distance with empirical_distance."
+    if not mlp.is_gaussian:
+        raise NotCoveredError(
+            f"The theorem needs Gaussian weights and biases, and net has {mlp.weights} weights and "
+            f"{mlp.biases or mlp.weights} biases. Measure the distance with empirical_distance."
         )
-    if net.activation.lipschitz is None:
-        return (
-            f"The theorem needs a Lipschitz activation, and {net.activation} has no Lipschitz "
+    if mlp.activation.lipschitz is None:
+        raise NotCoveredError(
+            f"The theorem needs a Lipschitz activation, and {mlp.activation} has no Lipschitz "
             "constant. If it does have one, give it with custom_activation(lipschitz=...); "
             "otherwise use distance."
         )
-    return None
+    return mlp
 
 
 def layer_spectra(net: Any, x: Any, measure: Any, runner: Runner) -> Spectra:
     """Check the arguments, and do the costly part of every bound on them."""
-    if reason := why_no_bound(net):
-        raise NotCoveredError(reason)
+    check_network(net)
     x = checks.inputs(x)
-    lower(net, x.shape[1:])
+    net, x = covered_mlp(net, x.shape[1:]), x.reshape(len(x), -1)
     mass = np.ones(len(x)) if measure is None else checks.probabilities(measure, "measure", len(x))
     # Equal rows are one row with their joint mass: this removes zero eigenvalues exactly.
     x, row_of = np.unique(x[mass > 0] + 0.0, axis=0, return_inverse=True)

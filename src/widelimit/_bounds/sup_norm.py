@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._bounds.spectra import MAX_ROWS, why_no_bound
+from widelimit._bounds.spectra import MAX_ROWS, covered_mlp
 from widelimit._bounds.theorem import bound
-from widelimit._networks import MLP
+from widelimit._networks import MLP, Network
 from widelimit._support import checks
 from widelimit._support.checks import Array
-from widelimit._support.errors import FloatRangeError, InputError, NotCoveredError, ResourceError
+from widelimit._support.errors import FloatRangeError, InputError, ResourceError
 from widelimit._support.results import Result
 
 _DEFAULT_ROWS = 512
@@ -53,7 +53,7 @@ class SupNormBound(Result):
 
 
 def sup_norm_bound(
-    net: MLP,
+    net: Network,
     low: ArrayLike,
     high: ArrayLike,
     *,
@@ -72,7 +72,7 @@ def sup_norm_bound(
     Parameters
     ----------
     net
-        An `MLP` with Gaussian weights and a Lipschitz activation.
+        As for `bound`.
     low, high
         Opposite corners of the box, as (features,). A feature with equal ends is held fixed.
     cells
@@ -80,9 +80,8 @@ def sup_norm_bound(
     workers, executor, progress
         As for `bound`.
     """
-    if reason := why_no_bound(net):
-        raise NotCoveredError(reason)
     low, high = _corners(low, high)
+    net = covered_mlp(net, low.shape)
     dimension = int(np.count_nonzero(high > low))
     if cells is None:
         cells = int(_DEFAULT_ROWS ** (1 / dimension) + 1e-9) if dimension else 1

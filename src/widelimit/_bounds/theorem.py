@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from widelimit._bounds import layer_costs
 from widelimit._bounds.spectra import Spectra, layer_spectra
-from widelimit._networks import MLP
+from widelimit._networks import Network
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError
@@ -65,7 +65,7 @@ class Bound(Result):
 
 
 def bound(
-    net: MLP,
+    net: Network,
     x: ArrayLike,
     *,
     method: str = "sharpest",
@@ -82,7 +82,7 @@ def bound(
     Parameters
     ----------
     net
-        An `MLP` with Gaussian weights and a Lipschitz activation.
+        An `MLP`, or a `Sequential` that is one, with Gaussian weights and a Lipschitz activation.
     x
         Inputs, as (inputs, features): at most 4000 distinct rows.
     method
@@ -97,8 +97,10 @@ def bound(
 
     Raises
     ------
-    InputError
-        If the theorem does not cover `net`, or a variance or the bound leaves float64's range.
+    NotCoveredError
+        If the theorem does not cover `net`.
+    FloatRangeError
+        If a variance or the bound leaves float64's range.
     """
     checks.one_of(method, "method", _METHODS)
     return bound_from(layer_spectra(net, x, measure, Runner(workers, executor, progress)), method)

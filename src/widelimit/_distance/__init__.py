@@ -1,7 +1,8 @@
 """How far a finite network is from its limit: exactly, within a bracket, or from two samples."""
 
 from widelimit._distance.empirical import EmpiricalDistance, empirical_distance
-from widelimit._distance.true_distance import Distance, distance, estimate_distance
+from widelimit._distance.estimates import estimate_distance
+from widelimit._distance.true_distance import Distance, distance
 
 __all__ = [
     "Distance",

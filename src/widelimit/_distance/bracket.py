@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 
 from widelimit._bounds import bound
 from widelimit._distance.effort import least_effort, plan_sampling
-from widelimit._distance.first_order import mlp_estimate, sampled_estimate
 from widelimit._distance.eigenbasis import Eigenbasis
+from widelimit._distance.first_order import mlp_estimate, sampled_estimate
 from widelimit._distance.sampled import End, Networks, Sampled, draw_pilot, sampled_bounds
-from widelimit._networks import MLP, Network
+from widelimit._graph import Graph, Node, lower
+from widelimit._networks import MLP
 from widelimit._one_input import row_distances
 from widelimit._support.checks import Array
 from widelimit._support.errors import ConvergenceError, FloatRangeError, ResourceError
@@ -38,10 +39,10 @@ class Problem:
     copies: NDArray[np.intp]  # For each row as given, its place in `x`.
     outputs: int
     kernel: Array  # Of `x`.
-    confidence: float
     effort: float
     stream: np.random.SeedSequence
     runner: Runner
+    confidence: float = 0.99
 
     @property
     def roots(self) -> Array:
@@ -53,10 +54,13 @@ class Problem:
         basis = Eigenbasis.of(self.kernel * np.outer(self.roots / largest, self.roots / largest))
         return dataclasses.replace(basis, unit=basis.unit * largest)
 
-    def sample(self, net: Network, basis: Eigenbasis) -> tuple[Sampled, Array]:
+    def networks(self, graph: Graph[Node], basis: Eigenbasis) -> Networks:
+        plan = plan_sampling(graph, len(self.x), self.effort)
+        return Networks(graph, self.x, self.roots, self.outputs, basis, plan)
+
+    def sample(self, graph: Graph[Node], basis: Eigenbasis) -> tuple[Sampled, Array]:
         """The sampled ends, and the pilot."""
-        plan = plan_sampling(net, self.x, self.effort)
-        networks = Networks(net, self.x, self.roots, self.outputs, basis, plan)
+        networks = self.networks(graph, basis)
         pilot = draw_pilot(networks, self.stream, self.runner)
         return sampled_bounds(networks, pilot, self.confidence, self.stream, self.runner), pilot
 
@@ -85,10 +89,10 @@ def mlp_bracket(net: MLP, problem: Problem) -> Bracket:
     return dataclasses.replace(bracket, row_range=(float(rows.min()), float(rows.max())))
 
 
-def sequential_bracket(net: Network, problem: Problem) -> Bracket:
+def sampled_bracket(graph: Graph[Node], problem: Problem) -> Bracket:
     """Only what follows from the output being Gaussian given the last features."""
     basis = problem.basis()
-    sampled, pilot = problem.sample(net, basis)
+    sampled, pilot = problem.sample(graph, basis)
     value = sampled_estimate(basis, pilot, problem.outputs)
     lowers = [End(0.0, "none found"), *sampled.lowers]
     uppers = [End(math.inf, "none found"), *sampled.uppers]
@@ -97,11 +101,12 @@ def sequential_bracket(net: Network, problem: Problem) -> Bracket:
 
 def _sampled_if_possible(net: MLP, problem: Problem, basis: Eigenbasis) -> Sampled:
     """An MLP has proven ends to fall back on."""
-    if problem.effort < (needed := least_effort(net, problem.x)):
+    # The output units are alike, so the sampler need make room for only one.
+    graph = lower(dataclasses.replace(net, outputs=1), problem.x.shape[1:])
+    if problem.effort < (needed := least_effort(graph, len(problem.x))):
         return Sampled(note=f"sampling would need an effort of {math.ceil(10 * needed) / 10:,}")
     try:
-        # The output units are alike, so the sampler need make room for only one.
-        return problem.sample(dataclasses.replace(net, outputs=1), basis)[0]
+        return problem.sample(graph, basis)[0]
     except (ConvergenceError, FloatRangeError, ResourceError) as error:
         return Sampled(note=f"sampling failed: {error}")
 

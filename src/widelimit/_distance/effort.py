@@ -1,24 +1,16 @@
-"""How much to sample. It follows from the problem's size, so a seed gives one result anywhere.
-
-Costs are rough nanoseconds on one core.
-"""
+"""How much to sample. It follows from the problem's size, so a seed gives one result anywhere."""
 
 import dataclasses
 import math
 
-from widelimit._networks import Network, Node, lower
-from widelimit._networks.layers import Affine, Nonlinearity
-from widelimit._sampling import costs
-from widelimit._sampling.forward import ForwardPass
-from widelimit._support.checks import Array
+from widelimit._graph import Graph, Node, costs
+from widelimit._graph.rescaling import hidden_widths
 
 MOST_DIRECTIONS = 48
-_BUDGET = 17e9
+_BUDGET = 17e9  # Nanoseconds on one core, at effort 1.
 _NETWORKS_SHARE, _FLOW_SHARE, _TAILS_SHARE = 0.65, 0.25, 0.1
 _OVERRUN = 3  # Any sampling beats none by far, so the least may exceed the budget this many times.
-_UNINTERRUPTED = 2e8
-_CALLS = 8e4  # Python's own time for one layer of one batch.
-_SMOOTH_ACTIVATION = 12.0
+_UNINTERRUPTED = 2e8  # Nanoseconds between two checks for Ctrl-C.
 
 _BATCHES = 12
 _LEAST_MEMBERS = 2
@@ -47,26 +39,24 @@ class Plan:
         return min(round(self.members ** (1 / 3)), 12)
 
     def flow_points(self, rank: int, times: int) -> int:
-        point = self.batches * times * self.members * (2.5 + 0.05 * rank**2)
+        point = self.batches * times * self.members * costs.mixture_term(rank)
         return max(min(round(_FLOW_SHARE * self.budget / point), self.points), _LEAST_POINTS)
 
 
-def least_effort(net: Network, x: Array) -> float:
+def least_effort(graph: Graph[Node], rows: int) -> float:
     """The effort below which nothing is sampled."""
-    nodes = lower(net, x.shape[1:])
-    arithmetic = _LEAST_MEMBERS * _network_cost(nodes, x) + _tail_cost(nodes, len(x))
-    return (_BATCHES + 1) * (arithmetic / _OVERRUN + _CALLS * len(nodes)) / _BUDGET
+    tail = costs.tail_coupling(rows, _terms(graph, rows))
+    arithmetic = _LEAST_MEMBERS * _network_cost(graph, rows) + tail
+    overhead = costs.BRACKET_NODE * len(graph.nodes[1:])
+    return (_BATCHES + 1) * (arithmetic / _OVERRUN + overhead) / _BUDGET
 
 
-def plan_sampling(net: Network, x: Array, effort: float) -> Plan:
-    nodes, rows, budget = lower(net, x.shape[1:]), len(x), effort * _BUDGET
-    head, terms = min(rows, MOST_DIRECTIONS), _terms(nodes, rows)
-    # Besides drawing it: its optimal map, its inverses along the path, and its projection.
-    member = _network_cost(nodes, x) + 4000 + 400 * head**2 + 0.3 * rows * terms * head
-    tail = _tail_cost(nodes, rows)
+def plan_sampling(graph: Graph[Node], rows: int, effort: float) -> Plan:
+    budget, head, terms = effort * _BUDGET, min(rows, MOST_DIRECTIONS), _terms(graph, rows)
+    member = _network_cost(graph, rows) + costs.optimal_map(rows, terms, head)
+    tail = costs.tail_coupling(rows, terms)
 
-    widths = [node.after.shape[-1] for node in nodes[:-1] if isinstance(node.layer, Affine)]
-    width = max(min(widths), _LEAST_WIDTH)
+    width = max(min(filter(None, hidden_widths(graph)), default=0), _LEAST_WIDTH)
     wanted = effort * _MEMBERS_PER_UNIT * width * math.sqrt(max(head / 4, 1))
     members = max(min(wanted, _NETWORKS_SHARE * budget / (member * (_BATCHES + 1))), _LEAST_MEMBERS)
     # Effort that no longer fits in a batch goes into more batches.
@@ -86,27 +76,11 @@ def plan_sampling(net: Network, x: Array, effort: float) -> Plan:
     )
 
 
-def _terms(nodes: tuple[Node, ...], rows: int) -> int:
+def _terms(graph: Graph[Node], rows: int) -> int:
     """The rows of a network's last factor."""
-    return min(rows, nodes[-1].before.shape[0] + 1)
+    return min(rows, graph.last.fan_in + 1)
 
 
-def _tail_cost(nodes: tuple[Node, ...], rows: int) -> float:
-    """Two changes of basis, and two singular value decompositions."""
-    terms = _terms(nodes, rows)
-    return 8000 + terms * rows * (0.1 * rows + 0.5 * terms + 150)
-
-
-def _network_cost(nodes: tuple[Node, ...], x: Array) -> float:
-    last = costs.compression(len(x), nodes[-1].before.shape[0])
-    return 1.4 * (ForwardPass(nodes[:-1], x).nanoseconds + last) + len(x) * _smooth_cost(nodes)
-
-
-def _smooth_cost(nodes: tuple[Node, ...]) -> float:
-    """What transcendental activations cost one input, beyond a pass over the array."""
-    return sum(
-        _SMOOTH_ACTIVATION * math.prod(node.before.shape)
-        if isinstance(node.layer, Nonlinearity) and node.layer.activation.slopes is None
-        else _smooth_cost(node.branch)
-        for node in nodes
-    )
+def _network_cost(graph: Graph[Node], rows: int) -> float:
+    last = costs.compression(rows, graph.last.fan_in)
+    return costs.BRACKET_DRAW_FACTOR * (costs.forward_pass(graph.nodes[:-1], rows) + last)

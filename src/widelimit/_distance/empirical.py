@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from widelimit._graph import check_network, lower
 from widelimit._kernels import kernel_diagonals, limit_size
-from widelimit._networks import Network, check_network, lower
+from widelimit._networks import Network
 from widelimit._sampling import draw_nanoseconds, sample, sample_limit
 from widelimit._sampling.tasks import require_feasible
 from widelimit._support import checks
@@ -86,7 +87,7 @@ def empirical_distance(
     """
     check_network(net)
     x = checks.inputs(x)
-    outputs = lower(net, x.shape[1:])[-1].after.shape[0]
+    outputs = lower(net, x.shape[1:]).last.channels
     draws, p = checks.integer(draws, "draws"), checks.real(p, "p", minimum=1)
     runner = Runner(workers, executor, progress)
     require_comparable(net, x, draws, p, runner)
@@ -108,7 +109,7 @@ def empirical_distance(
 
 def require_comparable(net: Network, x: Array, draws: int, p: float, runner: Runner) -> None:
     """Refuse samples that could not be drawn, held or transported."""
-    outputs = lower(net, x.shape[1:])[-1].after.shape[0]
+    outputs = lower(net, x.shape[1:]).last.channels
     dimension, remedy = len(x) * outputs, "Ask for fewer draws, inputs or outputs."
     require_solvable(draws, draws, dimension, p, remedy)
     what = f"Comparing {draws:,} draws of dimension {dimension:,}"

@@ -9,10 +9,10 @@ import numpy as np
 from scipy import special
 
 from widelimit._distance.effort import MOST_DIRECTIONS, Plan
-from widelimit._distance.transport_path import Flow
 from widelimit._distance.eigenbasis import Eigenbasis
 from widelimit._distance.quartic import Quartic
-from widelimit._networks import Network
+from widelimit._distance.transport_path import Flow
+from widelimit._graph import Graph, Node
 from widelimit._sampling import output_factors
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
@@ -49,7 +49,7 @@ class Sampled:
 class Networks:
     """Draws networks in groups that fit in memory and leave room for Ctrl-C."""
 
-    net: Network
+    graph: Graph[Node]
     x: Array
     roots: Array  # Of the number of times that each row counts.
     outputs: int
@@ -59,7 +59,7 @@ class Networks:
     def factors(self, count: int, generator: np.random.Generator) -> Iterator[tuple[int, Array]]:
         for span in spans(count, self.plan.at_once):
             checkpoint()
-            factors = output_factors(self.net, self.x, span.stop - span.start, generator)
+            factors = output_factors(self.graph, self.x, span.stop - span.start, generator)
             factors *= self.roots
             if np.abs(factors).max() > _WILD * self.basis.unit:
                 raise ConvergenceError(
@@ -78,10 +78,14 @@ class _Batch:
     size_moments: Array  # The means of the first three powers of tr A / tr K.
 
 
-def draw_pilot(networks: Networks, stream: np.random.SeedSequence, runner: Runner) -> Array:
+def draw_pilot(
+    networks: Networks, stream: np.random.SeedSequence, runner: Runner, batches: int = 1
+) -> Array:
     """Whitened triangular factors, on as many leading directions as any method may take."""
     draw = functools.partial(_pilot, networks)
-    return np.concatenate(list(runner.map(draw, stream.spawn(_PILOT_TASKS), "Pilot networks")))
+    return np.concatenate(
+        list(runner.map(draw, stream.spawn(batches * _PILOT_TASKS), "Pilot networks"))
+    )
 
 
 def sampled_bounds(

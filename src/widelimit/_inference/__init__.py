@@ -5,7 +5,6 @@ from widelimit._inference.gaussian_process import Posterior, posterior
 from widelimit._inference.learners import Classifier, Regressor, fit_classifier, fit_regressor
 from widelimit._inference.prediction import Prediction
 from widelimit._inference.tuning import Tuning, tune
-from widelimit._inference.variances import mean_variances, with_variances
 
 __all__ = [
     "Classifier",
@@ -17,8 +16,6 @@ __all__ = [
     "fit_classifier",
     "fit_regressor",
     "gradient_flow",
-    "mean_variances",
     "posterior",
     "tune",
-    "with_variances",
 ]

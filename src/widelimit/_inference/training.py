@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from widelimit._graph import check_network, lower
 from widelimit._kernels import distinct_rows
-from widelimit._networks import Network, check_network, lower
+from widelimit._networks import Network
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from widelimit._graph.rescaling import mean_variances, with_variances
 from widelimit._inference.system import solve_system
 from widelimit._inference.training import KERNELS, TrainingSet, training_set
-from widelimit._inference.variances import mean_variances, with_variances
 from widelimit._kernels import kernel_diagonals, kernel_matrices
 from widelimit._networks import MLP, Network
 from widelimit._networks.mlp import MAX_DEPTH

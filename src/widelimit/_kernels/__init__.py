@@ -1,5 +1,6 @@
 """The kernel engine: the NNGP kernel and the NTK of any network."""
 
+from widelimit._kernels import rules  # noqa: F401  Fills the table of rules.
 from widelimit._kernels.criticality import critical_weight_variance
 from widelimit._kernels.driver import kernel_diagonals, kernel_matrices
 from widelimit._kernels.duplicates import distinct_rows

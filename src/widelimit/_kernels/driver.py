@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from widelimit._activations import warn_if_inaccurate
+from widelimit._graph import lower
 from widelimit._kernels.duplicates import distinct_rows, spread
 from widelimit._kernels.program import Block, Program, build_program
 from widelimit._networks import Network
@@ -63,7 +64,7 @@ def kernel_matrices(
     outs: Sequence[Array] | None = None,
 ) -> tuple[Array, ...]:
     """One matrix for each of `kinds`, from inputs that are already checked."""
-    program = build_program(net, x.shape[1:], tangent="ntk" in kinds)
+    program = build_program(lower(net, x.shape[1:]), tangent="ntk" in kinds)
     _require_tile_memory(program, runner)
     if outs is None:
         shape = (len(x), len(x if x2 is None else x2))
@@ -94,7 +95,7 @@ def kernel_diagonals(
     net: Network, x: Array, kinds: tuple[str, ...], runner: Runner
 ) -> tuple[Array, ...]:
     """Each input's kernel with itself, for each of `kinds`."""
-    program = build_program(net, x.shape[1:], tangent="ntk" in kinds)
+    program = build_program(lower(net, x.shape[1:]), tangent="ntk" in kinds)
     _require_tile_memory(program, runner)
     diagonal, errors = np.empty((1 + program.source.tangent, len(x))), _Errors()
     for rows, block in itertools.chain.from_iterable(_panels(program, x, 0, runner, errors)):
@@ -106,7 +107,7 @@ def kernel_diagonals(
 def _require_tile_memory(program: Program, runner: Runner) -> None:
     require_memory(
         8 * _ARRAYS_IN_USE * program.entries_per_pair * runner.threads,
-        f"Pairing all {math.prod(program.shape[:-1]):,} positions of two images, for pooling,",
+        f"Pairing the positions of two images, {program.entries_per_pair:,} pairs for pooling,",
         "Use smaller images, fewer workers, or Flatten in place of pooling.",
     )
 

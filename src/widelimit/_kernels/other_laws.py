@@ -9,27 +9,66 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from widelimit._activations import Activation, Tile, panels
 from widelimit._activations.derived import Shifted
 from widelimit._activations.tile import NO_TANGENT
-from widelimit._kernels.points import Points
-from widelimit._kernels.pointwise import Activate, Affine
-from widelimit._kernels.rule import Rule, Side
-from widelimit._kernels.source import Source, in_range
+from widelimit._graph import Graph, Node
+from widelimit._kernels.diagonal import Diagonal, DiagonalPass, Wide
+from widelimit._kernels.rule import KernelRule, Tables
+from widelimit._kernels.rules.activation import Activate
+from widelimit._kernels.rules.affine import Affine
+from widelimit._kernels.source import Directions, Source, in_range
 from widelimit._networks import layers
 from widelimit._networks.laws import LAWS
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint, spans
 from widelimit._support.ratios import ratio
 
-MAX_INTEGRATED_FEATURES = 128
+_MAX_INTEGRATED_FEATURES = 128
 _REPLICATES = 4
 _NEURONS_AT_ONCE = 1024
 _MAX_ENUMERATED = 17
 _BIAS_NODES = 8
+_PARTNERS = 4  # The inputs that each is paired with, to estimate the error.
+
+
+def with_other_laws(
+    rules: list[KernelRule], graph: Graph[Node], last: int, on_vectors: bool
+) -> list[KernelRule]:
+    """Rewrites rules that follow one another without a branch, up to the node `last`."""
+    result: list[KernelRule] = []
+    remaining = iter(enumerate(rules))
+    for place, rule in remaining:
+        if not isinstance(rule, Affine) or not rule.has_other_law:
+            result.append(rule)
+            continue
+        before, after = result[-1] if result else None, rules[place + 1 : place + 2]
+        f = after[0].activation if after and isinstance(after[0], Activate) else None
+        if f and on_vectors and not rule.reads_inputs:
+            result.append(BiasMixture(rule.layer, f, where=rule.where))
+            next(remaining)
+        elif (
+            f and on_vectors and type(before) is Source and rule.fan_in <= _MAX_INTEGRATED_FEATURES
+        ):
+            result[-1] = FirstLayer(**vars(before), affine=rule, activation=f)
+            next(remaining)
+        elif f := f or _next_activation(rules[place + 1 :], graph.nodes[last + 1 :]):
+            result.append(NearlyGaussian(**vars(rule), activation=f))
+        else:
+            result.append(rule)
+    return result
+
+
+def _next_activation(rules: list[KernelRule], nodes: tuple[Node, ...]) -> Activation | None:
+    """The first one to come, unless another affine layer makes the signal Gaussian before it."""
+    for rule in rules:
+        if isinstance(rule, Affine | Activate):
+            return getattr(rule, "activation", None)
+    return next((n.op.activation for n in nodes if isinstance(n.op, layers.Nonlinearity)), None)
 
 
 @functools.lru_cache(maxsize=1)
@@ -50,19 +89,25 @@ def _neurons(laws: tuple[str, ...]) -> Array:
     return cube
 
 
+class _FirstLayerTables(NamedTuple):
+    directions: Directions
+    affine: Tables
+    x: Array
+    inverse_size: Array  # 1 / √E f², as a column.
+    deviation: Array  # Before the activation, as a column.
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FirstLayer(Source):
     """The first affine layer and activation, as a mean over a fixed set of neurons."""
 
     affine: Affine
     activation: Activation
-    weights: str
-    biases: str
 
     def _features(self, x: Array) -> Iterator[tuple[int, Array]]:
         """Each replicate's number with (kinds, inputs, neurons): f, and f′ for the NTK."""
         layer, count = self.affine.layer, x.shape[1]
-        laws = (self.weights,) * count + (self.biases,) * bool(layer.bias_variance)
+        laws = (layer._laws.weights,) * count + (layer._laws.biases,) * bool(layer.bias_variance)
         functions = (self.activation, self.activation.derivative)[: 1 + self.tangent]
         neurons = _neurons(laws)
         share = 1 / math.sqrt(2 * neurons.shape[0] * neurons.shape[1])
@@ -76,75 +121,80 @@ class FirstLayer(Source):
             for signed in (z, -z):
                 yield replicate, np.stack([function(signed) * share for function in functions])
 
-    def prepare(self, x: Array, round_up: bool) -> tuple[Points, Side]:
-        points, side = super().prepare(x, round_up)
-        (shares,) = self.affine.prepare(points)
-        points.require_range("overflows")
+    def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
+        moments, directions = super().update_diagonal(state)
+        state.watch_range(moments, self.where)
+        first, shares = self.affine.prepare(state, Diagonal(moments))
+        state.require_range("overflows")
+        x = state.x.reshape(len(state.x), -1)
         # Each input with itself and with a few others; the replicates' spread gives the error.
-        sums = np.zeros((_REPLICATES, 1 + self.tangent, len(x), 1 + len(x[:4])))
+        partners = len(x[:_PARTNERS])
+        sums = np.zeros((_REPLICATES, 1 + self.tangent, len(x), 1 + partners))
         replicates = 1
-        with np.errstate(over="ignore", invalid="ignore"):
-            for replicate, features in self._features(x):
-                sums[replicate, ..., 0] += np.einsum("kin,kin->ki", features, features)
-                sums[replicate, ..., 1:] += features @ features[:, :4].transpose(0, 2, 1)
-                replicates = replicate + 1
+        for replicate, features in self._features(x):
+            sums[replicate, ..., 0] += np.einsum("kin,kin->ki", features, features)
+            sums[replicate, ..., 1:] += features @ features[:, :partners].mT
+            replicates = replicate + 1
         own = sums[..., 0].sum(axis=0)
-        deviation = np.sqrt(points.variance[0]).astype(float)
-        points.moments[0, 0], points.moments[1:, 0] = own[0], own[1:] * points.moments[1:, 0]
-        points.watch_range(self.affine.where)
+        deviation = np.sqrt(first.variance.T).astype(float)
+        moments = first.moments
+        moments[0, 0], moments[1:, 0] = own[0], own[1:] * moments[1:, 0]
+        state.watch_range(moments, self.affine.where)
+        inverse = ratio(1.0, np.sqrt(own))
         if replicates > 1:
-            inverse = ratio(1.0, np.sqrt(own))
-            partner = np.hstack(
-                [np.arange(len(x))[:, None], np.tile(range(len(x[:4])), (len(x), 1))]
-            )
+            partner = np.c_[np.arange(len(x)), np.tile(range(partners), (len(x), 1))]
             spread = (sums * inverse[..., None] * inverse[:, partner]).var(axis=0, ddof=1)
-            points.law_error = 3 * math.sqrt(replicates * spread.mean(axis=(1, 2)).max())
-        return points, [*side, shares, x, ratio(1.0, np.sqrt(own[0]))[:, None], deviation[:, None]]
+            state.law_error = 3 * math.sqrt(replicates * spread.mean(axis=(1, 2)).max())
+        return moments, _FirstLayerTables(directions, shares, x, inverse[0, :, None], deviation)
 
-    def tile(self, left: Side, right: Side) -> Tile:
-        (x, inverse, deviation), (x2, inverse2, deviation2) = left[3:], right[3:]
-        sums = np.zeros((1 + self.tangent, len(x), len(x2)))
+    def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
+        sums = np.zeros((1 + self.tangent, len(left.x), len(right.x)))
         for (_, features), (_, features2) in zip(
-            self._features(x), self._features(x2), strict=True
+            self._features(left.x), self._features(right.x), strict=True
         ):
-            sums += features @ features2.transpose(0, 2, 1)
+            sums += features @ features2.mT
+        sums *= left.inverse_size
+        sums *= right.inverse_size.T
         tangent = NO_TANGENT
         if self.tangent:
-            first = [super().tile(left[:2], right[:2])]
-            self.affine.apply(first, left[2:3], right[2:3])
-            tangent = first[0].tangent * sums[1] * (deviation * inverse) * (deviation2 * inverse2).T
-        return Tile.from_correlation(sums[:1] * inverse * inverse2.T, tangent)
+            first = super().update_pairs(left.directions, right.directions)
+            first = self.affine.update_pairs(left.affine, right.affine, first)
+            tangent = first.tangent * left.deviation * sums[1] * right.deviation.T
+        return Tile.from_correlation(sums[:1], tangent)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ManyFeatures(Source):
-    """With many features the first layer is nearly Gaussian. This estimates how nearly."""
+class NearlyGaussian(Affine):
+    """An affine layer that is taken as Gaussian, with an estimate of what that does to the kernel.
 
-    affine: Affine
+    For a standardised z of excess kurtosis κ, Edgeworth's first correction to the Gaussian E g(z)
+    is κ / 24 · E g(z) He₄(z). Here g is the square of the next `activation`, or of its derivative.
+    """
+
     activation: Activation
-    weights: str
-    biases: str
 
-    def prepare(self, x: Array, round_up: bool) -> tuple[Points, Side]:
-        points, side = super().prepare(x, round_up)
-        first = Points(points.moments)
-        weight_share, bias_share = self.affine.prepare(first)[0][0] ** 2
-        first.require_range("overflows")
-        vectors, squares, _ = in_range(x)
-        peaked = (ratio(vectors**2, squares[:, None]) ** 2).sum(axis=1)
-        kurtosis = LAWS[self.weights].excess_kurtosis * peaked * weight_share**2
-        kurtosis += LAWS[self.biases].excess_kurtosis * bias_share**2
-        # Edgeworth's first correction to E g(z) is kurtosis / 24 · E g(z) He₄(z).
-        deviation = np.sqrt(first.variance[0]).astype(float)
+    def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
+        moments, tables = super().update_diagonal(state, *inputs)
+        state.watch_range(moments, self.where)
+        state.require_range("overflows")
+        weight_share, bias_share = (tables[0] ** 2).mean(axis=0)
+        weights, biases = (LAWS[law].excess_kurtosis for law in self.layer._laws)
+        kurtosis = biases * bias_share**2
+        if self.reads_inputs:  # A sum Σ wᵢxᵢ has Σ xᵢ⁴ / (Σ xᵢ²)² of one weight's kurtosis.
+            vectors, squares, _ = in_range(state.x.reshape(len(state.x), -1))
+            share = (ratio(vectors**2, squares[:, None]) ** 2).sum(axis=1)
+            share = np.minimum(share * vectors.shape[1] / self.fan_in, 1)
+            kurtosis += weights * share * weight_share**2
+        deviation = np.sqrt(moments[0].mean(axis=0)).astype(float)
         rule = _rule(self.activation, 0.0, deviation)
         z = rule.nodes / np.maximum(deviation, 1e-250)[rule.variable, None]
-        response = np.ones(len(x))
-        for function in (self.activation, self.activation.derivative)[: 1 + self.tangent]:
+        response = np.ones(len(deviation))
+        for function in (self.activation, self.activation.derivative)[: len(moments)]:
             squared = function(rule.nodes) ** 2
             found = ratio(rule.mean(squared * (z**4 - 6 * z**2 + 3)), rule.mean(squared))
             response = np.maximum(response, np.abs(found))
-        points.law_error = (np.abs(kurtosis) * response).max() / 24
-        return points, side
+        state.law_error = max(state.law_error, (np.abs(kurtosis) * response).max() / 24)
+        return moments, tables
 
 
 def _rule(f: Activation, mean: float, deviation: Array) -> panels.Quadrature:
@@ -153,17 +203,17 @@ def _rule(f: Activation, mean: float, deviation: Array) -> panels.Quadrature:
 
 
 @dataclasses.dataclass(frozen=True)
-class BiasMixture(Rule):
+class BiasMixture(KernelRule):
     """A later affine layer and its activation, averaged over the values of the bias."""
 
     layer: layers.Affine
     activation: Activation
-    law: str
 
     def _biases(self, count: int) -> list[tuple[float, float]]:
         """Values of the bias, with their probabilities."""
         nodes, weights = panels.gauss(count)
-        values, place = np.unique(LAWS[self.law].quantile((nodes + 1) / 2), return_inverse=True)
+        quantiles = LAWS[self.layer._laws.biases].quantile((nodes + 1) / 2)
+        values, place = np.unique(quantiles, return_inverse=True)
         masses = np.bincount(place, weights / 2)
         values *= math.sqrt(self.layer.bias_variance / (masses @ values**2))
         return list(zip(values.tolist(), masses.tolist(), strict=True))
@@ -171,23 +221,22 @@ class BiasMixture(Rule):
     def _given(self, bias: float) -> Activate:
         return Activate(Shifted(self.activation, bias), where=self.where)
 
-    def measure(self, points: Points) -> Side:
-        weighted = points.moments * self.layer.weight_variance
+    def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
+        """The tables are the activation's for each value of the bias, then one of shares."""
+        weighted = inputs[0].moments * self.layer.weight_variance
         weighted[0] = np.maximum(weighted[0], 1e-24 * self.layer.bias_variance)
         weighted[1:] += weighted[0] + self.layer.bias_variance
-        points.moments = weighted
-        points.watch_range(self.where)
         tables: list[Array] = []
         parts = []
         for bias, mass in self._biases(_BIAS_NODES):
-            points.moments = weighted
-            tables += self._given(bias).measure(points)
-            parts.append(mass * points.moments)
-        points.moments = np.sum(parts, axis=0)
-        points.law_error = max(points.law_error, self._error(weighted[0, 0], points.has_tangent))
-        shares = [np.sqrt(ratio(part[0], points.variance)) for part in parts]
+            part, table = self._given(bias).update_diagonal(state, Diagonal(weighted))
+            tables += table
+            parts.append(mass * part)
+        moments = np.sum(parts, axis=0)
+        state.law_error = max(state.law_error, self._error(weighted[0, 0], len(moments) > 1))
+        shares = [np.sqrt(ratio(part[0], moments[0])) for part in parts]
         bias_ratio = np.sqrt(self.layer.bias_variance / weighted[0])
-        return [*tables, np.stack([*shares, bias_ratio], axis=1).astype(float)]
+        return moments, (*tables, np.stack([*shares, bias_ratio], axis=1).astype(float))
 
     def _error(self, variance: np.ndarray, tangent: bool) -> float:
         """How much the diagonal moves with four times as many values of the bias."""
@@ -199,18 +248,18 @@ class BiasMixture(Rule):
                 means[row] += [mass * rule.mean(each(rule.nodes) ** 2) for each in functions]
         return float(ratio(np.abs(means[0] - means[1]), means[1]).max())
 
-    def apply(self, tiles: list[Tile], left: Side, right: Side) -> None:
-        old = tiles[-1]
-        shares, shares2 = left[-1][0], right[-1][0]
+    def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
+        (old,) = tiles
+        (*shares, bias_ratio), (*shares2, bias_ratio2) = left[-1][0], right[-1][0]
         tangent = old.tangent
         if tangent.size:
-            tangent = tangent + old.correlation + np.outer(shares[-1], shares2[-1])
+            tangent = tangent + old.correlation + np.outer(bias_ratio, bias_ratio2)
         correlation, new_tangent = np.zeros(old.gap.shape), np.zeros(tangent.shape)
         for node, (bias, _) in enumerate(self._biases(_BIAS_NODES)):
             part = Tile(old.correlation.copy(), old.gap.copy(), tangent.copy())
-            self._given(bias).apply([part], [left[node]], [right[node]])
+            self._given(bias).update_pairs([left[node]], [right[node]], part)
             share = np.outer(shares[node], shares2[node])
             correlation += share * part.correlation
             if tangent.size:
                 new_tangent += share * part.tangent
-        tiles[-1] = Tile.from_correlation(correlation, new_tangent)
+        return Tile.from_correlation(correlation, new_tangent)

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit._activations import moment_matrix
+from widelimit._graph import check_network
 from widelimit._kernels.driver import KINDS, kernel_diagonals, kernel_matrices
-from widelimit._networks import MLP, Network, check_network
+from widelimit._networks import MLP, Network
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError

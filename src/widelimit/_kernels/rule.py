@@ -1,51 +1,69 @@
-"""What a layer's kernel rule must provide, and how tiles of images are laid out."""
+"""What a kernel rule must provide, and the table that gives each operation its rules."""
 
 import abc
 import dataclasses
-from collections.abc import Sequence
-from typing import TypeAlias
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from widelimit._activations import Tile
-from widelimit._kernels.points import Points
+from widelimit._graph import Node
+from widelimit._kernels.diagonal import Diagonal, DiagonalPass, Wide
+from widelimit._networks.operation import Operation
 from widelimit._support.checks import Array
 
-# What a rule has worked out for one block of inputs: arrays (positions, fields, inputs).
-Side: TypeAlias = Sequence[Array]
+# What a rule has worked out for one block of inputs: a tuple, named if it has several entries,
+# of arrays (positions, fields, inputs).
+Tables: TypeAlias = Any
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Rule(abc.ABC):
+class KernelRule(abc.ABC):
     """A step of the kernel recursion: once for each input, then once for each pair.
 
     Without `all_pairs`, a tile is (positions, inputs, inputs), and pairs equal positions only.
     With it, a tile is (1, positions × inputs, positions × inputs).
     """
 
-    where: str
+    where: str = ""
     all_pairs: bool = False
 
     @abc.abstractmethod
-    def measure(self, points: Points) -> Side:
-        """Advances `points.moments`, and returns what `apply` needs to know of these inputs."""
+    def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
+        """The new moments, and what `update_pairs` needs to know of these inputs."""
 
     @abc.abstractmethod
-    def apply(self, tiles: list[Tile], left: Side, right: Side) -> None:
-        """Advances the last of `tiles`. Those before it wait at open residual blocks."""
+    def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
+        """The new tile. It may be the first of `tiles`, changed in place."""
 
-    def prepare(self, points: Points) -> Side:
-        """`measure`, with its tables laid out as the tiles are."""
-        side = self.measure(points)
-        points.watch_range(self.where)
+    def prepare(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Diagonal, Tables]:
+        """`update_diagonal`, with its tables laid out as the tiles are."""
+        moments, tables = self.update_diagonal(state, *inputs)
+        state.watch_range(moments, self.where)
         if not self.all_pairs:
-            return side
-        own = [np.ascontiguousarray(table.transpose(2, 1, 0)) for table in side]
-        self.apply(points.own, own, own)
-        return [across_positions(table) for table in side]
+            return Diagonal(moments), tables
+        by_image = _each(tables, self._by_image)
+        own = self.update_pairs(by_image, by_image, *(each.own for each in inputs if each.own))
+        state.quadrature_error = max(state.quadrature_error, own.error)
+        return Diagonal(moments, own), _each(tables, self._across_positions)
+
+    def _by_image(self, table: Array) -> Array:
+        """For tiles of each image with itself: (inputs, fields, positions)."""
+        return np.ascontiguousarray(table.transpose(2, 1, 0))
+
+    def _across_positions(self, table: Array) -> Array:
+        """For tiles of all pairs: (1, fields, positions × inputs)."""
+        positions, fields, inputs = table.shape
+        return np.ascontiguousarray(table.transpose(1, 0, 2)).reshape(1, fields, positions * inputs)
 
 
-def across_positions(table: Array) -> Array:
-    """(positions, fields, inputs) as (1, fields, positions × inputs)."""
-    positions, fields, inputs = table.shape
-    return np.ascontiguousarray(table.transpose(1, 0, 2)).reshape(1, fields, positions * inputs)
+@functools.singledispatch
+def kernel_rules(op: Operation, node: Node) -> list[KernelRule]:
+    """The rules that `node` applies in turn. The modules of `rules` fill this table."""
+    raise NotImplementedError(f"{node.where} has no kernel rule.")
+
+
+def _each(tables: Tables, change: Callable[[Array], Array]) -> Tables:
+    return getattr(tables, "_make", tuple)(map(change, tables))

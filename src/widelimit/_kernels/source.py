@@ -2,14 +2,15 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba.extending import intrinsic
 
 from widelimit._activations.tile import NO_TANGENT, Tile
-from widelimit._kernels.points import Points
-from widelimit._kernels.rule import Side
+from widelimit._kernels.diagonal import Diagonal, DiagonalPass, Wide
+from widelimit._kernels.rule import KernelRule, Tables
+from widelimit._networks.operation import Shape
 from widelimit._support.checks import Array
 from widelimit._support.compiled import compiled, compiled_sums
 from widelimit._support.ratios import ratio
@@ -17,29 +18,34 @@ from widelimit._support.ratios import ratio
 _NEAR = 1e-4  # A dot product leaves smaller gaps fewer than 12 digits.
 
 
+class Directions(NamedTuple):
+    vectors: Array  # (positions, inputs, channels), each scaled by a power of two.
+    inverse_norm: Array  # (positions, inputs, 1)
+
+
 @dataclasses.dataclass(frozen=True)
-class Source:
-    """K = ⟨x, y⟩ / features at each position, and T = 0."""
+class Source(KernelRule):
+    """K = ⟨x, y⟩ / channels at each position, and T = 0."""
 
+    shape: Shape  # Of one input.
     tangent: bool
-    all_pairs: bool = False
 
-    def prepare(self, x: Array, round_up: bool) -> tuple[Points, Side]:
-        vectors = x.reshape(len(x), -1, x.shape[-1]).transpose(1, 0, 2)
+    def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
+        channels = self.shape[-1]
+        vectors = state.x.reshape(len(state.x), -1, channels).transpose(1, 0, 2)
         vectors, squares, exponent = in_range(np.ascontiguousarray(vectors))
         moments = np.zeros((1 + self.tangent, *squares.shape), np.longdouble)
-        with np.errstate(over="ignore"):
-            moments[0] = np.ldexp(squares.astype(np.longdouble) / x.shape[-1], 2 * exponent)
-        points = Points(moments, round_up=round_up)
-        points.watch_product(moments[0], squares > 0, "the inputs")
-        inverse = ratio(1.0, np.sqrt(squares))[..., None]
-        if not self.all_pairs:
-            return points, [vectors, inverse]
-        own = [each.transpose(1, 0, 2) for each in (vectors, inverse)]
-        points.own.append(self.tile(own, own))
-        return points, [each.reshape(1, -1, each.shape[-1]) for each in (vectors, inverse)]
+        moments[0] = np.ldexp(squares.astype(np.longdouble) / channels, 2 * exponent)
+        state.watch_product(moments[0], squares > 0, self.where)
+        return moments, Directions(vectors, ratio(1.0, np.sqrt(squares))[..., None])
 
-    def tile(self, left: Side, right: Side) -> Tile:
+    def _by_image(self, table: Array) -> Array:
+        return table.transpose(1, 0, 2)
+
+    def _across_positions(self, table: Array) -> Array:
+        return table.reshape(1, -1, table.shape[-1])
+
+    def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         (vectors, inverse), (vectors2, inverse2) = left, right
         correlation = vectors @ vectors2.transpose(0, 2, 1)
         tangent = np.zeros(correlation.shape) if self.tangent else NO_TANGENT
@@ -80,7 +86,8 @@ def _fma(_context: Any, a: Any, b: Any, c: Any) -> Any:
 def _sine_squared(x: Array, inverse: float, pivot: int, y: Array, inverse2: float) -> float:
     """sin² of the angle between nearly parallel vectors, exactly 0 if they are parallel.
 
-    y·x[pivot] − x·y[pivot] is formed without rounding its products; its part across x remains.
+    The vector y·x[pivot] − x·y[pivot] is small, and is formed without rounding its products. Its
+    part orthogonal to x is that of y, times x[pivot].
     """
     length = along = 0.0
     for k in range(len(x)):

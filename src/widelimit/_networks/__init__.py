@@ -1,6 +1,10 @@
-"""Networks as frozen data, and their shapes. No arithmetic happens here."""
+"""Networks as frozen data. No arithmetic happens here."""
 
+from typing import TypeAlias
+
+from widelimit._networks.layers import Sequential
 from widelimit._networks.mlp import MLP
-from widelimit._networks.structure import Network, Node, check_network, lower
 
-__all__ = ["MLP", "Network", "Node", "check_network", "lower"]
+Network: TypeAlias = MLP | Sequential
+
+__all__ = ["MLP", "Network"]

@@ -53,6 +53,10 @@ class Composite(Layer):
                 )
         vars(self)[self._parts_field] = parts
 
+    def _wire(self, signal: Any) -> Any:
+        """The `Wiring` that takes `signal` through the parts."""
+        raise NotImplementedError(f"{type(self).__name__} has no wiring.")
+
     def to_dict(self) -> dict[str, Any]:
         """The layer's type, parts and settings as plain Python values."""
 

@@ -1,12 +1,14 @@
 """The fully connected network."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from widelimit._activations import Activation, as_activation
 from widelimit._networks.laws import LAWS
-from widelimit._networks.layers import MAX_WIDTH
+from widelimit._networks.layers import MAX_WIDTH, Dense, Nonlinearity, Sequential
+from widelimit._networks.operation import Call, Shape, Signal, Wiring
 from widelimit._support import checks
 from widelimit._support.errors import InputError
 from widelimit._support.results import Result
@@ -82,6 +84,33 @@ class MLP(Result):
         return self.weights == "gaussian" and (
             self.biases in (None, "gaussian") or not any(self.bias_variances)
         )
+
+    def _as_layers(self) -> Sequential:
+        @functools.cache  # Deep networks repeat one layer.
+        def dense(width: int, weight_variance: float, bias_variance: float) -> Dense:
+            variances = {"weight_variance": weight_variance, "bias_variance": bias_variance}
+            return Dense(width, **variances, weights=self.weights, biases=self.biases)
+
+        affine = map(
+            dense, (*self.hidden, self.outputs), self.weight_variances, self.bias_variances
+        )
+        nonlinearity = Nonlinearity(self.activation)
+        return Sequential(*[each for layer in affine for each in (layer, nonlinearity)][:-1])
+
+    def _check_input(self, shape: Shape) -> None:
+        if len(shape) != 1:
+            raise InputError(
+                "An MLP takes x of shape (inputs, features), not images. Use "
+                "x.reshape(len(x), -1), or build a convolutional network from widelimit.layers."
+            )
+
+    def _wire(self, signal: Signal) -> Wiring:
+        """An affine layer and its activation share one number."""
+        for place, layer in enumerate(self._as_layers().layers):
+            signal = yield Call(
+                layer, (signal,), f"layer {place // 2 + 1} ({type(layer).__name__})"
+            )
+        return signal
 
     def _for_each_layer(self, value: float | tuple[float, ...]) -> tuple[float, ...]:
         return value if isinstance(value, tuple) else (value,) * (len(self.hidden) + 1)

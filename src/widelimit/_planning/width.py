@@ -10,10 +10,13 @@ from numpy.typing import ArrayLike
 
 from widelimit._bounds import Spectra, bound_from, layer_spectra
 from widelimit._distance import estimate_distance
+from widelimit._distance.true_distance import require_gaussian_given_features
+from widelimit._graph import as_mlp, check_network, lower
 from widelimit._kernels import kernel_diagonals, limit_size
-from widelimit._networks import MLP, check_network, lower
+from widelimit._networks import MLP, Network
 from widelimit._networks.layers import MAX_WIDTH
 from widelimit._one_input import one_input_distance
+from widelimit._planning.extrapolation import extrapolated_width
 from widelimit._planning.search import least_width
 from widelimit._support import checks
 from widelimit._support.checks import Array
@@ -27,13 +30,13 @@ _SLACK = 0.02  # The estimate for several inputs is no more accurate than this.
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class RequiredWidth(Result):
-    """The width, common to all hidden layers, that brings the relative W₂ within a tolerance.
+    """The width of the hidden layers that brings the relative W₂ within a tolerance.
 
     Attributes
     ----------
     estimated
-        From the true distance. For one input it is the least width that serves; for several it
-        is an estimate. None if no width up to 10¹⁵ serves.
+        From the true distance. For a plain stack on one input it is the least width that serves,
+        and otherwise an estimate. None if no width up to 10¹⁵ serves.
     guaranteed
         The least width at which `bound` proves it. None if there is no such bound or width.
     tolerance
@@ -58,7 +61,7 @@ class RequiredWidth(Result):
 
 
 def required_width(
-    net: MLP,
+    net: Network,
     x: ArrayLike,
     tolerance: float,
     *,
@@ -67,7 +70,7 @@ def required_width(
     executor: Any = None,
     progress: bool = False,
 ) -> RequiredWidth:
-    """The width n of every hidden layer at which W₂ ≤ `tolerance` · √(outputs · tr K) on `x`.
+    """The width n of the hidden layers at which W₂ ≤ `tolerance` · √(outputs · tr K) on `x`.
 
     The true distance falls as 1/n, and the proven bound as 1/√n or more slowly, so the guaranteed
     width is far above the estimated one.
@@ -75,9 +78,10 @@ def required_width(
     Parameters
     ----------
     net
-        An `MLP` with Gaussian weights. Its depth is kept, and its widths are ignored.
+        As for `distance`. In a plain stack, every hidden layer gets the width n. In any other
+        network the narrowest does, and the others keep their proportions to it.
     x
-        Inputs, as (inputs, features).
+        As for `distance`.
     tolerance
         The relative distance to reach, such as 0.01.
     rng
@@ -89,28 +93,40 @@ def required_width(
 
 
 def plan_width(
-    net: Any, x: Any, tolerance: float, rng: Seed, runner: Runner, spectra: Spectra | None = None
+    net: Any,
+    x: Any,
+    tolerance: float,
+    rng: Seed,
+    runner: Runner,
+    spectra: Spectra | None = None,
+    effort: float = 1.0,
 ) -> RequiredWidth:
     """`required_width`, for a caller that may already have the `layer_spectra` of net and x."""
-    _require_gaussian_mlp(net)
+    check_network(net)
     x = checks.inputs(x)
-    lower(net, x.shape[1:])
+    graph = lower(net, x.shape[1:])
+    require_gaussian_given_features(graph)
+    if mlp := as_mlp(graph):
+        net, x = mlp, x.reshape(len(x), -1)
     tolerance = checks.real(tolerance, "tolerance", above=0)
     stream = root_stream(rng)
     # Every width must see the same random numbers: those that `distance` gets from a seed.
     seed = stream if rng is None or isinstance(rng, np.random.Generator) else rng
 
     (variances,) = kernel_diagonals(net, x, ("nngp",), runner)
-    size = limit_size(variances, net.outputs)
+    size = limit_size(variances, graph.last.channels)
     estimated: int | None
     guaranteed: int | None
-    if not net.hidden or not size:
+    if not graph.last.input_is_random or not size:
         estimated = guaranteed = 1
-        why = "its output is zero" if net.hidden else "it has no hidden layer"
+        why = "its output is zero" if graph.last.input_is_random else "it has no hidden layer"
         found = proven = f"The network equals its limit, since {why}: any width serves."
     else:
         guaranteed, proven = _guaranteed(net, x, tolerance, runner, spectra)
-        estimated, found = _estimated(net, x, tolerance, size, seed, runner)
+        if mlp:
+            estimated, found = _estimated(mlp, x, tolerance, size, seed, runner)
+        else:
+            estimated, found = extrapolated_width(net, x, tolerance * size, effort, seed, runner)
         if guaranteed is not None and (estimated is None or guaranteed < estimated):
             estimated, found = guaranteed, "The guaranteed width, which is below the estimate."
     return RequiredWidth(
@@ -120,20 +136,6 @@ def plan_width(
         estimated_method=found,
         guaranteed_method=proven,
     )
-
-
-def _require_gaussian_mlp(net: Any) -> None:
-    check_network(net)
-    if not isinstance(net, MLP):
-        raise NotCoveredError(
-            "required_width sets the widths of an MLP, and net is a Sequential. Describe it as an "
-            "MLP if it is one; otherwise call distance at a few widths: it falls as 1/width."
-        )
-    if not net.is_gaussian:
-        raise NotCoveredError(
-            "required_width needs a net whose weights and biases are Gaussian. For other laws, "
-            "call empirical_distance at a few widths."
-        )
 
 
 def _estimated(
@@ -156,7 +158,7 @@ def _estimated(
 
 
 def _guaranteed(
-    net: MLP, x: Array, tolerance: float, runner: Runner, spectra: Spectra | None
+    net: Network, x: Array, tolerance: float, runner: Runner, spectra: Spectra | None
 ) -> tuple[int | None, str]:
     try:
         known = spectra or layer_spectra(net, x, None, runner)
@@ -164,7 +166,7 @@ def _guaranteed(
         return None, str(refusal)
 
     def relative(width: int) -> float:
-        return bound_from(known, "sharpest", [width] * len(net.hidden)).relative
+        return bound_from(known, "sharpest", [width] * len(known.unit)).relative
 
     width = least_width(relative, tolerance, start=MAX_WIDTH)
     if width is None:

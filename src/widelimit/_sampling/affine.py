@@ -10,10 +10,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from widelimit._networks.laws import LAWS
-from widelimit._networks.layers import Affine
+from widelimit._graph import Node
 from widelimit._sampling.compression import compress
-from widelimit._sampling.normals import standard_normal
+from widelimit._sampling.parameters import variates
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError
 from widelimit._support.parallel import checkpoint, spans
@@ -22,13 +21,6 @@ CACHED = 2**17  # Entries in an array that should stay in cache.
 BLOCK = 2**21  # Entries in a block of weights or features, at most.
 _EFFICIENT_UNITS = 256  # Products with fewer are bound by memory.
 _SMALLEST = np.finfo(np.float64).tiny
-
-
-def variates(generator: np.random.Generator, law: str, shape: tuple[int, ...]) -> Array:
-    """Independent variates of variance 1."""
-    if law == "gaussian":
-        return standard_normal(generator, shape)
-    return LAWS[law].quantile(generator.random(shape))
 
 
 def unit_blocks(
@@ -61,34 +53,29 @@ def weighted_sums(
 
 
 def explicit_layer(
-    blocks: Iterable[Array],
-    layer: Affine,
-    fan_in: int,
-    shape: tuple[int, int, int],
-    where: str,
-    generator: np.random.Generator,
-    laws: tuple[str, str] = ("gaussian", "gaussian"),
+    blocks: Iterable[Array], node: Node, shape: tuple[int, int, int], generator: np.random.Generator
 ) -> Array:
-    """The layer's outputs, of `shape`, with weights and biases drawn from their `laws`."""
-    outputs = _scale(weighted_sums(blocks, shape, generator, laws[0]), layer, fan_in, where)
-    if layer.bias_variance:
-        biases = variates(generator, laws[1], (shape[0], 1, shape[2]))
-        outputs += math.sqrt(layer.bias_variance) * biases
+    """The node's outputs, of `shape`, with weights and biases drawn from their laws."""
+    laws = node.op._laws
+    outputs = _scale(weighted_sums(blocks, shape, generator, laws.weights), node)
+    if node.op.bias_variance:
+        biases = variates(generator, laws.biases, (shape[0], 1, shape[2]))
+        outputs += math.sqrt(node.op.bias_variance) * biases
     return outputs
 
 
-def layer_factor(
-    blocks: Iterable[Array], layer: Affine, fan_in: int, where: str, *, compressed: bool
-) -> Array:
+def layer_factor(blocks: Iterable[Array], node: Node, *, compressed: bool) -> Array:
     """F with F Fᵀ the covariance of one unit of a Gaussian layer. `blocks` are overwritten."""
     held: list[Array] = []
     for block in blocks:
         held.append(block)
         if compressed and sum(each.shape[-1] for each in held) > 3 * block.shape[1]:
             held = [compress(_joined(held))]
-    factor = _scale(_joined(held), layer, fan_in, where)
-    if layer.bias_variance:
-        factor = _joined([factor, np.full((*factor.shape[:2], 1), math.sqrt(layer.bias_variance))])
+    factor = _scale(_joined(held), node)
+    if node.op.bias_variance:
+        factor = _joined(
+            [factor, np.full((*factor.shape[:2], 1), math.sqrt(node.op.bias_variance))]
+        )
     return compress(factor) if compressed else factor
 
 
@@ -112,19 +99,19 @@ def _joined(blocks: list[Array]) -> Array:
     return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=-1)
 
 
-def _scale(values: Array, layer: Affine, fan_in: int, where: str) -> Array:
+def _scale(values: Array, node: Node) -> Array:
     """Multiply in place by the deviation of a weight, unless that leaves the range of float64."""
-    deviation = math.sqrt(layer.weight_variance) / math.sqrt(fan_in)
+    deviation = math.sqrt(node.op.weight_variance) / math.sqrt(node.fan_in)
     # A single unlucky network may round to 0. A point at which all of them do is an error.
-    if deviation and not layer.bias_variance:
+    if deviation and not node.op.bias_variance:
         suspects = np.abs(values[0, :, 0]) * deviation < _SMALLEST
         if suspects.any():
             peaks = np.abs(values[:, suspects]).max(axis=(0, 2))
             if ((peaks > 0) & (peaks * deviation < _SMALLEST)).any():
                 raise FloatRangeError(
-                    f"The sampled values underflow float64 at {where}. Scale x up, raise "
+                    f"The sampled values underflow float64 at {node.where}. Scale x up, raise "
                     "weight_variance or the widths, or lower the depth."
                 )
     values *= deviation
-    require_finite(values, where)
+    require_finite(values, node.where)
     return values

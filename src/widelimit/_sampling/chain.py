@@ -1,7 +1,6 @@
 """Gaussian MLPs without their weights: a chain of factors, one for each layer's covariance."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterator
 from typing import cast
@@ -9,9 +8,8 @@ from typing import cast
 import numpy as np
 
 from widelimit._activations import Activation
-from widelimit._networks import MLP, Node
-from widelimit._networks.layers import Dense
-from widelimit._sampling import affine, costs
+from widelimit._graph import Node, costs
+from widelimit._sampling import affine
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint
 
@@ -21,64 +19,52 @@ class FactorChain:
     """Given the layer below, a layer's units are iid N(0, F Fᵀ). F is all that we carry."""
 
     activation: Activation
-    layers: tuple[Dense, ...]
-    names: tuple[str, ...]
+    layers: tuple[Node, ...]  # The affine ones.
     x: Array
     first_factor: Array | None = None
 
-    @classmethod
-    def of(cls, net: MLP, nodes: tuple[Node, ...], x: Array) -> "FactorChain":
-        layers = tuple(cast(Dense, node.layer) for node in nodes[::2])
-        return cls(net.activation, layers, tuple(node.where for node in nodes[::2]), x)
-
     def prepared(self, draws: int) -> "FactorChain":
         """With the first layer's factor, which all networks share."""
-        layer, (points, features) = self.layers[0], self.x.shape
-        factor = affine.layer_factor(
-            affine.copied_blocks(self.x[None]),
-            layer,
-            features,
-            self.names[0],
-            compressed=costs.worth_compressing(points, features, draws * layer.width),
-        )
+        first, blocks = self.layers[0], affine.copied_blocks(self.x[None])
+        compressed = costs.worth_compressing(len(self.x), first.fan_in, draws * first.channels)
+        factor = affine.layer_factor(blocks, first, compressed=compressed)
         return dataclasses.replace(self, x=self.x[:, :0], first_factor=factor)
 
     @property
     def nanoseconds(self) -> float:
         """The rough cost of one draw."""
-        points, features = self.x.shape
+        points, (first, *later) = len(self.x), self.layers
         if self._has_closed_form:
-            return costs.CHI_SQUARES * len(self.layers) + costs.product(1, 1, self.layers[-1].width)
-        return costs.product(points, min(points, features + 1), self.layers[0].width) + sum(
-            costs.gaussian_layer(points, below.width, above.width)
-            for below, above in itertools.pairwise(self.layers)
+            return costs.CHI_SQUARES * len(self.layers) + costs.product(
+                1, 1, self.layers[-1].channels
+            )
+        smooth = costs.SMOOTH * points * (self.activation.slopes is None)
+        return costs.product(points, min(points, first.fan_in + 1), first.channels) + sum(
+            costs.node_cost(layer.op, layer, points) + smooth * layer.fan_in for layer in later
         )
 
     @property
     def entries(self) -> int:
         """The size of the largest array that one draw holds."""
         points = len(self.x)
-        held = [points * self.layers[-1].width]
+        held = [points * self.layers[-1].channels]
         if not self._has_closed_form:
             held += [
-                points * min(below.width, 4 * points + affine.BLOCK // points)
-                if above is self.layers[-1] or self._compresses(below, above)
-                else points * below.width
-                for below, above in itertools.pairwise(self.layers)
+                points * min(layer.fan_in, 4 * points + affine.BLOCK // points)
+                if layer is self.layers[-1] or self._compresses(layer)
+                else points * layer.fan_in
+                for layer in self.layers[1:]
             ]
         return max(held)
 
     def outputs(self, draws: int, generator: np.random.Generator) -> Array:
         last = len(self.layers) - 1
-        shape = (draws, len(self.x), self.layers[last].width)
-        if last == 0 or self._compresses(*self.layers[-2:]):
+        shape = (draws, len(self.x), self.layers[last].channels)
+        if last == 0 or self._compresses(self.layers[last]):
             return affine.weighted_sums([self._factor(last, draws, generator)], shape, generator)
         # Few outputs on many points: their weights cost less than a factor would.
         blocks = self._features(self._factor(last - 1, draws, generator), last, draws, generator)
-        fan_in = self.layers[last - 1].width
-        return affine.explicit_layer(
-            blocks, self.layers[last], fan_in, shape, self.names[last], generator
-        )
+        return affine.explicit_layer(blocks, self.layers[last], shape, generator)
 
     def output_factors(self, draws: int, generator: np.random.Generator) -> Array:
         return self._factor(len(self.layers) - 1, draws, generator)
@@ -87,30 +73,24 @@ class FactorChain:
     def _has_closed_form(self) -> bool:
         return len(self.x) == 1 and self.activation.slopes is not None
 
-    def _compresses(self, below: Dense, above: Dense) -> bool:
-        return self._has_closed_form or costs.worth_compressing(
-            len(self.x), below.width, above.width
-        )
+    def _compresses(self, layer: Node) -> bool:
+        sizes = len(self.x), layer.fan_in, layer.channels
+        return self._has_closed_form or costs.worth_compressing(*sizes)
 
     def _factor(self, index: int, draws: int, generator: np.random.Generator) -> Array:
         """The factor of layer `index`, counted from 0."""
         factor = cast(Array, self.first_factor)
-        for step in range(1, index + 1):
-            below, above = self.layers[step - 1 : step + 1]
-            factor = affine.layer_factor(
-                self._features(factor, step, draws, generator),
-                above,
-                below.width,
-                self.names[step],
-                compressed=step == len(self.layers) - 1 or self._compresses(below, above),
-            )
+        for step, layer in enumerate(self.layers[1 : index + 1], 1):
+            blocks = self._features(factor, step, draws, generator)
+            compressed = layer is self.layers[-1] or self._compresses(layer)
+            factor = affine.layer_factor(blocks, layer, compressed=compressed)
         return factor
 
     def _features(
         self, factor: Array, index: int, draws: int, generator: np.random.Generator
     ) -> Iterator[Array]:
         """Blocks of what layer `index` reads, given the factor of the layer below it."""
-        width = self.layers[index - 1].width
+        width = self.layers[index].fan_in
         if self._has_closed_form:
             checkpoint()
             slopes = cast(tuple[float, float], self.activation.slopes)

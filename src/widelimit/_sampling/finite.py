@@ -1,23 +1,22 @@
 """The outputs of finite networks at initialisation."""
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from widelimit._graph import Graph, Node, as_mlp, check_network, costs, lower
+from widelimit._graph.patterns import affine_nodes
 from widelimit._kernels import distinct_rows
-from widelimit._networks import MLP, Network, Node, check_network, lower
-from widelimit._networks.layers import Dense, Nonlinearity
-from widelimit._sampling import affine, costs, tasks
+from widelimit._networks import Network
+from widelimit._sampling import affine, tasks
 from widelimit._sampling.chain import FactorChain
 from widelimit._sampling.compression import compress
-from widelimit._sampling.forward import ForwardPass, every_node
+from widelimit._sampling.layerwise import Layerwise
 from widelimit._support import checks
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
-from widelimit._support.errors import NotCoveredError
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner, spans
 from widelimit._support.streams import Seed, root_stream
@@ -63,28 +62,28 @@ def sample(
     check_network(net)
     x, draws = checks.inputs(x), checks.integer(draws, "draws")
     runner, stream = Runner(workers, executor, progress), root_stream(rng)
-    nodes = lower(net, x.shape[1:])
+    graph = lower(net, x.shape[1:])
     distinct, copies = distinct_rows(x)
-    sampler = _sampler(net, nodes, distinct)
-    shape = (draws, len(x), nodes[-1].after.shape[0])
-    nanoseconds, entries = _nanoseconds(sampler, nodes), sampler.entries
+    sampler = _sampler(graph, distinct)
+    shape = (draws, len(x), graph.last.channels)
+    nanoseconds, entries = sampler.nanoseconds, sampler.entries
     tasks.require_feasible(shape, nanoseconds, runner)
     _require_room(entries * min(draws, runner.threads))
     with np.errstate(all="ignore"), one_blas_thread():
-        draw = functools.partial(_outputs, sampler.prepared(draws), entries, nodes[-1].where)
-    size = tasks.task_size(nanoseconds + shape[1] * shape[2], costs.NODE * len(nodes))
+        draw = functools.partial(_outputs, sampler.prepared(draws), entries, graph.last.where)
+    size = tasks.task_size(nanoseconds + shape[1] * shape[2], costs.NODE * len(graph.nodes[1:]))
     return tasks.collect(draw, shape, copies, size, stream, runner)
 
 
-def output_factors(net: Network, x: Array, draws: int, generator: np.random.Generator) -> Array:
-    """R of shape (draws, r, inputs), r ≤ inputs. Given the features, an output is N(0, RᵀR)."""
-    nodes = lower(net, x.shape[1:])
-    if not (net.is_gaussian if isinstance(net, MLP) else isinstance(nodes[-1].layer, Dense)):
-        raise NotCoveredError(
-            "net must have Gaussian weights and biases, and end in a Dense layer."
-        )
+def output_factors(
+    graph: Graph[Node], x: Array, draws: int, generator: np.random.Generator
+) -> Array:
+    """R of shape (draws, r, inputs), r ≤ inputs. Given the features, an output is N(0, RᵀR).
+
+    `graph` must end in a Gaussian Dense layer.
+    """
     distinct, copies = distinct_rows(x)
-    sampler = _sampler(net, nodes, distinct)
+    sampler = _sampler(graph, distinct)
     entries = sampler.entries
     _require_room(entries)
     factors = []
@@ -98,25 +97,13 @@ def output_factors(net: Network, x: Array, draws: int, generator: np.random.Gene
 
 def draw_nanoseconds(net: Network, x: Array) -> float:
     """The rough cost on one core of each draw of `sample`."""
-    nodes = lower(net, x.shape[1:])
-    return _nanoseconds(_sampler(net, nodes, distinct_rows(x)[0]), nodes)
+    return _sampler(lower(net, x.shape[1:]), distinct_rows(x)[0]).nanoseconds
 
 
-def _nanoseconds(sampler: FactorChain | ForwardPass, nodes: tuple[Node, ...]) -> float:
-    smooth = sum(
-        math.prod(node.before.shape)
-        for node in every_node(nodes)
-        if isinstance(node.layer, Nonlinearity) and node.layer.activation.slopes is None
-    )
-    return sampler.nanoseconds + costs.SMOOTH * len(sampler.x) * smooth
-
-
-def _sampler(net: Network, nodes: tuple[Node, ...], x: Array) -> FactorChain | ForwardPass:
-    if not isinstance(net, MLP):
-        return ForwardPass(nodes, x)
-    if net.is_gaussian:
-        return FactorChain.of(net, nodes, x)
-    return ForwardPass(nodes, x, (net.weights, net.biases or net.weights))
+def _sampler(graph: Graph[Node], x: Array) -> FactorChain | Layerwise:
+    if (mlp := as_mlp(graph)) and mlp.is_gaussian:
+        return FactorChain(mlp.activation, tuple(affine_nodes(graph)), x.reshape(len(x), -1))
+    return Layerwise(graph, x)
 
 
 def _require_room(entries: int) -> None:
@@ -132,7 +119,7 @@ def _batches(draws: int, entries: int) -> list[int]:
 
 
 def _outputs(
-    sampler: FactorChain | ForwardPass,
+    sampler: FactorChain | Layerwise,
     entries: int,
     where: str,
     draws: int,

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from widelimit._graph import check_network, costs, lower
 from widelimit._kernels import distinct_rows, kernel_matrices
-from widelimit._networks import Network, check_network, lower
-from widelimit._sampling import costs, tasks
+from widelimit._networks import Network
+from widelimit._sampling import tasks
 from widelimit._sampling.normals import standard_normal
 from widelimit._sampling.pivoted import pivoted_cholesky
 from widelimit._support import checks
@@ -41,14 +42,14 @@ def sample_limit(
     check_network(net)
     x, draws = checks.inputs(x), checks.integer(draws, "draws")
     runner, stream = Runner(workers, executor, progress), root_stream(rng)
-    last = lower(net, x.shape[1:])[-1]
-    if not last.after.gaussian:
+    last = lower(net, x.shape[1:]).last
+    if not last.gaussian:
         raise NotCoveredError(
             f"The outputs of {last.where} do not tend to independent Gaussian processes. "
             "End net in a Dense layer."
         )
     distinct, copies = distinct_rows(x)
-    count, outputs = len(distinct), last.after.shape[0]
+    count, outputs = len(distinct), last.channels
     shape = (draws, len(x), outputs)
     tasks.require_feasible(shape, costs.product(count, count, outputs), runner)
     require_memory(32.0 * count**2, f"Factoring the kernel of {count:,} inputs", "Use fewer.")

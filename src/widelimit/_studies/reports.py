@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike
 
 from widelimit._bounds import Bound, bound_from, layer_spectra
 from widelimit._distance import Distance, EmpiricalDistance, distance, empirical_distance
+from widelimit._graph import lower
 from widelimit._kernels import distinct_rows, kernel_matrices, limit_size
-from widelimit._networks import Network, lower
+from widelimit._networks import Network
 from widelimit._planning import RequiredWidth, plan_width
 from widelimit._sampling import draw_nanoseconds
 from widelimit._support import checks
@@ -132,7 +133,7 @@ def report(
         The relative distance for `required_width`.
     """
     given = checks.inputs(x)
-    outputs = lower(net, given.shape[1:])[-1].after.shape[0]
+    outputs = lower(net, given.shape[1:]).last.channels
     tolerance = checks.real(tolerance, "tolerance", above=0)
     effort = checks.real(effort, "effort", above=0)
     runner, seed = Runner(workers, executor, progress), whole_seed(rng)
@@ -157,7 +158,9 @@ def report(
     if spectra is not None:
         sharpest = attempt("proven bound", lambda: bound_from(spectra))
         paper = attempt("bound from the paper", lambda: bound_from(spectra, "paper"))
-    width = attempt("width", lambda: plan_width(net, rows, tolerance, seed, runner, spectra))
+    width = attempt(
+        "width", lambda: plan_width(net, rows, tolerance, seed, runner, spectra, effort)
+    )
     # In several dimensions, transport costs a nanosecond for each coordinate of each pair.
     dimension = len(rows) * outputs
     most = (
@@ -185,7 +188,7 @@ def report(
 
 def affordable_draws(net: Network, x: Array, most: int) -> int:
     """As many draws as take a few seconds and a few hundred megabytes, up to `most`."""
-    cost, outputs = draw_nanoseconds(net, x), lower(net, x.shape[1:])[-1].after.shape[0]
+    cost, outputs = draw_nanoseconds(net, x), lower(net, x.shape[1:]).last.channels
     most = min(most, _SAMPLE_ENTRIES // (len(x) * outputs))
     draws = int(min(most, _SAMPLING_NANOSECONDS / max(cost, 1)))
     if draws < _LEAST_DRAWS:

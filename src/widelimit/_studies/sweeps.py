@@ -12,12 +12,16 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._activations import BUILT_IN
+from widelimit._activations import BUILT_IN, Activation
 from widelimit._bounds import Bound, bound
 from widelimit._distance import Distance, EmpiricalDistance, distance, empirical_distance
 from widelimit._distance.empirical import require_comparable
-from widelimit._networks import MLP, check_network, lower
-from widelimit._networks.layers import MAX_WIDTH
+from widelimit._distance.true_distance import require_effort, require_gaussian_given_features
+from widelimit._graph import as_mlp, check_network, lower
+from widelimit._graph.rescaling import mean_variances, with_width
+from widelimit._networks import MLP, Network
+from widelimit._networks.base import outline
+from widelimit._networks.layers import MAX_WIDTH, Nonlinearity
 from widelimit._networks.mlp import MAX_DEPTH
 from widelimit._studies.journal import Record, open_journal
 from widelimit._studies.records import stored_points, stored_seed
@@ -30,6 +34,7 @@ from widelimit._support.results import Result
 from widelimit._support.streams import Seed, whole_seed
 
 MAX_POINTS = 10_000
+_REFERENCE_WIDTH = 2**20  # A network is identified at this width, since its own is replaced.
 
 Place: TypeAlias = tuple[int, int, float]  # width, depth, p
 Value = TypeVar("Value")
@@ -84,7 +89,7 @@ class Sweep(Result):
 
 
 def sweep(
-    net: MLP,
+    net: Network,
     x: ArrayLike,
     *,
     widths: Iterable[int],
@@ -103,9 +108,10 @@ def sweep(
     Parameters
     ----------
     net
-        An `MLP`, whose hidden layers are replaced by ``[width] * depth``.
+        As for `distance`. A plain stack gets the hidden layers ``[width] * depth``. Any other
+        network keeps its depth and its proportions, and its narrowest hidden layer gets `width`.
     x
-        Inputs, as (inputs, features).
+        As for `distance`.
     widths, depths, p
         The grid, of at most 10,000 points. The depth is `net`'s by default. An order other than 2
         needs a single input.
@@ -124,13 +130,11 @@ def sweep(
         The number of threads, an executor or Dask client to use instead, and a progress bar.
     """
     check_network(net)
-    if not isinstance(net, MLP) or not net.is_gaussian:
-        raise NotCoveredError(
-            "sweep needs an MLP with Gaussian weights and biases. For other networks, call "
-            "distance or empirical_distance at each width."
-        )
     x = checks.inputs(x)
-    lower(net, x.shape[1:])
+    require_gaussian_given_features(graph := lower(net, x.shape[1:]))
+    if mlp := as_mlp(graph):
+        # An MLP's stored settings are spelled as it was given them.
+        net, x = net if isinstance(net, MLP) else mlp, x.reshape(len(x), -1)
     places = _grid(net, len(x), widths, depths, p)
     draws = None if draws is None else checks.integer(draws, "draws")
     effort = checks.real(effort, "effort", above=0)
@@ -144,10 +148,13 @@ def sweep(
             journal.require_settings(settings)
             done = {(at.width, at.depth, at.p): at for at in stored_points(journal, SweepPoint)}
         missing = [place for place in places if place not in done]
-        if draws and missing:  # The widest and the deepest network bound the cost of the others.
-            for width, depth, order in {max(missing), missing[-1]}:
-                largest = dataclasses.replace(net, hidden=(width,) * depth)
+        # The widest and the deepest network bound the cost of the others.
+        for width, depth, order in {max(missing), missing[-1]} if missing else ():
+            largest = _resized(net, x, width, depth)
+            if draws:
                 require_comparable(largest, x, draws, order, SERIAL)
+            if not mlp:
+                require_effort(lower(largest, x.shape[1:]), len(x), effort)
         append = journal and journal.start_appending()
         # Points run side by side. Threads that are left over go into each point.
         inner = 1 if executor is not None else max(1, runner.threads // max(len(missing), 1))
@@ -172,9 +179,10 @@ def _axis(values: Any, name: str, check: Callable[[Any, str], Value]) -> list[Va
     return sorted({check(value, name) for value in kept})  # type: ignore[type-var]
 
 
-def _grid(net: MLP, rows: int, widths: Any, depths: Any, p: Any) -> list[Place]:
+def _grid(net: Network, rows: int, widths: Any, depths: Any, p: Any) -> list[Place]:
     widths = _axis(widths, "widths", functools.partial(checks.integer, maximum=MAX_WIDTH))
-    depths = len(net.hidden) if depths is None else depths
+    own_depth = len(_activations(net))
+    depths = own_depth or int(not isinstance(net, MLP)) if depths is None else depths
     depths = _axis(depths, "depths", functools.partial(checks.integer, maximum=MAX_DEPTH))
     orders = _axis(p, "p", functools.partial(checks.real, minimum=1))
     if (count := len(widths) * len(depths) * len(orders)) > MAX_POINTS:
@@ -184,8 +192,12 @@ def _grid(net: MLP, rows: int, widths: Any, depths: Any, p: Any) -> list[Place]:
         )
     if rows > 1 and orders != [2]:
         raise InputError(f"p must be 2 with {rows:,} inputs. Other orders need a single row.")
-    per_layer = isinstance(net.weight_variance, tuple) or isinstance(net.bias_variance, tuple)
-    if per_layer and depths != [len(net.hidden)]:
+    if not isinstance(net, MLP):
+        if depths != [own_depth or 1] or orders != [2]:
+            raise NotCoveredError(
+                "Only a plain stack of dense layers can change its depth, or take p other than 2."
+            )
+    elif tuple in (type(net.weight_variance), type(net.bias_variance)) and depths != [own_depth]:
         raise InputError(
             "With a variance for each layer the depth is fixed. Leave out depths, or give one "
             "weight_variance and one bias_variance."
@@ -197,21 +209,47 @@ def _digest(values: Array) -> str:
     return hashlib.sha256((values + 0.0).astype("<f8").tobytes()).hexdigest()
 
 
-def _settings(net: MLP, x: Array) -> Record:
-    described = net.to_dict()
-    if (f := net.activation).name not in BUILT_IN:  # Two functions can share a name.
-        values = f(np.linspace(-6, 6, 97)).astype(np.float32).astype(float)
-        described["activation"] += f" {_digest(np.append(values, f.lipschitz or -1))[:16]}"
-    kept = ("activation", "outputs", "weight_variance", "bias_variance")
-    inputs = {"rows": len(x), "features": x.shape[1], "sha256": _digest(x)}
-    return {name: described[name] for name in kept} | {"inputs": inputs}
+def _activations(net: Network) -> list[Activation]:
+    return [each.activation for each in outline(net._as_layers()) if isinstance(each, Nonlinearity)]
+
+
+def _identified(f: Activation) -> str:
+    if f.name in BUILT_IN:
+        return str(f)
+    values = f(np.linspace(-6, 6, 97)).astype(np.float32).astype(float)  # Names need not differ.
+    return f"{f} {_digest(np.append(values, f.lipschitz or -1))[:16]}"
+
+
+def _settings(net: Network, x: Array) -> Record:
+    inputs = {"rows": len(x), "features": x[0].size, "sha256": _digest(x)}
+    if isinstance(net, MLP):
+        kept = {
+            name: net.to_dict()[name] for name in ("outputs", "weight_variance", "bias_variance")
+        }
+        return {"activation": _identified(net.activation)} | kept | {"inputs": inputs}
+    weight_variance, bias_variance = mean_variances(net)
+    layout = repr((_resized(net, x, _REFERENCE_WIDTH, 0), x.shape))
+    return {
+        "activation": ", ".join(map(_identified, dict.fromkeys(_activations(net)))),
+        "outputs": lower(net, x.shape[1:]).last.channels,
+        "weight_variance": weight_variance,
+        "bias_variance": bias_variance,
+        "inputs": inputs,
+        "network": hashlib.sha256(layout.encode()).hexdigest(),
+    }
+
+
+def _resized(net: Network, x: Array, width: int, depth: int) -> Network:
+    if isinstance(net, MLP):
+        return dataclasses.replace(net, hidden=(width,) * depth)
+    return with_width(net, lower(net, x.shape[1:]), width)
 
 
 def _compute(
-    net: MLP, x: Array, seed: int, effort: float, draws: int | None, workers: int, place: Place
+    net: Network, x: Array, seed: int, effort: float, draws: int | None, workers: int, place: Place
 ) -> SweepPoint:
     width, depth, p = place
-    net = dataclasses.replace(net, hidden=(width,) * depth)
+    net = _resized(net, x, width, depth)
     rng = np.random.default_rng([seed, width, depth, *p.as_integer_ratio()])
     found = distance(net, x, p=p, effort=effort, rng=rng, workers=workers)
     proven = sampled = None

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from widelimit._bounds import Bound
-from widelimit._networks import MLP, Network
+from widelimit._graph import as_mlp, lower
+from widelimit._networks import MLP
 from widelimit._studies.reports import Report
 from widelimit._support.phrases import counted
 
@@ -53,9 +54,13 @@ def _listed(values: tuple[float, ...], style: str) -> str:
     return ", ".join(shown + ["…"] * (len(values) > len(shown)))
 
 
-def describe(net: Network) -> str:
-    if not isinstance(net, MLP):
-        return repr(net)
+def _stack(report: Report) -> MLP | None:
+    return as_mlp(lower(report.network, report._x.shape[1:]))
+
+
+def _describe(report: Report) -> str:
+    if not (net := _stack(report)):
+        return repr(report.network)
     widths, weights, biases = (
         values[:1] if len(set(values)) == 1 else values
         for values in (net.hidden, net.weight_variances, net.bias_variances)
@@ -75,7 +80,7 @@ def setting(report: Report) -> list[Line]:
     inputs = report.inputs
     used = f"; a random {inputs.rows_used:,} used" if inputs.rows_used < inputs.rows else ""
     rows = f"{counted(inputs.rows, 'row')} of {counted(inputs.features, 'feature')}{used}"
-    return [Line("Network", describe(report.network)), Line("Inputs", rows)]
+    return [Line("Network", _describe(report)), Line("Inputs", rows)]
 
 
 def verdict(report: Report) -> str:
@@ -98,6 +103,9 @@ def verdict(report: Report) -> str:
     goal = f"{100 * width.tolerance:g}%"
     if width.estimated is None:
         return f"{text} No width brings it within {goal}."
+    if not _stack(report):
+        need = f"its narrowest hidden layer needs a width of about {width.estimated:,}"
+        return f"{text} To be within {goal}, {need}, with the others in proportion."
     about = "" if report.inputs.rows_used == 1 else "about "
     return (
         f"{text} To be within {goal}, its hidden layers need a width of {about}{width.estimated:,}."
@@ -113,7 +121,7 @@ def sections(report: Report) -> list[Section]:
     parts = (
         ("True distance (Wasserstein W₂, over all rows together)", _distance),
         ("Proven upper bounds (Theorem 3.1 is that of Basteri and Trevisan)", _bounds),
-        ("Width of every hidden layer", _widths),
+        ("Width of the hidden layers", _widths),
         ("The limit: a centred Gaussian process", _limit),
         ("Sampling alone (the paper's estimate)", _sampling),
     )

@@ -12,26 +12,19 @@ import numpy as np
 # Where the list separator is a semicolon or a tab, a spreadsheet starts a new cell after one.
 _FORMULA = re.compile(r"(^|(?<=[;\t\r\n]))(?=[\s\"]*[=+\-@＝＋－＠])|^(?=[\t\r])")
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def write_csv(
     stream: IO[str], rows: Iterable[Iterable[Any]], header: Iterable[str] | None = None
 ) -> None:
     """Write `rows` of numbers and text. Text that could start a formula gets an apostrophe."""
-    on_terminal = stream.isatty()
     for row in itertools.chain([] if header is None else [header], rows):
         if isinstance(row, np.ndarray) and row.dtype.kind in "iuf":
             line = ",".join(map(repr, row.tolist()))
         else:  # With its own line end, the csv writer quotes both kinds of line break in a cell.
             csv.writer(buffer := io.StringIO()).writerow(map(_cell, row))
             line = buffer.getvalue().removesuffix("\r\n")
-        stream.write((printable(line) if on_terminal else line) + "\n")
-
-
-def printable(text: str) -> str:
-    """With escapes in place of the control characters, which a terminal would obey."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+        stream.write(line + "\n")
 
 
 def _cell(value: Any) -> Any:

@@ -1,13 +1,27 @@
-"""Compiled loops for sums of independent signals: a bias, or a residual branch.
+"""Compiled loops for sums of independent signals: a bias, or two branches.
 
-Each side gives, for each point, the roots of the two parts' shares of the new variance. A point
-is then a unit vector, and its distance from another is a sum of non-negative terms.
+A sum over its deviation is a·(first part) + b·(second part), where each part has variance 1 and
+a² + b² = 1. So for two points, 1 − ρ = a a′ (1 − ρ₁) + b b′ (1 − ρ₂) + ((a − a′)² + (b − b′)²) / 2.
+No term is negative, so a small gap keeps its digits.
 """
 
+import numpy as np
+
+from widelimit._kernels.diagonal import Wide
 from widelimit._support.checks import Array
 from widelimit._support.compiled import compiled, inlined
 
 _NEAR = 1e-2  # A larger gap keeps 14 digits in a subtraction.
+
+
+def root_shares(first: Wide, second: Wide | float, total: Wide) -> Array:
+    """The table (positions, 2, inputs) for a `total` variance with these two parts."""
+    shares = np.zeros((len(total), 2, total.shape[1]))
+    shares[:, 0] = 1  # A point without variance keeps its old direction, which is as good as any.
+    positive = total > 0
+    np.divide(first, total, out=shares[:, 0], where=positive)
+    np.divide(second, total, out=shares[:, 1], where=positive)
+    return np.sqrt(shares, out=shares)
 
 
 @inlined

@@ -1,0 +1,77 @@
+"""Lowers a network to its graph, and so checks it before any arithmetic."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from widelimit._graph.graph import Graph, Node
+from widelimit._networks import Network, layers
+from widelimit._networks.operation import Fixed, Operation, Shape, Signal, Wiring
+from widelimit._support.errors import InputError
+
+
+class _Scope(NamedTuple):
+    """A composite layer that is being wired."""
+
+    wiring: Wiring
+    numbers: Iterator[str]  # For its parts: "2.1", "2.2", ...
+    where: str
+
+
+def check_network(net: Any) -> None:
+    if not isinstance(net, Network):
+        raise InputError(
+            f"net must be an MLP or a layers.Sequential, and come before the inputs; got a "
+            f"{type(net).__name__}. Convert a PyTorch module with from_torch."
+        )
+
+
+def lower(net: Network, shape: Shape) -> Graph[Node]:
+    """The graph of `net` on inputs of `shape` (that of one input), or the reason it has none."""
+    check_network(net)
+    net._check_input(shape)
+    nodes = [Node(Fixed(), (), shape, shape, False, False, "the inputs")]
+    # A stack takes the place of recursion, since layers may nest to any depth.
+    scopes = [_Scope(net._wire(Signal(shape[:-1], shape[-1])), _numbers(""), "")]
+    signal: Any = None  # The output of the last call. A wiring that has not started takes None.
+    while scopes:
+        scope = scopes[-1]
+        try:
+            layer, inputs, where = scope.wiring.send(signal)
+        except StopIteration as finished:
+            signal = finished.value
+            scopes.pop()
+            continue
+        numbers = scope.numbers  # The layers of a nested Sequential count as its parent's own.
+        if where is None and not isinstance(layer, layers.Sequential):
+            number = next(numbers)
+            where, numbers = f"layer {number} ({type(layer).__name__})", _numbers(f"{number}.")
+        if isinstance(layer, Operation):
+            signal = _append(nodes, layer, inputs, where or scope.where)
+        else:
+            scopes.append(_Scope(layer._wire(*inputs), numbers, where or scope.where))
+            signal = None
+    if not signal.sources:
+        raise InputError("net has no weights. Add a Dense or Conv layer.")
+    if signal.positions:
+        raise InputError(
+            f"The network ends in images, at {nodes[-1].where}. "
+            "Add Flatten() or GlobalAvgPool(), then a Dense layer."
+        )
+    return Graph(tuple(nodes))
+
+
+def _numbers(prefix: str) -> Iterator[str]:
+    return (f"{prefix}{number}" for number in itertools.count(1))
+
+
+def _append(nodes: list[Node], op: Operation, inputs: tuple[Signal, ...], where: str) -> Signal:
+    try:
+        signal = op._output(*inputs)
+    except InputError as reason:
+        raise type(reason)(f"No kernel rule for {where}: {reason}") from None
+    index, edges = len(nodes), tuple(each.node for each in inputs)
+    sources = frozenset([index]) if op._is_source else signal.sources
+    shapes = inputs[0].shape, signal.shape
+    nodes.append(Node(op, edges, *shapes, bool(inputs[0].sources), signal.gaussian, where))
+    return signal._replace(node=index, sources=sources)

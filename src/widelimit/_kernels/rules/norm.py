@@ -1,0 +1,31 @@
+"""Layers that change each point's scale, and so no correlation."""
+
+import dataclasses
+
+from widelimit._activations import Tile
+from widelimit._graph import Node
+from widelimit._kernels.diagonal import Diagonal, DiagonalPass, Wide
+from widelimit._kernels.rule import KernelRule, Tables, kernel_rules
+from widelimit._networks import layers
+from widelimit._support.ratios import ratio
+
+
+@dataclasses.dataclass(frozen=True)
+class Normalise(KernelRule):
+    """Over infinitely many centred channels, the mean is 0 and the variance is K's diagonal."""
+
+    layer: layers.LayerNorm
+
+    def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
+        variance = inputs[0].variance
+        if self.layer.over == "channels_and_space":
+            variance = variance.mean(axis=0)
+        return ratio(inputs[0].moments, variance + self.layer.eps), ()
+
+    def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
+        return tiles[0]
+
+
+@kernel_rules.register
+def _(op: layers.LayerNorm, node: Node) -> list[KernelRule]:
+    return [Normalise(op)]

@@ -1,0 +1,46 @@
+"""Draws the parameters of finite networks. The first axis of each array counts the networks."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from widelimit._graph import Node
+from widelimit._networks import layers
+from widelimit._networks.laws import LAWS
+from widelimit._networks.operation import Fixed, Operation
+from widelimit._sampling.normals import standard_normal
+from widelimit._support.checks import Array
+
+
+class AffineParameters(NamedTuple):
+    weights: Array  # (draws, places in the window, input channels, channels)
+    biases: Array  # (draws, 1, channels)
+
+
+def variates(generator: np.random.Generator, law: str, shape: tuple[int, ...]) -> Array:
+    """Independent variates of variance 1."""
+    if law == "gaussian":
+        return standard_normal(generator, shape)
+    return LAWS[law].quantile(generator.random(shape))
+
+
+@functools.singledispatch
+def draw_parameters(op: Operation, node: Node, draws: int, generator: np.random.Generator) -> Any:
+    raise NotImplementedError(f"{node.where} has no rule for its parameters.")
+
+
+@draw_parameters.register
+def _(op: Fixed, node: Node, draws: int, generator: np.random.Generator) -> None:
+    return None
+
+
+@draw_parameters.register
+def _(op: layers.Affine, node: Node, draws: int, generator: np.random.Generator) -> Any:
+    channels = node.input_shape[-1]
+    shape = draws, node.fan_in // channels, channels, node.channels
+    weights = variates(generator, op._laws.weights, shape)
+    biases = variates(generator, op._laws.biases, (draws, 1, node.channels))
+    deviation = math.sqrt(op.weight_variance / node.fan_in)
+    return AffineParameters(deviation * weights, math.sqrt(op.bias_variance) * biases)
