@@ -10,6 +10,7 @@ import pytest
 from cases import public_table
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import stats
 
 import widelimit as wl
 from widelimit.layers import (
@@ -85,12 +86,18 @@ def test_the_sampled_estimate_sees_beyond_the_leading_directions():
 
 
 def test_the_bracket_covers_as_often_as_it_says():
-    net, multiples, seeds = wl.MLP([64], weight_variance=2), np.array([1, 2, 0.5]), 30
+    """The confidence is low so that misses are common, and a few seeds can measure their rate."""
+    net, multiples = wl.MLP([64], weight_variance=2), np.array([1, 2, 0.5])
+    confidence, seeds = 0.4, 80
     truth = np.linalg.norm(multiples) * exact(net, X[0])
-    x = np.outer(multiples, X[0])
-    runs = [quick(layered(net), x, confidence=0.8, rng=seed, workers=1) for seed in range(seeds)]
+    x, options = np.outer(multiples, X[0]), {"confidence": confidence, "workers": 1}
+    runs = [quick(layered(net), x, rng=seed, **options) for seed in range(seeds)]
     misses = sum(not run.lower <= truth <= run.upper for run in runs)
-    assert misses <= 0.2 * seeds + 2 * math.sqrt(0.2 * 0.8 * seeds)
+    # Three limits share the risk, but the Bures coupling is too far above the truth to miss.
+    allowed = stats.binom.ppf(0.995, seeds, (1 - confidence) * 2 / 3)
+    # About 20 of the 43 allowed do miss, so three times as many would fail. With hardly any
+    # misses, the test would have lost that power.
+    assert allowed / 5 < misses <= allowed
 
 
 @pytest.mark.parametrize(

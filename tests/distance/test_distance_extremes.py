@@ -38,9 +38,15 @@ def test_antipodal_rows_of_an_odd_network():
 
 @pytest.mark.parametrize("scale", [1e-150, 1e150])
 def test_the_bracket_scales_with_the_inputs(scale):
+    """One seed draws the same networks at every scale, so only rounding may differ.
+
+    That needs distinct eigenvalues, as X's kernel has. Among equal ones rounding picks the
+    eigenvectors, and the sampled ends then differ as they do between seeds.
+    """
     plain, scaled = distance(RELU, X), distance(RELU, scale * X)
-    assert (scaled.lower / scale, scaled.relative) == pytest.approx((plain.lower, plain.relative))
-    assert scaled.upper / scale == pytest.approx(plain.upper, rel=0.1)
+    assert "upper: averaged flow (sampled)" in scaled.method
+    found = (scaled.lower / scale, scaled.upper / scale, scaled.relative)
+    assert found == pytest.approx((plain.lower, plain.upper, plain.relative), rel=1e-10)
 
 
 @pytest.mark.parametrize(

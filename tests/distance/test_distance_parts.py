@@ -57,14 +57,16 @@ def test_the_mean_fluctuation_is_that_of_sampled_networks(activation, rng):
 def test_the_tail_cost_is_a_regression_and_a_bures_distance(width, rng):
     net, rank = wl.MLP([width]), 1 if width == 2 else 3
     kernel, factors = wl.nngp(net, X), output_factors(net, X, 1, rng)
-    frame, covariance = Eigenbasis.of(kernel), factors[0].T @ factors[0]
+    basis, covariance = Eigenbasis.of(kernel), factors[0].T @ factors[0]
     whole = wl.gaussian_wasserstein(covariance, kernel)
-    assert frame.unit**2 * frame.tail_costs(factors, 0) == pytest.approx(whole**2, rel=1e-6)
+    assert basis.unit**2 * basis.tail_costs(factors, 0) == pytest.approx(whole**2, rel=1e-6)
 
-    turned = frame.vectors.T @ covariance @ frame.vectors / frame.unit**2
-    explained = turned[rank:, :rank] @ np.linalg.solve(turned[:rank, :rank], turned[:rank, rank:])
-    rest = wl.gaussian_wasserstein(turned[rank:, rank:] - explained, np.diag(frame.values[rank:]))
-    assert frame.tail_costs(factors, rank) == pytest.approx(explained.trace() + rest**2, rel=1e-6)
+    rotated = basis.vectors.T @ covariance @ basis.vectors / basis.unit**2
+    explained = rotated[rank:, :rank] @ np.linalg.solve(
+        rotated[:rank, :rank], rotated[:rank, rank:]
+    )
+    rest = wl.gaussian_wasserstein(rotated[rank:, rank:] - explained, np.diag(basis.values[rank:]))
+    assert basis.tail_costs(factors, rank) == pytest.approx(explained.trace() + rest**2, rel=1e-6)
 
 
 @pytest.mark.parametrize("outputs", [1, 2, 1000])
@@ -82,9 +84,9 @@ def test_tilted_normals_have_wishart_moments(outputs, rng):
 @pytest.mark.parametrize("outputs", [1, 2])
 def test_the_gap_is_certified_from_above(outputs, rng):
     net = wl.MLP([8, 8])
-    frame = Eigenbasis.of(wl.nngp(net, X[:3]))
-    pilot = frame.triangles(output_factors(net, X[:3], 2000, rng), 3)
-    quartic = Quartic.fitted(frame.values, pilot, outputs, rng)
+    basis = Eigenbasis.of(wl.nngp(net, X[:3]))
+    pilot = basis.triangles(output_factors(net, X[:3], 2000, rng), 3)
+    quartic = Quartic.fitted(basis.values, pilot, outputs, rng)
 
     def potential(z):
         gram = (z @ z.T).ravel()
@@ -93,7 +95,7 @@ def test_the_gap_is_certified_from_above(outputs, rng):
 
     def objective(flat, x):
         y = flat.reshape(x.shape)
-        return potential(y) + frame.values @ np.square(y - x).sum(axis=1) / 2
+        return potential(y) + basis.values @ np.square(y - x).sum(axis=1) / 2
 
     points = 3 * rng.normal(size=(5, 3, outputs))
     for x, gap in zip(points, quartic.gaps(points), strict=True):

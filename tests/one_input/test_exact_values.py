@@ -20,7 +20,9 @@ def agree(first, second):
 @pytest.mark.parametrize("case", reference_cases("exact_wasserstein"))
 def test_reference_values(case):
     value, error = one_input_distance(reference_mlp(case), np.array(case["input"]), case["p"])
-    assert abs(value - case["distance"]) <= error <= 2e-6 * case["distance"]
+    assert value == pytest.approx(case["distance"], rel=case["rtol"], abs=0)
+    # The reported error covers the true one. Refinement stops once it is 1e-6, plus rounding.
+    assert abs(value - case["distance"]) <= error <= 1.01e-6 * case["distance"]
 
 
 @pytest.mark.parametrize("width", [10**9, 10**12 + 1, 10**15])
