@@ -1,7 +1,9 @@
-"""Compiled loops for the moments that need an inverse sine or cosine.
+"""Compiled loops for the dual activations that need an inverse sine or cosine.
 
-The C library's `acos` keeps a loop scalar. These polynomials vectorise, and are Chebyshev fits
-good to a unit of rounding. Coefficients run from the constant term up. θ is arccos(1 − gap).
+With θ = arccos(1 − gap), ReLU's dual is max(ρ, 0) plus an excess (sin θ − θ cos θ) / π (Cho and
+Saul, 2009). The tables are Chebyshev fits good to rounding, constant term first, printed by
+scripts/fit_arcs.py. Polynomials vectorise: ReLU's dual is 7 times as fast as with the C library's
+`asin`, and 4 times as fast as with NumPy's `arccos` (benchmarks/own_numerics.py).
 """
 
 import math
@@ -13,7 +15,7 @@ from widelimit._support.compiled import compiled, inlined
 
 # fmt: off
 # (sin θ − θ cos θ) / (π gap^1.5), for gap in [0, 1]
-_LIFT = (
+_EXCESS = (
     0.3001054387190353, 0.015005271935981597, 0.0024115615586107688, 0.0005582319269919874,
     0.0001554153531936233, 4.843370701406519e-05, 1.6168495672590502e-05, 6.273868204906117e-06,
     4.863271207255582e-07, 4.781296999801139e-06, -6.569713412240095e-06, 8.748939096378084e-06,
@@ -27,14 +29,14 @@ _ANGLE = (
     -7.298844485644686e-05, 0.00010999004147684668, -0.0001246230275504505, 0.00010671701100644761,
     -6.641961767728451e-05, 2.8591608060074715e-05, -7.622411903950459e-06, 9.671532284861643e-07,
 )
-# The same two for gap in [0, _NARROW], where a deep network's gaps lie
-_NARROW = 0.35
-_NARROW_LIFT = (
+# The same two for gap in [0, _SMALL_GAP], where a deep network's gaps lie
+_SMALL_GAP = 0.35
+_SMALL_GAP_EXCESS = (
     0.30010543871903533, 0.015005271935972125, 0.002411561559222571, 0.0005582319123248714,
     0.00015541554353012494, 4.84317140072813e-05, 1.618901451080259e-05, 6.106601056816917e-06,
     1.389637630670791e-06, 1.6997718966418948e-06,
 )
-_NARROW_ANGLE = (
+_SMALL_GAP_ANGLE = (
     0.45015815807855303, 0.037513179839880055, 0.008440465463886224, 0.002512043297446579,
     0.0008547923836981862, 0.0003147210801074845, 0.00012203402221446366, 4.9248289949621225e-05,
     1.971771669599992e-05, 1.027640832595921e-05, 7.32608970086593e-07, 4.3266448208036705e-06,
@@ -54,7 +56,7 @@ _NEGLIGIBLE_GAP = 1e-70
 
 @inlined
 def _polynomial(coefficients: tuple[float, ...], x: float) -> float:
-    """Even and odd powers apart, which halves the chain of dependent steps."""
+    """Horner's rule on the even and the odd powers separately, which halves its latency."""
     square = x * x
     even, odd = coefficients[-2], coefficients[-1]
     for power in range(len(coefficients) - 4, -1, -2):
@@ -64,9 +66,9 @@ def _polynomial(coefficients: tuple[float, ...], x: float) -> float:
 
 
 @inlined
-def _lift(gap: float) -> float:
-    """What ReLU adds to the positive part of a correlation."""
-    return gap * math.sqrt(gap) * _polynomial(_LIFT, gap)
+def _relu_excess(gap: float) -> float:
+    """ReLU's dual, less max(ρ, 0)."""
+    return gap * math.sqrt(gap) * _polynomial(_EXCESS, gap)
 
 
 @inlined
@@ -77,7 +79,7 @@ def _angle(gap: float) -> float:
 
 @inlined
 def _arcsines(x: Array, gap: Array, out: Array) -> None:
-    """arcsin(x), given gap = 1 − |x|; relatively accurate near 0. `out` is neither of them."""
+    """arcsin(x), given gap = 1 − |x|. Beyond ½ it is π/2 − 2 arcsin √(gap/2). `out` is separate."""
     for j in range(len(x)):
         out[j] = _polynomial(_ARCSINE, min(x[j] * x[j], gap[j] / 2))
     for j in range(len(x)):
@@ -86,76 +88,79 @@ def _arcsines(x: Array, gap: Array, out: Array) -> None:
 
 
 @compiled
-def turn_homogeneous(correlation: Array, gap: Array, tangent: Array, linear_share: float) -> None:
-    """Slopes a and b, with linear_share = 2ab / (a² + b²). The arrays are flat."""
-    bend = 1 - linear_share
+def map_homogeneous(correlation: Array, gap: Array, tangent: Array, linear_share: float) -> None:
+    """In place, on flat arrays: ρ ← linear_share·ρ + (1 − linear_share)·ReLU's dual."""
+    relu_share = 1 - linear_share
     for j in range(len(tangent)):
-        turned = bend * _angle(gap[j])
-        tangent[j] *= 1 - turned if correlation[j] >= 0 else linear_share + turned
+        angle = relu_share * _angle(gap[j])
+        tangent[j] *= 1 - angle if correlation[j] >= 0 else linear_share + angle
     for j in range(len(gap)):
         rho, g = correlation[j], gap[j]
-        lift = bend * _lift(g)
-        below_one = g - lift if rho >= 0 else (1 + linear_share) - linear_share * g - lift
-        above_minus_one = 1.0 if rho >= 0 else bend + linear_share * g + lift
-        correlation[j] = (rho if rho >= 0 else linear_share * rho) + lift
+        excess = relu_share * _relu_excess(g)
+        below_one = g - excess if rho >= 0 else (1 + linear_share) - linear_share * g - excess
+        above_minus_one = 1.0 if rho >= 0 else relu_share + linear_share * g + excess
+        correlation[j] = (rho if rho >= 0 else linear_share * rho) + excess
         gap[j] = min(below_one, above_minus_one)
 
 
 @inlined
-def _rectify_row(
-    gaps: Array,
-    tangents: Array,
-    shares: tuple[float, float, Array, Array],
-    bend: float,
-    lift: tuple[float, ...],
-    angle: tuple[float, ...],
+def _map_row(
+    gaps: Array, tangents: Array, shares: tuple, relu_share: float, excess: tuple, angle: tuple
 ) -> None:
-    kept, added, kept2, added2 = shares
+    """One row through an affine layer, ρ ← aa′ρ + bb′ with a² + b² = 1, then the activation."""
+    a, b, a2, b2 = shares
     for j in range(len(tangents)):
-        shift = (kept - kept2[j]) ** 2 + (added - added2[j]) ** 2
-        g = kept * kept2[j] * gaps[j] + (0.5 * shift + _NEGLIGIBLE_GAP)
-        root = bend * math.sqrt(g)
-        tangents[j] = (kept * kept2[j] * tangents[j] + (1 - g)) * (1 - root * _polynomial(angle, g))
-        gaps[j] = g - g * root * _polynomial(lift, g)
-    if len(tangents):
+        mismatch = (a - a2[j]) ** 2 + (b - b2[j]) ** 2
+        g = a * a2[j] * gaps[j] + (0.5 * mismatch + _NEGLIGIBLE_GAP)
+        root = relu_share * math.sqrt(g)
+        tangents[j] = (a * a2[j] * tangents[j] + (1 - g)) * (1 - root * _polynomial(angle, g))
+        gaps[j] = g - g * root * _polynomial(excess, g)
+    if len(tangents):  # That loop has mapped the gaps too.
         return
     for j in range(len(gaps)):
-        shift = (kept - kept2[j]) ** 2 + (added - added2[j]) ** 2
-        gaps[j] = kept * kept2[j] * gaps[j] + (0.5 * shift + _NEGLIGIBLE_GAP)
+        mismatch = (a - a2[j]) ** 2 + (b - b2[j]) ** 2
+        gaps[j] = a * a2[j] * gaps[j] + (0.5 * mismatch + _NEGLIGIBLE_GAP)
     for j in range(len(gaps)):
-        gaps[j] -= gaps[j] * (bend * math.sqrt(gaps[j])) * _polynomial(lift, gaps[j])
+        gaps[j] -= gaps[j] * (relu_share * math.sqrt(gaps[j])) * _polynomial(excess, gaps[j])
 
 
 @compiled
 def map_relu_chain(
-    tile: tuple[Array, Array, Array], left: Array, right: Array, bends: Array, upper_only: bool
+    tile: tuple[Array, Array, Array],
+    left: Array,
+    right: Array,
+    relu_shares: Array,
+    upper_only: bool,
 ) -> None:
     """Many (affine layer, homogeneous activation) pairs, with each row held in cache.
 
     `tile` is (correlation, gap, tangent). Correlations must be non-negative, so that the gap alone
-    describes them. `left` and `right` are (layers, 2, points): the roots of the weights' and the
-    bias's shares of each variance.
+    describes them. `left` and `right` are (layers, 2, points): a and b, the roots of the weights'
+    and the bias's shares of each variance. `relu_shares` is each layer's 1 − `linear_share`.
     """
     correlation, gap, tangent = tile
-    narrow, ceiling = np.empty(len(bends), np.bool_), 1.0  # Every step is monotone in the gap.
-    for layer in range(len(bends)):
+    # Each step rises with the gap, so one ceiling on all gaps shows where short tables serve.
+    small, ceiling = np.empty(len(relu_shares), np.bool_), 1.0
+    for layer in range(len(relu_shares)):
         for share in range(2):
             own, other = left[layer, share], right[layer, share]
             ceiling += 0.5 * max(own.max() - other.min(), other.max() - own.min()) ** 2
         ceiling = min(ceiling, 1.0)
-        narrow[layer] = ceiling <= _NARROW
-        ceiling -= bends[layer] * _lift(ceiling)
+        small[layer] = ceiling <= _SMALL_GAP
+        ceiling -= relu_shares[layer] * _relu_excess(ceiling)
     for i in range(gap.shape[1]):
-        start = i - i % 16 if upper_only else 0
+        start = i - i % 16 if upper_only else 0  # Rounded down, to fill whole vector registers.
         gaps = gap[0, i, start:]
         tangents = tangent[0, i, start:] if len(tangent) else gaps[:0]
-        for layer in range(len(bends)):
+        for layer in range(len(relu_shares)):
             own = left[layer, 0, i], left[layer, 1, i]
             shares = (*own, right[layer, 0, start:], right[layer, 1, start:])
-            if narrow[layer]:
-                _rectify_row(gaps, tangents, shares, bends[layer], _NARROW_LIFT, _NARROW_ANGLE)
+            if small[layer]:
+                _map_row(
+                    gaps, tangents, shares, relu_shares[layer], _SMALL_GAP_EXCESS, _SMALL_GAP_ANGLE
+                )
             else:
-                _rectify_row(gaps, tangents, shares, bends[layer], _LIFT, _ANGLE)
+                _map_row(gaps, tangents, shares, relu_shares[layer], _EXCESS, _ANGLE)
         correlations = correlation[0, i, start:]
         for j in range(len(gaps)):
             gaps[j] = gaps[j] if gaps[j] > 1e3 * _NEGLIGIBLE_GAP else 0.0
@@ -163,8 +168,8 @@ def map_relu_chain(
 
 
 @compiled
-def turn_sign(correlation: Array, gap: Array) -> None:
-    """The arrays are flat."""
+def map_sign(correlation: Array, gap: Array) -> None:
+    """In place, on flat arrays: ρ ← (2/π) arcsin ρ (Cho and Saul, 2009)."""
     angles = np.empty_like(gap)
     _arcsines(correlation, gap, angles)
     for j in range(len(gap)):
@@ -174,30 +179,23 @@ def turn_sign(correlation: Array, gap: Array) -> None:
 
 @compiled
 def _saturation(deviation: Array) -> tuple[Array, Array]:
-    """t = d / √(1 + d²), and 1 − t without cancellation."""
-    t, rest = np.empty(len(deviation)), np.empty(len(deviation))
+    """t = d / √(1 + d²) for each deviation d, and t_gap = 1 − t without cancellation."""
+    t, t_gap = np.empty(len(deviation)), np.empty(len(deviation))
     for j in range(len(deviation)):
         inverse = 1 / math.hypot(1.0, deviation[j])
         t[j] = deviation[j] * inverse
-        rest[j] = inverse * inverse / (1 + t[j])
-    return t, rest
+        t_gap[j] = inverse * inverse / (1 + t[j])
+    return t, t_gap
 
 
 @inlined
-def _contract(
-    rho: Array,
-    gap: Array,
-    t: float,
-    rest: float,
-    t2: Array,
-    rest2: Array,
-    x: Array,
-    below_one: Array,
+def _sine_argument(
+    rho: Array, gap: Array, t: float, t_gap: float, t2: Array, t_gap2: Array, x: Array, x_gap: Array
 ) -> None:
-    """x = ρtt′, and 1 − |x| without cancellation."""
+    """Writes x = ρtt′, and x_gap = 1 − |x| without cancellation."""
     for j in range(len(gap)):
         x[j] = rho[j] * t * t2[j]
-        below_one[j] = gap[j] * t * t2[j] + rest + t * rest2[j]
+        x_gap[j] = gap[j] * t * t2[j] + t_gap + t * t_gap2[j]
 
 
 @compiled
@@ -206,52 +204,52 @@ def erf_moments(
     gap: Array,
     left: Array,
     right: Array,
-    sloped: Flags,
+    with_slope: Flags,
     scale: float,
     offset: float,
 ) -> tuple[Array, Array]:
-    """scale·arcsin(ρtt′) + offset, and its slope in ρ for the `sloped` rows."""
+    """scale·arcsin(ρtt′) + offset (Williams, 1997), and its slope in ρ in the marked rows."""
     moment, slope = np.empty_like(gap), np.empty_like(gap)
-    x, below_one = np.empty(gap.shape[2]), np.empty(gap.shape[2])
+    x, x_gap = np.empty(gap.shape[2]), np.empty(gap.shape[2])
     for batch in range(gap.shape[0]):
-        (ts, rests), (t2, rest2) = _saturation(left[batch]), _saturation(right[batch])
+        (ts, t_gaps), (t2, t_gap2) = _saturation(left[batch]), _saturation(right[batch])
         for i in range(gap.shape[1]):
-            t, rest, rho, g = ts[i], rests[i], correlation[batch, i], gap[batch, i]
+            t, t_gap, rho, g = ts[i], t_gaps[i], correlation[batch, i], gap[batch, i]
             moments, slopes = moment[batch, i], slope[batch, i]
-            _contract(rho, g, t, rest, t2, rest2, x, below_one)
-            _arcsines(x, below_one, moments)
+            _sine_argument(rho, g, t, t_gap, t2, t_gap2, x, x_gap)
+            _arcsines(x, x_gap, moments)
             for j in range(len(g)):
                 moments[j] = scale * moments[j] + offset
-            for j in range(len(g) if sloped[batch, i] else 0):
-                slopes[j] = scale * t * t2[j] / math.sqrt(below_one[j] * (2 - below_one[j]))
+            for j in range(len(g) if with_slope[batch, i] else 0):
+                slopes[j] = scale * t * t2[j] / math.sqrt(x_gap[j] * (2 - x_gap[j]))
     return moment, slope
 
 
 @compiled
 def gelu_moments(
-    correlation: Array, gap: Array, left: Array, right: Array, sloped: Flags
+    correlation: Array, gap: Array, left: Array, right: Array, with_slope: Flags
 ) -> tuple[Array, Array]:
-    """The moment, and its slope in ρ for the `sloped` rows. u is 1 / (1 + d²)."""
+    """The moment (Tsuchida et al., 2021), and its slope in the marked rows. u is 1 / (1 + d²)."""
     moment, slope = np.empty_like(gap), np.empty_like(gap)
-    x, below_one = np.empty(gap.shape[2]), np.empty(gap.shape[2])
+    x, x_gap = np.empty(gap.shape[2]), np.empty(gap.shape[2])
     angles = np.empty(gap.shape[2])
     for batch in range(gap.shape[0]):
-        (ts, rests), (t2, rest2) = _saturation(left[batch]), _saturation(right[batch])
-        size2, u2 = right[batch], np.empty(len(t2))
+        (ts, t_gaps), (t2, t_gap2) = _saturation(left[batch]), _saturation(right[batch])
+        scale2, u2 = right[batch], np.empty(len(t2))
         for j in range(len(t2)):
-            u2[j] = rest2[j] * (1 + t2[j])
+            u2[j] = t_gap2[j] * (1 + t2[j])
         for i in range(gap.shape[1]):
-            t, rest, rho, g = ts[i], rests[i], correlation[batch, i], gap[batch, i]
-            size, u = left[batch, i] / (2 * math.pi), rest * (1 + t)
+            t, t_gap, rho, g = ts[i], t_gaps[i], correlation[batch, i], gap[batch, i]
+            scale, u = left[batch, i] / (2 * math.pi), t_gap * (1 + t)
             moments, slopes = moment[batch, i], slope[batch, i]
-            _contract(rho, g, t, rest, t2, rest2, x, below_one)
-            _arcsines(x, below_one, angles)
+            _sine_argument(rho, g, t, t_gap, t2, t_gap2, x, x_gap)
+            _arcsines(x, x_gap, angles)
             for j in range(len(g)):
-                square = below_one[j] * (2 - below_one[j])
-                curved = t * t2[j] * (square + rho[j] ** 2 * u * u2[j]) / math.sqrt(square)
-                moments[j] = size * size2[j] * (rho[j] * (math.pi / 2 + angles[j]) + curved)
-            for j in range(len(g) if sloped[batch, i] else 0):
-                secant = 1 / math.sqrt(below_one[j] * (2 - below_one[j]))
-                bent = x[j] * secant * (u + u2[j] + (u * secant) * (u2[j] * secant))
-                slopes[j] = size * size2[j] * (math.pi / 2 + angles[j] + bent)
+                square = x_gap[j] * (2 - x_gap[j])
+                algebraic = t * t2[j] * (square + rho[j] ** 2 * u * u2[j]) / math.sqrt(square)
+                moments[j] = scale * scale2[j] * (rho[j] * (math.pi / 2 + angles[j]) + algebraic)
+            for j in range(len(g) if with_slope[batch, i] else 0):
+                secant = 1 / math.sqrt(x_gap[j] * (2 - x_gap[j]))
+                algebraic = x[j] * secant * (u + u2[j] + (u * secant) * (u2[j] * secant))
+                slopes[j] = scale * scale2[j] * (math.pi / 2 + angles[j] + algebraic)
     return moment, slope

@@ -1,8 +1,12 @@
-"""What an activation must provide, and the built-ins by name."""
+"""What an activation must provide, and the built-ins by name.
+
+A kernel sees f through its dual activation (Daniely et al., 2016), which we normalise: the map from
+the correlation ρ of centred Gaussians u and v to E f(u) f(v) / √(E f(u)² E f(v)²).
+"""
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +22,7 @@ class DiagonalMoments:
     """What an activation f does to each point u ~ N(0, q) alone."""
 
     mean_square: NDArray[np.floating]  # E f(u)², as (batch, points)
-    gain: Array  # q E f′(u)² / E f(u)², as (batch, points)
+    gain: Array  # q E f′(u)² / E f(u)², the dual's slope at ρ = 1, as (batch, points)
     table: Array  # Whatever `map_correlations` needs, as (batch, fields, points)
     error: float = 0.0  # An estimate of the relative error of quadrature.
 
@@ -42,11 +46,14 @@ class Activation(abc.ABC):
 
     @abc.abstractmethod
     def diagonal_moments(self, variance: NDArray[np.floating], tangent: bool) -> DiagonalMoments:
-        """The work for each point, from variances (batch, points). `gain` may need `tangent`."""
+        """From variances (batch, points). Without `tangent`, the gain may be left as 0."""
 
     @abc.abstractmethod
     def map_correlations(self, tile: Tile, left: Array, right: Array) -> None:
-        """The work for each pair: takes `tile` through f, given each side's `DiagonalMoments.table`."""
+        """In place: ρ ← dual(ρ), and the tangent kernel times the dual's slope.
+
+        `left` and `right` are the `DiagonalMoments.table` of the tile's rows and of its columns.
+        """
 
     @property
     def lipschitz(self) -> float | None:
@@ -91,7 +98,7 @@ class Activation(abc.ABC):
 def graded_breakpoints(
     kinks: tuple[float, ...], scale: float = 1.0, steps: int = 4
 ) -> tuple[float, ...]:
-    """For a function that bends over a length `scale` around 0, and ever less further out."""
+    """For a function that varies over a length `scale` around 0, and ever less further out."""
     edges = [sign * 2 * scale * 4.0**step for step in range(steps) for sign in (-1, 1)]
     return tuple(sorted({0.0, *edges, *kinks}))
 
@@ -101,9 +108,10 @@ BUILT_IN: dict[str, type[Activation]] = {}
 Kind = TypeVar("Kind", bound=type[Activation])
 
 
+@dataclass_transform(frozen_default=True)
 def built_in(kind: Kind) -> Kind:
-    """Offers an activation under its `name`. Its fields are its parameters."""
-    BUILT_IN[kind.name] = kind
+    """Makes `kind` a frozen dataclass of its parameters, and registers it under its `name`."""
+    BUILT_IN[kind.name] = dataclasses.dataclass(frozen=True, repr=False)(kind)
     return kind
 
 

@@ -1,15 +1,15 @@
-"""The smooth built-ins that have closed forms."""
+"""The smooth built-ins that have closed forms. Most are listed in Han et al. (2022)."""
 
 import abc
-import dataclasses
 import math
 
 import numpy as np
 from scipy import special
 
 from widelimit._activations import arcs
-from widelimit._activations.analytic import Analytic
 from widelimit._activations.base import built_in, graded_breakpoints
+from widelimit._activations.base_closed_form import ClosedFormActivation, MomentAndSlope
+from widelimit._activations.tile import Tile
 from widelimit._support import checks
 from widelimit._support.checks import Array, Flags
 
@@ -19,8 +19,7 @@ def _outer(left: Array, right: Array) -> tuple[Array, Array]:
 
 
 @built_in
-@dataclasses.dataclass(frozen=True, repr=False)
-class Erf(Analytic):
+class Erf(ClosedFormActivation):
     name = "erf"
     a: float = 1.0
     b: float = 1.0
@@ -44,16 +43,14 @@ class Erf(Analytic):
     def breakpoints(self) -> tuple[float, ...]:
         return graded_breakpoints((), 0.5 / (abs(self.b) or 1), steps=3)
 
-    def moments(
-        self, correlation: Array, gap: Array, left: Array, right: Array, sloped: Flags
-    ) -> tuple[Array, Array]:
+    def moments(self, tile: Tile, left: Array, right: Array, with_slope: Flags) -> MomentAndSlope:
         left, right = (math.sqrt(2) * abs(self.b) * side for side in (left, right))
-        scale = self.a**2 * 2 / math.pi
-        return arcs.erf_moments(correlation, gap, left, right, sloped, scale, self.c**2)
+        scale, offset = self.a**2 * 2 / math.pi, self.c**2
+        return arcs.erf_moments(tile.correlation, tile.gap, left, right, with_slope, scale, offset)
 
 
 @built_in
-class Gelu(Analytic):
+class Gelu(ClosedFormActivation):
     name = "gelu"
     # Both are reached at z = √2, and rounded up.
     lipschitz = 1.128904145185155
@@ -65,13 +62,11 @@ class Gelu(Analytic):
     def derivative(self, z: Array) -> Array:
         return special.ndtr(z) + z * np.exp(-np.square(z) / 2) / math.sqrt(2 * math.pi)
 
-    def moments(
-        self, correlation: Array, gap: Array, left: Array, right: Array, sloped: Flags
-    ) -> tuple[Array, Array]:
-        return arcs.gelu_moments(correlation, gap, left.copy(), right.copy(), sloped)
+    def moments(self, tile: Tile, left: Array, right: Array, with_slope: Flags) -> MomentAndSlope:
+        return arcs.gelu_moments(tile.correlation, tile.gap, left.copy(), right.copy(), with_slope)
 
 
-class Wave(Analytic):
+class Wave(ClosedFormActivation):
     @property
     @abc.abstractmethod
     def wave(self) -> tuple[float, float, float]:
@@ -94,21 +89,18 @@ class Wave(Analytic):
     def odd(self) -> bool:
         return self.wave[1] == 0
 
-    def moments(
-        self, correlation: Array, gap: Array, left: Array, right: Array, sloped: Flags
-    ) -> tuple[Array, Array]:
+    def moments(self, tile: Tile, left: Array, right: Array, with_slope: Flags) -> MomentAndSlope:
         sine, cosine, b = self.wave
         left, right = _outer(abs(b) * left, abs(b) * right)
         both = left * right
-        envelope = np.exp(-((left - right) ** 2) / 2 - both * gap)
-        sines = -envelope * np.expm1(-2 * both * np.abs(correlation)) / 2
-        cosines = envelope - sines
-        sines = np.copysign(sines, correlation)
+        envelope = np.exp(-((left - right) ** 2) / 2 - both * tile.gap)
+        sines = -envelope * np.expm1(-2 * both * np.abs(tile.correlation)) / 2
+        cosines = envelope - sines  # E cos(bu) cos(bv); `sines` becomes E sin(bu) sin(bv).
+        sines = np.copysign(sines, tile.correlation)
         return sine**2 * sines + cosine**2 * cosines, both * (sine**2 * cosines + cosine**2 * sines)
 
 
 @built_in
-@dataclasses.dataclass(frozen=True, repr=False)
 class Sin(Wave):
     name = "sin"
     a: float = 1.0
@@ -130,7 +122,6 @@ class Cos(Sin):
 
 
 @built_in
-@dataclasses.dataclass(frozen=True, repr=False)
 class Rbf(Wave):
     name = "rbf"
     gamma: float = 1.0
@@ -144,8 +135,7 @@ class Rbf(Wave):
 
 
 @built_in
-@dataclasses.dataclass(frozen=True, repr=False)
-class Exp(Analytic):
+class Exp(ClosedFormActivation):
     name = "exp"
     a: float = 1.0
     b: float = 1.0
@@ -156,17 +146,14 @@ class Exp(Analytic):
     def derivative(self, z: Array) -> Array:
         return self.b * self(z)
 
-    def moments(
-        self, correlation: Array, gap: Array, left: Array, right: Array, sloped: Flags
-    ) -> tuple[Array, Array]:
+    def moments(self, tile: Tile, left: Array, right: Array, with_slope: Flags) -> MomentAndSlope:
         left, right = _outer(self.b * left, self.b * right)
-        moment = self.a**2 * np.exp((left**2 + right**2) / 2 + left * right * correlation)
+        moment = self.a**2 * np.exp((left**2 + right**2) / 2 + left * right * tile.correlation)
         return moment, left * right * moment
 
 
 @built_in
-@dataclasses.dataclass(frozen=True, repr=False)
-class Gaussian(Analytic):
+class Gaussian(ClosedFormActivation):
     name = "gaussian"
     a: float = 1.0
     b: float = -1.0
@@ -185,11 +172,10 @@ class Gaussian(Analytic):
     def breakpoints(self) -> tuple[float, ...]:
         return graded_breakpoints((), 0.5 / (math.sqrt(abs(self.b)) or 1), steps=3)
 
-    def moments(
-        self, correlation: Array, gap: Array, left: Array, right: Array, sloped: Flags
-    ) -> tuple[Array, Array]:
+    def moments(self, tile: Tile, left: Array, right: Array, with_slope: Flags) -> MomentAndSlope:
         left, right = _outer(left, right)
         both = 2 * self.b * left * right
-        root = np.sqrt(1 - 2 * self.b * (left**2 + right**2) + gap * (2 - gap) * both * both)
+        sine_squared = tile.gap * (2 - tile.gap)  # 1 − ρ²
+        root = np.sqrt(1 - 2 * self.b * (left**2 + right**2) + sine_squared * both * both)
         moment = self.a**2 / root
-        return moment, correlation * (both / root) ** 2 * moment
+        return moment, tile.correlation * (both / root) ** 2 * moment

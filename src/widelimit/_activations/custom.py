@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from widelimit._activations.base import Activation, DiagonalMoments, graded_breakpoints
-from widelimit._activations.numerical import Numerical
+from widelimit._activations.base_integrated import IntegratedActivation
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, InputError
@@ -26,7 +26,7 @@ _STEPS = (2.0**-8, 2.0**-11, 2.0**-14, 2.0**-17)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Custom(Numerical):
+class Custom(IntegratedActivation):
     name = "custom"
     function: Function
     slope: Function | None = None
@@ -39,10 +39,12 @@ class Custom(Numerical):
     def derivative(self, z: Array) -> Array:
         if self.slope is not None:
             return _evaluate(self.slope, z, "derivative")
-        return self.difference(np.asarray(z, dtype=float), self.best_step[0])
+        return self.difference(np.asarray(z, dtype=float))
 
-    def difference(self, z: Array, step: float) -> Array:
-        """A finite difference that looks away from the nearest kink, and from 0."""
+    def difference(self, z: Array, step: float | None = None) -> Array:
+        """f′ by finite differences: centred, or one-sided so as not to cross a kink or 0."""
+        if step is None:
+            step, _ = self.best_step
         kinks = np.array([0.0, *self.kinks])
         from_kink = z - kinks[np.abs(z[..., None] - kinks).argmin(axis=-1)]
         steps = np.copysign(step * np.maximum(1, np.abs(z) / 64), from_kink)
@@ -66,19 +68,20 @@ class Custom(Numerical):
     def odd(self) -> bool:
         values = self(_PROBE)
         near = np.array_equal(values, -values[::-1]) and not self(np.zeros(1)).any()
-        far = np.geomspace(6, 1e6, 50)  # A function may part from its mirror image only out here.
+        far = np.geomspace(6, 1e6, 50)  # f may be odd on the probe and not for larger |z|.
         with np.errstate(all="ignore"):
             return near and np.array_equal(self.function(-far), -self.function(far))
 
     @functools.cached_property
     def breakpoints(self) -> tuple[float, ...]:
-        return graded_breakpoints(self.kinks, steps=20)  # It may level off only slowly.
+        return graded_breakpoints(self.kinks, steps=20)  # f may vary even at |z| = 1e11.
 
     def diagonal_moments(self, variance: NDArray[np.floating], tangent: bool) -> DiagonalMoments:
-        profile = super().diagonal_moments(variance, tangent)
+        moments = super().diagonal_moments(variance, tangent)
         if tangent and self.slope is None:  # The NTK's tolerance is ten times the NNGP's.
-            return dataclasses.replace(profile, error=max(profile.error, self.best_step[1] / 10))
-        return profile
+            _, disagreement = self.best_step
+            return dataclasses.replace(moments, error=max(moments.error, disagreement / 10))
+        return moments
 
     def __hash__(self) -> int:
         return hash(self.kinks)  # A callable object need not be hashable.
@@ -152,7 +155,7 @@ def custom_activation(
             "Give a bound on |f′|, or leave it out."
         )
     if derivative is not None:
-        found = custom.difference(_PROBE, custom.best_step[0])
+        found = custom.difference(_PROBE)
         wrong = np.abs(custom.derivative(_PROBE) - found) > 1e-3 * steepest
         if wrong.mean() > 0.02:  # A few points may lie beside an undeclared kink.
             raise InputError(

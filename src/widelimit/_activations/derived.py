@@ -3,13 +3,13 @@
 import dataclasses
 
 from widelimit._activations.base import Activation
-from widelimit._activations.numerical import Numerical
+from widelimit._activations.base_integrated import IntegratedActivation
 from widelimit._support.checks import Array
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Square(Numerical):
-    """z ↦ (f(z) / unit)². A fourth moment leaves float64's range long before a variance does."""
+class Square(IntegratedActivation):
+    """z ↦ (f(z) / unit)², for fourth moments. `unit` keeps them within float64's range."""
 
     name = "square"
     of: Activation
@@ -35,8 +35,8 @@ class Square(Numerical):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Shifted(Numerical):
-    """z ↦ f(z + shift): an activation given its neuron's bias, where that is not Gaussian."""
+class Shifted(IntegratedActivation):
+    """z ↦ f(z + shift): the activation for one value of a bias whose law is not Gaussian."""
 
     name = "shifted"
     allowed_tails = (1e-5, 1e-4)  # Such kernels are promised to 1e-3 only.

@@ -1,6 +1,5 @@
 """Activations whose effect on a correlation does not depend on the variances."""
 
-import dataclasses
 import math
 
 import numpy as np
@@ -20,13 +19,15 @@ class Homogeneous(Activation):
     """f(z) = z above 0, and `below`·z under it."""
 
     scale_free = True
+    breakpoints = (0.0,)
 
     @property
     def below(self) -> float:
         return 0.0
 
     def __call__(self, z: Array) -> Array:
-        return (np.maximum if self.below <= 1 else np.minimum)(z, np.multiply(self.below, z)) + 0.0
+        choose = np.maximum if self.below <= 1 else np.minimum
+        return choose(z, np.multiply(self.below, z)) + 0.0  # The sum turns −0.0 into 0.0.
 
     def derivative(self, z: Array) -> Array:
         return np.where(np.greater(z, 0), 1.0, self.below)
@@ -52,12 +53,8 @@ class Homogeneous(Activation):
         return () if self.odd else (0.0,)
 
     @property
-    def breakpoints(self) -> tuple[float, ...]:
-        return (0.0,)
-
-    @property
     def linear_share(self) -> float:
-        """The correlation that two opposite inputs get, negated."""
+        """s = 2ab / (a² + b²) for slopes a and b. The dual of f is s·ρ + (1 − s)·ReLU's dual."""
         return 2 * self.below / (1 + self.below**2)
 
     def diagonal_moments(self, variance: NDArray[np.floating], tangent: bool) -> DiagonalMoments:
@@ -66,7 +63,7 @@ class Homogeneous(Activation):
 
     def map_correlations(self, tile: Tile, left: Array, right: Array) -> None:
         correlation, gap = tile.correlation.reshape(-1), tile.gap.reshape(-1)
-        arcs.turn_homogeneous(correlation, gap, tile.tangent.reshape(-1), self.linear_share)
+        arcs.map_homogeneous(correlation, gap, tile.tangent.reshape(-1), self.linear_share)
 
 
 @built_in
@@ -78,7 +75,6 @@ class Relu(Homogeneous):
 
 
 @built_in
-@dataclasses.dataclass(frozen=True, repr=False)
 class LeakyRelu(Homogeneous):
     name = "leaky_relu"
     slope: float = 0.01
@@ -118,5 +114,5 @@ class Sign(Activation):
         return DiagonalMoments(np.sign(variance), np.zeros(variance.shape), _no_table(variance))
 
     def map_correlations(self, tile: Tile, left: Array, right: Array) -> None:
-        arcs.turn_sign(tile.correlation.reshape(-1), tile.gap.reshape(-1))
+        arcs.map_sign(tile.correlation.reshape(-1), tile.gap.reshape(-1))
         tile.tangent[...] = 0

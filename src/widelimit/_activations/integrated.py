@@ -1,38 +1,37 @@
 """The built-ins whose moments are integrated numerically."""
 
-import dataclasses
 import math
 
 import numpy as np
 from scipy import special
 
 from widelimit._activations.base import built_in
+from widelimit._activations.base_integrated import IntegratedActivation
 from widelimit._activations.closed_forms import Erf, Gaussian, Gelu
 from widelimit._activations.logistic import ScaleMixture
-from widelimit._activations.numerical import Numerical
 from widelimit._support import checks
 from widelimit._support.checks import Array
 
 
 @built_in
-class Tanh(Numerical):
+class Tanh(IntegratedActivation):
     name = "tanh"
     lipschitz = 1.0
     odd = True
     stand_in = ScaleMixture(Erf(), math.sqrt(2))
-    # tanh² = 1 − tanh′
+    # The stand-in for `derived.Square`: tanh² = 1 − tanh′, and erf′ is a Gaussian.
     square_stand_in = ScaleMixture(Gaussian(a=-2 / math.sqrt(math.pi)), math.sqrt(2), -1, offset=1)
 
     def __call__(self, z: Array) -> Array:
         return np.tanh(z)
 
     def derivative(self, z: Array) -> Array:
-        decay = np.exp(-2 * np.abs(z))  # 1 − tanh² would be noise in the tails.
+        decay = np.exp(-2 * np.abs(z))  # 1 − tanh² would cancel for large |z|.
         return 4 * decay / (1 + decay) ** 2
 
 
 @built_in
-class Sigmoid(Numerical):
+class Sigmoid(IntegratedActivation):
     name = "sigmoid"
     lipschitz = 0.25
     stand_in = ScaleMixture(Erf(a=0.5), math.sqrt(8), offset=0.5)
@@ -46,7 +45,7 @@ class Sigmoid(Numerical):
 
 
 @built_in
-class Softplus(Numerical):
+class Softplus(IntegratedActivation):
     name = "softplus"
     lipschitz = 1.0
     symmetric_lipschitz = math.sqrt(0.5)
@@ -59,7 +58,7 @@ class Softplus(Numerical):
 
 
 @built_in
-class Silu(Numerical):
+class Silu(IntegratedActivation):
     name = "silu"
     lipschitz = 1.099839320128867  # Reached near z = 2.4, and rounded up.
     symmetric_lipschitz = math.hypot(lipschitz, lipschitz - 1) / math.sqrt(2)  # f′(−z) = 1 − f′(z)
@@ -73,8 +72,7 @@ class Silu(Numerical):
 
 
 @built_in
-@dataclasses.dataclass(frozen=True, repr=False)
-class Elu(Numerical):
+class Elu(IntegratedActivation):
     name = "elu"
     kinks = (0.0,)
     alpha: float = 1.0
@@ -95,8 +93,7 @@ class Elu(Numerical):
 
 
 @built_in
-@dataclasses.dataclass(frozen=True, repr=False)
-class Hardtanh(Numerical):
+class Hardtanh(IntegratedActivation):
     name = "hardtanh"
     lipschitz = 1.0
     low: float = -1.0

@@ -1,6 +1,6 @@
 """tanh and its relatives as sums of closed forms, for variances beyond the reach of a series.
 
-A logistic variable is a normal one times 2K, where K has Kolmogorov's law.
+A logistic variable is a normal one times 2K, where K has Kolmogorov's law (Stefanski, 1991).
 So sigmoid(z) = E Φ(z / 2K), and a trapezoidal rule in log K gives that to rounding.
 """
 
@@ -10,33 +10,35 @@ import itertools
 
 import numpy as np
 
-from widelimit._activations.analytic import Analytic
+from widelimit._activations.base_closed_form import ClosedFormActivation, MomentAndSlope
+from widelimit._activations.tile import NO_TANGENT, Tile
 from widelimit._support.checks import Array, Flags
 from widelimit._support.parallel import checkpoint
 
-SCALES = np.geomspace(0.2, 4, 29)
+_NODES = np.geomspace(0.2, 4, 29)  # Values of K. Its density is negligible beyond them.
 
 
 @functools.cache
 def _masses() -> Array:
+    """The weights of the nodes: the density of log K, by its alternating series."""
     n = np.arange(1, 40)[:, None]
-    density = -np.sum((-1) ** n * n**2 * np.exp(-2 * (n * SCALES) ** 2), axis=0) * SCALES**2
+    density = -np.sum((-1) ** n * n**2 * np.exp(-2 * (n * _NODES) ** 2), axis=0) * _NODES**2
     return density / density.sum()
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class ScaleMixture(Analytic):
+class ScaleMixture(ClosedFormActivation):
     """offset + E[sᵖᵒʷᵉʳ · of(z / s)], with s = stretch·K."""
 
     name = "mixture"
-    of: Analytic
+    of: ClosedFormActivation
     stretch: float
     power: int = 0
     offset: float = 0.0
 
     @property
     def _terms(self) -> list[tuple[float, float]]:
-        scales = self.stretch * SCALES
+        scales = self.stretch * _NODES
         return list(zip(_masses() * scales**self.power, scales, strict=True))
 
     def __call__(self, z: Array) -> Array:
@@ -49,24 +51,23 @@ class ScaleMixture(Analytic):
     def odd(self) -> bool:
         return self.of.odd and not self.offset
 
-    def moments(
-        self, correlation: Array, gap: Array, left: Array, right: Array, sloped: Flags
-    ) -> tuple[Array, Array]:
-        moment, slope = np.zeros((2, *gap.shape))
+    def moments(self, tile: Tile, left: Array, right: Array, with_slope: Flags) -> MomentAndSlope:
+        moment, slope = np.zeros((2, *tile.gap.shape))
         for (mass, s), (mass2, s2) in itertools.product(self._terms, repeat=2):
             checkpoint()
-            term, term_slope = self.of.moments(correlation, gap, left / s, right / s2, sloped)
+            term, term_slope = self.of.moments(tile, left / s, right / s2, with_slope)
             moment += mass * mass2 * term
-            slope[sloped] += mass * mass2 * term_slope[sloped]
+            slope[with_slope] += mass * mass2 * term_slope[with_slope]
         if self.offset and not self.of.odd:
             moment += self.offset * (self._mean(left)[:, :, None] + self._mean(right)[:, None, :])
         return moment + self.offset**2, slope
 
     def _mean(self, deviation: Array) -> Array:
-        """Without the offset: the moment with a constant point, over that constant."""
-        constant, ones = np.zeros((len(deviation), 1)), np.ones((*deviation.shape, 1))
+        """E f(u) − offset. For v = 0, E of(u) of(v) is of(0) E of(u), so `moments` gives it."""
+        zero, ones = np.zeros((len(deviation), 1)), np.ones((*deviation.shape, 1))
+        uncorrelated, no_slope = Tile(0 * ones, ones, NO_TANGENT), np.zeros(deviation.shape, bool)
         moments = [
-            mass * self.of.moments(0 * ones, ones, deviation / s, constant, deviation < 0)[0]
+            mass * self.of.moments(uncorrelated, deviation / s, zero, no_slope)[0]
             for mass, s in self._terms
         ]
         return np.sum(moments, axis=0)[..., 0] / self.of(np.zeros(1))

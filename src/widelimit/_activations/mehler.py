@@ -1,4 +1,7 @@
-"""Compiled loops for Mehler's series, E f(u) f(v) = Σ aₘ bₘ ρᵐ, in normalised Hermite terms."""
+"""Compiled loops for Mehler's series, E f(u) f(v) = Σ aₘ bₘ ρᵐ (Daniely et al., 2016).
+
+aₘ and bₘ are f's coefficients in the orthonormal Hermite polynomials hₘ, at each point's variance.
+"""
 
 import math
 
@@ -45,7 +48,7 @@ def sum_series(correlation: Array, left: Array, right: Array) -> Array:
             terms = left.shape[1]
             if terms * math.log(largest) < _LOG_ROUNDING:
                 terms = min(terms, int(_LOG_ROUNDING / math.log(largest)) + 2)
-            # Two terms a pass halve the traffic; every count of stored terms is even.
+            # Horner's rule, two terms a pass to halve memory traffic. Tables have an even length.
             for m in range(terms + terms % 2 - 2, -1, -2):
                 even, odd = left[batch, m, i], left[batch, m + 1, i]
                 even2, odd2 = right[batch, m], right[batch, m + 1]
@@ -55,19 +58,19 @@ def sum_series(correlation: Array, left: Array, right: Array) -> Array:
 
 
 @compiled
-def series_gaps(correlation: Array, gap: Array, turned: Array, left: Array, right: Array) -> Array:
-    """1 − |turned|. Near 1 it is Σ (aₘ − bₘ)²/2 + aₘ bₘ (1 − ρᵐ), which does not cancel."""
+def series_gaps(correlation: Array, gap: Array, mapped: Array, left: Array, right: Array) -> Array:
+    """1 − |mapped|. Near 1 it is Σ (aₘ − bₘ)²/2 + aₘ bₘ (1 − ρᵐ), which does not cancel."""
     new_gap = np.empty_like(gap)
     for batch in range(gap.shape[0]):
         for i in range(gap.shape[1]):
             rho, g, result = correlation[batch, i], gap[batch, i], new_gap[batch, i]
             for j in range(len(g)):
-                result[j] = max(1 - abs(turned[batch, i, j]), 0.0)
-                if rho[j] > 0 and turned[batch, i, j] > 1 - _NEAR:
-                    total = decayed = 0.0
+                result[j] = max(1 - abs(mapped[batch, i, j]), 0.0)
+                if rho[j] > 0 and mapped[batch, i, j] > 1 - _NEAR:
+                    total = power_gap = 0.0  # The second is 1 − ρᵐ.
                     for m in range(left.shape[1]):
                         a, b = left[batch, m, i], right[batch, m, j]
-                        total += (a - b) ** 2 / 2 + a * b * decayed
-                        decayed = decayed * rho[j] + g[j]
+                        total += (a - b) ** 2 / 2 + a * b * power_gap
+                        power_gap = power_gap * rho[j] + g[j]
                     result[j] = abs(total)
     return new_gap

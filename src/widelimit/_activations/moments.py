@@ -14,7 +14,7 @@ _ENTRIES_AT_ONCE = 2**16
 
 
 def warn_if_inaccurate(error: float) -> None:
-    """Passes on what quadrature has estimated as its relative `error`."""
+    """Warns if quadrature's estimate of its relative `error` is above what the docs promise."""
     if error > _DOCUMENTED_ERROR:
         warn_accuracy(
             f"The activation's Gaussian moments may be off by about {error:.0e}, relative. "
@@ -26,9 +26,9 @@ def warn_if_inaccurate(error: float) -> None:
 def second_moment(f: Activation, variance: Array | float) -> Array:
     """E f(u)² for u ~ N(0, variance), elementwise."""
     variances = np.asarray(variance, dtype=float)
-    profile = _profile(f, variances.reshape(1, -1))
-    warn_if_inaccurate(profile.error)
-    return profile.mean_square.astype(float).reshape(variances.shape)
+    diagonal = _checked_diagonal(f, variances.reshape(1, -1))
+    warn_if_inaccurate(diagonal.error)
+    return diagonal.mean_square.astype(float).reshape(variances.shape)
 
 
 def moment_matrix(f: Activation, covariance: Array) -> Array:
@@ -39,31 +39,28 @@ def moment_matrix(f: Activation, covariance: Array) -> Array:
     error = 0.0
     for batch in spans(len(stack), max(1, _ENTRIES_AT_ONCE // count**2 // 16)):
         variance = np.maximum(np.diagonal(stack[batch], axis1=1, axis2=2), 0)
-        profile = _profile(f, variance)
+        diagonal = _checked_diagonal(f, variance)
         inverse = ratio(1.0, np.sqrt(variance))
-        size = np.sqrt(profile.mean_square).astype(float)
+        rms = np.sqrt(diagonal.mean_square).astype(float)
         for rows in spans(count, max(1, _ENTRIES_AT_ONCE // count)):
             checkpoint()
             rest = slice(rows.start, count)  # The upper triangle is enough.
             correlation = stack[batch, rows, rest] * inverse[:, rows, None] * inverse[:, None, rest]
             tile = Tile.from_correlation(np.ascontiguousarray(correlation))
-            f.map_correlations(
-                tile, profile.table[..., rows].copy(), profile.table[..., rest].copy()
-            )
-            moments[batch, rows, rest] = (
-                tile.correlation * size[:, rows, None] * size[:, None, rest]
-            )
-            error = max(error, profile.error, tile.error)
+            left, right = (diagonal.table[..., points].copy() for points in (rows, rest))
+            f.map_correlations(tile, left, right)
+            moments[batch, rows, rest] = tile.correlation * rms[:, rows, None] * rms[:, None, rest]
+            error = max(error, diagonal.error, tile.error)
     warn_if_inaccurate(error)
     upper = np.tri(count, dtype=bool).T
     return np.where(upper, moments, moments.swapaxes(1, 2)).reshape(covariance.shape)
 
 
-def _profile(f: Activation, variance: Array) -> DiagonalMoments:
-    profile = f.diagonal_moments(variance, tangent=False)
-    if not (profile.mean_square <= np.finfo(float).max).all():
+def _checked_diagonal(f: Activation, variance: Array) -> DiagonalMoments:
+    diagonal = f.diagonal_moments(variance, tangent=False)
+    if not (diagonal.mean_square <= np.finfo(float).max).all():
         raise FloatRangeError(
             f"A moment of the activation {f} leaves float64's range at variance "
             f"{variance.max():.3g}. Lower the variances or standardise the inputs."
         )
-    return profile
+    return diagonal

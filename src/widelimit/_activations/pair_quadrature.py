@@ -9,11 +9,10 @@ from widelimit._activations.base import Activation
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint, spans
 
-_ORDER = 12
-_WIDTH = 2.9
+_ORDER, _WIDTH = 12, 2.9  # Of a panel, in nodes and in standard deviations.
 _MAX_LEVEL = 2  # Each level has four times the nodes.
 _TOLERANCE = 1e-10
-_RING = np.array([-8, -4.5, -2, 2, 4.5, 8])  # In conditional deviations, around each kink.
+_KINK_EDGES = np.array([-8, -4.5, -2, 2, 4.5, 8])  # In conditional deviations, around each kink.
 
 
 class Pairs(NamedTuple):
@@ -22,53 +21,61 @@ class Pairs(NamedTuple):
     correlation: Array
     gap: Array
     deviation: Array
-    inverse_size: Array  # 1 / √E f(u)²
+    inverse_rms: Array  # 1 / √E f(u)²
     deviation2: Array
-    inverse_size2: Array
+    inverse_rms2: Array
 
 
-def integrate_pairs(f: Activation, pairs: Pairs, level: int, tangent: bool) -> Array:
-    """Rows: the correlation of f(u) and f(v), its gap, its slope, and an estimate of the error."""
-    outcomes = np.empty((4, len(pairs.gap)))
+class Dual(NamedTuple):
+    """The dual activation of some pairs, 1 − |dual|, and its derivative in ρ."""
+
+    correlation: Array
+    gap: Array
+    slope: Array
+
+
+def integrate_pairs(f: Activation, pairs: Pairs, level: int, tangent: bool) -> tuple[Dual, float]:
+    """The dual, and an estimate of its error. Refinement starts at `level`."""
+    values, errors = np.empty((3, len(pairs.gap))), np.empty(len(pairs.gap))
     for span in spans(len(pairs.gap), 1 if level else 4):  # Few enough nodes to stay in cache.
         some = Pairs(*(each[span] for each in pairs))
         for refinement in range(min(level, _MAX_LEVEL), _MAX_LEVEL + 1):
             checkpoint()
-            outcomes[:, span] = _integrate(f, some, refinement, tangent)
-            if outcomes[3, span].max() < _TOLERANCE:
+            values[:, span], errors[span] = _integrate(f, some, refinement, tangent)
+            if errors[span].max() < _TOLERANCE:
                 break
-    return outcomes
+    return Dual(*values), errors.max(initial=0)
 
 
-def _integrate(f: Activation, pairs: Pairs, level: int, tangent: bool) -> Array:
+def _integrate(f: Activation, pairs: Pairs, level: int, tangent: bool) -> tuple[Dual, Array]:
     edges, panel = panels.even_edges(_WIDTH, level), panels.gauss(_ORDER)
     breakpoints = panels.refined(f.breakpoints, level)
-    # Given u, v is normal with mean lean·u and deviation spread.
-    lean = pairs.correlation * pairs.deviation2 / pairs.deviation
-    spread = pairs.deviation2 * np.sqrt(pairs.gap * (2 - pairs.gap))
+    # Given u, v is normal with mean `regression`·u and standard deviation `residual`.
+    regression = pairs.correlation * pairs.deviation2 / pairs.deviation
+    residual = pairs.deviation2 * np.sqrt(pairs.gap * (2 - pairs.gap))
 
-    # As a function of its mean, E f(v) has f's own bends, and kinks rounded off over `spread`.
-    rings = np.add.outer(np.outer(spread, _RING), [0.0, *f.kinks]).reshape(len(spread), -1)
-    own = np.broadcast_to(breakpoints, (len(spread), len(breakpoints)))
-    seen_through_v = np.concatenate([own, rings], axis=1) / lean[:, None]
-    outer = panels.normal_rule(0.0, pairs.deviation, edges, np.hstack([own, seen_through_v]), panel)
+    # E[f(v) | u] is f smoothed over `residual`, so u needs edges where v meets f's or nears a kink.
+    near_kinks = np.add.outer(np.outer(residual, _KINK_EDGES), [0.0, *f.kinks])
+    own = np.broadcast_to(breakpoints, (len(residual), len(breakpoints)))
+    from_v = np.hstack([own, near_kinks.reshape(len(residual), -1)]) / regression[:, None]
+    outer = panels.normal_rule(0.0, pairs.deviation, edges, np.hstack([own, from_v]), panel)
     pair = np.repeat(outer.variable, _ORDER)
     u = outer.nodes.reshape(-1)
-    inner = panels.normal_rule(lean[pair] * u, spread[pair], edges, breakpoints, panel)
+    inner = panels.normal_rule(regression[pair] * u, residual[pair], edges, breakpoints, panel)
 
     def mean(given_u: Array) -> Array:
         return outer.mean(given_u.reshape(-1, _ORDER))
 
-    first = f(u) * pairs.inverse_size[pair]
-    second = f(inner.nodes) * pairs.inverse_size2[pair][inner.variable, None]
+    first = f(u) * pairs.inverse_rms[pair]
+    second = f(inner.nodes) * pairs.inverse_rms2[pair][inner.variable, None]
     correlation = mean(first * inner.mean(second))
     aligned = first * np.copysign(1, correlation)[pair]
     gap = mean(inner.mean((second - aligned[inner.variable, None]) ** 2)) / 2
-    # E f(v)² is 1 by construction, and exercises both rules as the moment does.
+    # The normalised E f(v)² is exactly 1, so its computed value shows the two rules' error.
     error = np.abs(mean(inner.mean(second**2)) - 1)
     slope = np.zeros_like(gap)
     if tangent:
-        first = f.derivative(u) * (pairs.deviation * pairs.inverse_size)[pair]
+        first = f.derivative(u) * (pairs.deviation * pairs.inverse_rms)[pair]
         second = inner.mean(f.derivative(inner.nodes))
-        slope = mean(first * (second * (pairs.deviation2 * pairs.inverse_size2)[pair]))
-    return np.stack([correlation, np.minimum(gap, 1), slope, error])
+        slope = mean(first * (second * (pairs.deviation2 * pairs.inverse_rms2)[pair]))
+    return Dual(correlation, np.minimum(gap, 1), slope), error

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from widelimit._support.checks import Array
 
 MAX_LEVEL = 4
+gauss = functools.cache(legendre.leggauss)  # From an order to nodes and weights on [−1, 1].
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,19 +24,13 @@ class Quadrature:
 
     def mean(self, values: Array) -> Array:
         """The expectation for each variable, from `values` at the nodes."""
-        return np.asarray(
-            np.bincount(self.variable, np.einsum("ij,ij->i", self.weights, values)), float
-        )
-
-
-@functools.cache
-def gauss(order: int) -> tuple[Array, Array]:
-    return legendre.leggauss(order)
+        panel_sums = np.einsum("ij,ij->i", self.weights, values)
+        return np.asarray(np.bincount(self.variable, panel_sums), float)
 
 
 @functools.cache
 def lobatto(order: int) -> tuple[Array, Array]:
-    """Its end nodes notice a kink next to an edge. They sit just inside, clear of a jump."""
+    """Has a node at each end, to detect kinks there; just inside, in case f jumps at it."""
     polynomial = legendre.Legendre.basis(order - 1)
     nodes = np.concatenate([[-1], polynomial.deriv().roots(), [1]])
     weights = 2 / (order * (order - 1) * polynomial(nodes) ** 2)
@@ -65,7 +60,7 @@ def normal_rule(
 ) -> Quadrature:
     """A rule for each N(mean, deviation²), split at standardised `edges` and at `breakpoints`."""
     mean = np.broadcast_to(mean, deviation.shape)[:, None]
-    # A floor keeps the panels from collapsing; it is far below every tolerance.
+    # With deviation 0, every panel would be empty. The floor is far below every tolerance.
     deviation = np.maximum(deviation[:, None], 1e-13 * np.abs(mean) + 1e-250)
     even = mean + deviation * edges
     cuts = np.concatenate([even, np.minimum(np.maximum(breakpoints, even[:, :1]), even[:, -1:])], 1)
@@ -73,8 +68,9 @@ def normal_rule(
     variable, place = np.nonzero(cuts[:, 1:] > cuts[:, :-1])
     start = cuts[variable, place, None]
     length = cuts[variable, place + 1, None] - start
-    nodes = start + length * ((panel[0] + 1) / 2)
+    unit_nodes, unit_weights = panel
+    nodes = start + length * ((unit_nodes + 1) / 2)
     weights = np.exp(-0.5 * ((nodes - mean[variable]) / deviation[variable]) ** 2)
-    weights *= length / deviation[variable] * panel[1]
+    weights *= length / deviation[variable] * unit_weights
     weights /= np.bincount(variable, weights.sum(axis=1))[variable, None]
     return Quadrature(nodes, weights, variable)

@@ -21,15 +21,15 @@ class Tile:
     """
 
     correlation: Array
-    # 1 − |correlation|, carried apart to keep its relative accuracy. Angles go as its root, so
-    # subtracting would cost half the digits between nearly parallel points.
+    # 1 − |correlation|, carried separately to keep its relative accuracy. The angle between two
+    # points is about √(2 gap), so a gap found by subtraction would leave it half its digits.
     gap: Array
-    tangent: Array  # The NTK over both deviations, or NO_TANGENT.
+    tangent: Array  # The NTK divided by both points' standard deviations, or NO_TANGENT.
     error: float = 0.0  # The largest relative error that a quadrature has estimated for itself.
 
     @classmethod
     def from_correlation(cls, correlation: Array, tangent: Array = NO_TANGENT) -> "Tile":
-        """A tile whose gaps are known only through `correlation`, which it takes over."""
+        """A tile whose gaps are known only through `correlation`, which it keeps and changes."""
         gap = np.empty_like(correlation)
         _find_gaps(correlation.reshape(-1), gap.reshape(-1))
         return cls(correlation, gap, tangent)

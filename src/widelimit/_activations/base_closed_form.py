@@ -1,12 +1,13 @@
-"""The base of smooth activations whose Gaussian moment has a closed form."""
+"""The base class of smooth activations whose E f(u) f(v) has a closed form."""
 
 import abc
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from widelimit._activations.base import Activation, DiagonalMoments
-from widelimit._activations.tile import Tile
+from widelimit._activations.tile import NO_TANGENT, Tile
 from widelimit._support.checks import Array, Flags
 from widelimit._support.compiled import compiled
 from widelimit._support.ratios import ratio
@@ -14,27 +15,28 @@ from widelimit._support.ratios import ratio
 _STEP = 5e-5  # In log deviation; it balances truncation and rounding at about 1e-8.
 _ROUNDING = 2e-15
 _NEAR = 1e-4  # A larger gap keeps 12 digits in a subtraction.
-_DEVIATION, _INVERSE_SIZE, _GAIN, _CURVATURE = range(4)
+_DEVIATION, _INVERSE_RMS, _GAIN, _CURVATURE = range(4)  # The fields of a point's table.
+
+MomentAndSlope: TypeAlias = tuple[Array, Array]
 
 
-class Analytic(Activation):
+class ClosedFormActivation(Activation):
     @abc.abstractmethod
-    def moments(
-        self, correlation: Array, gap: Array, left: Array, right: Array, sloped: Flags
-    ) -> tuple[Array, Array]:
-        """E f(u) f(v) and its slope in the correlation, for deviations (batch, points).
+    def moments(self, tile: Tile, left: Array, right: Array, with_slope: Flags) -> MomentAndSlope:
+        """E f(u) f(v) and its derivative in ρ, for standard deviations (batch, points).
 
-        The slope is read only in the rows that are `sloped`, of shape (batch, left points).
+        The slope is read only in the rows marked in `with_slope`, of shape (batch, left points).
         """
 
     def diagonal_moments(self, variance: NDArray[np.floating], tangent: bool) -> DiagonalMoments:
         deviation = np.sqrt(variance).astype(float)
-        # Each point with itself, then a slightly smaller and a slightly larger copy of it.
+        # At ρ = 1, deviations d and d′ leave a gap of curvature·log(d/d′)². To find the curvature,
+        # take four pairs: (d, d), (smaller, smaller), (larger, larger) and (smaller, larger).
         steps = np.exp(_STEP * np.array([[0, -1, 1, -1], [0, -1, 1, 1]]))
         left, right = np.multiply.outer(steps, deviation).reshape(2, -1, 1)
-        parallel = np.ones((len(left), 1, 1))
+        parallel = Tile(np.ones((len(left), 1, 1)), np.zeros((len(left), 1, 1)), NO_TANGENT)
         with np.errstate(all="ignore"):  # The caller names the layer where a moment overflows.
-            moment, slope = self.moments(parallel, 0 * parallel, left, right, left >= 0)
+            moment, slope = self.moments(parallel, left, right, left >= 0)
             mean_square, smaller, larger, between = moment.reshape(4, *variance.shape)
             gain = ratio(slope.reshape(4, *variance.shape)[0], mean_square)
             gap = 1 - ratio(between, np.sqrt(smaller) * np.sqrt(larger))
@@ -43,18 +45,17 @@ class Analytic(Activation):
         return DiagonalMoments(mean_square, gain, table)
 
     def map_correlations(self, tile: Tile, left: Array, right: Array) -> None:
-        sloped = _rows_with_near_pairs(tile.gap) | bool(tile.tangent.size)
+        with_slope = _rows_with_near_pairs(tile.gap) | bool(tile.tangent.size)
         with np.errstate(over="ignore"):  # Exponents may reach −inf, which gives the right 0.
-            moments = self.moments(
-                tile.correlation, tile.gap, left[:, _DEVIATION], right[:, _DEVIATION], sloped
-            )
+            moments = self.moments(tile, left[:, _DEVIATION], right[:, _DEVIATION], with_slope)
         _normalise(
-            tile.correlation, tile.gap, tile.tangent, *moments, sloped, left, right, self.odd
+            tile.correlation, tile.gap, tile.tangent, *moments, with_slope, left, right, self.odd
         )
 
 
 @compiled
 def _rows_with_near_pairs(gap: Array) -> Flags:
+    """Compiled, because NumPy's `any` adds a sixth to the time of erf's kernel."""
     found = np.empty(gap.shape[:2], np.bool_)
     for batch in range(gap.shape[0]):
         for i in range(gap.shape[1]):
@@ -72,21 +73,22 @@ def _normalise(
     tangent: Array,
     moment: Array,
     slope: Array,
-    sloped: Flags,
+    with_slope: Flags,
     left: Array,
     right: Array,
     odd: bool,
 ) -> None:
-    """Turns moments into correlations and gaps.
+    """Overwrites a tile's arrays with the dual activation, given its unnormalised moments.
 
-    Subtraction loses a small gap, which a chaotic network would then blow up. So an expansion
-    about equal points takes its place wherever the two agree to rounding.
+    1 − |dual| loses the digits of a small gap, and a chaotic network amplifies that error. So
+    where it agrees to rounding with Taylor's expansion about equal points, the expansion is used:
+    the old gap times the dual's mean slope between ρ and 1, plus curvature·log(d/d′)².
     """
     for batch in range(gap.shape[0]):
-        deviation2, inverse2 = right[batch, _DEVIATION], right[batch, _INVERSE_SIZE]
+        deviation2, inverse2 = right[batch, _DEVIATION], right[batch, _INVERSE_RMS]
         gain2, curvature2 = right[batch, _GAIN], right[batch, _CURVATURE]
         for i in range(gap.shape[1]):
-            deviation, inverse = left[batch, _DEVIATION, i], left[batch, _INVERSE_SIZE, i]
+            deviation, inverse = left[batch, _DEVIATION, i], left[batch, _INVERSE_RMS, i]
             gain, curvature = left[batch, _GAIN, i], left[batch, _CURVATURE, i]
             rho, g = correlation[batch, i], gap[batch, i]
             moments, slopes = moment[batch, i], slope[batch, i]
@@ -94,18 +96,18 @@ def _normalise(
                 tangents = tangent[batch, i]
                 for j in range(len(g)):
                     tangents[j] *= slopes[j] * inverse * inverse2[j]
-            if not sloped[batch, i]:
+            if not with_slope[batch, i]:
                 for j in range(len(g)):
                     rho[j] = min(max(moments[j] * inverse * inverse2[j], -1.0), 1.0)
                     g[j] = 1 - abs(rho[j])
                 continue
             for j in range(len(g)):
-                turned = moments[j] * inverse * inverse2[j]
-                direct = max(1 - abs(turned), 0.0)
-                stretch = 2 * (deviation - deviation2[j]) / (deviation + deviation2[j] + 1e-300)
+                mapped = moments[j] * inverse * inverse2[j]
+                subtracted = max(1 - abs(mapped), 0.0)
+                log_ratio = 2 * (deviation - deviation2[j]) / (deviation + deviation2[j] + 1e-300)
                 mean_slope = (gain + gain2[j]) / 4 + slopes[j] * inverse * inverse2[j] / 2
-                expanded = abs(g[j] * mean_slope) + (curvature + curvature2[j]) / 2 * stretch**2
-                same = (g[j] == 0) & (stretch == 0) & (inverse > 0) & (odd | (rho[j] > 0))
-                near = same | ((abs(expanded - direct) < _ROUNDING) & (direct < _NEAR))
-                g[j] = expanded if near else direct
-                rho[j] = np.copysign(1 - expanded, turned) if near else turned
+                expanded = abs(g[j] * mean_slope) + (curvature + curvature2[j]) / 2 * log_ratio**2
+                same = (g[j] == 0) & (log_ratio == 0) & (inverse > 0) & (odd | (rho[j] > 0))
+                near = same | ((abs(expanded - subtracted) < _ROUNDING) & (subtracted < _NEAR))
+                g[j] = expanded if near else subtracted
+                rho[j] = np.copysign(1 - expanded, mapped) if near else mapped
