@@ -17,9 +17,9 @@ def norm_fourth_moment(f: Activation, covariance: Array, mass: Array, unit: floa
     if abs(frequency) * math.sqrt(covariance.diagonal().max()) > 1:
         # Quadrature cannot follow many periods, but a wave's square is a constant plus a wave.
         level, phase = ((sine / unit) ** 2 + (cosine / unit) ** 2) / 2, math.atan2(sine, cosine)
-        ripple = activation("cos", a=level, b=2 * frequency, c=-2 * phase)
+        wave = activation("cos", a=level, b=2 * frequency, c=-2 * phase)
         mean, flat = mass @ second_moment(f, covariance.diagonal()) / unit**2, level * mass.sum()
-        return float(mass @ moment_matrix(ripple, covariance) @ mass + flat * (2 * mean - flat))
+        return float(mass @ moment_matrix(wave, covariance) @ mass + flat * (2 * mean - flat))
     return float(mass @ moment_matrix(Square(f, unit), covariance) @ mass)
 
 

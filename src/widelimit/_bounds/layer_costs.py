@@ -1,6 +1,7 @@
 """What each hidden layer adds: e² ≥ E‖√Mₙ − √M‖², where Mₙ estimates M from n neurons.
 
-Everything is in the units of `Spectra`, for all layers at once, and allows for its errors.
+docs/methods/bounds.md proves each cost. All are in the units of `Spectra`, for all layers at once,
+and take the worst case within its numerical errors.
 """
 
 import numpy as np
@@ -13,7 +14,7 @@ _WORST = 5**0.5 - 2  # The λ/τ at which an eigenvalue costs most, in `gap_free
 
 
 def paper_constants(spectra: Spectra) -> tuple[Array, Array]:
-    """C² = v/λ⁺, and the cost of the eigenvalues that cannot be told from 0."""
+    """C² = v/λ⁺ (Basteri and Trevisan, 2022), and the cost of eigenvalues within error of 0."""
     eigenvalues, error = spectra.eigenvalues[:, 0], spectra.error[:, None]
     positive = eigenvalues > error
     smallest = np.where(positive, eigenvalues, np.inf).min(axis=1)
@@ -60,7 +61,7 @@ def _eigenvalue_error(spectra: Spectra) -> Array:
 
 
 def _variance_error(spectra: Spectra) -> Array:
-    return spectra.error * (spectra.variance + 2)  # It is E|s|⁴ less a norm of at most 1.
+    return spectra.error * (spectra.variance + 2)  # v = E|s|⁴ − ‖K⁰‖², and ‖K⁰‖ ≤ 1 here.
 
 
 def _variance(spectra: Spectra) -> Array:

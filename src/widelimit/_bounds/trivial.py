@@ -1,4 +1,4 @@
-"""Ceilings on the finite network's own size, for the bound that needs no theorem."""
+"""Ceilings on tr EA, for the trivial bound W² ≤ outputs·(tr EA + tr K) of independent draws."""
 
 import math
 
@@ -13,7 +13,7 @@ def mean_square_ceilings(net: MLP, sizes: list[float], mass: float) -> list[floa
     f = net.activation
     if f.slopes is not None or _has_concave_moment(f):
         return sizes
-    # σ(z) = z·P(z) with P(z) + P(−z) = 1 has σ(z)² + σ(−z)² ≤ z².
+    # gelu and silu are z·P(z) with P(z) + P(−z) = 1, so σ(z)² + σ(−z)² ≤ z².
     gain = math.sqrt(0.5) if _is_built_in(f, "gelu", "silu") else f.symmetric_lipschitz or 0.0
     offset = abs(float(f(np.zeros(1))[0])) * math.sqrt(mass)
     bounded = _is_built_in(f, "sin", "cos", "gaussian")

@@ -1,4 +1,4 @@
-"""The limit's eigenbasis, and sampled networks as seen from it."""
+"""The limit's eigenbasis, and sampled covariances A in it. See docs/methods/bracket.md."""
 
 import dataclasses
 
@@ -38,39 +38,34 @@ class Eigenbasis:
         return self.vectors[:, :rank] / np.sqrt(self.values[:rank]) / self.unit
 
     def triangles(self, factors: Array, rank: int) -> Array:
-        """Upper triangular T with TᵀT the whitened covariance. Its corners serve lower ranks."""
+        """Triangular T with TᵀT the whitened A. Its leading blocks are the T of lower ranks."""
         return np.asarray(np.linalg.qr(_with_rows(factors @ self.whitener(rank), rank), mode="r"))
 
     def tail_costs(self, factors: Array, rank: int) -> Array:
-        """For each network, the squared cost of all but the `rank` leading directions.
+        """For each network, the squared cost of coupling all but the `rank` leading directions.
 
-        Their regression on the leading ones is paid in full, and what is left is coupled as in
-        the Bures distance. With rank 0 this is the Bures distance itself.
+        It is the variance that the leading ones explain, plus the squared Bures distance (Gelbrich,
+        1990) from the residual to the limit. With rank 0 only the Bures distance remains.
         """
         if rank == len(self.values):
             return np.zeros(len(factors))
-        turned = _with_rows(factors / self.unit @ self.vectors, rank)
-        head, tail, values = turned[..., :rank], turned[..., rank:], self.values[rank:]
+        rotated = _with_rows(factors / self.unit @ self.vectors, rank)
+        head, tail, values = rotated[..., :rank], rotated[..., rank:], self.values[rank:]
         span = np.linalg.qr(head).Q
         unexplained = tail - span @ (span.mT @ tail)
         fidelity = interruptibly(np.linalg.svdvals, unexplained * np.sqrt(values)).sum(axis=-1)
         return np.maximum(np.square(tail).sum(axis=(1, 2)) + values.sum() - 2 * fidelity, 0)
 
 
-def deviations(triangles: Array) -> Array:
+def fluctuation(triangles: Array) -> Array:
     """D = TᵀT − I: how far each whitened covariance is from the limit's."""
     return triangles.mT @ triangles - np.eye(triangles.shape[-1])
 
 
-def pair_weights(values: Array) -> Array:
-    """1 / (1/λ_a + 1/λ_b): what a second Hermite polynomial costs to transport."""
-    return 1 / np.add.outer(1 / values, 1 / values)
-
-
-def quadruple_weights(values: Array) -> Array:
-    """1 / (1/λ_a + 1/λ_b + 1/λ_c + 1/λ_d), the same for a fourth one."""
+def hermite_cost(values: Array, degree: int) -> Array:
+    """The weight 1 / (1/λ_a + 1/λ_b + ...) in W² of a density's Hermite term of degree 2 or 4."""
     pairs = np.add.outer(1 / values, 1 / values)
-    return 1 / np.add.outer(pairs, pairs)
+    return 1 / (pairs if degree == 2 else np.add.outer(pairs, pairs))
 
 
 def second_moments(matrices: Array) -> Array:
@@ -82,14 +77,14 @@ def second_moments(matrices: Array) -> Array:
 def tilted_normals(
     values: Array, outputs: int, count: int, generator: np.random.Generator
 ) -> tuple[Array, Array]:
-    """Points z and weights that average any function of z zᵀ, for z standard (r, outputs).
+    """Importance sampling for E h(z zᵀ), with z standard normal (r, outputs): points and weights.
 
     Our integrands grow like the sixth power of the leading coordinates, so those are drawn wider.
     """
     rank = len(values)
     if outputs <= rank:
         points = generator.standard_normal((count, rank, outputs))
-    else:  # Bartlett's factor of the Wishart matrix, whatever the number of outputs.
+    else:  # z zᵀ is Wishart, and has an (r, r) factor (Bartlett, 1933).
         points = np.tril(generator.standard_normal((count, rank, rank)))
         freedom = outputs - np.arange(rank)
         points[:, range(rank), range(rank)] = np.sqrt(generator.chisquare(freedom, (count, rank)))

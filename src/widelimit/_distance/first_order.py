@@ -1,4 +1,4 @@
-"""The central estimate: W₂ to first order in 1/width. It is not a bound."""
+"""The central estimate: W₂ to first order in 1/width. Not a bound; see docs/methods/bracket.md."""
 
 import math
 from collections.abc import Sequence
@@ -6,13 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from widelimit._distance.eigenbasis import (
-    Eigenbasis,
-    deviations,
-    pair_weights,
-    quadruple_weights,
-    second_moments,
-)
+from widelimit._distance.eigenbasis import Eigenbasis, fluctuation, hermite_cost, second_moments
 from widelimit._distance.fluctuations import fluctuations
 from widelimit._networks import MLP
 from widelimit._one_input import one_input_distance
@@ -26,7 +20,7 @@ _WORK = 2**23  # Entries of fluctuations, over all layers.
 _LEAST_COUNT, _MOST_COUNT = 64, 16384
 _LEAST_SPREAD = 1e-5  # Below this variance of A/K, first order is as good as exact.
 _PARALLEL = 1e-4  # Keeps the growth finite when the chosen rows are parallel.
-_TELLING_SHARE = 0.02  # Single rows that carry less of W² than this cannot calibrate the rest.
+_LEAST_SHARE = 0.02  # Single rows that carry less of W² than this cannot calibrate the rest.
 
 
 def mlp_estimate(
@@ -37,7 +31,7 @@ def mlp_estimate(
     rows: Array,
     generator: np.random.Generator,
 ) -> float:
-    """The first-order formula, scaled by what it misses on single rows, where `rows` is exact.
+    """The first-order formula, times the ratio of the exact distances `rows` to its own for them.
 
     `variances` is the diagonal of K, and `spectrum` its eigenvalues over their sum.
     """
@@ -52,21 +46,21 @@ def mlp_estimate(
         whitener = roots[:, None] * basis.whitener(basis.rank)
         mean, sample = (whitener.T @ each @ whitener for each in (found.mean, found.sample))
         values = basis.unit**2 * basis.values[: basis.rank]
-        seen = _squared(values, (mean, mean), sample, net.outputs)
+        seen = _squared_distance(values, (mean, mean), sample, net.outputs)
 
     # The same formula on each row alone, from the same sample: most of their noise cancels.
     first, second = (each.mean(axis=0) for each in _halves(found.sample.diagonal(0, 1, 2) ** 2))
     shifts = found.mean.diagonal() ** 2 / 4
     alone = net.outputs * masses @ (shifts + (net.outputs + 2) * first * second / 32)
-    # As rows are added, W² is seen to grow in step with the pair sum, which is ½ for one row.
+    # From the chosen rows to all: empirically, W² − `alone` is proportional to `_pair_sum` − ½.
     growth = (_pair_sum(spectrum) - 0.5 + _PARALLEL) / (_pair_sum(values) - 0.5 + _PARALLEL)
     total = alone + max(seen - alone, 0) * growth
     size = math.hypot(*np.sqrt(variances))
-    if alone > _TELLING_SHARE * seen:
+    if alone > _LEAST_SHARE * seen:
         estimate = math.hypot(*rows) * math.sqrt(total / alone)
     else:
         estimate = size * math.sqrt(total)
-    # Far from the limit the formula runs away. Independent draws cost no more than this.
+    # At small widths the formula overshoots, so cap it by the cost of independent draws.
     limit = math.sqrt(net.outputs) * size
     return max(min(estimate, math.hypot(limit, limit + math.hypot(*rows))), math.hypot(*rows))
 
@@ -74,16 +68,16 @@ def mlp_estimate(
 def sampled_estimate(basis: Eigenbasis, pilot: Array, outputs: int) -> float:
     """The first-order formula with the moments of sampled networks."""
     rank = min(pilot.shape[-1], _MOST_ROWS)
-    sample = deviations(pilot[:, :rank, :rank])
+    sample = fluctuation(pilot[:, :rank, :rank])
     values, means = basis.values[:rank], [each.mean(axis=0) for each in _halves(sample)]
     with one_blas_thread():
-        total = _squared(values, means, sample, outputs)
+        total = _squared_distance(values, means, sample, outputs)
     if rank < basis.rank:
-        # The other directions are taken to fluctuate as a Wishart matrix, like the finest seen.
+        # Take the other directions to be Wishart, with the entry variance of the last one sampled.
         variance = np.square(sample[:, -1, rank // 2 : -1]).mean()
         unseen = _pair_sum(basis.values) - _pair_sum(values)
         total += outputs * (outputs + 1) / 8 * variance**2 * unseen
-    # A linear network whose variance spreads like our leading one shows how far it overshoots.
+    # Calibrate on a linear network with the same Var(A/K) = 2/width, whose distance is exact.
     width = max(round(2 / max(np.square(sample[:, 0, 0]).mean(), _LEAST_SPREAD)), 1)
     linear = MLP([width], outputs=outputs, activation="identity")
     first_order = math.sqrt(outputs * (outputs + 2) / 8) / width
@@ -108,12 +102,12 @@ def _halves(sample: Array) -> list[Array]:
     return np.array_split(sample, 2)
 
 
-def _squared(values: Array, means: Sequence[Array], sample: Array, outputs: int) -> float:
+def _squared_distance(values: Array, means: Sequence[Array], sample: Array, outputs: int) -> float:
     """W² of the directions with eigenvalues `values`, from two independent `means` of D."""
     first, second = map(second_moments, _halves(sample))
     paired = first * (outputs * second + 2 * second.transpose(0, 2, 1, 3))
-    shift = max(float(np.vdot(means[0] * means[1], pair_weights(values))), 0)
-    spread = max(float(np.vdot(paired, quadruple_weights(values))), 0)
+    shift = max(float(np.vdot(means[0] * means[1], hermite_cost(values, 2))), 0)
+    spread = max(float(np.vdot(paired, hermite_cost(values, 4))), 0)
     return outputs * (shift / 2 + spread / 8)
 
 

@@ -17,12 +17,13 @@ from widelimit._support.checks import Array
 from widelimit._support.parallel import SERIAL, checkpoint
 from widelimit._support.ratios import ratio
 
-_NEURONS = 16  # In each fluctuation. Half count negatively, which centres it.
+_NEURONS = 16  # Summed in each sampled fluctuation. Half are subtracted, so the mean is 0.
 _STEP = 0.01
-_PARALLEL = 1e-10  # Of 1 − ρ². Below it the angle's own fluctuation is lost in rounding.
-_RULES = np.array([[0, 1, 0], [-0.5, 0, 0.5], [1, -2, 1]])  # Central differences of order 0, 1, 2.
+_PARALLEL = 1e-10  # Of 1 − ρ². Below it ρ's own fluctuation is lost in rounding.
+_CENTRAL = np.array([[0, 1, 0], [-0.5, 0, 0.5], [1, -2, 1]])  # Differences of order 0, 1 and 2.
+# The derivatives needed, by their orders in (ρ_ij, K_ii, K_jj).
 _ORDERS = np.array([(1, 0, 0), (0, 1, 0), (2, 0, 0), (1, 1, 0), (0, 2, 0), (0, 1, 1)])
-_DIFFERENCES = np.einsum("na,nb,nc->nabc", *_RULES[_ORDERS.T])
+_DIFFERENCES = np.einsum("na,nb,nc->nabc", *_CENTRAL[_ORDERS.T])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,25 +80,23 @@ def _stencil(f: Activation, deviation: Array, correlation: Array) -> Array:
 
 
 def _carried(stencil: Array, correlation: Array, mean: Array, sample: Array) -> tuple[Array, Array]:
-    """The mean and the sample after the kernel map: Taylor's formula, counted in steps."""
+    """The sample through the kernel map to first order, and the mean to second, by Taylor."""
     per_step = ratio(1.0, _correlation_steps(correlation))
-    # Derivatives in c, the correlation, and in the variances of the entry's row i and column j.
+    # Derivatives per step of c, the correlation, and of the variances of row i and column j.
     d_c, d_i, d_cc, d_ci, d_ii, d_ij = np.tensordot(_DIFFERENCES, stencil, 3)
 
     def first_order(changes: Array) -> tuple[Array, Array, Array]:
         rows = np.diagonal(changes, axis1=-2, axis2=-1)[..., None]
-        angles = (changes - correlation / 2 * (rows + rows.mT)) * per_step
+        rho_steps = (changes - correlation / 2 * (rows + rows.mT)) * per_step
         through_rows = d_i / _STEP * rows
-        return d_c * angles + through_rows + through_rows.mT, angles, rows[..., 0] / _STEP
+        return d_c * rho_steps + through_rows + through_rows.mT, rho_steps, rows[..., 0] / _STEP
 
-    carried, angles, rows = first_order(sample)
-    angle_angle = np.einsum("pij,pij->ij", angles, angles) / len(sample)
-    angle_row = np.einsum("pij,pi->ij", angles, rows) / len(sample)
+    carried, rho_steps, rows = first_order(sample)
+    rho_rho = np.einsum("pij,pij->ij", rho_steps, rho_steps) / len(sample)
+    rho_row = np.einsum("pij,pi->ij", rho_steps, rows) / len(sample)
     row_row = rows.T @ rows / len(sample)
     own = row_row.diagonal()[:, None]
     # The correlation is not linear in the covariance, so it has a second-order drift of its own.
-    drift = _STEP**2 / 8 * correlation * per_step * (own - row_row) - _STEP / 2 * angle_row
-    half = (
-        d_c * drift + d_cc * angle_angle / 4 + d_ci * angle_row + (d_ii * own + d_ij * row_row) / 2
-    )
+    drift = _STEP**2 / 8 * correlation * per_step * (own - row_row) - _STEP / 2 * rho_row
+    half = d_c * drift + d_cc * rho_rho / 4 + d_ci * rho_row + (d_ii * own + d_ij * row_row) / 2
     return first_order(mean)[0] + half + half.T, carried

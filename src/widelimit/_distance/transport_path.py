@@ -1,7 +1,8 @@
 """The averaged flow: an upper bound on the leading eigen-directions that falls as 1/width.
 
 Each network moves a standard normal z along x = P(t) z, from the limit to its own Gaussian. The
-mixture also follows the mean velocity given x, in which the networks' fluctuations cancel.
+velocity E[ẋ | x], in which their fluctuations cancel, moves the mixture of these the same way. So
+its root mean square, integrated over t, bounds W₂ (Benamou and Brenier, 2000).
 """
 
 import dataclasses
@@ -10,7 +11,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from widelimit._distance.eigenbasis import Eigenbasis, deviations, pair_weights, tilted_normals
+from widelimit._activations.panels import gauss
+from widelimit._distance.eigenbasis import Eigenbasis, fluctuation, hermite_cost, tilted_normals
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint, spans
 
@@ -23,10 +25,10 @@ _NARROW = 0.1  # The variance of the leading whitened entry from which the path 
 
 @dataclasses.dataclass(frozen=True)
 class Flow:
-    """The path P(t) = I + t (Y − I) + t (1 − t) bend, and a quadrature rule along it."""
+    """The path P(t) = I + t (Y − I) + t (1 − t) correction, and a quadrature rule in t."""
 
     values: Array
-    bend: Array
+    correction: Array
     outputs: int
     times: Array
     weights: Array
@@ -34,18 +36,16 @@ class Flow:
     @classmethod
     def fitted(cls, basis: Eigenbasis, pilot: Array, outputs: int, members: int) -> "Flow":
         """The flow that suits batches of `members` networks like those of the `pilot`."""
-        squares = np.square(deviations(pilot))
-        costs = squares.mean(axis=0) * pair_weights(basis.values[: pilot.shape[-1]]) / 2
+        squares = np.square(fluctuation(pilot))
+        costs = squares.mean(axis=0) * hermite_cost(basis.values[: pilot.shape[-1]], 2) / 2
         divergence = outputs * np.median(_corner_sums(squares), axis=0) / 2
         rank = _best_rank(_corner_sums(costs), divergence, members)
         values = basis.values[:rank]
         steps = _steps(pilot[:, :rank, :rank], values)
-        # Straight paths shrink the mixture midway, and pay to widen it again. This undoes that.
-        bend = (steps @ steps.mT).mean(axis=0) * pair_weights(values) / values[:, None]
-        nodes, weights = np.polynomial.legendre.leggauss(
-            5 if squares[:, 0, 0].mean() > _NARROW else 3
-        )
-        return cls(values, bend, outputs, (nodes + 1) / 2, weights / 2)
+        # On straight paths the mean covariance dips by t (1 − t) E (Y − I)(Y − I)ᵀ. Cancel the dip.
+        correction = (steps @ steps.mT).mean(axis=0) * hermite_cost(values, 2) / values[:, None]
+        nodes, weights = gauss(5 if squares[:, 0, 0].mean() > _NARROW else 3)
+        return cls(values, correction, outputs, (nodes + 1) / 2, weights / 2)
 
     @property
     def rank(self) -> int:
@@ -58,23 +58,25 @@ class Flow:
         return np.array([self._at(time, steps, points, generator) for time in self.times])
 
     def _at(self, time: float, steps: Array, points: int, generator: np.random.Generator) -> float:
-        paths = np.eye(self.rank) + time * steps + time * (1 - time) * self.bend
-        densities, fields = self._members(paths, steps + (1 - 2 * time) * self.bend)
-        # Every member starts equally many points, up to a remainder that is shared at random.
-        owners = np.resize(generator.permutation(len(paths)), points)
+        paths = np.eye(self.rank) + time * steps + time * (1 - time) * self.correction
+        densities, fields = self._coefficients(paths, steps + (1 - 2 * time) * self.correction)
+        # The mixture's component that generates each point: all equally often, in random order.
+        components = np.resize(generator.permutation(len(paths)), points)
         total = 0.0
         for span in spans(points, max(_POINTS_AT_ONCE, _ENTRIES_AT_ONCE // sum(fields.shape))):
             checkpoint()
-            z, tilts = tilted_normals(self.values, self.outputs, len(owners[span]), generator)
-            x = paths[owners[span]] @ z
-            first, second = _mean_velocities(x, owners[span], densities, fields)
-            total += tilts @ (first * second).sum(axis=(1, 2))
+            z, importance = tilted_normals(
+                self.values, self.outputs, len(components[span]), generator
+            )
+            x = paths[components[span]] @ z
+            first, second = _mean_velocities(x, components[span], densities, fields)
+            total += importance @ (first * second).sum(axis=(1, 2))
         return total / points
 
-    def _members(self, paths: Array, velocities: Array) -> tuple[Array, Array]:
-        """Each member's log density, as coefficients of (x xᵀ, 1), and its velocity field.
+    def _coefficients(self, paths: Array, velocities: Array) -> tuple[Array, Array]:
+        """Each network's log density, as coefficients of (x xᵀ, 1), and its linear velocity field.
 
-        Both end in a 1, so that matrix products also shift the logarithms and sum the weights.
+        Both get a last column of 1s, by which `_mean_velocities` shifts logs and sums weights.
         """
         rows, columns = np.triu_indices(self.rank)
         densities = np.ones((len(paths), len(rows) + 2))
@@ -93,24 +95,25 @@ class Flow:
         return densities, fields
 
 
-def _mean_velocities(x: Array, owners: NDArray[np.intp], densities: Array, fields: Array) -> Array:
-    """The posterior mean velocity at each point, within each half of the batch.
+def _mean_velocities(x: Array, components: NDArray, densities: Array, fields: Array) -> Array:
+    """Estimates E[velocity | x] twice, once from each half of the batch.
 
-    The point's owner takes one seat in both. Given it, the halves are independent and alike, so
-    their product does not count their noise as speed, as a square would. More than two groups
-    would have less noise, but skew it, and Student's limit would then miss too often.
+    The network that generated x replaces one member of each half. Given it, the two estimates are
+    independent with one mean, so their product is free of the noise that a square would add. More
+    groups would have less variance but more skew, and Student's limit would then miss too often.
     """
     count, rank, _ = x.shape
     features = np.ones((count, densities.shape[1]), densities.dtype)
     features[:, :-2] = (x @ x.mT)[:, *np.triu_indices(rank)]
-    features[:, -1] = 1 - (features * densities[owners]).sum(axis=1)  # The owner's weight is 1.
+    # Shift the log densities so that the generating network has weight 1.
+    features[:, -1] = 1 - (features * densities[components]).sum(axis=1)
     sums = np.empty((2, count, fields.shape[1]))
-    for half, seats in enumerate(spans(len(fields), len(fields) // 2)):
-        weights = features @ densities[seats].T
+    for half, members in enumerate(spans(len(fields), len(fields) // 2)):
+        weights = features @ densities[members].T
         np.exp(weights.clip(-_LOG_RANGE, _LOG_RANGE, out=weights), out=weights)
-        weights[np.arange(count), owners % weights.shape[1]] = 0
-        sums[half] = weights @ fields[seats]
-    sums += fields[owners]
+        weights[np.arange(count), components % weights.shape[1]] = 0
+        sums[half] = weights @ fields[members]
+    sums += fields[components]
     return (sums[..., :-1] / sums[..., -1:]).reshape(2, count, rank, rank) @ x
 
 
@@ -131,8 +134,8 @@ def _steps(triangles: Array, values: Array) -> Array:
 def _best_rank(bures: Array, divergence: Array, members: int) -> int:
     """The rank with the least predicted bound. Any rank would give a valid one.
 
-    A direction that joins the flow no longer pays its Bures cost. But it tells the members apart,
-    so that fewer of them share each point, and less cancels.
+    A direction in the flow saves its Bures cost. But it adds to the Kullback–Leibler `divergence`
+    between networks, so fewer of them have weight at any point, and less of their velocity cancels.
     """
     times = np.linspace(0.05, 0.95, 10)[:, None]
     uncancelled = np.exp(np.minimum(times**2 * divergence - math.log(members), 0))

@@ -1,9 +1,8 @@
-"""The law of log(χ²/degrees), with both tails in logarithms."""
+"""The law of log(χ²/degrees), with log tails where SciPy's `logsf` underflows to −inf."""
 
 import math
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import special
 
 from widelimit._support.checks import Array
@@ -26,35 +25,25 @@ class LogChiSquare:
         a = self.shape
         return a * (t - np.expm1(np.minimum(t, 500))) + (a * math.log(a) - a - math.lgamma(a))
 
-    def log_below(self, t: Array) -> Array:
-        a, x, near, logs = self._split(t)
-        mass = special.erf(np.sqrt(x[near])) if a == 0.5 else special.gammainc(a, x[near])
-        logs[near] = np.log(mass)
-        if (far := ~near & (t < 0)).any():
-            fraction = shortfall = a - (x := x[far])
+    def log_tail(self, t: Array, upper: bool) -> Array:
+        """The logarithm of the mass above t, or below it."""
+        a, logs = self.shape, np.zeros(t.shape)
+        x, side = a * np.exp(np.minimum(t, 500)), 1 if upper else -1
+        near = (x - a * (1 + t) < self.near) & (t > -_FAR)
+        erf, gamma = (special.erfc, special.gammaincc) if upper else (special.erf, special.gammainc)
+        logs[near] = np.log(erf(np.sqrt(x[near])) if a == 0.5 else gamma(a, x[near]))
+        if (far := ~near & (side * t > 0)).any():
+            fraction = beyond = side * ((x := x[far]) - a)
             for k in range(_TERMS, 0, -1):
-                fraction = shortfall + k - 1 + k * x / fraction
+                if upper:
+                    fraction = beyond + 2 * k - 1 - k * (k - a) / fraction
+                else:
+                    fraction = beyond + k - 1 + k * x / fraction
             logs[far] = self.log_density(t[far]) - np.log(fraction)
         return logs
-
-    def log_above(self, t: Array) -> Array:
-        a, x, near, logs = self._split(t)
-        mass = special.erfc(np.sqrt(x[near])) if a == 0.5 else special.gammaincc(a, x[near])
-        logs[near] = np.log(mass)
-        if (far := ~near & (t > 0)).any():
-            fraction = excess = x[far] - a
-            for k in range(_TERMS, 0, -1):
-                fraction = excess + 2 * k - 1 - k * (k - a) / fraction
-            logs[far] = self.log_density(t[far]) - np.log(fraction)
-        return logs
-
-    def _split(self, t: Array) -> tuple[float, Array, NDArray[np.bool_], Array]:
-        x = self.shape * np.exp(np.minimum(t, 500))
-        near = (x - self.shape * (1 + t) < self.near) & (t > -_FAR)
-        return self.shape, x, near, np.zeros(t.shape)
 
     def from_below(self, log_mass: Array) -> Array:
-        """The inverse of `log_below`."""
+        """The t with this mass below it."""
         a, start = self.shape, np.maximum(log_mass, -_FAR)
         x = special.gammaincinv(a, np.exp(start))
         # Where x underflows, the mass is x^a / Γ(a + 1).
@@ -62,30 +51,28 @@ class LogChiSquare:
         t = np.where(x > 1e-200, np.log(np.maximum(x, 1e-200) / a), tiny)
         if (far := log_mass < -_FAR).any():
             for _ in range(_NEWTON_STEPS):
-                here = self.log_below(t[far])
+                here = self.log_tail(t[far], upper=False)
                 t[far] += (log_mass[far] - here) * self._mills(here, t[far])
         return t
 
     def from_above(self, log_mass: Array) -> Array:
-        """The inverse of `log_above`."""
+        """The t with this mass above it."""
         x = special.gammainccinv(self.shape, np.exp(np.maximum(log_mass, -_FAR)))
         t = np.log(x / self.shape)
         if (far := log_mass < -_FAR).any():
             for _ in range(_NEWTON_STEPS):  # In exp(t), in which the tail's log is nearly linear.
-                here = self.log_above(t[far])
+                here = self.log_tail(t[far], upper=True)
                 t[far] += np.log1p((here - log_mass[far]) * self._mills(here, t[far]))
         return t
 
     def _mills(self, log_tail: Array, t: Array) -> Array:
-        """A far tail over the density. The ceiling holds where rounding has swamped the logs."""
-        return np.minimum(
-            np.exp(np.minimum(log_tail - self.log_density(t), 1)),
-            2 / np.abs(self.shape * np.expm1(t)),
-        )
+        """Mills's ratio, tail / density, capped by twice its asymptote in case the logs cancel."""
+        mills = np.exp(np.minimum(log_tail - self.log_density(t), 1))
+        return np.minimum(mills, 2 / np.abs(self.shape * np.expm1(t)))
 
 
 class CubeRootNormal(LogChiSquare):
-    """Wilson and Hilferty's normal cube root, whose shape is off by less than 1/degrees."""
+    """χ²'s cube root as a normal (Wilson and Hilferty, 1931). The error is below 1/degrees."""
 
     def _score(self, t: Array) -> Array:
         return 3 * math.sqrt(self.shape) * (np.expm1(np.minimum(t, 300) / 3) + 1 / (9 * self.shape))
@@ -97,11 +84,8 @@ class CubeRootNormal(LogChiSquare):
     def log_density(self, t: Array) -> Array:
         return t / 3 - self._score(t) ** 2 / 2 + math.log(self.shape / (2 * math.pi)) / 2
 
-    def log_below(self, t: Array) -> Array:
-        return special.log_ndtr(self._score(t))
-
-    def log_above(self, t: Array) -> Array:
-        return special.log_ndtr(-self._score(t))
+    def log_tail(self, t: Array, upper: bool) -> Array:
+        return special.log_ndtr(-self._score(t) if upper else self._score(t))
 
     def from_below(self, log_mass: Array) -> Array:
         return self._from_score(special.ndtri_exp(log_mass))

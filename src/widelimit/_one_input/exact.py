@@ -15,7 +15,7 @@ from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, NotCoveredError, warn_accuracy
 
 _POINTS = (6, 8, 11, 15)
-_AIM, _WARN_ABOVE = 1e-6, 1e-3
+_AIM, _WARN_ABOVE = 1e-6, 1e-3  # Relative errors.
 _SPARE_WORK = 4e6  # A further resolution is tried only after less work than this.
 _MOST_P = 1000
 _VERY_WIDE = 2**22
@@ -38,9 +38,8 @@ def distance_at(net: MLP, first: float, p: float) -> tuple[float, float]:
     with one_blas_thread():
         value, error = _refined(net, deviations, p)
         if min(net.hidden) > 4 * _VERY_WIDE and error > _AIM * value:
-            value, error = min(
-                (value, error), _extrapolated(net, deviations, p), key=lambda v: v[1]
-            )
+            value2, error2 = _extrapolated(net, deviations, p)
+            value, error = (value2, error2) if error2 < error else (value, error)
     if error > _WARN_ABOVE * value + 10 * _rounding(net, deviations, p):
         warn_accuracy(
             f"The distance at one input is {value:.3g}, but only to within {error:.2g}: the "
@@ -50,7 +49,7 @@ def distance_at(net: MLP, first: float, p: float) -> tuple[float, float]:
 
 
 def _rounding(net: MLP, deviations: list[float], p: float) -> float:
-    """The distance is a difference of norms, each of which has been rounded in every layer."""
+    """The distance's rounding error: it is a difference of norms, rounded in every layer."""
     roundings = (16 + 4 * len(net.hidden)) * math.sqrt(net.outputs + p)
     return roundings * sys.float_info.epsilon * deviations[-1]
 
@@ -61,9 +60,8 @@ def _refined(net: MLP, deviations: list[float], p: float) -> tuple[float, float]
     value = change = math.inf
     for points in _POINTS:
         resolution = Resolution(points, p, net.outputs)
-        log_value = log_size + log_relative_distance(
-            output_law(net, deviations, resolution), resolution
-        )
+        law = output_law(net, deviations, resolution)
+        log_value = log_size + log_relative_distance(law, resolution)
         if log_value > math.log(sys.float_info.max) - 2:
             raise FloatRangeError(
                 f"The distance W_{p:g} is too large for float64: the finite network has very heavy "
@@ -75,12 +73,13 @@ def _refined(net: MLP, deviations: list[float], p: float) -> tuple[float, float]
         spare = _SPARE_WORK * (5 if change > 10 * _AIM * value else 1)
         if change < math.inf and resolution.work > spare:
             break
-    unseen = 1e-9 + (1 / net.outputs if net.outputs > MANY_DEGREES else 0)
-    return value, 3 * change + rounding + unseen * value
+    # Every resolution shares some errors, such as `CubeRootNormal`'s, so no change shows them.
+    shared = 1e-9 + (1 / net.outputs if net.outputs > MANY_DEGREES else 0)
+    return value, 3 * change + rounding + shared * value
 
 
 def _extrapolated(net: MLP, deviations: list[float], p: float) -> tuple[float, float]:
-    """Where rounding hides the distance: n·W is smooth in 1/n, so narrower networks give it."""
+    """For widths n at which rounding hides W: n·W is smooth in 1/n, so extrapolate it linearly."""
     least = min(net.hidden)
     products, errors = [], []
     for width in (_VERY_WIDE // 4, _VERY_WIDE // 2, _VERY_WIDE):

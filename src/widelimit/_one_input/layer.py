@@ -6,21 +6,21 @@ from typing import NamedTuple
 import numpy as np
 
 from widelimit._activations import Activation
+from widelimit._one_input.laws import Laws, compress, legendre_panels, repeated_sums
 from widelimit._one_input.resolution import Resolution
-from widelimit._one_input.rules import Laws, compress, legendre_panels, repeated_sums
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError
 
 # A log ratio that stands for a variance of exactly 0: the exponential of its half underflows.
 DEAD = -3000.0
-_RELU_SPREAD = 5.0  # Var σ² / (E σ²)² for ReLU.
+_RELU_RELATIVE_VARIANCE = 5.0  # Var σ² / (E σ²)² for ReLU.
 
 
 class Neurons(NamedTuple):
     """The law of one neuron's square, with a row for each incoming deviation."""
 
-    size: Array  # √E σ²
-    spread: Array  # Var σ² / (E σ²)²
+    rms: Array  # √E σ²
+    relative_variance: Array  # Var σ² / (E σ²)²
     square: Array  # σ² / E σ², at the nodes of a rule.
     log_weight: Array
 
@@ -30,7 +30,7 @@ def neuron_squares(f: Activation, deviations: Array, width: int, resolution: Res
     breaks = np.asarray(f.breakpoints, dtype=float)
     sine, cosine, frequency = getattr(f, "wave", (0, 0, 0))
     if frequency:
-        # From here on a wave's phase is uniform, to within exp(-50).
+        # Beyond 5 radians of deviation the phase is uniform to within exp(-50), so cap it there.
         deviations = np.minimum(deviations, 5 / abs(frequency))
         step /= max(1, abs(frequency) * deviations.max())
         grades = 0.25 ** np.arange(1, resolution.points // width)
@@ -51,15 +51,15 @@ def neuron_squares(f: Activation, deviations: Array, width: int, resolution: Res
     mean = np.maximum((weight * square).sum(axis=1, keepdims=True), 1e-300)
     square /= mean
     with np.errstate(over="ignore"):
-        spread = (weight * (square - 1) * (square - 1)).sum(axis=1)
-    return Neurons((peak * np.sqrt(mean)).ravel(), np.minimum(spread, 1e300), square, log_weight)
+        variance = (weight * (square - 1) * (square - 1)).sum(axis=1)
+    return Neurons((peak * np.sqrt(mean)).ravel(), np.minimum(variance, 1e300), square, log_weight)
 
 
 def _normal_rule(
     breaks: Array, deviations: Array, step: float, width: int, resolution: Resolution
 ) -> tuple[Array, Array]:
     """Nodes z and log weights, on panels that end wherever deviation·z is one of `breaks`."""
-    # A narrow layer passes one neuron's law on to the output: the region near 0 then counts.
+    # With few neurons, one small z can make the variance small, so panels shrink towards 0.
     graded = step * 0.5 ** np.arange(1, math.ceil(3 * resolution.points / width))
     even = np.arange(step, math.sqrt(2 * resolution.margin) + 2, step)
     reach, half = even[-1], np.concatenate([graded, even])
@@ -79,25 +79,23 @@ def _normal_rule(
 
 def layer_ratios(neurons: Neurons, width: int, resolution: Resolution) -> Laws:
     """For each row of `neurons`, the law of the logarithm of the mean of `width` squares."""
-    _, spread, square, log_weight = neurons
-    # Panels are even in log(sum + floor): the whole mean is hardly ever below the floor, so a
-    # partial sum far below it needs a single panel, and the cost is that of log(width) steps.
-    rarity = np.minimum(2 * np.maximum(spread, _RELU_SPREAD) / width, 4)
-    floors = np.exp(-resolution.points * rarity) / 2
-    panel = resolution.panel(math.sqrt(spread.max() / width))
+    variance, used = neurons.relative_variance, neurons.log_weight > -np.inf
+    # The mean of the squares is hardly ever below `floors`, so smaller partial sums need no detail.
+    # Panels even in log(sum + floor) give them just one, and every doubling then costs the same.
+    depth = np.minimum(2 * np.maximum(variance, _RELU_RELATIVE_VARIANCE) / width, 4)
+    floors = np.exp(-resolution.points * depth) / 2
+    panel = resolution.panel(math.sqrt(variance.max() / width))
 
     def shrink(laws: Laws) -> Laws:
-        floor = floors[laws.owner]
+        floor = floors[laws.segment]
         warped = np.log1p(np.minimum(laws.value, 1e250) / floor)
         # Rounding up leaves an atom at 0 in a panel of its own.
         rule = compress(laws._replace(value=warped), np.ceil(warped / panel), resolution.points)
-        rule = rule._replace(value=np.expm1(rule.value) * floors[rule.owner])
+        rule = rule._replace(value=np.expm1(rule.value) * floors[rule.segment])
         return rule.pruned(resolution.p / 2 * np.log1p(rule.value), resolution.margin)
 
-    used = log_weight > -np.inf
-    neuron = Laws(np.nonzero(used)[0], square[used] / width, log_weight[used])
+    neuron = Laws(np.nonzero(used)[0], neurons.square[used] / width, neurons.log_weight[used])
     means = repeated_sums(shrink(neuron), width, shrink, resolution)
     logs = np.log(means.value, out=np.full_like(means.value, DEAD), where=means.value > 0)
-    # The mean is 1, and the distance is a small difference that would notice any drift.
-    drift = np.bincount(means.owner, np.exp(means.log_weight) * (means.value - 1))
-    return means._replace(value=logs - np.log1p(np.maximum(drift, -0.5))[means.owner])
+    # The true mean is 1. The distance is of order 1/width, so even a slight drift would distort it.
+    return means._replace(value=logs).centred(means.value - 1)

@@ -1,4 +1,4 @@
-"""The limit's deviation √K at one input, layer by layer. K itself has too little range."""
+"""The limit's deviation √K at one input, layer by layer. K itself could overflow."""
 
 import functools
 import math
@@ -18,9 +18,8 @@ _LARGEST = 1e300
 def first_deviations(net: MLP, x: Array) -> Array:
     """The deviation of a first-layer unit at each row, without squaring an entry."""
     with np.errstate(over="ignore"):
-        signal = np.hypot.reduce(np.abs(x), axis=1) * math.sqrt(
-            net.weight_variances[0] / x.shape[1]
-        )
+        norms = np.hypot.reduce(np.abs(x), axis=1)
+        signal = norms * math.sqrt(net.weight_variances[0] / x.shape[1])
     deviations = np.hypot(signal, math.sqrt(net.bias_variances[0]))
     for extreme in (deviations.max(initial=1), deviations[deviations > 0].min(initial=1)):
         check_deviation(extreme, _LARGEST, 1)
@@ -32,15 +31,16 @@ def limit_deviations(net: MLP, first: float) -> list[float]:
     f, deviations = net.activation, [first]
 
     @functools.lru_cache(maxsize=2)  # Deep networks often reach a fixed point.
-    def features(deviation: float) -> float:
+    def feature_rms(deviation: float) -> float:
         if f.slopes is not None:
             return deviation * math.hypot(*f.slopes) / math.sqrt(2)
         checkpoint()
-        return float(neuron_squares(f, np.array([deviation]), 2**20, Resolution(8, 2, 1)).size[0])
+        resolution = Resolution(points=8, p=2, outputs=1)
+        return float(neuron_squares(f, np.array([deviation]), 2**20, resolution).rms[0])
 
     for weight, bias in zip(net.weight_variances[1:], net.bias_variances[1:], strict=True):
-        size = features(deviations[-1])
-        deviations.append(math.hypot(math.sqrt(weight) * size, math.sqrt(bias)))
-        if weight and size:
+        rms = feature_rms(deviations[-1])
+        deviations.append(math.hypot(math.sqrt(weight) * rms, math.sqrt(bias)))
+        if weight and rms:
             check_deviation(deviations[-1], _LARGEST, len(deviations))
     return deviations

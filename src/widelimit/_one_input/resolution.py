@@ -9,13 +9,14 @@ from widelimit._support.checks import Array
 from widelimit._support.errors import ResourceError
 
 # Work is counted in points handled, some five million a second, so that it is the same anywhere.
-_MOST_WORK = 1.5e8  # At six points. Having begun, we allow finer resolutions what they need.
+_MOST_WORK = 1.5e8  # At six points. It grows with them, so that refining is rarely refused.
 _MOST_AT_ONCE = 2e7
+_STEP_WORK = 2000  # Fitted: the interpreter's time for one step.
 
 
 @dataclasses.dataclass
 class Resolution:
-    """Every approximation tightens with `points`: a change in it shows all of their errors."""
+    """Every cut-off tightens with `points`, so results at two values show the whole error."""
 
     points: int  # In each panel.
     p: float
@@ -35,14 +36,14 @@ class Resolution:
     def panel(self, spread: float) -> float:
         """The width of a panel in log variance, for a law with this deviation.
 
-        Given its variance, the output's norm is blurred by about 1/√outputs. A blur far below
-        the spread hardly moves the distance, and need not be resolved.
+        Given the variance, the output's log norm has deviation about 1/√outputs, which smooths out
+        finer detail. Where that is far below `spread`, the spread itself sets the scale.
         """
         coarse = min(spread, 1) * 3 / self.points
         return min(1, self.widest_panel, max(5 / math.sqrt(self.outputs), coarse))
 
     def panels(self, u: Array, spread: float) -> Array:
-        """The panel of each log ratio. They widen away from 0, where less is at stake."""
+        """The panel of each log ratio. Panels widen away from 0, where there is less mass."""
         width = self.panel(spread)
         graded = np.minimum(u, 4 * (self.widest_panel / width - 1))
         position = np.copysign(4 / width * np.log1p(np.abs(graded) / 4), graded)
@@ -50,10 +51,11 @@ class Resolution:
 
     def spend(self, points: int) -> None:
         """Count one step on so many points, before they are allocated."""
-        self.work += points + 2000
+        self.work += points + _STEP_WORK
         self.foresee(0 if points < _MOST_AT_ONCE else math.inf)
 
     def foresee(self, work: float) -> None:
+        """Refuse now if this much more work would pass the limit."""
         if self.work + work > _MOST_WORK * (self.points / 6) ** 4:
             raise ResourceError(
                 "The exact distance would take minutes: the network is too deep for its "

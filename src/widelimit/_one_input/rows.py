@@ -20,6 +20,7 @@ def row_distances(net: MLP, x: Array, p: float, runner: Runner) -> tuple[Array, 
     """W_p of each row of `x` alone, with all outputs, and the numerical error of each."""
     firsts, row_of = np.unique(first_deviations(net, x), return_inverse=True)
     if net.activation.slopes is not None and not any(net.bias_variances[1:]) and firsts[-1]:
+        # The output is then proportional to the first layer's deviation, and so is the distance.
         values, errors = np.outer(distance_at(net, float(firsts[-1]), p), firsts / firsts[-1])
         return values[row_of], errors[row_of]
 
@@ -40,11 +41,11 @@ def _interpolated(compute: Callable[[Array], Array], firsts: Array) -> Array:
         return compute(firsts)
     if not firsts[0]:
         return np.vstack([compute(firsts[:1]), _interpolated(compute, firsts[1:])])
-    # Rows scaled to one norm differ by rounding alone, and would leave the nodes no room.
+    # Rows of one norm differ by rounding alone. A least length keeps the nodes distinct.
     logs = np.log(firsts)
     low, length = logs[0], max(logs[-1] - logs[0], 1e-6)
     values, errors = compute(np.exp(low + length * _NODES)).T
-    if (values <= errors).all():
+    if (values <= errors).all():  # Indistinguishable from 0, so there is no logarithm to fit.
         return np.tile([0.0, 2 * (values + errors).max()], (len(firsts), 1))
     if (values > errors).all():
         heights, noise = np.log(values), (errors / values).max()

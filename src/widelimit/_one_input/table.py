@@ -1,4 +1,4 @@
-"""A layer's effect, tabulated in the incoming deviation, for chains that would ask too often."""
+"""A layer's law, tabulated over the incoming deviation, for chains that need it many times."""
 
 from collections.abc import Iterator
 
@@ -6,9 +6,9 @@ import numpy as np
 from scipy import special
 
 from widelimit._activations import Activation
+from widelimit._one_input.laws import Indices, Laws, compress, one_law, ranges
 from widelimit._one_input.layer import DEAD, Neurons, layer_ratios, neuron_squares
 from widelimit._one_input.resolution import Resolution
-from widelimit._one_input.rules import Indices, Laws, compress, one_law, ranges
 from widelimit._support.checks import Array
 from widelimit._support.parallel import spans
 from widelimit._support.ratios import ratio
@@ -20,8 +20,8 @@ _KNEE = 8.0  # Beyond this log deviation an activation hardly changes, and the g
 
 
 class LayerTable:
-    """The mean square comes from a polynomial through ten grid points. The law around it is a
-    mixture of the two neighbours' laws, stretched to the right variance."""
+    """Interpolates E σ² through ten grid points (Berrut and Trefethen, 2004). The law around that
+    mean is a mixture of the two neighbours' laws, stretched to the interpolated variance."""
 
     def __init__(self, f: Activation, width: int, resolution: Resolution) -> None:
         self.f, self.width, self.resolution = f, width, resolution
@@ -33,7 +33,7 @@ class LayerTable:
         self.values, self.log_weights = np.empty((2, 0))
 
     def step(self, law: Laws, deviation: float) -> tuple[Laws, float] | None:
-        """As `Chain.general`; None where the activation vanishes, and has no logarithm."""
+        """As `Chain.general_step`; None where the activation vanishes, and has no logarithm."""
         wanted = np.append(law.value, 0) / 2  # The last is the limit itself.
         shifts = np.clip(wanted, -LOG_RANGE - np.log(deviation), LOG_RANGE - np.log(deviation))
         place = self.density * np.arcsinh((np.log(deviation) + shifts) / _KNEE)
@@ -45,29 +45,28 @@ class LayerTable:
             return None
         fraction = np.clip(place - np.floor(place), 1e-16, 1 - 1e-16)
         weights = _BARYCENTRIC / (fraction[:, None] - _STENCIL)
-        gain, spread = (moments * weights).sum(axis=2) / weights.sum(axis=1)
+        log_ratio, variance = (moments * weights).sum(axis=2) / weights.sum(axis=1)
 
-        centres = 2 * (shifts + gain - gain[-1])
+        centres = 2 * (shifts + log_ratio - log_ratio[-1])
         if wanted.min() <= DEAD / 2 and not self.f(np.zeros(1))[0]:
             centres[wanted <= DEAD / 2] = DEAD
-        ratios = self._mixtures(left[:-1], fraction[:-1], spread[:-1])
-        values = ratios.value + centres[ratios.owner]
-        log_weights = ratios.log_weight + law.log_weight[ratios.owner]
-        return one_law(values, log_weights), deviation * np.exp(gain[-1])
+        ratios = self._mixtures(left[:-1], fraction[:-1], variance[:-1])
+        values = ratios.value + centres[ratios.segment]
+        log_weights = ratios.log_weight + law.log_weight[ratios.segment]
+        return one_law(values, log_weights), deviation * np.exp(log_ratio[-1])
 
-    def _mixtures(self, left: Indices, fraction: Array, spread: Array) -> Laws:
-        """Laws of log ratios between grid points, stretched to mean 1 and variance `spread`."""
+    def _mixtures(self, left: Indices, fraction: Array, variance: Array) -> Laws:
+        """Laws of log ratios between grid points, stretched to mean 1 and this `variance`."""
         neighbours = np.column_stack([left, left + 1]).ravel()
         self._fill_laws(neighbours)
         shares = np.column_stack([1 - fraction, fraction])
         self.resolution.spend(2 * self.sizes[neighbours].sum())
         i, j = ranges(self.starts[neighbours], self.sizes[neighbours])
         mixed = (shares * self.moments[1, neighbours].reshape(-1, 2)).sum(axis=1)
-        stretch = np.sqrt(np.clip(ratio(spread, mixed, 1.0), 0.8, 1.25))
-        owner, log_weight = i // 2, np.log(shares.ravel())[i] + self.log_weights[j]
-        value = self.values[j] * stretch[owner]
-        drift = np.bincount(owner, np.exp(log_weight) * np.expm1(value))
-        return Laws(owner, value - np.log1p(np.maximum(drift, -0.5))[owner], log_weight)
+        stretch = np.sqrt(np.clip(ratio(variance, mixed, 1.0), 0.8, 1.25))
+        segment, log_weight = i // 2, np.log(shares.ravel())[i] + self.log_weights[j]
+        value = self.values[j] * stretch[segment]
+        return Laws(segment, value, log_weight).centred(np.expm1(value))
 
     def _neurons(self, missing: Indices) -> Iterator[tuple[Indices, Array, Neurons]]:
         missing = np.unique(missing)
@@ -79,14 +78,15 @@ class LayerTable:
     def _fill_moments(self, wanted: Indices) -> None:
         for index, deviations, neurons in self._neurons(wanted[np.isnan(self.moments[0, wanted])]):
             with np.errstate(divide="ignore"):
-                self.moments[:, index] = np.log(neurons.size / deviations), neurons.spread
+                self.moments[:, index] = np.log(neurons.rms / deviations), neurons.relative_variance
 
     def _fill_laws(self, wanted: Indices) -> None:
         for index, _, neurons in self._neurons(wanted[self.sizes[wanted] == 0]):
             ratios = layer_ratios(neurons, self.width, self.resolution)
-            panel = self.resolution.panels(ratios.value, np.sqrt(neurons.spread.max() / self.width))
+            spread = np.sqrt(neurons.relative_variance.max() / self.width)
+            panel = self.resolution.panels(ratios.value, spread)
             ratios = compress(ratios, panel, self.resolution.points)
-            self.sizes[index] = np.bincount(ratios.owner)
+            self.sizes[index] = np.bincount(ratios.segment)
             self.starts[index] = len(self.values) + np.cumsum(self.sizes[index]) - self.sizes[index]
             self.values = np.concatenate([self.values, ratios.value])
             self.log_weights = np.concatenate([self.log_weights, ratios.log_weight])

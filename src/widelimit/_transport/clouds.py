@@ -35,7 +35,7 @@ class Cloud(NamedTuple):
 def checked_clouds(
     points: Any, points2: Any, weights: Any, weights2: Any
 ) -> tuple[Cloud, Cloud, int]:
-    """Both clouds in a common unit of length, and that unit's power of two."""
+    """Both clouds divided by 2^unit, which is exact, and that whole number `unit`."""
     one, two = _cloud(points, weights, ""), _cloud(points2, weights2, "2")
     if one.points.shape[1] != two.points.shape[1]:
         raise InputError(

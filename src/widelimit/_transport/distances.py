@@ -11,15 +11,8 @@ from widelimit._support.errors import InputError
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import checkpoint
 from widelimit._support.streams import Seed, root_stream
-from widelimit._transport import entropic
-from widelimit._transport.clouds import (
-    Cloud,
-    checked_clouds,
-    distance_matrix,
-    in_original_units,
-    power_mean,
-    row_blocks,
-)
+from widelimit._transport import clouds, entropic
+from widelimit._transport.clouds import Cloud, checked_clouds, in_original_units, power_mean
 from widelimit._transport.exact import exact_distance
 from widelimit._transport.line import line_distance
 
@@ -101,13 +94,13 @@ def sliced_wasserstein(
     centre = np.median(one.points, axis=0)  # A common offset would cost the projections digits.
     x, y = one.points - centre, two.points - centre
     values = []
-    for block in row_blocks(projections, one.size + two.size + dimension, dimension):
+    for block in clouds.row_blocks(projections, one.size + two.size + dimension, dimension):
         directions = generator.standard_normal((block.stop - block.start, dimension))
         directions /= np.linalg.norm(directions, axis=1, keepdims=True)
         for line, line2 in zip(directions @ x.T, directions @ y.T, strict=True):
             checkpoint()
-            shadows = Cloud(line[:, None], one.masses), Cloud(line2[:, None], two.masses)
-            values.append(line_distance(*shadows, p))
+            projected = Cloud(line[:, None], one.masses), Cloud(line2[:, None], two.masses)
+            values.append(line_distance(*projected, p))
     return in_original_units(power_mean(np.array(values), 1 / projections, p), unit)
 
 
@@ -147,22 +140,22 @@ def sinkhorn_divergence(
     extent = np.ptp(np.vstack([one.points, two.points]), axis=0).max()
     if extent == 0 or all(map(np.array_equal, one, two)):
         return 0.0
-    # Lengths are measured in the clouds' extent. Above 2^100 there, ε is as good as infinite.
+    # In units of the clouds' extent, an ε above 2^100 acts as an infinite one, so it is capped.
     shift = math.frexp(extent)[1]
     unit += shift
     mantissa, exponent = math.frexp(regularization)
-    temperature = math.ldexp(mantissa, min(exponent - 2 * unit, 100))
-    if temperature < 1e-200:
+    epsilon = math.ldexp(mantissa, min(exponent - 2 * unit, 100))
+    if epsilon < 1e-200:
         raise InputError(
             "regularization is below 1e-200 times the squared distances. Raise it, or use "
             "wasserstein, whose square is the limit at 0."
         )
 
     def cost(source: Cloud, target: Cloud, scale: float) -> float:
-        costs = distance_matrix(source, target)
+        costs = clouds.distance_matrix(source, target)
         np.square(np.ldexp(costs, -shift, out=costs), out=costs)
         with one_blas_thread():  # Threads only slow its many short products down.
-            return entropic.entropic_cost(source.masses, target.masses, costs, temperature, scale)
+            return entropic.entropic_cost(source.masses, target.masses, costs, epsilon, scale)
 
     between = cost(one, two, 0)
     divergence = between - cost(one, one, between) / 2 - cost(two, two, between) / 2

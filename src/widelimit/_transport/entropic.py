@@ -1,4 +1,9 @@
-"""The cost of entropy-regularised transport, converged or refused."""
+"""The cost of entropy-regularised transport (Cuturi, 2013), converged or refused.
+
+Sinkhorn's iterations stall at small ε, so Newton's method finishes them (Brauer et al., 2017). On
+100 points at ε = 0.01, each of POT's four solvers, log-domain and ε-scaling included, still has
+1e-5 of the mass misplaced after 4 to 200 times our time for 1e-9 (benchmarks/own_numerics.py).
+"""
 
 import math
 
@@ -12,133 +17,132 @@ from widelimit._transport.clouds import EPS, row_blocks, weighted_median
 
 BYTES_PER_PAIR = 48
 
-_COOLING = 4
-_SWEEPS = 20
-_MAX_NEWTON_STEPS = 200
-_MAX_GRADIENT_STEPS = 1000
+_EPSILON_STEP = 4  # The ratio of ε from one stage to the next.
+_ITERATIONS = 20  # Of Sinkhorn's, at the start of a stage.
+_MAX_NEWTON_STEPS, _MAX_GRADIENT_STEPS = 200, 1000
 _MAX_FACTORED = 3000  # Up to here, a step that conjugate gradients find hard is solved directly.
 _WARM_ERROR = 1e-4  # Misplaced mass allowed on the way down to the real regularisation,
 _FINAL_ERROR = 1e-9  # and at it. The error of the cost is of second order in this.
+_UNCONVERGED = (
+    "The Sinkhorn divergence did not converge: regularization is too small beside the squared "
+    "distances. Raise it, or use wasserstein, whose square is the limit at 0."
+)
 
 
 def entropic_cost(a: Array, b: Array, costs: Array, regularization: float, scale: float) -> float:
     """min ⟨P, C⟩ + ε KL(P ‖ a ⊗ b) over couplings P, through its dual.
 
-    ε is lowered in stages from the scale of the costs. Sinkhorn's sweeps alone stall when it is
-    small, so Newton's method finishes each stage. Errors far below `scale` do not matter.
+    ε is lowered in stages from the largest cost (Schmitzer, 2019). Errors far below `scale` do not
+    matter: the caller subtracts the result from a number of that size.
     """
-    prices = np.zeros(len(b))
-    temperature = float(costs.max())
+    g = np.zeros(len(b))
+    epsilon = float(costs.max())
     while True:
-        temperature = max(temperature / _COOLING, regularization)
-        last = temperature == regularization
-        dual = _Dual(a, b, costs, temperature)
-        if dual.solves(np.zeros(len(b)), _WARM_ERROR):
-            prices = np.zeros(len(b))  # Drops large offsets between clusters that have parted.
-        elif not dual.solves(prices, _WARM_ERROR):
-            prices = dual.swept(prices)
-        prices, value, rounding = dual.maximum(prices, _FINAL_ERROR if last else _WARM_ERROR)
-        if not last and temperature * math.log(len(b) + 1) < 1e-11 * max(value, scale):
-            # The entropy is at most ε log(points), so a lower ε would change no digit.
-            regularization = temperature
+        epsilon = max(epsilon / _EPSILON_STEP, regularization)
+        last = epsilon == regularization
+        dual = _Dual(a, b, costs, epsilon)
+        if dual.is_solved_by(np.zeros(len(b)), _WARM_ERROR):
+            # Clusters that exchange no mass keep large offsets in g, which would cost digits.
+            g = np.zeros(len(b))
+        elif not dual.is_solved_by(g, _WARM_ERROR):
+            g = dual.iterated(g)
+        g, value, rounding = dual.maximum(g, _FINAL_ERROR if last else _WARM_ERROR)
         if last:
-            if rounding > 1e-9 * max(value, scale, temperature):
-                raise _unconverged()
+            if rounding > 1e-9 * max(value, scale, epsilon):
+                raise ConvergenceError(_UNCONVERGED)
             return value
+        if epsilon * math.log(len(b) + 1) < 1e-11 * max(value, scale):
+            # The entropy term is at most ε log(points), so a lower ε would change no digit.
+            regularization = epsilon
 
 
 class _Dual:
-    """The concave function a·f + b·g of the prices g, where f is the soft minimum of C − g."""
+    """The concave function a·f + b·g of the potential g, where f is the soft minimum of C − g."""
 
-    def __init__(self, a: Array, b: Array, costs: Array, temperature: float) -> None:
-        self.a, self.b, self.costs, self.temperature = a, b, costs, temperature
-        self.shares = np.empty_like(costs)  # Each row of the plan, divided by its mass.
+    def __init__(self, a: Array, b: Array, costs: Array, epsilon: float) -> None:
+        self.a, self.b, self.costs, self.epsilon = a, b, costs, epsilon
+        self.conditional = np.empty_like(costs)  # Each row of the plan, divided by its mass.
 
-    def offers(self, prices: Array) -> Array:
-        """f for these prices. Their plan is left in `shares`."""
-        offers = np.empty(len(self.a))
+    def soft_minimum(self, g: Array) -> Array:
+        """The best f for this g. It leaves their plan in `conditional`."""
+        f = np.empty(len(self.a))
         for rows in row_blocks(*self.costs.shape):
-            block = prices - self.costs[rows]
+            block = g - self.costs[rows]
             best = block.max(axis=1)
             block -= best[:, None]
-            # Denormal numbers are slow, and a quotient could overflow.
-            np.maximum(block, -500 * self.temperature, out=block)
-            block /= self.temperature
-            shares = np.multiply(np.exp(block), self.b, out=self.shares[rows])
-            totals = shares.sum(axis=1)
-            shares /= totals[:, None]
+            # Subnormal numbers are slow, and a quotient could overflow.
+            np.maximum(block, -500 * self.epsilon, out=block)
+            block /= self.epsilon
+            conditional = np.multiply(np.exp(block), self.b, out=self.conditional[rows])
+            totals = conditional.sum(axis=1)
+            conditional /= totals[:, None]
             nearly_flat = block.min() > -1
+            # At large ε every total is near 1, and its plain logarithm would lose the digits.
             logs = np.log1p(np.expm1(block) @ self.b) if nearly_flat else np.log(totals)
-            offers[rows] = -best - self.temperature * logs
-        return offers
+            f[rows] = -best - self.epsilon * logs
+        return f
 
-    def solves(self, prices: Array, error: float) -> bool:
-        self.offers(prices)
-        return bool(np.abs(self.a @ self.shares - self.b).sum() <= error)
+    def is_solved_by(self, g: Array, error: float) -> bool:
+        self.soft_minimum(g)
+        return bool(np.abs(self.a @ self.conditional - self.b).sum() <= error)
 
-    def swept(self, prices: Array) -> Array:
-        """Prices after POT's sweeps. They start from the present plan, so nothing underflows."""
+    def iterated(self, g: Array) -> Array:
+        """g after POT's iterations. Their kernel is the present plan, so nothing underflows."""
         import ot
 
-        surprises = np.empty_like(self.shares)
-        for rows in row_blocks(*surprises.shape):
-            surprises[rows] = -np.log(np.maximum(self.a[rows, None] * self.shares[rows], 1e-100))
+        neg_log_plan = np.empty_like(self.conditional)
+        for rows in row_blocks(*neg_log_plan.shape):
+            plan = self.a[rows, None] * self.conditional[rows]
+            neg_log_plan[rows] = -np.log(np.maximum(plan, 1e-100))
         a, b = np.maximum(self.a, 1e-50), np.maximum(self.b, 1e-50)
-        _, log = interruptibly(
-            ot.bregman.sinkhorn_knopp, a, b, surprises, 1.0, _SWEEPS, log=True, warn=False
-        )
-        return prices + self.temperature * np.log(log["v"])
+        solve = ot.bregman.sinkhorn_knopp
+        _, log = interruptibly(solve, a, b, neg_log_plan, 1.0, _ITERATIONS, log=True, warn=False)
+        return g + self.epsilon * np.log(log["v"])
 
-    def maximum(self, prices: Array, error: float) -> tuple[Array, float, float]:
-        """The best prices, the value there, and its rounding error."""
-        prices = prices - weighted_median(prices, self.b)
-        offers = self.offers(prices)
+    def maximum(self, g: Array, error: float) -> tuple[Array, float, float]:
+        """The best g by damped Newton steps, the value there, and its rounding error."""
+        g = g - weighted_median(g, self.b)
+        f = self.soft_minimum(g)
         for _ in range(_MAX_NEWTON_STEPS):
-            value = float(self.a @ offers + self.b @ prices)
-            rounding = 8 * EPS * float(self.a @ np.abs(offers) + self.b @ np.abs(prices))
-            excess = self.b - self.a @ self.shares
-            if np.abs(excess).sum() <= max(error, rounding / self.temperature):
-                return prices, value, rounding
-            step = self.temperature * self._newton_step(excess)
-            for _ in range(40):
-                offers = self.offers(prices + step)
-                gain = self.a @ offers + self.b @ (prices + step) - value
-                if gain >= 0.1 * (excess @ step) - rounding - 8 * EPS * self.temperature:
+            value = float(self.a @ f + self.b @ g)
+            rounding = 8 * EPS * float(self.a @ np.abs(f) + self.b @ np.abs(g))
+            gradient = self.b - self.a @ self.conditional
+            if np.abs(gradient).sum() <= max(error, rounding / self.epsilon):
+                return g, value, rounding
+            step = self.epsilon * self._newton_step(gradient)
+            for _ in range(40):  # Backtracking, until Armijo's condition holds up to rounding.
+                f = self.soft_minimum(g + step)
+                rise = self.a @ f + self.b @ (g + step) - value
+                if rise >= 0.1 * (gradient @ step) - rounding - 8 * EPS * self.epsilon:
                     break
                 step /= 2
             else:
                 break
-            prices = prices + step
-        raise _unconverged()
+            g = g + step
+        raise ConvergenceError(_UNCONVERGED)
 
-    def _newton_step(self, excess: Array) -> Array:
+    def _newton_step(self, gradient: Array) -> Array:
         from scipy.sparse.linalg import LinearOperator, cg
 
-        # Damping in proportion to the error bounds the step where the plan falls into pieces.
-        arrived = self.b - excess
-        diagonal = arrived + 0.1 * np.abs(excess).sum() * self.b + np.abs(excess) / 10
+        # A plan with disconnected blocks has a singular Hessian, so damp it by the present error.
+        marginal = self.b - gradient
+        diagonal = marginal + 0.1 * np.abs(gradient).sum() * self.b + np.abs(gradient) / 10
         scales = 1 / np.sqrt(diagonal)
 
-        def curvature(vector: Array) -> Array:
+        def hessian_times(vector: Array) -> Array:
             checkpoint()
-            return vector - scales * ((self.a * (self.shares @ (scales * vector))) @ self.shares)
+            row_means = self.conditional @ (scales * vector)
+            return vector - scales * ((self.a * row_means) @ self.conditional)
 
-        size = len(excess)
-        patience = _MAX_GRADIENT_STEPS if size > _MAX_FACTORED else size // 16 + 10
-        hessian = LinearOperator((size, size), curvature, dtype=float)
-        step, unfinished = cg(hessian, scales * excess, rtol=1e-2, maxiter=patience)
+        size = len(gradient)
+        most_steps = _MAX_GRADIENT_STEPS if size > _MAX_FACTORED else size // 16 + 10
+        hessian = LinearOperator((size, size), hessian_times, dtype=float)
+        step, unfinished = cg(hessian, scales * gradient, rtol=1e-2, maxiter=most_steps)
         if unfinished and size <= _MAX_FACTORED:
-            step = interruptibly(self._factored_step, scales, scales * excess)
+            step = interruptibly(self._factored_step, scales, scales * gradient)
         return scales * step
 
     def _factored_step(self, scales: Array, gradient: Array) -> Array:
-        root = self.shares * np.sqrt(self.a)[:, None] * scales
-        root[root < 1e-100] = 0  # Denormal products are slow.
+        root = self.conditional * np.sqrt(self.a)[:, None] * scales
+        root[root < 1e-100] = 0  # Subnormal products are slow.
         return np.asarray(np.linalg.solve(np.eye(len(scales)) - root.T @ root, gradient), float)
-
-
-def _unconverged() -> ConvergenceError:
-    return ConvergenceError(
-        "The Sinkhorn divergence did not converge: regularization is too small beside the squared "
-        "distances. Raise it, or use wasserstein, whose square is the limit at 0."
-    )

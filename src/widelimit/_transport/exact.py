@@ -9,15 +9,8 @@ from widelimit._support.checks import Array
 from widelimit._support.errors import ResourceError
 from widelimit._support.interrupts import interruptibly
 from widelimit._support.memory import require_memory
-from widelimit._transport import plans
-from widelimit._transport.clouds import (
-    Cloud,
-    distance_blocks,
-    distance_matrix,
-    lengths,
-    power_mean,
-    row_blocks,
-)
+from widelimit._transport import clouds, plans
+from widelimit._transport.clouds import Cloud, lengths, power_mean, row_blocks
 from widelimit._transport.plans import Plan
 
 _MAX_PAIRS = 10**10
@@ -25,15 +18,15 @@ _MAX_OPERATIONS = 10**13
 
 # Relative errors of W_p; those of its power are p times as large.
 _TOLERANCE = 1e-10
-_LARGE_TOLERANCE = 1e-8  # The solver's rounding grows with size, and a second solve is dear.
-_LAZY_TOLERANCE = 1e-6  # That solver's costs can be neither capped nor refined.
-_LARGE = 5000
+_LARGE_TOLERANCE = 1e-8  # The solver's rounding grows with size, and a second solve is slow.
+_LAZY_TOLERANCE = 1e-6  # Without a cost matrix, costs can be neither capped nor refined.
+_LARGE = 5000  # Points in both clouds together.
 
 _BYTES_PER_PAIR = 56  # Distances, costs, reduced costs, and POT's flows and graph.
 _MAX_ASSIGNMENT = 1000
 _MAX_RESCALINGS = 100
 _MAX_REFINEMENTS = 3
-_HEADROOM = 1e6  # The widest useful ratio between the cap on costs and the dearest arc in use.
+_HEADROOM = 1e6  # The widest useful ratio between the cap on costs and the largest cost in use.
 
 
 def require_solvable(size: int, size2: int, dimension: int, p: float, remedy: str) -> None:
@@ -58,7 +51,7 @@ def exact_distance(one: Cloud, two: Cloud, p: float) -> float:
     require_solvable(one.size, two.size, one.points.shape[1], p, remedy)
     if p in (1, 2) and not _matrix_fits(one.size * two.size):
         return _lazy_distance(one, two, p)
-    distances = distance_matrix(one, two)
+    distances = clouds.distance_matrix(one, two)
     if one.size == two.size <= _MAX_ASSIGNMENT and one.is_uniform and two.is_uniform:
         value = _assignment_distance(one, two, distances, p)
         if value is not None:
@@ -82,7 +75,7 @@ def _assignment_distance(one: Cloud, two: Cloud, distances: Array, p: float) -> 
     """Small samples of equal size need only a permutation, and so save the import of POT.
 
     The potentials of shortest augmenting paths never exceed the optimal total, so rounding stays
-    relative to the answer. Only underflow can spoil it, and then there is no value.
+    relative to the answer. Only underflow of the costs can spoil it; that gives None.
     """
     from scipy.optimize import linear_sum_assignment
 
@@ -99,9 +92,10 @@ def _simplex_distance(one: Cloud, two: Cloud, distances: Array, p: float) -> flo
     arc, is optimal for the true ones. The radius is found by bisection; the first usually serves.
     """
     farthest = high = float(distances.max()) or 1.0
-    low = float(max(distances.min(axis=0).max(), distances.min(axis=1).max()))  # Must be crossed.
-    stretch = _HEADROOM ** (1 / p)
-    radius = min(high, low * stretch) or high
+    # Every point sends its mass at least to its nearest neighbour, so some arc is this long.
+    low = float(max(distances.min(axis=0).max(), distances.min(axis=1).max()))
+    headroom = _HEADROOM ** (1 / p)
+    radius = min(high, low * headroom) or high
     tolerance = _LARGE_TOLERANCE if one.size + two.size > _LARGE else _TOLERANCE
     tried = set()
     for _ in range(_MAX_RESCALINGS):
@@ -118,11 +112,11 @@ def _simplex_distance(one: Cloud, two: Cloud, distances: Array, p: float) -> flo
             gap = plans.optimality_gap(one, two, plan, (used / radius) ** p, blocks)
             if longest == 0 or gap < p * tolerance * (plan.masses @ (used / radius) ** p):
                 return _value(one, two, plan, p, farthest, tolerance)
-            if longest * stretch < radius or refinement == _MAX_REFINEMENTS:
-                high = min(radius, longest * stretch)
+            if longest * headroom < radius or refinement == _MAX_REFINEMENTS:
+                high = min(radius, longest * headroom)
                 break
             plan = _refined(one, two, costs, plan)
-        if high not in tried and (low == radius or high < low * stretch or not low):
+        if high not in tried and (low == radius or high < low * headroom or not low):
             radius = high
         elif low and high > low * (1 + 0.2 / p):
             radius = math.sqrt(low) * math.sqrt(high)
@@ -132,10 +126,10 @@ def _simplex_distance(one: Cloud, two: Cloud, distances: Array, p: float) -> flo
 
 
 def _refined(one: Cloud, two: Cloud, costs: Array, plan: Plan) -> Plan:
-    """Solve again for what the potentials leave of the costs, magnified: iterative refinement."""
+    """Iterative refinement: solve again on the reduced costs C − f − g, capped and rescaled."""
     reduced = np.empty_like(costs)
     for rows in row_blocks(*costs.shape):
-        block = costs[rows] - plan.prices
+        block = costs[rows] - plan.g
         reduced[rows] = block - block.min(axis=1, keepdims=True)
     cap = 4 * (one.size + two.size) * reduced[plan.sources, plan.targets].max()
     if cap == 0:
@@ -143,16 +137,16 @@ def _refined(one: Cloud, two: Cloud, costs: Array, plan: Plan) -> Plan:
     np.minimum(reduced, cap, out=reduced)
     reduced /= cap
     better = plans.dense_plan(one, two, reduced)
-    return better._replace(prices=plan.prices + cap * better.prices)
+    return better._replace(g=plan.g + cap * better.g)
 
 
 def _lazy_distance(one: Cloud, two: Cloud, p: float) -> float:
     radius = float(lengths(np.ptp(np.vstack([one.points, two.points]), axis=0)[None])[0]) or 1.0
     plan = plans.lazy_plan(one, two, p, radius)
-    paid = (plan.lengths(one, two) / radius) ** p
-    blocks = ((rows, (block / radius) ** p) for rows, block in distance_blocks(one, two))
-    gap = plans.optimality_gap(one, two, plan, paid, blocks)
-    if gap < p * _LAZY_TOLERANCE * (plan.masses @ paid):
+    arc_costs = (plan.lengths(one, two) / radius) ** p
+    blocks = ((rows, (block / radius) ** p) for rows, block in clouds.distance_blocks(one, two))
+    gap = plans.optimality_gap(one, two, plan, arc_costs, blocks)
+    if gap < p * _LAZY_TOLERANCE * (plan.masses @ arc_costs):
         return _value(one, two, plan, p, radius, _LAZY_TOLERANCE)
     if not plan.lengths(one, two).any():
         return 0.0
@@ -162,9 +156,9 @@ def _lazy_distance(one: Cloud, two: Cloud, p: float) -> float:
 def _value(
     one: Cloud, two: Cloud, plan: Plan, p: float, farthest: float, tolerance: float
 ) -> float:
-    """The plan's W_p, provided that mass lost to rounding could not change it."""
+    """The plan's W_p, provided that light points lost in the solver's rounding cannot change it."""
     value = power_mean(plan.lengths(one, two), plan.masses, p)
-    unserved = plans.unserved_masses(one, two, plan)
+    unserved = sum(errors.sum() for errors in plans.mass_errors(one, two, plan, share=1e-3))
     if farthest * (unserved / (p * tolerance)) ** (1 / p) > value:
         raise plans.unproven("some weights are too small for the solver, and may matter")
     return value

@@ -1,4 +1,4 @@
-"""The Bures–Wasserstein distance between Gaussian laws."""
+"""W₂ between Gaussians. POT's formula gives 4e-8 for a true 1e-9 (benchmarks/own_numerics.py)."""
 
 import math
 from typing import Any
@@ -74,7 +74,7 @@ def _mean(value: Any, name: str, size: int) -> Array:
 
 
 def _factor(matrix: Array, name: str) -> Array:
-    """X with X Xᵀ = matrix, and no noise in its null space: a root turns 1e-16 into 1e-8."""
+    """X with X Xᵀ = matrix. Eigenvalues of rounding size become 0, as their roots would be 1e-8."""
     largest = np.abs(matrix).max()
     if np.abs(matrix - matrix.T).max() > _SLACK * largest:
         raise InputError(f"{name} must be symmetric. Check it, or average it with its transpose.")
@@ -96,7 +96,7 @@ def _factor(matrix: Array, name: str) -> Array:
 
 
 def _bures(a: Array, b: Array) -> float:
-    """The least |X − Y| over factors X Xᵀ = A and Y Yᵀ = B (Bhatia, Jain and Lim, 2019)."""
+    """The least |X − Y| over factors X Xᵀ = A and Y Yᵀ = B (Bhatia et al., 2019)."""
     x, y = _factor(a, "covariance"), _factor(b, "covariance2")
     if np.array_equal(a, b):
         return 0.0

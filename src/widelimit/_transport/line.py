@@ -1,4 +1,8 @@
-"""Transport on the real line, where matching quantiles is optimal for every p."""
+"""Transport on the real line, where matching quantiles is optimal (Peyré and Cuturi, 2019).
+
+POT's `wasserstein_1d` takes 8 times as long, and its rounded sums of weights can give 7 for equal
+laws, or 0 where a light far point makes the distance 1 (benchmarks/own_numerics.py).
+"""
 
 import numpy as np
 
@@ -11,7 +15,7 @@ def line_distance(one: Cloud, two: Cloud, p: float) -> float:
         gaps = np.abs(np.sort(one.points[:, 0]) - np.sort(two.points[:, 0]))
         return power_mean(gaps, 1 / one.size, p)
     (x, a), (y, b) = _sorted(one), _sorted(two)
-    # Each half is counted from its own end: next to 1, a light tail would be rounded away.
+    # Cumulative masses near 1 round a light tail away, so each half is summed from its own end.
     halves = _first_half(x, a, y, b), _first_half(x[::-1], a[::-1], y[::-1], b[::-1])
     gaps, masses = np.concatenate(halves, axis=1)
     return power_mean(gaps, masses, p)
@@ -27,7 +31,7 @@ def _first_half(x: Array, a: Array, y: Array, b: Array) -> tuple[Array, Array]:
     levels, levels2 = _running_sum(a), _running_sum(b)
     ends = np.sort(np.concatenate([levels[levels < 0.5], levels2[levels2 < 0.5], [0.5]]))
     masses = np.diff(ends, prepend=0)
-    # 0.1 + 0.2 and 0.3 are one level. The sliver between them must not travel to a far point.
+    # 0.1 + 0.2 and 0.3 differ by rounding. Sent to a far point, even that mass would count.
     real = masses > 8 * EPS * ends
     ends, masses = ends[real], masses[real]
     return np.abs(x[np.searchsorted(levels, ends)] - y[np.searchsorted(levels2, ends)]), masses

@@ -23,7 +23,7 @@ class Plan(NamedTuple):
     sources: NDArray[np.intp]
     targets: NDArray[np.intp]
     masses: Array
-    prices: Array  # The dual potential of each point of the second cloud.
+    g: Array  # The dual potential of each point of the second cloud.
 
     def lengths(self, one: Cloud, two: Cloud) -> Array:
         return lengths(one.points[self.sources] - two.points[self.targets])
@@ -69,45 +69,40 @@ def _plan(one: Cloud, two: Cloud, sources: Any, targets: Any, flows: Array, log:
     if log["result_code"] != _OPTIMAL:
         raise unproven(f"the solver reported: {log['warning']}")
     masses = flows / flows.sum()
-    # Masses that balance on paper leave rounding dust, which must not travel to a far point.
+    # Rounded masses leave tiny spurious flows. On a long arc they would count, so drop them.
     lighter_end = np.minimum(one.masses[sources], two.masses[targets])
-    real = masses > np.minimum(_dust(one, two), 1e-6 * lighter_end)
-    prices = log["v"] - weighted_median(log["v"], two.masses)
-    return Plan(sources[real], targets[real], masses[real], prices)
+    real = masses > np.minimum(_mass_rounding(one, two), 1e-6 * lighter_end)
+    g = log["v"] - weighted_median(log["v"], two.masses)
+    return Plan(sources[real], targets[real], masses[real], g)
 
 
-def _dust(one: Cloud, two: Cloud) -> float:
+def _mass_rounding(one: Cloud, two: Cloud) -> float:
     return 4 * EPS * math.sqrt(one.size + two.size)
 
 
 def optimality_gap(
-    one: Cloud, two: Cloud, plan: Plan, paid: Array, costs: Iterable[tuple[slice, Array]]
+    one: Cloud, two: Cloud, plan: Plan, arc_costs: Array, costs: Iterable[tuple[slice, Array]]
 ) -> float:
     """A bound on how far the plan's cost is from the least, by weak duality.
 
-    `paid` is the cost of each arc in the plan. `costs` are blocks of rows, at most the true costs.
+    `arc_costs` are those of the plan's arcs. `costs` are blocks of rows, at most the true costs.
     """
-    # With these offers, offer + price <= cost holds for every pair, whatever the solver did.
-    offers = np.empty(one.size)
+    # f is the c-transform of g, so fᵢ + gⱼ ≤ costᵢⱼ holds for every pair, whatever the solver did.
+    f = np.empty(one.size)
     for rows, block in costs:
-        offers[rows] = (block - plan.prices).min(axis=1)
-    arc_offers, arc_prices = offers[plan.sources], plan.prices[plan.targets]
-    rounding = 2 * EPS * (np.abs(arc_offers) + np.abs(arc_prices))
-    gap = plan.masses @ (np.abs(paid - arc_offers - arc_prices) + rounding)
-    errors, errors2 = _mass_errors(one, two, plan, 1e-12)
-    return float(gap + errors @ np.abs(offers) + errors2 @ np.abs(plan.prices))
+        f[rows] = (block - plan.g).min(axis=1)
+    arc_f, arc_g = f[plan.sources], plan.g[plan.targets]
+    rounding = 2 * EPS * (np.abs(arc_f) + np.abs(arc_g))
+    gap = plan.masses @ (np.abs(arc_costs - arc_f - arc_g) + rounding)
+    errors, errors2 = mass_errors(one, two, plan, 1e-12)
+    return float(gap + errors @ np.abs(f) + errors2 @ np.abs(plan.g))
 
 
-def unserved_masses(one: Cloud, two: Cloud, plan: Plan) -> float:
-    """The mass of points so light that the solver's rounding lost or distorted them."""
-    return float(sum(errors.sum() for errors in _mass_errors(one, two, plan, 1e-3)))
-
-
-def _mass_errors(one: Cloud, two: Cloud, plan: Plan, share: float) -> Iterator[Array]:
-    """How far the plan misses each point's mass; 0 for dust below that `share` of the mass."""
+def mass_errors(one: Cloud, two: Cloud, plan: Plan, share: float) -> Iterator[Array]:
+    """How far the plan misses each point's mass; 0 if by rounding, below `share` of the mass."""
     for cloud, ends in ((one, plan.sources), (two, plan.targets)):
         errors = np.abs(np.bincount(ends, plan.masses, cloud.size) - cloud.masses)
-        yield errors * (errors > np.minimum(8 * _dust(one, two), share * cloud.masses))
+        yield errors * (errors > np.minimum(8 * _mass_rounding(one, two), share * cloud.masses))
 
 
 def unproven(reason: str) -> ConvergenceError:

@@ -16,25 +16,33 @@ Indices: TypeAlias = NDArray[np.intp]
 
 
 class Laws(NamedTuple):
-    """The points of several laws, law after law. Weights are logarithms: tails go below 1e-308."""
+    """Several discrete laws in flat arrays, each in one segment of consecutive points."""
 
-    owner: Indices
+    segment: Indices  # The number of the law that each point belongs to.
     value: Array
-    log_weight: Array
+    log_weight: Array  # A logarithm, because tails go below 1e-308.
 
     def take(self, index: NDArray) -> "Laws":
-        return Laws(self.owner[index], self.value[index], self.log_weight[index])
+        return Laws(self.segment[index], self.value[index], self.log_weight[index])
 
     def log_mean(self, log_factor: Array | float = 0.0) -> Array:
         """At each point, log E exp(`log_factor`) under the law that it belongs to."""
-        starts, sizes = _runs(self.owner)
-        return np.repeat(_log_sums(self.log_weight + log_factor, starts, sizes), sizes)
+        starts, sizes = _runs(self.segment)
+        logs = self.log_weight + log_factor
+        peak = np.maximum.reduceat(logs, starts)
+        sums = np.add.reduceat(np.exp(logs - peak.repeat(sizes)), starts)
+        return np.repeat(peak + np.log(sums), sizes)
 
     def pruned(self, log_tilt: Array, margin: float) -> "Laws":
-        """Without the points that count neither for the mass nor for E exp(`log_tilt`)."""
+        """Drops points with less than exp(−margin) of both the mass and E exp(`log_tilt`)."""
         tilted = self.log_weight + log_tilt - self.log_mean(log_tilt)
         kept = self.take(np.maximum(self.log_weight, tilted) > -margin)
         return kept._replace(log_weight=kept.log_weight - kept.log_mean())
+
+    def centred(self, excess: Array) -> "Laws":
+        """Laws of log X, shifted so that E X = 1. `excess` is X − 1 at each point."""
+        drift = np.bincount(self.segment, np.exp(self.log_weight) * excess)
+        return self._replace(value=self.value - np.log1p(np.maximum(drift, -0.5))[self.segment])
 
 
 def one_law(value: Array, log_weight: Array) -> Laws:
@@ -55,19 +63,19 @@ def ranges(starts: Indices, counts: Indices) -> tuple[Indices, Indices]:
 
 
 def independent_sums(first: Laws, second: Laws, resolution: Resolution) -> Laws:
-    """The law of X + Y for each owner, with a point for every pair."""
-    starts, sizes = _runs(second.owner)
+    """The law of X + Y in each segment, with a point for every pair."""
+    starts, sizes = _runs(second.segment)
     if first is second:  # Each unordered pair once.
-        begin = np.arange(len(first.owner))
-        counts = (starts + sizes)[first.owner] - begin
+        begin = np.arange(len(first.segment))
+        counts = (starts + sizes)[first.segment] - begin
     else:
-        begin, counts = starts[first.owner], sizes[first.owner]
+        begin, counts = starts[first.segment], sizes[first.segment]
     resolution.spend(counts.sum())
     i, j = ranges(begin, counts)
     log_weight = first.log_weight[i] + second.log_weight[j]
     if first is second:
         log_weight += math.log(2) * (i != j)
-    return Laws(first.owner[i], first.value[i] + second.value[j], log_weight)
+    return Laws(first.segment[i], first.value[i] + second.value[j], log_weight)
 
 
 def repeated_sums(
@@ -83,16 +91,16 @@ def repeated_sums(
 
 
 def compress(laws: Laws, panel: Array, points: int) -> Laws:
-    """Replace the points that share an owner and a whole number `panel` by their Gauss rule.
+    """Replace each law's points with one `panel` number by a Gauss rule (Golub and Welsch, 1969).
 
     The first 2·`points` moments of every panel survive, and all weights stay positive, so even
     the far tails keep their relative accuracy.
     """
     checkpoint()
     index = (panel - panel.min()).astype(np.intp)
-    key = laws.owner * (index.max() + 1) + index
+    key = laws.segment * (index.max() + 1) + index
     order = np.argsort(key.astype(np.min_scalar_type(key.max())), kind="stable")
-    owner, value, log_weight = laws.take(order)
+    segment, value, log_weight = laws.take(order)
     starts, sizes = _runs(key[order])
 
     low, high = np.minimum.reduceat(value, starts), np.maximum.reduceat(value, starts)
@@ -107,14 +115,14 @@ def compress(laws: Laws, panel: Array, points: int) -> Laws:
     share = vectors[:, 0] ** 2
     rule, node = np.nonzero(share > 1e-28)  # Anything less is rounding.
     return Laws(
-        owner[starts][rule],
+        segment[starts][rule],
         np.clip(centre[rule] + radius[rule] * nodes[rule, node], low[rule], high[rule]),
         peak[rule] + np.log(mass[rule] * share[rule, node]),
     )
 
 
 def _jacobi_matrices(t: Array, vector: Array, starts: Indices, sizes: Indices, size: int) -> Array:
-    """Lanczos's recurrence on all panels at once. Only the lower triangles are filled."""
+    """Lanczos's recurrence on all panels at once, from √weights. It fills the lower triangles."""
     matrices = np.zeros((len(starts), size, size))
     behind: Array | float = 0.0
     for k in range(size):
@@ -135,8 +143,3 @@ def _runs(key: Indices) -> tuple[Indices, Indices]:
     """The start and the length of each run of equal keys."""
     edges = np.concatenate([[0], np.flatnonzero(key[1:] != key[:-1]) + 1, [len(key)]])
     return edges[:-1], edges[1:] - edges[:-1]
-
-
-def _log_sums(logs: Array, starts: Indices, sizes: Indices) -> Array:
-    peak = np.maximum.reduceat(logs, starts)
-    return peak + np.log(np.add.reduceat(np.exp(logs - peak.repeat(sizes)), starts))
