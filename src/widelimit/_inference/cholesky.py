@@ -1,7 +1,7 @@
 """Cholesky factors in place and in blocks.
 
-LAPACK's own routine does the same in one call, but through SciPy it holds the interpreter, and so
-ignores Ctrl-C, for a minute on 20,000 rows.
+On 4000 rows LAPACK's is no more than a tenth faster. Through SciPy it holds the GIL, and so ignores
+Ctrl-C, throughout; through NumPy it needs two more matrices in memory (benchmarks/own_numerics.py).
 """
 
 import functools
@@ -64,7 +64,7 @@ def backward_solve(factor: Array, rows: Array) -> Array:
 
 
 def _even_spans(start: int, stop: int) -> list[slice]:
-    """They do not depend on the workers, so neither does the rounding."""
+    """Row blocks for the threads. They ignore the number of workers, so rounding does too."""
     parts = 4 * -(-(stop - start) // (4 * _MOST_ROWS))
     size = max(_BLOCK // 2, -(-(stop - start) // max(parts, 1)))
     return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]

@@ -2,7 +2,7 @@
 
 A Gaussian matrix applied to F depends on it only through F Fᵀ, so the law of what follows is
 kept. Forming F Fᵀ would lose half the digits of nearly parallel rows, and a Cholesky factor of it
-would need jitter, which destroys the atom at 0. Orthogonalising does neither.
+would need jitter, which gives dead networks a non-zero output. Orthogonalising does neither.
 """
 
 import math
@@ -35,7 +35,11 @@ def _householder(factor: Array) -> Array:
 
 @compiled
 def _gram_schmidt(factors: Array, triangles: Array) -> None:
-    """Modified Gram–Schmidt, whose triangle is as accurate as Householder's (Björck, 1967)."""
+    """Modified Gram–Schmidt, whose triangle is as accurate as Householder's (Björck, 1967).
+
+    NumPy's batched QR takes twice as long up to 6 points and 1.3 times at 32, and draws level
+    near `_FEW_POINTS` (benchmarks/own_numerics.py).
+    """
     for draw in range(len(factors)):
         rows = factors[draw]
         for point in range(len(rows)):
@@ -54,7 +58,7 @@ def _normalise(row: Array) -> float:
     """Scale `row` to length 1, unless it is 0, and return its former length."""
     peak = 1.0
     square = np.dot(row, row)
-    if square < 1e-280 or square > 1e280:
+    if square < 1e-280 or square > 1e280:  # It may have under- or overflowed.
         peak = 0.0
         for term in range(len(row)):
             peak = max(peak, abs(row[term]))

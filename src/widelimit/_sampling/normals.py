@@ -1,8 +1,8 @@
 """Normal variates from a loop that vectorises, as they are most of the cost of sampling.
 
-Many SFC64 generators run side by side, seeded from a NumPy generator, and feed the Box–Muller
-transform. Library calls would keep the loop scalar, so its logarithm and sines are power series,
-cut where their error is that of rounding. Uniforms have 52 bits: the tails reach 8.57 deviations.
+It is 10 times as fast as NumPy's (benchmarks/own_numerics.py). Many SFC64 generators, seeded from
+NumPy's, feed the transform of Box and Muller (1958). Library calls would keep the loop scalar, so
+its logarithm and sine are Taylor series, cut at rounding. 52-bit uniforms reach 8.57 deviations.
 """
 
 import math
@@ -15,7 +15,7 @@ from widelimit._support.compiled import compiled, inlined
 
 _LANES = 128
 _ROUND = 2 * _LANES
-_WORTH_SEEDING = 2048
+_WORTH_SEEDING = 2048  # Fewer variates do not repay seeding the lanes.
 
 _ONE = np.float64(1).view(np.uint64)
 _ROOT_HALF = np.float64(math.sqrt(0.5)).view(np.uint64)
@@ -47,7 +47,7 @@ def _fill(state: NDArray[np.uint64], values: Array) -> None:
             words[_LANES + lane], a, b, c = _sfc64(a, b, c, counter + np.uint64(1))
             state[lane], state[_LANES + lane], state[2 * _LANES + lane] = a, b, c
             state[3 * _LANES + lane] = counter + np.uint64(2)
-        # Short loops overlap their latencies better than one long one.
+        # The steps are separate loops because the processor pipelines short ones better.
         for lane in range(_LANES):
             exponents[lane], mantissa = _split(_uniform(words[lane]))
             ratios[lane] = (mantissa - 1) / (mantissa + 1)
@@ -58,7 +58,7 @@ def _fill(state: NDArray[np.uint64], values: Array) -> None:
         for lane in range(_LANES):
             pairs[lane] = exponents[lane] * math.log(2) + 2 * _odd_series(_ATANH, ratios[lane])
         for lane in range(_LANES):
-            # The doubled angle covers half the circle, and a spare bit mirrors it.
+            # Double-angle formulas give a point on the right half circle; a spare bit mirrors it.
             radius, square = math.sqrt(-2 * pairs[lane]), sines[lane] * sines[lane]
             across = radius * (1 - 2 * square)
             pairs[lane] = -across if words[_LANES + lane] & np.uint64(1) else across

@@ -1,4 +1,8 @@
-"""A Cholesky factor that finds the rank. LAPACK's ``pstrf`` would not stop for Ctrl-C."""
+"""Cholesky's method with pivoting, which finds the rank (Higham, 2002, chapter 10).
+
+SciPy's ``pstrf`` is twice as fast on one thread, but holds the GIL: Ctrl-C would wait 2 s on
+6000 rows, and that grows as their cube (benchmarks/own_numerics.py).
+"""
 
 import functools
 import math
@@ -17,16 +21,16 @@ def pivoted_cholesky(matrix: Array, runner: Runner) -> Array:
     """R of shape (numerical rank, points) with RᵀR = `matrix`, whose entries are at most 1."""
     count = len(matrix)
     tolerance = 8 * count * np.finfo(np.float64).eps
-    factor, rank, left = np.zeros((count, count)), 0, np.arange(count)
-    while len(left):
+    factor, rank, remaining = np.zeros((count, count)), 0, np.arange(count)
+    while len(remaining):
         with one_blas_thread():
             panel, variances = _panel(matrix, tolerance)
-        factor[rank : rank + len(panel), left] = panel
+        factor[rank : rank + len(panel), remaining] = panel
         rank += len(panel)
         if len(panel) < _PANEL:
             break
         kept = np.flatnonzero(variances > -math.inf)
-        rest, left = np.empty((len(kept), len(kept))), left[kept]
+        rest, remaining = np.empty((len(kept), len(kept))), remaining[kept]
         update = functools.partial(_update, rest, matrix, kept, panel[:, kept])
         list(Runner(runner.workers).map(update, spans(len(kept), _PANEL), "Factoring"))
         matrix = rest
