@@ -34,6 +34,7 @@ nav:
       - limits.md
       - benchmarks.md
       - architecture.md
+      - references.md
 
 markdown_extensions:
   - l2m4m:LaTeX2MathMLExtension # Formulas become MathML, so the pages need no script and no network.
