@@ -15,7 +15,6 @@ from rich.table import Table
 from sklearn.datasets import load_iris
 
 import widelimit as wl
-from widelimit.layers import Dense, Nonlinearity, Sequential
 
 INPUTS = np.array([(1, 1, 1), (1, -1, 0.5), (-0.5, 2, 0), (0, 1, -1), (2, 0.5, -1), (-1, -1, 1.5)])
 DEFAULT = wl.MLP([256, 256])
@@ -46,13 +45,6 @@ def ratio_cases(tables):
     for path in tables:
         x = wl.read_table(path).values
         yield f"{len(x)} × {x.shape[1]} table", DEFAULT, standardised(x), None
-
-
-def as_sequential(net):
-    """The same network, of which `distance` knows nothing exact: both ends are then sampled."""
-    variances = {"weight_variance": net.weight_variance, "bias_variance": net.bias_variance}
-    hidden = [Sequential(Dense(n, **variances), Nonlinearity(net.activation)) for n in net.hidden]
-    return Sequential(*hidden, Dense(net.outputs, **variances))
 
 
 def known_cases():

@@ -66,7 +66,7 @@ def test_depth_ten_thousand():
 @pytest.mark.parametrize(
     ("net", "x", "options", "message"),
     [
-        (layers.Sequential(layers.Dense(3)), X, {}, "fully connected"),
+        (layers.Sequential(layers.Dense(3), layers.Dense(1)), X, {}, "fully connected"),
         (wl.MLP([8], weights="uniform"), X, {}, "empirical_distance"),
         (wl.MLP([8], bias_variance=1, biases="uniform"), X, {}, "uniform biases"),
         (wl.MLP([8], activation="sign"), X, {}, "no Lipschitz constant"),

@@ -10,8 +10,10 @@ import pytest
 from cases import public_table
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import stats
 
 import widelimit as wl
+from widelimit._graph.patterns import stacks_unrecognised
 from widelimit.layers import (
     Conv,
     Dense,
@@ -33,11 +35,10 @@ def quick(net, x, **options):
     return found
 
 
-def layered(net):
-    """The same network, for which both ends are sampled and can therefore miss."""
-    variances = {"weight_variance": net.weight_variance, "bias_variance": net.bias_variance}
-    hidden = [Sequential(Dense(n, **variances), Nonlinearity(net.activation)) for n in net.hidden]
-    return Sequential(*hidden, Dense(net.outputs, **variances))
+def sampled(net, x, **options):
+    """As for a network of which nothing exact is known: both ends can then miss."""
+    with stacks_unrecognised():
+        return quick(net, x, **options)
 
 
 def exact(net, row):
@@ -60,13 +61,13 @@ def orthonormal_truth(width, rows):
     ids=repr,
 )
 def test_sampled_ends_closely_enclose_the_exact_distance(net):
-    found, truth = quick(layered(net), X[:1], effort=0.5), exact(net, X[0])
+    found, truth = sampled(net, X[:1], effort=0.5), exact(net, X[0])
     assert 0.6 * truth < found.lower < truth < found.upper < 1.2 * truth
 
 
 @pytest.mark.parametrize(("width", "rows"), [(32, 4), (4, 6)])
 def test_sampled_ends_enclose_the_truth_in_several_dimensions(width, rows):
-    found = quick(layered(wl.MLP([width], activation="identity")), np.eye(rows), effort=0.3)
+    found = sampled(wl.MLP([width], activation="identity"), np.eye(rows), effort=0.3)
     truth = orthonormal_truth(width, rows)
     assert 0.5 * truth < found.lower < truth < found.upper < 1.5 * truth
 
@@ -80,17 +81,23 @@ def test_more_rows_than_the_flow_takes():
 
 
 def test_the_sampled_estimate_sees_beyond_the_leading_directions():
-    found = quick(layered(wl.MLP([256], activation="identity")), np.eye(60), effort=0.1)
+    found = sampled(wl.MLP([256], activation="identity"), np.eye(60), effort=0.1)
     assert found.value == pytest.approx(orthonormal_truth(256, 60), rel=0.15)
 
 
 def test_the_bracket_covers_as_often_as_it_says():
-    net, multiples, seeds = wl.MLP([64], weight_variance=2), np.array([1, 2, 0.5]), 30
+    """The confidence is low so that misses are common, and a few seeds can measure their rate."""
+    net, multiples = wl.MLP([64], weight_variance=2), np.array([1, 2, 0.5])
+    confidence, seeds = 0.4, 80
     truth = np.linalg.norm(multiples) * exact(net, X[0])
-    x = np.outer(multiples, X[0])
-    runs = [quick(layered(net), x, confidence=0.8, rng=seed, workers=1) for seed in range(seeds)]
+    x, options = np.outer(multiples, X[0]), {"confidence": confidence, "workers": 1}
+    runs = [sampled(net, x, rng=seed, **options) for seed in range(seeds)]
     misses = sum(not run.lower <= truth <= run.upper for run in runs)
-    assert misses <= 0.2 * seeds + 2 * math.sqrt(0.2 * 0.8 * seeds)
+    # Three limits share the risk, but the Bures coupling is too far above the truth to miss.
+    allowed = stats.binom.ppf(0.995, seeds, (1 - confidence) * 2 / 3)
+    # About 20 of the 43 allowed do miss, so three times as many would fail. With hardly any
+    # misses, the test would have lost that power.
+    assert allowed / 5 < misses <= allowed
 
 
 @pytest.mark.parametrize(
@@ -115,7 +122,7 @@ def test_the_bracket_is_narrow_on_a_table():
 
 
 def test_higher_confidence_widens_the_bracket():
-    loose, strict = (quick(layered(RELU), X[:2], confidence=level) for level in (0.6, 0.999))
+    loose, strict = (sampled(RELU, X[:2], confidence=level) for level in (0.6, 0.999))
     assert strict.lower < loose.lower < loose.upper < strict.upper
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import widelimit as wl
+from widelimit._graph.patterns import stacks_unrecognised
 from widelimit.layers import Dense, Flatten, Nonlinearity, Sequential
 
 X = np.array([(1, 1, 1), (1, -1, 0.5), (-0.5, 2, 0)])
@@ -45,9 +46,15 @@ def test_antipodal_rows_of_an_odd_network():
 
 @pytest.mark.parametrize("scale", [1e-150, 1e150])
 def test_the_bracket_scales_with_the_inputs(scale):
+    """One seed draws the same networks at every scale, so only rounding may differ.
+
+    That needs distinct eigenvalues, as X's kernel has. Among equal ones rounding picks the
+    eigenvectors, and the sampled ends then differ as they do between seeds.
+    """
     plain, scaled = distance(RELU, X), distance(RELU, scale * X)
-    assert (scaled.lower / scale, scaled.relative) == pytest.approx((plain.lower, plain.relative))
-    assert scaled.upper / scale == pytest.approx(plain.upper, rel=0.1)
+    assert "upper: averaged flow (sampled)" in scaled.method
+    found = (scaled.lower / scale, scaled.upper / scale, scaled.relative)
+    assert found == pytest.approx((plain.lower, plain.upper, plain.relative), rel=1e-10)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +124,8 @@ def test_a_sampler_that_refuses_leaves_the_proven_ends(monkeypatch):
 @pytest.mark.parametrize("bias_variance", [0, 0.01])
 def test_sampling_that_misses_the_rare_networks_claims_nothing(bias_variance):
     body = [Dense(1, weight_variance=2), Nonlinearity("relu")] * 40
-    found = distance(Sequential(*body, Dense(1, bias_variance=bias_variance)), X)
+    with stacks_unrecognised():
+        found = distance(Sequential(*body, Dense(1, bias_variance=bias_variance)), X)
     assert (found.lower, found.upper, found.to_dict()["upper"]) == (0, math.inf, None)
     assert "sampling was discarded" in found.method
 
@@ -128,8 +136,13 @@ def test_sampling_that_misses_the_rare_networks_claims_nothing(bias_variance):
         (wl.MLP([8], weights="uniform"), X, {}, "empirical_distance"),
         (wl.MLP([8], bias_variance=1, biases="rademacher"), X[:1], {}, "empirical_distance"),
         (Sequential(Dense(8), Nonlinearity("relu")), X, {}, "ends in a Dense"),
-        (Sequential(Dense(10**9), Nonlinearity("relu"), Dense(1)), X, {}, "too large"),
-        (Sequential(*[Dense(4), Nonlinearity("exp")] * 2, Dense(1)), X, {}, "may be infinite"),
+        (Sequential(Dense(10**9), Nonlinearity("relu"), Dense(2), Dense(1)), X, {}, "too large"),
+        (
+            Sequential(*[Dense(4), Nonlinearity("exp")] * 2, Dense(2), Dense(1)),
+            X,
+            {},
+            "may be infinite",
+        ),
         (RELU, X, {"p": 1}, "p=1 is known only"),
         (RELU, X, {"p": 0.5}, "p must be at least 1"),
         (RELU, X, {"confidence": 99}, "confidence must be below 1"),

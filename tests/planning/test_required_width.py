@@ -77,7 +77,7 @@ def test_when_any_width_serves(net, x, tolerance):
         (wl.MLP([8]), 0, "tolerance must be above 0"),
         (wl.MLP([8]), math.nan, "tolerance must be a finite number"),
         (wl.MLP([8], weights="uniform"), 0.1, "empirical_distance"),
-        (layers.Sequential(layers.Dense(2)), 0.1, "Sequential"),
+        (layers.Sequential(layers.Dense(2), layers.LayerNorm()), 0.1, "ends in a Dense"),
     ],
 )
 def test_refusals(net, tolerance, message):

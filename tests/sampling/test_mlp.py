@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import widelimit as wl
+from widelimit._graph import lower
 from widelimit._sampling import affine, output_factors
 
 X = np.array([[1, 1, 1], [1, -1, 0.5], [-0.5, 2, 0], [0, 1, -1], [2, 0.5, -1], [-1, -1, 1.5]])
@@ -105,7 +106,7 @@ def test_equal_inputs_have_equal_outputs_and_zero_gives_zero(hidden, activation,
 def test_factors_of_one_hidden_layer_average_to_the_kernel(inputs, width, rng):
     x = rng.normal(size=(inputs, 5))
     net = wl.MLP([width], weight_variance=2, bias_variance=0.1)
-    factors = output_factors(net, x, 200, rng)
+    factors = output_factors(lower(net, x.shape[1:]), x, 200, rng)
     assert factors.shape == (200, min(inputs, width + 1), inputs)
     covariances = factors[..., -4:].mT @ factors[..., -4:]
     error = covariances.mean(axis=0) - wl.nngp(net, x[-4:])
@@ -114,13 +115,13 @@ def test_factors_of_one_hidden_layer_average_to_the_kernel(inputs, width, rng):
 
 def test_factors_without_a_hidden_layer_are_exact(rng):
     x = X[[0, 1, 0]]
-    factors = output_factors(wl.MLP([], bias_variance=0.5), x, 3, rng)
+    factors = output_factors(lower(wl.MLP([], bias_variance=0.5), x.shape[1:]), x, 3, rng)
     np.testing.assert_allclose(factors.mT @ factors, [x @ x.T / 3 + 0.5] * 3, rtol=1e-14)
 
 
 def test_a_billion_relu_units_on_one_input(rng):
     net = wl.MLP([10**9] * 3, weight_variance=2)
-    variances = np.square(output_factors(net, X[:1], 20_000, rng)).ravel()
+    variances = np.square(output_factors(lower(net, X[:1].shape[1:]), X[:1], 20_000, rng)).ravel()
     assert stats.kstest(variances, "norm", (2, 2 * (15e-9) ** 0.5)).pvalue > 1e-3
     assert (
         stats.kstest(wl.sample(net, X[:1], 20_000, rng=rng).ravel(), "norm", (0, 2**0.5)).pvalue

@@ -41,7 +41,8 @@ def test_a_convolutional_report_leaves_out_the_bound_and_says_why(rng):
         layers.Sequential(*parts), rng.standard_normal((2, 3, 3, 1)), effort=0.02, rng=0
     )
     assert found.distance.lower <= found.distance.upper
-    assert found.bound is found.paper_bound is found.required_width is None
+    assert found.bound is found.paper_bound is found.required_width.guaranteed is None
+    assert "narrowest hidden layer needs" in wording.verdict(found)
     assert "fully connected networks only" in found.notes[0]
     assert json.loads(json.dumps(found.to_dict()))["network"]["layers"][1]["activation"] == "relu"
 

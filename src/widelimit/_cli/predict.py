@@ -102,7 +102,6 @@ def _score(task: str, truth: Any, predicted: Any) -> str:
 
 def _draw(ax: Any, data: "PredictionTables", mean: Any, deviation: Any) -> None:
     from widelimit import plots
-    from widelimit._tables.writer import printable
 
     observed: tuple[Any, Any] | None
     if len(data.columns) == 1:
@@ -118,5 +117,5 @@ def _draw(ax: Any, data: "PredictionTables", mean: Any, deviation: Any) -> None:
     observed = observed and (observed[0], observed[1] / unit)
     plots.posterior_band(prediction, positions, ax, observed=observed)
     target = data.target if unit == 1 else f"{data.target}, in units of {unit:.0e}"
-    ax.set_xlabel(printable(label), parse_math=False)  # Column names stay text.
-    ax.set_ylabel(printable(target), parse_math=False)
+    ax.set_xlabel(terminal.printable(label), parse_math=False)  # Column names stay text.
+    ax.set_ylabel(terminal.printable(target), parse_math=False)

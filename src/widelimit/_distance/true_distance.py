@@ -89,8 +89,8 @@ def distance(
     Parameters
     ----------
     net
-        Any network with Gaussian weights that ends in `Dense`. A `Sequential` that is a plain stack
-        of dense layers counts as the `MLP` that it is.
+        Any network with Gaussian weights that ends in `Dense`. A `Sequential` that is a plain
+        stack of dense layers counts as the `MLP` that it is.
     x
         Shape (inputs, features), or (inputs, rows, columns, channels). At most 4000 inputs.
     p

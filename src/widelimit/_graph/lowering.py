@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from widelimit._graph.graph import Graph, Node
 from widelimit._networks import Network, layers
+from widelimit._networks.base import Composite
 from widelimit._networks.operation import Fixed, Operation, Shape, Signal, Wiring
 from widelimit._support.errors import InputError
 
@@ -49,6 +50,7 @@ def lower(net: Network, shape: Shape) -> Graph[Node]:
         if isinstance(layer, Operation):
             signal = _append(nodes, layer, inputs, where or scope.where)
         else:
+            assert isinstance(layer, Composite)
             scopes.append(_Scope(layer._wire(*inputs), numbers, where or scope.where))
             signal = None
     if not signal.sources:

@@ -37,7 +37,7 @@ class Activate(KernelRule):
         return moments, (found.table,)
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
-        self.activation.map_correlations(*tiles, *left, *right)
+        self.activation.map_correlations(tiles[0], left[0], right[0])
         return tiles[0]
 
 

@@ -1,0 +1,121 @@
+"""What every layer must pass. A new one joins by appearing in one of `BODIES`."""
+
+import numpy as np
+import pytest
+from cases import assert_agrees
+from scipy import stats
+
+import widelimit as wl
+from widelimit._graph import lower
+from widelimit._kernels import driver, kernel_diagonals
+from widelimit._networks.operation import Operation
+from widelimit._sampling import forward, output_factors
+from widelimit._sampling.parameters import draw_parameters
+from widelimit._support.parallel import SERIAL
+from widelimit.layers import (
+    AvgPool,
+    Conv,
+    Dense,
+    Flatten,
+    GlobalAvgPool,
+    LayerNorm,
+    Nonlinearity,
+    Residual,
+    Sequential,
+)
+
+RELU, ERF = Nonlinearity("relu"), Nonlinearity("erf")
+VECTORS, IMAGES = (4,), (4, 3, 2)
+DRAWS, OUTPUTS = 300, 40
+# Where a random layer feeds a nonlinear one it is wide, so that the 1/width error stays unseen.
+BODIES = {
+    "stack": (VECTORS, [Dense(100, bias_variance=0.3), RELU, Dense(50, weight_variance=2), RELU]),
+    "flattened": (IMAGES, [Conv(8, 3, bias_variance=0.2), RELU, Flatten()]),
+    "strided": (IMAGES, [Conv(8, (2, 3), stride=(2, 1)), ERF, GlobalAvgPool()]),
+    "pooled": (
+        IMAGES,
+        [Conv(8, 2, padding="valid"), RELU, AvgPool(2, stride=1, padding="same"), Flatten()],
+    ),
+    "circular": (IMAGES, [Conv(8, 3, stride=2, padding="circular"), AvgPool(2), RELU, Flatten()]),
+    "pooled inputs": (IMAGES, [AvgPool(2), Flatten()]),
+    "linear residual": (
+        IMAGES,
+        [Conv(8, 1), Residual(Conv(8, 2, bias_variance=0.3)), GlobalAvgPool()],
+    ),
+    "residual": (
+        IMAGES,
+        [Dense(100), RELU, Conv(50, 2), Residual(RELU, Conv(50, 1)), RELU, GlobalAvgPool()],
+    ),
+    "pooled branch": (
+        IMAGES,
+        [Conv(16, 1), Residual(ERF, AvgPool(2, stride=1, padding="same"), Dense(16)), Flatten()],
+    ),
+    "layer norm": (IMAGES, [Conv(200, 2), LayerNorm(), RELU, GlobalAvgPool()]),
+    "image norm": (
+        IMAGES,
+        [Conv(200, 2), LayerNorm(over="channels_and_space", eps=0.5), RELU, Flatten()],
+    ),
+}
+
+
+def build(name):
+    shape, body = BODIES[name]
+    x = np.random.default_rng(0).normal(0.5, 1, size=(3, *shape))
+    return Sequential(*body, Dense(OUTPUTS, weight_variance=2, bias_variance=0.1)), x
+
+
+every_body = pytest.mark.parametrize(("net", "x"), map(build, BODIES), ids=BODIES)
+
+
+def assert_mean_is(covariances, kernel):
+    error = np.abs(covariances.mean(axis=0) - kernel)
+    assert (error < 4.5 * stats.sem(covariances) + 1e-12).all()
+
+
+def products(outputs):
+    return outputs @ outputs.mT / OUTPUTS
+
+
+def test_every_operation_is_in_the_battery():
+    def leaves(kind):
+        own = [each for each in kind.__subclasses__() if each.__module__.startswith("widelimit")]
+        return set().union(*map(leaves, own)) if own else {kind}
+
+    graphs = (lower(net, x.shape[1:]) for net, x in map(build, BODIES))
+    assert leaves(Operation) <= {type(node.op) for graph in graphs for node in graph.nodes}
+
+
+@every_body
+def test_the_sampler_tends_to_the_nngp(net, x, rng):
+    kernel = wl.nngp(net, x)
+    assert_mean_is(products(wl.sample(net, x, DRAWS, rng=rng)), kernel)
+    factors = output_factors(lower(net, x.shape[1:]), x, DRAWS, rng)
+    assert_mean_is(factors.mT @ factors, kernel)
+
+
+@every_body
+def test_explicit_networks_tend_to_both_kernels(net, x, rng):
+    """Along a random direction of the parameters, the derivative's covariance is the NTK."""
+    graph, step = lower(net, x.shape[1:]), 1e-7
+    start, direction = (
+        [draw_parameters(node.op, node, DRAWS, rng) for node in graph.nodes] for _ in range(2)
+    )
+    moved = [
+        each and each._make(a + step * b for a, b in zip(each, along, strict=True))
+        for each, along in zip(start, direction, strict=True)
+    ]
+    outputs, kernels = forward.run(graph, start, x), wl.kernels(net, x)
+    assert_mean_is(products(outputs), kernels.nngp)
+    assert_mean_is(products((forward.run(graph, moved, x) - outputs) / step), kernels.ntk)
+
+
+@every_body
+def test_the_engine_agrees_with_itself(net, x, monkeypatch):
+    whole = wl.kernels(net, x)
+    for matrix in (whole.nngp, whole.ntk):
+        assert (matrix == matrix.T).all() and np.linalg.eigvalsh(matrix).min() > 0
+    assert_agrees(wl.nngp(net, x), whole.nngp, 1e-13)
+    assert_agrees(kernel_diagonals(net, x, ("ntk",), SERIAL)[0], whole.ntk.diagonal(), 1e-13)
+    assert_agrees(wl.ntk(net, x[:1], x[1:]), whole.ntk[:1, 1:], 1e-12)
+    monkeypatch.setattr(driver, "TILE_ENTRIES", 1)
+    assert_agrees(wl.ntk(net, x, workers=2), whole.ntk, 1e-12)
