@@ -15,6 +15,7 @@ from rich.table import Table
 from sklearn.datasets import load_iris
 
 import widelimit as wl
+from widelimit._graph.patterns import stacks_unrecognised
 
 INPUTS = np.array([(1, 1, 1), (1, -1, 0.5), (-0.5, 2, 0), (0, 1, -1), (2, 0.5, -1), (-1, -1, 1.5)])
 DEFAULT = wl.MLP([256, 256])
@@ -76,7 +77,8 @@ def known_cases():
 
 
 def ends(net, x, confidence, effort, seed):
-    found = wl.distance(net, x, confidence=confidence, effort=effort, rng=seed, workers=1)
+    with stacks_unrecognised():  # Nothing exact is then known, so both ends are sampled.
+        found = wl.distance(net, x, confidence=confidence, effort=effort, rng=seed, workers=1)
     return found.lower, found.upper
 
 
@@ -110,7 +112,7 @@ def coverage(pool):
     table = Table("case", *columns, box=box.MARKDOWN)
     for name, net, x, truth, runs in known_cases():
         for confidence, effort, seeds in runs:
-            run = functools.partial(ends, as_sequential(net), x, confidence, effort)
+            run = functools.partial(ends, net, x, confidence, effort)
             lower, upper = np.array(list(pool.map(run, range(seeds), chunksize=5))).T / truth
             misses = (np.count_nonzero(each) for each in (lower > 1, upper < 1, np.isinf(upper)))
             counts = (confidence, effort, seeds, *misses)

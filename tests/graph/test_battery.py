@@ -64,7 +64,7 @@ def build(name):
     return Sequential(*body, Dense(OUTPUTS, weight_variance=2, bias_variance=0.1)), x
 
 
-every_body = pytest.mark.parametrize(("net", "x"), map(build, BODIES), ids=BODIES)
+every_body = pytest.mark.parametrize(("net", "x"), [*map(build, BODIES)], ids=BODIES)
 
 
 def assert_mean_is(covariances, kernel):

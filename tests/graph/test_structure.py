@@ -79,10 +79,11 @@ def test_rescaling_keeps_proportions_and_outputs():
 
 
 def test_the_sampled_width_agrees_with_the_exact_one():
-    exact = wl.required_width(MLP, X[:1], 0.02).estimated
+    net = dataclasses.replace(MLP, hidden=[8, 8])
+    exact = wl.required_width(net, X[:1], 0.02).estimated
     with stacks_unrecognised():
-        found = wl.required_width(MLP, X[:1], 0.02, rng=0)
-    assert found.estimated == pytest.approx(exact, rel=0.15)  # Three of its standard errors.
+        found = wl.required_width(net, X[:1], 0.02, rng=0)
+    assert found.estimated == pytest.approx(exact, rel=0.06)  # Seeds scatter it by about 2%.
     assert found.guaranteed is None
 
 

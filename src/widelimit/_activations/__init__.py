@@ -1,6 +1,6 @@
 """Activation functions and their Gaussian moments."""
 
-from widelimit._activations import closed_forms, homogeneous, integrated  # noqa: F401  Built-ins.
+from widelimit._activations import closed_forms, homogeneous, integrated  # Built-ins.
 from widelimit._activations.base import (
     BUILT_IN,
     Activation,
@@ -11,16 +11,3 @@ from widelimit._activations.base import (
 from widelimit._activations.custom import custom_activation
 from widelimit._activations.moments import moment_matrix, second_moment, warn_if_inaccurate
 from widelimit._activations.tile import Tile
-
-__all__ = [
-    "BUILT_IN",
-    "Activation",
-    "DiagonalMoments",
-    "Tile",
-    "activation",
-    "as_activation",
-    "custom_activation",
-    "moment_matrix",
-    "second_moment",
-    "warn_if_inaccurate",
-]

@@ -3,13 +3,3 @@
 from widelimit._bounds.spectra import Spectra, layer_spectra
 from widelimit._bounds.sup_norm import SupNormBound, sup_norm_bound
 from widelimit._bounds.theorem import Bound, bound, bound_from
-
-__all__ = [
-    "Bound",
-    "Spectra",
-    "SupNormBound",
-    "bound",
-    "bound_from",
-    "layer_spectra",
-    "sup_norm_bound",
-]

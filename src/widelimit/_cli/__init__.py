@@ -4,5 +4,3 @@ Heavy imports happen inside the commands, so that ``--help`` is quick.
 """
 
 from widelimit._cli.app import main
-
-__all__ = ["main"]

@@ -3,11 +3,3 @@
 from widelimit._distance.empirical import EmpiricalDistance, empirical_distance
 from widelimit._distance.estimates import estimate_distance
 from widelimit._distance.true_distance import Distance, distance
-
-__all__ = [
-    "Distance",
-    "EmpiricalDistance",
-    "distance",
-    "empirical_distance",
-    "estimate_distance",
-]

@@ -45,8 +45,7 @@ class Distance(Result):
     limit_size
         The root mean square norm of the limit, √(outputs · tr K).
     row_range
-        The least and the greatest exact distance of one row alone. None unless the network is a plain
-        stack.
+        The least and the greatest exact distance of one row alone. None but for a plain stack.
     """
 
     value: float

@@ -3,5 +3,3 @@
 from widelimit._graph.graph import Graph, Node
 from widelimit._graph.lowering import check_network, lower
 from widelimit._graph.patterns import as_mlp, is_gaussian
-
-__all__ = ["Graph", "Node", "as_mlp", "check_network", "is_gaussian", "lower"]

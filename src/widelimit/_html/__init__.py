@@ -1,5 +1,3 @@
 """The report as one self-contained page."""
 
 from widelimit._html.page import render_page
-
-__all__ = ["render_page"]

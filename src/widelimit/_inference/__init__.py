@@ -5,17 +5,3 @@ from widelimit._inference.gaussian_process import Posterior, posterior
 from widelimit._inference.learners import Classifier, Regressor, fit_classifier, fit_regressor
 from widelimit._inference.prediction import Prediction
 from widelimit._inference.tuning import Tuning, tune
-
-__all__ = [
-    "Classifier",
-    "GradientFlow",
-    "Posterior",
-    "Prediction",
-    "Regressor",
-    "Tuning",
-    "fit_classifier",
-    "fit_regressor",
-    "gradient_flow",
-    "posterior",
-    "tune",
-]

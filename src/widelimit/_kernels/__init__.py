@@ -1,20 +1,7 @@
 """The kernel engine: the NNGP kernel and the NTK of any network."""
 
-from widelimit._kernels import rules  # noqa: F401  Fills the table of rules.
+from widelimit._kernels import rules  # Fills the table of rules.
 from widelimit._kernels.criticality import critical_weight_variance
 from widelimit._kernels.driver import kernel_diagonals, kernel_matrices
 from widelimit._kernels.duplicates import distinct_rows
 from widelimit._kernels.public import Kernels, kernels, layer_kernels, limit_size, nngp, ntk
-
-__all__ = [
-    "Kernels",
-    "critical_weight_variance",
-    "distinct_rows",
-    "kernel_diagonals",
-    "kernel_matrices",
-    "kernels",
-    "layer_kernels",
-    "limit_size",
-    "nngp",
-    "ntk",
-]

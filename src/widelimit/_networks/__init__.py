@@ -6,5 +6,3 @@ from widelimit._networks.layers import Sequential
 from widelimit._networks.mlp import MLP
 
 Network: TypeAlias = MLP | Sequential
-
-__all__ = ["MLP", "Network"]

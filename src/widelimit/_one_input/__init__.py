@@ -2,5 +2,3 @@
 
 from widelimit._one_input.exact import one_input_distance
 from widelimit._one_input.rows import row_distances
-
-__all__ = ["one_input_distance", "row_distances"]

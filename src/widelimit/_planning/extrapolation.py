@@ -15,8 +15,8 @@ from widelimit._support.streams import Seed
 
 _FIRST_WIDTH, _LEAST_AFFORDED_WIDTH = 32, 8
 _ROUNDS = 3
-_CLOSE = 2.5  # Within this factor of a sampled width, extrapolating errs less than sampling.
-# The estimate's noise falls as width / draws, and is about 5% at this many draws for each unit.
+_CLOSE = 1.5  # An answer within this factor of the sampled width is not sampled again.
+# The estimate's relative variance is in proportion to width / draws, so wider needs more draws.
 _DRAWS_PER_UNIT = 24
 
 

@@ -3,12 +3,3 @@
 from widelimit._sampling.finite import draw_nanoseconds, output_factors, sample
 from widelimit._sampling.limit import sample_gaussian, sample_limit
 from widelimit._sampling.normals import standard_normal
-
-__all__ = [
-    "draw_nanoseconds",
-    "output_factors",
-    "sample",
-    "sample_gaussian",
-    "sample_limit",
-    "standard_normal",
-]

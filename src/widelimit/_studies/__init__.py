@@ -2,5 +2,3 @@
 
 from widelimit._studies.reports import Report, report
 from widelimit._studies.sweeps import Sweep, sweep
-
-__all__ = ["Report", "Sweep", "report", "sweep"]

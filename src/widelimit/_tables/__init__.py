@@ -3,5 +3,3 @@
 from widelimit._tables.prediction import PredictionTables, read_prediction_tables
 from widelimit._tables.reader import Table, read_table
 from widelimit._tables.writer import write_csv
-
-__all__ = ["PredictionTables", "Table", "read_prediction_tables", "read_table", "write_csv"]

@@ -1,5 +1,3 @@
 """Reads PyTorch modules. PyTorch itself is imported only when one is read."""
 
 from widelimit._torch.convert import from_torch
-
-__all__ = ["from_torch"]

@@ -3,11 +3,3 @@
 from widelimit._transport.distances import sinkhorn_divergence, sliced_wasserstein, wasserstein
 from widelimit._transport.exact import require_solvable
 from widelimit._transport.gaussian import gaussian_wasserstein
-
-__all__ = [
-    "gaussian_wasserstein",
-    "require_solvable",
-    "sinkhorn_divergence",
-    "sliced_wasserstein",
-    "wasserstein",
-]
