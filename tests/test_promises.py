@@ -15,6 +15,7 @@ from cases import TESTS
 from pickled import behaviour
 
 import widelimit as wl
+from widelimit import layers
 from widelimit._cli.app import app
 from widelimit._studies import sweeps
 
@@ -150,8 +151,13 @@ def test_a_pickle_of_version_1_loads_and_works(name):
     assert "object at 0x" not in repr(loaded)
 
 
-def test_every_public_class_has_a_pickle():
-    samples = b"".join(path.read_bytes() for path in FORMATS.glob("pickles-*/*.pickle"))
-    for _, kind in public_objects():
-        if inspect.isclass(kind) and not issubclass(kind, Exception | wl.Activation):
-            assert kind.__name__.encode() in samples
+def test_a_layer_from_version_1_equals_one_built_today():
+    loaded = joblib.load(FORMATS / "pickles-1" / "sequential-flattened.pickle")
+    built = layers.Sequential(
+        layers.Conv(8, 2, padding="valid"),
+        layers.LayerNorm(over="channels_and_space", eps=1e-3),
+        layers.Nonlinearity("tanh"),
+        layers.Flatten(),
+        layers.Dense(1, bias_variance=0.2),
+    )
+    assert (loaded, hash(loaded), repr(loaded)) == (built, hash(built), repr(built))

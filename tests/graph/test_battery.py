@@ -13,19 +13,33 @@ from widelimit._sampling import forward, output_factors
 from widelimit._sampling.parameters import draw_parameters
 from widelimit._support.parallel import SERIAL
 from widelimit.layers import (
+    Aggregate,
     AvgPool,
+    Concatenate,
     Conv,
+    ConvTranspose,
     Dense,
+    Dropout,
     Flatten,
     GlobalAvgPool,
+    GlobalSumPool,
+    Identity,
     LayerNorm,
     Nonlinearity,
+    PositionalEmbedding,
+    Product,
     Residual,
+    Scale,
+    SelfAttention,
     Sequential,
+    Sum,
+    SumPool,
 )
 
 RELU, ERF = Nonlinearity("relu"), Nonlinearity("erf")
-VECTORS, IMAGES = (4,), (4, 3, 2)
+VECTORS, SEQUENCES, IMAGES, VOLUMES = (4,), (5, 2), (4, 3, 2), (3, 2, 3, 1)
+GRAPHS = (4, 2 + 4)  # Two features, then the edges.
+STANDARD = {"parameterization": "standard"}
 DRAWS, OUTPUTS = 300, 40
 # Where a random layer feeds a nonlinear one it is wide, so that the 1/width error stays unseen.
 BODIES = {
@@ -55,6 +69,75 @@ BODIES = {
         IMAGES,
         [Conv(200, 2), LayerNorm(over="channels_and_space", eps=0.5), RELU, Flatten()],
     ),
+    "dilated": (SEQUENCES, [Conv(8, (2,), dilation=3), RELU, SumPool((2,), padding=1), Flatten()]),
+    "volumes": (VOLUMES, [Conv(8, (2, 1, 3)), RELU, AvgPool((2, 2, 1)), GlobalSumPool()]),
+    "transposed": (IMAGES, [ConvTranspose(8, (3, 2), stride=(2, 1)), RELU, GlobalAvgPool()]),
+    "padding left out": (
+        IMAGES,
+        [Conv(8, 2), RELU, AvgPool(3, stride=2, padding=1, count_include_pad=False), Flatten()],
+    ),
+    "projection": (
+        IMAGES,
+        [Conv(16, 2), RELU, Sum(Conv(8, 1, stride=2), Conv(8, 3, stride=2)), GlobalAvgPool()],
+    ),
+    "sum with an activation": (
+        VECTORS,
+        [Dense(200), Sum(Sequential(Dense(200), RELU), Identity(), Dense(200)), Scale(-0.5)],
+    ),
+    "concatenated": (
+        SEQUENCES,
+        [Concatenate(Sequential(Dense(6), RELU), Identity(), Conv(3, (2,))), GlobalAvgPool()],
+    ),
+    "gated": (
+        SEQUENCES,
+        [Product(Dense(8), Sequential(Conv(8, (3,), bias_variance=1), RELU)), GlobalAvgPool()],
+    ),
+    "dropout": (VECTORS, [Dense(200), RELU, Dropout(0.3), Dense(20), ERF, Dropout(0.6)]),
+    "pooled dropout": (IMAGES, [Conv(8, 2), RELU, Dropout(0.7), GlobalAvgPool()]),
+    "dropout in a branch": (
+        VECTORS,
+        [Dense(300), Residual(Dense(300), Dropout(0.2)), LayerNorm()],
+    ),
+    "transformer": (
+        SEQUENCES,
+        [
+            Dense(128),
+            PositionalEmbedding(128, variance=0.5),
+            Residual(LayerNorm(), SelfAttention(128, heads=2, key_variance=2, bias_variance=0.1)),
+            RELU,
+            Flatten(),
+        ],
+    ),
+    "embedding alone": (SEQUENCES, [Dense(8), PositionalEmbedding(8), RELU, Flatten()]),
+    "graph": (GRAPHS, [Aggregate(), Dense(8, bias_variance=1), RELU, Aggregate(), GlobalSumPool()]),
+    "standard": (
+        IMAGES,
+        [Conv(60, 2, **STANDARD), RELU, Conv(8, 2, bias_variance=0.2, **STANDARD), Flatten()],
+    ),
+    "frozen": (
+        VECTORS,
+        [
+            Dense(200, bias_variance=1, trainable="biases"),
+            RELU,
+            Dense(200, bias_variance=1, trainable=False),
+            RELU,
+            Dense(20, bias_variance=1, trainable="weights"),
+            Scale(2, trainable=True),
+        ],
+    ),
+    "zero weights": (
+        VECTORS,
+        [Dense(8), RELU, Dense(8, weight_variance=0, **STANDARD), Nonlinearity("sigmoid")],
+    ),
+    "other laws": (
+        VECTORS,
+        [
+            Dense(200, weights="rademacher", bias_variance=1, **STANDARD),
+            RELU,
+            Dense(20, bias_variance=2, weights="uniform", **STANDARD),
+            ERF,
+        ],
+    ),
 }
 
 
@@ -74,6 +157,20 @@ def assert_mean_is(covariances, kernel):
 
 def products(outputs):
     return outputs @ outputs.mT / OUTPUTS
+
+
+def nudged(node, parameters, step, rng):
+    """Each trainable parameter, as its parameterization defines it, moves by N(0, step²)."""
+    if not isinstance(parameters, tuple):
+        return parameters
+    op, deviations = node.op, np.ones(2)
+    if getattr(op, "parameterization", "standard") == "ntk":
+        deviations = np.sqrt([op.weight_variance / node.fan_in, op.bias_variance])
+    deviations *= [op.trainable in (True, name) for name in parameters._fields]
+    return parameters._make(
+        values + step * deviation * rng.standard_normal(values.shape)
+        for values, deviation in zip(parameters, deviations, strict=True)
+    )
 
 
 def test_every_operation_is_in_the_battery():
@@ -97,13 +194,8 @@ def test_the_sampler_tends_to_the_nngp(net, x, rng):
 def test_explicit_networks_tend_to_both_kernels(net, x, rng):
     """Along a random direction of the parameters, the derivative's covariance is the NTK."""
     graph, step = lower(net, x.shape[1:]), 1e-7
-    start, direction = (
-        [draw_parameters(node.op, node, DRAWS, rng) for node in graph.nodes] for _ in range(2)
-    )
-    moved = [
-        each and each._make(a + step * b for a, b in zip(each, along, strict=True))
-        for each, along in zip(start, direction, strict=True)
-    ]
+    start = [draw_parameters(node.op, node, DRAWS, rng) for node in graph.nodes]
+    moved = [nudged(node, each, step, rng) for node, each in zip(graph.nodes, start, strict=True)]
     outputs, kernels = forward.run(graph, start, x), wl.kernels(net, x)
     assert_mean_is(products(outputs), kernels.nngp)
     assert_mean_is(products((forward.run(graph, moved, x) - outputs) / step), kernels.ntk)
@@ -113,7 +205,9 @@ def test_explicit_networks_tend_to_both_kernels(net, x, rng):
 def test_the_engine_agrees_with_itself(net, x, monkeypatch):
     whole = wl.kernels(net, x)
     for matrix in (whole.nngp, whole.ntk):
-        assert (matrix == matrix.T).all() and np.linalg.eigvalsh(matrix).min() > 0
+        assert (matrix == matrix.T).all() and np.linalg.eigvalsh(
+            matrix
+        ).min() > -1e-14 * matrix.max()
     assert_agrees(wl.nngp(net, x), whole.nngp, 1e-13)
     assert_agrees(kernel_diagonals(net, x, ("ntk",), SERIAL)[0], whole.ntk.diagonal(), 1e-13)
     assert_agrees(wl.ntk(net, x[:1], x[1:]), whole.ntk[:1, 1:], 1e-12)

@@ -90,7 +90,7 @@ def test_compositions_without_a_rule_are_refused(parts, shape, message):
     [
         (lambda: Sequential([Dense(1)]), "unpack a list"),
         (lambda: Residual(), "at least one layer"),
-        (lambda: Conv(4, (1, 2, 3)), "size must be"),
+        (lambda: Conv(4, (1, 2, 3, 4)), "size must be"),
         (lambda: Conv(4, 3, padding="SAME"), "Did you mean 'same'"),
         (lambda: Dense(4, weight_variance=-1), "weight_variance"),
         (lambda: LayerNorm(over="batch"), "Unknown over"),

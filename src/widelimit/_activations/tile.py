@@ -1,6 +1,7 @@
 """A block of a kernel, in the form that every layer's rule works on."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
@@ -33,6 +34,13 @@ class Tile:
         gap = np.empty_like(correlation)
         _find_gaps(correlation.reshape(-1), gap.reshape(-1))
         return cls(correlation, gap, tangent)
+
+    def mapped(self, linear: Callable[[Array], Array]) -> "Tile":
+        """The tile after a `linear` map of its points, which acts on both kernels alike."""
+        tangent = linear(self.tangent) if self.tangent.size else NO_TANGENT
+        tile = Tile.from_correlation(linear(self.correlation), tangent)
+        tile.error = self.error
+        return tile
 
 
 @compiled

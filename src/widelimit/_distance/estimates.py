@@ -8,7 +8,7 @@ from widelimit._distance.bracket import Problem
 from widelimit._distance.first_order import mlp_estimate, sampled_estimate
 from widelimit._distance.sampled import draw_pilot
 from widelimit._graph import lower
-from widelimit._kernels import distinct_rows, kernel_diagonals, kernel_matrices
+from widelimit._kernels import distinct_points, distinct_rows, kernel_diagonals, kernel_matrices
 from widelimit._networks import MLP, Network
 from widelimit._one_input import row_distances
 from widelimit._support.blas import one_blas_thread
@@ -41,7 +41,8 @@ def estimate_distance(net: MLP, x: Array, rng: Seed, runner: Runner) -> float:
 
 def estimate_by_sampling(net: Network, x: Array, effort: float, rng: Seed, runner: Runner) -> float:
     """For any network that `distance` takes, from as many draws as its bracket would use."""
-    graph, (distinct, copies) = lower(net, x.shape[1:]), distinct_rows(x)
+    graph = lower(net, x.shape[1:])
+    distinct, copies = distinct_points(graph, x)
     (kernel,) = kernel_matrices(net, distinct, None, ("nngp",), runner)
     outputs, stream = graph.last.channels, root_stream(rng)
     problem = Problem(distinct, copies, outputs, kernel, effort, stream, runner)

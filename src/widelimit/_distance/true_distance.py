@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from widelimit._distance.bracket import Bracket, Problem, mlp_bracket, sampled_bracket
 from widelimit._distance.effort import least_effort
 from widelimit._graph import Graph, Node, as_mlp, check_network, is_gaussian, lower
-from widelimit._kernels import distinct_rows, kernel_diagonals, kernel_matrices, limit_size
+from widelimit._kernels import distinct_points, kernel_diagonals, kernel_matrices, limit_size
 from widelimit._networks import Network
 from widelimit._networks.layers import Dense
 from widelimit._one_input import one_input_distance
@@ -120,7 +120,7 @@ def distance(
     else:
         if not (mlp and len(x) == 1):
             require_bracket(len(x), p)
-        distinct, copies = distinct_rows(x)
+        distinct, copies = distinct_points(graph, x)
         if not mlp:
             require_effort(graph, len(distinct), effort)
         (kernel,) = kernel_matrices(net, distinct, None, ("nngp",), runner)

@@ -87,6 +87,13 @@ def _(op: layers.Nonlinearity, node: Node, rows: int) -> float:
 
 
 @node_cost.register
+def _(op: layers.Attend | layers.Aggregate, node: Node, rows: int) -> float:
+    return (
+        rows * math.prod(node.shape) * (ENTRY + len(node.inputs) * _MULTIPLY_ADD * node.positions)
+    )
+
+
+@node_cost.register
 def _(op: layers.Affine, node: Node, rows: int) -> float:
     sizes = rows * node.positions, node.fan_in, node.channels
     return gaussian_layer(*sizes) if op._is_gaussian else product(*sizes, _OTHER_VARIATE)

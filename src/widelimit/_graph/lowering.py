@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from widelimit._graph.graph import Graph, Node
 from widelimit._networks import Network, layers
-from widelimit._networks.base import Composite
+from widelimit._networks.base import Composite, outline
+from widelimit._networks.graphs import feature_shape
 from widelimit._networks.operation import Fixed, Operation, Shape, Signal, Wiring
 from widelimit._support.errors import InputError
 
@@ -20,16 +21,24 @@ class _Scope(NamedTuple):
 
 
 def check_network(net: Any) -> None:
-    if not isinstance(net, Network):
+    if isinstance(net, Network):
+        return
+    if any(kind.__module__.startswith("torch.nn") for kind in type(net).__mro__):
         raise InputError(
-            f"net must be an MLP or a layers.Sequential, and come before the inputs; got a "
-            f"{type(net).__name__}. Convert a PyTorch module with from_torch."
+            f"net is a PyTorch module, {type(net).__name__}. Convert it with from_torch(module), "
+            "or, if it has no known limit, sample it as a TorchModel."
         )
+    raise InputError(
+        f"net must be an MLP or a layers.Sequential, and come before the inputs; got a "
+        f"{type(net).__name__}. Convert a PyTorch module with from_torch."
+    )
 
 
-def lower(net: Network, shape: Shape) -> Graph[Node]:
+def lower(net: Network, shape: Shape, *, keep_positions: bool = False) -> Graph[Node]:
     """The graph of `net` on inputs of `shape` (that of one input), or the reason it has none."""
     check_network(net)
+    if isinstance(net, Composite) and layers.Aggregate() in outline(net):
+        shape = feature_shape(shape)
     net._check_input(shape)
     nodes = [Node(Fixed(), (), shape, shape, False, False, "the inputs")]
     # A stack takes the place of recursion, since layers may nest to any depth.
@@ -43,6 +52,8 @@ def lower(net: Network, shape: Shape) -> Graph[Node]:
             signal = finished.value
             scopes.pop()
             continue
+        except InputError as reason:
+            raise _refusal(scope.where, reason) from None
         numbers = scope.numbers  # The layers of a nested Sequential count as its parent's own.
         if where is None and not isinstance(layer, layers.Sequential):
             number = next(numbers)
@@ -55,12 +66,16 @@ def lower(net: Network, shape: Shape) -> Graph[Node]:
             signal = None
     if not signal.sources:
         raise InputError("net has no weights. Add a Dense or Conv layer.")
-    if signal.positions:
+    if signal.positions and not keep_positions:
         raise InputError(
-            f"The network ends in images, at {nodes[-1].where}. "
-            "Add Flatten() or GlobalAvgPool(), then a Dense layer."
+            f"The network ends in images or sequences, at {nodes[-1].where}. Add Flatten() or "
+            "GlobalAvgPool(), then a Dense layer. The kernels also take keep_positions=True."
         )
     return Graph(tuple(nodes))
+
+
+def _refusal(where: str, reason: InputError) -> InputError:
+    return type(reason)(f"No kernel rule for {where}: {reason}")
 
 
 def _numbers(prefix: str) -> Iterator[str]:
@@ -71,7 +86,7 @@ def _append(nodes: list[Node], op: Operation, inputs: tuple[Signal, ...], where:
     try:
         signal = op._output(*inputs)
     except InputError as reason:
-        raise type(reason)(f"No kernel rule for {where}: {reason}") from None
+        raise _refusal(where, reason) from None
     index, edges = len(nodes), tuple(each.node for each in inputs)
     sources = frozenset([index]) if op._is_source else signal.sources
     shapes = inputs[0].shape, signal.shape

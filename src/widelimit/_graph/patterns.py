@@ -7,6 +7,7 @@ from typing import Any
 from widelimit._graph.graph import Graph, Node
 from widelimit._networks import MLP, layers
 from widelimit._networks.mlp import MAX_DEPTH
+from widelimit._support.checks import Array
 
 _recognise_stacks = True
 
@@ -31,6 +32,17 @@ def is_gaussian(graph: Graph[Node]) -> bool:
     return all(node.op._is_gaussian for node in affine_nodes(graph))
 
 
+def has_noise_per_row(graph: Graph[Node]) -> bool:
+    return any(node.op._noise_per_row for node in graph.nodes)
+
+
+def split_inputs(graph: Graph[Node], x: Array) -> tuple[Array, Array | None]:
+    """The features in `x`, and the adjacency matrices that follow them if the inputs are graphs."""
+    if not any(isinstance(node.op, layers.Aggregate) for node in graph.nodes):
+        return x, None
+    return x[..., : -x.shape[1]], x[..., -x.shape[1] :]
+
+
 def without_leading_flatten(graph: Graph[Node]) -> Graph[Node]:
     """The graph for inputs that are flattened beforehand, if it begins by flattening them."""
     while isinstance(graph.nodes[1].op, layers.Flatten) and graph.readers[0] == [1]:
@@ -44,7 +56,11 @@ def as_mlp(graph: Graph[Node]) -> MLP | None:
     """The MLP that `graph` is on flattened inputs: dense layers, with one activation between."""
     if not _recognise_stacks or any(len(node.inputs) > 1 for node in graph.nodes):
         return None
-    nodes = [node for node in graph.nodes[1:] if not isinstance(node.op, layers.Flatten)]
+    nodes = [
+        node
+        for node in graph.nodes[1:]
+        if not isinstance(node.op, layers.Flatten | layers.Identity)
+    ]
     dense: list[Any] = [node.op for node in nodes[::2] if len(node.shape) == 1]
     activations = {getattr(node.op, "activation", None) for node in nodes[1::2]}
     alternate = len(nodes) == 2 * len(dense) - 1 and None not in activations

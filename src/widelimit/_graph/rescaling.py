@@ -75,6 +75,8 @@ def _with_affine_layers(net: layers.Sequential, change: Callable[[Any], Any]) ->
     """Calls `change` on each in the order of the graph's nodes. Nested `Sequential`s are opened."""
 
     def join(shell: Shell, parts: list[Any]) -> Any:
+        if shell.kind not in (layers.Sequential, layers.Residual):
+            return shell.filled(parts)
         return shell.filled([each for part in parts for each in getattr(part, "layers", [part])])
 
     return fold(

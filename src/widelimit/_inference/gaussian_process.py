@@ -5,10 +5,11 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from widelimit._graph import lower
 from widelimit._inference.prediction import Prediction, Predictor
 from widelimit._inference.system import System, solve_system
 from widelimit._inference.training import KERNELS, TrainingSet, training_set
-from widelimit._kernels import distinct_rows, kernel_matrices
+from widelimit._kernels import distinct_points, kernel_matrices
 from widelimit._networks import Network
 from widelimit._sampling import sample_gaussian
 from widelimit._support import checks
@@ -73,7 +74,8 @@ class Posterior(Result):
         """
         runner, stream = Runner(workers, executor, progress), root_stream(rng)
         predictor = self._predictor(runner)
-        tests, copies = distinct_rows(predictor.checked(x_test))
+        tests = predictor.checked(x_test)
+        tests, copies = distinct_points(lower(self.net, tests.shape[1:]), tests)
         shape = (checks.integer(draws, "draws"), len(copies), self._data.means.shape[1])
         require_memory(
             8.0 * (shape[0] * shape[1] * shape[2] + 4 * len(tests) ** 2),

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from widelimit._graph import check_network, lower
-from widelimit._kernels import distinct_rows
+from widelimit._kernels import distinct_points
 from widelimit._networks import Network
 from widelimit._support import checks
 from widelimit._support.checks import Array
@@ -49,9 +49,9 @@ class TrainingSet:
 def training_set(net: Network, x: ArrayLike, y: ArrayLike) -> TrainingSet:
     check_network(net)
     columns, x = checks.column_names(x), checks.inputs(x)
-    lower(net, x.shape[1:])
+    graph = lower(net, x.shape[1:])
     y = checked_targets(y, len(x))
-    distinct, copies = distinct_rows(x)
+    distinct, copies = distinct_points(graph, x)
     targets, counts = y.reshape(len(y), -1), np.bincount(copies).astype(float)
     # As offsets from the first copy, so that equal targets have no scatter at all.
     means = targets[np.unique(copies, return_index=True)[1]]

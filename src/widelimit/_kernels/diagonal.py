@@ -14,6 +14,10 @@ from widelimit._support.errors import FloatRangeError
 Wide: TypeAlias = NDArray[np.longdouble]
 SMALLEST, LARGEST = np.finfo(float).tiny, np.finfo(float).max
 _MOMENTS_KEPT = 32
+# Tiles hold the NTK over the deviations. In the standard parameterization a point can have an NTK
+# but no variance, as where zero biases meet blank pixels. It then gets this much of its NTK as a
+# variance, which changes no digit of a result that is not 0.
+STAND_IN = 1e-100
 
 
 class Diagonal(NamedTuple):
@@ -36,8 +40,10 @@ class DiagonalPass:
     """What all rules share while the diagonal of one block of inputs is computed."""
 
     x: Array
+    adjacency: Array | None
     round_up: bool  # See `bracket`.
     underflow: str | None = None  # The first place where a variance lost its digits.
+    has_stand_ins: bool = False
     quadrature_error: float = 0.0
     law_error: float = 0.0
     _known: dict[tuple[Activation, bytes], Any] = dataclasses.field(default_factory=dict)

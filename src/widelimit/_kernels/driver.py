@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from widelimit._activations import warn_if_inaccurate
+from widelimit._activations import Tile, warn_if_inaccurate
 from widelimit._graph import lower
-from widelimit._kernels.duplicates import distinct_rows, spread
+from widelimit._kernels.duplicates import distinct_points, spread
 from widelimit._kernels.program import Block, Program, build_program
 from widelimit._networks import Network
 from widelimit._support.checks import Array
@@ -62,20 +62,22 @@ def kernel_matrices(
     kinds: tuple[str, ...],
     runner: Runner,
     outs: Sequence[Array] | None = None,
+    keep_positions: bool = False,
 ) -> tuple[Array, ...]:
     """One matrix for each of `kinds`, from inputs that are already checked."""
-    program = build_program(lower(net, x.shape[1:]), tangent="ntk" in kinds)
+    graph = lower(net, x.shape[1:], keep_positions=keep_positions)
+    program = build_program(graph, tangent="ntk" in kinds)
     _require_tile_memory(program, runner)
     if outs is None:
-        shape = (len(x), len(x if x2 is None else x2))
+        shape = (len(x), len(x if x2 is None else x2), *graph.last.shape[:-1] * 2)
         require_memory(
             8 * len(kinds) * math.prod(shape),
-            f"A kernel of {shape[0]:,} × {shape[1]:,} entries",
+            f"A kernel of {' × '.join(f'{length:,}' for length in shape)} entries",
             "Use fewer rows, or give nngp or ntk a memory map as out=.",
         )
         outs = [np.empty(shape) for _ in kinds]
-    x, place = distinct_rows(x)
-    x2, place2 = (None, place) if x2 is None else distinct_rows(x2)
+    x, place = distinct_points(graph, x)
+    x2, place2 = (None, place) if x2 is None else distinct_points(graph, x2)
 
     job = _Job(program, kinds, x2 is None, outs if runner.executor is None else None)
     errors = _Errors()
@@ -99,7 +101,7 @@ def kernel_diagonals(
     _require_tile_memory(program, runner)
     diagonal, errors = np.empty((1 + program.source.tangent, len(x))), _Errors()
     for rows, block in itertools.chain.from_iterable(_panels(program, x, 0, runner, errors)):
-        diagonal[:, rows] = block.diagonal
+        diagonal[:, rows] = block.diagonal[:, 0]
     errors.warn()
     return tuple(diagonal[KINDS.index(kind)] for kind in kinds)
 
@@ -156,19 +158,32 @@ def _block_pairs(
 def _compute(job: _Job, pair: tuple[Placed, Placed]) -> tuple[list[Array], float]:
     (rows, left), (columns, right) = pair
     tile = job.program.run(left, right)
-    values = []
-    for kind in job.kinds:
-        matrix = (tile.correlation if kind == "nngp" else tile.tangent)[0]
-        matrix *= np.sqrt(left.diagonal[0])[:, None]
-        matrix *= np.sqrt(right.diagonal[0])
-        if job.square and rows == columns:
-            matrix = np.where(np.tri(len(matrix), dtype=bool), matrix.T, matrix)
-            np.fill_diagonal(matrix, left.diagonal[KINDS.index(kind)])
-        values.append(matrix)
+    on_diagonal, positions = job.square and rows == columns, job.program.graph.last.shape[:-1]
+    values = [_unscaled(tile, left, right, KINDS.index(kind), on_diagonal) for kind in job.kinds]
+    if positions:  # From (positions × inputs, positions × inputs) to (inputs, inputs, ...).
+        count = math.prod(positions)
+        blocks = [each.reshape(count, -1, count, each.shape[1] // count) for each in values]
+        values = [each.transpose(1, 3, 0, 2) for each in blocks]
+        values = [each.reshape(*each.shape[:2], *positions * 2) for each in values]
     if job.outs is None:
         return values, tile.error
     _store(job.outs, values, rows, columns, job.square)
     return [], tile.error
+
+
+def _unscaled(tile: Tile, left: Block, right: Block, kind: int, on_diagonal: bool) -> Array:
+    """The tile's kernel of this `kind`, with the deviations multiplied back."""
+    matrix = (tile.correlation, tile.tangent)[kind][0]
+    if on_diagonal and left.own:  # Under dropout, an input with itself is not a pair like others.
+        _, positions, inputs = left.diagonal.shape
+        own = np.einsum("piqi->ipq", matrix.reshape(positions, inputs, positions, inputs))
+        own[...] = (left.own.correlation, left.own.tangent)[kind]
+    matrix *= np.sqrt(left.diagonal[0].reshape(-1, 1))
+    matrix *= np.sqrt(right.diagonal[0].reshape(-1))
+    if on_diagonal:
+        matrix = np.where(np.tri(len(matrix), dtype=bool), matrix.T, matrix)
+        np.fill_diagonal(matrix, left.diagonal[kind].reshape(-1))
+    return matrix
 
 
 def _store(
@@ -177,4 +192,5 @@ def _store(
     for out, matrix in zip(outs, values, strict=True):
         out[rows, columns] = matrix
         if square and rows != columns:
-            out[columns, rows] = matrix.T
+            axes = np.arange(2, matrix.ndim).reshape(2, -1)  # Each input's positions, if kept.
+            out[columns, rows] = matrix.transpose(1, 0, *axes[::-1].flat)

@@ -3,8 +3,15 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from widelimit._graph import Graph, Node
+from widelimit._graph.patterns import has_noise_per_row
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint, spans
+
+
+def distinct_points(graph: Graph[Node], x: Array) -> tuple[Array, NDArray[np.intp]]:
+    """`distinct_rows`, unless the network treats equal rows differently, as dropout does."""
+    return (x, np.arange(len(x))) if has_noise_per_row(graph) else distinct_rows(x)
 
 
 def distinct_rows(x: Array) -> tuple[Array, NDArray[np.intp]]:
@@ -27,6 +34,6 @@ def spread(matrix: Array, place: NDArray[np.intp], place2: NDArray[np.intp]) -> 
     if place[-1] == len(place) - 1 and place2[-1] == len(place2) - 1:
         return
     # No input's place is after its own row, so going upwards reads only what is still intact.
-    for rows in reversed(spans(len(place), max(1, 2**18 // len(place2)))):
+    for rows in reversed(spans(len(place), max(1, 2**18 // matrix[0].size))):
         checkpoint()
         matrix[rows] = matrix[place[rows]].take(place2, axis=1)

@@ -21,6 +21,7 @@ from widelimit._kernels.diagonal import Diagonal, DiagonalPass, Wide
 from widelimit._kernels.rule import KernelRule, Tables
 from widelimit._kernels.rules.activation import Activate
 from widelimit._kernels.rules.affine import Affine
+from widelimit._kernels.rules.sums import add_gradients
 from widelimit._kernels.source import Directions, Source, in_range
 from widelimit._networks import layers
 from widelimit._networks.laws import LAWS
@@ -48,16 +49,19 @@ def with_other_laws(
             continue
         before, after = result[-1] if result else None, rules[place + 1 : place + 2]
         f = after[0].activation if after and isinstance(after[0], Activate) else None
-        if f and on_vectors and not rule.reads_inputs:
-            result.append(BiasMixture(rule.layer, f, where=rule.where))
+        if f and on_vectors and not rule.raw_fan_in:
+            result.append(BiasMixture(rule, f, where=rule.where))
             next(remaining)
         elif (
-            f and on_vectors and type(before) is Source and rule.fan_in <= _MAX_INTEGRATED_FEATURES
+            f
+            and on_vectors
+            and type(before) is Source
+            and rule.raw_fan_in <= _MAX_INTEGRATED_FEATURES
         ):
             result[-1] = FirstLayer(**vars(before), affine=rule, activation=f)
             next(remaining)
         elif f := f or _next_activation(rules[place + 1 :], graph.nodes[last + 1 :]):
-            result.append(NearlyGaussian(**vars(rule), activation=f))
+            result.append(NearlyGaussian(rule, f, where=rule.where, all_pairs=rule.all_pairs))
         else:
             result.append(rule)
     return result
@@ -106,8 +110,8 @@ class FirstLayer(Source):
 
     def _features(self, x: Array) -> Iterator[tuple[int, Array]]:
         """Each replicate's number with (kinds, inputs, neurons): f, and f′ for the NTK."""
-        layer, count = self.affine.layer, x.shape[1]
-        laws = (layer._laws.weights,) * count + (layer._laws.biases,) * bool(layer.bias_variance)
+        layer, count = self.affine, x.shape[1]
+        laws = (layer.laws.weights,) * count + (layer.laws.biases,) * bool(layer.bias_variance)
         functions = (self.activation, self.activation.derivative)[: 1 + self.tangent]
         neurons = _neurons(laws)
         share = 1 / math.sqrt(2 * neurons.shape[0] * neurons.shape[1])
@@ -137,6 +141,8 @@ class FirstLayer(Source):
             replicates = replicate + 1
         own = sums[..., 0].sum(axis=0)
         deviation = np.sqrt(first.variance.T).astype(float)
+        if state.has_stand_ins:
+            own[0] = np.where(own[0] > 0, own[0], deviation[:, 0] ** 2)
         moments = first.moments
         moments[0, 0], moments[1:, 0] = own[0], own[1:] * moments[1:, 0]
         state.watch_range(moments, self.affine.where)
@@ -163,27 +169,33 @@ class FirstLayer(Source):
         return Tile.from_correlation(sums[:1], tangent)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class NearlyGaussian(Affine):
+@dataclasses.dataclass(frozen=True)
+class NearlyGaussian(KernelRule):
     """An affine layer that is taken as Gaussian, with an estimate of what that does to the kernel.
 
     For a standardised z of excess kurtosis κ, Edgeworth's first correction to the Gaussian E g(z)
     is κ / 24 · E g(z) He₄(z). Here g is the square of the next `activation`, or of its derivative.
     """
 
+    affine: Affine
     activation: Activation
 
+    def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
+        return self.affine.update_pairs(left, right, *tiles)
+
     def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
-        moments, tables = super().update_diagonal(state, *inputs)
+        moments, tables = self.affine.update_diagonal(state, *inputs)
         state.watch_range(moments, self.where)
         state.require_range("overflows")
         weight_share, bias_share = (tables[0] ** 2).mean(axis=0)
-        weights, biases = (LAWS[law].excess_kurtosis for law in self.layer._laws)
+        weights, biases = (LAWS[law].excess_kurtosis for law in self.affine.laws)
         kurtosis = biases * bias_share**2
-        if self.reads_inputs:  # A sum Σ wᵢxᵢ has Σ xᵢ⁴ / (Σ xᵢ²)² of one weight's kurtosis.
+        if (
+            fan_in := self.affine.raw_fan_in
+        ):  # A sum Σ wᵢxᵢ has Σ xᵢ⁴ / (Σ xᵢ²)² of one weight's kurtosis.
             vectors, squares, _ = in_range(state.x.reshape(len(state.x), -1))
             share = (ratio(vectors**2, squares[:, None]) ** 2).sum(axis=1)
-            share = np.minimum(share * vectors.shape[1] / self.fan_in, 1)
+            share = np.minimum(share * vectors.shape[1] / fan_in, 1)
             kurtosis += weights * share * weight_share**2
         deviation = np.sqrt(moments[0].mean(axis=0)).astype(float)
         rule = _rule(self.activation, 0.0, deviation)
@@ -206,37 +218,37 @@ def _rule(f: Activation, mean: float, deviation: Array) -> panels.Quadrature:
 class BiasMixture(KernelRule):
     """A later affine layer and its activation, averaged over the values of the bias."""
 
-    layer: layers.Affine
+    affine: Affine
     activation: Activation
 
     def _biases(self, count: int) -> list[tuple[float, float]]:
         """Values of the bias, with their probabilities."""
         nodes, weights = panels.gauss(count)
-        quantiles = LAWS[self.layer._laws.biases].quantile((nodes + 1) / 2)
+        quantiles = LAWS[self.affine.laws.biases].quantile((nodes + 1) / 2)
         values, place = np.unique(quantiles, return_inverse=True)
         masses = np.bincount(place, weights / 2)
-        values *= math.sqrt(self.layer.bias_variance / (masses @ values**2))
+        values *= math.sqrt(self.affine.bias_variance / (masses @ values**2))
         return list(zip(values.tolist(), masses.tolist(), strict=True))
 
     def _given(self, bias: float) -> Activate:
         return Activate(Shifted(self.activation, bias), where=self.where)
 
     def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
-        """The tables are the activation's for each value of the bias, then one of shares."""
-        weighted = inputs[0].moments * self.layer.weight_variance
-        weighted[0] = np.maximum(weighted[0], 1e-24 * self.layer.bias_variance)
-        weighted[1:] += weighted[0] + self.layer.bias_variance
+        """Its tables: the activation's for each value of the bias, then two of shares."""
+        weighted = inputs[0].moments * self.affine.weight_variance
+        weighted[0] = np.maximum(weighted[0], 1e-24 * self.affine.bias_variance)
+        weighted[1:] += self.affine.gains.weights * inputs[0].variance + self.affine.gains.biases
         tables: list[Array] = []
         parts = []
         for bias, mass in self._biases(_BIAS_NODES):
             part, table = self._given(bias).update_diagonal(state, Diagonal(weighted))
-            tables += table
+            tables += table[:1]
             parts.append(mass * part)
         moments = np.sum(parts, axis=0)
         state.law_error = max(state.law_error, self._error(weighted[0, 0], len(moments) > 1))
         shares = [np.sqrt(ratio(part[0], moments[0])) for part in parts]
-        bias_ratio = np.sqrt(self.layer.bias_variance / weighted[0])
-        return moments, (*tables, np.stack([*shares, bias_ratio], axis=1).astype(float))
+        tangent_shares = self.affine.tangent_shares(inputs[0].variance, weighted[0])
+        return moments, (*tables, tangent_shares, np.stack(shares, axis=1).astype(float))
 
     def _error(self, variance: np.ndarray, tangent: bool) -> float:
         """How much the diagonal moves with four times as many values of the bias."""
@@ -250,10 +262,8 @@ class BiasMixture(KernelRule):
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         (old,) = tiles
-        (*shares, bias_ratio), (*shares2, bias_ratio2) = left[-1][0], right[-1][0]
-        tangent = old.tangent
-        if tangent.size:
-            tangent = tangent + old.correlation + np.outer(bias_ratio, bias_ratio2)
+        (shares,), (shares2,), tangent = left[-1], right[-1], old.tangent
+        add_gradients(old.correlation, tangent, left[-2], right[-2])
         correlation, new_tangent = np.zeros(old.gap.shape), np.zeros(tangent.shape)
         for node, (bias, _) in enumerate(self._biases(_BIAS_NODES)):
             part = Tile(old.correlation.copy(), old.gap.copy(), tangent.copy())

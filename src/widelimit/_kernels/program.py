@@ -9,11 +9,12 @@ import numpy as np
 
 from widelimit._activations import Tile
 from widelimit._graph import Graph, Node
-from widelimit._graph.patterns import without_leading_flatten
+from widelimit._graph.patterns import split_inputs, without_leading_flatten
 from widelimit._kernels.diagonal import Diagonal, DiagonalPass, range_error
 from widelimit._kernels.fusion import fused
 from widelimit._kernels.other_laws import with_other_laws
-from widelimit._kernels.rule import Tables, kernel_rules
+from widelimit._kernels.rule import KernelRule, Tables, kernel_rules
+from widelimit._kernels.rules.affine import Affine
 from widelimit._kernels.rules.spatial import KeepSamePositions
 from widelimit._kernels.source import Source
 from widelimit._support.checks import Array
@@ -29,7 +30,8 @@ class Block:
     """Inputs, with everything that depends on each of them alone."""
 
     tables: Sequence[Tables]  # For each step.
-    diagonal: Array  # (kinds, inputs)
+    diagonal: Array  # (kinds, positions, inputs)
+    own: Tile | None  # Each input with itself, if the network ends in positions.
     quadrature_error: float
     law_error: float
 
@@ -41,6 +43,7 @@ class Block:
 
 @dataclasses.dataclass(frozen=True)
 class Program:
+    graph: Graph[Node]
     steps: Graph[Step]
     entries_per_pair: int  # In the largest tile, for one pair of inputs.
 
@@ -49,9 +52,10 @@ class Program:
         return self.steps.nodes[0].rule
 
     def prepare(self, x: Array) -> Block:
-        block = self._prepare(state := DiagonalPass(x, round_up=True))
+        inputs = split_inputs(self.graph, x)
+        block = self._prepare(state := DiagonalPass(*inputs, round_up=True))
         if state.underflow:
-            other = self._prepare(DiagonalPass(x, round_up=False))
+            other = self._prepare(DiagonalPass(*inputs, round_up=False))
             if not np.allclose(block.diagonal, other.diagonal, rtol=1e-14, atol=0):
                 raise range_error("underflows", state.underflow)
         return block
@@ -67,8 +71,8 @@ class Program:
         with np.errstate(over="ignore", invalid="ignore"):  # The range watch reports these.
             last = self.steps.walk(apply(0), apply, copy.deepcopy)
         state.require_range("overflows", "underflows")
-        diagonal = last.moments[:, 0].astype(float)
-        return Block(tables, diagonal, state.quadrature_error, state.law_error)
+        diagonal = last.moments.astype(float)
+        return Block(tables, diagonal, last.own, state.quadrature_error, state.law_error)
 
     def run(self, left: Block, right: Block) -> Tile:
         """The last tile. Of a block with itself, only what lies above the diagonal is right."""
@@ -87,6 +91,12 @@ class Program:
 
 def build_program(graph: Graph[Node], tangent: bool) -> Program:
     graph = without_leading_flatten(graph)
+    node_rules: list[list[KernelRule]] = [[Source(graph.nodes[0].shape, tangent)]]
+    node_rules += [kernel_rules(node.op, node) for node in graph.nodes[1:]]
+    # The fused loop knows only the NTK parameterization, and cannot mend stand-in variances.
+    fusable = not tangent or all(
+        rule.adds_own_kernel for found in node_rules for rule in found if isinstance(rule, Affine)
+    )
     nodes, all_pairs = graph.nodes, _pairing(graph)
     steps: list[Step] = []
     outputs: dict[int, int] = {}  # The step that ends each run, by the run's last node.
@@ -99,25 +109,27 @@ def build_program(graph: Graph[Node], tangent: bool) -> Program:
 
     for run in _unbranched_runs(graph, all_pairs):
         pairing, first = all_pairs[run[0]], nodes[run[0]]
-        rules = []
-        for node in map(nodes.__getitem__, run):
-            found = kernel_rules(node.op, node) if node.inputs else [Source(node.shape, tangent)]
-            rules += [dataclasses.replace(r, where=node.where, all_pairs=pairing) for r in found]
+        rules = [
+            dataclasses.replace(rule, where=nodes[index].where, all_pairs=pairing)
+            for index in run
+            for rule in node_rules[index]
+        ]
         on_vectors = len(first.shape) == 1 and not pairing
         rules = with_other_laws(rules, graph, run[-1], on_vectors)
         inputs = tuple(read(source, pairing) for source in first.inputs)
-        for rule in fused(rules) if on_vectors else rules:
+        for rule in fused(rules) if on_vectors and fusable else rules:
             steps.append(Step(rule, inputs))
             inputs = (len(steps) - 1,)
-        outputs[run[-1]] = len(steps) - 1
-    read(len(nodes) - 1, with_all_pairs=False)
+        outputs[run[-1]] = inputs[0]
+    read(len(nodes) - 1, with_all_pairs=len(graph.last.shape) > 1)
     sizes = [node.positions ** (1 + pairs) for node, pairs in zip(nodes, all_pairs, strict=True)]
-    return Program(Graph(tuple(steps)), max(sizes))
+    return Program(graph, Graph(tuple(steps)), max(sizes))
 
 
 def _pairing(graph: Graph[Node]) -> list[bool]:
     """For each node, whether it or a later one needs covariances between different positions."""
     all_pairs = [node.op._mixes_positions for node in graph.nodes]
+    all_pairs[-1] |= len(graph.last.shape) > 1
     for index in reversed(range(len(all_pairs))):
         all_pairs[index] |= any(all_pairs[reader] for reader in graph.readers[index])
     return all_pairs

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit._activations import moment_matrix
-from widelimit._graph import check_network
+from widelimit._graph import check_network, lower
 from widelimit._kernels.driver import KINDS, kernel_diagonals, kernel_matrices
 from widelimit._networks import MLP, Network
 from widelimit._support import checks
@@ -33,7 +33,7 @@ class Kernels(Result):
     ntk: Array
 
     def __repr__(self) -> str:
-        return "Kernels(nngp and ntk, {} × {})".format(*self.nngp.shape)
+        return f"Kernels(nngp and ntk, {' × '.join(map(str, self.nngp.shape))})"
 
 
 def nngp(
@@ -42,6 +42,7 @@ def nngp(
     x2: ArrayLike | None = None,
     *,
     out: Array | None = None,
+    keep_positions: bool = False,
     workers: int | None = None,
     executor: Any = None,
     progress: bool = False,
@@ -54,12 +55,14 @@ def nngp(
     Parameters
     ----------
     net
-        An `MLP` or a `layers.Sequential`. Its widths do not matter here.
+        An `MLP` or a `layers.Sequential`. Its widths matter only to `Concatenate`.
     x, x2
-        Inputs (inputs, features), or images (inputs, rows, columns, channels). Without `x2`,
+        Vectors (inputs, features), or else (inputs, *positions, channels). Without `x2`,
         the kernel of `x` with itself, which is exactly symmetric.
     out
         A float64 array or memory map to write into, for a kernel that exceeds memory.
+    keep_positions
+        Allow a network that ends in positions, and give the kernel between every two of them.
     workers
         The number of threads; all usable cores by default. It does not change the result.
     executor
@@ -70,10 +73,13 @@ def nngp(
     Returns
     -------
     ndarray
-        Of shape (len(x), len(x2)). Closed forms are exact up to rounding; other activations
+        Of shape (len(x), len(x2)), or with kept positions (len(x), len(x2), *positions,
+        *positions). Closed forms are exact up to rounding; other activations
         are good to 1e-9, relative to the variances, or come with an `AccuracyWarning`.
     """
-    return _checked(net, x, x2, ("nngp",), out, Runner(workers, executor, progress))[0]
+    return _checked(
+        net, x, x2, ("nngp",), out, Runner(workers, executor, progress), keep_positions
+    )[0]
 
 
 def ntk(
@@ -82,16 +88,20 @@ def ntk(
     x2: ArrayLike | None = None,
     *,
     out: Array | None = None,
+    keep_positions: bool = False,
     workers: int | None = None,
     executor: Any = None,
     progress: bool = False,
 ) -> Array:
-    """The neural tangent kernel of one output unit, in the NTK parameterization.
+    """The neural tangent kernel of one output unit.
 
+    In the NTK parameterization, which is the layers' default,
     T = K at the first affine layer, and T = K + w E[f′(u) f′(v)] T at each later one. The
     arguments are those of `nngp`. Activations without a closed form are good to 1e-8.
     """
-    return _checked(net, x, x2, ("ntk",), out, Runner(workers, executor, progress))[0]
+    return _checked(net, x, x2, ("ntk",), out, Runner(workers, executor, progress), keep_positions)[
+        0
+    ]
 
 
 def kernels(
@@ -99,17 +109,24 @@ def kernels(
     x: ArrayLike,
     x2: ArrayLike | None = None,
     *,
+    keep_positions: bool = False,
     workers: int | None = None,
     executor: Any = None,
     progress: bool = False,
 ) -> Kernels:
     """`nngp` and `ntk` from one pass, for the price of the NTK alone."""
-    both = _checked(net, x, x2, KINDS, None, Runner(workers, executor, progress))
+    both = _checked(net, x, x2, KINDS, None, Runner(workers, executor, progress), keep_positions)
     return Kernels(nngp=both[0], ntk=both[1])
 
 
 def _checked(
-    net: Network, x: Any, x2: Any, kinds: tuple[str, ...], out: Any, runner: Runner
+    net: Network,
+    x: Any,
+    x2: Any,
+    kinds: tuple[str, ...],
+    out: Any,
+    runner: Runner,
+    keep_positions: bool,
 ) -> tuple[Array, ...]:
     check_network(net)
     same = x2 is None or x2 is x
@@ -117,13 +134,16 @@ def _checked(
     x = checks.inputs(x)
     x2 = None if same else checks.inputs_like(x2, "x2", x)
     if out is not None:
-        shape = (len(x), len(x if x2 is None else x2))
+        positions = lower(net, x.shape[1:], keep_positions=keep_positions).last.shape[:-1]
+        shape = (len(x), len(x if x2 is None else x2), *positions * 2)
         fits = isinstance(out, np.ndarray) and out.shape == shape and out.dtype == np.float64
         if not fits or not out.flags.writeable:
             raise InputError(f"out must be a writable float64 array of shape {shape}.")
         if any(np.may_share_memory(out, each) for each in (x, x2) if each is not None):
             raise InputError("out shares memory with the inputs. Give it an array of its own.")
-    return kernel_matrices(net, x, x2, kinds, runner, None if out is None else [out])
+    return kernel_matrices(
+        net, x, x2, kinds, runner, None if out is None else [out], keep_positions
+    )
 
 
 def limit_size(variances: Array, outputs: int) -> float:

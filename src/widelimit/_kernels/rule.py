@@ -38,6 +38,10 @@ class KernelRule(abc.ABC):
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         """The new tile. It may be the first of `tiles`, changed in place."""
 
+    def update_own(self, tables: Tables, *tiles: Tile) -> Tile:
+        """`update_pairs` for tiles (inputs, positions, positions), of each image with itself."""
+        return self.update_pairs(tables, tables, *tiles)
+
     def prepare(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Diagonal, Tables]:
         """`update_diagonal`, with its tables laid out as the tiles are."""
         moments, tables = self.update_diagonal(state, *inputs)
@@ -45,7 +49,7 @@ class KernelRule(abc.ABC):
         if not self.all_pairs:
             return Diagonal(moments), tables
         by_image = _each(tables, self._by_image)
-        own = self.update_pairs(by_image, by_image, *(each.own for each in inputs if each.own))
+        own = self.update_own(by_image, *(each.own for each in inputs if each.own))
         state.quadrature_error = max(state.quadrature_error, own.error)
         return Diagonal(moments, own), _each(tables, self._across_positions)
 

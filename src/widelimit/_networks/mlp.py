@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from widelimit._activations import Activation, as_activation
+from widelimit._networks.affine import PARAMETERIZATIONS, Trainable, checked_trainable
 from widelimit._networks.laws import LAWS
 from widelimit._networks.layers import MAX_WIDTH, Dense, Nonlinearity, Sequential
 from widelimit._networks.operation import Call, Shape, Signal, Wiring
@@ -36,6 +37,9 @@ class MLP(Result):
         (a normal cut at two deviations), always scaled to the stated variance.
     biases
         The law of the biases. By default, that of the weights.
+    parameterization, trainable
+        What gradient descent moves, as for `layers.Dense`. Only the NTK depends on them.
+        `trainable` may be a list, with one entry for each affine layer.
     """
 
     hidden: tuple[int, ...]
@@ -45,6 +49,8 @@ class MLP(Result):
     bias_variance: float | tuple[float, ...]
     weights: str
     biases: str | None
+    parameterization: str = "ntk"
+    trainable: Trainable | tuple[Trainable, ...] = True
 
     def __init__(
         self,
@@ -56,16 +62,21 @@ class MLP(Result):
         bias_variance: float | Sequence[float] = 0.0,
         weights: str = "gaussian",
         biases: str | None = None,
+        parameterization: str = "ntk",
+        trainable: Trainable | Sequence[Trainable] = True,
     ) -> None:
-        widths = _widths(hidden)
+        widths, variance = _widths(hidden), functools.partial(checks.real, minimum=0)
+        layers = len(widths) + 1
         vars(self).update(
             hidden=widths,
             outputs=checks.integer(outputs, "outputs", maximum=MAX_WIDTH),
             activation=as_activation(activation),
-            weight_variance=_variances(weight_variance, "weight_variance", len(widths) + 1),
-            bias_variance=_variances(bias_variance, "bias_variance", len(widths) + 1),
+            weight_variance=_per_layer(weight_variance, "weight_variance", layers, variance),
+            bias_variance=_per_layer(bias_variance, "bias_variance", layers, variance),
             weights=checks.one_of(weights, "weights", LAWS),
             biases=None if biases is None else checks.one_of(biases, "biases", LAWS),
+            parameterization=checks.one_of(parameterization, "parameterization", PARAMETERIZATIONS),
+            trainable=_per_layer(trainable, "trainable", layers, checked_trainable),
         )
 
     @property
@@ -87,13 +98,21 @@ class MLP(Result):
 
     def _as_layers(self) -> Sequential:
         @functools.cache  # Deep networks repeat one layer.
-        def dense(width: int, weight_variance: float, bias_variance: float) -> Dense:
-            variances = {"weight_variance": weight_variance, "bias_variance": bias_variance}
-            return Dense(width, **variances, weights=self.weights, biases=self.biases)
+        def dense(
+            width: int, weight_variance: float, bias_variance: float, trainable: Any
+        ) -> Dense:
+            return Dense(
+                width,
+                weight_variance=weight_variance,
+                bias_variance=bias_variance,
+                weights=self.weights,
+                biases=self.biases,
+                parameterization=self.parameterization,
+                trainable=trainable,
+            )
 
-        affine = map(
-            dense, (*self.hidden, self.outputs), self.weight_variances, self.bias_variances
-        )
+        settings = self.weight_variances, self.bias_variances, self._for_each_layer(self.trainable)
+        affine = map(dense, (*self.hidden, self.outputs), *settings)
         nonlinearity = Nonlinearity(self.activation)
         return Sequential(*[each for layer in affine for each in (layer, nonlinearity)][:-1])
 
@@ -112,16 +131,22 @@ class MLP(Result):
             )
         return signal
 
-    def _for_each_layer(self, value: float | tuple[float, ...]) -> tuple[float, ...]:
+    def _for_each_layer(self, value: Any) -> tuple[Any, ...]:
         return value if isinstance(value, tuple) else (value,) * (len(self.hidden) + 1)
 
     def __repr__(self) -> str:
         settings = self.to_dict() | {"activation": self.activation}
         if len(self.hidden) > 4 and len(set(self.hidden)) == 1:
             settings["hidden"] = f"[{self.hidden[0]}] * {len(self.hidden)}"
-        for law, default in (("weights", "gaussian"), ("biases", None)):
-            if (chosen := settings.pop(law)) != default:
-                settings[law] = repr(chosen)
+        usual = {
+            "weights": "gaussian",
+            "biases": None,
+            "parameterization": "ntk",
+            "trainable": True,
+        }
+        for name, default in usual.items():
+            if (chosen := settings.pop(name)) != default:
+                settings[name] = repr(chosen)
         return f"MLP({', '.join(f'{name}={value}' for name, value in settings.items())})"
 
 
@@ -140,15 +165,13 @@ def _widths(hidden: Any) -> tuple[int, ...]:
     )
 
 
-def _variances(value: Any, name: str, layers: int) -> float | tuple[float, ...]:
+def _per_layer(value: Any, name: str, layers: int, check: Callable[[Any, str], Any]) -> Any:
     if not _is_list(value):
-        return checks.real(value, name, minimum=0)
+        return check(value, name)
     values = checks.at_most(value, name, MAX_DEPTH + 1)
     if len(values) != layers:
         raise InputError(
             f"{name} has {len(values)} entries, but the network has {layers} affine layers "
             f"(one more than its hidden layers). Give one number, or {layers}."
         )
-    return tuple(
-        checks.real(each, f"{name}[{index}]", minimum=0) for index, each in enumerate(values)
-    )
+    return tuple(check(each, f"{name}[{index}]") for index, each in enumerate(values))

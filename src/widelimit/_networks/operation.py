@@ -1,7 +1,8 @@
 """What the graph needs to know of a layer that holds no others."""
 
+import dataclasses
 from collections.abc import Generator
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from widelimit._networks.base import Layer
 from widelimit._support.errors import NotCoveredError
@@ -16,6 +17,7 @@ class Signal(NamedTuple):
     channels: int
     gaussian: bool = False  # Its channels are independent Gaussian processes with one law.
     centred: bool = False  # Each channel has mean 0.
+    alike: bool = True  # Its channels have one law, Gaussian or not.
     # The nodes whose parameters for a channel make that channel random. Signals that share none
     # are independent, channel by channel.
     sources: frozenset[int] = frozenset()
@@ -25,18 +27,28 @@ class Signal(NamedTuple):
     def shape(self) -> Shape:
         return (*self.positions, self.channels)
 
-    def require_gaussian(self) -> None:
-        if not self.gaussian:
-            raise NotCoveredError(
-                "its input is not Gaussian. It must follow Dense or Conv, with nothing but "
-                "pooling, LayerNorm or residual blocks in between."
-            )
+
+def no_limit(reason: str) -> NotCoveredError:
+    return NotCoveredError(
+        f"{reason} A network with no known limit can still be sampled, as a TorchModel."
+    )
+
+
+def added_field(default: Any) -> Any:
+    """A setting that is printed only where it differs from its default."""
+    return dataclasses.field(default=default, repr=False)
 
 
 class Operation(Layer):
     """Base of the layers that become one node of the graph."""
 
     _is_source: ClassVar[bool] = False  # It has centred parameters of its own for each channel.
+    _noise_per_row: ClassVar[bool] = False  # Equal rows of x have different outputs.
+
+    def __repr__(self) -> str:
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        shown = [f"{f.name}={value!r}" for f, value in values if f.repr or value != f.default]
+        return f"{type(self).__name__}({', '.join(shown)})"
 
     @property
     def _mixes_positions(self) -> bool:
@@ -49,7 +61,7 @@ class Operation(Layer):
 
 
 class Fixed(Operation):
-    """Base of the operations that have no parameters."""
+    """Base of the operations that have no random weights."""
 
 
 class Call(NamedTuple):
@@ -62,9 +74,3 @@ class Call(NamedTuple):
 
 # A composite layer yields its calls, is sent the output of each, and returns its own output.
 Wiring: TypeAlias = Generator[Call, Signal, Signal]
-
-
-def in_series(layers: tuple[Layer, ...], signal: Signal) -> Wiring:
-    for layer in layers:
-        signal = yield Call(layer, (signal,))
-    return signal

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from widelimit._graph import Graph, Node, as_mlp, check_network, costs, lower
 from widelimit._graph.patterns import affine_nodes
-from widelimit._kernels import distinct_rows
+from widelimit._kernels import distinct_points
 from widelimit._networks import Network
 from widelimit._sampling import affine, tasks
 from widelimit._sampling.chain import FactorChain
@@ -63,7 +63,7 @@ def sample(
     x, draws = checks.inputs(x), checks.integer(draws, "draws")
     runner, stream = Runner(workers, executor, progress), root_stream(rng)
     graph = lower(net, x.shape[1:])
-    distinct, copies = distinct_rows(x)
+    distinct, copies = distinct_points(graph, x)
     sampler = _sampler(graph, distinct)
     shape = (draws, len(x), graph.last.channels)
     nanoseconds, entries = sampler.nanoseconds, sampler.entries
@@ -82,7 +82,7 @@ def output_factors(
 
     `graph` must end in a Gaussian Dense layer.
     """
-    distinct, copies = distinct_rows(x)
+    distinct, copies = distinct_points(graph, x)
     sampler = _sampler(graph, distinct)
     entries = sampler.entries
     _require_room(entries)
@@ -97,7 +97,8 @@ def output_factors(
 
 def draw_nanoseconds(net: Network, x: Array) -> float:
     """The rough cost on one core of each draw of `sample`."""
-    return _sampler(lower(net, x.shape[1:]), distinct_rows(x)[0]).nanoseconds
+    graph = lower(net, x.shape[1:])
+    return _sampler(graph, distinct_points(graph, x)[0]).nanoseconds
 
 
 def _sampler(graph: Graph[Node], x: Array) -> FactorChain | Layerwise:

@@ -12,8 +12,11 @@ from typing import Any
 import numpy as np
 
 from widelimit._graph import Graph, Node
+from widelimit._graph.patterns import split_inputs
 from widelimit._networks import layers
+from widelimit._networks.attention import MECHANISMS
 from widelimit._networks.operation import Operation
+from widelimit._networks.pooling import GlobalPool, WindowPool
 from widelimit._networks.windows import Taps, Windowed
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint
@@ -23,9 +26,13 @@ def run(graph: Graph[Node], parameters: Sequence[Any], x: Array) -> Array:
     """The outputs at `x`, given what `draw_parameters` returns for each node."""
 
     def apply(index: int, *values: Array) -> Array:
-        return forward(graph.nodes[index].op, parameters[index], *values)
+        op = graph.nodes[index].op
+        return forward(
+            op, adjacency if isinstance(op, layers.Aggregate) else parameters[index], *values
+        )
 
-    return graph.walk(x[None], apply)
+    features, adjacency = split_inputs(graph, x)
+    return graph.walk(features[None], apply)
 
 
 @functools.singledispatch
@@ -48,13 +55,14 @@ def _(op: layers.Nonlinearity, parameters: None, values: Array) -> Array:
 
 
 @forward.register
-def _(op: layers.AvgPool, parameters: None, values: Array) -> Array:
-    return sum(taps_read(op, values), np.zeros(())) / math.prod(op.size)
+def _(op: WindowPool, parameters: None, values: Array) -> Array:
+    divisor = np.expand_dims(op._divisor(values.shape[2:-1]), -1)
+    return sum(taps_read(op, values), np.zeros(())) / divisor
 
 
 @forward.register
-def _(op: layers.GlobalAvgPool, parameters: None, values: Array) -> Array:
-    return values.mean(axis=tuple(range(2, values.ndim - 1)))
+def _(op: GlobalPool, parameters: None, values: Array) -> Array:
+    return values.sum(axis=tuple(range(2, values.ndim - 1))) / op._divisor(values.shape[2:-1])
 
 
 @forward.register
@@ -65,6 +73,60 @@ def _(op: layers.Flatten, parameters: None, values: Array) -> Array:
 @forward.register
 def _(op: layers.Add, parameters: None, first: Array, second: Array) -> Array:
     return first + second
+
+
+@forward.register
+def _(op: layers.Multiply, parameters: None, first: Array, second: Array) -> Array:
+    return first * second
+
+
+@forward.register
+def _(op: layers.Join, parameters: None, first: Array, second: Array) -> Array:
+    draws = max(len(first), len(second))
+    both = [np.broadcast_to(each, (draws, *each.shape[1:])) for each in (first, second)]
+    return np.concatenate(both, axis=-1)
+
+
+@forward.register
+def _(op: layers.Identity, parameters: None, values: Array) -> Array:
+    return values
+
+
+@forward.register
+def _(op: layers.Scale, parameters: Any, values: Array) -> Array:
+    if parameters is None:
+        return op.factor * values
+    gain, shift = (each.reshape(len(each), *[1] * (values.ndim - 2), -1) for each in parameters)
+    return gain * values + shift
+
+
+@forward.register
+def _(op: layers.Dropout, seed: int, values: Array) -> Array:
+    kept = np.random.default_rng(seed).random(values.shape) >= op.rate
+    return values * (kept / (1 - op.rate))
+
+
+@forward.register
+def _(op: layers.Aggregate, adjacency: Array, values: Array) -> Array:
+    return adjacency.mT @ values
+
+
+@forward.register
+def _(op: layers.Positions, parameters: None, values: Array) -> Array:
+    features = op._features(values.shape[2:-1]).reshape(*values.shape[2:-1], -1)
+    return np.broadcast_to(features, (1, values.shape[1], *features.shape))
+
+
+@forward.register
+def _(op: layers.Attend, parameters: None, values: Array, keys: Array) -> Array:
+    heads = min(op.heads, values.shape[-1], keys.shape[-1])  # Rescaling may leave few channels.
+    by_head = (
+        np.array_split(each.reshape(*each.shape[:2], -1, each.shape[-1]), heads, axis=-1)
+        for each in (values, keys)
+    )
+    mechanism = MECHANISMS[op.mechanism]
+    outputs = [mechanism(k @ k.mT / k.shape[-1]) @ v for v, k in zip(*by_head, strict=True)]
+    return np.concatenate(outputs, axis=-1).reshape(-1, *values.shape[1:])
 
 
 @forward.register

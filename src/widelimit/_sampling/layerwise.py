@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from widelimit._graph import Graph, Node, costs
+from widelimit._graph.patterns import split_inputs
 from widelimit._networks import layers
 from widelimit._sampling import affine
 from widelimit._sampling.forward import forward, taps_read
@@ -29,7 +30,9 @@ class Layerwise:
     @property
     def entries(self) -> int:
         """The size of the largest array that one draw holds."""
-        return len(self.x) * max(math.prod(node.shape) for node in self.graph.nodes)
+        sizes = [math.prod(node.shape) for node in self.graph.nodes]
+        sizes += [n.positions**2 for n in self.graph.nodes if isinstance(n.op, layers.Attend)]
+        return len(self.x) * max(sizes)
 
     def outputs(self, draws: int, generator: np.random.Generator) -> Array:
         return self._values(self.graph, draws, generator)
@@ -43,9 +46,12 @@ class Layerwise:
             node = graph.nodes[index]
             if isinstance(node.op, layers.Affine):
                 return self._affine(node, node.op, values[0], draws, generator)
+            if isinstance(node.op, layers.Aggregate):
+                return forward(node.op, adjacency, *values)
             return forward(node.op, draw_parameters(node.op, node, draws, generator), *values)
 
-        return graph.walk(self.x[None], apply)
+        features, adjacency = split_inputs(self.graph, self.x)
+        return graph.walk(features[None], apply)
 
     def _affine(
         self,

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from widelimit._graph import check_network, costs, lower
-from widelimit._kernels import distinct_rows, kernel_matrices
+from widelimit._kernels import distinct_points, kernel_matrices
 from widelimit._networks import Network
 from widelimit._sampling import tasks
 from widelimit._sampling.normals import standard_normal
@@ -42,13 +42,14 @@ def sample_limit(
     check_network(net)
     x, draws = checks.inputs(x), checks.integer(draws, "draws")
     runner, stream = Runner(workers, executor, progress), root_stream(rng)
-    last = lower(net, x.shape[1:]).last
+    graph = lower(net, x.shape[1:])
+    last = graph.last
     if not last.gaussian:
         raise NotCoveredError(
             f"The outputs of {last.where} do not tend to independent Gaussian processes. "
             "End net in a Dense layer."
         )
-    distinct, copies = distinct_rows(x)
+    distinct, copies = distinct_points(graph, x)
     count, outputs = len(distinct), last.channels
     shape = (draws, len(x), outputs)
     tasks.require_feasible(shape, costs.product(count, count, outputs), runner)

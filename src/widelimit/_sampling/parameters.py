@@ -37,6 +37,18 @@ def _(op: Fixed, node: Node, draws: int, generator: np.random.Generator) -> None
 
 
 @draw_parameters.register
+def _(op: layers.Dropout, node: Node, draws: int, generator: np.random.Generator) -> int:
+    """The seed of its masks, whose size depends on the number of inputs."""
+    return int(generator.integers(2**63))
+
+
+@draw_parameters.register
+def _(op: layers.Scale, node: Node, draws: int, generator: np.random.Generator) -> Any:
+    shape = draws, 1, node.channels
+    return AffineParameters(np.full(shape, op.factor), np.zeros(shape)) if op.trainable else None
+
+
+@draw_parameters.register
 def _(op: layers.Affine, node: Node, draws: int, generator: np.random.Generator) -> Any:
     channels = node.input_shape[-1]
     shape = draws, node.fan_in // channels, channels, node.channels

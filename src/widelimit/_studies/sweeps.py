@@ -241,7 +241,7 @@ def _settings(net: Network, x: Array) -> Record:
 
 def _resized(net: Network, x: Array, width: int, depth: int) -> Network:
     if isinstance(net, MLP):
-        return dataclasses.replace(net, hidden=(width,) * depth)
+        return dataclasses.replace(net, hidden=(width,) * depth, trainable=True)
     return with_width(net, lower(net, x.shape[1:]), width)
 
 

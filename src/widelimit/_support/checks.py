@@ -65,7 +65,7 @@ def refuse_non_numbers(value: Any, name: str) -> None:
 
 
 def inputs(value: Any, name: str = "x") -> Array:
-    """Vectors (inputs, features) or images (inputs, rows, columns, channels)."""
+    """Vectors (inputs, features), or else (inputs, *positions, channels)."""
     array = finite_array(value, name)
     if array.size == 0:
         raise InputError(f"{name} is empty: its shape is {array.shape}. Give at least one input.")
@@ -74,10 +74,10 @@ def inputs(value: Any, name: str = "x") -> Array:
             f"{name} is one-dimensional, which is ambiguous. Use {name}.reshape(1, -1) for one "
             f"input, or {name}.reshape(-1, 1) for many inputs with one feature each."
         )
-    if array.ndim not in (2, 4):
+    if not 2 <= array.ndim <= 5:
         raise InputError(
             f"{name} has shape {array.shape}. Reshape it to (inputs, features), or to "
-            "(inputs, rows, columns, channels) for images."
+            "(inputs, *positions, channels) with one to three axes of positions."
         )
     return array
 

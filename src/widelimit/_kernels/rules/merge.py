@@ -1,5 +1,9 @@
 """Where two branches meet."""
 
+import dataclasses
+
+import numpy as np
+
 from widelimit._activations import Tile
 from widelimit._graph import Node
 from widelimit._kernels.diagonal import Diagonal, DiagonalPass, Wide
@@ -8,11 +12,14 @@ from widelimit._kernels.rules import sums
 from widelimit._networks import layers
 
 
+@dataclasses.dataclass(frozen=True)
 class AddKernels(KernelRule):
-    """The branches are uncorrelated, so the kernel of their sum is the sum of their kernels."""
+    """A weighted sum of the two kernels."""
+
+    weights: tuple[float, float] = (1.0, 1.0)
 
     def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
-        first, second = (each.moments for each in inputs)
+        first, second = (w * each.moments for w, each in zip(self.weights, inputs, strict=True))
         moments = first + second
         return moments, (sums.root_shares(first[0], second[0], moments[0]),)
 
@@ -23,6 +30,43 @@ class AddKernels(KernelRule):
         return tiles[0]
 
 
+class MultiplyKernels(KernelRule):
+    """K ← K₁ K₂ for independent branches, and by the product rule T ← T₁ K₂ + K₁ T₂."""
+
+    def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
+        first, second = inputs
+        moments = first.moments * second.variance
+        state.watch_product(moments[0], np.minimum(first.variance, second.variance) > 0, self.where)
+        moments[1:] += first.variance * second.moments[1:]
+        return moments, ()
+
+    def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
+        first, second = tiles
+        if first.tangent.size:
+            first.tangent *= second.correlation
+            first.tangent += first.correlation * second.tangent
+        first.correlation *= second.correlation
+        first.gap += second.gap * (1 - first.gap)  # 1 − |ρ₁ρ₂|, without cancellation.
+        first.error = max(first.error, second.error)
+        return first
+
+
 @kernel_rules.register
 def _(op: layers.Add, node: Node) -> list[KernelRule]:
     return [AddKernels()]
+
+
+@kernel_rules.register
+def _(op: layers.Join, node: Node) -> list[KernelRule]:
+    first, total = node.input_shape[-1], node.channels
+    return [AddKernels((first / total, (total - first) / total))]
+
+
+@kernel_rules.register
+def _(op: layers.Multiply, node: Node) -> list[KernelRule]:
+    return [MultiplyKernels()]
+
+
+@kernel_rules.register
+def _(op: layers.Identity, node: Node) -> list[KernelRule]:
+    return []

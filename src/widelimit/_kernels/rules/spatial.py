@@ -13,6 +13,7 @@ from widelimit._kernels.diagonal import Diagonal, DiagonalPass, Wide
 from widelimit._kernels.rule import KernelRule, Tables, kernel_rules
 from widelimit._networks import layers
 from widelimit._networks.operation import Shape
+from widelimit._networks.pooling import GlobalPool, WindowPool
 from widelimit._networks.windows import PADDED, Taps, Windowed
 from widelimit._support.checks import Array
 from widelimit._support.compiled import compiled
@@ -72,26 +73,26 @@ class Window(KernelRule):
 
     positions: Shape
     taps: tuple[Taps, ...]
+    divisor: float | Array  # Of each new variance: a number, or (new positions, 1).
 
     @classmethod
     def of(cls, node: Node) -> Self:
         """With the node's own window, or else with one that covers all positions."""
         positions = node.input_shape[:-1]
+        taps = tuple(np.arange(length)[None] for length in positions)
         if isinstance(node.op, Windowed):
-            return cls(positions, node.op._taps(positions))
-        return cls(positions, tuple(np.arange(length)[None] for length in positions))
-
-    @property
-    def area(self) -> int:
-        return math.prod(taps.shape[1] for taps in self.taps)
+            taps = node.op._taps(positions)
+        if isinstance(node.op, GlobalPool | WindowPool):
+            return cls(positions, taps, np.square(np.reshape(node.op._divisor(positions), (-1, 1))))
+        return cls(positions, taps, math.prod(each.shape[1] for each in taps))
 
     @abc.abstractmethod
     def _sum_pairs(self, values: Array, taps: Taps) -> Array:
         """Sums an array (·, position, ·, position, ·) along one axis of both images."""
 
     @abc.abstractmethod
-    def _relative_moments(self, own: Tile | None, relative: Array) -> tuple[Array, float]:
-        """The new moments from the `relative` old ones, and the divisor that they still need."""
+    def _relative_moments(self, own: Tile | None, relative: Array) -> Array:
+        """The new moments from the `relative` old ones, before the division."""
 
     def _sum(self, values: Array, all_pairs: bool) -> Array:
         batch, points, points2 = values.shape
@@ -114,22 +115,18 @@ class Window(KernelRule):
         (old,) = inputs
         largest = old.variance.max(axis=0)
         relative = ratio(old.moments, largest).astype(float)
-        summed, divisor = self._relative_moments(old.own, relative)
+        summed = self._relative_moments(old.own, relative)
         tables = _Deviations(np.sqrt(relative[0])[:, None], ratio(1.0, np.sqrt(summed[0]))[:, None])
-        return summed * largest / divisor, tables
+        return summed * largest / self.divisor, tables
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         def summed(values: Array) -> Array:
-            if values.size:
-                _rescale(values, left.before, right.before)
-                values = self._sum(values, self.all_pairs)
-                _rescale(values, left.inverse_after, right.inverse_after)
+            _rescale(values, left.before, right.before)
+            values = self._sum(values, self.all_pairs)
+            _rescale(values, left.inverse_after, right.inverse_after)
             return values
 
-        (old,) = tiles
-        new = Tile.from_correlation(summed(old.correlation), summed(old.tangent))
-        new.error = old.error
-        return new
+        return tiles[0].mapped(summed)
 
 
 class PatchMean(Window):
@@ -138,9 +135,9 @@ class PatchMean(Window):
     def _sum_pairs(self, values: Array, taps: Taps) -> Array:
         return _sum_taps(values, taps, taps)
 
-    def _relative_moments(self, own: Tile | None, relative: Array) -> tuple[Array, float]:
+    def _relative_moments(self, own: Tile | None, relative: Array) -> Array:
         summed = [self._sum(each[..., None], all_pairs=False)[..., 0] for each in relative]
-        return np.stack(summed), self.area
+        return np.stack(summed)
 
 
 class Pool(Window):
@@ -150,7 +147,7 @@ class Pool(Window):
         values = _sum_taps(values, taps, _unmoved(values.shape[3], taps))
         return _sum_taps(values, _unmoved(len(taps), taps), taps)
 
-    def _relative_moments(self, own: Tile | None, relative: Array) -> tuple[Array, float]:
+    def _relative_moments(self, own: Tile | None, relative: Array) -> Array:
         assert own is not None
         deviation = np.sqrt(relative[0].T)
         scale = deviation[:, :, None] * deviation[:, None, :]
@@ -158,7 +155,7 @@ class Pool(Window):
             np.diagonal(self._sum(values * scale, all_pairs=True), axis1=1, axis2=2).T
             for values in (own.correlation, own.tangent)[: len(relative)]
         ]
-        return np.maximum(np.ascontiguousarray(summed), 0), self.area**2
+        return np.maximum(np.ascontiguousarray(summed), 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,7 +180,7 @@ class KeepSamePositions(KernelRule):
 
 
 @kernel_rules.register
-def _(op: layers.AvgPool | layers.GlobalAvgPool | layers.Flatten, node: Node) -> list[KernelRule]:
+def _(op: WindowPool | GlobalPool | layers.Flatten, node: Node) -> list[KernelRule]:
     if len(node.input_shape) == 1:  # Vectors are flat already.
         return []
     return [(Pool if op._mixes_positions else PatchMean).of(node)]

@@ -69,6 +69,19 @@ def add_bias(correlation: Array, gap: Array, tangent: Array, left: Array, right:
 
 
 @compiled
+def add_gradients(correlation: Array, tangent: Array, left: Array, right: Array) -> None:
+    """An affine layer's NTK in any parameterization, from the correlation of its input."""
+    for batch in range(tangent.shape[0]):
+        old2, weights2, biases2 = right[batch, 0], right[batch, 1], right[batch, 2]
+        for i in range(tangent.shape[1]):
+            old, weights, biases = left[batch, 0, i], left[batch, 1, i], left[batch, 2, i]
+            rho, tangents = correlation[batch, i], tangent[batch, i]
+            for j in range(len(rho)):
+                own = weights * weights2[j] * rho[j] + biases * biases2[j]
+                tangents[j] = old * old2[j] * tangents[j] + own
+
+
+@compiled
 def add_branch(
     skip: tuple[Array, Array, Array], branch: tuple[Array, Array, Array], left: Array, right: Array
 ) -> None:
