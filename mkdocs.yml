@@ -13,6 +13,7 @@ nav:
   - tutorial.md
   - Guides:
       - guides/kernels.md
+      - guides/layers.md
       - guides/distance.md
       - guides/sampling.md
       - guides/sweeps.md

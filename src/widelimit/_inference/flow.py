@@ -153,7 +153,7 @@ def gradient_flow(
     net, x, y
         As for `posterior`.
     kernel
-        "ntk" trains every layer, in the NTK parameterization. "nngp" trains the last layer only,
+        "ntk" trains every layer, as `net` parameterizes it. "nngp" trains the last layer only,
         and ends at the posterior whose noise variance is `ridge`.
     ridge
         Added to the training kernel's diagonal. Absolute, not relative to its trace.

@@ -127,7 +127,7 @@ def posterior(
     Parameters
     ----------
     net
-        An `MLP` or a `layers.Sequential`. Its widths, and its number of outputs, play no part.
+        An `MLP` or a `layers.Sequential`. Its number of outputs plays no part.
     x
         Shape (inputs, features), or (inputs, rows, columns, channels) for images.
     y

@@ -30,7 +30,7 @@ class Signal(NamedTuple):
 
 def no_limit(reason: str) -> NotCoveredError:
     return NotCoveredError(
-        f"{reason} A network with no known limit can still be sampled, as a TorchModel."
+        f"{reason} Without a limit, the network can still be sampled as a TorchModel."
     )
 
 
