@@ -77,4 +77,5 @@ class Graph(Generic[Step]):
                 if readers[source][-1] == index:
                     values.pop(source, None)
             values[index] = apply(index, *inputs)
+            del inputs
         return values[len(self.nodes) - 1]

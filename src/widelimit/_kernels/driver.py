@@ -15,7 +15,7 @@ from widelimit._kernels.program import Block, Program, build_program
 from widelimit._networks import Network
 from widelimit._support.checks import Array
 from widelimit._support.errors import warn_accuracy
-from widelimit._support.memory import require_memory
+from widelimit._support.memory import keep_freed_pages, require_memory
 from widelimit._support.parallel import Runner, spans
 
 KINDS = ("nngp", "ntk")
@@ -156,6 +156,7 @@ def _block_pairs(
 
 
 def _compute(job: _Job, pair: tuple[Placed, Placed]) -> tuple[list[Array], float]:
+    keep_freed_pages()
     (rows, left), (columns, right) = pair
     tile = job.program.run(left, right)
     on_diagonal, positions = job.square and rows == columns, job.program.graph.last.shape[:-1]

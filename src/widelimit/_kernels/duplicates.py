@@ -20,6 +20,8 @@ def distinct_rows(x: Array) -> tuple[Array, NDArray[np.intp]]:
     # Only inputs with equal fingerprints are compared in full. BLAS would not do here: its
     # rounding depends on a row's position.
     fingerprints = np.einsum("ij,j->i", flat, np.cos(np.arange(flat.shape[1])))
+    if len(set(fingerprints.tolist())) == len(x) and not np.isnan(fingerprints).any():
+        return x, np.arange(len(x))
     _, group, sizes = np.unique(fingerprints, return_inverse=True, return_counts=True)
     first = np.arange(len(x))
     seen: dict[bytes, int] = {}

@@ -81,12 +81,15 @@ class Program:
             rule = self.steps.nodes[index].rule
             return rule.update_pairs(left.tables[index], right.tables[index], *tiles)
 
-        first = apply(0)
-        if left is right and not self.source.all_pairs:
-            # The diagonal is known already, and would send every row down the rules' slow paths.
-            own = np.arange(first.gap.shape[1])
-            first.correlation[:, own, own], first.gap[:, own, own] = 0, 1
-        return self.steps.walk(first, apply, copy.deepcopy)
+        def first() -> Tile:
+            tile = apply(0)
+            if left is right and not self.source.all_pairs:
+                # The diagonal is known already, and would send every row down the slow paths.
+                own = np.arange(tile.gap.shape[1])
+                tile.correlation[:, own, own], tile.gap[:, own, own] = 0, 1
+            return tile
+
+        return self.steps.walk(first(), apply, copy.deepcopy)
 
 
 def build_program(graph: Graph[Node], tangent: bool) -> Program:
@@ -110,9 +113,7 @@ def build_program(graph: Graph[Node], tangent: bool) -> Program:
     for run in _unbranched_runs(graph, all_pairs):
         pairing, first = all_pairs[run[0]], nodes[run[0]]
         rules = [
-            dataclasses.replace(rule, where=nodes[index].where, all_pairs=pairing)
-            for index in run
-            for rule in node_rules[index]
+            rule.placed(nodes[index].where, pairing) for index in run for rule in node_rules[index]
         ]
         on_vectors = len(first.shape) == 1 and not pairing
         rules = with_other_laws(rules, graph, run[-1], on_vectors)

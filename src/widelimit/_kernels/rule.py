@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -29,6 +29,11 @@ class KernelRule(abc.ABC):
 
     where: str = ""
     all_pairs: bool = False
+
+    def placed(self, where: str, all_pairs: bool) -> Self:
+        """Completes a rule that `kernel_rules` has just made."""
+        vars(self).update(where=where, all_pairs=all_pairs)
+        return self
 
     @abc.abstractmethod
     def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:

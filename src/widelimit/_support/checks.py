@@ -96,6 +96,8 @@ def inputs_like(value: Any, name: str, other: Array) -> Array:
 
 def column_names(value: Any) -> tuple[Any, ...]:
     """Those of a data frame or a table; none for an array."""
+    if isinstance(value, np.ndarray | list | None):
+        return ()
     # Arrow's `columns` are the data. A static look-up ignores a pandas column of either name.
     for attribute in ("column_names", "columns"):
         if inspect.getattr_static(value, attribute, None) is not None:

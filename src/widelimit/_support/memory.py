@@ -1,6 +1,7 @@
 """Refuses work that cannot fit in memory, before any of it is allocated."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,6 +32,16 @@ def require_memory(size: float, what: str, remedy: str) -> None:
             f"{what} would need {decimal(int(size))} of memory, and {decimal(free)} is free. "
             f"{remedy}"
         )
+
+
+@functools.cache
+def keep_freed_pages() -> None:
+    """Lets the allocator reuse tiles' memory, which it would otherwise return and fault in again.
+
+    glibc keeps twice as much free memory as the largest block that was ever freed, up to 32 MB. So
+    this frees one such block, without touching it. It nearly halves a pooled convolution.
+    """
+    bytes(2**25 - 2**13)
 
 
 def available_memory() -> int:
