@@ -48,6 +48,7 @@ def convolutional(*middle, features=32):
         ),
     ],
 )
+@pytest.mark.filterwarnings("ignore:With these laws")
 def test_kernels_match_the_outputs_of_fresh_models(build, shape):
     x = 3 * torch.randn(2, *shape) + 1
     ours = x.permute(0, 2, 3, 1) if x.ndim == 4 else x
@@ -69,6 +70,9 @@ def test_kernels_match_the_outputs_of_fresh_models(build, shape):
         nn.Conv2d(1, 1, 4, stride=2, padding=(1, 3), bias=False),
         nn.AvgPool2d(3, stride=2, padding=1),
         nn.AvgPool2d((2, 3)),
+        nn.Conv2d(1, 1, (3, 2), dilation=(2, 3), padding=1, bias=False),
+        nn.Conv2d(1, 1, 3, dilation=2, padding=2, padding_mode="circular", bias=False),
+        nn.AvgPool2d(3, stride=2, padding=1, count_include_pad=False),
     ],
     ids=str,
 )
@@ -148,21 +152,15 @@ def low_rank(tensor):
     init.normal_(tensor).data.add_(torch.randn(len(tensor), 1) * torch.randn(tensor.shape[1]))
 
 
-class Doubled(nn.Sequential):
-    def forward(self, x):
-        return 2 * super().forward(x)
-
-
 @pytest.mark.parametrize(
     ("build", "message"),
     [
         (lambda: "model", "must be a torch.nn.Module"),
         (lambda: nn.Sequential(nn.ReLU()), "no weights"),
         (lambda: convolutional(nn.MaxPool2d(2)), r"module\[1\] \(MaxPool2d\): it is not supported"),
-        (lambda: Doubled(nn.Linear(2, 2)), "not supported"),
         (lambda: convolutional(nn.Dropout()), r"eval\(\)"),
-        (lambda: convolutional(nn.Linear(32, 32)), "nn.Flatten"),
-        (lambda: nn.Conv2d(2, 2, 3, dilation=2), "dilation=1"),
+        (lambda: convolutional(nn.Linear(8, 1), features=256), "nn.Flatten"),
+        (lambda: nn.Conv2d(2, 2, 3, groups=2), "groups=1"),
         (lambda: nn.Conv2d(2, 2, 3, padding=2, padding_mode="circular"), "a circular padding of"),
         (lambda: nn.LazyLinear(3), "no values yet"),
         (lambda: nn.Sequential(nn.Linear(2, 3), nn.Linear(4, 1)), "takes 4 inputs, but gets 3"),

@@ -3,14 +3,19 @@
 import logging
 from typing import Any
 
-from widelimit._networks import MLP, Network, layers
+from widelimit._networks import Network
+from widelimit._networks.affine import PARAMETERIZATIONS
+from widelimit._support import checks
 from widelimit._support.errors import InputError, import_extra
-from widelimit._torch.parameters import likeliest_law
-from widelimit._torch.reader import Reader
 
 
-def from_torch(module: Any, *, quiet: bool = False) -> Network:
+def from_torch(
+    module: Any, *, example: Any = None, parameterization: str = "standard", quiet: bool = False
+) -> Network:
     """The network that a freshly initialised PyTorch module was drawn from.
+
+    A copy of the module is traced with torch.fx, and the result is checked against that copy's
+    outputs and gradients. The module and PyTorch's random state are left as they were.
 
     Each layer's ``weight_variance`` is its fan-in times the mean square of its weights, and its
     ``bias_variance`` the mean square of its biases, so any centred, independent initialisation is
@@ -20,67 +25,51 @@ def from_torch(module: Any, *, quiet: bool = False) -> Network:
     Parameters
     ----------
     module
-        An ``nn.Sequential``, possibly nested, of Linear, Conv2d, AvgPool2d, AdaptiveAvgPool2d(1),
-        Flatten, Identity, Dropout in evaluation mode, ReLU, LeakyReLU, Tanh, Sigmoid, GELU, SiLU,
-        Softplus, ELU, Hardtanh and ReLU6.
+        An ``nn.Module`` that maps one batch of floats to one tensor. The PyTorch guide lists the
+        operations that it may use.
+    example
+        A batch of inputs in the module's own layout. Only its shape is read. It is needed where
+        the module does not reveal a shape, or where its layers depend on the size of the input.
+    parameterization
+        With "standard", the result's NTK is the module's own: that of gradient descent on the
+        parameters that require gradients. With "ntk", it is that of the same weights and biases
+        in the NTK parameterization, all of them trained. The NNGP is the same for both.
     quiet
         Log nothing.
 
     Returns
     -------
-    An `MLP`, with the law of the weights, if Linear layers alternate with one activation.
-    Otherwise a `layers.Sequential`. It takes images with **channels last**: pass
+    An `MLP` if Linear layers alternate with one activation, and otherwise a `layers.Sequential`.
+    Both keep the law of the weights. Images have their **channels last**: pass
     ``x.permute(0, 2, 3, 1)``.
+
+    Raises
+    ------
+    NotCoveredError
+        If the module has no known limit. The message gives the position. `TorchModel` can still
+        sample such a module.
     """
     nn = import_extra("torch", "torch").nn
     if not isinstance(module, nn.Module):
         raise InputError(f"module must be a torch.nn.Module; got a {type(module).__name__}.")
-    reader = Reader(nn)
-    reader.read(module)
-    if not reader.weights:
-        raise InputError("module has no weights. It needs a Linear or Conv2d layer.")
-    net = _as_mlp(reader) or _as_sequential(reader)
+    checks.one_of(parameterization, "parameterization", PARAMETERIZATIONS)
+    shape = None
+    if example is not None:
+        shape = tuple(getattr(example, "shape", ()))[1:]
+        if not shape or 0 in shape:
+            raise InputError(
+                "example must be a tensor or an array that holds a batch of inputs, such as "
+                "torch.zeros(1, 3, 32, 32)."
+            )
+    from widelimit._torch.conversion import convert  # It imports PyTorch.
+
+    try:
+        net, notes = convert(module, shape, parameterization)
+    except RecursionError:
+        raise InputError(
+            "Cannot convert module: it is nested too deeply for Python to run it. Put its layers "
+            "in one nn.Sequential."
+        ) from None
     if not quiet:
-        logging.getLogger("widelimit").warning("\n  ".join(["from_torch assumed:", *reader.notes]))
+        logging.getLogger("widelimit").warning("\n  ".join(["from_torch assumed:", *notes]))
     return net
-
-
-def _as_mlp(reader: Reader) -> MLP | None:
-    dense = [layer for layer in reader.found[::2] if isinstance(layer, layers.Dense)]
-    activations = {getattr(layer, "activation", None) for layer in reader.found[1::2]}
-    if len(reader.found) != 2 * len(dense) - 1 or len(activations) > 1 or None in activations:
-        return None
-    weights, mixed = likeliest_law(reader.weights)
-    biases, mixed_biases = likeliest_law(reader.biases, expected=weights)
-    reader.notes.append(
-        f"Weights are {weights}" + (f", and biases {biases}." if biases != weights else ".")
-    )
-    if mixed or mixed_biases:
-        reader.notes.append("The layers differ in law. All are given the first layer's.")
-    return MLP(
-        [layer.width for layer in dense[:-1]],
-        outputs=dense[-1].width,
-        activation=next(iter(activations), None) or "identity",
-        weight_variance=[layer.weight_variance for layer in dense],
-        bias_variance=[layer.bias_variance for layer in dense],
-        weights=weights,
-        biases=None if biases == weights else biases,
-    )
-
-
-def _as_sequential(reader: Reader) -> layers.Sequential:
-    if (law := likeliest_law(reader.weights)[0]) != "gaussian":
-        reader.notes.append(
-            f"Weights are Gaussian, though they look {law}. That changes the limit only through "
-            f"the first layer, and less as its fan-in (here {reader.weights[0][0].size}) grows."
-        )
-    windows = (layers.Conv, layers.AvgPool, layers.GlobalAvgPool)
-    if any(isinstance(layer, windows) for layer in reader.found):
-        reader.notes.append(
-            "Images come with channels LAST, as (inputs, rows, columns, channels): pass "
-            "x.permute(0, 2, 3, 1)."
-        )
-    first = reader.weights[0]
-    return layers.Sequential(
-        *reader.found, input_channels=first.shape[1] if first.ndim == 4 else None
-    )

@@ -1,0 +1,99 @@
+"""Checks a conversion against what the module does."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from widelimit._graph import Graph, lower
+from widelimit._networks import layers
+from widelimit._networks.operation import Fixed
+from widelimit._sampling.forward import forward, run
+from widelimit._sampling.parameters import AffineParameters
+from widelimit._support.checks import Array
+from widelimit._support.errors import InputError
+from widelimit._torch.replica import Replica
+from widelimit._torch.steps import Step, Value
+from widelimit._torch.tracing import Trace
+
+# Both sides work in float64, but PyTorch's softplus is linear beyond 20, an error of 2e-9.
+_TOLERANCE = 1e-7
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Exact(Fixed):
+    """Stands in for a layer whose difference from the module is known, and has been noted."""
+
+    function: Callable[[Array], Array]
+
+
+@forward.register
+def _(op: _Exact, parameters: None, values: Array) -> Array:
+    return op.function(values)
+
+
+def our_outputs(net: layers.Sequential, found: dict[Step, Any], x: Array) -> Array | None:
+    """Those of `net` with the module's own parameters, or None if it cannot take `x`."""
+    steps = {id(layer): step for step, layer in found.items()}
+    try:
+        graph = lower(net, x.shape[1:], keep_positions=True)
+    except InputError:
+        return None
+    nodes = list(graph.nodes)
+    parameters: list[Any] = [None] * len(nodes)
+    for place, node in enumerate(graph.nodes):
+        step = steps.get(id(node.op))
+        if step and step.exact:
+            nodes[place] = node._replace(op=_Exact(step.exact))
+        elif step and step.weights and isinstance(node.op, layers.Affine):
+            if step.weights.values[0].size != node.fan_in:
+                return None
+            weights = step.weights.values.reshape(node.channels, -1, node.input_shape[-1])
+            biases = step.biases.values if step.biases else np.zeros(node.channels)
+            parameters[place] = AffineParameters(np.moveaxis(weights, 0, -1)[None], biases)
+    with np.errstate(all="ignore"):
+        return run(Graph(tuple(nodes)), parameters, x)[0]
+
+
+def same_outputs(ours: Array | None, theirs: Any, output: Value) -> bool:
+    """`output` says how the module arranged its outputs on the probe of the trace."""
+    if ours is None or not isinstance(theirs, torch.Tensor) or ours.size != theirs.numel():
+        return False
+    if ours.shape[1:] == output.step.shape and theirs.shape == output.index.shape:
+        return _close(ours.ravel()[output.index], theirs.detach().numpy())
+    # At another size the arrangement is unknown, so each input's outputs are compared as sets.
+    first, second = (
+        np.sort(each.reshape(len(ours), -1)) for each in (ours, theirs.detach().numpy())
+    )
+    return _close(first, second)
+
+
+def same_gradients(replica: Replica, trace: Trace, probe: Any) -> bool:
+    """Whether the module's gradients are those of the function that it computes."""
+    trained = [each for each in replica.parameters if replica.originals[each].requires_grad]
+    if not trained:
+        return True
+    direction = torch.from_numpy(np.random.default_rng(0).standard_normal(trace.output.shape))
+
+    def gradients(output: Any) -> list[Array]:
+        found = [None] * len(trained)
+        if output.requires_grad:
+            found = torch.autograd.grad(output, trained, direction, allow_unused=True)
+        return [np.zeros(1) if each is None else each.numpy() for each in found]
+
+    theirs = gradients(replica(probe.clone()))
+    hooks = [each._backward_hooks for each in trained]
+    for each in filter(None, hooks):
+        each.clear()
+    ours = gradients(trace.output)
+    # A gradient that is 0 in theory, as of a bias before a normalisation, is rounding in both.
+    floor = 1e-6 * max(np.abs(each).max() for each in ours)
+    return all(_close(*pair, floor) for pair in zip(ours, theirs, strict=True))
+
+
+def _close(first: Array, second: Array, floor: float = 0.0) -> bool:
+    size = max(float(np.abs(second).max()), floor)
+    return math.isfinite(size) and bool(np.abs(first - second).max() <= _TOLERANCE * size)
