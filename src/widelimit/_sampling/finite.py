@@ -14,6 +14,7 @@ from widelimit._sampling import affine, tasks
 from widelimit._sampling.chain import FactorChain
 from widelimit._sampling.compression import compress
 from widelimit._sampling.layerwise import Layerwise
+from widelimit._sampling.models import SampledModel
 from widelimit._support import checks
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
@@ -25,7 +26,7 @@ _ARRAYS_HELD = 6
 
 
 def sample(
-    net: Network,
+    net: Network | SampledModel,
     x: ArrayLike,
     draws: int,
     *,
@@ -45,9 +46,10 @@ def sample(
     Parameters
     ----------
     net
-        An `MLP` or a `layers.Sequential`.
+        An `MLP`, a `layers.Sequential` or a `TorchModel`.
     x
-        Shape (inputs, features), or (inputs, rows, columns, channels) for images.
+        Shape (inputs, features), or (inputs, rows, columns, channels) for images. A `TorchModel`
+        takes its module's own layout.
     draws
         The number of networks.
     rng
@@ -57,18 +59,22 @@ def sample(
 
     Returns
     -------
-    Shape (draws, inputs, outputs). Equal inputs have exactly equal outputs.
+    Shape (draws, inputs, outputs). Equal inputs have exactly equal outputs, except under dropout
+    and in a `TorchModel`.
     """
+    if isinstance(net, SampledModel):
+        draws, runner = checks.integer(draws, "draws"), Runner(workers, executor, progress)
+        return net._outputs(x, draws, root_stream(rng), runner)
     check_network(net)
     x, draws = checks.inputs(x), checks.integer(draws, "draws")
     runner, stream = Runner(workers, executor, progress), root_stream(rng)
     graph = lower(net, x.shape[1:])
     distinct, copies = distinct_points(graph, x)
-    sampler = _sampler(graph, distinct)
+    sampler = choose_sampler(graph, distinct)
     shape = (draws, len(x), graph.last.channels)
     nanoseconds, entries = sampler.nanoseconds, sampler.entries
     tasks.require_feasible(shape, nanoseconds, runner)
-    _require_room(entries * min(draws, runner.threads))
+    require_room(entries * min(draws, runner.threads))
     with np.errstate(all="ignore"), one_blas_thread():
         draw = functools.partial(_outputs, sampler.prepared(draws), entries, graph.last.where)
     size = tasks.task_size(nanoseconds + shape[1] * shape[2], costs.NODE * len(graph.nodes[1:]))
@@ -83,13 +89,13 @@ def output_factors(
     `graph` must end in a Gaussian Dense layer.
     """
     distinct, copies = distinct_points(graph, x)
-    sampler = _sampler(graph, distinct)
+    sampler = choose_sampler(graph, distinct)
     entries = sampler.entries
-    _require_room(entries)
+    require_room(entries)
     factors = []
     with np.errstate(all="ignore"), one_blas_thread():
         sampler = sampler.prepared(draws)
-        for count in _batches(draws, entries):
+        for count in batches(draws, entries):
             factor = compress(sampler.output_factors(count, generator).copy())[:, copies]
             factors.append(np.broadcast_to(factor, (count, *factor.shape[1:])).mT)
     return np.ascontiguousarray(np.concatenate(factors))
@@ -98,16 +104,16 @@ def output_factors(
 def draw_nanoseconds(net: Network, x: Array) -> float:
     """The rough cost on one core of each draw of `sample`."""
     graph = lower(net, x.shape[1:])
-    return _sampler(graph, distinct_points(graph, x)[0]).nanoseconds
+    return choose_sampler(graph, distinct_points(graph, x)[0]).nanoseconds
 
 
-def _sampler(graph: Graph[Node], x: Array) -> FactorChain | Layerwise:
+def choose_sampler(graph: Graph[Node], x: Array) -> FactorChain | Layerwise:
     if (mlp := as_mlp(graph)) and mlp.is_gaussian:
         return FactorChain(mlp.activation, tuple(affine_nodes(graph)), x.reshape(len(x), -1))
     return Layerwise(graph, x)
 
 
-def _require_room(entries: int) -> None:
+def require_room(entries: int) -> None:
     require_memory(
         8.0 * _ARRAYS_HELD * entries,
         "The widest layer, on these inputs,",
@@ -115,7 +121,7 @@ def _require_room(entries: int) -> None:
     )
 
 
-def _batches(draws: int, entries: int) -> list[int]:
+def batches(draws: int, entries: int) -> list[int]:
     return [span.stop - span.start for span in spans(draws, max(1, affine.CACHED // entries))]
 
 
@@ -128,7 +134,7 @@ def _outputs(
 ) -> Array:
     with np.errstate(all="ignore"):  # Each layer checks its own range.
         outputs = np.concatenate(
-            [sampler.outputs(count, generator) for count in _batches(draws, entries)]
+            [sampler.outputs(count, generator) for count in batches(draws, entries)]
         )
     affine.require_finite(outputs, where)
     return outputs
