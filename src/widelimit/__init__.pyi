@@ -40,7 +40,11 @@ from ._support.errors import ResourceError as ResourceError
 from ._support.errors import WidelimitError as WidelimitError
 from ._tables import Table as Table
 from ._tables import read_table as read_table
+from ._torch import TorchModel as TorchModel
+from ._torch import empirical_ntk as empirical_ntk
 from ._torch import from_torch as from_torch
+from ._torch import sample_kernels as sample_kernels
+from ._torch import to_torch as to_torch
 from ._transport import gaussian_wasserstein as gaussian_wasserstein
 from ._transport import sinkhorn_divergence as sinkhorn_divergence
 from ._transport import sliced_wasserstein as sliced_wasserstein

@@ -9,7 +9,7 @@ from widelimit._networks import Network, layers
 from widelimit._networks.base import Composite, outline
 from widelimit._networks.graphs import feature_shape
 from widelimit._networks.operation import Fixed, Operation, Shape, Signal, Wiring
-from widelimit._support.errors import InputError
+from widelimit._support.errors import InputError, NotCoveredError
 
 
 class _Scope(NamedTuple):
@@ -23,6 +23,12 @@ class _Scope(NamedTuple):
 def check_network(net: Any) -> None:
     if isinstance(net, Network):
         return
+    if getattr(net, "_has_no_limit", False):
+        raise NotCoveredError(
+            f"This needs the network's limit, but a {type(net).__name__} is known only by "
+            "sampling. sample and sample_kernels take it. If its module has a known limit, convert "
+            "one with from_torch(model.make(model.width))."
+        )
     if any(kind.__module__.startswith("torch.nn") for kind in type(net).__mro__):
         raise InputError(
             f"net is a PyTorch module, {type(net).__name__}. Convert it with from_torch(module), "

@@ -1,0 +1,64 @@
+"""Borrows the settings that PyTorch keeps for the whole process, and puts them back.
+
+Modules draw their weights and masks from a global generator, and create tensors in a global
+default type. Only one thread at a time can have those to itself, hence the lock.
+"""
+
+import contextlib
+import os
+import random
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from widelimit._support.errors import import_extra
+from widelimit._support.parallel import checkpoint
+
+SEEDS = 2**32  # PyTorch's generator reads only the low 32 bits of a seed.
+_lock = threading.RLock()
+
+
+def import_torch() -> Any:
+    return import_extra("torch", "torch")
+
+
+@contextlib.contextmanager
+def borrowed(*, one_thread: bool = False) -> Iterator[Any]:
+    """Yields torch, with float64 as the default type and with gradients enabled.
+
+    Rounding depends on the number of threads, so a seeded result needs `one_thread`.
+    """
+    torch, lock = import_torch(), _lock
+    with contextlib.ExitStack() as restore:
+        while not lock.acquire(timeout=0.1):
+            checkpoint()
+        restore.callback(lock.release)
+        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        restore.callback(np.random.set_state, np.random.get_state(legacy=False))  # noqa: NPY002
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float64)
+        if one_thread:
+            restore.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        with torch.inference_mode(False), torch.enable_grad():
+            yield torch
+
+
+def seed_generators(seed: int) -> None:
+    """Seeds PyTorch, and the global generators of NumPy and Python, which some modules use."""
+    import_torch().default_generator.manual_seed(seed)
+    # All three are Mersenne twisters, which would repeat each other if they were seeded alike.
+    np.random.seed([seed, 1])  # noqa: NPY002
+    random.seed(2 * SEEDS + seed)
+
+
+def _forget_other_threads() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)
