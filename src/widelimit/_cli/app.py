@@ -9,7 +9,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import widelimit
-from widelimit._cli import arrays, paths, predict, report, reproduce, sweep
+from widelimit._cli import arrays, paths, predict, report, reproduce, sweep, user_code
 from widelimit._cli.options import with_option_groups
 from widelimit._cli.signals import tidy_termination
 from widelimit._cli.streams import guarded_streams
@@ -62,6 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for framework in ("PYTORCH", "JAX", "TENSORFLOW", "CUPY"):  # POT would import each it finds.
         os.environ.setdefault(f"POT_BACKEND_DISABLE_{framework}", "1")
     paths.forget()
+    user_code.forget()
     with guarded_streams(), tidy_termination(), warnings.catch_warnings():
         warnings.showwarning = _show_warning  # type: ignore[assignment]
         try:
@@ -73,6 +74,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
             _refuse(f"Out of memory{detail}. Use fewer rows, draws or --workers.")
         except SystemExit as ending:
             _exit(ending.code)
+        except Exception as error:
+            if message := user_code.blame(error):
+                _refuse(message)
+            raise
 
 
 def _run(arguments: list[str]) -> None:

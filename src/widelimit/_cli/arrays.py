@@ -1,6 +1,8 @@
 """widelimit kernel, and widelimit sample"""
 
+import contextlib
 import enum
+import sys
 from pathlib import Path
 from typing import IO, Annotated, Any
 
@@ -30,8 +32,9 @@ def kernel(
     output: Output = None,
 ) -> None:
     """The infinite-width kernel between all rows."""
-    net, binary = network.build(), _is_binary(output)
-    inputs = table.read(file)
+    model, binary = network.load(run.seed), _is_binary(output)
+    model, rows = table.read_for(model, file)
+    net, inputs = model.for_limit(rows)
     with terminal.writing(output, "wb" if binary else "w") as stream, run.start() as runner:
         compute = wl.nngp if kind is Kind.nngp else wl.ntk
         _write(stream, compute(net, inputs, **vars(runner)), binary)
@@ -47,11 +50,14 @@ def sample(
     output: Output = None,
 ) -> None:
     """Outputs of random finite networks, as (draws, rows, outputs)."""
-    net, binary = network.build(), _is_binary(output)
-    inputs = table.read(file)
+    model, binary = network.load(run.seed), _is_binary(output)
+    model, rows = table.read_for(model, file)
+    net, inputs = model.for_limit(rows) if limit else model.for_sampling(rows)
     with terminal.writing(output, "wb" if binary else "w") as stream, run.start() as runner:
         draw = wl.sample_limit if limit else wl.sample
-        _write(stream, draw(net, inputs, draws, rng=run.seed, **vars(runner)), binary)
+        with contextlib.redirect_stdout(sys.stderr):  # A user's module may print.
+            values = draw(net, inputs, draws, rng=run.seed, **vars(runner))
+        _write(stream, values, binary)
 
 
 def _is_binary(output: Path | None) -> bool:

@@ -6,12 +6,13 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import widelimit as wl
-from widelimit._cli import paths
+from widelimit._cli import models, paths
 from widelimit._cli.cluster import connected
 from widelimit._cli.terminal import announcing_compilation, notice
 from widelimit._support.errors import InputError
@@ -63,7 +64,39 @@ class NetworkOptions:
         str, _network("gaussian, uniform, rademacher or truncated_normal.", metavar="LAW")
     ] = "gaussian"
 
-    def build(self) -> "wl.MLP":
+    model: Annotated[
+        str | None,
+        _network(
+            "Your own network, nn.Module, or function of the width (--hidden) that returns one: "
+            "package.module:name or file.py:name.",
+            metavar="NAME",
+        ),
+    ] = None
+    shape: Annotated[
+        str | None,
+        _network(
+            "With --model, read each row as an array. Channels come last for a widelimit network "
+            "(8,8,3); a PyTorch module has its own layout (3,8,8).",
+            metavar="N,N",
+        ),
+    ] = None
+    given: frozenset[str] = dataclasses.field(default=frozenset(), init=False)  # As flags.
+
+    def load(self, seed: int) -> models.Model:
+        if self.model is None:
+            if self.shape is not None:
+                raise InputError("--shape needs --model, since an MLP takes flat rows.")
+            return models.Model(self._mlp())
+        if others := sorted(self.given - {"model", "shape", "hidden"}):
+            flags = " and ".join(f"--{name.replace('_', '-')}" for name in others)
+            raise InputError(f"--model describes the whole network. Leave out {flags}.")
+        widths = whole_numbers(self.hidden, "--hidden") if "hidden" in self.given else [None]
+        if len(widths) != 1:
+            raise InputError(f"With --model, --hidden takes one width; got {self.hidden!r}.")
+        shape = tuple(whole_numbers(self.shape or "", "--shape"))
+        return models.load(self.model, widths[0], shape or None, seed)
+
+    def _mlp(self) -> "wl.MLP":
         weight_variance = numbers(self.weight_variance, "--weight-variance")
         bias_variance = numbers(self.bias_variance, "--bias-variance")
         return wl.MLP(
@@ -112,21 +145,51 @@ class TableOptions:
         """The table in `file`, or the first rows of the built-in example."""
         if file is not None:
             paths.claim_input(file)
-        table = wl.read_table(_example(example_rows) if file is None else file, **vars(self))
+        return self._read(_example(example_rows) if file is None else file)
+
+    def read_for(
+        self, model: models.Model, file: str | None, example_rows: int = 0
+    ) -> tuple[models.Model, "wl.Table"]:
+        """With --model, a .npy file may also hold images or sequences. It then sets the shape."""
+        array = _array_with_positions(file) if model.reference and file else None
+        if array is None:
+            return model, self.read(file, example_rows)
+        paths.claim_input(str(file))
+        table = self._read(_as_file(array.reshape(len(array), -1)))
+        return dataclasses.replace(model, shape=model.shape or array.shape[1:]), table
+
+    def _read(self, source: Any) -> "wl.Table":
+        table = wl.read_table(source, **vars(self))
         for message in table.notices:
             notice(message)
         return table
 
 
+def _array_with_positions(file: str) -> Any:
+    """The array in a .npy file, if it has over two axes. Other files are left to the reader."""
+    import numpy as np
+
+    with contextlib.suppress(OSError, ValueError, EOFError, RuntimeError):
+        if (path := Path(file).expanduser()).suffix.lower() == ".npy" and path.is_file():
+            array = np.lib.format.open_memmap(path, mode="r")
+            return array if array.ndim > 2 and array.size else None
+    return None
+
+
 def _example(rows: int) -> Any:
+    from widelimit._studies.examples import INPUTS
+
+    return _as_file(INPUTS[:rows])
+
+
+def _as_file(array: Any) -> Any:
+    """So that the table's options apply to it too."""
     import io
 
     import numpy as np
 
-    from widelimit._studies.examples import INPUTS
-
-    stream = io.BytesIO()  # As a file, so that the table's options apply to it too.
-    np.save(stream, INPUTS[:rows])
+    stream = io.BytesIO()
+    np.save(stream, array)
     stream.seek(0)
     return stream
 
@@ -160,11 +223,19 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
         each for group in groups.values() for each in inspect.signature(group).parameters.values()
     ]
 
+    if "context" not in parameters:
+        kind = inspect.Parameter.KEYWORD_ONLY
+        flat.append(inspect.Parameter("context", kind, annotation=typer.Context))
+
     @functools.wraps(command)
     def run(**values: Any) -> None:
+        context = values["context"] if "context" in parameters else values.pop("context")
         for name, group in groups.items():
-            fields = {field.name: values.pop(field.name) for field in dataclasses.fields(group)}
+            fields = {field: values.pop(field) for field in inspect.signature(group).parameters}
             values[name] = group(**fields)
+            if group is NetworkOptions:  # A flag conflicts with --model even at its default value.
+                given = (f for f in fields if context.get_parameter_source(f).name != "DEFAULT")
+                vars(values[name])["given"] = frozenset(given)
         command(**values)
 
     signature = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flat])

@@ -53,7 +53,7 @@ def predict(
     from widelimit._inference import fit_classifier, fit_regressor
     from widelimit._tables import read_prediction_tables, write_csv
 
-    net = network.build()
+    model = network.load(run.seed)
     terminal.refuse_overwriting(output, train, test)
     terminal.refuse_overwriting(plot, train, test)
     data = read_prediction_tables(train, test, target, task=task.value, **vars(table))
@@ -61,18 +61,20 @@ def predict(
         terminal.notice(message)
     if plot and data.task != "regression":
         raise InputError("--plot draws a regression, and this is a classification. Leave it out.")
+    net, x = model.for_limit(data.features)
+    x_test = model.inputs_of(net, data.test_features)
     options: dict[str, Any] = {"kernel": kind.value, "noise_variance": noise_variance}
     with terminal.writing(output) as stream, plotting(plot) as ax, run.start() as runner:
         if data.task == "regression":
-            regressor = fit_regressor(net, data.features, data.targets, runner, **options)
-            predicted, deviation = regressor.predict(data.test_features, runner)
+            regressor = fit_regressor(net, x, data.targets, runner, **options)
+            predicted, deviation = regressor.predict(x_test, runner)
             with_noise = np.hypot(deviation, regressor.noise_deviation)
             columns = {"std": deviation, "std_with_noise": with_noise}
             if ax:
                 _draw(ax, data, predicted, with_noise)
         else:
-            classifier = fit_classifier(net, data.features, data.targets, runner, **options)
-            predicted, probability = classifier.predict(data.test_features, runner)
+            classifier = fit_classifier(net, x, data.targets, runner, **options)
+            predicted, probability = classifier.predict(x_test, runner)
             columns = {"probability": probability}
         rows = zip(data.test_rows, predicted, *columns.values(), strict=True)
         write_csv(stream, rows, ["row", "prediction", *columns])

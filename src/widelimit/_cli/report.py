@@ -26,16 +26,15 @@ def report(
     effort: Effort = 1.0,
 ) -> None:
     """How far is this network from its Gaussian limit, and how wide must it be?"""
-    net = network.build()
+    model = network.load(run.seed)
     if output:
         terminal.suffix_of(output, "--output", ".html", ".htm")
-    inputs = table.read(file, _EXAMPLE_ROWS)
+    model, inputs = table.read_for(model, file, _EXAMPLE_ROWS)
+    net, x = model.for_limit(inputs)
     source = {None: "the built-in example", "-": "standard input"}.get(file) or Path(str(file)).name
     page = terminal.writing(output) if output else contextlib.nullcontext()
     with page as stream, run.start() as runner:
-        found = wl.report(
-            net, inputs, tolerance=tolerance, effort=effort, rng=run.seed, **vars(runner)
-        )
+        found = wl.report(net, x, tolerance=tolerance, effort=effort, rng=run.seed, **vars(runner))
         if json:
             print(terminal.as_json(found.to_dict()))
         else:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import widelimit as wl
-from widelimit._cli import paths, terminal
+from widelimit._cli import models, paths, terminal
 from widelimit._cli.options import (
     FILE_HELP,
     Effort,
@@ -37,7 +37,9 @@ def sweep(
     plot: Annotated[Path | None, typer.Option(help="Draw it to a .png, .svg or .pdf.")] = None,
 ) -> None:
     """Distances and bounds over a grid of widths and depths, with the fitted slopes."""
-    net, inputs = network.build(), table.read(file, example_rows=1)
+    model, rows = table.read_for(network.load(run.seed), file, example_rows=1)
+    net, inputs = model.for_limit(rows)
+    models.announce_rescaling(model)
     if output:
         paths.claim_output(output)
     with plotting(plot) as ax, run.start() as runner:

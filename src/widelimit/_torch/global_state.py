@@ -35,9 +35,7 @@ def borrowed(*, one_thread: bool = False) -> Iterator[Any]:
         while not lock.acquire(timeout=0.1):
             checkpoint()
         restore.callback(lock.release)
-        restore.callback(torch.set_rng_state, torch.get_rng_state())
-        restore.callback(np.random.set_state, np.random.get_state(legacy=False))  # noqa: NPY002
-        restore.callback(random.setstate, random.getstate())
+        restore.enter_context(saved_generators())
         restore.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float64)
         if one_thread:
@@ -45,6 +43,17 @@ def borrowed(*, one_thread: bool = False) -> Iterator[Any]:
             torch.set_num_threads(1)
         with torch.inference_mode(False), torch.enable_grad():
             yield torch
+
+
+@contextlib.contextmanager
+def saved_generators() -> Iterator[None]:
+    """Puts back the state of every generator that `seed_generators` sets."""
+    torch = import_torch()
+    with contextlib.ExitStack() as restore:
+        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        restore.callback(np.random.set_state, np.random.get_state(legacy=False))  # noqa: NPY002
+        restore.callback(random.setstate, random.getstate())
+        yield
 
 
 def seed_generators(seed: int) -> None:

@@ -40,8 +40,8 @@ class TorchModel(SampledModel):
     Parameters
     ----------
     make
-        ``make(width)`` returns a freshly initialised `nn.Module`. It must not set a seed. A subclass
-        of `nn.Module` that takes the width will do.
+        ``make(width)`` returns a freshly initialised `nn.Module`. It must not set a seed. A
+        subclass of `nn.Module` that takes the width will do.
     width
         What `make` is called with.
     """
@@ -119,7 +119,7 @@ class TorchModel(SampledModel):
     def _trial(self, x: Any) -> Iterator[tuple[Any, NDArray[Any]]]:
         """Checks `make` and `x`. Yields a module to inspect, and `x` in the type that it takes."""
         x = calls.checked_inputs(x)
-        with borrowed(one_thread=True) as torch, _within_memory():
+        with borrowed(one_thread=True) as torch, within_memory():
             modules, states = [], []
             for seed in range(2):
                 seed_generators(seed)
@@ -162,7 +162,7 @@ def _outputs_of(module: Any, x: NDArray[Any]) -> Array:
 
 
 @contextlib.contextmanager
-def _within_memory() -> Iterator[None]:
+def within_memory() -> Iterator[None]:
     """A parameter is registered before its values are written, so a huge one can be refused."""
     nn = import_torch().nn
 

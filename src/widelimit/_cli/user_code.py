@@ -1,0 +1,107 @@
+"""Imports what --model names, and reports errors in that code in one line."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from widelimit._cli import paths
+from widelimit._support.errors import InputError, WidelimitError
+
+_files: set[str] = set()  # Those that --model has imported.
+
+
+def forget() -> None:
+    _files.clear()
+
+
+def find(reference: str) -> Any:
+    """The object that "package.module:name" or "model.py:name" stands for."""
+    source, _, name = reference.rpartition(":")
+    if not source or not name:
+        raise InputError(f"--model takes package.module:name or file.py:name; got {reference!r}.")
+    with running(f"Importing {source}"):
+        module = _from_file(Path(source)) if source.endswith(".py") else _by_name(source)
+    if file := getattr(module, "__file__", None):
+        _files.add(file)
+        paths.claim_input(file)
+    with running(f"Looking up {name} in {source}"):
+        return functools.reduce(getattr, name.split("."), module)
+
+
+@contextlib.contextmanager
+def running(what: str) -> Iterator[None]:
+    """What users' code prints goes to standard error, and what it raises becomes a message."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except SystemExit:
+        raise InputError(
+            f'{what} tried to end the program. Put its work under if __name__ == "__main__".'
+        ) from None
+    except (WidelimitError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"{what} failed with {_described(error)}.") from error
+
+
+def blame(error: Exception) -> str | None:
+    """A message, if `error` passed through the imported code, as from a custom activation."""
+    if _files and "deserialization of the task graph" in str(error):
+        return (
+            "The Dask cluster cannot import the code of --model. Start its scheduler and workers "
+            "with that code, and PyTorch if it is used, on their PYTHONPATH."
+        )
+    if not any(each.filename in _files for each in traceback.extract_tb(error.__traceback__)):
+        return None
+    return f"The code of --model failed with {_described(error)}."
+
+
+def _described(error: Exception) -> str:
+    """With the innermost line of the imported code, or of a module that was being imported."""
+    from widelimit._torch.calls import summary
+
+    frames = traceback.extract_tb(error.__traceback__)
+    frames[:] = [each for each in frames if each.filename in _files or each.name == "<module>"]
+    place = f", at line {frames[-1].lineno} of {Path(frames[-1].filename).name}" if frames else ""
+    return summary(error) + place
+
+
+def _by_name(name: str) -> ModuleType:
+    with _searching(Path.cwd()):
+        return importlib.import_module(name)
+
+
+def _from_file(path: Path) -> ModuleType:
+    path = path.expanduser().resolve()
+    if not path.is_file():
+        raise InputError(f"--model names the file {path}, which does not exist.")
+    with _searching(path.parent):
+        # Under its own name it can be pickled, and its neighbours can import it.
+        found = path.stem.isidentifier() and importlib.util.find_spec(path.stem)
+        if found and found.origin == str(path):
+            return importlib.import_module(path.stem)
+        spec: Any = importlib.util.spec_from_file_location("_widelimit_model", path)
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+
+
+@contextlib.contextmanager
+def _searching(folder: Path) -> Iterator[None]:
+    """`folder` comes first during the import. Later it comes last, so that it hides no library."""
+    sys.path.insert(0, entry := str(folder))
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        if entry in sys.path:
+            sys.path.remove(entry)
+        if entry not in sys.path:
+            sys.path.append(entry)

@@ -1,0 +1,151 @@
+"""--model and --shape."""
+
+import io
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cases import assert_agrees
+
+import widelimit as wl
+
+NETWORKS = """
+import numpy as np
+import widelimit as wl
+from widelimit.layers import *
+print("loading")
+def deep(width):
+    return wl.MLP([width] * 3, activation="tanh", bias_variance=0.1)
+net = deep(8)
+cnn = Sequential(Conv(4, 2), Nonlinearity("relu"), GlobalAvgPool(), Dense(1))
+number = 3
+def broken(width):
+    raise KeyError("first")
+def picky(z):
+    assert abs(z).max() < 50, "too large"
+    return np.tanh(z)
+late = wl.MLP([4], activation=wl.custom_activation(picky), weight_variance=1e8)
+"""
+MODULES = """
+from torch import nn
+def cnn(width, *middle):
+    print("making")
+    return nn.Sequential(
+        nn.Conv2d(2, width, 2), *middle, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(),
+        nn.Linear(width, 1),
+    )
+def pooled(width):
+    return cnn(width, nn.MaxPool2d(2))
+module = cnn(16)
+"""
+X = np.array([[1, 2], [-1, 0.5], [3, 1]])
+IMAGES = np.random.default_rng(0).normal(size=(3, 2, 3, 4))
+
+
+@pytest.fixture(autouse=True)
+def files(run, monkeypatch):
+    Path("my_nets.py").write_text(NETWORKS)
+    Path("my_modules.py").write_text(MODULES)
+    np.save("images.npy", IMAGES)
+    np.savetxt("images.csv", IMAGES.reshape(3, -1), delimiter=",")
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    yield
+    forget_modules()
+
+
+def forget_modules():
+    for name in ("my_nets", "my_modules"):
+        sys.modules.pop(name, None)
+
+
+def numbers(result):
+    return np.loadtxt(io.StringIO(result.out), delimiter=",")
+
+
+def test_networks_by_name_and_by_path(run):
+    names = runpy.run_path("my_nets.py")
+    run("--version")  # Discards what that printed.
+    Path("folder").mkdir()
+    for path in ("folder/json.py", "folder/my-nets.py"):
+        Path(path).write_text(NETWORKS)
+    for model in ("my_nets:net", "my_nets.py:deep", "folder/json.py:net", "folder/my-nets.py:net"):
+        found = numbers(run("kernel", "x.csv", "--model", model))
+        assert (found == wl.nngp(names["net"], X)).all()
+    assert sys.modules["json"] is json
+    found = numbers(run("sample", "x.csv", "--draws", 4, "--model", "my_nets:deep", "--hidden", 5))
+    assert (found == wl.sample(names["deep"](5), X, 4, rng=0)[..., 0]).all()
+    for file in (["images.npy"], ["images.csv", "--shape", "2,3,4"]):
+        found = numbers(run("kernel", *file, "--model", "my_nets:cnn"))
+        assert (found == wl.nngp(names["cnn"], IMAGES)).all()
+
+
+def test_every_command_takes_it(run):
+    cnn, quick = ["--model", "my_nets:cnn", "--shape", "1,2,1"], ["--effort", 0.01]
+    found = run("report", "x.csv", *cnn, *quick, "--json", "--output", "page.html")
+    assert json.loads(found.out)["network"]["layers"][0]["type"] == "Conv"
+    assert "my_nets:cnn" in Path("page.html").read_text(encoding="utf-8")
+    found = run("sweep", "--model", "my_nets:deep", "--widths", "4,8", *quick)
+    assert "Depth 3" in found.out and "called once, at width 256" in found.err
+    assert "Accuracy" in run("predict", "x.csv", "x.csv", "--target", "label", *cnn).err
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--model my_nets", "package.module:name"),
+        ("--model absent.module:net", "No module named 'absent'"),
+        ("--model absent.py:net", "does not exist"),
+        ("--model my_nets:absent", "no attribute 'absent'"),
+        ("--model my_nets:number", "of type int"),
+        ("--model my_nets:broken", "broken(256) failed with KeyError: 'first', at line 12 of my_"),
+        ("--model my_nets:late", "AssertionError: too large, at line 14 of my_nets.py"),
+        ("--model script.py:net", "tried to end the program"),
+        ("--model syntax.py:net", "SyntaxError"),
+        ("--model failing.py:net", "ValueError: one, at line 2 of failing.py."),
+        ("--model my_nets:net --hidden 8", "its own widths"),
+        ("--model my_nets:deep --hidden 8,8", "one width"),
+        ("--model my_nets:net --activation relu --outputs 2", "--activation and --outputs"),
+        ("--model my_nets:cnn --shape 2,2,1", "needs 4 columns, but 2"),
+        ("--model my_nets:cnn --shape 2,0", "--shape must be a whole number"),
+        ("--shape 2,1", "needs --model"),
+    ],
+)
+def test_refusals_take_one_line(run, flags, words):
+    Path("script.py").write_text("raise SystemExit(0)")
+    Path("syntax.py").write_text("def (")
+    Path("failing.py").write_text("\nraise ValueError('one\\ntwo')")
+    found = run("sample", "x.csv", "--draws", 2, *flags.split(), status=2)
+    last = found.err.splitlines()[-1]
+    assert last.startswith("Error: ") and words in last and not found.out
+
+
+def test_a_cluster_that_cannot_import_the_model(run, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("Error during deserialization of the task graph.")  # As Dask words it.
+
+    monkeypatch.setattr(wl, "sample", fail)
+    found = run("sample", "x.csv", "--draws", 2, "--model", "my_nets:net", status=2)
+    assert "PYTHONPATH" in found.err
+
+
+def test_pytorch_models_take_their_own_layout(run):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(7)
+    names = runpy.run_path("my_modules.py")
+    run("--version")
+    expected = wl.nngp(wl.from_torch(names["module"], quiet=True), np.moveaxis(IMAGES, 1, -1))
+    for file in (["images.npy"], ["images.csv", "--shape", "2,3,4"]):
+        forget_modules()
+        found = run("kernel", *file, "--model", "my_modules:module", "--seed", 7)
+        assert_agrees(numbers(found), expected, 1e-14)
+    flags = "images.npy", "--draws", 3, "--model", "my_modules:pooled", "--hidden", 6
+    found = numbers(run("sample", *flags))
+    assert (
+        found == wl.sample(wl.TorchModel(names["pooled"], width=6), IMAGES, 3, rng=0)[..., 0]
+    ).all()
+    assert "sample takes any module" in run("sample", *flags, "--limit", status=2).err
+    wrong = run("kernel", "images.csv", "--shape", "3,4,2", "--model", "my_modules:cnn", status=2)
+    assert "Check --columns and --shape" in wrong.err
