@@ -22,6 +22,7 @@ nav:
       - guides/tables.md
       - guides/transport.md
       - guides/pytorch.md
+      - guides/finite-models.md
       - guides/neural-tangents.md
   - Methods:
       - methods/index.md
