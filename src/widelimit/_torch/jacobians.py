@@ -5,6 +5,7 @@ Each is a `Jacobian`. It fills an array (inputs, outputs, parameters) for a rang
 
 import contextlib
 import functools
+import importlib
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -137,6 +138,8 @@ def _singly(module: Any, x: NDArray[Any], plan: Plan) -> Jacobian:
 
 def _vectorised(module: Any, x: NDArray[Any], plan: Plan) -> Jacobian:
     torch = import_torch()
+    # PyTorch 2.3 may import this inside vmap, where the import fails and cannot be repeated.
+    importlib.import_module("torch._dynamo")
     parameters = {name: each.detach() for name, each in trained(module).items()}
     sizes = [each.numel() for each in parameters.values()]
 
