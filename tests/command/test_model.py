@@ -40,6 +40,8 @@ def cnn(width, *middle):
 def pooled(width):
     return cnn(width, nn.MaxPool2d(2))
 module = cnn(16)
+for parameter in module.parameters():
+    nn.init.normal_(parameter)
 """
 X = np.array([[1, 2], [-1, 0.5], [3, 1]])
 IMAGES = np.random.default_rng(0).normal(size=(3, 2, 3, 4))
