@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,8 +21,71 @@ from widelimit._support.parallel import Runner
 from widelimit._support.results import Result
 
 
+class Dynamics:
+    """The solution of gradient flow, for a class that holds the training kernel's system."""
+
+    _ridge_name: ClassVar[str] = "ridge"  # In messages.
+    ridge: float
+    learning_rate: float
+    _data: TrainingSet
+    _system: System
+    _nngp: Array | None
+
+    def _converged(self, nngp: Array, ntk: Array | None = None) -> tuple[Array, Array, Array]:
+        if ntk is None:
+            whitened = self._system.whitened(nngp)
+            return self._system.mean(nngp), whitened, whitened
+        return self._system.mean(ntk), *self._explained(self._system.weights(ntk), nngp)
+
+    def _explained(self, weights: Array, nngp: Array) -> tuple[Array, Array]:
+        """The two factors of what training all layers takes from the prior covariance."""
+        assert self._nngp is not None
+        return weights, 2 * nngp - weights @ self._nngp
+
+    def _rule_at(self, time: float) -> tuple[Rule, str | None]:
+        _, modes = self._spectrum
+        loadings = modes.T @ self._data.means
+        gains, twice, caveat = self._gains_at(time, loadings)
+
+        def rule(nngp: Array, ntk: Array | None = None) -> tuple[Array, Array, Array]:
+            projected = (nngp if ntk is None else ntk) @ modes
+            scaled = projected * gains
+            if ntk is None:
+                return scaled @ loadings, projected * twice, projected
+            return scaled @ loadings, *self._explained(scaled @ modes.T, nngp)
+
+        return rule, caveat
+
+    def _gains_at(self, time: float, loadings: Array) -> tuple[Array, Array, str | None]:
+        """Each mode's gain at `time` and at twice that, and any caveat for these `loadings`."""
+        rates, _ = self._spectrum
+        duration = self.learning_rate * time / (self._data.rows * self._data.means.shape[1])
+        # Rates below the rounding of the largest are unknown, which matters only if they act.
+        resolution = len(rates) * np.finfo(np.float64).eps * float(rates[-1])
+        lost = (rates <= resolution) & (duration > 1e-6 / float(resolution or 1.0))
+        gains, twice = (np.where(lost, 0, _gains(rates, each)) for each in (duration, 2 * duration))
+        caveat = None
+        if np.abs(loadings[lost]).max(initial=0) > 1e-4 * np.abs(loadings).max():
+            caveat = (
+                f"Part of y lies in {lost.sum()} directions in which the training kernel is 0 in "
+                f"float64. They were left untrained. Give a {self._ridge_name}, or a shorter time."
+            )
+        return gains, twice, caveat
+
+    @functools.cached_property
+    def _spectrum(self) -> tuple[Array, Array]:
+        """The eigenvalues of kernel + ridge, and eigenvectors that carry the inputs' counts."""
+        self._data.require_room(5)
+        roots = np.sqrt(self._data.counts)
+        matrix = np.triu(self._system.factor, 1)
+        np.fill_diagonal(matrix, self._system.variances)
+        matrix *= np.outer(roots, roots)
+        rates, modes = interruptibly(np.linalg.eigh, matrix, "U")
+        return np.maximum(rates, 0) + self.ridge, modes * roots[:, None]
+
+
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class GradientFlow(Result):
+class GradientFlow(Dynamics, Result):
     """The training curve of an ensemble of infinitely wide networks, from `gradient_flow`.
 
     Attributes
@@ -67,51 +130,6 @@ class GradientFlow(Result):
         if caveat:
             warn_accuracy(caveat)
         return predictor.predict(tests, rule, full_covariance)
-
-    def _converged(self, nngp: Array, ntk: Array | None = None) -> tuple[Array, Array, Array]:
-        if ntk is None:
-            whitened = self._system.whitened(nngp)
-            return self._system.mean(nngp), whitened, whitened
-        return self._system.mean(ntk), *self._explained(self._system.weights(ntk), nngp)
-
-    def _explained(self, weights: Array, nngp: Array) -> tuple[Array, Array]:
-        """The two factors of what training all layers takes from the prior covariance."""
-        assert self._nngp is not None
-        return weights, 2 * nngp - weights @ self._nngp
-
-    def _rule_at(self, time: float) -> tuple[Rule, str | None]:
-        rates, modes = self._spectrum
-        duration = self.learning_rate * time / (self._data.rows * self._data.means.shape[1])
-        # Rates below the rounding of the largest are unknown, which matters only if they act.
-        resolution = len(rates) * np.finfo(np.float64).eps * float(rates[-1])
-        lost = (rates <= resolution) & (duration > 1e-6 / float(resolution or 1.0))
-        loadings = modes.T @ self._data.means
-        gains, twice = (np.where(lost, 0, _gains(rates, each)) for each in (duration, 2 * duration))
-
-        def rule(nngp: Array, ntk: Array | None = None) -> tuple[Array, Array, Array]:
-            projected = (nngp if ntk is None else ntk) @ modes
-            scaled = projected * gains
-            if ntk is None:
-                return scaled @ loadings, projected * twice, projected
-            return scaled @ loadings, *self._explained(scaled @ modes.T, nngp)
-
-        if np.abs(loadings[lost]).max(initial=0) <= 1e-4 * np.abs(loadings).max():
-            return rule, None
-        return rule, (
-            f"Part of y lies in {lost.sum()} directions in which the training kernel is 0 in "
-            "float64. They were left untrained. Give a ridge, or a shorter time."
-        )
-
-    @functools.cached_property
-    def _spectrum(self) -> tuple[Array, Array]:
-        """The eigenvalues of kernel + ridge, and eigenvectors that carry the inputs' counts."""
-        self._data.require_room(5)
-        roots = np.sqrt(self._data.counts)
-        matrix = np.triu(self._system.factor, 1)
-        np.fill_diagonal(matrix, self._system.variances)
-        matrix *= np.outer(roots, roots)
-        rates, modes = interruptibly(np.linalg.eigh, matrix, "U")
-        return np.maximum(rates, 0) + self.ridge, modes * roots[:, None]
 
 
 def _gains(rates: Array, duration: float) -> Array:
