@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from widelimit._activations import Activation
 from widelimit._support.checks import Array
@@ -44,14 +45,16 @@ def derivatives(
 ) -> Iterator[Array]:
     """Those of `function` at `parameters`, along random signs, which are cheaper than normals."""
     start = function(parameters)
-    lowered = [each - _STEP for each in parameters]
+    moved = [np.empty(each.shape) for each in parameters]  # Reused, as allocation would dominate.
     for _ in range(directions):
         checkpoint()
-        moved = [2 * _STEP * _bits(each.shape, generator) + each for each in lowered]
+        for target, origin in zip(moved, parameters, strict=True):
+            np.multiply(_signs(origin.shape, generator), _STEP, out=target)
+            target += origin
         yield (function(moved) - start) / _STEP
 
 
-def _bits(shape: tuple[int, ...], generator: np.random.Generator) -> Array:
+def _signs(shape: tuple[int, ...], generator: np.random.Generator) -> NDArray[np.int8]:
     count = math.prod(shape)
     octets = generator.integers(256, size=-(-count // 8), dtype=np.uint8)
-    return np.unpackbits(octets, count=count).reshape(shape).astype(float)
+    return 2 * np.unpackbits(octets, count=count).view(np.int8).reshape(shape) - 1
