@@ -1,0 +1,235 @@
+"""The triple (init_fn, apply_fn, kernel_fn). Each of the three holds the model that it serves."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from widelimit._graph import lower
+from widelimit._kernels import kernel_diagonals, kernel_matrices
+from widelimit._kernels.driver import KINDS
+from widelimit._networks import layers
+from widelimit._networks.operation import Shape
+from widelimit._support import checks
+from widelimit._support.checks import Array
+from widelimit._support.errors import InputError
+from widelimit._support.parallel import Runner
+from widelimit.compat._blocks import Block, Extras, Leaf
+from widelimit.compat._kernel import FIELDS, Kernel, answer, paired, requested
+from widelimit.compat._left_out import left_out, refuse_keywords
+from widelimit.compat._network import network
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class _OfModel:
+    model: Block
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of a widelimit.compat.stax model>"
+
+    @functools.cached_property
+    def _has_graphs(self) -> bool:
+        return any(isinstance(leaf.op, layers.Aggregate) for leaf in self.model.leaves())
+
+    def _check_pattern(self, pattern: Any, form: str) -> None:
+        if self._has_graphs and pattern is None:
+            raise InputError(f"The model has an Aggregate layer, so it needs pattern={form}.")
+        if pattern is not None and not self._has_graphs:
+            raise InputError("pattern is given, but the model has no Aggregate layer to read it.")
+
+
+class InitFn(_OfModel):
+    def __call__(self, rng: Any, input_shape: Any) -> tuple[Any, Any]:
+        """The output's shape, and random parameters. The batch's size may be given as -1."""
+        generator = generator_of(rng)
+
+        def visit(leaf: Leaf, shape: Any, params: Any) -> tuple[Shape, Any]:
+            return leaf.output_shape(shape), leaf.draw(shape, generator)
+
+        return self.model.walk(visit, _checked_shapes(input_shape))
+
+
+class ApplyFn(_OfModel):
+    def __call__(
+        self, params: Any, inputs: Any, *, rng: Any = None, pattern: Any = None, **kwargs: Any
+    ) -> Any:
+        """The finite network's outputs. `Dropout` needs `rng`, and `Aggregate` needs `pattern`."""
+        refuse_keywords("apply_fn", kwargs)
+        self._check_pattern(pattern, "adjacency")
+        extras = Extras(None if rng is None else generator_of(rng), pattern)
+
+        def visit(leaf: Leaf, x: Any, own: Any) -> tuple[Array, Any]:
+            leaf.output_shape([each.shape for each in x] if leaf.takes_list else x.shape)
+            return leaf.apply(own, x, extras), ()
+
+        return self.model.walk(visit, _checked_arrays(inputs), params)[0]
+
+
+class KernelFn(_OfModel):
+    @functools.cached_property
+    def network(self) -> layers.Sequential:
+        """The model as a widelimit network, for `distance`, `posterior` and the rest."""
+        return network(self.model)
+
+    def __call__(
+        self,
+        x1_or_kernel: Any,
+        x2: Any = None,
+        get: Any = None,
+        *,
+        pattern: Any = None,
+        mask_constant: Any = None,
+        diagonal_batch: bool | None = None,
+        diagonal_spatial: bool | None = None,
+        rng: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        """The limit's kernels: a `Kernel`, or the field or named tuple that `get` asks for."""
+        refuse_keywords("kernel_fn", kwargs | {"mask_constant": mask_constant})
+        names = requested(get, FIELDS, FIELDS)
+        x, other = input_pair(x1_or_kernel, x2)
+        shape, _ = self.model.walk(lambda leaf, each, _: (leaf.output_shape(each), ()), x.shape)
+        net = network(self.model, x.shape[-1])
+        self._check_pattern(pattern, "(adjacency1, adjacency2)")
+        if pattern is not None:
+            edges, edges2 = pattern_pair(pattern, x2 is None)
+            x, other = layers.graph_inputs(x, edges), layers.graph_inputs(other, edges2)
+        same = np.array_equal(x, other)  # Equal batches share their dropout masks.
+        graph = lower(net, x.shape[1:], keep_positions=True)
+        positions = len(shape) - 2
+        layout = _Layout(net, positions, diagonal_batch is not False, bool(diagonal_spatial))
+
+        found: dict[str, Any] = {
+            "x1_is_x2": same,
+            "is_gaussian": graph.last.gaussian,
+            "is_reversed": False,
+            "is_input": False,
+            "diagonal_batch": layout.diagonal_batch,
+            "diagonal_spatial": layout.diagonal_spatial,
+            "shape1": shape,
+            "shape2": (len(other), *shape[1:]),
+            "batch_axis": 0,
+            "channel_axis": positions + 1,
+        }
+        if kinds := tuple(kind for kind in KINDS if kind in names):
+            found.update(zip(kinds, layout.between(x, None if same else other, kinds), strict=True))
+        if "cov1" in names:
+            found["cov1"] = layout.within(x)
+        if "cov2" in names and x2 is not None:
+            found["cov2"] = layout.within(other)
+        values: dict[str, Any] = {name: found.get(name) for name in names}
+        return Kernel(**values) if get is None else answer(get, "AnalyticKernel", values)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Layout:
+    """The kernels of `net`, with the axes that neural-tangents gives them."""
+
+    net: layers.Sequential
+    positions: int  # The number of such axes in the output.
+    diagonal_batch: bool
+    diagonal_spatial: bool
+
+    def between(self, x: Array, x2: Array | None, kinds: tuple[str, ...]) -> list[Array]:
+        kernels = kernel_matrices(self.net, x, x2, kinds, Runner(), keep_positions=True)
+        if self.diagonal_spatial and self.positions:
+            axes = "pqr"[: self.positions]
+            return [np.einsum(f"ij{axes}{axes}->ij{axes}", each).copy() for each in kernels]
+        return [paired(each, first=2) for each in kernels]
+
+    def within(self, x: Array) -> Array:
+        if not self.diagonal_batch:
+            return self.between(x, None, ("nngp",))[0]
+        if not self.positions:
+            return kernel_diagonals(self.net, x, ("nngp",), Runner())[0]
+        return np.array([self.between(row[None], None, ("nngp",))[0][0, 0] for row in x])
+
+
+Triple: TypeAlias = tuple[InitFn, ApplyFn, KernelFn]
+
+
+def triple(model: Block) -> Triple:
+    return InitFn(model), ApplyFn(model), KernelFn(model)
+
+
+def model_of(layer: Any, combinator: str) -> Block:
+    """The model behind a triple, which may have been unpacked and put together again."""
+    if not isinstance(layer, tuple | list) or len(layer) != 3 or not all(map(callable, layer)):
+        raise InputError(
+            f"{combinator} takes layers (init_fn, apply_fn, kernel_fn); got {layer!r}. Call each "
+            "one, as in stax.Relu(), and unpack a list of them with *."
+        )
+    kinds = tuple(map(type, layer))
+    if kinds != (InitFn, ApplyFn, KernelFn) or len({id(each.model) for each in layer}) > 1:
+        raise left_out("custom layers", f"Give {combinator} the three functions of one stax layer.")
+    return layer[0].model
+
+
+def batch(
+    kernel_fn: Function, batch_size: int = 0, device_count: int = -1, store_on_device: bool = True
+) -> Function:
+    """Returns `kernel_fn` itself, since the kernels here are computed in tiles on all cores."""
+    if not callable(kernel_fn):
+        raise InputError(f"kernel_fn must be a function, a model's third; got {kernel_fn!r}.")
+    checks.integer(batch_size, "batch_size", minimum=0)
+    checks.integer(device_count, "device_count", minimum=-1)
+    return kernel_fn
+
+
+def generator_of(key: Any) -> np.random.Generator:
+    """A Generator is used as it is, and so advances. Any other key always gives the same stream."""
+    if isinstance(key, np.random.Generator | np.random.SeedSequence):
+        return np.random.default_rng(key)
+    try:
+        if (words := np.asarray(key)).ndim > 1 or not words.size:
+            raise ValueError
+        return np.random.default_rng(words.tolist() if key is not None else -1)
+    except (TypeError, ValueError):
+        raise InputError(
+            "A key must be a non-negative integer, an array of them as from jax.random.PRNGKey, "
+            f"or a NumPy Generator; got {key!r}."
+        ) from None
+
+
+def input_pair(x1: Any, x2: Any) -> tuple[Array, Array]:
+    if isinstance(x1, Kernel):
+        raise left_out("a Kernel as the input of kernel_fn", "Join the two models with serial.")
+    if _is_several(x1):
+        raise left_out("kernels of a list of inputs", "Pass one array, as np.stack makes of rows.")
+    x = checks.inputs(x1, "x1")
+    return x, x if x2 is None else checks.inputs_like(x2, "x2", x)
+
+
+def pattern_pair(pattern: Any, square: bool) -> tuple[Any, Any]:
+    """The edges of x1 and of x2. For a `square` kernel, the second may be None."""
+    if not isinstance(pattern, tuple | list) or len(pattern) != 2:
+        raise InputError("pattern must be a pair: the adjacency matrices of x1, and those of x2.")
+    return pattern[0], pattern[0] if square and pattern[1] is None else pattern[1]
+
+
+def _is_several(value: Any) -> bool:
+    """Whether `value` is a list of batches, as opposed to one batch that is written as a list."""
+    while isinstance(value, list | tuple) and value:
+        if getattr(value := value[0], "ndim", 0) > 1:
+            return True
+    return False
+
+
+def _checked_arrays(inputs: Any) -> Any:
+    if _is_several(inputs):
+        return [_checked_arrays(each) for each in inputs]
+    return checks.inputs(inputs, "inputs")
+
+
+def _checked_shapes(shape: Any) -> Any:
+    if not isinstance(shape, tuple | list) or not shape:
+        raise InputError(f"input_shape must be a tuple such as (-1, 784); got {shape!r}.")
+    if isinstance(shape[0], tuple | list):
+        return [_checked_shapes(each) for each in shape]
+    if len(shape) < 2:
+        raise InputError(f"input_shape must begin with the batch axis: {(-1, *shape)}.")
+    return (shape[0], *(checks.integer(each, "each length in input_shape") for each in shape[1:]))

@@ -1,0 +1,157 @@
+"""Kernels as means over finite networks."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from widelimit._kernels.driver import KINDS
+from widelimit._networks import layers
+from widelimit._sampling.directions import derivatives, directions_needed, has_jump
+from widelimit._support import checks
+from widelimit._support.blas import one_blas_thread
+from widelimit._support.checks import Array
+from widelimit._support.errors import InputError
+from widelimit._support.streams import root_stream
+from widelimit.compat._blocks import arrays_in, with_arrays
+from widelimit.compat._functions import InitFn, batch, generator_of, input_pair, pattern_pair
+from widelimit.compat._kernel import answer, axes_of, requested
+from widelimit.compat._left_out import left_out
+from widelimit.compat._network import units
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class MonteCarloKernelFn:
+    init_fn: InitFn
+    apply_fn: Callable[..., Any]
+    seed: Any  # Every call draws the same networks, so that the blocks of a kernel fit together.
+    counts: int | tuple[int, ...]
+    trace_axes: Any
+    diagonal_axes: Any
+
+    def __call__(self, x1: Any, x2: Any = None, get: Any = None, **kwargs: Any) -> Any:
+        """The estimate, or a generator of estimates. `kwargs` go to `apply_fn`."""
+        kinds = requested(get, KINDS, KINDS)
+        if "rng" in kwargs:
+            raise left_out("rng in a Monte Carlo kernel", "Its key also draws the dropout masks.")
+        ops = [leaf.op for leaf in self.init_fn.model.leaves()]
+        for f in (op.activation for op in ops if isinstance(op, layers.Nonlinearity)):
+            if "ntk" in kinds and has_jump(f):
+                raise left_out(f"the Monte Carlo NTK of {f}, which jumps", "Use get='nngp'.")
+        x, other = input_pair(x1, x2)
+        rows, same = len(x), np.array_equal(x, other)
+        if kwargs.get("pattern") is not None:
+            edges, edges2 = pattern_pair(kwargs["pattern"], x2 is None)
+            same = same and np.array_equal(edges, edges2)
+            graphs = [layers.graph_inputs(x, edges), layers.graph_inputs(other, edges2)]
+            kwargs["pattern"] = np.concatenate(graphs[: 2 - same])[..., x.shape[-1] :]
+        inputs = x if same else np.concatenate([x, other])
+        means = self._means(inputs, (slice(rows), slice(-len(other), None)), kinds, kwargs)
+        results = (answer(get, "MonteCarloKernel", each) for each in means)
+        return next(results) if isinstance(self.counts, int) else results
+
+    def _means(
+        self, inputs: Array, sides: tuple[slice, slice], kinds: tuple[str, ...], kwargs: Any
+    ) -> Iterator[dict[str, Array]]:
+        counts = [self.counts] if isinstance(self.counts, int) else self.counts
+        widths = [width for leaf in self.init_fn.model.leaves() if (width := units(leaf))]
+        totals: dict[str, Any] = dict.fromkeys(kinds, 0.0)
+        for count in range(1, max(counts) + 1):
+            generator = np.random.default_rng([*self.seed, count])
+            _, params = self.init_fn(generator, inputs.shape)
+            options = kwargs | {"rng": generator.integers(2**32, size=2, dtype=np.uint32)}
+            function = functools.partial(self._outputs, params, inputs, options)
+            outputs = function(arrays := arrays_in(params))
+            product = _Product.of(outputs.shape, sides, self.trace_axes, self.diagonal_axes)
+            if "nngp" in kinds:
+                totals["nngp"] += product(outputs)
+            if "ntk" in kinds:
+                directions = directions_needed(widths[:-1], product.traced)
+                with one_blas_thread():  # On many small products, more threads mostly wait.
+                    for derivative in derivatives(function, arrays, directions, generator):
+                        totals["ntk"] += product(derivative) / directions
+            if count in counts:
+                yield {kind: total / count for kind, total in totals.items()}
+
+    def _outputs(self, params: Any, inputs: Array, options: Any, arrays: list[Array]) -> Array:
+        outputs = self.apply_fn(with_arrays(params, iter(arrays)), inputs, **options)
+        if isinstance(outputs, list | tuple):
+            raise left_out("kernels of models with several outputs", "End the model with a FanIn.")
+        return checks.finite_array(outputs, "The output of apply_fn")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Product:
+    """The outer product of the outputs at x1 and at x2, with a mean or a diagonal on some axes."""
+
+    subscripts: str
+    sides: tuple[slice, slice]
+    traced: int  # The number of entries that the mean is taken over.
+
+    @classmethod
+    def of(cls, shape: Any, sides: Any, trace_axes: Any, diagonal_axes: Any) -> "_Product":
+        traced = axes_of(trace_axes, len(shape), "trace_axes")
+        diagonal = axes_of(diagonal_axes, len(shape), "diagonal_axes")
+        if set(traced) & set(diagonal):
+            raise InputError("An axis cannot be in both trace_axes and diagonal_axes.")
+        rows, rows2 = (len(range(shape[0])[side]) for side in sides)
+        if 0 in (*traced, *diagonal) and rows != rows2:
+            raise InputError("To trace the batch axis or take its diagonal, x2 must match x1.")
+        left, right, result = "", "", ""
+        for axis, letter in enumerate("abcdefgh"[: len(shape)]):
+            other = letter if axis in (*traced, *diagonal) else letter.upper()
+            left, right = left + letter, right + other
+            result += "" if axis in traced else letter if axis in diagonal else letter + other
+        count = math.prod((rows, *shape[1:])[axis] for axis in traced)
+        return cls(f"{left},{right}->{result}", sides, count)
+
+    def __call__(self, values: Array) -> Array:
+        return np.einsum(self.subscripts, *(values[side] for side in self.sides)) / self.traced
+
+
+def monte_carlo_kernel_fn(
+    init_fn: InitFn,
+    apply_fn: Callable[..., Any],
+    key: Any,
+    n_samples: int | Iterable[int],
+    batch_size: int = 0,
+    device_count: int = -1,
+    store_on_device: bool = True,
+    trace_axes: int | Sequence[int] = (-1,),
+    diagonal_axes: int | Sequence[int] = (),
+    vmap_axes: Any = None,
+    implementation: Any = 1,
+    _j_rules: bool = True,
+    _s_rules: bool = True,
+    _fwd: bool | None = None,
+) -> MonteCarloKernelFn:
+    """A `kernel_fn(x1, x2, get)` that averages over `n_samples` finite networks.
+
+    Each network's NTK is estimated without bias, from derivatives along random directions.
+
+    Parameters
+    ----------
+    init_fn, apply_fn
+        Of a stax model, which needs no known limit. `apply_fn` may be wrapped.
+    n_samples
+        A number, or several. With several, the result yields an estimate at each, smallest first.
+    trace_axes, diagonal_axes
+        The axes of the outputs over which the kernel is averaged, and those of which it keeps only
+        the diagonal. It has every other axis twice.
+    batch_size, device_count, store_on_device, vmap_axes, implementation, _j_rules, _s_rules, _fwd
+        They choose how neural-tangents computes, and change nothing here.
+    """
+    if not isinstance(init_fn, InitFn):
+        raise left_out("Monte Carlo kernels of a custom init_fn", "Pass that of a stax model.")
+    batch(apply_fn, batch_size, device_count)
+    counts: int | tuple[int, ...]
+    if isinstance(n_samples, Iterable) and getattr(n_samples, "shape", None) != ():
+        if not (counts := tuple(checks.integer(each, "n_samples") for each in n_samples)):
+            raise InputError("n_samples is empty. Give at least one number.")
+    else:
+        counts = checks.integer(np.asarray(n_samples).item(), "n_samples")
+    seed = root_stream(generator_of(key)).entropy
+    return MonteCarloKernelFn(init_fn, apply_fn, seed, counts, trace_axes, diagonal_axes)
