@@ -117,6 +117,10 @@ BODIES = {
             Scale(2, trainable=True),
         ],
     ),
+    "learned gain": (
+        SEQUENCES,
+        [Conv(100, (2,)), Scale(-0.7, trainable=True), RELU, GlobalAvgPool()],
+    ),
     "zero weights": (
         VECTORS,
         [Dense(8), RELU, Dense(8, weight_variance=0, **STANDARD), Nonlinearity("sigmoid")],

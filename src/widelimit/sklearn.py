@@ -19,8 +19,9 @@ import_extra("sklearn", "sklearn")
 
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
 from sklearn.gaussian_process.kernels import Hyperparameter, Kernel  # noqa: E402
+from sklearn.metrics import r2_score  # noqa: E402
 from sklearn.utils.multiclass import check_classification_targets  # noqa: E402
-from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data  # noqa: E402
 
 __all__ = ["NetworkClassifier", "NetworkKernel", "NetworkRegressor"]
 
@@ -203,6 +204,9 @@ class NetworkRegressor(RegressorMixin, _NetworkEstimator):
         deviation = self._model.noise_deviation
         with np.errstate(over="ignore"):
             self.noise_variance_ = np.square(deviation)
+        if self.noise_variance is not None:  # To the last digit.
+            given = np.reshape(self.noise_variance, -1).astype(float)
+            self.noise_variance_ = np.resize(given, np.shape(deviation))[()]
         if np.any(np.isinf(self.noise_variance_) | (self.noise_variance_ == 0) & (deviation > 0)):
             warn_accuracy(
                 "The squares of y are beyond float64, and so is noise_variance_. Predictions are "
@@ -214,6 +218,17 @@ class NetworkRegressor(RegressorMixin, _NetworkEstimator):
         """The mean, and with `return_std` the standard deviation, without observation noise."""
         tests = self._tests(X)
         return self._model.predict(*tests) if return_std else self._model.mean(*tests)
+
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """R², as scikit-learn defines it, for targets of any size."""
+        checks.refuse_non_numbers(y, "y")
+        predicted, truth = self.predict(X), check_array(y, ensure_2d=False, input_name="y")
+        # A power of two scales exactly, and keeps the squares in range.
+        exponent = np.frexp(np.abs(truth).max(axis=0))[1]
+        if predicted.shape[1:] != np.shape(exponent):
+            exponent = exponent.max()
+        scaled = (np.ldexp(each, -exponent) for each in (truth.astype(float), predicted))
+        return r2_score(*scaled, sample_weight=sample_weight)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -239,8 +254,15 @@ class NetworkClassifier(ClassifierMixin, _NetworkEstimator):
         check_classification_targets(y)
         self._model = self._fitted(_inference.fit_classifier, X, y)
         self.classes_ = self._model.classes
-        self.noise_variance_ = float(self._model.scores.noise_deviation[0] ** 2)
+        noise: Any = self.noise_variance
+        chosen = self._model.scores.noise_deviation[0] ** 2
+        self.noise_variance_ = float(chosen if noise is None else noise)
         return self
+
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """The accuracy."""
+        checks.refuse_non_numbers(y, "y")
+        return super().score(X, y, sample_weight)
 
     def decision_function(self, X: ArrayLike) -> Array:
         """The score of each class; for two classes, the second's less the first's."""

@@ -148,6 +148,6 @@ def test_pytorch_models_take_their_own_layout(run):
     assert (
         found == wl.sample(wl.TorchModel(names["pooled"], width=6), IMAGES, 3, rng=0)[..., 0]
     ).all()
-    assert "sample takes any module" in run("sample", *flags, "--limit", status=2).err
+    assert "sample take any module" in run("sample", *flags, "--limit", status=2).err
     wrong = run("kernel", "images.csv", "--shape", "3,4,2", "--model", "my_modules:cnn", status=2)
     assert "Check --columns and --shape" in wrong.err

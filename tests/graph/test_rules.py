@@ -8,7 +8,9 @@ from cases import assert_agrees
 from scipy import special, stats
 
 import widelimit as wl
+from widelimit import layers
 from widelimit._kernels import driver
+from widelimit._networks.base import Layer
 from widelimit.layers import (
     Aggregate,
     AvgPool,
@@ -211,3 +213,56 @@ def test_a_network_with_no_known_limit_is_refused(parts, message):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(wl.InputError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "between", [[layers.Scale(1.0)], [layers.LayerNorm(), layers.Scale(trainable=True)]]
+)
+def test_scaling_does_not_hide_a_law(between):
+    first = layers.Dense(8, weights="rademacher")
+    net = layers.Sequential(first, *between, layers.Nonlinearity("cos"), layers.Dense(1))
+    with pytest.warns(wl.AccuracyWarning, match="laws"):
+        wl.nngp(net, [[1.0], [2.0]])
+
+
+def test_a_learned_gain_warns_where_its_term_is_approximate_and_matters():
+    def net(**options):
+        gain, tanh = layers.Scale(trainable=True), layers.Nonlinearity("tanh")
+        hidden = [layers.Dense(10**5, **options) for _ in range(2)]
+        return layers.Sequential(*hidden, gain, tanh, layers.Dense(1, **options))
+
+    with pytest.warns(wl.AccuracyWarning, match="learned gains"):
+        wl.ntk(net(), [[3.0], [-1.0]])
+    assert wl.ntk(net(parameterization="standard"), [[3.0]]) > 1e4
+    assert wl.nngp(net(), [[3.0]]) < 1
+
+
+def test_a_norm_without_eps_leaves_a_blank_input_blank():
+    first = layers.Dense(8, parameterization="standard")
+    net = layers.Sequential(
+        first, layers.LayerNorm(eps=0), layers.Nonlinearity("relu"), layers.Dense(1)
+    )
+    assert wl.kernels(net, [[0.0], [1.0]]).nngp == pytest.approx(np.array([[0, 0], [0, 0.5]]))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: layers.Dense(3, trainable=np.array([1, 0])), "trainable must be"),
+        (lambda: layers.Dense(3, biases=False), "For a layer without any"),
+        (lambda: layers.SelfAttention(4, heads=9), "heads"),
+        (lambda: layers.ConvTranspose(4, (2,), padding=5), "crops away"),
+        (lambda: layers.Sequential(layers.Conv(4, (2,)), input_channels=3), "Channels come last"),
+        (Layer, "not one of the layers"),
+    ],
+)
+def test_a_layer_that_cannot_be_meant_is_refused(make, message):
+    with pytest.raises(wl.InputError, match=message):
+        wl.nngp(layers.Sequential(make(), layers.Flatten(), layers.Dense(1)), np.ones((2, 3, 2)))
+
+
+def test_layers_made_from_settings_print_as_they_are_called():
+    net = layers.Sequential(
+        layers.PositionalEmbedding(4, variance=2), layers.Residual(layers.SelfAttention(4, heads=2))
+    )
+    assert eval(repr(net), vars(layers)) == net

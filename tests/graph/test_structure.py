@@ -12,10 +12,12 @@ from widelimit._graph.rescaling import with_width
 from widelimit._networks.operation import Operation
 from widelimit._sampling.forward import forward
 from widelimit.layers import (
+    Concatenate,
     Conv,
     Dense,
     Flatten,
     GlobalAvgPool,
+    Identity,
     LayerNorm,
     Nonlinearity,
     Residual,
@@ -138,3 +140,38 @@ def test_residual_blocks_nest_to_any_depth():
         block = Sequential(Residual(block), Dense(2, weight_variance=0.5))
     # The variance v = 1/2 + v_inside / 2 tends to 1.
     assert wl.nngp(Sequential(Dense(2), block), [[1.0]]) == pytest.approx(1, rel=1e-12)
+
+
+def test_layers_that_pass_their_input_on_do_not_hide_the_last_dense():
+    assert wl.distance(Sequential(STACK, Identity(), Flatten()), X[:1]) == wl.distance(MLP, X[:1])
+
+
+def test_a_plain_stack_is_tuned_over_depths_as_the_mlp_is():
+    options = {"depths": [1, 3], "kernel": "ntk", "noise_variance": 0.1}
+    x = np.random.default_rng(0).normal(size=(12, 2))
+    stack, mlp = (wl.tune(net, x, x[:, 0], **options).to_dict() for net in (STACK, MLP))
+    assert stack == mlp
+    with pytest.raises(wl.InputError, match="trained alike"):
+        wl.tune(wl.MLP([8], trainable=[False, True]), x, x[:, 0], **options)
+
+
+def test_a_network_whose_limit_depends_on_its_width_is_not_rescaled():
+    net = Sequential(Concatenate(Identity(), Sequential(FIRST, RELU)), LAST)
+    with pytest.raises(wl.NotCoveredError, match="another limit"):
+        wl.required_width(net, X, 0.01)
+
+
+def test_widths_that_rounding_would_part_are_avoided():
+    joined = Concatenate(*(Sequential(Dense(n), RELU) for n in (4, 6, 6)))
+    net = Sequential(joined, Residual(Dense(16)), Dense(1))
+    assert wl.required_width(net, X, 0.05, rng=0).estimated > 1
+    with pytest.raises(wl.NotCoveredError, match="multiples of 2, such as 6"):
+        wl.sweep(net, X, widths=[5])
+    assert with_width(net, lower(net, (6,)), 6).layers[1] == Residual(Dense(24))
+
+
+def test_a_sequential_with_other_laws_says_that_it_took_them_as_gaussian():
+    uniform = Sequential(Dense(16, weights="uniform"), RELU, Dense(1, weights="uniform"))
+    found, twin = wl.distance(uniform, X[:1]), wl.distance(wl.MLP([16]), X[:1])
+    assert found.value == twin.value and "with Gaussian weights" in found.method
+    assert "with Gaussian weights" in wl.required_width(uniform, X[:1], 0.1).estimated_method

@@ -10,6 +10,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import ConstantKernel, WhiteKernel
 from sklearn.kernel_ridge import KernelRidge
+from sklearn.metrics import r2_score
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -187,3 +188,27 @@ def test_images_as_they_are_or_as_rows():
     assert_agrees(NetworkKernel(net, image_shape=(8, 8, 1))(rows[:3]), wl.nngp(net, images[:3]), 0)
     with pytest.raises(wl.InputError, match="image_shape must be"):
         NetworkClassifier(net, image_shape=(8, 8)).fit(rows, labels)
+
+
+def test_a_small_signal_on_a_large_offset_is_not_a_constant():
+    x = np.random.default_rng(0).normal(size=(1500, 2))
+    y = 1.7e9 + 3e-4 * x[:, 0]
+    assert NetworkRegressor().fit(x, y).score(x, y) > 0.999
+
+
+@pytest.mark.filterwarnings("ignore:The squares of y")
+@pytest.mark.parametrize("unit", [1e-200, 1e200])
+def test_the_score_does_not_depend_on_the_unit(unit):
+    x, noise = np.split(np.random.default_rng(0).normal(size=(40, 3)), [2], axis=1)
+    y = x[:, 0] + noise[:, 0]
+    expected = r2_score(y, NetworkRegressor().fit(x, y).predict(x))
+    assert NetworkRegressor().fit(x, unit * y).score(x, unit * y) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("estimator", [NetworkRegressor, NetworkClassifier])
+def test_scores_refuse_masked_targets_and_a_given_noise_is_kept(estimator):
+    x, y = np.eye(4), np.array([0, 1, 0, 1])
+    fitted = estimator(noise_variance=0.1).fit(x, y)
+    assert fitted.noise_variance_ == 0.1
+    with pytest.raises(wl.InputError, match="masked"):
+        fitted.score(x, np.ma.masked_equal(y, 1))

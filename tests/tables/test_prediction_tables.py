@@ -161,3 +161,8 @@ def test_matching_names_takes_linear_work(monkeypatch):
     text = f"{names},y\n" + "0.5," * 300 + "1.5\n"
     assert len(prepared(text, text.upper(), columns=names.upper()).columns) == 300
     assert 300 < len(calls) < 3000
+
+
+def test_a_row_that_is_dropped_does_not_cost_the_score():
+    tables = prepared(TRAIN, "a,b,y\n1,2,3\nNA,NA,NA\n", drop_missing=True)
+    assert tables.test_targets.tolist() == [3]

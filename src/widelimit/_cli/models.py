@@ -25,25 +25,34 @@ class Model:
     sampled: "wl.TorchModel | None" = None  # If more modules like `made` can be drawn.
     width: int | None = None  # If a function made it.
 
-    def for_limit(self, rows: Any) -> tuple[Any, Any]:
-        """A widelimit network, and the rows of a table as its inputs."""
-        net = self._converted() if _is_module(self.made) else self.made
-        return net, self.inputs_of(net, rows)
+    def for_limit(self, rows: Any, *more_rows: Any) -> tuple[Any, ...]:
+        """A widelimit network, and the rows of each table as its inputs.
 
-    def for_sampling(self, rows: Any) -> tuple[Any, Any]:
-        return (self.sampled, self._shaped(rows)) if self.sampled else self.for_limit(rows)
-
-    def inputs_of(self, net: Any, rows: Any) -> Any:
-        """Rows are in the layout of the model as it was given, and `net` takes channels last."""
+        Rows are in the layout of the model as it was given, and the network takes channels last.
+        """
         import numpy as np
 
-        x = self._shaped(rows)
+        batches = [self._shaped(each) for each in (rows, *more_rows)]
         if not _is_module(self.made):
-            return x
-        _require_fit(self.made, x)
-        if not self.shape:
-            return x
-        return np.moveaxis(x, 1, -1) if _channels_come_first(self.made, net, self.shape) else x
+            return self.made, *batches
+        _require_fit(self.made, batches[0])
+        found = self._converted(batches[0])
+        if found.channel_axis == -1:  # Tables keep their names.
+            return found.net, *batches
+        return found.net, *(found.inputs(np.asarray(each)) for each in batches)
+
+    def for_sampling(self, rows: Any) -> tuple[Any, ...]:
+        return (self.sampled, self._shaped(rows)) if self.sampled else self.for_limit(rows)
+
+    def for_either(self, rows: Any) -> tuple[Any, ...]:
+        """`for_limit`, or `for_sampling` if the module has no known limit."""
+        try:
+            return self.for_limit(rows)
+        except NotCoveredError as refusal:
+            if not self.sampled:
+                raise
+            notice(f"{self.reference} is sampled, since it has no known limit. {refusal.__cause__}")
+            return self.for_sampling(rows)
 
     def _shaped(self, rows: Any) -> Any:
         import numpy as np
@@ -58,15 +67,21 @@ class Model:
             )
         return values.reshape(len(values), *self.shape)
 
-    def _converted(self) -> Any:
+    def _converted(self, x: Any) -> Any:
+        import numpy as np
+
+        from widelimit._torch.convert import announce, converted
+
         try:
-            return wl.from_torch(self.made)
+            found = converted(self.made, np.shape(x)[1:])
         except InputError as reason:
             remedy = "" if self.sampled else ", if --model names a function of the width"
             raise NotCoveredError(
                 f"This needs the limit of {self.reference}, which from_torch refuses: {reason} "
-                f"The command sample takes any module{remedy}."
+                f"The commands report and sample take any module{remedy}."
             ) from reason
+        announce(found.notes)
+        return found
 
 
 def load(reference: str, width: int | None, shape: tuple[int, ...] | None, seed: int) -> Model:
@@ -142,17 +157,3 @@ def _require_fit(module: Any, x: Any) -> None:
         return  # The limit may still be in range, and has its own check.
     except InputError as reason:
         raise InputError(f"{reason} Check --columns and --shape.") from reason
-
-
-def _channels_come_first(module: Any, net: Any, shape: tuple[int, ...]) -> bool:
-    """In PyTorch they do for convolutions and pooling, but a Linear reads the last axis."""
-    from widelimit._networks.base import outline
-    from widelimit._networks.pooling import GlobalPool
-    from widelimit._networks.windows import Windowed
-
-    kinds = wl.layers.Dense, Windowed, GlobalPool
-    first = next(layer for layer in outline(net._as_layers()) if isinstance(layer, kinds))
-    if isinstance(first, GlobalPool):  # Over a sequence, that may also be a plain x.mean(1).
-        return len(shape) > 2 or any("Pool" in type(part).__name__ for part in module.modules())
-    transposes = getattr(net, "input_channels", None) == shape[-1] != shape[0]
-    return isinstance(first, Windowed) and not transposes

@@ -61,8 +61,7 @@ def predict(
         terminal.notice(message)
     if plot and data.task != "regression":
         raise InputError("--plot draws a regression, and this is a classification. Leave it out.")
-    net, x = model.for_limit(data.features)
-    x_test = model.inputs_of(net, data.test_features)
+    net, x, x_test = model.for_limit(data.features, data.test_features)
     options: dict[str, Any] = {"kernel": kind.value, "noise_variance": noise_variance}
     with terminal.writing(output) as stream, plotting(plot) as ax, run.start() as runner:
         if data.task == "regression":

@@ -66,10 +66,11 @@ def lower(net: Network, shape: Shape, *, keep_positions: bool = False) -> Graph[
             where, numbers = f"layer {number} ({type(layer).__name__})", _numbers(f"{number}.")
         if isinstance(layer, Operation):
             signal = _append(nodes, layer, inputs, where or scope.where)
-        else:
-            assert isinstance(layer, Composite)
+        elif isinstance(layer, Composite):
             scopes.append(_Scope(layer._wire(*inputs), numbers, where or scope.where))
             signal = None
+        else:
+            raise InputError(f"{where} is not one of the layers in widelimit.layers.")
     if not signal.sources:
         raise InputError("net has no weights. Add a Dense or Conv layer.")
     if signal.positions and not keep_positions:
@@ -77,7 +78,13 @@ def lower(net: Network, shape: Shape, *, keep_positions: bool = False) -> Graph[
             f"The network ends in images or sequences, at {nodes[-1].where}. Add Flatten() or "
             "GlobalAvgPool(), then a Dense layer. The kernels also take keep_positions=True."
         )
+    while _passes_on(nodes[-1]):  # Theories ask which layer gives the outputs.
+        nodes.pop()
     return Graph(tuple(nodes))
+
+
+def _passes_on(node: Node) -> bool:
+    return isinstance(node.op, layers.Identity | layers.Flatten) and node.shape == node.input_shape
 
 
 def _refusal(where: str, reason: InputError) -> InputError:

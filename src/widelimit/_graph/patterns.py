@@ -43,6 +43,13 @@ def split_inputs(graph: Graph[Node], x: Array) -> tuple[Array, Array | None]:
     return x[..., : -x.shape[1]], x[..., -x.shape[1] :]
 
 
+def input_shape(graph: Graph[Node]) -> tuple[int, ...]:
+    """That of one row of x, with its adjacency matrix if it has one."""
+    *positions, channels = graph.nodes[0].shape
+    has_edges = any(isinstance(node.op, layers.Aggregate) for node in graph.nodes)
+    return (*positions, channels + positions[0]) if has_edges else (*positions, channels)
+
+
 def without_leading_flatten(graph: Graph[Node]) -> Graph[Node]:
     """The graph for inputs that are flattened beforehand, if it begins by flattening them."""
     while isinstance(graph.nodes[1].op, layers.Flatten) and graph.readers[0] == [1]:

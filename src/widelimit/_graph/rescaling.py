@@ -1,13 +1,18 @@
-"""The same network with other variances, or at another width."""
+"""The same network with other variances or laws, or at another width."""
 
 import dataclasses
+import math
 import statistics
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 from widelimit._graph.graph import Graph, Node
+from widelimit._graph.lowering import lower
+from widelimit._graph.patterns import input_shape
 from widelimit._networks import MLP, Network, layers
 from widelimit._networks.base import Shell, fold, outline
+from widelimit._support.errors import InputError, NotCoveredError
 
 
 def mean_variances(net: Network) -> tuple[float, float]:
@@ -34,6 +39,13 @@ def with_variances(net: Network, weight_variance: float, bias_variance: float) -
     return rescaled(net) if isinstance(net, MLP) else _with_affine_layers(net, rescaled)
 
 
+def with_gaussian_laws(net: Network) -> Network:
+    def gaussian(layer: Any) -> Any:
+        return dataclasses.replace(layer, weights="gaussian", biases=None)
+
+    return gaussian(net) if isinstance(net, MLP) else _with_affine_layers(net, gaussian)
+
+
 def hidden_widths(graph: Graph[Node]) -> list[int | None]:
     """For each affine node its width, or None if its units are the network's outputs."""
     outputs = {len(graph.nodes) - 1}
@@ -52,12 +64,51 @@ def with_width(net: Network, graph: Graph[Node], width: int) -> Network:
 
     The others keep their proportions to that one.
     """
+    if (fitting := next_fitting_width(net, graph, width)) != width:
+        raise NotCoveredError(
+            f"At width {width:,}, rounding would leave branches of this network with unequal "
+            f"numbers of channels. Use multiples of {_whole_step(graph):,}, such as {fitting:,}."
+        )
+    return _rounded(net, graph, width)
+
+
+def next_fitting_width(net: Network, graph: Graph[Node], width: int) -> int:
+    """`width`, or if branches then no longer fit, the next at which no layer needs rounding."""
+    for node in graph.nodes:
+        if isinstance(node.op, layers.Join) and len({_widens(graph, i) for i in node.inputs}) > 1:
+            raise NotCoveredError(
+                f"{node.where} joins the raw inputs, whose number is fixed, to a hidden layer. "
+                "At another width the network would have another limit. Pass the inputs through "
+                "a Dense or Conv layer, or compare networks of your own making."
+            )
+    if width % (step := _whole_step(graph)) == 0:
+        return width
+    try:
+        lower(_rounded(net, graph, width), input_shape(graph), keep_positions=True)
+    except InputError:
+        return width + -width % step
+    return width
+
+
+def _widens(graph: Graph[Node], index: int) -> bool:
+    node = graph.nodes[index]
+    if isinstance(node.op, layers.Positions):
+        return False
+    return node.input_is_random or isinstance(node.op, layers.Affine)
+
+
+def _whole_step(graph: Graph[Node]) -> int:
+    widths = [*filter(None, hidden_widths(graph))] or [1]
+    return min(widths) // math.gcd(*widths)
+
+
+def _rounded(net: Network, graph: Graph[Node], width: int) -> Network:
     widths = hidden_widths(graph)
     narrowest, remaining = min(filter(None, widths), default=1), iter(widths)
 
     def rescaled(layer: Any) -> Any:
         old = next(remaining)
-        return layer._with_width(round(old * width / narrowest)) if old else layer
+        return layer._with_width(round(Fraction(old * width, narrowest))) if old else layer
 
     return _with_affine_layers(net._as_layers(), rescaled)
 

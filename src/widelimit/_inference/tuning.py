@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from widelimit._graph import as_mlp, lower
+from widelimit._graph.patterns import affine_nodes
 from widelimit._graph.rescaling import mean_variances, with_variances
 from widelimit._inference.system import solve_system
 from widelimit._inference.training import KERNELS, TrainingSet, training_set
@@ -84,7 +86,7 @@ def tune(
     kernel = checks.one_of(kernel, "kernel", KERNELS)
     if noise_variance is not None:
         noise_variance = checks.real(noise_variance, "noise_variance", minimum=0)
-    nets = [net] if depths is None else _at_depths(net, depths)
+    nets = [net] if depths is None else _at_depths(_as_mlp(net, data.x), depths)
     data.require_room(1.1)
     results = []
     with progress_bar("Tuning", len(nets) * _TRIALS, progress) as advance:
@@ -206,12 +208,23 @@ class _Search:
         return None
 
 
-def _at_depths(net: Network, depths: Iterable[int]) -> list[Network]:
-    if not isinstance(net, MLP) or len({*net.weight_variances}) * len({*net.bias_variances}) > 1:
+def _as_mlp(net: Network, x: Array) -> MLP:
+    graph = lower(net, x.shape[1:])
+    mlp = net if isinstance(net, MLP) else as_mlp(graph)
+    settings = {
+        (op.weight_variance, op.bias_variance, op.parameterization, op.trainable)
+        for op in (node.op for node in affine_nodes(graph))
+    }
+    if not mlp or x.ndim > 2 or len(settings) > 1:
         raise InputError(
-            "depths needs an MLP with one weight variance and one bias variance for all layers. "
-            "Otherwise call tune for each network, and compare the likelihoods."
+            "depths needs an MLP on vectors, whose layers have the same variances and are trained "
+            "alike. Otherwise call tune for each network, and compare the likelihoods."
         )
+    *_, parameterization, trainable = settings.pop()
+    return dataclasses.replace(mlp, parameterization=parameterization, trainable=trainable)
+
+
+def _at_depths(net: MLP, depths: Iterable[int]) -> list[Network]:
     if not isinstance(depths, Iterable) or not (
         depths := checks.at_most(depths, "depths", _MOST_DEPTHS)
     ):

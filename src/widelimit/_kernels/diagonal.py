@@ -46,6 +46,7 @@ class DiagonalPass:
     has_stand_ins: bool = False
     quadrature_error: float = 0.0
     law_error: float = 0.0
+    gain_error: float = 0.0
     _known: dict[tuple[Activation, bytes], Any] = dataclasses.field(default_factory=dict)
     # For each input that is out of range now: where it left, and how.
     _strayed: dict[int, tuple[str, str]] = dataclasses.field(default_factory=dict)

@@ -20,7 +20,7 @@ from widelimit._graph import Graph, Node
 from widelimit._kernels.diagonal import Diagonal, DiagonalPass, Wide
 from widelimit._kernels.rule import KernelRule, Tables
 from widelimit._kernels.rules.activation import Activate
-from widelimit._kernels.rules.affine import Affine
+from widelimit._kernels.rules.affine import Affine, Rescale
 from widelimit._kernels.rules.sums import add_gradients
 from widelimit._kernels.source import Directions, Source, in_range
 from widelimit._networks import layers
@@ -70,7 +70,7 @@ def with_other_laws(
 def _next_activation(rules: list[KernelRule], nodes: tuple[Node, ...]) -> Activation | None:
     """The first one to come, unless another affine layer makes the signal Gaussian before it."""
     for rule in rules:
-        if isinstance(rule, Affine | Activate):
+        if isinstance(rule, Affine | Activate) and not isinstance(rule, Rescale):
             return getattr(rule, "activation", None)
     return next((n.op.activation for n in nodes if isinstance(n.op, layers.Nonlinearity)), None)
 

@@ -12,6 +12,7 @@ from widelimit._graph import Graph, Node
 from widelimit._graph.patterns import split_inputs, without_leading_flatten
 from widelimit._kernels.diagonal import Diagonal, DiagonalPass, range_error
 from widelimit._kernels.fusion import fused
+from widelimit._kernels.learned_gains import settle_gains
 from widelimit._kernels.other_laws import with_other_laws
 from widelimit._kernels.rule import KernelRule, Tables, kernel_rules
 from widelimit._kernels.rules.affine import Affine
@@ -34,6 +35,7 @@ class Block:
     own: Tile | None  # Each input with itself, if the network ends in positions.
     quadrature_error: float
     law_error: float
+    gain_error: float
 
     @property
     def nbytes(self) -> int:
@@ -72,7 +74,8 @@ class Program:
             last = self.steps.walk(apply(0), apply, copy.deepcopy)
         state.require_range("overflows", "underflows")
         diagonal = last.moments.astype(float)
-        return Block(tables, diagonal, last.own, state.quadrature_error, state.law_error)
+        errors = state.quadrature_error, state.law_error, state.gain_error
+        return Block(tables, diagonal, last.own, *errors)
 
     def run(self, left: Block, right: Block) -> Tile:
         """The last tile. Of a block with itself, only what lies above the diagonal is right."""
@@ -96,6 +99,8 @@ def build_program(graph: Graph[Node], tangent: bool) -> Program:
     graph = without_leading_flatten(graph)
     node_rules: list[list[KernelRule]] = [[Source(graph.nodes[0].shape, tangent)]]
     node_rules += [kernel_rules(node.op, node) for node in graph.nodes[1:]]
+    if tangent:
+        settle_gains(node_rules, graph)
     # The fused loop knows only the NTK parameterization, and cannot mend stand-in variances.
     fusable = not tangent or all(
         rule.adds_own_kernel for found in node_rules for rule in found if isinstance(rule, Affine)

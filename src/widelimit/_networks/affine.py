@@ -26,7 +26,7 @@ class Laws(NamedTuple):
 def checked_trainable(value: Any, name: str = "trainable") -> Trainable:
     if isinstance(value, bool | np.bool_):
         return bool(value)
-    if value not in ("weights", "biases"):
+    if not isinstance(value, str) or value not in ("weights", "biases"):
         raise InputError(f"{name} must be True, False, 'weights' or 'biases'; got {value!r}.")
     return value
 
@@ -52,7 +52,12 @@ class Affine(Operation):
         for name in ("weight_variance", "bias_variance"):
             vars(self)[name] = checks.real(getattr(self, name), name, minimum=0)
         checks.one_of(self.weights, "weights", LAWS)
-        checks.one_of(self.biases or self.weights, "biases", LAWS)
+        if isinstance(self.biases, bool):
+            raise InputError(
+                "biases names their law. For a layer without any, leave bias_variance at 0 and "
+                'pass trainable="weights".'
+            )
+        checks.one_of(self.weights if self.biases is None else self.biases, "biases", LAWS)
         checks.one_of(self.parameterization, "parameterization", PARAMETERIZATIONS)
         vars(self)["trainable"] = checked_trainable(self.trainable)
 
@@ -202,5 +207,7 @@ class ConvTranspose(Conv):
             extra = np.broadcast_to(self.output_padding, len(self.size))[axis]
             before -= self.padding[axis]
             outputs += extent - stride - 2 * self.padding[axis] + extra
+            if outputs < 1:
+                raise InputError(f"its padding {self.padding} crops away every position. Lower it.")
         taps, remainder = np.divmod(np.arange(outputs)[:, None] + offsets - before, stride)
         return np.where((remainder == 0) & (taps >= 0) & (taps < length), taps, PADDED)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 from scipy import special
@@ -87,7 +88,18 @@ class SelfAttention(Composite):
             )
         )
         output = Dense(width, weight_variance=weight_variance, bias_variance=bias_variance)
-        self._hold((keys, values, Attend(heads, mechanism), output))
+        self._hold(
+            (keys, values, Attend(checks.integer(heads, "heads", maximum=width), mechanism), output)
+        )
+
+    def _call(self) -> str:
+        keys, values, attend, output = cast(Any, self.parts)
+        return (
+            f"SelfAttention({output.width}, heads={attend.heads}, "
+            f"key_variance={keys.weight_variance}, value_variance={values.weight_variance}, "
+            f"weight_variance={output.weight_variance}, bias_variance={output.bias_variance}, "
+            f"mechanism={attend.mechanism!r})"
+        )
 
     def _wire(self, signal: Signal) -> Wiring:
         to_keys, to_values, attend, to_output = self.parts
@@ -133,6 +145,10 @@ class PositionalEmbedding(Composite):
     def __init__(self, width: int, *, variance: float = 1.0) -> None:
         variance = checks.real(variance, "variance", minimum=0)
         self._hold((Positions(), Dense(width, weight_variance=variance)))
+
+    def _call(self) -> str:
+        dense = cast(Dense, self.parts[1])
+        return f"PositionalEmbedding({dense.width}, variance={dense.weight_variance})"
 
     def _wire(self, signal: Signal) -> Wiring:
         embedding = signal

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 from widelimit._support.errors import InputError
 from widelimit._support.results import Result, plain
@@ -67,11 +67,13 @@ class Composite(Layer):
         return fold(outline(self), plain, join)
 
     def __repr__(self) -> str:
-        def join(shell: Shell, parts: list[str]) -> str:
+        def join(shell: Shell, parts: list[Any]) -> str:
+            if hasattr(shell.kind, "_call"):  # Its constructor makes its parts from settings.
+                return shell.kind._call(shell.filled(parts))
             settings = [f"{name}={value!r}" for name, value in shell.settings.items() if value]
-            return f"{shell.kind.__name__}({', '.join(parts + settings)})"
+            return f"{shell.kind.__name__}({', '.join([*map(str, parts), *settings])})"
 
-        return fold(outline(self), repr, join)
+        return str(fold(outline(self), lambda layer: cast(Any, layer), join))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Composite) and outline(self) == outline(other)

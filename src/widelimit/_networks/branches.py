@@ -47,7 +47,9 @@ class Sequential(Composite):
             )
 
     def _wire(self, signal: Signal) -> Wiring:
-        return _in_series(self.layers, signal)
+        if not signal.node:  # As a part of another network, it may still read the inputs.
+            self._check_input(signal.shape)
+        return (yield from _in_series(self.layers, signal))
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)

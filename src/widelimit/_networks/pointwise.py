@@ -61,8 +61,9 @@ class Scale(Fixed):
     """Multiplies by `factor`.
 
     If it is `trainable` (see `Dense`), each channel has a gain that starts at `factor` and a shift
-    that starts at 0, as in PyTorch's normalisation layers. They add K + 1 to the NTK. Before an
-    activation that term is approximate, but beside the weights' it is of relative size 1/width.
+    that starts at 0, as in PyTorch's normalisation layers. The gains' term in the NTK is exact
+    unless an activation follows that is not ReLU-like, or follows only after pooling or a sum.
+    Then an `AccuracyWarning` gives its share, if that is above 0.1%.
     """
 
     factor: float = 1.0

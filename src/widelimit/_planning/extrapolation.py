@@ -6,7 +6,7 @@ from widelimit._distance.effort import plan_sampling
 from widelimit._distance.estimates import estimate_by_sampling
 from widelimit._distance.true_distance import require_bracket, require_effort
 from widelimit._graph import lower
-from widelimit._graph.rescaling import with_width
+from widelimit._graph.rescaling import next_fitting_width, with_width
 from widelimit._networks import Network
 from widelimit._networks.layers import MAX_WIDTH
 from widelimit._support.checks import Array
@@ -32,11 +32,12 @@ def extrapolated_width(
 
     def affordable(width: int) -> int:
         while width > _LEAST_AFFORDED_WIDTH:
-            plan = plan_sampling(lower(with_width(net, graph, width), shape), len(x), effort)
+            rescaled = with_width(net, graph, next_fitting_width(net, graph, width))
+            plan = plan_sampling(lower(rescaled, shape), len(x), effort)
             if plan.batches * plan.members >= _DRAWS_PER_UNIT * width:
                 break
             width = max(width * 2 // 3, _LEAST_AFFORDED_WIDTH)
-        return width
+        return next_fitting_width(net, graph, width)
 
     width = affordable(_FIRST_WIDTH)
     for _ in range(_ROUNDS):
@@ -48,7 +49,7 @@ def extrapolated_width(
         width = affordable(max(math.ceil(min(needed, 2**20)), 1))
         if 1 / _CLOSE < width / sampled < _CLOSE:
             break
-    return max(math.ceil(needed), 1), (
+    return next_fitting_width(net, graph, max(math.ceil(needed), 1)), (
         f"The narrowest hidden layer's width, from sampling at width {sampled:,} and a distance "
         "that falls as 1/width; not a bound."
     )

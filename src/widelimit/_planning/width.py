@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from widelimit._bounds import Spectra, bound_from, layer_spectra
 from widelimit._distance import estimate_distance
-from widelimit._distance.true_distance import require_gaussian_given_features
+from widelimit._distance.true_distance import gaussian_given_features
 from widelimit._graph import as_mlp, check_network, lower
 from widelimit._kernels import kernel_diagonals, limit_size
 from widelimit._networks import MLP, Network
@@ -105,7 +105,7 @@ def plan_width(
     check_network(net)
     x = checks.inputs(x)
     graph = lower(net, x.shape[1:])
-    require_gaussian_given_features(graph)
+    net, graph, caveat = gaussian_given_features(net, graph)
     if mlp := as_mlp(graph):
         net, x = mlp, x.reshape(len(x), -1)
     tolerance = checks.real(tolerance, "tolerance", above=0)
@@ -133,8 +133,8 @@ def plan_width(
         estimated=estimated,
         guaranteed=guaranteed,
         tolerance=tolerance,
-        estimated_method=found,
-        guaranteed_method=proven,
+        estimated_method=f"{found} {caveat}".strip(),
+        guaranteed_method=f"{proven} {caveat}".strip(),
     )
 
 

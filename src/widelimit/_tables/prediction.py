@@ -81,9 +81,10 @@ def read_prediction_tables(
         other = read_sheet(test, options)
         twins = _with_training_marks(_matched(sheet, chosen, goal, other), sheet, other)
         test_chosen = [twins[column] for column in chosen]
-        truth = _if_known(twins.get(goal), goal.is_text, other.notices)
-        needed = [*test_chosen, truth] if truth and task == "regression" else test_chosen
-        test_kept = selection.complete_rows(other, needed, np.arange(other.size), drop_missing)
+        test_kept = selection.complete_rows(other, test_chosen, np.arange(other.size), drop_missing)
+        truth = _if_known(twins.get(goal), test_kept, goal.is_text, other.notices)
+        if truth and task == "regression":
+            selection.complete_rows(other, [truth], test_kept, drop=False)
         test_targets = truth.values[test_kept] if truth else None
         if truth and task == "classification":
             known = dict(zip(targets, goal.values[kept].tolist(), strict=True))
@@ -214,11 +215,13 @@ def _matched(train: Sheet, features: list[Column], goal: Column, test: Sheet) ->
     )
 
 
-def _if_known(goal: Column | None, is_text: bool, notices: list[str]) -> Column | None:
+def _if_known(
+    goal: Column | None, rows: Indices, is_text: bool, notices: list[str]
+) -> Column | None:
     """A row without a target still wants its prediction, so it is the score that goes."""
     if goal is None:
         return None
-    missing = (_as_labels(goal) if is_text else goal).missing
+    missing = (_as_labels(goal) if is_text else goal).missing[rows]
     if missing.any() and not missing.all():
         notices.append(
             f"There is no score, since {quoted(goal.name)} is missing in "

@@ -30,8 +30,19 @@ class _Reading(NamedTuple):
     output: Value
 
 
-def convert(module: Any, shape: Shape | None, parameterization: str) -> tuple[Network, list[str]]:
-    """The network and the notes on it. `shape` is that of the example's inputs."""
+class Conversion(NamedTuple):
+    net: Network
+    notes: list[str]
+    layout_notes: list[str]
+    channel_axis: int | None
+
+    def inputs(self, x: Any) -> Any:
+        """`x`, from the module's layout to the network's."""
+        return _channels_last(x, self.channel_axis)
+
+
+def convert(module: Any, shape: Shape | None, parameterization: str) -> Conversion:
+    """`shape` is that of the example's inputs."""
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
         replica = Replica(module)
         if not any(each.is_floating_point() for each in replica.originals):
@@ -53,7 +64,9 @@ def convert(module: Any, shape: Shape | None, parameterization: str) -> tuple[Ne
         if parameterization == "standard":
             _check_gradients(replica, reading)
     mlp = None if start.positions else assembly.as_mlp(chain, measured)
-    return mlp or net, [*measured.notes, *_law_notes(measured, bool(mlp)), *_layout_notes(reading)]
+    notes = [*measured.notes, *_law_notes(measured, bool(mlp))]
+    layout = _layout_notes(reading.channel_axis, len(reading.shape) - 1)
+    return Conversion(mlp or net, notes, layout, reading.channel_axis)
 
 
 def _read(replica: Replica, shapes: Iterable[Shape]) -> _Reading:
@@ -165,12 +178,12 @@ def _law_notes(measured: Measured, is_mlp: bool) -> list[str]:
     return notes
 
 
-def _layout_notes(reading: _Reading) -> list[str]:
-    if reading.channel_axis is None:
+def _layout_notes(channel_axis: int | None, axes: int) -> list[str]:
+    """What the caller must do to inputs with this many `axes` of positions."""
+    if channel_axis is None:
         return ["Inputs end in an axis of channels: pass x[..., None]."]
-    if reading.channel_axis == -1:
+    if channel_axis == -1:
         return []
-    axes = len(reading.shape) - 1
     kind, names = ("Images", "rows, columns") if axes == 2 else ("Inputs", "*positions")
     order = ", ".join(map(str, (0, *range(2, axes + 2), 1)))
     return [

@@ -1,12 +1,16 @@
 """From a PyTorch module to a network."""
 
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from widelimit._networks import Network
 from widelimit._networks.affine import PARAMETERIZATIONS
+from widelimit._networks.operation import Shape
 from widelimit._support import checks
 from widelimit._support.errors import InputError, import_extra
+
+if TYPE_CHECKING:
+    from widelimit._torch.conversion import Conversion
 
 
 def from_torch(
@@ -61,15 +65,23 @@ def from_torch(
                 "example must be a tensor or an array that holds a batch of inputs, such as "
                 "torch.zeros(1, 3, 32, 32)."
             )
+    found = converted(module, shape, parameterization)
+    if not quiet:
+        announce([*found.notes, *found.layout_notes])
+    return found.net
+
+
+def converted(module: Any, shape: Shape | None, parameterization: str = "standard") -> "Conversion":
     from widelimit._torch.conversion import convert  # It imports PyTorch.
 
     try:
-        net, notes = convert(module, shape, parameterization)
+        return convert(module, shape, parameterization)
     except RecursionError:
         raise InputError(
             "Cannot convert module: it is nested too deeply for Python to run it. Put its layers "
             "in one nn.Sequential."
         ) from None
-    if not quiet:
-        logging.getLogger("widelimit").warning("\n  ".join(["from_torch assumed:", *notes]))
-    return net
+
+
+def announce(notes: list[str]) -> None:
+    logging.getLogger("widelimit").warning("\n  ".join(["from_torch assumed:", *notes]))

@@ -80,6 +80,24 @@ class Affine(KernelRule):
         return tile
 
 
+@dataclasses.dataclass(frozen=True)
+class Rescale(Affine):
+    """A gain and a shift for each channel. Unlike a sum over weights, they keep a signal's law.
+
+    The gains' term takes the gradient to be independent of the signal that they multiply. That is
+    `approximate` if the gradient has come through an activation of that signal.
+    """
+
+    approximate: bool = False
+
+    def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
+        moments, tables = super().update_diagonal(state, *inputs)
+        if self.approximate:
+            share = ratio(inputs[0].variance.sum(axis=0), moments[1].sum(axis=0))
+            state.gain_error = max(state.gain_error, float(share.max()))
+        return moments, tables
+
+
 @kernel_rules.register
 def _(op: layers.Affine, node: Node) -> list[KernelRule]:
     weights, biases = op._rates(node.fan_in)
@@ -93,4 +111,4 @@ def _(op: layers.Affine, node: Node) -> list[KernelRule]:
 
 @kernel_rules.register
 def _(op: layers.Scale, node: Node) -> list[KernelRule]:
-    return [Affine(op.factor**2, 0.0, Gains(*map(float, trains(op.trainable))))]
+    return [Rescale(op.factor**2, 0.0, Gains(*map(float, trains(op.trainable))))]

@@ -1,10 +1,11 @@
 """Layers that change each point's scale, and so no correlation."""
 
 import dataclasses
+import math
 
 from widelimit._activations import Tile
 from widelimit._graph import Node
-from widelimit._kernels.diagonal import Diagonal, DiagonalPass, Wide
+from widelimit._kernels.diagonal import STAND_IN, Diagonal, DiagonalPass, Wide
 from widelimit._kernels.rule import KernelRule, Tables, kernel_rules
 from widelimit._networks import layers
 from widelimit._support.ratios import ratio
@@ -18,6 +19,8 @@ class Normalise(KernelRule):
 
     def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
         variance = inputs[0].variance
+        if state.has_stand_ins:  # With no eps, they would be scaled up to 1.
+            variance = variance * (variance > math.sqrt(STAND_IN) * inputs[0].moments[1])
         if self.layer.over == "channels_and_space":
             variance = variance.mean(axis=0)
         return ratio(inputs[0].moments, variance + self.layer.eps), ()
