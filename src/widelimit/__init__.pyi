@@ -22,6 +22,8 @@ from ._kernels import critical_weight_variance as critical_weight_variance
 from ._kernels import kernels as kernels
 from ._kernels import nngp as nngp
 from ._kernels import ntk as ntk
+from ._marginals import MarginalDistance as MarginalDistance
+from ._marginals import marginal_distance as marginal_distance
 from ._networks import MLP as MLP
 from ._planning import RequiredWidth as RequiredWidth
 from ._planning import required_width as required_width

@@ -17,7 +17,7 @@ ENTRY = 2.0  # A homogeneous activation, or another pass over an array.
 SMOOTH = 15.0  # What any other activation adds.
 CHI_SQUARES = 150.0  # A layer's binomial and χ² variates, where they stand for all its units.
 NODE = 3e4  # The interpreter's share of a node, however few the draws.
-_OTHER_VARIATE = 6.0  # Of a law that is not Gaussian.
+OTHER_VARIATE = 6.0  # Of a law that is not Gaussian.
 _MULTIPLY_ADD = 0.05
 _ORTHOGONALISE = 0.15
 
@@ -96,4 +96,4 @@ def _(op: layers.Attend | layers.Aggregate, node: Node, rows: int) -> float:
 @node_cost.register
 def _(op: layers.Affine, node: Node, rows: int) -> float:
     sizes = rows * node.positions, node.fan_in, node.channels
-    return gaussian_layer(*sizes) if op._is_gaussian else product(*sizes, _OTHER_VARIATE)
+    return gaussian_layer(*sizes) if op._is_gaussian else product(*sizes, OTHER_VARIATE)

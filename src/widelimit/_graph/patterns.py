@@ -40,7 +40,7 @@ def split_inputs(graph: Graph[Node], x: Array) -> tuple[Array, Array | None]:
     """The features in `x`, and the adjacency matrices that follow them if the inputs are graphs."""
     if not any(isinstance(node.op, layers.Aggregate) for node in graph.nodes):
         return x, None
-    return x[..., : -x.shape[1]], x[..., -x.shape[1] :]
+    return x[..., : -x.shape[-2]], x[..., -x.shape[-2] :]
 
 
 def input_shape(graph: Graph[Node]) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """The laws that weights and biases may follow, each symmetric with variance 1."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -20,6 +21,28 @@ _CUT_FOURTH_MOMENT = 3 * _CUT_VARIANCE - 4 * _EDGE
 class Law:
     quantile: Callable[[Array], Array]
     excess_kurtosis: float
+
+    @functools.cached_property
+    def _nodes(self) -> tuple[Array, Array]:
+        """Values and masses, by Gauss–Legendre quadrature of a bounded law's quantile function."""
+        nodes, weights = special.roots_legendre(512)
+        return self.quantile((nodes[256:] + 1) / 2), weights[256:]
+
+    @property
+    def sixth_cumulant(self) -> float:
+        values, masses = self._nodes
+        return (
+            float(masses @ values**6) - 15 * self.excess_kurtosis - 15
+            if self.excess_kurtosis
+            else 0.0
+        )
+
+    def characteristic(self, t: Array) -> Array:
+        """E cos(tX), for |t| up to a few hundred."""
+        values, masses = self._nodes
+        return (
+            np.cos(t[..., None] * values) @ masses if self.excess_kurtosis else np.exp(-t * t / 2)
+        )
 
 
 LAWS = {

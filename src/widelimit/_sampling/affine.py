@@ -57,7 +57,7 @@ def explicit_layer(
 ) -> Array:
     """The node's outputs, of `shape`, with weights and biases drawn from their laws."""
     laws = node.op._laws
-    outputs = _scale(weighted_sums(blocks, shape, generator, laws.weights), node)
+    outputs = scale(weighted_sums(blocks, shape, generator, laws.weights), node)
     if node.op.bias_variance:
         biases = variates(generator, laws.biases, (shape[0], 1, shape[2]))
         outputs += math.sqrt(node.op.bias_variance) * biases
@@ -71,7 +71,7 @@ def layer_factor(blocks: Iterable[Array], node: Node, *, compressed: bool) -> Ar
         held.append(block)
         if compressed and sum(each.shape[-1] for each in held) > 3 * block.shape[1]:
             held = [compress(_joined(held))]
-    factor = _scale(_joined(held), node)
+    factor = scale(_joined(held), node)
     if node.op.bias_variance:
         factor = _joined(
             [factor, np.full((*factor.shape[:2], 1), math.sqrt(node.op.bias_variance))]
@@ -99,7 +99,7 @@ def _joined(blocks: list[Array]) -> Array:
     return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=-1)
 
 
-def _scale(values: Array, node: Node) -> Array:
+def scale(values: Array, node: Node) -> Array:
     """Multiply in place by the deviation of a weight, unless that leaves the range of float64."""
     deviation = math.sqrt(node.op.weight_variance) / math.sqrt(node.fan_in)
     # A single unlucky network may round to 0. A point at which all of them do is an error.

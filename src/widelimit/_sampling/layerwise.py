@@ -42,6 +42,17 @@ class Layerwise:
         return affine.layer_factor(affine.copied_blocks(features), self.graph.last, compressed=True)
 
     def _values(self, graph: Graph[Node], draws: int, generator: np.random.Generator) -> Array:
+        features, adjacency = split_inputs(self.graph, self.x)
+        return self.walk(graph, features[None], adjacency, draws, generator)
+
+    def walk(
+        self,
+        graph: Graph[Node],
+        features: Array,
+        adjacency: Array | None,
+        draws: int,
+        generator: np.random.Generator,
+    ) -> Array:
         def apply(index: int, *values: Array) -> Array:
             node = graph.nodes[index]
             if isinstance(node.op, layers.Affine):
@@ -50,8 +61,7 @@ class Layerwise:
                 return forward(node.op, adjacency, *values)
             return forward(node.op, draw_parameters(node.op, node, draws, generator), *values)
 
-        features, adjacency = split_inputs(self.graph, self.x)
-        return graph.walk(features[None], apply)
+        return graph.walk(features, apply)
 
     def _affine(
         self,

@@ -1,0 +1,87 @@
+"""The distance of one output, or of one difference, from its Gaussian limit."""
+
+import dataclasses
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from widelimit._marginals.question import Found, Question
+from widelimit._networks import Network
+from widelimit._support.parallel import Runner
+from widelimit._support.results import Result
+from widelimit._support.streams import Seed, whole_seed
+from widelimit._torch import TorchModel
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class MarginalDistance(Result):
+    """What `marginal_distance` found.
+
+    Attributes
+    ----------
+    relative
+        W₂ over the limit's standard deviation, in root mean square over rows or pairs of rows.
+    standard_error
+        That of sampling networks and rows, with an allowance for a change of width. For an exact
+        value, its numerical error.
+    of
+        "outputs" or "differences".
+    method
+        Begins with "exact" or "sampled", and says what was computed.
+    """
+
+    relative: float
+    standard_error: float
+    of: str
+    method: str
+
+    def __repr__(self) -> str:
+        return (
+            f"MarginalDistance(relative={self.relative:.4g}, "
+            f"standard_error={self.standard_error:.2g}, of={self.of!r}, method={self.method!r})"
+        )
+
+
+def marginal_distance(
+    net: Network | TorchModel,
+    x: ArrayLike,
+    *,
+    of: str = "outputs",
+    effort: float = 1.0,
+    rng: Seed = None,
+    workers: int | None = None,
+    executor: Any = None,
+    progress: bool = False,
+) -> MarginalDistance:
+    """How far one output at initialisation, or the difference of two, is from its Gaussian limit.
+
+    For u = f(xᵢ) or u = f(xᵢ) − f(xⱼ) at one output unit, it is W₂(u, limit) over the limit's
+    standard deviation. The result is the root mean square over rows, or over pairs of distinct
+    rows, so it does not grow with their number. Those whose limit has no variance are left out.
+
+    Only the last layer's input is sampled, so there is no noise floor: the error is relative.
+    The law of the weights is kept.
+
+    Parameters
+    ----------
+    net
+        Any network that ends in `Dense`, or a `TorchModel`. A `TorchModel` has no known limit, so
+        it is compared with the Gaussian of its own mean and variance.
+    x
+        As for `sample`. Of many rows or pairs, a random sample is taken.
+    of
+        "outputs", or "differences", which an offset common to all rows cannot hide.
+    effort
+        Scales the amount of sampling.
+    rng
+        A seed or a NumPy generator. One seed gives one result, whatever the workers.
+    workers, executor, progress
+        The number of threads, an executor or Dask client to use instead, and a progress bar.
+    """
+    runner = Runner(workers, executor, progress)
+    return as_result(Question.checked(net, x, of, effort, whole_seed(rng), runner).answer(), of)
+
+
+def as_result(found: Found, of: str) -> MarginalDistance:
+    relative, error = found.estimate
+    return MarginalDistance(relative=relative, standard_error=error, of=of, method=found.method)

@@ -1,0 +1,83 @@
+"""W₂² between a law, scaled to variance 1, and the standard normal: the cost of its shape alone.
+
+Each function takes several replicates of one item's tally, and returns a value for each.
+"""
+
+import math
+
+import numpy as np
+from scipy import special
+
+from widelimit._marginals.tally import OUTPUT_EDGES
+from widelimit._networks.laws import Law
+from widelimit._support.checks import Array
+from widelimit._support.ratios import ratio
+
+_STEP = 0.2  # Of t. The inversion then sees the law within 2π / 0.2 = 31 deviations.
+_DECAY = 9.0  # exp(−v t² / 2) is negligible beyond √v t = 9.
+_LEAST_VARIANCE, _LEAST_SHARE = 0.05, 0.02  # They bound the range of t.
+_PLACES = np.arange(0.0, 15.0, 0.04)
+_SCORES = np.arange(0.02, 5.5, 0.04)
+_MASSES = 2 * 0.04 * np.exp(-(_SCORES**2) / 2) / math.sqrt(2 * math.pi)
+
+
+def histogram_cost(counts: Array) -> Array:
+    """From the correlation ρ of the monotone coupling with the normal: W² = 2 − 2ρ."""
+    used = np.flatnonzero(counts[0])
+    counts, edges = counts[:, used[0] : used[-1] + 1], OUTPUT_EDGES[used[0] : used[-1] + 2]
+    masses = ratio(counts, counts.sum(axis=1, keepdims=True))
+    scores = special.ndtri(np.pad(masses.cumsum(axis=1), [(0, 0), (1, 0)]).clip(1e-16, 1 - 1e-16))
+    middles, lengths = (edges[1:] + edges[:-1]) / 2, np.diff(edges)
+    centred = middles - (masses @ middles)[:, None]
+    # Within a bin the law is taken as uniform, and the normal's quantile as linear.
+    variance = (masses * (centred**2 + lengths**2 / 12)).sum(axis=1)
+    normal_means = -np.diff(np.exp(-(scores**2) / 2)) / math.sqrt(2 * math.pi)
+    within = masses * lengths * np.minimum(np.diff(scores), 1) / 12
+    return 2 - 2 * ratio((centred * normal_means + within).sum(axis=1), np.sqrt(variance))
+
+
+def inverted_cost(moments: Array, bias: float, bias_law: Law, terms: float) -> Array:
+    """For the bias plus the normalised sum of `terms` independent copies of the tallied sum.
+
+    The characteristic function is inverted by Gil-Pelaez's formula.
+    """
+    moments = moments[:, moments[0, :, 0] > 0]
+    masses = ratio(moments[..., 0], moments[..., 0].sum(axis=1, keepdims=True))
+    v, fourth, sixth = (ratio(moments[..., order], moments[..., 0]) for order in (1, 2, 3))
+    if not (unit := float(masses[0] @ v[0]) + bias**2):
+        return np.zeros(len(moments))
+    v, fourth, sixth, bias = v / unit, fourth / unit**2, sixth / unit**3, bias / math.sqrt(unit)
+    mean = (masses * v).sum(axis=1, keepdims=True)
+
+    smooth = mean[0, 0] + bias**2 * (not bias_law.excess_kurtosis)
+    shortfall = (mean[0, 0] - v[0, np.searchsorted(masses[0].cumsum(), 1e-4)]) / math.sqrt(terms)
+    least = max(smooth - shortfall, _LEAST_VARIANCE * max(smooth, _LEAST_SHARE))
+    t = np.arange(_STEP / 2, _DECAY / math.sqrt(least), _STEP)
+    cumulants = fourth - 3 * v**2, sixth - 15 * fourth * v + 30 * v**3
+    function = np.exp(terms * _log_characteristic(masses, v, mean, *cumulants, t * t / terms))
+    function *= bias_law.characteristic(bias * t)
+    # A law with an atom or an edge would make the inversion ring. A little noise smooths it.
+    noise = (5 / t[-1]) ** 2 * (np.abs(function[0, -len(t) // 4 :]).max() > 1e-5)
+    variance = mean + bias**2 + noise
+    excess = function * np.exp(-noise * t * t / 2) - np.exp(-variance * t * t / 2)
+    places = _PLACES / np.sqrt(np.maximum(variance, 1e-300))
+    tails = special.ndtr(-places) - excess @ (
+        np.sin(np.outer(t, _PLACES)) * (_STEP / np.pi / t[:, None])
+    )
+    scores = np.maximum.accumulate(-special.ndtri(tails.clip(1e-13, 0.5)), axis=1)
+    moved = [np.interp(_SCORES, z, y - z) for z, y in zip(scores, places, strict=True)]
+    return np.square(moved) @ _MASSES
+
+
+def _log_characteristic(
+    masses: Array, v: Array, mean: Array, kappa4: Array, kappa6: Array, squares: Array
+) -> Array:
+    """At t² = `squares`, for a mixture of bins that each follow their Edgeworth series."""
+    first = kappa4[..., None] * squares**2 / 24
+    series = first - kappa6[..., None] * squares**3 / 720 + first * first / 2
+    # Relative to the Gaussian's, term by term, since for a wide network the two nearly cancel.
+    # The terms that are linear in the exponent have mean 0.
+    exponent = np.minimum((mean - v)[..., None] * squares / 2, 600)
+    growth = np.expm1(exponent)
+    relative = np.einsum("rb,rbt->rt", masses, growth - exponent + (growth + 1) * series)
+    return np.minimum(np.log1p(np.maximum(relative, 1e-16 - 1)) - mean * squares / 2, 0)
