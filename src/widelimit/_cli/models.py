@@ -116,8 +116,8 @@ def load(reference: str, width: int | None, shape: tuple[int, ...] | None, seed:
 def announce_rescaling(model: Model) -> None:
     if model.width:
         notice(
-            f"{model.reference} was called once, at width {model.width}. The sweep rescales that "
-            "network's hidden layers, and keeps its weight and bias variances."
+            f"{model.reference} was called once, at width {model.width}. Other widths rescale that "
+            "network's hidden layers, and keep its weight and bias variances."
         )
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import widelimit as wl
-from widelimit._cli import terminal
+from widelimit._cli import models, terminal
 from widelimit._cli.options import FILE_HELP, Effort, NetworkOptions, RunOptions, TableOptions
 
 _EXAMPLE_ROWS = 4
@@ -30,7 +30,9 @@ def report(
     if output:
         terminal.suffix_of(output, "--output", ".html", ".htm")
     model, inputs = table.read_for(model, file, _EXAMPLE_ROWS)
-    net, x = model.for_limit(inputs)
+    net, x = model.for_either(inputs)
+    if not isinstance(net, wl.TorchModel):
+        models.announce_rescaling(model)
     source = {None: "the built-in example", "-": "standard input"}.get(file) or Path(str(file)).name
     page = terminal.writing(output) if output else contextlib.nullcontext()
     with page as stream, run.start() as runner:
@@ -44,12 +46,8 @@ def report(
 
             settings = {
                 "Command": shlex.join(["widelimit", *context.obj]),
-                "Network": repr(net),
                 "Columns": ", ".join(inputs.columns),
                 "Standardised": "yes" if table.standardize else "no",
-                "Seed": str(run.seed),
-                "Tolerance": f"{tolerance:g}",
-                "Effort": f"{effort:g}",
             }
             html = render_page(
                 found, source=source, notices=inputs.notices, settings=settings, workers=run.workers
@@ -61,7 +59,7 @@ def _show(found: "wl.Report", example: str | None) -> None:
     from rich.padding import Padding
     from rich.table import Table
 
-    from widelimit._studies import wording
+    from widelimit._studies import verdict, wording
 
     console = terminal.console()
 
@@ -73,12 +71,23 @@ def _show(found: "wl.Report", example: str | None) -> None:
             grid.add_row(*line)
         console.print(Padding.indent(grid, 2))
 
-    console.print(wording.verdict(found), style="bold")
-    console.print(wording.MEANING, style="dim", end="\n\n")
+    console.print(verdict.TITLE, style="bold")
+    table, (headings, *rows) = Table.grid(padding=(0, 2)), verdict.table(found)
+    for style in ("cyan", "", ""):
+        table.add_column(style=style, overflow="fold")
+    table.add_row(*headings, style="dim")
+    for row in rows:
+        table.add_row(*row)
+    console.print(Padding.indent(table, 2))
+    console.print(verdict.scope(found), end="\n\n")
+    console.print(verdict.verdict(found), style="bold")
+    if advice := verdict.advice(found):
+        console.print(advice)
+    console.print(verdict.MEANING, style="dim", end="\n\n")
     network, inputs = wording.setting(found)
     show([network, inputs._replace(text=f"{inputs.text}, from {example}") if example else inputs])
     for title, lines in wording.sections(found):
         console.print(f"\n{title}", style="bold")
         show(lines)
-    for note in found.notes:
+    for note in verdict.remarks(found):
         console.print(f"\n{note}")

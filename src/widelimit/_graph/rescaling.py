@@ -113,6 +113,34 @@ def _rounded(net: Network, graph: Graph[Node], width: int) -> Network:
     return _with_affine_layers(net._as_layers(), rescaled)
 
 
+def width_groups(graph: Graph[Node]) -> list[list[int]]:
+    """The hidden affine nodes, with those together whose widths a sum or a product ties."""
+    affine = [index for index, node in enumerate(graph.nodes) if isinstance(node.op, layers.Affine)]
+    groups = {index: {index} for index in affine}
+    origins: list[set[int]] = []  # For each node, the affine nodes whose channels it has.
+    for index, node in enumerate(graph.nodes):
+        inputs = node.inputs[: 1 if isinstance(node.op, layers.Attend) else None]
+        origins.append({index} if index in groups else set().union(*(origins[i] for i in inputs)))
+        if isinstance(node.op, layers.Add | layers.Multiply):
+            tied = set().union(*(groups[each] for each in origins[-1]))
+            groups.update(dict.fromkeys(tied, tied))
+    hidden = {index for index, width in zip(affine, hidden_widths(graph), strict=True) if width}
+    return [
+        sorted(group) for index, group in groups.items() if index == min(group) and group <= hidden
+    ]
+
+
+def with_doubled(net: Network, graph: Graph[Node], doubled: list[int]) -> Network:
+    """`net`, whose graph is given, with twice the width at these affine nodes."""
+    affine = (index for index, node in enumerate(graph.nodes) if isinstance(node.op, layers.Affine))
+
+    def rescaled(layer: Any) -> Any:
+        index = next(affine)
+        return layer._with_width(2 * graph.nodes[index].channels) if index in doubled else layer
+
+    return _with_affine_layers(net._as_layers(), rescaled)
+
+
 def _rescaler(old: float, new: float) -> Callable[[Any], Any]:
     def rescaled(value: Any) -> Any:
         if isinstance(value, tuple):

@@ -22,8 +22,8 @@ _LEAST_DRAWS, _MOST_DRAWS = 512, 1.5e6
 _LEAST_WIDTH, _MOST_WIDTH = 4, 4096
 _CHANNEL_SHARE = 0.3
 _APART = 4  # The ratio of two widths whose variances are compared.
-# Relative errors of the distance: _SECOND_ORDER / width, and √(_NOISE × width / draws).
-_SECOND_ORDER, _NOISE = 2.0, 0.4
+# The distance's relative errors are about depth / width, and √(_NOISE × width / depth / draws).
+_NOISE = 0.8
 
 
 class Level(NamedTuple):
@@ -89,8 +89,9 @@ def plan_levels(
 
 def _error(plan: list[Level], own: int) -> float:
     narrow, *wide = plan
+    depth = len(affine_nodes(narrow.graph)) - 1
     noise = sum(narrow.width**2 / each.width / (each.draws + 1e-9) for each in plan)
     reach = (narrow.width != own) + bool(wide) / _APART
     return math.hypot(
-        _SECOND_ORDER / narrow.width * reach, math.sqrt(_NOISE * noise) / (1 - bool(wide) / _APART)
+        depth / narrow.width * reach, math.sqrt(_NOISE * noise / depth) / (1 - bool(wide) / _APART)
     )

@@ -22,6 +22,7 @@ from widelimit._support.errors import warn_accuracy
 from widelimit._support.parallel import checkpoint
 from widelimit._support.ratios import ratio
 
+RANGE = 2.95  # Standard errors for 99% confidence, by Student's law for 16 batches.
 _SIGNIFICANT = 4.0  # Standard errors.
 _PRECISE = 0.02  # A relative error of w² that leaves the series nothing to gain.
 _LEAST_EFFECTIVE_DRAWS = 100
@@ -99,6 +100,15 @@ class Measurement:
         above, below = math.sqrt(square + error), math.sqrt(max(square - error, 0.0))
         return Estimate(
             math.sqrt(square), max(above - math.sqrt(square), math.sqrt(square) - below)
+        )
+
+    @property
+    def draws(self) -> int:
+        """Of the first item. A module's draw serves all items."""
+        return int(
+            self.tally.counts[:, 0].sum()
+            if self.laws is None
+            else self.tally.moments[:, 0, :, 0].sum()
         )
 
     def warn_of_heavy_tails(self) -> None:

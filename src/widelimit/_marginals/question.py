@@ -70,6 +70,10 @@ class Question:
             return self.net.width
         return own_width(lower(self.net, self.x.shape[1:]))
 
+    @property
+    def has_width(self) -> bool:
+        return lower(self.net, self.x.shape[1:]).last.input_is_random
+
     def fitting(self, width: int) -> int:
         """The least width from this one up that the network can have."""
         if isinstance(self.net, TorchModel | MLP):

@@ -22,8 +22,8 @@ _DRAWS_PER_UNIT = 24
 
 def extrapolated_width(
     net: Network, x: Array, distance: float, effort: float, rng: Seed, runner: Runner
-) -> tuple[int | None, str]:
-    """The width at which `net` is at this `distance`, and a sentence on how it was found.
+) -> tuple[int | None, str, Network]:
+    """The width at which `net` is at this `distance`, how it was found, and the network sampled.
 
     The distance falls as 1/width. It is sampled as near to the answer as the effort allows.
     """
@@ -45,11 +45,13 @@ def extrapolated_width(
         require_effort(lower(rescaled, shape), len(x), effort)
         needed = width * estimate_by_sampling(rescaled, x, effort, rng, runner) / distance
         if needed > MAX_WIDTH:
-            return None, f"The tolerance is out of reach: it needs a width above {MAX_WIDTH:.0e}."
+            reason = f"The tolerance is out of reach: it needs a width above {MAX_WIDTH:.0e}."
+            return None, reason, rescaled
         width = affordable(max(math.ceil(min(needed, 2**20)), 1))
         if 1 / _CLOSE < width / sampled < _CLOSE:
             break
-    return next_fitting_width(net, graph, max(math.ceil(needed), 1)), (
+    method = (
         f"The narrowest hidden layer's width, from sampling at width {sampled:,} and a distance "
         "that falls as 1/width; not a bound."
     )
+    return next_fitting_width(net, graph, max(math.ceil(needed), 1)), method, rescaled

@@ -1,4 +1,4 @@
-"""A report in words, for the terminal and the page alike."""
+"""The body of a report in words, for the terminal and the page alike."""
 
 import decimal
 import math
@@ -10,12 +10,8 @@ from widelimit._graph import as_mlp, lower
 from widelimit._networks import MLP
 from widelimit._studies.reports import Report
 from widelimit._support.phrases import counted
+from widelimit._torch import TorchModel
 
-MEANING = (
-    "As its layers widen, a random network's outputs become a Gaussian process. The distance is "
-    "how far they must be moved, in root mean square, to follow it exactly. Percentages are of "
-    "the outputs' own size."
-)
 _MOST_LAYERS_LISTED = 8
 
 
@@ -54,12 +50,13 @@ def _listed(values: tuple[float, ...], style: str) -> str:
     return ", ".join(shown + ["…"] * (len(values) > len(shown)))
 
 
-def _stack(report: Report) -> MLP | None:
-    return as_mlp(lower(report.network, report._x.shape[1:]))
+def plain_stack(report: Report) -> MLP | None:
+    net = report.network
+    return None if isinstance(net, TorchModel) else as_mlp(lower(net, report._x.shape[1:]))
 
 
 def _describe(report: Report) -> str:
-    if not (net := _stack(report)):
+    if not (net := plain_stack(report)):
         return repr(report.network)
     widths, weights, biases = (
         values[:1] if len(set(values)) == 1 else values
@@ -83,35 +80,6 @@ def setting(report: Report) -> list[Line]:
     return [Line("Network", _describe(report)), Line("Inputs", rows)]
 
 
-def verdict(report: Report) -> str:
-    found, width = report.distance, report.required_width
-    if found is None:
-        return "The true distance is not available for this network; the notes say why."
-    if found.upper == 0:
-        return "This network's outputs are exactly Gaussian, at any width."
-    size = found.limit_size
-    low, high = down(100 * found.lower / size), up(100 * found.upper / size)
-    if _is_exact(report):
-        text = f"This network is {number(100 * found.relative)}% from its Gaussian limit."
-    else:
-        text = (
-            f"This network is about {number(100 * found.relative)}% from its Gaussian limit "
-            f"({low}% to {high}%)."
-        )
-    if width is None:
-        return text
-    goal = f"{100 * width.tolerance:g}%"
-    if width.estimated is None:
-        return f"{text} No width brings it within {goal}."
-    if not _stack(report):
-        need = f"its narrowest hidden layer needs a width of about {width.estimated:,}"
-        return f"{text} To be within {goal}, {need}, with the others in proportion."
-    about = "" if report.inputs.rows_used == 1 else "about "
-    return (
-        f"{text} To be within {goal}, its hidden layers need a width of {about}{width.estimated:,}."
-    )
-
-
 def _is_exact(report: Report) -> bool:
     found = report.distance
     return found is not None and found.upper - found.lower <= 1e-4 * found.value
@@ -119,13 +87,18 @@ def _is_exact(report: Report) -> bool:
 
 def sections(report: Report) -> list[Section]:
     parts = (
-        ("True distance (Wasserstein W₂, over all rows together)", _distance),
+        ("How the table was computed", _methods),
+        ("All rows together (Wasserstein W₂, in the units of the outputs)", _distance),
         ("Proven upper bounds (Theorem 3.1 is that of Basteri and Trevisan)", _bounds),
-        ("Width of the hidden layers", _widths),
         ("The limit: a centred Gaussian process", _limit),
         ("Sampling alone (the paper's estimate)", _sampling),
     )
     return [Section(title, lines) for title, part in parts if (lines := list(part(report)))]
+
+
+def _methods(report: Report) -> Iterator[Line]:
+    for question, answer in (report.answers or {}).items():
+        yield Line(question.capitalize(), answer.method)
 
 
 def _distance(report: Report) -> Iterator[Line]:
@@ -140,7 +113,6 @@ def _distance(report: Report) -> Iterator[Line]:
         yield Line("Bracket", f"{bracket}, at {100 * found.confidence:g}% confidence")
     if found.row_range and report.inputs.rows_used > 1:
         yield Line("Single rows", f"{_span(found.row_range)}, exact")
-    yield Line("Method", found.method)
 
 
 def _bound(bound: Bound) -> str:
@@ -148,34 +120,22 @@ def _bound(bound: Bound) -> str:
     return text if bound.informative else f"{text}: no better than the trivial {up(bound.trivial)}"
 
 
-def _shares(bound: Bound) -> str:
-    shares = dict(enumerate((term / bound.value for term in bound.terms), 1))
-    largest = sorted(sorted(shares, key=lambda layer: -shares[layer])[:_MOST_LAYERS_LISTED])
-    text = ", ".join(f"layer {layer}: {number(100 * shares[layer])}%" for layer in largest)
-    return text if len(largest) == len(shares) else f"{text} (the largest of {len(shares):,})"
-
-
 def _bounds(report: Report) -> Iterator[Line]:
     for label, bound in (("Sharpest", report.bound), ("Theorem 3.1", report.paper_bound)):
         if bound is not None:
             yield Line(label, _bound(bound))
-            if bound.value and bound.terms:
-                yield Line("", f"of which {_shares(bound)}")
-
-
-def _widths(report: Report) -> Iterator[Line]:
-    if (width := report.required_width) is None:
-        return
-    goal = f"for a distance of {100 * width.tolerance:g}%"
-    for label, value, source, reason in (
-        ("Estimated", width.estimated, "true distance", width.estimated_method),
-        ("Guaranteed", width.guaranteed, "sharpest bound", width.guaranteed_method),
-    ):
-        yield Line(label, f"{value:,} {goal}, by the {source}" if value else f"None. {reason}")
+    if report.bound and (width := report.required_width):
+        goal = f"a distance of {100 * width.tolerance:g}%"
+        text = (
+            f"{goal} at width {width.guaranteed:,}" if width.guaranteed else width.guaranteed_method
+        )
+        yield Line("Guaranteed", text)
 
 
 def _limit(report: Report) -> Iterator[Line]:
-    limit, rows = report.limit, report.inputs.rows_used
+    if (limit := report.limit) is None:
+        return
+    rows = report.inputs.rows_used
     yield Line("Size", f"{number(limit.size)}, the root mean square length of all outputs together")
     yield Line("Each output", f"standard deviation {_span(limit.deviation_range)}")
     if limit.correlation_range:
@@ -193,10 +153,10 @@ def _limit(report: Report) -> Iterator[Line]:
 def _sampling(report: Report) -> Iterator[Line]:
     if (sampled := report.empirical_distance) is None:
         return
-    yield Line("Two samples", f"{number(sampled.value)}, from {sampled.draws:,} draws of each")
-    if sampled.value > 2 * sampled.noise_floor:
-        meaning = "the estimate stands clear of it"
-    else:
-        meaning = "the estimate is mostly noise"
-    floor = f"{number(sampled.noise_floor)} between two samples of the limit itself"
-    yield Line("Noise floor", f"{floor}: {meaning}" if sampled.value else floor)
+    is_clear = sampled.value > 2 * sampled.noise_floor
+    meaning = f": {'it stands clear' if is_clear else 'it is mostly noise'}" * bool(sampled.value)
+    yield Line(
+        "Two samples",
+        f"{number(sampled.value)} from {sampled.draws:,} draws, over a noise floor of "
+        f"{number(sampled.noise_floor)}{meaning}",
+    )

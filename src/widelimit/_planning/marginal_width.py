@@ -1,0 +1,219 @@
+"""The width at which one output, or one difference, is within a tolerance of its limit."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from widelimit._marginals.measurement import RANGE, Measurement
+from widelimit._marginals.question import Found, Question
+from widelimit._networks import MLP
+from widelimit._networks.layers import MAX_WIDTH
+from widelimit._planning.search import least_width
+from widelimit._support.errors import InputError
+from widelimit._torch import TorchModel
+
+_SLACK = 0.004
+_ROUNDS = 5
+_GOOD_ERROR = 0.03  # With a larger relative error, it is worth sampling nearer to the answer.
+_ENOUGH_DRAWS = 300  # Of a module, at effort 1.
+_SECOND_ORDER = 4  # Over the width, the relative error of a module's rate of 1 / width.
+
+
+class Width(NamedTuple):
+    estimated: int | None
+    range: tuple[int, int | None] | None
+    method: str
+    curve: tuple[tuple[int, float], ...] = ()  # Widths, with the distance that was found at each.
+
+
+def marginal_width(question: Question, tolerance: float, own: Found | None = None) -> Width:
+    """`own` is the answer to the `question`, if the caller has it."""
+    if isinstance(question.net, MLP) and len(set(question.net.hidden)) > 1:
+        question, own = question.at_width(question.width), None
+    own = own or question.answer()
+    if not own.measurement and not own.estimate.relative:
+        return Width(1, (1, 1), "The distance is 0 at any width.")
+    if not own.measurement:
+        return _exact(question, tolerance, own)
+    if isinstance(question.net, TorchModel):
+        return _of_model(question, tolerance, own)
+    if not question.has_width:
+        if own.estimate.relative <= tolerance:
+            return Width(1, (1, 1), "The network has no hidden layer, and meets the tolerance.")
+        return Width(None, None, "The network has no hidden layer to widen.")
+    return _sampled(question, tolerance, own.measurement)
+
+
+def _exact(question: Question, tolerance: float, own: Found) -> Width:
+    known = {question.width: own.estimate.relative}
+
+    def relative(width: int) -> float:
+        if width not in known:
+            known[width] = question.at_width(width).answer().estimate.relative
+        return known[width]
+
+    # Many rows take many quadratures, so their search stops a little sooner.
+    slack = _SLACK * (len(question.x) > 1)
+    width = least_width(
+        relative, tolerance, question.width * own.estimate.relative / tolerance, slack
+    )
+    curve = tuple(sorted(known.items()))
+    if width is None:
+        return Width(None, None, _out_of_reach(relative(MAX_WIDTH)), curve[:-1])
+    least = min(math.ceil(width * (1 - 2 * slack)), width)
+    return Width(
+        width, (least, width), "The width at which the exact distance meets the tolerance.", curve
+    )
+
+
+def _sampled(question: Question, tolerance: float, measured: Measurement) -> Width:
+    """A measurement tells of wider networks only, so it may have to be repeated at a lower width."""
+    own, levels = question.width, [measured]
+
+    def nearest(width: int) -> Measurement:
+        below = [each for each in levels if each.width <= width]
+        return (
+            max(below, key=lambda each: each.width)
+            if below
+            else min(levels, key=lambda each: each.width)
+        )
+
+    def relative(width: int) -> float:
+        level = nearest(width)
+        return level.at(max(width, level.width), with_error=False).relative * max(
+            level.width / width, 1
+        )
+
+    def solve(target: float) -> int | None:
+        if relative(MAX_WIDTH) > target:
+            return None
+        width = least_width(relative, target, own * relative(own) / target, _SLACK)
+        return width and question.fitting(width)
+
+    asked = {own}
+    for _ in range(_ROUNDS):
+        if (width := solve(tolerance)) is None:
+            return Width(
+                None, None, _floor(measured, relative(MAX_WIDTH)), _curve(relative, own, 64 * own)
+            )
+        level = nearest(width)
+        value, error = level.at(max(width, level.width))
+        again = question.fitting(max(width * 3 // 4, 1))
+        is_far = width > 2 * level.width and error > _GOOD_ERROR * value and width > max(asked)
+        if again in asked or not (width < level.width or (is_far and len(asked) == 1)):
+            break
+        asked.add(again)
+        levels.append(question.at_width(again).answer().measurement or level)
+    margin = RANGE * error / max(value, 1e-300) + _SLACK
+    ends = solve(tolerance * (1 + margin)) or 1, solve(tolerance / (1 + margin))
+    method = (
+        f"From the law of networks sampled at width {level.width:,}, with the weight and bias "
+        "variances kept; not a bound."
+    )
+    return Width(width, _around(width, *ends), method, _curve(relative, own, width))
+
+
+def _of_model(question: Question, tolerance: float, own: Found) -> Width:
+    """Nothing is known of how a module changes with its width, so a second width tests the rate."""
+    points = {question.width: own.estimate}
+    if (other := _second_width(question, tolerance, own)) != question.width:
+        with contextlib.suppress(InputError):  # The module may not exist at that width.
+            points[other] = question.at_width(other).answer().estimate
+    curve = tuple(sorted((width, each.relative) for width, each in points.items()))
+    resolved = {
+        width: each for width, each in points.items() if each.relative > 2 * each.standard_error
+    }
+    if not resolved:
+        if met := [
+            n
+            for n, each in points.items()
+            if each.relative + RANGE * each.standard_error <= tolerance
+        ]:
+            return Width(
+                min(met),
+                (1, min(met)),
+                "The least width sampled, which meets the tolerance.",
+                curve,
+            )
+        return Width(None, None, "The distance is lost in the sampling noise. Raise effort.", curve)
+
+    widths = np.array(sorted(resolved))
+    values = np.array([resolved[width].relative for width in widths])
+    errors = np.array([resolved[width].standard_error for width in widths]) / values
+    rates, how = [1.0], "a distance that falls as 1/width"
+    if len(widths) == 2:
+        span = math.log(widths[1] / widths[0])
+        rate, rate_error = math.log(values[0] / values[1]) / span, math.hypot(*errors) / span
+        if abs(rate - 1) > RANGE * rate_error:
+            if rate < max(0.2, RANGE * rate_error) and values.min() > tolerance:
+                return Width(
+                    None,
+                    None,
+                    f"The distance hardly falls from width {widths[0]:,} to {widths[1]:,}.",
+                    curve,
+                )
+            rates, how = [max(rate, 0.2), 1.0], f"the rate between them, width^−{rate:.2f}"
+    # Each width counts by its precision, and by how near it is to the answer.
+    away = np.abs(np.log(values / tolerance))
+    errors = np.hypot(errors, _SECOND_ORDER / widths * np.minimum(away, 1) + 0.02 * away)
+    best = int(errors.argmin())
+
+    def solve(target: float, rate: float) -> int:
+        return math.ceil(min(widths[best] * (values[best] / target) ** (1 / rate), MAX_WIDTH + 1))
+
+    if (width := solve(tolerance, rates[0])) > MAX_WIDTH:
+        return Width(
+            None,
+            None,
+            f"The tolerance is out of reach: it needs a width above {MAX_WIDTH:.0e}.",
+            curve,
+        )
+    factor = 1 + RANGE * errors[best]
+    ends = [solve(tolerance * each, rate) for each in (factor, 1 / factor) for rate in rates]
+    sampled = " and ".join(f"{each:,}" for each in widths)
+    method = f"From modules of width {sampled}, and {how}; not a bound."
+    return Width(width, _around(width, min(ends), max(ends)), method, curve)
+
+
+def _second_width(question: Question, tolerance: float, own: Found) -> int:
+    """The module's own times a power of two, which keeps it a multiple of its heads or groups."""
+    assert own.measurement
+    relative, error = own.estimate
+    doublings = round(math.log2(relative / tolerance)) if relative > 2 * error else -3
+    # Doubling the width can make a draw four times as costly.
+    affordable = math.log(own.measurement.draws / (_ENOUGH_DRAWS * question.effort), 4)
+    if doublings > 0:
+        doublings = min(doublings, 2, math.floor(affordable)) if affordable >= 1 else -1
+    width = question.width << max(doublings, 0)
+    for _ in range(min(-doublings, 3)):
+        width = width // 2 if width % 2 == 0 and width >= 16 else width
+    return width
+
+
+def _around(width: int, low: int, high: int | None) -> tuple[int, int | None]:
+    return min(low, width), high and max(high, width)
+
+
+def _curve(relative: Callable[[int], float], own: int, other: int) -> tuple[tuple[int, float], ...]:
+    widths = {round(each) for each in np.geomspace(min(own, other), max(own, other), 5)}
+    return tuple((width, relative(width)) for width in sorted(widths))
+
+
+def _out_of_reach(least: float) -> str:
+    return (
+        f"The tolerance is out of reach: at the largest width, {MAX_WIDTH:.0e}, the relative "
+        f"distance is still {least:.2g}."
+    )
+
+
+def _floor(measured: Measurement, least: float) -> str:
+    if not measured.laws or measured.laws.biases == "gaussian" or not measured.bias.any():
+        return _out_of_reach(least)
+    return (
+        f"However wide the network, its last layer's {measured.laws.biases} bias keeps it "
+        f"{100 * least:.2g}% from the Gaussian. If that bias shrinks with the width, as PyTorch's "
+        "default does, ask about a TorchModel."
+    )

@@ -1,0 +1,40 @@
+"""How the joint distance of a report grows with the number of rows."""
+
+import contextlib
+
+import numpy as np
+
+from widelimit._distance import estimate_distance
+from widelimit._distance.estimates import estimate_by_sampling
+from widelimit._graph import as_mlp, lower
+from widelimit._graph.rescaling import with_gaussian_laws
+from widelimit._kernels import limit_size
+from widelimit._studies.reports import Report
+from widelimit._support.errors import ConvergenceError, FloatRangeError, ResourceError
+from widelimit._support.parallel import Runner
+from widelimit._torch import TorchModel
+
+_MOST_SIZES = 5
+
+
+def joint_by_rows(report: Report, runner: Runner) -> dict[int, float]:
+    """Estimates on nested random subsets, and then the report's own. Empty for a single row."""
+    found, kernel, x = report.distance, report._kernel, report._x
+    if found is None or kernel is None or len(x) < 2 or isinstance(report.network, TorchModel):
+        return {}
+    net = with_gaussian_laws(report.network)
+    graph, curve = lower(net, x.shape[1:]), {}
+    mlp, order = as_mlp(graph), np.random.default_rng(report.seed).permutation(len(x))
+    for count in sorted(
+        {round(each) for each in np.geomspace(1, len(x), _MOST_SIZES + 1)} - {len(x)}
+    ):
+        rows = order[:count]
+        if size := limit_size(kernel.diagonal()[rows], graph.last.channels):
+            with contextlib.suppress(ResourceError, ConvergenceError, FloatRangeError):
+                if mlp:
+                    value = estimate_distance(mlp, x[rows].reshape(count, -1), report.seed, runner)
+                else:
+                    effort = report._effort / _MOST_SIZES
+                    value = estimate_by_sampling(net, x[rows], effort, report.seed, runner)
+                curve[count] = value / size
+    return curve | {len(x): found.relative}

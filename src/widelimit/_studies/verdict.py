@@ -1,0 +1,162 @@
+"""The opening of a report: its table, its verdict and its advice."""
+
+from typing import NamedTuple
+
+from widelimit._distance.true_distance import TAKEN_AS_GAUSSIAN
+from widelimit._studies.answers import Answer, joint_answer
+from widelimit._studies.reports import Report, own_width
+from widelimit._studies.wording import down, number, plain_stack, setting, up
+
+TITLE = "Wide enough for what?"
+MEANING = (
+    "As its layers widen, a random network's outputs become a Gaussian process. A distance is how "
+    "far they must be moved, in root mean square, to follow it exactly, as a share of their own "
+    "size. Ranges hold at about 99%."
+)
+
+
+class Row(NamedTuple):
+    question: str
+    distance: str
+    width: str
+
+
+def answers(report: Report) -> dict[str, Answer]:
+    """A report that was stored without them still has the one for all rows together."""
+    if report.answers is None and report.distance:
+        return {"joint": joint_answer(report.distance, report.required_width)}
+    return report.answers or {}
+
+
+def tolerance(report: Report) -> float:
+    return report.tolerance or (report.required_width.tolerance if report.required_width else 0.01)
+
+
+def percent(relative: float) -> str:
+    return f"{number(100 * relative)}%"
+
+
+def label(report: Report, question: str) -> str:
+    if question != "joint":
+        return {"outputs": "One output", "differences": "Differences between inputs"}[question]
+    rows = report.inputs.rows_used
+    text = f"All {rows:,} rows together" if rows > 1 else "All outputs together"
+    return text + ", if Gaussian" * (TAKEN_AS_GAUSSIAN in answers(report)["joint"].method)
+
+
+def table(report: Report) -> list[Row]:
+    """The headings, then a row for each question."""
+    rows = [Row("", "Distance from the limit", f"Width for {100 * tolerance(report):g}%")]
+    for question, answer in answers(report).items():
+        # On one row with one output, the joint distance is that of one output.
+        if question != "joint" or not _repeats_one_output(report):
+            rows.append(Row(label(report, question), _distance(answer), _width(answer)))
+    return rows
+
+
+def _repeats_one_output(report: Report) -> bool:
+    stack = plain_stack(report)
+    is_single = stack is not None and stack.outputs == report.inputs.rows_used == 1
+    return is_single and "outputs" in answers(report)
+
+
+def _is_exact(answer: Answer) -> bool:
+    low, high = answer.relative_range
+    return high - low <= 1e-3 * answer.relative and not answer.method.startswith("sampled")
+
+
+def _distance(answer: Answer) -> str:
+    low, high = answer.relative_range
+    ends = "exact" if _is_exact(answer) else f"{down(100 * low)}% to {up(100 * high)}%"
+    return f"{percent(answer.relative)} ({ends})"
+
+
+def _width(answer: Answer) -> str:
+    if answer.width is None:
+        return "none found"
+    if not answer.width_range or _is_exact(answer):
+        return f"{answer.width:,}"
+    low, high = answer.width_range
+    return f"{answer.width:,} ({low:,} {f'to {high:,}' if high else 'or more'})"
+
+
+def scope(report: Report) -> str:
+    return "These concern the network at initialisation, not training."
+
+
+def verdict(report: Report) -> str:
+    """It rests on the questions whose answers do not depend on the number of rows."""
+    found = answers(report)
+    chosen = {name: found[name] for name in ("outputs", "differences") if name in found}
+    if not (chosen := chosen or {name: found[name] for name in found if name == "joint"}):
+        return "No distance is available for this network; the notes say why."
+    if not any(answer.relative_range[1] for answer in chosen.values()):
+        return "This network's outputs are exactly Gaussian, at any width."
+    (name, first), *others = chosen.items()
+    subject = {"outputs": "One output of this network", "joint": "This network"}.get(
+        name, "A difference"
+    )
+    text = f"{subject} is {_about(first)}{percent(first.relative)} from its Gaussian limit"
+    text += "".join(
+        f", and a difference {_about(each)}{percent(each.relative)}" for _, each in others
+    )
+    goal, them = f"{100 * tolerance(report):g}%", "both" if others else "it"
+    if unmet := next((each for each in chosen.values() if each.width is None), None):
+        return f"{text}. No width is found that brings {them} within {goal}. {unmet.width_method}"
+    most = max(chosen.values(), key=lambda each: each.width or 0)
+    width = f"a width of {_about(most)}{most.width:,}"
+    if own_width(report.network, report._x) is None:
+        return f"{text}."
+    if report.limit is None:
+        need = f"the model needs {width}"
+    elif plain_stack(report):
+        need = f"the hidden layers need {width}"
+    else:
+        need = f"the narrowest hidden layer needs {width}, with the others in proportion"
+    if all(each.relative <= tolerance(report) for each in chosen.values()):
+        return f"{text}. It is wide enough: to keep {them} within {goal}, {need}."
+    return f"{text}. To bring {them} within {goal}, {need}."
+
+
+def _about(answer: Answer) -> str:
+    return "" if _is_exact(answer) else "about "
+
+
+def named(layers: tuple[str, ...]) -> str:
+    return ", ".join(layers) if len(layers) < 4 else f"{layers[0]}, …, {layers[-1]}"
+
+
+def advice(report: Report) -> str | None:
+    if (effects := report.layer_effects) is None:
+        return None
+    what = {"joint": "the joint distance", "outputs": "one output's distance"}.get(
+        effects.question, "the distance of differences"
+    )
+    values = [each.relative for each in effects.doubled]
+    change = f"takes {what} from {percent(effects.relative)} to"
+    if effects.best is None:
+        return (
+            f"No layer stands out as the one to widen: doubling one {change} between "
+            f"{percent(min(values))} and {percent(max(values))}."
+        )
+    layers, them = ("layers", "them") if len(effects.best) > 1 else ("layer", "it")
+    return f"Widen {layers} {named(effects.best)} first: doubling {them} {change} {percent(min(values))}."
+
+
+def remarks(report: Report) -> list[str]:
+    """Why a row of the table has no width, unless the verdict says so, and the report's notes."""
+    said, found = verdict(report), answers(report)
+    unmet = {name: each.width_method for name, each in found.items() if each.width is None}
+    reasons = [f"{label(report, name)}: {why}" for name, why in unmet.items() if why not in said]
+    if "joint" in found and TAKEN_AS_GAUSSIAN in found["joint"].method:
+        reasons.append(f"{label(report, 'joint')}: {TAKEN_AS_GAUSSIAN}")
+    return [*reasons, *report.notes]
+
+
+def plain_text(report: Report) -> str:
+    rows = table(report)
+    sizes = [max(len(row[column]) for row in rows) + 2 for column in range(3)]
+    lines = ["  " + "".join(map(str.ljust, row, sizes)).rstrip() for row in rows]
+    about = [f"{name}: {text}" for name, text in setting(report)]
+    sentences = filter(None, [scope(report), verdict(report), advice(report)])
+    return "\n".join([TITLE, *lines, *sentences, *about, *remarks(report)])
