@@ -6,6 +6,8 @@ from ._bounds import Bound as Bound
 from ._bounds import SupNormBound as SupNormBound
 from ._bounds import bound as bound
 from ._bounds import sup_norm_bound as sup_norm_bound
+from ._corrections import FiniteWidthCorrections as FiniteWidthCorrections
+from ._corrections import finite_width_corrections as finite_width_corrections
 from ._distance import Distance as Distance
 from ._distance import EmpiricalDistance as EmpiricalDistance
 from ._distance import distance as distance
@@ -18,10 +20,13 @@ from ._inference import gradient_flow as gradient_flow
 from ._inference import posterior as posterior
 from ._inference import tune as tune
 from ._kernels import Kernels as Kernels
+from ._kernels import SignalPropagation as SignalPropagation
 from ._kernels import critical_weight_variance as critical_weight_variance
 from ._kernels import kernels as kernels
+from ._kernels import layer_kernels as layer_kernels
 from ._kernels import nngp as nngp
 from ._kernels import ntk as ntk
+from ._kernels import signal_propagation as signal_propagation
 from ._networks import MLP as MLP
 from ._planning import RequiredWidth as RequiredWidth
 from ._planning import required_width as required_width
