@@ -15,10 +15,12 @@ from widelimit._kernels import kernel_matrices
 from widelimit._networks import Network
 from widelimit._support import checks
 from widelimit._support.checks import Array
-from widelimit._support.errors import warn_accuracy
+from widelimit._support.errors import InputError, warn_accuracy
 from widelimit._support.interrupts import interruptibly
 from widelimit._support.parallel import Runner
 from widelimit._support.results import Result
+
+_MOST_TIMES = 100_000
 
 
 class Dynamics:
@@ -109,7 +111,7 @@ class GradientFlow(Dynamics, Result):
         self,
         x_test: ArrayLike,
         *,
-        time: float = math.inf,
+        time: ArrayLike = math.inf,
         full_covariance: bool = False,
         workers: int | None = None,
         executor: Any = None,
@@ -119,17 +121,35 @@ class GradientFlow(Dynamics, Result):
 
         Gradient descent with small steps of `learning_rate` reaches `time` after that many steps.
         The first finite time diagonalises the kernel; later ones reuse that.
+
+        `time` may also be a one-dimensional array. The prediction's arrays then gain a first axis,
+        with one entry for each time, so ``mean[i]`` is the mean at ``time[i]``.
         """
         runner = Runner(workers, executor, progress)
         predictor = Predictor(self.net, self._data, _kinds(self.kernel), runner)
         tests = predictor.checked(x_test)
-        if isinstance(time, float | np.floating) and time == math.inf:
-            rule, caveat = self._converged, self._system.caveat("ridge")
-        else:
-            rule, caveat = self._rule_at(checks.real(time, "time", minimum=0))
-        if caveat:
+        is_array = np.iterable(time) and not isinstance(time, str | bytes)
+        rules, caveats = zip(*map(self._rule, _times(time) if is_array else [time]), strict=True)
+        for caveat in dict.fromkeys(filter(None, caveats)):
             warn_accuracy(caveat)
-        return predictor.predict(tests, rule, full_covariance)
+        if is_array:
+            return predictor.predict_each(tests, rules, full_covariance)
+        return predictor.predict(tests, rules[0], full_covariance)
+
+    def _rule(self, time: Any) -> tuple[Rule, str | None]:
+        if isinstance(time, float | np.floating) and time == math.inf:
+            return self._converged, self._system.caveat("ridge")
+        return self._rule_at(checks.real(time, "time", minimum=0))
+
+
+def _times(values: Any) -> list[Any]:
+    checks.refuse_non_numbers(values, "time")
+    times = checks.at_most(values, "time", _MOST_TIMES)
+    if not times or any(map(np.iterable, times)):
+        raise InputError(
+            "time must be a number, or a one-dimensional array of at least one number."
+        )
+    return [each.item() if hasattr(each, "item") else each for each in times]
 
 
 def _gains(rates: Array, duration: float) -> Array:
@@ -171,8 +191,8 @@ def gradient_flow(
     net, x, y
         As for `posterior`.
     kernel
-        "ntk" trains every layer, as `net` parameterizes it. "nngp" trains the last layer only,
-        and ends at the posterior whose noise variance is `ridge`.
+        "ntk" trains every trainable layer, in the network's own parameterization. "nngp" trains
+        the last layer only, and ends at the posterior whose noise variance is `ridge`.
     ridge
         Added to the training kernel's diagonal. Absolute, not relative to its trace.
     learning_rate

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -32,6 +32,8 @@ _BLOCK = 256
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Prediction(Result):
     """A Gaussian prediction at test inputs, without observation noise.
+
+    For an array of training times, each array has a further first axis, for the times.
 
     Attributes
     ----------
@@ -79,6 +81,25 @@ class Predictor:
         )
         variance = np.maximum(self.prior_variances(tests) - np.concatenate(explained), 0)
         return Prediction(self._shaped(list(means)), variance, None)
+
+    def predict_each(
+        self, tests: Array, rules: Sequence[Rule], full_covariance: bool
+    ) -> Prediction:
+        """`predict`, with a first axis for the `rules`. Variances share one pass over the kernel."""
+        columns = self.data.means.shape[1] + 1 + len(tests) * bool(full_covariance)
+        require_memory(
+            24.0 * len(rules) * len(tests) * columns,
+            f"{len(rules):,} predictions at {len(tests):,} tests",
+            "Ask for fewer.",
+        )
+        if full_covariance:
+            found = [vars(self._with_covariance(tests, rule)).values() for rule in rules]
+            return Prediction(*map(np.stack, zip(*found, strict=True)))
+        blocks = self._blocks(tests, lambda *crosses: [_marginals(r, *crosses) for r in rules])
+        by_rule = [list(zip(*each, strict=True)) for each in zip(*blocks, strict=True)]
+        mean = np.stack([self._shaped(list(means)) for means, _ in by_rule])
+        explained = np.stack([np.concatenate(parts) for _, parts in by_rule])
+        return Prediction(mean, np.maximum(self.prior_variances(tests) - explained, 0), None)
 
     def prior_variances(self, tests: Array) -> Array:
         return kernel_diagonals(self.net, tests, self.kinds[:1], self.runner)[0]

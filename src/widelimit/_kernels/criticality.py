@@ -3,8 +3,11 @@
 import numpy as np
 
 from widelimit._activations import Activation, as_activation, second_moment, warn_if_inaccurate
+from widelimit._kernels.variance_map import UNBOUNDED, VANISHED, drifts, first_root, neuron_moments
 from widelimit._support import checks
+from widelimit._support.checks import Array
 from widelimit._support.errors import NotCoveredError, warn_accuracy
+from widelimit._support.ratios import ratio
 
 _VARIANCES = np.geomspace(1e-12, 1e8, 101)
 _NUDGE = 1e-3
@@ -22,56 +25,39 @@ def critical_weight_variance(activation: str | Activation, *, bias_variance: flo
     If the layers drive other variances away from q, as under GELU and SiLU, no deep network stays
     critical, and an `AccuracyWarning` says so.
     """
-    from scipy.optimize import brentq
-
     f = as_activation(activation)
     bias_variance = checks.real(bias_variance, "bias_variance", minimum=0)
     if f.slopes is not None:
         return 2 / (f.slopes[0] ** 2 + f.slopes[1] ** 2)
 
-    def moments(variance: float) -> tuple[float, float, float]:
-        """E f′², q E f′² / E f², and their error."""
-        profile = f.diagonal_moments(np.full((1, 1), variance), tangent=True)
-        gain = profile.gain.item()
-        return gain * float(profile.mean_square.item()) / variance, gain, profile.error
-
-    def excess(variance: float) -> float:
-        """How much one layer raises the variance, relatively, at the w that is critical there."""
-        gain = moments(variance)[1]
-        return (1 / gain if gain > 0 else np.inf) + bias_variance / variance - 1
+    def excess(variances: Array) -> Array:
+        """How much one layer raises a variance, relatively, at the w that is critical there."""
+        found = neuron_moments(f, variances)
+        return ratio(1.0, found.gain, np.inf) + bias_variance / variances - 1
 
     if not bias_variance and f(np.zeros(1)).item() == 0:
-        variance = 1e-24  # Zero is preserved, and only the slopes beside it count.
+        variance = VANISHED  # Zero is preserved, and only the slopes beside it count.
     else:
         grid = bias_variance * (1 - 1e-9) + _VARIANCES * max(1.0, bias_variance)
-        end = next((place for place, q in enumerate(grid) if excess(q) < 0), None)
-        if end is None:
-            variance = 1e24
-        elif end == 0:
-            variance = grid[0]
-        else:
-            variance = brentq(excess, grid[end - 1], grid[end], xtol=1e-300, rtol=1e-14)
-    slope, _, error = moments(variance)
+        variance = first_root(excess, grid) or UNBOUNDED
+    found, other = (neuron_moments(f, each) for each in (variance, 4 * variance))
+    slope = found.slope_square.item()
     if not 1e-100 < slope < np.inf or (
-        variance in (1e-24, 1e24) and _drifts(slope, moments(variance * 4)[0])
+        variance in (VANISHED, UNBOUNDED) and drifts(slope, other.slope_square.item())
     ):
         raise NotCoveredError(
             f"The activation {f} has no critical weight variance with bias_variance="
             f"{bias_variance:g}: none gives w E f′² = 1 at a preserved variance."
         )
-    warn_if_inaccurate(error)
+    warn_if_inaccurate(found.error)
     # The fixed point is unstable if a layer makes a slightly larger variance larger still.
-    nudged = variance * (1 + _NUDGE) if variance > 1e-24 else _NUDGE
+    nudged = variance * (1 + _NUDGE) if variance > VANISHED else _NUDGE
     mapped = second_moment(f, nudged) / slope + bias_variance
-    if variance < 1e24 and mapped > nudged * (1 + _MOMENT_ERROR):
+    if variance < UNBOUNDED and mapped > nudged * (1 + _MOMENT_ERROR):
         warn_accuracy(
             f"With {f} and weight_variance={1 / slope:.6g}, the preserved variance "
-            f"{variance if variance > 1e-24 else 0:.3g} is unstable: a larger one grows with every "
+            f"{variance if variance > VANISHED else 0:.3g} is unstable: a larger one grows with every "
             "layer, so a deep network does not stay critical. A LayerNorm before each activation "
             "keeps the variance bounded."
         )
     return 1 / slope
-
-
-def _drifts(slope: float, other: float) -> bool:
-    return abs(other / slope - 1) > 1e-6

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -76,11 +76,36 @@ def kernel_matrices(
             "Use fewer rows, or give nngp or ntk a memory map as out=.",
         )
         outs = [np.empty(shape) for _ in kinds]
-    x, place = distinct_points(graph, x)
-    x2, place2 = (None, place) if x2 is None else distinct_points(graph, x2)
+    fill_kernels([(program, x, x2, outs)], kinds, runner)
+    return tuple(outs)
+
+
+def fill_kernels(
+    runs: Iterable[tuple[Program, Array, Array | None, Sequence[Array]]],
+    kinds: tuple[str, ...],
+    runner: Runner,
+) -> None:
+    """Runs each program on its x and x2. Its arrays take `kinds` for each kernel that it ends in."""
+    errors = _Errors()
+    for program, x, x2, outs in runs:
+        _require_tile_memory(program, runner)
+        _fill(program, x, x2, outs, kinds, runner, errors)
+    errors.warn()
+
+
+def _fill(
+    program: Program,
+    x: Array,
+    x2: Array | None,
+    outs: Sequence[Array],
+    kinds: tuple[str, ...],
+    runner: Runner,
+    errors: _Errors,
+) -> None:
+    x, place = distinct_points(program.graph, x)
+    x2, place2 = (None, place) if x2 is None else distinct_points(program.graph, x2)
 
     job = _Job(program, kinds, x2 is None, outs if runner.executor is None else None)
-    errors = _Errors()
     for pairs in _block_pairs(program, x, x2, runner, errors):
         outcomes = runner.map(functools.partial(_compute, job), pairs, "Kernel")
         for (values, error), ((rows, _), (columns, _)) in zip(outcomes, pairs, strict=True):
@@ -89,8 +114,6 @@ def kernel_matrices(
                 _store(outs, values, rows, columns, job.square)
     for out in outs:
         spread(out, place, place2)
-    errors.warn()
-    return tuple(outs)
 
 
 def kernel_diagonals(
@@ -160,7 +183,11 @@ def _compute(job: _Job, pair: tuple[Placed, Placed]) -> tuple[list[Array], float
     (rows, left), (columns, right) = pair
     tile = job.program.run(left, right)
     on_diagonal, positions = job.square and rows == columns, job.program.graph.last.shape[:-1]
-    values = [_unscaled(tile, left, right, KINDS.index(kind), on_diagonal) for kind in job.kinds]
+    values = [
+        _unscaled(tile, left, right, layer, KINDS.index(kind), on_diagonal)
+        for layer in range(len(tile.gap))  # Only `layerwise` ends in more than one.
+        for kind in job.kinds
+    ]
     if positions:  # From (positions × inputs, positions × inputs) to (inputs, inputs, ...).
         count = math.prod(positions)
         blocks = [each.reshape(count, -1, count, each.shape[1] // count) for each in values]
@@ -172,18 +199,24 @@ def _compute(job: _Job, pair: tuple[Placed, Placed]) -> tuple[list[Array], float
     return [], tile.error
 
 
-def _unscaled(tile: Tile, left: Block, right: Block, kind: int, on_diagonal: bool) -> Array:
+def _unscaled(
+    tile: Tile, left: Block, right: Block, layer: int, kind: int, on_diagonal: bool
+) -> Array:
     """The tile's kernel of this `kind`, with the deviations multiplied back."""
-    matrix = (tile.correlation, tile.tangent)[kind][0]
+    matrix = (tile.correlation, tile.tangent)[kind][layer]
+    diagonal, diagonal2 = (
+        each.diagonal.reshape(len(each.diagonal), len(tile.gap), -1)[:, layer]
+        for each in (left, right)
+    )
     if on_diagonal and left.own:  # Under dropout, an input with itself is not a pair like others.
         _, positions, inputs = left.diagonal.shape
         own = np.einsum("piqi->ipq", matrix.reshape(positions, inputs, positions, inputs))
         own[...] = (left.own.correlation, left.own.tangent)[kind]
-    matrix *= np.sqrt(left.diagonal[0].reshape(-1, 1))
-    matrix *= np.sqrt(right.diagonal[0].reshape(-1))
+    matrix *= np.sqrt(diagonal[0, :, None])
+    matrix *= np.sqrt(diagonal2[0])
     if on_diagonal:
         matrix = np.where(np.tri(len(matrix), dtype=bool), matrix.T, matrix)
-        np.fill_diagonal(matrix, left.diagonal[kind].reshape(-1))
+        np.fill_diagonal(matrix, diagonal[kind])
     return matrix
 
 

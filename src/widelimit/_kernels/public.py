@@ -2,16 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._activations import moment_matrix
 from widelimit._graph import check_network, lower
-from widelimit._kernels.driver import KINDS, kernel_diagonals, kernel_matrices
-from widelimit._networks import MLP, Network
+from widelimit._kernels.driver import KINDS, kernel_matrices
+from widelimit._kernels.layerwise import layer_matrices
+from widelimit._networks import Network
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
@@ -34,6 +33,16 @@ class Kernels(Result):
 
     def __repr__(self) -> str:
         return f"Kernels(nngp and ntk, {' × '.join(map(str, self.nngp.shape))})"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class LayerKernels(Kernels):
+    """The kernels of one unit of the affine layer that `layer` names."""
+
+    layer: str
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, after {self.layer})"
 
 
 def nngp(
@@ -119,6 +128,41 @@ def kernels(
     return Kernels(nngp=both[0], ntk=both[1])
 
 
+def layer_kernels(
+    net: Network,
+    x: ArrayLike,
+    x2: ArrayLike | None = None,
+    *,
+    keep_positions: bool = False,
+    workers: int | None = None,
+    executor: Any = None,
+    progress: bool = False,
+) -> tuple[LayerKernels, ...]:
+    """`kernels` after each affine layer, before its activation, first layer first.
+
+    Each entry has the ``nngp`` and the ``ntk`` of one unit of a dense or convolutional layer, and
+    the name of that ``layer``. Layers inside branches and attention count too. The arguments and
+    the accuracy are those of `kernels`.
+
+    Where a layer has positions, its kernel is the mean over them of the kernel between equal
+    positions, which is what `Flatten` would give. `keep_positions` gives every pair instead.
+
+    One pass serves all layers. With `keep_positions`, or with weights or biases that are not
+    Gaussian, each layer takes a pass of its own.
+    """
+    x, x2 = _checked_inputs(net, x, x2)
+    found = layer_matrices(net, x, x2, KINDS, Runner(workers, executor, progress), keep_positions)
+    return tuple(LayerKernels(layer=name, nngp=both[0], ntk=both[1]) for name, both in found)
+
+
+def _checked_inputs(net: Network, x: Any, x2: Any) -> tuple[Array, Array | None]:
+    check_network(net)
+    same = x2 is None or x2 is x
+    checks.same_order(x2, "x2", checks.column_names(x))
+    x = checks.inputs(x)
+    return x, None if same else checks.inputs_like(x2, "x2", x)
+
+
 def _checked(
     net: Network,
     x: Any,
@@ -128,11 +172,7 @@ def _checked(
     runner: Runner,
     keep_positions: bool,
 ) -> tuple[Array, ...]:
-    check_network(net)
-    same = x2 is None or x2 is x
-    checks.same_order(x2, "x2", checks.column_names(x))
-    x = checks.inputs(x)
-    x2 = None if same else checks.inputs_like(x2, "x2", x)
+    x, x2 = _checked_inputs(net, x, x2)
     if out is not None:
         positions = lower(net, x.shape[1:], keep_positions=keep_positions).last.shape[:-1]
         shape = (len(x), len(x if x2 is None else x2), *positions * 2)
@@ -149,17 +189,3 @@ def _checked(
 def limit_size(variances: Array, outputs: int) -> float:
     """√(outputs · tr K), which relative distances are divided by. The trace itself may overflow."""
     return math.sqrt(outputs) * math.hypot(*np.sqrt(variances))
-
-
-def layer_kernels(net: MLP, x: Array, runner: Runner) -> Iterator[Array]:
-    """The NNGP kernel after each affine layer of a Gaussian network, first layer first."""
-    weight_variances, bias_variances = net.weight_variances, net.bias_variances
-    kernel_diagonals(net, x, ("nngp",), runner)  # Names the layer if a variance leaves the range.
-    first = MLP([], weight_variance=weight_variances[0], bias_variance=bias_variances[0])
-    (kernel,) = kernel_matrices(first, x, None, ("nngp",), runner)
-    yield kernel
-    for weight_variance, bias_variance in zip(
-        weight_variances[1:], bias_variances[1:], strict=True
-    ):
-        kernel = weight_variance * moment_matrix(net.activation, kernel) + bias_variance
-        yield kernel
