@@ -8,21 +8,26 @@ import tempfile
 from contextlib import chdir
 from pathlib import Path
 
+from matplotlib import pyplot
+
 import widelimit as wl
 from widelimit import plots
 
 images = Path("docs/images").resolve()
-tutorial = Path("docs/tutorial.md").read_text(encoding="utf-8")
+pages = [
+    Path("docs", name).read_text(encoding="utf-8") for name in ("tutorial.md", "guides/pictures.md")
+]
 
 with tempfile.TemporaryDirectory() as folder, chdir(folder):
-    exec("\n".join(re.findall(r"```python\n(.*?)```", tutorial, re.DOTALL)), {})
+    for page in pages:
+        exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
     command = [sys.executable, "-m", "widelimit", "reproduce", "figure4", "pairs", "--output", "."]
     subprocess.run(command, check=True)
-    for name in ("posterior.png", "figure4.png", "pairs.png"):
+    for name in ("posterior.png", "figure4.png", "pairs.png", "activations.png", "phases.png"):
         shutil.copy(name, images)
 
 widths = [2**power for power in range(4, 15)]
 found = wl.sweep(wl.MLP([1, 1]), [[1, 1, 1]], widths=widths, draws=100_000, rng=0)
-ax = plots.convergence(found)
-ax.figure.set_size_inches(7, 3.6)
-ax.figure.savefig(images / "convergence.png", dpi=110)
+figure, ax = pyplot.subplots(figsize=(7, 3.6), layout="constrained")
+plots.convergence(found, ax)
+figure.savefig(images / "convergence.png", dpi=110)

@@ -130,7 +130,7 @@ def test_bad_input_exits_with_2_and_writes_nothing(run, arguments, message):
 def test_sweep_prints_its_table_and_slope(run):
     out = run("sweep", "--widths", "1024,2048,4096", "--depths", "1", "--plot", "s.svg").out
     assert "0.000264" in out  # W₂ at width 4096 is 2.6392882e-4.
-    assert "Depth 1, p = 2: slope −0.997 ± 0.001" in out
+    assert "Depth 1, p = 2: slope −0.997 ± 0.001, from exact distances" in out
     assert "<svg" in Path("s.svg").read_text()
 
 

@@ -3,10 +3,27 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from legends import assert_legends_cover_nothing
 
 from widelimit._cli import reproduce
 from widelimit._studies import paper
 from widelimit.plots._reproductions import FIGURES
+
+
+@pytest.fixture(autouse=True)
+def figures(monkeypatch):
+    """Those that the test draws. Their legends are checked after it."""
+    drawn = []
+    for name, (compute, draw) in FIGURES.items():
+
+        def kept(found, draw=draw):
+            drawn.append(draw(found))
+            return drawn[-1]
+
+        monkeypatch.setitem(FIGURES, name, (compute, kept))
+    yield drawn
+    for figure in drawn:
+        assert_legends_cover_nothing(figure)
 
 
 def numbers(run, name, *flags):
@@ -31,12 +48,17 @@ def test_figure_4_has_a_true_slope_of_minus_one_and_a_flatter_sampled_one(run):
 
 
 @pytest.mark.parametrize(("name", "count"), [("figure2", 4), ("figure3", 6)])
-def test_figures_2_and_3_keep_the_distance_under_the_bound(run, name, count, monkeypatch):
+def test_figures_2_and_3_keep_the_distance_under_the_bound(run, name, count, monkeypatch, figures):
     monkeypatch.setattr(paper, "WIDTHS", (2, 64, 1024, 2048))
     monkeypatch.setattr(paper, "_BRACKET_EFFORT", 0.002)
     panels = numbers(run, name, "--draws", 50)["panels"]
     assert len(panels) == count
-    for panel in panels:
+    for panel, ax in zip(panels, figures[0].axes, strict=True):
+        is_exact = len(panel["inputs"]) == 1
+        assert panel["slopes"]["true_from_1024"]["fitted_to"] == (
+            "exact" if is_exact else "estimate"
+        )
+        assert ("exact" if is_exact else "from the brackets") in ax.get_title()
         assert panel["draws"] == (100_000 if len(panel["inputs"]) == 1 else 50)
         for point in panel["curve"]["points"]:
             assert 0 < point["distance"]["lower"] < point["bound"]["value"]

@@ -76,7 +76,19 @@ def test_a_singular_kernel_needs_no_ridge_at_finite_time_and_ends_at_least_squar
             assert_agrees(flow.predict(tests, time=time).mean, tests @ best, 1e-5)
 
 
-@pytest.mark.parametrize("time", [-1, -math.inf, math.nan, [1, 2]])
+@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize(("kernel", "targets"), [("ntk", (6, 2)), ("nngp", (6,))])
+def test_an_array_of_times_adds_a_first_axis(kernel, targets, full, rng):
+    flow = wl.gradient_flow(NET, rng.normal(size=(6, 3)), rng.normal(size=targets), kernel=kernel)
+    tests, times = rng.normal(size=(300, 3)), np.array([5, 0, math.inf])
+    found = flow.predict(tests, time=times, full_covariance=full)
+    singles = [flow.predict(tests, time=time, full_covariance=full) for time in times]
+    for name in ["mean", "variance"] + ["covariance"] * full:
+        assert np.array_equal(getattr(found, name), [getattr(each, name) for each in singles])
+    assert flow.predict(tests, time=[5]).mean.shape == (1, 300, *targets[1:])
+
+
+@pytest.mark.parametrize("time", [-1, -math.inf, math.nan, "1", [], [1, -2], [[1, 2]]])
 def test_bad_times_are_refused(time):
     with pytest.raises(wl.InputError, match="time must"):
         wl.gradient_flow(NET, [[1]], [1]).predict([[2]], time=time)

@@ -1,5 +1,8 @@
+import dataclasses
+
 import numpy as np
 import pytest
+from legends import assert_legends_cover_nothing
 from matplotlib.figure import Figure
 from scipy import stats
 
@@ -13,7 +16,14 @@ NET, X = wl.MLP([16, 16], bias_variance=0.1), np.array([[2.0], [-1.0], [0.5]])
 def ax():
     figure = Figure()
     yield figure.subplots()
-    figure.draw_without_rendering()
+    if figure.axes[0].get_legend():
+        assert_legends_cover_nothing(figure)
+    else:
+        figure.draw_without_rendering()
+
+
+def legend_of(ax):
+    return [text.get_text() for text in ax.get_legend().get_texts()]
 
 
 def labelled(ax):
@@ -29,6 +39,63 @@ def test_convergence(ax):
     assert (bound[1, 1], sampled[1, 1]) == (last.bound.value, last.empirical_distance.value)
     assert floor[1, 1] == last.empirical_distance.noise_floor
     assert ax.get_xscale() == ax.get_yscale() == "log"
+
+
+@pytest.mark.parametrize(("against", "grid"), [("width", "widths"), ("depth", "depths")])
+def test_three_activations_share_a_plot(ax, against, grid):
+    for name, color in (("relu", None), ("abs", None), ("identity", "red")):
+        net = wl.MLP([1], activation=name)
+        result = wl.sweep(net, X[:1], **{"widths": [8], grid: [2, 4]})
+        plots.convergence(result, ax, label=name, color=color, relative=True, against=against)
+    distance, bound = (line.get_xydata().T for line in ax.lines[-2:])
+    assert distance.tolist() == [[2, 4], [point.distance.relative for point in result.points]]
+    assert bound[1] == pytest.approx([point.bound.relative for point in result.points])
+    assert len({line.get_color() for line in ax.lines}) == 3 and ax.lines[-1].get_color() == "red"
+    names = [each.split(";")[0] for each in legend_of(ax)]
+    assert names == ["relu", "abs", "identity", "proven bound"]
+    assert ax.get_ylabel().startswith("Relative") and ("width" in ax.get_xlabel()) == (
+        grid == "widths"
+    )
+
+
+def test_an_estimates_slope_is_not_shown_as_the_true_one(ax):
+    result = wl.sweep(NET, X[:2], widths=[8, 64], effort=0.002, rng=0)
+    result = dataclasses.replace(result, settings=result.settings | {"of": "differences"})
+    name, bracket = legend_of(plots.convergence(result, ax, bounds=False))
+    assert name == f"first-order estimate; {result.curves[0].slope.brief()}"
+    assert bracket.startswith("bracket") and "of a difference" in ax.get_ylabel()
+
+
+@pytest.mark.parametrize(("size", "fixed"), [((6, 4), False), ((3, 4), False), ((6, 4), True)])
+def test_a_crowded_legend_covers_nothing(ax, size, fixed):
+    ax.figure.set_size_inches(size)
+    result = wl.sweep(wl.MLP([1]), X[:1], widths=[2, 4], depths=[1, 2], p=[1, 2], draws=20, rng=0)
+    if fixed:
+        ax.set_ylim(0.2, 1)
+    assert len(legend_of(plots.convergence(result, ax))) == 7
+    assert (ax.get_ylim() == (0.2, 1)) == fixed
+
+
+def test_the_phase_diagram_draws_the_edge_of_chaos(ax):
+    plots.phase_diagram(wl.MLP([1], activation="tanh", weight_variance=1.5, bias_variance=0.2), ax)
+    weights, biases = ax.collections[1].get_paths()[0].vertices.T
+    order = np.argsort(biases)
+    assert np.interp(0.05, biases[order], weights[order]) == pytest.approx(1.76, abs=0.005)
+    assert labelled(ax)["this network"].tolist() == [[1.5], [0.2]]
+    assert legend_of(ax) == ["edge of chaos", "this network"]
+
+
+def test_the_phase_diagram_hatches_unbounded_growth(ax):
+    plots.phase_diagram("relu", ax, weight_variances=(1, 3))
+    weights = ax.collections[-1].get_paths()[0].vertices[:, 0]
+    assert (weights.min(), weights.max()) == pytest.approx((2, 3), abs=0.02)
+    with pytest.raises(wl.InputError, match="two ends"):
+        plots.phase_diagram("relu", ax, bias_variances=(1, 0))
+
+
+def test_the_legend_of_a_single_pair_is_above_it(ax):
+    plots.pairs(wl.sample(NET, X[:2], 2000, rng=0), wl.nngp(NET, X[:2]), ax)
+    assert ax.get_legend().get_window_extent().y0 > ax.bbox.y0 + 0.92 * ax.bbox.height
 
 
 def test_kernel_heat_map(ax):
@@ -78,5 +145,11 @@ def test_posterior_band(ax):
 def test_the_wrong_result_is_refused(ax):
     with pytest.raises(wl.InputError, match="result of sweep"):
         plots.convergence(wl.bound(NET, X), ax)
+    result = wl.sweep(wl.MLP([1]), X[:1], widths=[2])
+    for option in ("color", "against"):
+        with pytest.raises(wl.InputError, match=option):
+            plots.convergence(result, ax, **{option: "neither"})
+    with pytest.raises(wl.InputError, match="several training times"):
+        plots.posterior_band(wl.gradient_flow(NET, X, [1, 0, 2]).predict(X, time=[1, 2, 3]), X, ax)
     with pytest.raises(wl.InputError, match="inputs' kernel"):
         plots.pairs(np.zeros((5, 3, 1)), np.eye(2), ax)

@@ -66,10 +66,13 @@ def _show(found: "wl.Sweep") -> None:
     from rich import box
     from rich.table import Table
 
+    from widelimit._studies.slopes import kind_of
     from widelimit._studies.wording import down, number, up
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1))
-    headings = ["depth", "p", "width", "distance", "lower", "upper", "relative", "bound"]
+    is_estimate = kind_of([point.distance for point in found.points]) == "estimate"
+    value = "estimate" if is_estimate else "distance"
+    headings = ["depth", "p", "width", value, "lower", "upper", "relative", "bound"]
     for heading in headings + ["sampled", "floor"] * bool(found.settings["draws"]):
         table.add_column(heading, justify="right", overflow="fold")
     for point in found.points:
@@ -84,7 +87,6 @@ def _show(found: "wl.Sweep") -> None:
     console = terminal.console()
     console.print(table, end="\n\n")
     for curve in found.curves:
-        slope = f"slope {curve.slope}" if curve.slope else "a slope needs two positive distances"
         unsure = curve.slope and curve.slope.standard_error is None
         remark = " (its error needs three widths)" if unsure else ""
-        console.print(f"Depth {curve.depth}, p = {curve.p:g}: {slope}{remark}")
+        console.print(f"Depth {curve.depth}, p = {curve.p:g}: {curve.rate()}{remark}")

@@ -61,7 +61,7 @@ class Expansion:
         return Entrywise(mean, variance, np.array(largest))
 
     def covariance(self, seed: np.random.SeedSequence) -> Array:
-        """Between the entries of the upper triangle: Σ Cov(J s sᵀ) / n, J through all later layers."""
+        """Of the upper triangle's entries: Σ Cov(J s sᵀ) / n, with J through all later layers."""
         rows, columns = np.triu_indices(len(self.x))
         total = np.zeros((len(rows), len(rows)))
         for onward, (layer, neurons) in zip(self._onward(), self._neurons(seed), strict=True):

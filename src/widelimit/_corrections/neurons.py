@@ -39,14 +39,17 @@ class Neurons:
 def neurons_by_layer(
     net: MLP, x: Array, layers: tuple[HiddenLayer, ...], count: int, seed: np.random.SeedSequence
 ) -> Iterator[Neurons]:
-    """One replicate. Its layers share their points, which is harmless: results are linear in each."""
+    """One replicate. Its layers may share their points, since results are linear in each."""
     # Made from a copy of the seed's state, since SciPy spawns from it, which would change it.
     generator = np.random.default_rng(seed.generate_state(4))
-    normals = LAWS["gaussian"].quantile(np.concatenate([*_cube(len(x), count, generator)]))
+    points = np.concatenate([*_cube(len(x) + 1, count, generator)])
+    normals = LAWS["gaussian"].quantile(points[:, :-1])
+    biases = LAWS[net.biases or net.weights].quantile(points[:, -1:])
     for depth, layer in enumerate(layers):
         checkpoint()
         if depth or net.is_gaussian:
             fields, weights = _tilted(normals, layer.root[::-1])
+            fields += layer.other_bias * biases
         else:
             fields, weights = _first_fields(net, x, count, generator), np.ones(count)
         yield Neurons(net.activation(fields) * layer.gain, weights / weights.sum())

@@ -47,10 +47,12 @@ class FiniteWidthCorrections(Result):
     variance
         The variance of each entry of A, of shape (inputs, inputs).
     mean_shift_standard_error, variance_standard_error
-        The errors of integration, from 16 independent replicates. They leave out the higher orders.
+        The errors of integration, from 16 independent replicates. They leave out the higher orders,
+        and the error of finite differences, which is about 1e-5 of the variance for each layer.
     expansion_parameter
         The largest variance or mean shift of an entry at any layer, in units of √(K_ii K_jj). It
-        grows like depth / width, and estimates the relative size of the orders left out.
+        grows like depth / width, and estimates the size of the orders left out, relative to the
+        largest entry of `mean_shift` or of `variance`.
     method
         Whether higher orders are left out, and anything else that is assumed.
     """
@@ -83,8 +85,8 @@ class FiniteWidthCorrections(Result):
         remedy = "Use fewer rows, or variance, which has that of each entry."
         if rows > MOST_COVARIANCE_ROWS:
             raise ResourceError(
-                f"The covariance on {rows:,} inputs would have {rows**4:,} entries; it takes at most "
-                f"{MOST_COVARIANCE_ROWS} inputs. {remedy}"
+                f"The covariance on {rows:,} inputs would have {rows**4:,} entries; it takes "
+                f"at most {MOST_COVARIANCE_ROWS} inputs. {remedy}"
             )
         # Two results; and triangles, each a quarter of that, in the sums and waiting for them.
         waiting = min(4 * runner.threads, _REPLICATES) + runner.threads
@@ -148,7 +150,8 @@ def finite_width_corrections(
     ----------
     net
         An `MLP`, or a `Sequential` that is a plain stack of dense layers, with any law of weights.
-        Biases after the first layer are taken as Gaussian, and ``method`` says so if they are not.
+        Biases that are not Gaussian enter only approximately after the first layer, and ``method``
+        then says so.
     x
         The inputs. The result's ``covariance`` takes at most 100, and the rest has no such limit.
     effort
@@ -236,7 +239,10 @@ def _method(net: MLP) -> str:
         return "exact at any width, up to the standard errors: there is at most one hidden layer"
     parts = ["first order in 1/width (estimate)"]
     if (biases := net.biases or net.weights) != "gaussian" and any(net.bias_variances[1:-1]):
-        parts.append(f"the {biases} biases after the first layer are taken as Gaussian")
+        parts.append(
+            f"an approximation: the kernel map is differentiated as if the {biases} biases "
+            "were Gaussian"
+        )
     if net.weights == "rademacher" and net.activation.kinks:
         parts.append("sums of rademacher weights are taken not to lie on a lattice")
     return "; ".join(parts)
@@ -245,11 +251,11 @@ def _method(net: MLP) -> str:
 def _warn_if_unreliable(net: MLP, parameter: float, variance: Array, error: Array) -> None:
     if len(net.hidden) > 1 and parameter > 1:
         warn_accuracy(
-            f"The expansion parameter is {parameter:.3g}, so the orders that are left out may exceed "
-            "the first. Widen the network, or take the mean and covariance of sample_kernels."
+            f"The expansion parameter is {parameter:.3g}, so the orders that are left out may "
+            "exceed the first. Widen the network, or take the mean and covariance of sample_kernels."
         )
     if error.max() > max(_NOISY * variance.max(), np.finfo(float).eps):
         warn_accuracy(
-            f"The variances have a standard error of {error.max() / variance.max():.0%}, and it may "
-            "be too low, since rare neurons dominate them. Raise effort, or lower the variances."
+            f"The variances' standard error is {error.max() / variance.max():.0%}, which may "
+            "be too low, as rare neurons dominate. Raise effort, or lower the weight variance."
         )

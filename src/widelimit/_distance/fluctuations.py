@@ -26,6 +26,9 @@ _CENTRAL = np.array([[0, 1, 0], [-0.5, 0, 0.5], [1, -2, 1]])  # Differences of o
 # The derivatives needed, by their orders in (ρ_ij, K_ii, K_jj).
 _ORDERS = np.array([(1, 0, 0), (0, 1, 0), (2, 0, 0), (1, 1, 0), (0, 2, 0), (0, 1, 1)])
 _DIFFERENCES = np.einsum("na,nb,nc->nabc", *_CENTRAL[_ORDERS.T])
+# The steps are even in the deviations, which makes them exact for a scale-free activation. By the
+# chain rule, the second derivative in a variance then has a term from the first.
+_DIFFERENCES[-2] -= _STEP / 2 * _DIFFERENCES[1]
 # With this mixed difference, a diagonal entry's curvature comes from equal variances alone. That
 # matters at a kink, where the map is less smooth across K_ii = K_jj than along it.
 _DIFFERENCES[-1, 1] = np.array([[1, -1, 0], [-1, 2, -1], [0, -1, 1]]) / 2
@@ -107,7 +110,7 @@ class KernelMap:
         (d_c, _, d_cc, d_ci, d_ii, d_ij), steps = self.differences, self._in_steps
         rho_rho, rho_row = steps.products(moments)
         row_row, own = moments.row_row, moments.row_row.diagonal()[:, None]
-        # The correlation is not linear in the covariance, so it has a second-order drift of its own.
+        # The correlation is not linear in the covariance, so it drifts at second order.
         drift = steps.row / 4 * (row_row - own) - rho_row / 2
         half = d_c * drift + d_cc * rho_rho / 4 + d_ci * rho_row / _STEP
         half += (d_ii * own + d_ij * row_row) / (2 * _STEP**2)
@@ -118,6 +121,7 @@ class KernelMap:
 class HiddenLayer:
     width: int
     root: Array  # Standard normal rows times this are neurons' inputs. The largest row is last.
+    other_bias: float  # The deviation of a bias that is not Gaussian, which `root` leaves out.
     gain: Array  # Scales the neurons' outputs so that their products are fluctuations.
     kernel_map: KernelMap | None  # None in the first layer, whose input does not fluctuate.
 
@@ -135,9 +139,10 @@ def limit_kernels(net: MLP, x: Array) -> list[Array]:
 
 
 def hidden_layers(net: MLP, kernels: list[Array]) -> Iterator[HiddenLayer]:
-    for depth, (width, weight_variance) in enumerate(
-        zip(net.hidden, net.weight_variances[1:], strict=True)
-    ):
+    """The kernel maps are those of Gaussian biases, whatever their law."""
+    has_other_biases = (net.biases or net.weights) != "gaussian"
+    layers = zip(net.hidden, net.weight_variances[1:], net.bias_variances[:-1], strict=True)
+    for depth, (width, weight_variance, bias_variance) in enumerate(layers):
         checkpoint()
         deviation, correlation = _standardised(kernels[depth])
         gain = ratio(math.sqrt(weight_variance), np.sqrt(kernels[depth + 1].diagonal()))
@@ -145,9 +150,12 @@ def hidden_layers(net: MLP, kernels: list[Array]) -> Iterator[HiddenLayer]:
         if depth:
             stencil = _stencil(net.activation, deviation, correlation) * gain * gain[:, None]
             kernel_map = KernelMap(correlation, np.tensordot(_DIFFERENCES, stencil, 3))
+        other_bias = bias_variance if has_other_biases else 0.0
+        if other_bias:
+            deviation, correlation = _standardised(kernels[depth] - other_bias)
         values, vectors = np.linalg.eigh(correlation)
         root = (vectors * np.sqrt(np.maximum(values, 0))).T * deviation
-        yield HiddenLayer(width, root, gain, kernel_map)
+        yield HiddenLayer(width, root, math.sqrt(other_bias), gain, kernel_map)
 
 
 def fluctuations(net: MLP, x: Array, count: int, generator: np.random.Generator) -> Fluctuations:
@@ -166,7 +174,7 @@ def fluctuations(net: MLP, x: Array, count: int, generator: np.random.Generator)
 
 
 def _standardised(kernel: Array) -> tuple[Array, Array]:
-    deviation = np.sqrt(kernel.diagonal())
+    deviation = np.sqrt(np.maximum(kernel.diagonal(), 0))
     inverse = ratio(1.0, deviation)
     return deviation, (kernel * inverse * inverse[:, None]).clip(-1, 1)
 
@@ -184,6 +192,6 @@ def _stencil(f: Activation, deviation: Array, correlation: Array) -> Array:
     """
     offsets, rows = np.arange(-1.0, 2.0), len(deviation)
     moved = correlation + offsets[:, None, None] * _correlation_steps(correlation)
-    deviations = np.outer(np.sqrt(1 + _STEP * offsets), deviation).ravel()
+    deviations = np.outer(1 + _STEP / 2 * offsets, deviation).ravel()
     moments = moment_matrix(f, np.tile(moved, (3, 3)) * deviations * deviations[:, None])
     return moments.reshape(3, 3, rows, 3, rows).swapaxes(2, 3)

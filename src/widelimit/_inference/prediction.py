@@ -85,7 +85,7 @@ class Predictor:
     def predict_each(
         self, tests: Array, rules: Sequence[Rule], full_covariance: bool
     ) -> Prediction:
-        """`predict`, with a first axis for the `rules`. Variances share one pass over the kernel."""
+        """`predict`, with a first axis for the `rules`. Variances share one kernel."""
         columns = self.data.means.shape[1] + 1 + len(tests) * bool(full_covariance)
         require_memory(
             24.0 * len(rules) * len(tests) * columns,

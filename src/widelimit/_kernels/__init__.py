@@ -5,5 +5,5 @@ from widelimit._kernels.criticality import critical_weight_variance
 from widelimit._kernels.driver import kernel_diagonals, kernel_matrices
 from widelimit._kernels.duplicates import distinct_points, distinct_rows
 from widelimit._kernels.layerwise import layer_matrices
-from widelimit._kernels.propagation import SignalPropagation, signal_propagation
+from widelimit._kernels.propagation import SignalPropagation, phase_grid, signal_propagation
 from widelimit._kernels.public import Kernels, kernels, layer_kernels, limit_size, nngp, ntk

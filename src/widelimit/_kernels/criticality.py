@@ -56,8 +56,8 @@ def critical_weight_variance(activation: str | Activation, *, bias_variance: flo
     if variance < UNBOUNDED and mapped > nudged * (1 + _MOMENT_ERROR):
         warn_accuracy(
             f"With {f} and weight_variance={1 / slope:.6g}, the preserved variance "
-            f"{variance if variance > VANISHED else 0:.3g} is unstable: a larger one grows with every "
-            "layer, so a deep network does not stay critical. A LayerNorm before each activation "
-            "keeps the variance bounded."
+            f"{variance if variance > VANISHED else 0:.3g} is unstable: a larger one grows with "
+            "every layer, so a deep network does not stay critical. A LayerNorm before each "
+            "activation keeps the variance bounded."
         )
     return 1 / slope

@@ -85,7 +85,7 @@ def fill_kernels(
     kinds: tuple[str, ...],
     runner: Runner,
 ) -> None:
-    """Runs each program on its x and x2. Its arrays take `kinds` for each kernel that it ends in."""
+    """Runs each program on its x and x2. Its arrays take `kinds` for each layer it ends in."""
     errors = _Errors()
     for program, x, x2, outs in runs:
         _require_tile_memory(program, runner)

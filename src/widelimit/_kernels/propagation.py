@@ -110,7 +110,7 @@ def signal_propagation(net: Network, *, input_variance: float = 1.0) -> SignalPr
         The mean square of an input's features. It decides where the variance starts, which matters
         if the map has several fixed points, as under GELU, or preserves all, as critical ReLU does.
     """
-    mlp = _plain_stack(net)
+    mlp = plain_stack(net)
     input_variance = checks.real(input_variance, "input_variance", above=0, below=LARGEST_VARIANCE)
     f, (weights, biases) = mlp.activation, _repeated_variances(mlp)
     start = mlp.weight_variances[0] * input_variance + mlp.bias_variances[0]
@@ -128,8 +128,8 @@ def signal_propagation(net: Network, *, input_variance: float = 1.0) -> SignalPr
             "Follow it through the layers with layer_kernels."
         )
     correlation, correlation_slope = _fixed_correlation(f, biases, fixed, chi_1)
-    if biases and (mlp.biases or mlp.weights) != "gaussian":
-        method += f"; an approximation, since the {mlp.biases or mlp.weights} biases are taken as Gaussian"
+    if biases and (law := mlp.biases or mlp.weights) != "gaussian":
+        method += f"; an approximation, since the {law} biases are taken as Gaussian"
     return SignalPropagation(
         activation=str(f),
         weight_variance=weights,
@@ -170,7 +170,7 @@ def phase_grid(
     return np.exp(fixed), np.full_like(chi_1, np.inf) if has_jump(f) else chi_1
 
 
-def _plain_stack(net: Network) -> MLP:
+def plain_stack(net: Network) -> MLP:
     check_network(net)
     try:
         mlp = net if isinstance(net, MLP) else as_mlp(lower(net, (1,)))
@@ -178,8 +178,8 @@ def _plain_stack(net: Network) -> MLP:
         mlp = None
     if mlp is None or not mlp.hidden:
         raise NotCoveredError(
-            "signal_propagation needs a plain stack of dense layers, with at least one hidden layer "
-            "and one activation. Follow any other network through its layers with layer_kernels."
+            "signal_propagation needs a plain stack of dense layers, with a hidden layer and "
+            "one activation. Follow any other network through its layers with layer_kernels."
         )
     return mlp
 

@@ -1,7 +1,6 @@
 """The experiments of Basteri and Trevisan (2022): Figures 2 to 4, and Remark 3.2."""
 
 import dataclasses
-import math
 from typing import Any
 
 from widelimit._bounds import bound
@@ -9,7 +8,7 @@ from widelimit._kernels import critical_weight_variance
 from widelimit._networks import MLP
 from widelimit._studies.examples import INPUTS
 from widelimit._studies.slopes import Slope, fit_slope
-from widelimit._studies.sweeps import Curve, sweep
+from widelimit._studies.sweeps import Curve, slope_of, sweep
 from widelimit._support.parallel import Runner
 
 WIDTHS = tuple(2**power for power in range(1, 13))
@@ -40,16 +39,17 @@ def _panels(run: Experiment, inputs: int, **grid: Any) -> list[dict[str, Any]]:
 
 def _slopes(curve: Curve) -> dict[str, Any]:
     sampled = [each.empirical_distance.value for each in curve.points if each.empirical_distance]
-    true = [each.distance.value for each in curve.points]
 
-    def fitted(values: list[float], narrowest: float, widest: float) -> Slope | None:
-        kept = [pair for pair in zip(WIDTHS, values, strict=True) if narrowest <= pair[0] <= widest]
+    def fitted(widest: int) -> Slope | None:
+        kept = [pair for pair in zip(WIDTHS, sampled, strict=True) if pair[0] <= widest]
         return fit_slope(*zip(*kept, strict=True))
 
     return {
-        "two_sample_up_to_64": fitted(sampled, 0, 64),
-        "two_sample_up_to_1024": fitted(sampled, 0, 1024),
-        "true_from_1024": fitted(true, 1024, math.inf),
+        "two_sample_up_to_64": fitted(64),
+        "two_sample_up_to_1024": fitted(1024),
+        # The name is older than `fitted_to`, which says if the value is the true distance's.
+        "true_from_1024": slope_of([each for each in curve.points if each.width >= 1024]),
+        "from_64": slope_of([each for each in curve.points if each.width >= 64]),
     }
 
 

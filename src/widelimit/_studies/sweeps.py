@@ -6,7 +6,7 @@ import functools
 import hashlib
 import itertools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -25,7 +25,7 @@ from widelimit._networks.layers import MAX_WIDTH, Nonlinearity
 from widelimit._networks.mlp import MAX_DEPTH
 from widelimit._studies.journal import Record, open_journal
 from widelimit._studies.records import stored_points, stored_seed
-from widelimit._studies.slopes import Slope, fit_slope
+from widelimit._studies.slopes import Slope, distance_slope, kind_of
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, InputError, NotCoveredError, ResourceError
@@ -59,6 +59,20 @@ class Curve(Result):
     slope: Slope | None
     points: tuple[SweepPoint, ...]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An older pickle's slope does not say what it was fitted to."""
+        vars(self).update(state)
+        if self.slope and self.slope.fitted_to is None:
+            vars(self)["slope"] = slope_of(self.points)
+
+    def rate(self) -> str:
+        """What is known of the slope, in words."""
+        return self.slope.explained() if self.slope else "a slope needs two positive distances"
+
+
+def slope_of(points: Sequence[SweepPoint]) -> Slope | None:
+    return distance_slope([each.width for each in points], [each.distance for each in points])
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Sweep(Result):
@@ -70,7 +84,9 @@ class Sweep(Result):
         Everything that the numbers depend on, apart from the grid.
     curves
         One for each depth and order, with its ``depth``, ``p``, ``points`` and ``slope``. The
-        slope of log distance against log width has a ``value`` and a ``standard_error``.
+        slope of log distance against log width has a ``value`` and a ``standard_error``. Its
+        ``fitted_to`` is "exact", "sampled" or "estimate". The estimate assumes a slope of −1, so
+        then only ``true_range``, the slopes that the brackets allow, is about the true distance.
     """
 
     settings: dict[str, Any]
@@ -83,9 +99,38 @@ class Sweep(Result):
         """
         return tuple(point for curve in self.curves for point in curve.points)
 
+    def to_records(self) -> list[dict[str, Any]]:
+        """A tidy table, with one flat dictionary for each point: ``pandas.DataFrame(records)``.
+
+        The columns are the network's ``activation``, ``weight_variance`` and ``bias_variance``;
+        ``of``, ``width``, ``depth`` and ``p``; the ``distance`` with its ``kind``, ``lower``,
+        ``upper``, ``relative`` and ``limit_size``; the ``bound``; and the ``empirical_distance``
+        with its ``noise_floor``. What a point lacks is None, and
+        so is the bound for p above 2, where it does not hold.
+        """
+        shared = {
+            name: tuple(value) if isinstance(value := self.settings[name], list) else value
+            for name in ("activation", "weight_variance", "bias_variance")
+        }
+        shared["of"] = self.settings.get("of") or "joint"
+        return [shared | _flat(point) for point in self.points]
+
     def __repr__(self) -> str:
-        lines = (f"depth {each.depth}, p = {each.p:g}: slope {each.slope}" for each in self.curves)
+        lines = (f"depth {each.depth}, p = {each.p:g}: {each.rate()}" for each in self.curves)
         return "\n  ".join([f"Sweep of {len(self.points)} points", *lines])
+
+
+def _flat(point: SweepPoint) -> dict[str, Any]:
+    found, sampled = point.distance, point.empirical_distance
+    return {
+        **{name: getattr(point, name) for name in ("width", "depth", "p")},
+        "distance": found.value,
+        "kind": kind_of([found]),
+        **{name: getattr(found, name) for name in ("lower", "upper", "relative", "limit_size")},
+        "bound": point.bound.value if point.bound and point.p <= 2 else None,
+        "empirical_distance": sampled and sampled.value,
+        "noise_floor": sampled and sampled.noise_floor,
+    }
 
 
 def sweep(
@@ -167,8 +212,7 @@ def sweep(
     curves = []
     for (depth, order), group in itertools.groupby(places, key=lambda place: place[1:]):
         points = tuple(done[place] for place in group)
-        slope = fit_slope([each.width for each in points], [each.distance.value for each in points])
-        curves.append(Curve(depth=depth, p=order, slope=slope, points=points))
+        curves.append(Curve(depth=depth, p=order, slope=slope_of(points), points=points))
     return Sweep(settings=settings, curves=tuple(curves))
 
 

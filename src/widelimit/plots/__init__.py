@@ -8,6 +8,7 @@ from widelimit.plots._outputs import (
     pairs,
     posterior_band,
 )
+from widelimit.plots._phases import phase_diagram
 
 __all__ = [
     "convergence",
@@ -16,5 +17,6 @@ __all__ = [
     "layer_shares",
     "output_density",
     "pairs",
+    "phase_diagram",
     "posterior_band",
 ]

@@ -1,70 +1,177 @@
 """Pictures of distances and bounds."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
+from matplotlib.colors import is_color_like
+from matplotlib.ticker import LogFormatter, MaxNLocator, NullLocator, PercentFormatter
 
 from widelimit._bounds import Bound
-from widelimit._studies.sweeps import Curve, Sweep
+from widelimit._studies.slopes import kind_of
+from widelimit._studies.sweeps import Sweep, SweepPoint, slope_of
+from widelimit._support import checks
+from widelimit._support.errors import InputError
+from widelimit.plots._legends import add_legend
 from widelimit.plots._style import BLUE, CYCLE, GREEN, GREY, MARKERS, VERMILION, axes, require
 
+_X_LABELS = {"width": "Hidden width $n$", "depth": "Hidden layers"}
+_SUBJECTS = {"outputs": " of one output", "differences": " of a difference"}
+_VALUES = {
+    "exact": "true distance",
+    "sampled": "sampled distance",
+    "estimate": "first-order estimate",
+}
+_DISTANCE = (
+    "widelimit-distance"  # Begins the id of each curve, so that a later call can count them.
+)
 
-def convergence(result: Sweep, ax: Axes | None = None) -> Axes:
-    """A `sweep` on log-log axes: each true distance with its bracket, and the proven bound.
 
-    Two-sample estimates and their noise floor are drawn too, where the sweep has them.
+def convergence(
+    result: Sweep,
+    ax: Axes | None = None,
+    *,
+    label: str | None = None,
+    color: Any = None,
+    relative: bool = False,
+    against: str = "width",
+    bounds: bool = True,
+) -> Axes:
+    """A `sweep` on log-log axes: each distance with its bracket, and the proven bound.
+
+    Two-sample estimates and their noise floor are drawn too, where the sweep has them. Call it
+    again with the same `ax` to add another sweep. A first-order estimate has hollow markers, and
+    the legend then gives the range of slopes that the brackets allow, not the estimate's own.
+
+    Parameters
+    ----------
+    label
+        The sweep's name in the legend.
+    color
+        Any Matplotlib colour, for all that is drawn. By default each curve takes the next one.
+    relative
+        Divide everything by the limit's root mean square, so that networks can be compared.
+    against
+        "width", with a curve for each depth; or "depth", with a curve for each width.
+    bounds
+        Whether to draw the proven bound, which can lie far above the distance.
     """
     require(result, Sweep, "sweep")
-    ax = width_axes(ax, {curve.p for curve in result.curves})
-    for index, curve in enumerate(result.curves):
-        name = (
-            f"depth {curve.depth}, p = {curve.p:g}" if len(result.curves) > 1 else "true distance"
+    against = checks.one_of(against, "against", _X_LABELS)
+    if color is not None and not is_color_like(color):
+        raise InputError(
+            f"color must be a Matplotlib colour, such as 'red' or 'C1'; got {color!r}."
         )
-        name += f": slope {curve.slope}" if curve.slope else ""
-        colour = CYCLE[index % len(CYCLE)] if len(result.curves) > 1 else None
-        draw_curve(ax, curve, name, colour, MARKERS[index % len(MARKERS)], legend=not index)
+    orders = {curve.p for curve in result.curves}
+    ax = distance_axes(ax, orders, against, relative, result.settings.get("of"))
+    held = "depth" if against == "width" else "width"
+    groups: dict[tuple[int, float], list[SweepPoint]] = {}
+    for point in result.points:
+        groups.setdefault((getattr(point, held), point.p), []).append(point)
+    curves, earlier = Curves(ax, against, relative, bounds), _curves_on(ax)
+    is_alone = len(groups) == 1 and label is None and not earlier
+    for index, ((level, order), points) in enumerate(groups.items(), earlier):
+        parts = [] if label is None else [str(label)]
+        if len(groups) > len(orders):
+            parts.append(f"{held} {level}")
+        parts += [f"p = {order:g}"] * (len(orders) > 1)
+        if not parts or kind_of([each.distance for each in points]) == "estimate":
+            parts.append("estimate" if parts else value_name(points))
+        slope = slope_of(points) if against == "width" else None
+        name = ", ".join(parts) + (f"; {slope.brief()}" if slope else "")
+        own = None if is_alone else CYCLE[index % len(CYCLE)]
+        curves.draw(points, name, own if color is None else color, MARKERS[index % len(MARKERS)])
     if ax.lines:  # Distances that are all 0 leave nothing on log axes.
-        ax.legend(fontsize="small", frameon=False)
+        add_legend(ax)
     return ax
 
 
-def width_axes(ax: Axes | None, orders: set[float]) -> Axes:
+def value_name(points: Sequence[SweepPoint]) -> str:
+    return _VALUES[kind_of([point.distance for point in points])]
+
+
+def _curves_on(ax: Axes) -> int:
+    return sum((line.get_gid() or "").startswith(_DISTANCE) for line in ax.lines)
+
+
+class _LogPercent(LogFormatter):
+    """Labels the ticks that a logarithmic axis would, as percentages."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return super().__call__(x, pos) and f"{100 * x:g}%"
+
+
+def distance_axes(
+    ax: Axes | None,
+    orders: set[float],
+    against: str = "width",
+    relative: bool = False,
+    of: str | None = None,
+) -> Axes:
     order = f"{min(orders):g}" if len(orders) == 1 else "p"
-    ax = axes(ax, xlabel="Hidden width $n$", ylabel=f"Distance to the limit, $W_{{{order}}}$")
+    quantity = ("Relative distance" if relative else "Distance") + _SUBJECTS.get(of or "", "")
+    ax = axes(ax, xlabel=_X_LABELS[against], ylabel=f"{quantity} to the limit, $W_{{{order}}}$")
     ax.set_xscale("log", base=2)
     ax.set_yscale("log")
     ax.xaxis.set_major_formatter(lambda width, _: f"{width:g}")
     ax.xaxis.set_minor_locator(NullLocator())
+    if relative:
+        ax.yaxis.set_major_formatter(_LogPercent())
+        ax.yaxis.set_minor_formatter(_LogPercent())
     return ax
 
 
-def draw_curve(
-    ax: Axes, curve: Curve, name: str, colour: str | None, marker: str, legend: bool = True
-) -> None:
-    """Without a `colour`, each quantity gets its own. Line styles tell them apart either way."""
-    widths = [point.width for point in curve.points]
+@dataclasses.dataclass(frozen=True)
+class Curves:
+    """Draws points of a sweep on `ax`, with the options of `convergence`."""
 
-    def line(values: list[Any], label: str, own_colour: str, **style: Any) -> None:
-        shown = [value or np.nan for value in values]  # Log axes have no place for 0.
-        if not np.isnan(shown).all():
-            label = label if legend or label == name else "_"
-            ax.plot(widths, shown, label=label, color=colour or own_colour, markersize=4, **style)
+    ax: Axes
+    against: str = "width"
+    relative: bool = False
+    bounds: bool = True
 
-    true = [point.distance for point in curve.points]
-    line([each.value for each in true], name, BLUE, marker=marker, zorder=3)
-    if any(each.upper > 1.01 * each.lower for each in true):
-        ends = [each.lower for each in true], [each.upper for each in true]
-        label = "bracket of the true distance" if legend else "_"
-        ax.fill_between(widths, *ends, color=colour or BLUE, alpha=0.25, linewidth=0, label=label)
-    if curve.p <= 2:  # A bound on W₂ says nothing of higher orders.
-        bounds = [point.bound and point.bound.value for point in curve.points]
-        line(bounds, "proven bound", GREEN, linestyle="--")
-    if sampled := [each.empirical_distance for each in curve.points if each.empirical_distance]:
-        values, floors = zip(*((each.value, each.noise_floor) for each in sampled), strict=True)
-        line([*values], "two-sample estimate", VERMILION, marker="x", linestyle="-.", linewidth=1)
-        line([*floors], "noise floor", GREY, linestyle=":")
+    def draw(self, points: Sequence[SweepPoint], name: str, colour: Any, marker: str) -> None:
+        """Without a `colour`, each quantity gets its own. Their line styles always differ."""
+        places = [getattr(point, self.against) for point in points]
+        found = [point.distance for point in points]
+        units = np.array([each.limit_size or 1 if self.relative else 1 for each in found])
+
+        def colour_or(own: str) -> Any:
+            return own if colour is None else colour
+
+        def line(values: list[Any], label: str, own: str, **style: Any) -> None:
+            shown = np.array([value or np.nan for value in values]) / units  # Log axes have no 0.
+            if not np.isnan(shown).all():
+                self.ax.plot(
+                    places, shown, label=label, color=colour_or(own), markersize=4, **style
+                )
+
+        face = "white" if kind_of(found) == "estimate" else None
+        style = {"marker": marker, "markerfacecolor": face, "zorder": 3}
+        line(
+            [each.value for each in found],
+            name,
+            BLUE,
+            gid=f"{_DISTANCE}-{_curves_on(self.ax)}",
+            **style,
+        )
+        if any(each.upper > 1.01 * each.lower for each in found):
+            ends = np.array([(each.lower, each.upper) for each in found]).T / units
+            label = "bracket of the true distance"
+            self.ax.fill_between(
+                places, *ends, color=colour_or(BLUE), alpha=0.25, linewidth=0, label=label
+            )
+        if self.bounds and points[0].p <= 2:  # A bound on W₂ says nothing of higher orders.
+            proven = [point.bound and point.bound.value for point in points]
+            line(proven, "proven bound", GREEN, linestyle="--")
+        if sampled := [each.empirical_distance for each in points if each.empirical_distance]:
+            values, floors = zip(*((each.value, each.noise_floor) for each in sampled), strict=True)
+            line(
+                [*values], "two-sample estimate", VERMILION, marker="x", linestyle="-.", linewidth=1
+            )
+            line([*floors], "noise floor", GREY, linestyle=":")
 
 
 def layer_shares(result: Bound, ax: Axes | None = None) -> Axes:

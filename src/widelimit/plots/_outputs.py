@@ -14,6 +14,7 @@ from widelimit._kernels import Kernels
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
+from widelimit.plots._legends import add_legend
 from widelimit.plots._style import BLACK, BLUE, CYCLE, GREY, SKY, VERMILION, axes, require
 
 _MOST_PAIRED = 8
@@ -73,7 +74,7 @@ def output_density(
     ax.stairs(density, edges * deviation, fill=True, color=SKY, label=f"{len(outputs):,} networks")
     limit = np.exp(-z * z / 2) / (deviation * math.sqrt(2 * math.pi))
     ax.plot(z * deviation, limit, color=BLACK, label="limit")
-    ax.legend(fontsize="small", frameon=False)
+    add_legend(ax)
     return ax
 
 
@@ -102,12 +103,15 @@ def pairs(draws: ArrayLike, kernel: ArrayLike | Kernels, ax: Axes | None = None)
             f"Output at input {first + 1}" if second == count - 1 else "", size="small"
         )
         panel.set_ylabel("" if first else f"Output at input {second + 1}", size="small")
+    # The upper right corner is empty, unless a single panel fills it.
+    above = {"loc": "lower center", "bbox_to_anchor": (0.46, 0.92), "ncols": 2}
+    place: dict[str, Any] = above if count == 2 else {"loc": "upper right"}
     ax.legend(
         *panel.get_legend_handles_labels(),
         fontsize="small",
         frameon=False,
         markerscale=4,
-        loc="upper right",
+        **place,
     )
     return ax
 
@@ -135,6 +139,10 @@ def posterior_band(
     Of several targets, the first is drawn.
     """
     require(result, Prediction, "predict")
+    if result.variance.ndim > 1:
+        raise InputError(
+            "result holds several training times. Predict at one time to draw its band."
+        )
     positions = _positions(x_test, "x_test", len(result.variance))
     order = np.argsort(positions)
     mean = result.mean.reshape(len(order), -1)[order, 0]
@@ -147,5 +155,5 @@ def posterior_band(
         targets = checks.finite_array(observed[1], "observed")
         places = _positions(observed[0], "observed", len(targets))
         ax.plot(places, targets.reshape(len(places), -1)[:, 0], ".", color=GREY, label="observed")
-    ax.legend(fontsize="small", frameon=False)
+    add_legend(ax)
     return ax

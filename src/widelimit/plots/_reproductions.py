@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from widelimit._studies import lecture, paper
 from widelimit._support.phrases import counted
 from widelimit.plots import _outputs
-from widelimit.plots._convergence import draw_curve, width_axes
+from widelimit.plots._convergence import Curves, distance_axes, value_name
+from widelimit.plots._legends import add_legend
 from widelimit.plots._style import (
     BLACK,
     BLUE,
@@ -40,11 +41,11 @@ def _shared_legend(figure: Figure, columns: int) -> None:
 
 def _convergence_panels(numbers: Numbers, title: str, fitted_up_to: int = 1024) -> Figure:
     columns = len(numbers["panels"]) // 2
-    figure, widths = canvas(4.6 * columns, 8), np.array(numbers["widths"])
+    figure, widths = canvas(4.6 * columns, 8.6), np.array(numbers["widths"])
     figure.suptitle(f"{title}\n{numbers['network']}")
     for ax, panel in zip(figure.subplots(2, columns).flat, numbers["panels"], strict=True):
         curve, slopes = panel["curve"], panel["slopes"]
-        draw_curve(width_axes(ax, {curve.p}), curve, "true distance", None, "o")
+        Curves(distance_axes(ax, {curve.p})).draw(curve.points, value_name(curve.points), None, "o")
         fit, used = slopes[f"two_sample_up_to_{fitted_up_to}"], widths[widths <= fitted_up_to]
         ax.plot(
             used, fit.factor * used**fit.value, color=BLACK, linewidth=1, label="two-sample fit"
@@ -57,13 +58,17 @@ def _convergence_panels(numbers: Numbers, title: str, fitted_up_to: int = 1024) 
             label="$n^{-1/2}$",
         )
         shape = counted(curve.depth, "hidden layer"), counted(len(panel["inputs"]), "input")
-        ax.set_title(f"{', '.join(shape)}, p = {curve.p:g}, N = {panel['draws']:,}", size="medium")
-        text = (
-            f"two-sample slope {fit.value:.2f} (n ≤ {used[-1]})\n"
-            f"true slope {slopes['true_from_1024'].value:.2f} (n ≥ 1024)"
-        )
-        text = text.replace(" -", " −") + "\nno proven bound for p > 2" * (curve.p > 2)
-        ax.text(0.03, 0.03, text, transform=ax.transAxes, size="small")
+        if slopes["true_from_1024"].fitted_to == "exact":
+            true = f"true slope {slopes['true_from_1024'].value:.2f} (n ≥ 1024, exact)"
+        else:  # Brackets pin a slope only over a long range of widths.
+            true = f"{slopes['from_64'].brief()} (n ≥ 64, from the brackets)"
+        lines = [
+            f"{', '.join(shape)}, p = {curve.p:g}, N = {panel['draws']:,}",
+            f"two-sample slope {fit.value:.2f} (n ≤ {used[-1]})"
+            + "; no proven bound" * (curve.p > 2),
+            true,
+        ]
+        ax.set_title("\n".join(lines).replace(" -", " −"), size="medium")
     _shared_legend(figure, 2 * columns - 1 if columns == 2 else 4)
     return figure
 
@@ -124,7 +129,7 @@ def _linear_neuron(numbers: Numbers) -> Figure:
     right.axline((0, 0), slope=1, color=BLACK, linewidth=1, label="theory")
     label = f"{numbers['draws']:,} neurons, ± 2 standard errors"
     right.errorbar(exact, sampled, 2 * error, fmt="o", color=VERMILION, markersize=3, label=label)
-    right.legend(frameon=False, fontsize="small")
+    add_legend(right)
     return figure
 
 
@@ -144,7 +149,7 @@ def _arccosine(numbers: Numbers) -> Figure:
         points = numbers["sampled_correlations"], curve["sampled"], 2 * curve["standard_error"]
         label = counted(curve["depth"], "hidden layer")
         ax.errorbar(*points, fmt=marker, color=colour, markersize=4, label=label)
-    ax.legend(frameon=False, loc="lower right")
+    add_legend(ax)
     return figure
 
 
