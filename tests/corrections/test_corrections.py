@@ -96,6 +96,14 @@ def test_the_shift_against_sampled_kernels(activation):
     assert np.abs(shift).max() > 20 * error.max()
 
 
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_nearly_equal_rows_have_the_shift_of_equal_ones(activation):
+    net = wl.MLP([1000] * 6, activation=activation, weight_variance=2, bias_variance=0.1)
+    x = 1 + np.outer(np.geomspace(1e-7, 1e-3, 13), [1, 0, 0])
+    found = wl.finite_width_corrections(net, x, effort=0.1, rng=0)
+    assert np.ptp(found.mean_shift) < 1e-3 * found.variance.max()
+
+
 def test_the_weights_law_turns_the_shift_around():
     options = {"activation": "tanh", "weight_variance": 2}
     net = wl.MLP([12, 12], weights="rademacher", **options)

@@ -252,7 +252,7 @@ def _warn_if_unreliable(net: MLP, parameter: float, variance: Array, error: Arra
     if len(net.hidden) > 1 and parameter > 1:
         warn_accuracy(
             f"The expansion parameter is {parameter:.3g}, so the orders that are left out may "
-            "exceed the first. Widen the network, or take the mean and covariance of sample_kernels."
+            "exceed the first. Widen the network, or use sample_kernels."
         )
     if error.max() > max(_NOISY * variance.max(), np.finfo(float).eps):
         warn_accuracy(

@@ -148,7 +148,7 @@ def hidden_layers(net: MLP, kernels: list[Array]) -> Iterator[HiddenLayer]:
         gain = ratio(math.sqrt(weight_variance), np.sqrt(kernels[depth + 1].diagonal()))
         kernel_map = None
         if depth:
-            stencil = _stencil(net.activation, deviation, correlation) * gain * gain[:, None]
+            stencil = _scaled(_stencil(net.activation, deviation, correlation), gain)
             kernel_map = KernelMap(correlation, np.tensordot(_DIFFERENCES, stencil, 3))
         other_bias = bias_variance if has_other_biases else 0.0
         if other_bias:
@@ -173,10 +173,18 @@ def fluctuations(net: MLP, x: Array, count: int, generator: np.random.Generator)
     return Fluctuations(_standardised(kernels[-1])[1], mean, sample)
 
 
+def _scaled(matrices: Array, factors: Array) -> Array:
+    """Rows and columns times `factors`, rounded alike at (i, j) and at (j, i).
+
+    Near ρ = 1, one rounding of asymmetry would spoil the cancellations in `KernelMap.shift`.
+    """
+    return matrices * np.minimum.outer(factors, factors) * np.maximum.outer(factors, factors)
+
+
 def _standardised(kernel: Array) -> tuple[Array, Array]:
     deviation = np.sqrt(np.maximum(kernel.diagonal(), 0))
     inverse = ratio(1.0, deviation)
-    return deviation, (kernel * inverse * inverse[:, None]).clip(-1, 1)
+    return deviation, _scaled(kernel, inverse).clip(-1, 1)
 
 
 def _correlation_steps(correlation: Array) -> Array:
