@@ -1,5 +1,6 @@
 """widelimit sweep"""
 
+import enum
 from pathlib import Path
 from typing import Annotated
 
@@ -19,12 +20,21 @@ from widelimit._cli.options import (
 from widelimit._cli.pictures import plotting
 
 
+class Of(enum.StrEnum):
+    joint = "joint"
+    outputs = "outputs"
+    differences = "differences"
+
+
 def sweep(
     network: NetworkOptions,
     table: TableOptions,
     run: RunOptions,
     file: Annotated[str | None, typer.Argument(help=f"{FILE_HELP} Default: 1,1,1.")] = None,
     widths: Annotated[str, typer.Option(help="Hidden widths.", metavar="N,N")] = "16,64,256,1024",
+    of: Annotated[
+        Of, typer.Option(help="All rows together, one output, or the difference of two.")
+    ] = Of.joint,
     depths: Annotated[
         str | None, typer.Option(help="Hidden layers. Default: as in --hidden.", metavar="N,N")
     ] = None,
@@ -37,9 +47,12 @@ def sweep(
     plot: Annotated[Path | None, typer.Option(help="Draw it to a .png, .svg or .pdf.")] = None,
 ) -> None:
     """Distances and bounds over a grid of widths and depths, with the fitted slopes."""
-    model, rows = table.read_for(network.load(run.seed), file, example_rows=1)
-    net, inputs = model.for_limit(rows)
-    models.announce_rescaling(model)
+    model, rows = table.read_for(
+        network.load(run.seed), file, example_rows=1 + (of is Of.differences)
+    )
+    net, inputs = model.for_limit(rows) if of is Of.joint else model.for_either(rows)
+    if not isinstance(net, wl.TorchModel):
+        models.announce_rescaling(model)
     if output:
         paths.claim_output(output)
     with plotting(plot) as ax, run.start() as runner:
@@ -47,6 +60,7 @@ def sweep(
             net,
             inputs,
             widths=whole_numbers(widths, "--widths"),
+            of=of.value,
             depths=None if depths is None else whole_numbers(depths, "--depths"),
             p=numbers(p, "--p"),
             draws=draws,
@@ -66,10 +80,13 @@ def _show(found: "wl.Sweep") -> None:
     from rich import box
     from rich.table import Table
 
+    from widelimit._studies.slopes import kind_of
     from widelimit._studies.wording import down, number, up
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1))
-    headings = ["depth", "p", "width", "distance", "lower", "upper", "relative", "bound"]
+    is_estimate = kind_of([point.distance for point in found.points]) == "estimate"
+    value = "estimate" if is_estimate else "distance"
+    headings = ["depth", "p", "width", value, "lower", "upper", "relative", "bound"]
     for heading in headings + ["sampled", "floor"] * bool(found.settings["draws"]):
         table.add_column(heading, justify="right", overflow="fold")
     for point in found.points:
@@ -84,7 +101,6 @@ def _show(found: "wl.Sweep") -> None:
     console = terminal.console()
     console.print(table, end="\n\n")
     for curve in found.curves:
-        slope = f"slope {curve.slope}" if curve.slope else "a slope needs two positive distances"
         unsure = curve.slope and curve.slope.standard_error is None
         remark = " (its error needs three widths)" if unsure else ""
-        console.print(f"Depth {curve.depth}, p = {curve.p:g}: {slope}{remark}")
+        console.print(f"Depth {curve.depth}, p = {curve.p:g}: {curve.rate()}{remark}")

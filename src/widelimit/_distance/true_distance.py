@@ -190,7 +190,3 @@ def require_effort(graph: Graph[Node], rows: int, effort: float) -> None:
             "The distance of any network but a plain stack comes from sampling, and this one is "
             f"too large for that at effort={effort:g}. Use fewer inputs or narrower layers{remedy}."
         )
-
-
-def require_gaussian_given_features(graph: Graph[Node]) -> None:
-    return None

@@ -11,7 +11,7 @@ from widelimit._graph.rescaling import next_fitting_width, with_width
 from widelimit._kernels import kernel_diagonals
 from widelimit._marginals.items import QUESTIONS
 from widelimit._marginals.levels import own_width
-from widelimit._marginals.measurement import Estimate, Measurement
+from widelimit._marginals.measurement import RANGE, Estimate, Measurement
 from widelimit._marginals.modules import measure_model
 from widelimit._marginals.networks import measure_network
 from widelimit._networks import MLP, layers
@@ -24,6 +24,7 @@ from widelimit._support.phrases import counted
 from widelimit._torch import TorchModel
 
 _MAX_EFFORT = 10_000
+CARRIED = "by the rate 1/width"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,13 @@ class Found:
     estimate: Estimate
     method: str
     measurement: Measurement | None = None  # None if the estimate is exact.
+
+    @property
+    def range(self) -> tuple[float, float]:
+        """At 99%, or within the numerical error."""
+        relative, error = self.estimate
+        margin = error * (RANGE if self.measurement else 1)
+        return max(relative - margin, 0.0), relative + margin
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +116,8 @@ class Question:
             return Found(Estimate(0.0, 0.0), f"exact: the {self.of} do not vary")
         measurement.warn_of_heavy_tails()
         if measurement.width != self.width:
-            sampled += f", carried to width {self.width:,}"
+            how = "with independent channels" if measurement.by_channel else CARRIED
+            sampled += f", then at width {self.width:,} {how}"
         return Found(measurement.at(self.width), f"sampled: {sampled}", measurement)
 
 

@@ -70,7 +70,7 @@ def _exact(question: Question, tolerance: float, own: Found) -> Width:
 
 
 def _sampled(question: Question, tolerance: float, measured: Measurement) -> Width:
-    """A measurement tells of wider networks only, so it may have to be repeated at a lower width."""
+    """A measurement tells of wider networks only, so it may be repeated at a lower width."""
     own, levels = question.width, [measured]
 
     def nearest(width: int) -> Measurement:
@@ -107,6 +107,7 @@ def _sampled(question: Question, tolerance: float, measured: Measurement) -> Wid
             break
         asked.add(again)
         levels.append(question.at_width(again).answer().measurement or level)
+    assert width
     margin = RANGE * error / max(value, 1e-300) + _SLACK
     ends = solve(tolerance * (1 + margin)) or 1, solve(tolerance / (1 + margin))
     method = (

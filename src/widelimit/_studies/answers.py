@@ -3,7 +3,6 @@
 import dataclasses
 
 from widelimit._distance import Distance
-from widelimit._marginals.measurement import RANGE
 from widelimit._marginals.question import Question
 from widelimit._planning import RequiredWidth
 from widelimit._planning.marginal_width import Width, marginal_width
@@ -42,9 +41,7 @@ def marginal_answer(question: Question, tolerance: float) -> Answer:
         width = marginal_width(question, tolerance, found)
     except (NotCoveredError, ResourceError) as reason:
         width = Width(None, None, str(reason))
-    relative, error = found.estimate
-    margin = error * (RANGE if found.measurement else 1)
-    return Answer.of(relative, (relative - margin, relative + margin), found.method, width)
+    return Answer.of(found.estimate.relative, found.range, found.method, width)
 
 
 def joint_answer(found: Distance, required: RequiredWidth | None, own: int | None = None) -> Answer:

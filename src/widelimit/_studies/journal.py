@@ -69,8 +69,8 @@ class Journal:
 
     def require_settings(self, settings: Record) -> None:
         for record in self.records:
-            for name, wanted in settings.items():
-                if (found := record["settings"].get(name)) != wanted:
+            for name in settings | record["settings"]:
+                if (found := record["settings"].get(name)) != (wanted := settings.get(name)):
                     what = "other inputs" if name == "inputs" else f"{name} {found}, not {wanted}"
                     raise self.refusal(f"it was made with {what}", "repeat its settings")
 

@@ -3,38 +3,37 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import itertools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._activations import BUILT_IN, Activation
 from widelimit._bounds import Bound, bound
 from widelimit._distance import Distance, EmpiricalDistance, distance, empirical_distance
 from widelimit._distance.empirical import require_comparable
-from widelimit._distance.true_distance import require_effort, require_gaussian_given_features
+from widelimit._distance.true_distance import gaussian_given_features, require_effort
 from widelimit._graph import as_mlp, check_network, lower
-from widelimit._graph.rescaling import mean_variances, with_width
+from widelimit._marginals.items import QUESTIONS
+from widelimit._marginals.question import Question
 from widelimit._networks import MLP, Network
-from widelimit._networks.base import outline
-from widelimit._networks.layers import MAX_WIDTH, Nonlinearity
+from widelimit._networks.layers import MAX_WIDTH, Sequential
 from widelimit._networks.mlp import MAX_DEPTH
-from widelimit._studies.journal import Record, open_journal
+from widelimit._studies.journal import open_journal
 from widelimit._studies.records import stored_points, stored_seed
-from widelimit._studies.slopes import Slope, fit_slope
+from widelimit._studies.slopes import Slope, distance_slope, kind_of
+from widelimit._studies.sweep_settings import network_settings, own_depth, resized
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, InputError, NotCoveredError, ResourceError
 from widelimit._support.parallel import SERIAL, Runner
 from widelimit._support.results import Result
 from widelimit._support.streams import Seed, whole_seed
+from widelimit._torch import TorchModel, calls
 
 MAX_POINTS = 10_000
-_REFERENCE_WIDTH = 2**20  # A network is identified at this width, since its own is replaced.
 
 Place: TypeAlias = tuple[int, int, float]  # width, depth, p
 Value = TypeVar("Value")
@@ -59,6 +58,20 @@ class Curve(Result):
     slope: Slope | None
     points: tuple[SweepPoint, ...]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An older pickle's slope does not say what it was fitted to."""
+        vars(self).update(state)
+        if self.slope and self.slope.fitted_to is None:
+            vars(self)["slope"] = slope_of(self.points)
+
+    def rate(self) -> str:
+        """What is known of the slope, in words."""
+        return self.slope.explained() if self.slope else "a slope needs two positive distances"
+
+
+def slope_of(points: Sequence[SweepPoint]) -> Slope | None:
+    return distance_slope([each.width for each in points], [each.distance for each in points])
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Sweep(Result):
@@ -70,7 +83,9 @@ class Sweep(Result):
         Everything that the numbers depend on, apart from the grid.
     curves
         One for each depth and order, with its ``depth``, ``p``, ``points`` and ``slope``. The
-        slope of log distance against log width has a ``value`` and a ``standard_error``.
+        slope of log distance against log width has a ``value`` and a ``standard_error``. Its
+        ``fitted_to`` is "exact", "sampled" or "estimate". The estimate assumes a slope of −1, so
+        then only ``true_range``, the slopes that the brackets allow, is about the true distance.
     """
 
     settings: dict[str, Any]
@@ -83,16 +98,46 @@ class Sweep(Result):
         """
         return tuple(point for curve in self.curves for point in curve.points)
 
+    def to_records(self) -> list[dict[str, Any]]:
+        """A tidy table, with one flat dictionary for each point: ``pandas.DataFrame(records)``.
+
+        The columns are the network's ``activation``, ``weight_variance`` and ``bias_variance``;
+        ``of``, ``width``, ``depth`` and ``p``; the ``distance`` with its ``kind``, ``lower``,
+        ``upper``, ``relative`` and ``limit_size``; the ``bound``; and the ``empirical_distance``
+        with its ``noise_floor``. What a point lacks is None, and
+        so is the bound for p above 2, where it does not hold.
+        """
+        shared = {
+            name: tuple(value) if isinstance(value := self.settings[name], list) else value
+            for name in ("activation", "weight_variance", "bias_variance")
+        }
+        shared["of"] = self.settings.get("of") or "joint"
+        return [shared | _flat(point) for point in self.points]
+
     def __repr__(self) -> str:
-        lines = (f"depth {each.depth}, p = {each.p:g}: slope {each.slope}" for each in self.curves)
+        lines = (f"depth {each.depth}, p = {each.p:g}: {each.rate()}" for each in self.curves)
         return "\n  ".join([f"Sweep of {len(self.points)} points", *lines])
 
 
+def _flat(point: SweepPoint) -> dict[str, Any]:
+    found, sampled = point.distance, point.empirical_distance
+    return {
+        **{name: getattr(point, name) for name in ("width", "depth", "p")},
+        "distance": found.value,
+        "kind": kind_of([found]),
+        **{name: getattr(found, name) for name in ("lower", "upper", "relative", "limit_size")},
+        "bound": point.bound.value if point.bound and point.p <= 2 else None,
+        "empirical_distance": sampled and sampled.value,
+        "noise_floor": sampled and sampled.noise_floor,
+    }
+
+
 def sweep(
-    net: Network,
+    net: Network | TorchModel,
     x: ArrayLike,
     *,
     widths: Iterable[int],
+    of: str = "joint",
     depths: Iterable[int] | None = None,
     p: float | Iterable[float] = 2,
     draws: int | None = None,
@@ -115,6 +160,10 @@ def sweep(
     widths, depths, p
         The grid, of at most 10,000 points. The depth is `net`'s by default. An order other than 2
         needs a single input.
+    of
+        "joint" for `distance`. With "outputs" or "differences", each point is a
+        `marginal_distance`, in units of the limit's deviation and with its range at 99%. It then
+        has no bound, and `net` may have any weight law or be a `TorchModel`.
     draws
         If given, each point also gets an `empirical_distance` from this many draws.
     effort
@@ -129,12 +178,9 @@ def sweep(
     workers, executor, progress
         The number of threads, an executor or Dask client to use instead, and a progress bar.
     """
-    check_network(net)
-    x = checks.inputs(x)
-    require_gaussian_given_features(graph := lower(net, x.shape[1:]))
-    if mlp := as_mlp(graph):
-        # An MLP's stored settings are spelled as it was given them.
-        net, x = net if isinstance(net, MLP) else mlp, x.reshape(len(x), -1)
+    net, x, caveat = _subject(net, x, checks.one_of(of, "of", ("joint", *QUESTIONS)))
+    if of != "joint" and (draws is not None or _axis(p, "p", checks.real) != [2]):
+        raise InputError('draws, and orders p other than 2, need of="joint".')
     places = _grid(net, len(x), widths, depths, p)
     draws = None if draws is None else checks.integer(draws, "draws")
     effort = checks.real(effort, "effort", above=0)
@@ -142,7 +188,8 @@ def sweep(
     with contextlib.nullcontext() if output is None else open_journal(output) as journal:
         if journal and journal.records and rng is None:
             seed = stored_seed(journal)
-        settings = _settings(net, x) | {"seed": seed, "effort": effort, "draws": draws}
+        settings = network_settings(net, x) | {"seed": seed, "effort": effort, "draws": draws}
+        settings |= {} if of == "joint" else {"of": of}
         done = {}
         if journal:
             journal.require_settings(settings)
@@ -150,15 +197,17 @@ def sweep(
         missing = [place for place in places if place not in done]
         # The widest and the deepest network bound the cost of the others.
         for width, depth, order in {max(missing), missing[-1]} if missing else ():
-            largest = _resized(net, x, width, depth)
+            largest = resized(net, x, width, depth)
             if draws:
                 require_comparable(largest, x, draws, order, SERIAL)
-            if not mlp:
+            if of == "joint" and not isinstance(net, MLP):
                 require_effort(lower(largest, x.shape[1:]), len(x), effort)
+        for width, depth, _ in missing if isinstance(net, Sequential) else ():
+            resized(net, x, width, depth)  # It may refuse a width.
         append = journal and journal.start_appending()
         # Points run side by side. Threads that are left over go into each point.
         inner = 1 if executor is not None else max(1, runner.threads // max(len(missing), 1))
-        compute = functools.partial(_compute, net, x, seed, effort, draws, inner)
+        compute = functools.partial(_compute, _Job(net, x, of, caveat, seed, effort, draws, inner))
         for point, place in zip(runner.map(compute, missing, "Sweep"), missing, strict=True):
             done[place] = point
             if append:
@@ -167,9 +216,23 @@ def sweep(
     curves = []
     for (depth, order), group in itertools.groupby(places, key=lambda place: place[1:]):
         points = tuple(done[place] for place in group)
-        slope = fit_slope([each.width for each in points], [each.distance.value for each in points])
-        curves.append(Curve(depth=depth, p=order, slope=slope, points=points))
+        curves.append(Curve(depth=depth, p=order, slope=slope_of(points), points=points))
     return Sweep(settings=settings, curves=tuple(curves))
+
+
+def _subject(net: Any, x: Any, of: str) -> tuple[Any, Array, str]:
+    """The network to resize, its inputs, and a sentence if its laws were replaced."""
+    if of != "joint":
+        question = Question.checked(net, x, of, 1.0, 0, SERIAL)
+        x = calls.checked_inputs(x) if isinstance(net, TorchModel) else question.x
+        return net if isinstance(net, MLP) else question.net, x, ""
+    check_network(net)
+    x = checks.inputs(x)
+    net, graph, caveat = gaussian_given_features(net, lower(net, x.shape[1:]))
+    if mlp := as_mlp(graph):
+        # An MLP's stored settings are spelled as it was given them.
+        net, x = net if isinstance(net, MLP) else mlp, x.reshape(len(x), -1)
+    return net, x, caveat
 
 
 def _axis(values: Any, name: str, check: Callable[[Any, str], Value]) -> list[Value]:
@@ -179,10 +242,9 @@ def _axis(values: Any, name: str, check: Callable[[Any, str], Value]) -> list[Va
     return sorted({check(value, name) for value in kept})  # type: ignore[type-var]
 
 
-def _grid(net: Network, rows: int, widths: Any, depths: Any, p: Any) -> list[Place]:
+def _grid(net: Any, rows: int, widths: Any, depths: Any, p: Any) -> list[Place]:
     widths = _axis(widths, "widths", functools.partial(checks.integer, maximum=MAX_WIDTH))
-    own_depth = len(_activations(net))
-    depths = own_depth or int(not isinstance(net, MLP)) if depths is None else depths
+    depths = own_depth(net) if depths is None else depths
     depths = _axis(depths, "depths", functools.partial(checks.integer, maximum=MAX_DEPTH))
     orders = _axis(p, "p", functools.partial(checks.real, minimum=1))
     if (count := len(widths) * len(depths) * len(orders)) > MAX_POINTS:
@@ -193,11 +255,13 @@ def _grid(net: Network, rows: int, widths: Any, depths: Any, p: Any) -> list[Pla
     if rows > 1 and orders != [2]:
         raise InputError(f"p must be 2 with {rows:,} inputs. Other orders need a single row.")
     if not isinstance(net, MLP):
-        if depths != [own_depth or 1] or orders != [2]:
+        if depths != [own_depth(net)] or orders != [2]:
             raise NotCoveredError(
                 "Only a plain stack of dense layers can change its depth, or take p other than 2."
             )
-    elif tuple in (type(net.weight_variance), type(net.bias_variance)) and depths != [own_depth]:
+    elif tuple in (type(net.weight_variance), type(net.bias_variance)) and depths != [
+        own_depth(net)
+    ]:
         raise InputError(
             "With a variance for each layer the depth is fixed. Leave out depths, or give one "
             "weight_variance and one bias_variance."
@@ -205,59 +269,53 @@ def _grid(net: Network, rows: int, widths: Any, depths: Any, p: Any) -> list[Pla
     return [(width, depth, order) for depth in depths for order in orders for width in widths]
 
 
-def _digest(values: Array) -> str:
-    return hashlib.sha256((values + 0.0).astype("<f8").tobytes()).hexdigest()
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    net: Any
+    x: Array
+    of: str
+    caveat: str
+    seed: int
+    effort: float
+    draws: int | None
+    workers: int
 
 
-def _activations(net: Network) -> list[Activation]:
-    return [each.activation for each in outline(net._as_layers()) if isinstance(each, Nonlinearity)]
-
-
-def _identified(f: Activation) -> str:
-    if f.name in BUILT_IN:
-        return str(f)
-    values = f(np.linspace(-6, 6, 97)).astype(np.float32).astype(float)  # Names need not differ.
-    return f"{f} {_digest(np.append(values, f.lipschitz or -1))[:16]}"
-
-
-def _settings(net: Network, x: Array) -> Record:
-    inputs = {"rows": len(x), "features": x[0].size, "sha256": _digest(x)}
-    if isinstance(net, MLP):
-        kept = {
-            name: net.to_dict()[name] for name in ("outputs", "weight_variance", "bias_variance")
-        }
-        return {"activation": _identified(net.activation)} | kept | {"inputs": inputs}
-    weight_variance, bias_variance = mean_variances(net)
-    layout = repr((_resized(net, x, _REFERENCE_WIDTH, 0), x.shape))
-    return {
-        "activation": ", ".join(map(_identified, dict.fromkeys(_activations(net)))),
-        "outputs": lower(net, x.shape[1:]).last.channels,
-        "weight_variance": weight_variance,
-        "bias_variance": bias_variance,
-        "inputs": inputs,
-        "network": hashlib.sha256(layout.encode()).hexdigest(),
-    }
-
-
-def _resized(net: Network, x: Array, width: int, depth: int) -> Network:
-    if isinstance(net, MLP):
-        return dataclasses.replace(net, hidden=(width,) * depth, trainable=True)
-    return with_width(net, lower(net, x.shape[1:]), width)
-
-
-def _compute(
-    net: Network, x: Array, seed: int, effort: float, draws: int | None, workers: int, place: Place
-) -> SweepPoint:
+def _compute(job: _Job, place: Place) -> SweepPoint:
     width, depth, p = place
-    net = _resized(net, x, width, depth)
-    rng = np.random.default_rng([seed, width, depth, *p.as_integer_ratio()])
-    found = distance(net, x, p=p, effort=effort, rng=rng, workers=workers)
+    net, x, workers = resized(job.net, job.x, width, depth), job.x, job.workers
+    rng = np.random.default_rng([job.seed, width, depth, *p.as_integer_ratio()])
     proven = sampled = None
-    # "No bound" is stored for good, so it must follow from the network, not from this machine.
-    with contextlib.suppress(NotCoveredError, FloatRangeError):
-        proven = bound(net, x, workers=workers)
-    if draws is not None:
-        sampled = empirical_distance(net, x, draws=draws, p=p, rng=rng, workers=workers)
+    if job.of != "joint":
+        found = _marginal(
+            Question.checked(net, x, job.of, job.effort, whole_seed(rng), Runner(workers))
+        )
+    else:
+        found = distance(net, x, p=p, effort=job.effort, rng=rng, workers=workers)
+        found = dataclasses.replace(
+            found, method=". ".join(filter(None, [found.method, job.caveat]))
+        )
+        # "No bound" is stored for good, so it must follow from the network, not from this machine.
+        with contextlib.suppress(NotCoveredError, FloatRangeError):
+            proven = bound(net, x, workers=workers)
+    if job.draws is not None:
+        sampled = empirical_distance(net, x, draws=job.draws, p=p, rng=rng, workers=workers)
     return SweepPoint(
         width=width, depth=depth, p=p, distance=found, bound=proven, empirical_distance=sampled
+    )
+
+
+def _marginal(question: Question) -> Distance:
+    found = question.answer()
+    value, (low, high) = found.estimate.relative, found.range
+    return Distance(
+        value=value,
+        lower=low,
+        upper=high,
+        relative=value,
+        method=found.method,
+        p=2.0,
+        confidence=0.99,
+        limit_size=1.0,
+        row_range=None,
     )

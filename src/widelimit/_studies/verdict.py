@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from widelimit._distance.true_distance import TAKEN_AS_GAUSSIAN
+from widelimit._marginals.items import QUESTIONS
 from widelimit._studies.answers import Answer, joint_answer
 from widelimit._studies.reports import Report, own_width
 from widelimit._studies.wording import down, number, plain_stack, setting, up
@@ -87,7 +88,7 @@ def scope(report: Report) -> str:
 def verdict(report: Report) -> str:
     """It rests on the questions whose answers do not depend on the number of rows."""
     found = answers(report)
-    chosen = {name: found[name] for name in ("outputs", "differences") if name in found}
+    chosen = {name: each for name, each in found.items() if name in QUESTIONS}
     if not (chosen := chosen or {name: found[name] for name in found if name == "joint"}):
         return "No distance is available for this network; the notes say why."
     if not any(answer.relative_range[1] for answer in chosen.values()):
@@ -140,7 +141,8 @@ def advice(report: Report) -> str | None:
             f"{percent(min(values))} and {percent(max(values))}."
         )
     layers, them = ("layers", "them") if len(effects.best) > 1 else ("layer", "it")
-    return f"Widen {layers} {named(effects.best)} first: doubling {them} {change} {percent(min(values))}."
+    least = percent(min(values))
+    return f"Widen {layers} {named(effects.best)} first: doubling {them} {change} {least}."
 
 
 def remarks(report: Report) -> list[str]:

@@ -14,6 +14,7 @@ from widelimit._kernels import Kernels
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
+from widelimit.plots._legends import add_legend
 from widelimit.plots._style import BLACK, BLUE, CYCLE, GREY, SKY, VERMILION, axes, require
 
 _MOST_PAIRED = 8
@@ -44,13 +45,22 @@ def _positions(values: ArrayLike, name: str, count: int) -> Array:
 
 
 def kernel_heat_map(kernel: ArrayLike | Kernels, ax: Axes | None = None) -> Axes:
-    """A matrix from `nngp` or `ntk`, with a colour bar. Of `kernels`, it draws the NNGP."""
+    """A matrix from `nngp` or `ntk`, with a colour bar. Of `kernels`, it draws the NNGP.
+
+    In a large matrix the colours span the middle 99% of the entries, so that a few do not hide all.
+    """
     matrix = _kernel(kernel)
     ax = axes(ax, xlabel="Input", ylabel="Input")
     rows, columns = matrix.shape
-    image = ax.imshow(matrix, cmap="viridis", extent=(0.5, columns + 0.5, rows + 0.5, 0.5))
+    low, high = np.quantile(matrix, [0.005, 0.995])
+    is_cut = matrix.size > 400 and high - low > 1e-9 * np.ptp(matrix)
+    limits: dict[str, Any] = {"vmin": low, "vmax": high} if is_cut else {}
+    image = ax.imshow(
+        matrix, cmap="viridis", extent=(0.5, columns + 0.5, rows + 0.5, 0.5), **limits
+    )
     ax.set_aspect(columns / rows)
-    ax.figure.colorbar(image, cax=ax.inset_axes((1.04, 0, 0.05, 1)), label="Kernel")
+    bar = ax.inset_axes((1.04, 0, 0.05, 1))
+    ax.figure.colorbar(image, cax=bar, label="Kernel", extend="both" if is_cut else "neither")
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     return ax
@@ -73,7 +83,7 @@ def output_density(
     ax.stairs(density, edges * deviation, fill=True, color=SKY, label=f"{len(outputs):,} networks")
     limit = np.exp(-z * z / 2) / (deviation * math.sqrt(2 * math.pi))
     ax.plot(z * deviation, limit, color=BLACK, label="limit")
-    ax.legend(fontsize="small", frameon=False)
+    add_legend(ax)
     return ax
 
 
@@ -102,12 +112,15 @@ def pairs(draws: ArrayLike, kernel: ArrayLike | Kernels, ax: Axes | None = None)
             f"Output at input {first + 1}" if second == count - 1 else "", size="small"
         )
         panel.set_ylabel("" if first else f"Output at input {second + 1}", size="small")
+    # The upper right corner is empty, unless a single panel fills it.
+    above = {"loc": "lower center", "bbox_to_anchor": (0.46, 0.92), "ncols": 2}
+    place: dict[str, Any] = above if count == 2 else {"loc": "upper right"}
     ax.legend(
         *panel.get_legend_handles_labels(),
         fontsize="small",
         frameon=False,
         markerscale=4,
-        loc="upper right",
+        **place,
     )
     return ax
 
@@ -135,6 +148,10 @@ def posterior_band(
     Of several targets, the first is drawn.
     """
     require(result, Prediction, "predict")
+    if result.variance.ndim > 1:
+        raise InputError(
+            "result holds several training times. Predict at one time to draw its band."
+        )
     positions = _positions(x_test, "x_test", len(result.variance))
     order = np.argsort(positions)
     mean = result.mean.reshape(len(order), -1)[order, 0]
@@ -147,5 +164,5 @@ def posterior_band(
         targets = checks.finite_array(observed[1], "observed")
         places = _positions(observed[0], "observed", len(targets))
         ax.plot(places, targets.reshape(len(places), -1)[:, 0], ".", color=GREY, label="observed")
-    ax.legend(fontsize="small", frameon=False)
+    add_legend(ax)
     return ax
