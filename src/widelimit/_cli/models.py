@@ -113,11 +113,11 @@ def load(reference: str, width: int | None, shape: tuple[int, ...] | None, seed:
     return Model(found, shape, reference, None, width)
 
 
-def announce_rescaling(model: Model) -> None:
-    if model.width:
+def announce_rescaling(model: Model, net: Any) -> None:
+    if model.width and not isinstance(net, wl.TorchModel):
         notice(
             f"{model.reference} was called once, at width {model.width}. Other widths rescale that "
-            "network's hidden layers, and keep its weight and bias variances."
+            "network's hidden layers."
         )
 
 

@@ -31,8 +31,7 @@ def report(
         terminal.suffix_of(output, "--output", ".html", ".htm")
     model, inputs = table.read_for(model, file, _EXAMPLE_ROWS)
     net, x = model.for_either(inputs)
-    if not isinstance(net, wl.TorchModel):
-        models.announce_rescaling(model)
+    models.announce_rescaling(model, net)
     source = {None: "the built-in example", "-": "standard input"}.get(file) or Path(str(file)).name
     page = terminal.writing(output) if output else contextlib.nullcontext()
     with page as stream, run.start() as runner:

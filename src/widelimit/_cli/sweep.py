@@ -51,8 +51,7 @@ def sweep(
         network.load(run.seed), file, example_rows=1 + (of is Of.differences)
     )
     net, inputs = model.for_limit(rows) if of is Of.joint else model.for_either(rows)
-    if not isinstance(net, wl.TorchModel):
-        models.announce_rescaling(model)
+    models.announce_rescaling(model, net)
     if output:
         paths.claim_output(output)
     with plotting(plot) as ax, run.start() as runner:

@@ -163,8 +163,8 @@ def gaussian_given_features(net: Network, graph: Graph[Node]) -> tuple[Network, 
     # Programs pass the Sequentials of from_torch here whatever their law, so those get an answer.
     if isinstance(net, MLP):
         raise NotCoveredError(
-            "The true distance of all rows together needs a net whose weights and biases are "
-            "Gaussian. For other laws, use marginal_distance or empirical_distance."
+            "The distance of all rows together needs a net whose weights and biases are Gaussian. "
+            "For other laws, use marginal_distance or empirical_distance."
         )
     twin = with_gaussian_laws(net)
     return twin, lower(twin, input_shape(graph)), TAKEN_AS_GAUSSIAN

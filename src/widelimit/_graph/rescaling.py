@@ -36,14 +36,14 @@ def with_variances(net: Network, weight_variance: float, bias_variance: float) -
             bias_variance=biases(layer.bias_variance),
         )
 
-    return rescaled(net) if isinstance(net, MLP) else _with_affine_layers(net, rescaled)
+    return rescaled(net) if isinstance(net, MLP) else with_affine_layers(net, rescaled)
 
 
 def with_gaussian_laws(net: Network) -> Network:
     def gaussian(layer: Any) -> Any:
         return dataclasses.replace(layer, weights="gaussian", biases=None)
 
-    return gaussian(net) if isinstance(net, MLP) else _with_affine_layers(net, gaussian)
+    return gaussian(net) if isinstance(net, MLP) else with_affine_layers(net, gaussian)
 
 
 def hidden_widths(graph: Graph[Node]) -> list[int | None]:
@@ -110,7 +110,7 @@ def _rounded(net: Network, graph: Graph[Node], width: int) -> Network:
         old = next(remaining)
         return layer._with_width(round(Fraction(old * width, narrowest))) if old else layer
 
-    return _with_affine_layers(net._as_layers(), rescaled)
+    return with_affine_layers(net._as_layers(), rescaled)
 
 
 def width_groups(graph: Graph[Node]) -> list[list[int]]:
@@ -138,7 +138,7 @@ def with_doubled(net: Network, graph: Graph[Node], doubled: list[int]) -> Networ
         index = next(affine)
         return layer._with_width(2 * graph.nodes[index].channels) if index in doubled else layer
 
-    return _with_affine_layers(net._as_layers(), rescaled)
+    return with_affine_layers(net._as_layers(), rescaled)
 
 
 def _rescaler(old: float, new: float) -> Callable[[Any], Any]:
@@ -150,7 +150,7 @@ def _rescaler(old: float, new: float) -> Callable[[Any], Any]:
     return rescaled
 
 
-def _with_affine_layers(net: layers.Sequential, change: Callable[[Any], Any]) -> Any:
+def with_affine_layers(net: layers.Sequential, change: Callable[[Any], Any]) -> Any:
     """Calls `change` on each in the order of the graph's nodes. Nested `Sequential`s are opened."""
 
     def join(shell: Shell, parts: list[Any]) -> Any:

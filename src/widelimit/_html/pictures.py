@@ -123,10 +123,16 @@ def _with_range(ax: Axes, place: float, answer: Answer, colour: str) -> None:
 def _against_width(report: Report, found: dict[str, Answer], own: int, ax: Axes) -> None:
     _distance_axes(ax, report, "Width")
     ax.axvline(own, color=GREY, linewidth=0.8, label=f"this network, width {own:,}")
-    for name, answer in found.items():
+    # Curves often coincide, so each is thinner than the one that it may cover.
+    for (name, answer), thickness in zip(found.items(), (4.5, 2.8, 1.3, 1.8, 1.8), strict=False):
         colour = _COLOURS[name]
         curve = [each for each in answer._curve if each[1]] or [(own, answer.relative)]
-        ax.plot(*zip(*curve, strict=True), color=colour, label=verdict.label(report, name))
+        ax.plot(
+            *zip(*curve, strict=True),
+            color=colour,
+            linewidth=thickness,
+            label=verdict.label(report, name),
+        )
         if name in ("outputs", "differences", "joint") and answer.width:  # Others may fall slower.
             (first, above), (last, below) = curve[0], curve[-1]
             least = max(first / _BEYOND, 1)

@@ -88,9 +88,7 @@ class Measurement:
             return Estimate(math.sqrt(max(whole, 0.0)) * self._debiasing, 0.0)
         of_scale, of_shape = self._squares(width, slice(None))
         mean, variance = _jackknife((of_scale + of_shape).mean(axis=1))
-        if 1 < (count := len(self.items.rows)) < self.items.population:
-            unseen = 1 - count / self.items.population
-            variance += unseen * (of_scale + of_shape)[0].var(ddof=1) / count
+        variance += self.items.sampling_variance((of_scale + of_shape)[0])
         # Each squared term has twice the relative error of its root.
         scale_error, shape_error = self._model_errors(width)
         variance += (

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from widelimit._kernels import distinct_rows
-from widelimit._marginals.items import MOST_ITEMS, Items, choose_items
+from widelimit._marginals.items import MOST_ITEMS, choose_items
 from widelimit._marginals.measurement import Measurement
 from widelimit._marginals.tally import BATCHES, Tally, drawn_outputs
 from widelimit._support.checks import Array
@@ -42,7 +42,7 @@ def measure_model(
     rows = np.arange(len(batch))
     if of == "differences":
         rows = np.unique(distinct_rows(batch.astype(float))[1], return_index=True)[1]
-    items = choose_items(of, rows, MOST_ITEMS, generator)
+    items = choose_items(of, batch.astype(float), rows, MOST_ITEMS, generator)
     if len(batch) < len(given):
         items = items._replace(population=math.comb(len(given), items.rows.shape[1]))
 
@@ -72,8 +72,7 @@ def measure_model(
         kept := units > _ROUNDINGS * np.finfo(np.float32 if single else float).eps * sizes
     ).any():
         return None, ""
-    population = max(round(items.population * kept.mean()), int(kept.sum()))
-    items, centres, units = Items(items.rows[kept], population), centres[kept], units[kept]
+    items, centres, units = items.kept(kept), centres[kept], units[kept]
 
     tally, numbers = Tally.empty(BATCHES, len(units)), np.arange(len(units))
     replicates = int(np.clip(effort * _OUTPUTS / draws / len(units), 1, 256))

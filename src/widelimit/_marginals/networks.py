@@ -10,7 +10,7 @@ from widelimit._graph.patterns import affine_nodes, has_noise_per_row
 from widelimit._graph.rescaling import with_gaussian_laws
 from widelimit._kernels import distinct_rows, kernel_diagonals, kernel_matrices
 from widelimit._marginals import levels
-from widelimit._marginals.items import MOST_ITEMS, Items, choose_items
+from widelimit._marginals.items import MOST_ITEMS, choose_items
 from widelimit._marginals.levels import Level
 from widelimit._marginals.measurement import Drift, Measurement, mean_variances, spreads
 from widelimit._marginals.tally import BATCHES, Tally, drawn_outputs
@@ -41,15 +41,15 @@ def measure_network(
 ) -> tuple[Measurement | None, str]:
     """None if no item has any variance. Also a phrase on what was sampled."""
     generator = np.random.default_rng(stream.spawn(1)[0])
-    most = max(round(MOST_ITEMS * math.sqrt(effort)), _LEAST_ITEMS)
-    items = choose_items(of, _candidates(net, graph, x, of), most, generator)
-    by_channel, rows = levels.has_independent_channels(graph), items.rows.shape[1]
+    by_channel, rows = levels.has_independent_channels(graph), 1 + (of == "differences")
     is_unbiased = by_channel or not graph.last.input_is_random
     # For other laws the kernel is good to 0.1% at best, so a wider network stands for the limit.
     knows_limit = is_unbiased or is_gaussian(graph) or not levels.can_rescale(net, graph)
     plan = levels.plan_levels(net, graph, rows, effort, knows_limit)
+    most = round(MOST_ITEMS * math.sqrt(effort))
     if not by_channel:
-        items = items.first(max(plan[-1].draws // _DRAWS_PER_ITEM, _LEAST_ITEMS))
+        most = min(most, plan[-1].draws // _DRAWS_PER_ITEM)
+    items = choose_items(of, x, _candidates(net, graph, x, of), max(most, _LEAST_ITEMS), generator)
     limit = None
     if knows_limit and not is_unbiased:
         limit = _limit_variances(net, x[items.rows], runner)
@@ -62,8 +62,7 @@ def measure_network(
     units = units if limit is None else np.sqrt(limit)
     if not (kept := units > 0).any():
         return None, ""
-    population = max(round(items.population * kept.mean()), int(kept.sum()))
-    items, inputs, units = Items(items.rows[kept], population), inputs[kept], units[kept]
+    items, inputs, units = items.kept(kept), inputs[kept], units[kept]
     tallies = [_sample(level, inputs, units, bias, effort, stream, runner) for level in plan]
 
     drift = None

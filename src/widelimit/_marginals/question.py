@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from widelimit._graph import as_mlp, check_network, is_gaussian, lower
+from widelimit._graph.default_biases import has_default_biases, with_biases_following
 from widelimit._graph.rescaling import next_fitting_width, with_width
 from widelimit._kernels import kernel_diagonals
 from widelimit._marginals.items import QUESTIONS
@@ -14,7 +15,7 @@ from widelimit._marginals.levels import own_width
 from widelimit._marginals.measurement import RANGE, Estimate, Measurement
 from widelimit._marginals.modules import measure_model
 from widelimit._marginals.networks import measure_network
-from widelimit._networks import MLP, layers
+from widelimit._networks import MLP, Network, layers
 from widelimit._one_input import row_distances
 from widelimit._support import checks
 from widelimit._support.checks import Array
@@ -82,6 +83,10 @@ class Question:
     def has_width(self) -> bool:
         return lower(self.net, self.x.shape[1:]).last.input_is_random
 
+    @property
+    def has_default_biases(self) -> bool:
+        return has_default_biases(lower(self.net, self.x.shape[1:]))
+
     def fitting(self, width: int) -> int:
         """The least width from this one up that the network can have."""
         if isinstance(self.net, TorchModel | MLP):
@@ -91,12 +96,13 @@ class Question:
     def at_width(self, width: int) -> "Question":
         """In a plain stack every hidden layer gets it. Otherwise the others keep proportion."""
         if isinstance(self.net, TorchModel):
-            net: Any = dataclasses.replace(self.net, width=width)
-        elif isinstance(self.net, MLP):
-            net = dataclasses.replace(self.net, hidden=(width,) * len(self.net.hidden))
+            return dataclasses.replace(self, net=dataclasses.replace(self.net, width=width))
+        graph = lower(self.net, self.x.shape[1:])
+        if isinstance(self.net, MLP):
+            net: Network = dataclasses.replace(self.net, hidden=(width,) * len(self.net.hidden))
         else:
-            net = with_width(self.net, lower(self.net, self.x.shape[1:]), width)
-        return dataclasses.replace(self, net=net)
+            net = with_width(self.net, graph, width)
+        return dataclasses.replace(self, net=with_biases_following(net, graph))
 
     def answer(self) -> Found:
         net, x, stream = self.net, self.x, np.random.SeedSequence(self.seed)

@@ -1,6 +1,7 @@
 """The width at which one output, or one difference, is within a tolerance of its limit."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from widelimit._torch import TorchModel
 _SLACK = 0.004
 _ROUNDS = 5
 _GOOD_ERROR = 0.03  # With a larger relative error, it is worth sampling nearer to the answer.
+_TRIAL_EFFORT, _FAR = 0.4, 1000
 _ENOUGH_DRAWS = 300  # Of a module, at effort 1.
 _SECOND_ORDER = 4  # Over the width, the relative error of a module's rate of 1 / width.
 
@@ -44,6 +46,8 @@ def marginal_width(question: Question, tolerance: float, own: Found | None = Non
         if own.estimate.relative <= tolerance:
             return Width(1, (1, 1), "The network has no hidden layer, and meets the tolerance.")
         return Width(None, None, "The network has no hidden layer to widen.")
+    if question.has_default_biases:
+        return _searched(question, tolerance, own)
     return _sampled(question, tolerance, own.measurement)
 
 
@@ -115,6 +119,43 @@ def _sampled(question: Question, tolerance: float, measured: Measurement) -> Wid
         "variances kept; not a bound."
     )
     return Width(width, _around(width, *ends), method, _curve(relative, own, width))
+
+
+def _searched(question: Question, tolerance: float, own: Found) -> Width:
+    """The limit changes with the width, so each width that is tried is sampled anew.
+
+    A uniform bias can cancel the rest of the kurtosis at some width. The search starts from the
+    rate of very wide networks, so as not to stop in that dip.
+    """
+    trial = dataclasses.replace(question, effort=question.effort * _TRIAL_EFFORT)
+    known = {question.width: own.estimate}
+
+    def relative(width: int) -> float:
+        if (width := question.fitting(width)) not in known:
+            known[width] = trial.at_width(width).answer().estimate
+        return known[width].relative
+
+    far = question.fitting(min(_FAR * question.width, MAX_WIDTH))
+    slack = float(
+        np.clip(2 * own.estimate.standard_error / max(own.estimate.relative, tolerance), 0.05, 0.3)
+    )
+    if (width := least_width(relative, tolerance, far * relative(far) / tolerance, slack)) is None:
+        return Width(None, None, _out_of_reach(relative(MAX_WIDTH)))
+    value, error = known[width := question.fitting(width)]
+    # Near the dip the distance can fall more slowly than 1 / width, which widens the range.
+    others = [each for each in known if known[each].relative and not 0.7 < each / width < 1.4]
+    other = min(others, key=lambda each: abs(math.log(each / width)), default=None)
+    rate = (
+        math.log(known[other].relative / value) / math.log(width / other) if other and value else 1
+    )
+    ends = (max(value + sign * RANGE * error, 0) / tolerance for sign in (-1, 1))
+    low, high = (width * each ** (1 / min(max(rate, 0.3), 1)) for each in ends)
+    method = (
+        "By sampling at several widths, with biases that shrink with the width as PyTorch's "
+        "default ones do; not a bound."
+    )
+    curve = tuple(sorted((each, found.relative) for each, found in known.items() if each != far))
+    return Width(width, _around(width, max(math.floor(low), 1), math.ceil(high)), method, curve)
 
 
 def _of_model(question: Question, tolerance: float, own: Found) -> Width:
@@ -215,6 +256,5 @@ def _floor(measured: Measurement, least: float) -> str:
         return _out_of_reach(least)
     return (
         f"However wide the network, its last layer's {measured.laws.biases} bias keeps it "
-        f"{100 * least:.2g}% from the Gaussian. If that bias shrinks with the width, as PyTorch's "
-        "default does, ask about a TorchModel."
+        f"{100 * least:.2g}% from the Gaussian. A Gaussian bias, or none, would not."
     )

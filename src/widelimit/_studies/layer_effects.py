@@ -10,6 +10,7 @@ import numpy as np
 
 from widelimit._distance import estimate_distance
 from widelimit._graph import as_mlp, lower
+from widelimit._graph.default_biases import with_biases_following
 from widelimit._graph.rescaling import hidden_widths, width_groups, with_doubled
 from widelimit._marginals.question import Question
 from widelimit._networks import Network
@@ -78,7 +79,8 @@ def layer_effects(
     measure: Callable[[Any], tuple[float, float]] = estimated if is_estimated else sampled
     if not (base := measure(net)[0]):
         return None
-    found = np.array([measure(with_doubled(net, graph, group)) for group in groups])
+    doubled = (with_biases_following(with_doubled(net, graph, group), graph) for group in groups)
+    found = np.array([measure(each) for each in doubled])
     values, errors = found.T * (answers[question].relative / base)
     effects = tuple(
         LayerEffect(

@@ -236,7 +236,7 @@ def _joint_parts(net: Network, rows: Array, work: _Work) -> dict[str, Any]:
         with_gaussian_laws(net) if is_slow else net, rows, None, ("nngp",), runner
     )
     found = work.attempt(
-        "true distance", lambda: distance(net, rows, effort=work.effort, **options)
+        "joint distance", lambda: distance(net, rows, effort=work.effort, **options)
     )
     spectra = sharpest = paper = width = sampled = None
     if found or is_gaussian(graph):  # Otherwise one note covers the bounds and the width too.

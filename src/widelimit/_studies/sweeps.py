@@ -16,6 +16,7 @@ from widelimit._distance import Distance, EmpiricalDistance, distance, empirical
 from widelimit._distance.empirical import require_comparable
 from widelimit._distance.true_distance import gaussian_given_features, require_effort
 from widelimit._graph import as_mlp, check_network, lower
+from widelimit._graph.default_biases import with_biases_following
 from widelimit._marginals.items import QUESTIONS
 from widelimit._marginals.question import Question
 from widelimit._networks import MLP, Network
@@ -287,6 +288,8 @@ def _compute(job: _Job, place: Place) -> SweepPoint:
     rng = np.random.default_rng([job.seed, width, depth, *p.as_integer_ratio()])
     proven = sampled = None
     if job.of != "joint":
+        if not isinstance(net, TorchModel):
+            net = with_biases_following(net, lower(job.net, x.shape[1:]))
         found = _marginal(
             Question.checked(net, x, job.of, job.effort, whole_seed(rng), Runner(workers))
         )

@@ -136,10 +136,8 @@ def advice(report: Report) -> str | None:
     values = [each.relative for each in effects.doubled]
     change = f"takes {what} from {percent(effects.relative)} to"
     if effects.best is None:
-        return (
-            f"No layer stands out as the one to widen: doubling one {change} between "
-            f"{percent(min(values))} and {percent(max(values))}."
-        )
+        span = " or up to ".join(dict.fromkeys([percent(min(values)), percent(max(values))]))
+        return f"No layer stands out as the one to widen: doubling one {change} {span}."
     layers, them = ("layers", "them") if len(effects.best) > 1 else ("layer", "it")
     least = percent(min(values))
     return f"Widen {layers} {named(effects.best)} first: doubling {them} {change} {least}."

@@ -69,7 +69,7 @@ def _describe(report: Report) -> str:
     law = "" if net.weights == "gaussian" else f"{net.weights} weights, "
     return (
         f"{shape}, {counted(net.outputs, 'output')}; {law}"
-        f"weight variance {_listed(weights, 'g')}, bias variance {_listed(biases, 'g')}"
+        f"weight variance {_listed(weights, '.4g')}, bias variance {_listed(biases, '.4g')}"
     )
 
 
