@@ -45,6 +45,8 @@ from ._torch import empirical_ntk as empirical_ntk
 from ._torch import from_torch as from_torch
 from ._torch import sample_kernels as sample_kernels
 from ._torch import to_torch as to_torch
+from ._training import TrainedDistance as TrainedDistance
+from ._training import trained_distance as trained_distance
 from ._transport import gaussian_wasserstein as gaussian_wasserstein
 from ._transport import sinkhorn_divergence as sinkhorn_divergence
 from ._transport import sliced_wasserstein as sliced_wasserstein
