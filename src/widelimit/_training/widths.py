@@ -1,0 +1,158 @@
+"""The width at which the trained distance meets a tolerance, from measurements at a few widths.
+
+No one rate holds: smooth networks approach 1/width, but ReLU's mean can be as slow as 1/√width. So
+the range allows for both, and for any rate that the measurements themselves allow.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from widelimit._networks.layers import MAX_WIDTH
+from widelimit._support.parallel import Runner
+from widelimit._training.descent import Descent
+from widelimit._training.effort import LEAST_DRAWS, affordable
+from widelimit._training.measure import DivergedError, measure
+from widelimit._training.results import TrainedDistance, WidthRange
+from widelimit._training.subjects import Subject
+
+_FURTHER_WIDTHS = 3
+_EFFORT_SHARE = 0.5  # Of the effort, for each further width.
+_STRIDE = 4
+_NARROWEST = 4
+_CLOSE = 1.2  # A width within this factor of a measured one is not measured again.
+_SLOW, _FAST = 0.5, 1.0
+_RATE_REACH = 2.0  # Standard errors.
+
+
+class Point(NamedTuple):
+    """The distance at a width. It is infinite if any network diverged."""
+
+    width: int
+    value: float = math.inf
+    standard_error: float = math.inf
+    lower: float = math.inf
+    upper: float = math.inf
+
+    @classmethod
+    def of(cls, width: int, found: TrainedDistance) -> "Point":
+        if found.diverged:
+            return cls(width)
+        return cls(width, found.relative, found.standard_error, found.lower, found.upper)
+
+
+def width_range(
+    subject: Subject,
+    descent: Descent,
+    first: TrainedDistance,
+    tolerance: float,
+    effort: float,
+    stream: np.random.SeedSequence,
+    runner: Runner,
+) -> WidthRange:
+    """`first` is the measurement at the subject's own width."""
+    if subject.width is None:
+        return _without_width(first, tolerance)
+    points, effort = [Point.of(subject.width, first)], effort * _EFFORT_SHARE
+    for child in stream.spawn(_FURTHER_WIDTHS):
+        for width in _candidates(points, tolerance):
+            other = subject.at_width(width)
+            widest = width > max(point.width for point in points)
+            if widest and affordable(other.ensemble(descent), descent, effort) < LEAST_DRAWS:
+                continue
+            # The standard parameterization's NTK grows with the width, so the rate must follow it.
+            scale = subject.sharpness / other.sharpness if other.sharpness else 1.0
+            scaled = dataclasses.replace(descent, learning_rate=descent.learning_rate * scale)
+            try:
+                points.append(Point.of(width, measure(other, scaled, effort, child, runner)[0]))
+            except DivergedError:
+                points.append(Point(width))
+            break
+    return range_from(sorted(points), tolerance)
+
+
+def _candidates(points: list[Point], tolerance: float) -> list[int]:
+    """Widths worth measuring next, the best first: towards the crossing, else for the rate."""
+    widths = sorted(point.width for point in points)
+    above = max((point for point in points if point.value > tolerance), default=None)
+    wanted = [widths[0] / _STRIDE]
+    if above and above.width == widths[-1]:
+        wanted = [_STRIDE * above.width, 2 * above.width, *wanted]
+    elif above:
+        within = min(point for point in points if point.width > above.width)
+        share = 0.5
+        if within.value > 0 and above.value < math.inf:
+            share = math.log(above.value / tolerance) / math.log(above.value / within.value)
+        wanted = [above.width * (within.width / above.width) ** share, *wanted]
+    rounded = (max(round(width), min(_NARROWEST, widths[0])) for width in wanted)
+    return [new for new in rounded if all(max(new / old, old / new) > _CLOSE for old in widths)]
+
+
+def range_from(points: list[Point], tolerance: float) -> WidthRange:
+    """From measurements in order of width."""
+    # What was measured, with no rate at all: too narrow up to here, and wide enough from there.
+    least = 1 + max((point.width for point in points if point.lower > tolerance), default=0)
+    enough = (point.width for point in points if point.upper <= tolerance and point.width >= least)
+    lower, upper = float(least), float(min(enough, default=math.inf))
+    resolved = [point for point in points if 0 < point.lower < math.inf]
+    method = f"From the distances at the widths {', '.join(f'{p.width:,}' for p in points)}"
+    if len(resolved) > 1:
+        rate, error = _fitted_rate(resolved, tolerance)
+        slow, fast = min(rate - _RATE_REACH * error, _SLOW), max(rate + _RATE_REACH * error, _FAST)
+        ranges = [_crossings(point, tolerance, slow, fast) for point in resolved]
+        start, end = min(ranges, key=lambda ends: (ends[1] / ends[0], -ends[0]))
+        if max(start, lower) <= min(end, upper):
+            lower, upper = max(start, lower), min(end, upper)
+        method += f", if it falls as width^−p for some p from {max(slow, 0):.2f} to {fast:.2f}"
+        method += "; not a bound."
+    else:
+        method += ". Too few of them stand out from their noise to give a rate: raise the effort."
+    if diverged := [f"{point.width:,}" for point in points if point.value == math.inf]:
+        method += f" Networks diverged at {', '.join(diverged)}, which counts as too narrow."
+    if upper > MAX_WIDTH:
+        method += " The measurements set no upper end."
+    widths, distances, errors, _, _ = zip(*points, strict=True)
+    return WidthRange(
+        lower=math.ceil(min(lower, MAX_WIDTH)),
+        upper=math.ceil(upper) if upper <= MAX_WIDTH else None,
+        tolerance=tolerance,
+        widths=widths,
+        distances=distances,
+        standard_errors=errors,
+        method=method,
+    )
+
+
+def _fitted_rate(points: list[Point], tolerance: float) -> tuple[float, float]:
+    """p in distance ∝ width^−p, and its standard error, from the three nearest the tolerance."""
+    near = sorted(points, key=lambda point: abs(math.log(point.value / tolerance)))[:3]
+    widths, values, errors = np.array([point[:3] for point in near], dtype=float).T
+    weights = values / np.maximum(errors, 1e-6 * values)
+    line, covariance = np.polyfit(np.log(widths), np.log(values), 1, w=weights, cov="unscaled")
+    return -float(line[0]), math.sqrt(covariance[0, 0])
+
+
+def _crossings(point: Point, tolerance: float, slow: float, fast: float) -> tuple[float, float]:
+    """The least and the greatest width at which a power law through `point` meets `tolerance`."""
+
+    def crossing(distance: float, rate: float) -> float:
+        steps = math.log(distance / tolerance) / max(rate, 1e-9)
+        return max(point.width * math.exp(min(steps, math.log(2 * MAX_WIDTH))), 1)
+
+    ends = [crossing(end, rate) for end in (point.lower, point.upper) for rate in (slow, fast)]
+    return min(ends), max(ends)
+
+
+def _without_width(found: TrainedDistance, tolerance: float) -> WidthRange:
+    met = found.lower <= tolerance and not found.diverged
+    return WidthRange(
+        lower=1,
+        upper=1 if met else None,
+        tolerance=tolerance,
+        widths=(),
+        distances=(),
+        standard_errors=(),
+        method=f"The network has no hidden layer, so {'any' if met else 'no'} width serves.",
+    )
