@@ -73,6 +73,9 @@ class Relu(Homogeneous):
     def __call__(self, z: Array) -> Array:
         return np.maximum(z, 0.0)
 
+    def derivative(self, z: Array) -> Array:
+        return np.greater(z, 0) * 1.0  # np.where branches, and is several times slower.
+
 
 @built_in
 class LeakyRelu(Homogeneous):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from widelimit._graph import check_network, costs, lower
+from widelimit._graph import Graph, Node, check_network, costs, lower
 from widelimit._kernels import distinct_points, kernel_matrices
 from widelimit._networks import Network
 from widelimit._sampling import tasks
@@ -43,19 +43,22 @@ def sample_limit(
     x, draws = checks.inputs(x), checks.integer(draws, "draws")
     runner, stream = Runner(workers, executor, progress), root_stream(rng)
     graph = lower(net, x.shape[1:])
-    last = graph.last
-    if not last.gaussian:
-        raise NotCoveredError(
-            f"The outputs of {last.where} do not tend to independent Gaussian processes. "
-            "End net in a Dense layer."
-        )
+    require_gaussian_limit(graph)
     distinct, copies = distinct_points(graph, x)
-    count, outputs = len(distinct), last.channels
+    count, outputs = len(distinct), graph.last.channels
     shape = (draws, len(x), outputs)
     tasks.require_feasible(shape, costs.product(count, count, outputs), runner)
     require_memory(32.0 * count**2, f"Factoring the kernel of {count:,} inputs", "Use fewer.")
     (kernel,) = kernel_matrices(net, distinct, None, ("nngp",), runner)
     return sample_gaussian(kernel, kernel.diagonal(), shape, copies, stream, runner)
+
+
+def require_gaussian_limit(graph: Graph[Node]) -> None:
+    if not graph.last.gaussian:
+        raise NotCoveredError(
+            f"The outputs of {graph.last.where} do not tend to independent Gaussian processes. "
+            "End net in a Dense layer."
+        )
 
 
 def sample_gaussian(

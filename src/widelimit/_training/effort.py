@@ -10,6 +10,7 @@ from widelimit._training.limit import Starts
 from widelimit._training.quantiles import GROUPS
 from widelimit._training.runs import CURVES, Ensemble
 
+MAX_EFFORT = 10_000
 _BUDGET = 25e9  # Nanoseconds on one core, at effort 1.
 _TRAINED_SHARE, _UNTRAINED_SHARE, _STARTS_SHARE = 0.6, 0.3, 0.1
 # Small problems stop at these counts, times the effort, rather than use the whole budget.

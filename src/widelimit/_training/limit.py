@@ -7,7 +7,6 @@ Gaussian process, so is g.
 
 import dataclasses
 import functools
-import math
 
 import numpy as np
 
@@ -35,12 +34,8 @@ class Limit:
 
     def shift(self, start: Array) -> Array:
         """g less its mean, from initial outputs (…, training rows + tests, outputs)."""
-        return _shift(self.smoother, start)
-
-
-def _shift(smoother: Array, start: Array) -> Array:
-    rows = smoother.shape[1]
-    return start[..., rows:, :] - smoother @ start[..., :rows, :]
+        rows = self.smoother.shape[1]
+        return start[..., rows:, :] - self.smoother @ start[..., :rows, :]
 
 
 def limit_sharpness(net: Network, x: Array, outputs: int, runner: Runner) -> float:
@@ -117,13 +112,14 @@ def _deviations(starts: Starts, draws: int, generator: np.random.Generator) -> A
     entries = len(starts.points) * min(len(starts.points), starts.graph.last.fan_in + 1)
     factors = (
         finite.output_factors(starts.graph, starts.points, count, generator)
-        for count in finite.batches(draws, math.ceil(entries / 8))
+        for count in finite.batches(draws, entries)
     )
     shifts = (starts.limit.shift(factor.mT) for factor in factors)
     return np.concatenate([np.linalg.norm(each, axis=2, keepdims=True) for each in shifts])
 
 
 def _shifts(starts: Starts, draws: int, generator: np.random.Generator) -> Array:
-    sampler = finite.choose_sampler(starts.graph, starts.points).prepared(draws)
-    batches = finite.batches(draws, sampler.entries)
-    return np.concatenate([starts.limit.shift(sampler.outputs(n, generator)) for n in batches])
+    with np.errstate(all="ignore"):  # Each layer checks its own range.
+        sampler = finite.choose_sampler(starts.graph, starts.points).prepared(draws)
+        batches = finite.batches(draws, sampler.entries)
+        return np.concatenate([starts.limit.shift(sampler.outputs(n, generator)) for n in batches])

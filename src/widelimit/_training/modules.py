@@ -35,6 +35,7 @@ from widelimit._training.runs import (
 )
 
 _PILOTS = 8
+_ALONE = 3  # A row costs this many times more on its own than in a batch.
 # Nanoseconds: for one floating-point operation, for the interpreter's share of each submodule or
 # parameter in a step, and for how many steps' worth of that share a block of gradients counts.
 _OPERATION, _PART, _BLOCK_STEPS = 0.05, 2.5e4, 6
@@ -135,7 +136,8 @@ class Modules(Ensemble):
         numbers = (rows + len(descent.x_test)) * plan.outputs
         overhead = _PART * known.parts
         row = 3 * _OPERATION * known.row_operations + 2 * costs.ENTRY * plan.activations
-        gradient = row * (rows if plan.method == "together" else 1) + costs.ENTRY * plan.parameters
+        gradient = row * (rows if plan.method == "together" else _ALONE)
+        gradient += costs.ENTRY * plan.parameters
         gradient += overhead * (plan.method != "vectorised")
         cost = numbers * gradient * math.ceil(rows / known._height) + 2 * _BLOCK_STEPS * overhead
         cost += costs.product(numbers, plan.parameters, descent.y.size)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._distance.true_distance import _MAX_EFFORT
 from widelimit._inference.training import checked_targets
 from widelimit._networks import Network
 from widelimit._support import checks
@@ -17,7 +16,7 @@ from widelimit._support.phrases import counted
 from widelimit._support.streams import Seed, root_stream
 from widelimit._torch import TorchModel
 from widelimit._training.descent import Descent, require_stable, safe_rate
-from widelimit._training.effort import require_feasible
+from widelimit._training.effort import MAX_EFFORT, require_feasible
 from widelimit._training.measure import measure
 from widelimit._training.results import TrainedDistance
 from widelimit._training.subjects import as_subject
@@ -77,7 +76,7 @@ def trained_distance(
     """
     steps = checks.integer(steps, "steps", minimum=0)
     learning_rate = checks.real(learning_rate, "learning_rate", above=0)
-    effort = checks.real(effort, "effort", above=0, below=_MAX_EFFORT)
+    effort = checks.real(effort, "effort", above=0, below=MAX_EFFORT)
     if tolerance is not None:
         tolerance = checks.real(tolerance, "tolerance", above=0)
     runner, streams = Runner(workers, executor, progress), root_stream(rng).spawn(2)

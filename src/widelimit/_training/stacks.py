@@ -39,8 +39,7 @@ class Stacks(Ensemble):
     def nanoseconds(self, trained: bool) -> float:
         (rows, outputs), layers = self.descent.y.shape, self.stack.layers
         points, units = rows + len(self.descent.x_test), sum(each.channels for each in layers)
-        # Both the activation and its derivative.
-        activation = 2 * units * (costs.ENTRY + costs.SMOOTH * (not self.stack.activation.slopes))
+        activation = units * (2 * costs.ENTRY + costs.SMOOTH * (not self.stack.activation.slopes))
         cost = points * activation + linear_nanoseconds(self.descent)
         for index, each in enumerate(layers):
             cost += costs.product(points, each.fan_in, each.channels)

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from widelimit._graph import Graph, Node, check_network, lower
 from widelimit._graph.rescaling import hidden_widths, with_width
 from widelimit._networks import Network
+from widelimit._sampling.limit import require_gaussian_limit
 from widelimit._sampling.stack import as_stack
 from widelimit._support import checks
 from widelimit._support.checks import Array
-from widelimit._support.errors import NotCoveredError
 from widelimit._support.interrupts import interruptibly
 from widelimit._support.parallel import Runner
 from widelimit._torch import TorchModel, calls
@@ -65,11 +65,7 @@ def as_subject(net: Any, x: Any, runner: Runner) -> Subject:
             return _Model(net, x)
     check_network(net)
     subject = _Network(net, checks.inputs(x), runner)
-    if not (last := subject.graph.last).gaussian:
-        raise NotCoveredError(
-            f"The outputs of {last.where} do not tend to independent Gaussian processes. "
-            "End net in a Dense layer."
-        )
+    require_gaussian_limit(subject.graph)
     return subject
 
 

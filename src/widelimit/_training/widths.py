@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from widelimit._networks.layers import MAX_WIDTH
+from widelimit._support.errors import InputError
 from widelimit._support.parallel import Runner
 from widelimit._training.descent import Descent
 from widelimit._training.effort import LEAST_DRAWS, affordable
@@ -56,11 +57,16 @@ def width_range(
     if subject.width is None:
         return _without_width(first, tolerance)
     points, effort = [Point.of(subject.width, first)], effort * _EFFORT_SHARE
+    refusals: dict[int, str] = {}
     for child in stream.spawn(_FURTHER_WIDTHS):
         for width in _candidates(points, tolerance):
-            other = subject.at_width(width)
-            widest = width > max(point.width for point in points)
-            if widest and affordable(other.ensemble(descent), descent, effort) < LEAST_DRAWS:
+            try:
+                other = subject.at_width(width)
+                networks = affordable(other.ensemble(descent), descent, effort)
+            except InputError as refusal:  # As when attention's heads do not divide the width.
+                refusals[width] = f" The width {width:,} was skipped: {refusal}"
+                continue
+            if networks < LEAST_DRAWS and width > max(point.width for point in points):
                 continue
             # The standard parameterization's NTK grows with the width, so the rate must follow it.
             scale = subject.sharpness / other.sharpness if other.sharpness else 1.0
@@ -70,7 +76,8 @@ def width_range(
             except DivergedError:
                 points.append(Point(width))
             break
-    return range_from(sorted(points), tolerance)
+    found = range_from(sorted(points), tolerance)
+    return dataclasses.replace(found, method=found.method + "".join(refusals.values()))
 
 
 def _candidates(points: list[Point], tolerance: float) -> list[int]:
@@ -79,15 +86,22 @@ def _candidates(points: list[Point], tolerance: float) -> list[int]:
     above = max((point for point in points if point.value > tolerance), default=None)
     wanted = [widths[0] / _STRIDE]
     if above and above.width == widths[-1]:
-        wanted = [_STRIDE * above.width, 2 * above.width, *wanted]
+        if above.lower > 0:  # Otherwise it is lost in noise, and a wider one would be more so.
+            wanted = [_STRIDE * above.width, 2 * above.width, *wanted]
     elif above:
         within = min(point for point in points if point.width > above.width)
         share = 0.5
         if within.value > 0 and above.value < math.inf:
             share = math.log(above.value / tolerance) / math.log(above.value / within.value)
-        wanted = [above.width * (within.width / above.width) ** share, *wanted]
+        wanted = [_round_width(above.width * (within.width / above.width) ** share), *wanted]
     rounded = (max(round(width), min(_NARROWEST, widths[0])) for width in wanted)
     return [new for new in rounded if all(max(new / old, old / new) > _CLOSE for old in widths)]
+
+
+def _round_width(width: float) -> int:
+    """To three binary digits, since many architectures need a width with factors of 2."""
+    unit = 2 ** max(math.floor(math.log2(width)) - 2, 0)
+    return unit * round(width / unit)
 
 
 def range_from(points: list[Point], tolerance: float) -> WidthRange:
@@ -108,7 +122,7 @@ def range_from(points: list[Point], tolerance: float) -> WidthRange:
         method += f", if it falls as width^−p for some p from {max(slow, 0):.2f} to {fast:.2f}"
         method += "; not a bound."
     else:
-        method += ". Too few of them stand out from their noise to give a rate: raise the effort."
+        method += ". Fewer than two are finite and stand out from their noise, so no rate is known."
     if diverged := [f"{point.width:,}" for point in points if point.value == math.inf]:
         method += f" Networks diverged at {', '.join(diverged)}, which counts as too narrow."
     if upper > MAX_WIDTH:
