@@ -124,9 +124,8 @@ def _with_linear_terms(
     """Adds a(h) − a(g), and a(g) − a(limit)."""
     own, shared = (summarise(np.concatenate(each)) for each in zip(*linear, strict=True))
     shifts, coupled = starts.sample(draws, stream, runner)
-    if coupled is None:  # Only the first coefficient of a centred Gaussian is not 0.
-        variance = starts.limit.variance
-        limit = Summary(np.sqrt(variance)[:, None] * np.eye(quantiles.TERMS)[1], variance)
+    if coupled is None:
+        limit = quantiles.gaussian_summary(starts.limit.variance, draws * starts.values)
     else:
         limit = summarise(coupled)
     last = _difference(summarise(shifts), limit)

@@ -38,7 +38,7 @@ _PILOTS = 8
 _ALONE = 3  # A row costs this many times more on its own than in a batch.
 # Nanoseconds: for one floating-point operation, for the interpreter's share of each submodule or
 # parameter in a step, and for how many steps' worth of that share a block of gradients counts.
-_OPERATION, _PART, _BLOCK_STEPS = 0.05, 2.5e4, 6
+_OPERATION, _PART, _BLOCK_STEPS = 0.05, 3.5e4, 6
 
 
 @dataclasses.dataclass(frozen=True)

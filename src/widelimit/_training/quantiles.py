@@ -48,6 +48,17 @@ def summarise(sample: Array, kept: Flags | None = None) -> Summary:
     return Summary(coefficients, variance)
 
 
+def gaussian_summary(variance: Array, count: int) -> Summary:
+    """What `count` centred Gaussian values give on average, by Blom's expected order statistics.
+
+    A sample falls short of the tails, so this differs from the law's (0, deviation, 0, …).
+    """
+    scores = special.ndtri((np.arange(count) + 0.625) / (count + 0.25))
+    return Summary(
+        np.outer(np.sqrt(variance), scores @ _weights(count)), variance * (1 - 1 / count)
+    )
+
+
 def _weights(count: int) -> Array:
     """The integral of h_j φ over each of `count` equally likely intervals, as (count, TERMS)."""
     edges = special.ndtri(np.arange(1, count) / count)

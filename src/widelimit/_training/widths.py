@@ -21,6 +21,7 @@ from widelimit._training.subjects import Subject
 
 _FURTHER_WIDTHS = 3
 _EFFORT_SHARE = 0.5  # Of the effort, for each further width.
+_OVERRUN = 1.5
 _STRIDE = 4
 _NARROWEST = 4
 _CLOSE = 1.2  # A width within this factor of a measured one is not measured again.
@@ -57,6 +58,8 @@ def width_range(
     if subject.width is None:
         return _without_width(first, tolerance)
     points, effort = [Point.of(subject.width, first)], effort * _EFFORT_SHARE
+    # A wider network must fit the budget, or else cost little more than the given one.
+    least = min(LEAST_DRAWS, affordable(subject.ensemble(descent), descent, effort) / _OVERRUN)
     refusals: dict[int, str] = {}
     for child in stream.spawn(_FURTHER_WIDTHS):
         for width in _candidates(points, tolerance):
@@ -66,7 +69,7 @@ def width_range(
             except InputError as refusal:  # As when attention's heads do not divide the width.
                 refusals[width] = f" The width {width:,} was skipped: {refusal}"
                 continue
-            if networks < LEAST_DRAWS and width > max(point.width for point in points):
+            if networks < least and width > max(point.width for point in points):
                 continue
             # The standard parameterization's NTK grows with the width, so the rate must follow it.
             scale = subject.sharpness / other.sharpness if other.sharpness else 1.0
