@@ -6,6 +6,8 @@ from ._bounds import Bound as Bound
 from ._bounds import SupNormBound as SupNormBound
 from ._bounds import bound as bound
 from ._bounds import sup_norm_bound as sup_norm_bound
+from ._conditioning import FinitePosterior as FinitePosterior
+from ._conditioning import finite_posterior as finite_posterior
 from ._distance import Distance as Distance
 from ._distance import EmpiricalDistance as EmpiricalDistance
 from ._distance import distance as distance
