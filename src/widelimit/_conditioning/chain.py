@@ -25,7 +25,7 @@ from widelimit._support.parallel import checkpoint
 
 LARGEST_STEP = 0.6
 MOST_STEPS = 256
-# The likelihood ignores the sign of a layer's weights, so it decorrelates well before a quarter turn.
+# Predictions are nearly even in each layer's weights, so they decorrelate before a quarter turn.
 _ANGLE = 1.15
 _ACCEPTANCE = 0.75
 _JITTER = 0.25  # Each trajectory's step is up to this share off, which prevents resonance.
@@ -49,7 +49,7 @@ class Proposal(NamedTuple):
 class Sampler:
     """Moves that leave N(0, I)·exp(power·ℓ) invariant.
 
-    Chains may start anywhere, and `likelihood` may give each its own targets and noise. A chain that
+    Chains may start anywhere, and `likelihood` may give each its own targets and noise. One that
     starts at a draw of the posterior stays in it, provided that `step` was tuned on other chains.
     """
 

@@ -42,7 +42,7 @@ def _normal_scores(draws: Array) -> Array:
 
 
 def _variances(draws: Array) -> tuple[Array, Array]:
-    """The variance within a chain, and the estimate of the whole that includes their differences."""
+    """The variance within a chain, and the same with the chains' differences included."""
     within = draws.var(axis=1, ddof=1).mean(axis=0)
     return within, within * (1 - 1 / draws.shape[1]) + draws.mean(axis=1).var(axis=0, ddof=1)
 

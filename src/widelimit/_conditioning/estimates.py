@@ -10,6 +10,7 @@ from widelimit._support.checks import Array
 from widelimit._support.parallel import Runner
 from widelimit._support.ratios import ratio
 
+MAX_EFFORT = 10_000
 MOST_R_HAT, LEAST_CHAIN_ESS, LEAST_IMPORTANCE_ESS = 1.05, 100, 200
 
 
@@ -89,7 +90,7 @@ def effort_for(effort: float) -> str:
 
 
 def length_interval(products: Array, chains: int, confidence: float) -> tuple[Array, Array, Array]:
-    """A vector's length, with limits, from the inner `products` (..., batches, batches) of estimates.
+    """A vector's length and limits, from its estimates' inner `products` (..., batches, batches).
 
     The square is estimated from pairs in different chains, so that noise does not add to it. With Σ
     the covariance of the mean estimate, its variance is 4 w² σ² + 2 tr Σ² at a true length w, where

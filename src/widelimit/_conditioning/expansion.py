@@ -7,7 +7,7 @@ It is never formed, so memory is that of a few kernels for each layer.
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg
@@ -24,11 +24,11 @@ _CUMULANT_TESTS = 8  # With more tests, a share of the neurons serves for rᵀXr
 
 
 class Terms(NamedTuple):
-    """One batch's estimates. Arrays are (tests, targets), or broadcast to it."""
+    """One batch's estimates: three numbers, and arrays that broadcast to (tests, targets)."""
 
-    log_evidence: float
-    likelihood_variance: float  # Var ℓ
-    fluctuation: float  # ⟨tr XPXP⟩
+    log_evidence: Any
+    likelihood_variance: Any  # Var ℓ
+    fluctuation: Any  # ⟨tr XPXP⟩
     mean: Array
     variance: Array
     third_cumulant: Array
@@ -61,7 +61,7 @@ class _Layer(NamedTuple):
 
     def forms(self, s: Array, vectors: Array) -> Array:
         """wᵀXw for each neuron and each column w of `vectors`."""
-        centre = np.vecdot(vectors, self.centre @ vectors, axis=0)
+        centre = _forms(self.centre, vectors)
         if self.onward is None:
             return np.square(s @ vectors) - centre
         pair, row = self.onward
@@ -133,7 +133,7 @@ class Expansion:
         return totals._replace(
             log_evidence=totals.log_evidence + trace / 2,
             mean=totals.mean + r.T @ shift @ alpha.T,
-            variance=totals.variance + np.vecdot(r, shift @ r, axis=0)[:, None],
+            variance=totals.variance + _forms(shift, r)[:, None],
         )
 
     def _neuron_terms(self, layer: _Layer, s: Array, generator: np.random.Generator) -> Terms:
@@ -152,7 +152,7 @@ class Expansion:
             b[..., target] = pushed @ r
             if r.size:
                 mean[:, target] -= layer.times(s, solved).mean(axis=0) @ r
-        ac = np.vecdot(r, layer.weighted_sum(s, a / count) @ r, axis=0)
+        ac = _forms(layer.weighted_sum(s, a / count), r)
         variance = ac / 2 - np.square(probed @ r).mean(axis=0)
         some = math.ceil(count * _CUMULANT_TESTS / max(r.shape[1], 1)) if layer.onward else count
         c = layer.forms(s[:some], r)[..., None]
@@ -165,6 +165,10 @@ class Expansion:
             third_cumulant=3 * (b[:some] * c).mean(axis=0),
             fourth_cumulant=3 * np.square(c).mean(axis=0),
         )
+
+
+def _forms(matrix: Array, vectors: Array) -> Array:
+    return (vectors * (matrix @ vectors)).sum(axis=0)
 
 
 def _add(totals: tuple, terms: tuple, factor: float) -> list:

@@ -9,9 +9,9 @@ import numpy as np
 from widelimit._conditioning.estimates import Diagnostics, Evidence, Moments, Tests
 from widelimit._conditioning.expansion import Expansion, Terms
 from widelimit._networks import MLP
-from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
-from widelimit._support.errors import FloatRangeError
+from widelimit._support.errors import FloatRangeError, NotCoveredError
+from widelimit._support.interrupts import interruptibly
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner
 from widelimit._support.ratios import ratio
@@ -36,6 +36,14 @@ def is_expandable(net: MLP) -> bool:
     return len(net.hidden) < 2 or not (near > far / 2 + 1e-12).any()
 
 
+def require_expandable(net: MLP, remedy: str) -> None:
+    if not is_expandable(net):
+        raise NotCoveredError(
+            f"The activation {net.activation} jumps, so two or more hidden layers have no "
+            f"correction of order 1/width. {remedy}"
+        )
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class FirstOrder:
     net: MLP
@@ -51,10 +59,15 @@ class FirstOrder:
     def with_parameter(self, runner: Runner) -> "FirstOrder":
         """The parameter adds up how far the kernel fluctuates and how far the data pull on it."""
         terms, signal = self._terms(self.x[:0], 0.0, runner)
-        fluctuation = float(np.mean(terms.fluctuation)) / signal if signal else 0.0
+        fluctuation = float(terms.fluctuation.mean()) / signal if signal else 0.0
         inverse_width = sum(1 / width for width in self.net.hidden)
-        pull = math.sqrt(float(np.mean(terms.likelihood_variance)) * inverse_width)
+        pull = math.sqrt(terms.likelihood_variance.mean() * inverse_width)
         return dataclasses.replace(self, parameter=max(fluctuation, 2 * inverse_width) + 2 * pull)
+
+    def least_parameter(self, kernel: Array) -> float:
+        """With no sampling: the last hidden layer alone adds at least about (tr PK − 2) / n."""
+        inverse = interruptibly(np.linalg.inv, kernel + np.diag(self.noise))
+        return (len(kernel) - float(inverse.diagonal() @ self.noise) - 2) / self.net.hidden[-1]
 
     @property
     def block(self) -> int:
@@ -83,17 +96,17 @@ class FirstOrder:
     def evidence(self, effort: float, runner: Runner) -> Evidence:
         terms, _ = self._terms(self.x[:0], effort, runner)
         shift, error = _average(terms.log_evidence)
-        # The shift is Var ℓ / 2 less the fall in the mean of ℓ, and those two may cancel.
-        size = max(abs(shift), float(np.mean(terms.likelihood_variance)) / 2)
-        error = math.hypot(error, _TRUNCATION * self.parameter * size)
-        return Evidence(float(shift), error, self.caveat(self.diagnostics))
+        # The shift may be small by cancellation while the next term is not.
+        size = max(abs(float(shift)), math.sqrt(terms.likelihood_variance.mean()) / 4)
+        left_out = _TRUNCATION * self.parameter * size
+        return Evidence(float(shift), math.hypot(error, left_out), self.caveat(self.diagnostics))
 
     def caveat(self, diagnostics: Diagnostics) -> str | None:
         if self.parameter <= LARGEST_PARAMETER:
             return None
         return (
-            f"The expansion parameter is {self.parameter:.2g}, and the first-order correction needs "
-            f'at most {LARGEST_PARAMETER:g}. The results may be far off. Use method="hmc".'
+            f"The expansion parameter is {self.parameter:.2g}, and the first-order correction "
+            f'needs at most {LARGEST_PARAMETER:g}. The results may be far off. Use method="hmc".'
         )
 
     def _terms(self, x_test: Array, effort: float, runner: Runner) -> tuple[Terms, float]:
@@ -103,8 +116,7 @@ class FirstOrder:
         require_memory(8.0 * kernels * rows**2, "The first-order correction", "Use fewer rows.")
         cost = max(depth, 1) * rows * (_PER_ROW + _PER_ENTRY * rows) * (2 + self.y.shape[1]) / 3
         neurons = max(_LEAST_NEURONS, int(effort * min(_NEURONS, _NANOSECONDS / cost)))
-        with one_blas_thread():
-            expansion = Expansion.about(self.net, self.x, self.y, self.noise, x_test)
+        expansion = interruptibly(Expansion.about, self.net, self.x, self.y, self.noise, x_test)
         seeds = np.random.SeedSequence(self.seed).spawn(_BATCHES)
         sample = functools.partial(_sample, expansion, neurons // _BATCHES)
         terms = Terms(*map(np.array, zip(*runner.map(sample, seeds, "Neurons"), strict=True)))
@@ -115,9 +127,10 @@ class FirstOrder:
         return terms, expansion.signal
 
 
-def widened(lower: Array, upper: Array, parameter: float) -> tuple[Array, Array]:
-    """Limits on a first-order distance, moved to allow for the terms left out."""
-    return lower / (1 + parameter), upper * (1 + parameter / 2)
+def widened(distance: Array, parameter: float) -> Array:
+    """An estimate and its two limits, with those moved to allow for the terms left out."""
+    estimate, lower, upper = distance
+    return np.array([estimate, lower / (1 + parameter), upper * (1 + parameter / 2)])
 
 
 def _sample(expansion: Expansion, neurons: int, seed: np.random.SeedSequence) -> Terms:
@@ -125,7 +138,7 @@ def _sample(expansion: Expansion, neurons: int, seed: np.random.SeedSequence) ->
         return expansion.sample(neurons, seed)
 
 
-def _average(batches: Array | float) -> tuple[Array, Array]:
+def _average(batches: Array) -> tuple[Array, Array]:
     return np.mean(batches, axis=0), np.std(batches, axis=0, ddof=1) / math.sqrt(_BATCHES)
 
 

@@ -171,7 +171,7 @@ def _through_root(root: Root, gradient: Floats) -> Floats:
     """C such that C Φ is the gradient in Φ, given that in (Φ Φᵀ)^½: a Sylvester equation."""
     vectors = root.vectors.astype(gradient.dtype, copy=False)
     sums = root.values[:, :, None] + root.values[:, None]
-    # A sum that is tiny meets a singular value of Φ that is as tiny, and would magnify its rounding.
+    # A tiny sum meets an equally tiny singular value of Φ, and would magnify its rounding.
     floor = 100 * np.finfo(gradient.dtype).eps * root.values[:, -1:, None]
     rotated = vectors.mT @ (gradient + gradient.mT) @ vectors
     rotated *= sums / (sums * sums + floor * floor + np.finfo(float).tiny)

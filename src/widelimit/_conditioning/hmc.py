@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,7 +47,7 @@ class Chains:
     at_limit: float  # The limit's log likelihood.
     log_likelihoods: Array  # (chains, draws)
     diagnostics: Diagnostics
-    effort: float  # What would have bought these chains, which is more than asked for if they are short.
+    effort: float  # What these chains cost. The shortest cost more than was asked for.
     seed: int
 
     @classmethod
@@ -174,8 +174,9 @@ def _tuning_leg(leg: _Leg) -> tuple[float, State]:
     return sampler.step, state
 
 
-def _stored_type(sampler: Sampler) -> type:
-    return np.float16 if sampler.step >= _LEAST_STEP_FOR_HALF else sampler.likelihood.precision
+def _stored_type(sampler: Sampler) -> np.dtype[Any]:
+    coarse = sampler.step >= _LEAST_STEP_FOR_HALF
+    return np.dtype(np.float16 if coarse else sampler.likelihood.precision)
 
 
 def _collect(
@@ -186,9 +187,9 @@ def _collect(
     stream: np.random.SeedSequence,
     runner: Runner,
 ) -> tuple[Floats, Array]:
-    """The draws and their log likelihoods, thinned to fit in `room` bytes if the least number does."""
+    """The draws and their log likelihoods, thinned to fit in `room` bytes if that is possible."""
     chains, size = len(states) * len(states[0].weights), sampler.likelihood.layers.size
-    draw_bytes = chains * size * np.dtype(_stored_type(sampler)).itemsize
+    draw_bytes = chains * size * _stored_type(sampler).itemsize
     thinning = min(math.ceil(transitions * draw_bytes / room), transitions // _LEAST_DRAWS)
     count = transitions // thinning // 6 * 6  # Chains are cut into halves, and into thirds.
     require_memory(

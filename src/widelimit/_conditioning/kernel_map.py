@@ -112,7 +112,7 @@ class KernelMap:
         """½ Φ″ : V, the shift in the mean of Φ(A) that the fluctuation of A causes."""
         rho, inverse = self.correlation, self.inverse_deviation
         scale = inverse * inverse.T
-        # With e the change of A_ab and i, j those of its variances, all relative, δρ = e − ρ(i + j)/2.
+        # For relative changes e of A_ab, and i and j of its variances, δρ = e − ρ(i + j)/2.
         ee, ij = spread.pair_pair * scale * scale, spread.row_row * scale * scale
         ei, ii = spread.pair_row * scale * inverse**2, ij.diagonal()[:, None]
         ci = ei - rho * (ii + ij) / 2

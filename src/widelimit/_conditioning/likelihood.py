@@ -1,4 +1,4 @@
-"""The likelihood of a network's hidden weights in regression, with the last layer integrated out."""
+"""The likelihood of a network's hidden weights, with the last layer integrated out."""
 
 import dataclasses
 from typing import Any
@@ -8,9 +8,10 @@ import numpy as np
 from widelimit._activations import second_moment
 from widelimit._conditioning.hidden import Floats, HiddenLayers, Pass
 from widelimit._conditioning.readout import Readout
+from widelimit._networks import MLP
 from widelimit._support.checks import Array
 
-# float32 serves for forces while tr K / noise is below the first, and variances are within the second.
+# Forces are float32 while tr K / noise is below the first, and variances are within the second.
 _SINGLE_CONDITION, _SINGLE_RANGE = 3e5, 1e12
 # Nanoseconds in float32 on one core, fitted to networks of 8 to 1024 units on 4 to 2000 rows.
 _PER_PRODUCT, _PER_VALUE, _PER_SMOOTH_VALUE, _PER_WEIGHT = 0.021, 1.2, 4.0, 0.6
@@ -33,7 +34,7 @@ class Likelihood:
     def of(cls, layers: HiddenLayers, targets: Array, noise: Array | float) -> "Likelihood":
         """For `targets` ([networks,] rows, targets) and `noise` variances ([networks,] rows)."""
         scales = np.atleast_2d(np.ones(layers.rows) / np.sqrt(noise))[..., None]
-        variances = _layer_variances(layers)
+        variances = layer_variances(layers.net, np.vecdot(layers.inputs, layers.inputs))
         condition = (variances[-1] * scales[..., 0] ** 2).sum(axis=1).max()
         sizes = [*variances.max(axis=1), np.square(targets * scales).max() + 1]
         single = condition < _SINGLE_CONDITION and all(
@@ -91,10 +92,9 @@ class Likelihood:
         return 4 * layers.size + 5 * layers.rows * sum(width + 1 for width in layers.net.hidden)
 
 
-def _layer_variances(layers: HiddenLayers) -> Array:
-    """The limit's variance at each affine layer and row."""
-    net = layers.net
-    variances = [np.vecdot(layers.inputs, layers.inputs)]
+def layer_variances(net: MLP, first: Array) -> Array:
+    """The limit's variance at each affine layer and row, given that at the `first` layer."""
+    variances = [first]
     for weight, bias in zip(net.weight_variances[1:], net.bias_variances[1:], strict=True):
         variances.append(weight * second_moment(net.activation, variances[-1]) + bias)
     return np.array(variances)

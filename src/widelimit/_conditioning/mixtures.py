@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import special
 
 from widelimit._conditioning.estimates import Tests
@@ -107,7 +108,12 @@ def _components(task: tuple[Likelihood, Batch, Array]) -> tuple[Array, Array, Ar
 
 @compiled
 def _quantile_gaps(
-    means: Array, deviations: Array, weights: Array, batch: Array, nodes: Array, gaps: Array
+    means: Array,
+    deviations: Array,
+    weights: Array,
+    batch: NDArray[np.intp],
+    nodes: Array,
+    gaps: Array,
 ) -> None:
     """Newton's method on the logarithm of the nearer tail, inside a bracket that it bisects."""
     tails, previous = np.empty(len(means)), 0.0

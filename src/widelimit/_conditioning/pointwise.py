@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from widelimit._activations import Activation
 from widelimit._support.compiled import compiled, compiled_sums
 
+_LEAST_ROUNDING = 1e-12
+
 
 def forward(f: Activation, units: NDArray[Any], gain: float, bias: float) -> NDArray[Any]:
     """gain·f(units), followed by a column of `bias`."""
@@ -26,8 +28,8 @@ def backward(
 ) -> NDArray[Any]:
     """The gradient in `units`, from that in the features.
 
-    If f has kinks, its slope is averaged over `rounding` times the row's root mean square, to either
-    side. A leapfrog step then feels a kink that it crosses, and keeps the energy far better.
+    If f has kinks, its slope is averaged over `rounding` times the row's root mean square, to
+    either side. A step then feels a kink that it crosses, and keeps the energy far better.
     """
     delta = np.empty_like(units)
     if f.slopes:
@@ -69,7 +71,8 @@ def _rounded_two_slopes(
             square = real(0)
             for unit in range(len(z)):
                 square += z[unit] * z[unit]
-            steepness = real(1 / (rounding * math.sqrt(square / len(z)) + 1e-30))
+            reach = max(rounding, _LEAST_ROUNDING) * math.sqrt(square / len(z))
+            steepness = real(1 / reach if reach else 0)
             for unit in range(len(z)):
                 side = min(max(z[unit] * steepness, real(-1)), real(1))
                 out[unit] = incoming[unit] * (middle + half_jump * side)

@@ -1,6 +1,7 @@
 """Bayesian regression with a finite network."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from widelimit._conditioning.choice import METHODS, solve
 from widelimit._conditioning.estimates import (
+    MAX_EFFORT,
     Diagnostics,
     Evidence,
     Method,
@@ -17,16 +19,17 @@ from widelimit._conditioning.estimates import (
     worst,
 )
 from widelimit._conditioning.first_order import FirstOrder, widened
+from widelimit._conditioning.likelihood import layer_variances
 from widelimit._conditioning.results import FinitePrediction, LogEvidence, PosteriorDistance
 from widelimit._graph import as_mlp, is_gaussian, lower
 from widelimit._inference import Posterior, Prediction
 from widelimit._inference.gaussian_process import conditioned
 from widelimit._inference.training import training_set
 from widelimit._kernels import kernel_matrices
-from widelimit._networks import Network
+from widelimit._networks import MLP, Network
 from widelimit._support import checks
 from widelimit._support.checks import Array
-from widelimit._support.errors import NotCoveredError, ResourceError, warn_accuracy
+from widelimit._support.errors import FloatRangeError, NotCoveredError, ResourceError, warn_accuracy
 from widelimit._support.parallel import Runner, spans
 from widelimit._support.results import Result
 from widelimit._support.streams import Seed, root_stream
@@ -34,8 +37,9 @@ from widelimit._support.streams import Seed, root_stream
 Outcome = TypeVar("Outcome")
 
 MAX_ROWS = 4000
-_MAX_EFFORT = 10_000
 _LEAST_NOISE = 1e-10  # Of the kernel's trace. Below it rounding shows in the likelihood.
+_LARGEST_TARGET = 1e7
+_VARIANCE_RANGE = 1e60  # Fourth powers of variances must stay within float64.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -118,7 +122,7 @@ class FinitePosterior(Result):
         limit, tests = self._limit_at(x_test, runner)
         rows, overall, diagnostics = relative_distances(self._method, tests, confidence, runner)
         parameter = self.expansion_parameter or 0.0
-        rows[1:], overall[1:] = widened(*rows[1:], parameter), widened(*overall[1:], parameter)
+        rows, overall = widened(rows, parameter), widened(overall, parameter)
         value, least, most = (rows * tests.deviation).reshape(3, *limit.mean.shape)
         return PosteriorDistance(
             value=value,
@@ -181,6 +185,7 @@ class FinitePosterior(Result):
     def _limit_at(self, x_test: ArrayLike, runner: Runner) -> tuple[Prediction, Tests]:
         predictor = self.limit._predictor(runner)
         x = predictor.checked(x_test)
+        _require_moderate(self._problem.net, x, "x_test")
         limit = predictor.predict(x, self.limit._rule, full_covariance=False)
         mean, deviation = limit.mean.reshape(len(x), -1), np.sqrt(limit.variance)[:, None]
         return limit, Tests(x.reshape(len(x), -1), mean, deviation)
@@ -256,16 +261,22 @@ def finite_posterior(
         )
     if len(data.x) > MAX_ROWS:
         raise ResourceError(
-            f"x has {len(data.x):,} distinct rows, and finite_posterior takes at most {MAX_ROWS:,}. "
-            "Give it a random subset of them."
+            f"x has {len(data.x):,} distinct rows, and finite_posterior takes at most "
+            f"{MAX_ROWS:,}. Give it a random subset of them."
         )
     data.require_room(5)
+    _require_moderate(mlp, data.x, "x")
     (kernel,) = kernel_matrices(net, data.x, None, ("nngp",), runner)
     least = _LEAST_NOISE * float(kernel.diagonal() @ data.counts)
     if noise_variance <= least:
         raise NotCoveredError(
             f"noise_variance={noise_variance:g} is too small: a finite network's kernel may be "
-            f"singular, so its likelihood needs noise. Give noise_variance={2 * least or 1e-10:.1g} or more."
+            f"singular, so its likelihood needs noise. Give at least {2 * least or 1e-10:.1g}."
+        )
+    if np.abs(data.means).max() > _LARGEST_TARGET * math.sqrt(noise_variance):
+        raise FloatRangeError(
+            f"y is over {_LARGEST_TARGET:g} deviations of the noise, where float64 no longer "
+            "resolves the likelihood. Standardise y, or raise noise_variance."
         )
     limit = conditioned(net, "nngp", kernel.copy(), data, noise_variance, runner)
     noise = (noise_variance + limit.regularization) / data.counts
@@ -309,5 +320,17 @@ def _blocks(
         yield estimate(Tests(*(each[span] for each in tests)), runner)
 
 
+def _require_moderate(net: MLP, x: Array, name: str) -> None:
+    with np.errstate(over="ignore"):
+        first = net.weight_variances[0] * np.square(x.reshape(len(x), -1)).mean(axis=1)
+    first = np.minimum(first + net.bias_variances[0], 2 * _VARIANCE_RANGE)
+    variances = layer_variances(net, first)
+    if (np.abs(np.log(variances[variances > 0])) > math.log(_VARIANCE_RANGE)).any():
+        raise FloatRangeError(
+            f"On {name}, a layer's variance is above {_VARIANCE_RANGE:g} or below its inverse. "
+            f"Standardise {name}, or use critical_weight_variance."
+        )
+
+
 def _checked_effort(effort: float) -> float:
-    return checks.real(effort, "effort", above=0, below=_MAX_EFFORT)
+    return checks.real(effort, "effort", above=0, below=MAX_EFFORT)

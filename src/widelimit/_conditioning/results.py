@@ -19,7 +19,7 @@ class FinitePrediction(Result):
         Shape (tests,) or (tests, targets), as y has one dimension or two. Unlike the limit's, the
         variance depends on the target.
     mean_standard_error, variance_standard_error
-        Their Monte Carlo errors. For "first_order" they include an allowance for the terms left out.
+        Their Monte Carlo errors. For "first_order" they also allow for the terms left out.
     limit
         The `Prediction` of the infinitely wide network.
     method

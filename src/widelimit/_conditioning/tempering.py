@@ -19,7 +19,7 @@ from widelimit._conditioning.mixtures import Batch, batch_size
 from widelimit._support.checks import Array
 from widelimit._support.parallel import Runner, spans
 
-_NANOSECONDS, _TRAJECTORIES = 7.5e10, 2**14  # The most of each, at effort 1.
+_NANOSECONDS, _TRAJECTORIES = 5e10, 2**14  # The most of each, at effort 1.
 _PILOT = 16
 _LEAST_RUNS, _MOST_RUNS = 12, 512  # In each direction.
 _LEAST_STAGES = 8

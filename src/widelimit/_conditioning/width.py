@@ -8,7 +8,6 @@ from numpy.typing import ArrayLike
 from widelimit._conditioning import first_order
 from widelimit._conditioning.posterior import FinitePosterior, relative_distances
 from widelimit._support import checks
-from widelimit._support.errors import NotCoveredError
 from widelimit._support.parallel import Runner
 from widelimit._support.results import Result
 
@@ -32,16 +31,12 @@ def posterior_width(
 ) -> PosteriorWidth:
     """Where the `rms` of `FinitePosterior.distance` falls to `tolerance`. No network is drawn.
 
-    To first order the distance is c/n and the expansion parameter is e/n, so one run at n = 1 serves
-    every width. The range solves for the n at which either end of the distance's interval is met.
+    To first order the distance is c/n and the expansion parameter is e/n, so one run at n = 1
+    serves every width. The range is where either end of the distance's interval meets `tolerance`.
     """
     tolerance = checks.real(tolerance, "tolerance", above=0)
     net = fitted._problem.net
-    if not first_order.is_expandable(net):
-        raise NotCoveredError(
-            f"The activation {net.activation} jumps, so the distance need not fall as 1/width. "
-            "Measure it at a few widths."
-        )
+    first_order.require_expandable(net, "Measure the distance at a few widths.")
     narrowest = dataclasses.replace(net, hidden=(1,) * len(net.hidden))
     method = dataclasses.replace(fitted._problem, net=narrowest).with_parameter(runner)
     _, overall, _ = relative_distances(

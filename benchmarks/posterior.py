@@ -1,0 +1,95 @@
+"""The finite posterior: time to an accuracy, and effective samples beside NumPyro's NUTS.
+
+Prints Markdown. The targets are for the wall time on two cores.
+"""
+
+import argparse
+import json
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from run import show
+
+import widelimit as wl
+from widelimit._conditioning import diagnostics
+from widelimit._support.parallel import Runner
+
+NETWORK = {"hidden": [256, 256], "weight_variance": 2.0, "bias_variance": 0.1}
+NOISE, TESTS = 0.1, 10
+TARGETS = {100: "0.03 in 30 s", 500: "0.07 in 60 s"}
+PEERS = {
+    "NUTS on all weights": {"integrated": False, "warmup": 40, "draws": 80},
+    "NUTS, last layer integrated out": {"integrated": True, "warmup": 60, "draws": 200},
+}
+ACCURACY = ("Rows", "Method", "Error of the mean", "Wall", "CPU", "Target", "R̂", "Least ESS")
+SAMPLERS = ("Sampler", "Median ESS", "Wall", "ESS a second", "Times as fast", "Means differ by")
+LARGEST_DIFFERENCE = 5  # Standard errors.
+
+
+def problem(rows):
+    generator = np.random.default_rng(0)
+    x = generator.standard_normal((rows + TESTS, 8))
+    y = np.sin(2 * x[:, 0]) + x[:, 1] * x[:, 2] / 2 + 0.3 * generator.standard_normal(len(x))
+    return {"x": x[:rows], "y": y[:rows], "x_test": x[rows:]}
+
+
+def timed(x, y, x_test, **options):
+    """The fit, its prediction, and the wall and CPU seconds of both, warm-up included."""
+    wall, cpu = time.perf_counter(), time.process_time()
+    fitted = wl.finite_posterior(wl.MLP(**NETWORK), x, y, noise_variance=NOISE, rng=0, **options)
+    found = fitted.predict(x_test)
+    return fitted, found, time.perf_counter() - wall, time.process_time() - cpu
+
+
+def accuracy_row(rows, found, wall, cpu):
+    error = np.sqrt(np.mean(found.mean_standard_error**2 / found.limit.variance))
+    times = f"{wall:.0f} s", f"{cpu:.0f} s", TARGETS[rows]
+    checks = f"{found.r_hat:.3f}", f"{found.effective_samples:.0f}"
+    return str(rows), found.method, f"{error:.3f} deviations", *times, *checks
+
+
+def ask_peer(python, job, arrays):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "job.json").write_text(json.dumps(NETWORK | job | {"noise": NOISE}))
+        np.savez(folder / "job.npz", **arrays)
+        done = subprocess.run(
+            [python, Path(__file__).with_name("nuts.py"), folder], capture_output=True, text=True
+        )
+        if done.returncode:
+            raise SystemExit(f"The peer failed:\n{done.stderr}")
+        with np.load(folder / "answer.npz") as answer:
+            return answer["means"].astype(float), float(answer["seconds"])
+
+
+def sampler_rows(python, arrays, fitted, found, wall):
+    """Each sampler is judged on the same quantity: the mean at a test, given the hidden layers."""
+    _, means, _ = fitted._method.traces(arrays["x_test"], Runner())
+    ours = np.median(diagnostics.bulk_ess(means))
+    yield "widelimit, with warm-up", f"{ours:.0f}", f"{wall:.0f} s", f"{ours / wall:.3g}", "", ""
+    for title, job in PEERS.items():
+        means, seconds = ask_peer(python, job, arrays)
+        error = np.hypot(found.mean_standard_error, diagnostics.mean_standard_error(means))
+        apart = np.abs((means.mean(axis=(0, 1)) - found.mean) / error).max()
+        if not apart < LARGEST_DIFFERENCE:
+            raise SystemExit(f"The means of {title} differ by {apart:.1f} standard errors.")
+        theirs = np.median(diagnostics.bulk_ess(means))
+        speeds = f"{theirs / seconds:.3g}", f"{ours / wall / (theirs / seconds):.1f}"
+        yield title, f"{theirs:.0f}", f"{seconds:.0f} s", *speeds, f"{apart:.1f} standard errors"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", help="a Python that has nuts-requirements.txt installed")
+    parser.add_argument("--only", choices=["accuracy", "samplers"], help="print one table")
+    arguments = parser.parse_args()
+    timed(**problem(100), effort=0.2)  # Compiles the loops.
+    fitted, *measured = timed(**problem(100))
+    if arguments.only != "samplers":
+        larger = timed(**problem(500))[1:]
+        show(ACCURACY, [accuracy_row(100, *measured), accuracy_row(500, *larger)])
+    if arguments.only != "accuracy":
+        show(SAMPLERS, sampler_rows(arguments.peer, problem(100), fitted, *measured[:2]))
