@@ -13,7 +13,7 @@ import numpy as np
 from scipy import linalg
 
 from widelimit._conditioning.kernel_map import KernelMap, Linear, Spread
-from widelimit._kernels import layer_kernels
+from widelimit._kernels import layer_matrices
 from widelimit._networks import MLP
 from widelimit._sampling import standard_normal
 from widelimit._support.checks import Array
@@ -92,7 +92,8 @@ class Expansion:
 
     @classmethod
     def about(cls, net: MLP, x: Array, y: Array, noise: Array, x_test: Array) -> "Expansion":
-        kernels = list(layer_kernels(net, np.concatenate([x, x_test]), SERIAL))
+        found = layer_matrices(net, np.concatenate([x, x_test]), None, ("nngp",), SERIAL)
+        kernels = [kernel for _, (kernel,) in found]
         rows, kernel = len(x), kernels[-1]
         factor = np.linalg.cholesky(kernel[:rows, :rows] + np.diag(noise))
         root = linalg.solve_triangular(factor, np.eye(rows, len(kernel)), lower=True)
