@@ -15,6 +15,8 @@ nav:
       - guides/kernels.md
       - guides/layers.md
       - guides/distance.md
+      - guides/finite-posterior.md
+      - guides/training.md
       - guides/sampling.md
       - guides/sweeps.md
       - guides/pictures.md
@@ -29,7 +31,10 @@ nav:
       - methods/kernels.md
       - methods/bounds.md
       - methods/one-input.md
+      - methods/marginals.md
       - methods/bracket.md
+      - methods/finite-posterior.md
+      - methods/training.md
   - Reference:
       - command.md
       - api.md

@@ -7,6 +7,9 @@ from ._bounds import SupNormBound as SupNormBound
 from ._bounds import bound as bound
 from ._bounds import sup_norm_bound as sup_norm_bound
 from ._conditioning import FinitePosterior as FinitePosterior
+from ._conditioning import FinitePrediction as FinitePrediction
+from ._conditioning import LogEvidence as LogEvidence
+from ._conditioning import PosteriorDistance as PosteriorDistance
 from ._conditioning import finite_posterior as finite_posterior
 from ._corrections import FiniteWidthCorrections as FiniteWidthCorrections
 from ._corrections import finite_width_corrections as finite_width_corrections
@@ -55,6 +58,7 @@ from ._torch import from_torch as from_torch
 from ._torch import sample_kernels as sample_kernels
 from ._torch import to_torch as to_torch
 from ._training import TrainedDistance as TrainedDistance
+from ._training import WidthRange as WidthRange
 from ._training import trained_distance as trained_distance
 from ._transport import gaussian_wasserstein as gaussian_wasserstein
 from ._transport import sinkhorn_divergence as sinkhorn_divergence

@@ -64,9 +64,27 @@ def test_report_as_json_and_in_words(run):
     true = found["distance"]
     assert 0 < true["lower"] <= true["value"] <= true["upper"] <= found["bound"]["value"]
     words = run("report", "x.csv", "--tolerance", 0.05, *QUICK).out
-    assert words.startswith(f"This network is about {100 * true['relative']:.3g}% from its")
-    assert f"width of about {found['required_width']['estimated']}." in words
-    assert all(part in words for part in ("Theorem 3.1", "layer 2:", "Noise floor", "Single rows"))
+    title, _, *rows = words.splitlines()[:5]
+    assert title == "Wide enough for what?" and "initialisation, not training" in words
+    assert found["answers"]["joint"]["relative"] == true["relative"]
+    assert found["answers"]["joint"]["width"] == found["required_width"]["estimated"]
+    for row, answer in zip(rows, found["answers"].values(), strict=True):
+        assert f" {100 * answer['relative']:.3g}% (" in row and f" {answer['width']}" in row
+    assert all(part in words for part in ("Theorem 3.1", "doubling", "noise floor", "Single rows"))
+
+
+def test_a_report_with_a_column_of_labels_as_its_target(run):
+    rows = [f"{index},{index * index % 7},{'yes' if index % 3 else 'no'}" for index in range(9)]
+    Path("labels.csv").write_text("\n".join(["a,b,answer", *rows]))
+    flags = "--hidden", 32, "--standardize", "--bias-variance", 0.1, "--effort", 0.02, "--json"
+    found = strict(
+        run("report", "labels.csv", "--target", "answer", "--tolerance", 0.1, *flags).out
+    )
+    assert found["inputs"]["features"] == 2 and len(found["subset"]["tests"]) == 3
+    assert all(
+        "class is 'yes'" in found["answers"][name]["method"] for name in ("posterior", "trained")
+    )
+    assert "so give one" in run("report", "--target", "answer", status=2).err
 
 
 @pytest.mark.parametrize(
@@ -88,7 +106,7 @@ def test_a_report_says_why_it_leaves_a_part_out(run, flags, absent, reason):
     [
         (["--hidden", ""], "exactly Gaussian"),
         (["--rows", "1", "--standardize"], "exactly Gaussian"),
-        (["--rows", "1", "--hidden", "64", "--tolerance", "1e-30"], "No width brings it"),
+        (["--rows", "1", "--hidden", "64", "--tolerance", "1e-30"], "No width is found"),
     ],
 )
 def test_degenerate_reports_and_their_pages(run, flags, verdict):

@@ -35,11 +35,19 @@ def assert_sound(source):
     links = [
         value for _, found in page.tags for name, value in found.items() if name in ("src", "href")
     ]
-    assert len(links) == 5
+    assert len(links) == 7
     assert all(link.startswith("data:image/png;base64,") for link in links)
     assert "script" not in dict(page.tags)
     text = "".join(page.text)
-    parts = FILE, "from its Gaussian limit", "Pictures", "to repeat", shlex.quote(FILE), COLUMN
+    parts = (
+        FILE,
+        "Wide enough for what?",
+        "from its Gaussian limit",
+        "Pictures",
+        "to repeat",
+        shlex.quote(FILE),
+        COLUMN,
+    )
     assert sorted(parts, key=text.index) == list(parts)
 
 

@@ -1,18 +1,21 @@
 import json
+import re
 
+import joblib
 import numpy as np
 import pytest
+from cases import TESTS
 from hypothesis import given
 from hypothesis import strategies as st
 
 import widelimit as wl
 from widelimit import layers
-from widelimit._studies import reports, wording
+from widelimit._studies import reporting, verdict, wording
 from widelimit._support.errors import import_extra
 
 
 def test_a_report_on_some_of_the_rows_says_so(monkeypatch, rng):
-    monkeypatch.setattr(reports, "MAX_ROWS", 3)
+    monkeypatch.setattr(reporting, "MAX_ROWS", 3)
     found = wl.report(wl.MLP([16]), rng.standard_normal((9, 2)), effort=0.01)
     assert (found.inputs.rows, found.inputs.rows_used) == (9, 3)
     assert "a random 3 of the 9 rows" in repr(found)
@@ -42,7 +45,7 @@ def test_a_convolutional_report_leaves_out_the_bound_and_says_why(rng):
     )
     assert found.distance.lower <= found.distance.upper
     assert found.bound is found.paper_bound is found.required_width.guaranteed is None
-    assert "narrowest hidden layer needs" in wording.verdict(found)
+    assert "narrowest hidden layer needs" in verdict.verdict(found)
     assert "fully connected networks only" in found.notes[0]
     assert json.loads(json.dumps(found.to_dict()))["network"]["layers"][1]["activation"] == "relu"
 
@@ -65,3 +68,77 @@ def test_many_outputs_get_fewer_draws(outputs):
     assert found.distance.value > 0
     assert found.empirical_distance is None
     assert "takes too long" in found.notes[0]
+
+
+def test_the_advice_names_the_layer_that_helps_most():
+    """The bound's largest share is in the first layer, which helps least."""
+    net = wl.MLP([64] * 3, activation="tanh", weight_variance=2, bias_variance=0.1)
+    found = wl.report(net, [[1, 1, 1]], effort=0.01, rng=0)
+    for layer, effect in enumerate(found.layer_effects.doubled):
+        hidden = [64 * (1 + (each == layer)) for each in range(3)]
+        doubled = wl.MLP(hidden, activation="tanh", weight_variance=2, bias_variance=0.1)
+        assert effect.relative == pytest.approx(wl.distance(doubled, [[1, 1, 1]]).relative)
+    assert found.layer_effects.best == ("3",) and np.argmax(found.bound.terms) == 0
+    assert "Widen layer 3 first" in repr(found)
+
+
+def test_layers_that_a_sum_ties_are_doubled_together():
+    relu = layers.Nonlinearity("relu")
+    block = layers.Residual(relu, layers.Dense(3, weight_variance=9), relu, layers.Dense(48))
+    net = layers.Sequential(layers.Dense(48), block, relu, layers.Dense(1))
+    effects = wl.report(net, [[1, 0], [0, 1]], tolerance=0.2, effort=0.03, rng=0).layer_effects
+    assert [each.layers for each in effects.doubled] == [("1", "2.4"), ("2.2",)]
+    assert effects.best == ("2.2",)
+
+
+def test_other_laws_get_an_answer_and_no_time_goes_on_the_rest(monkeypatch, rng):
+    for name in ("layer_spectra", "plan_width", "empirical_distance"):
+        monkeypatch.setattr(reporting, name, pytest.fail)
+    net, x = wl.MLP([78], weights="uniform"), rng.normal(size=(150, 2))
+    found = wl.report(net, x, effort=0.02, rng=0)
+    assert list(found.answers) == ["outputs", "differences"]
+    assert (
+        found.answers["outputs"].relative
+        == wl.marginal_distance(net, x, effort=0.02, rng=0).relative
+    )
+    assert "described for Gaussian weights" in repr(found)
+
+
+def test_a_target_adds_the_distances_of_the_rows_that_it_names(rng):
+    net, x = wl.MLP([48], weight_variance=2, bias_variance=0.1), rng.normal(size=(12, 3))
+    y = 5 + 3 * np.sin(x[:, 0])
+    found = wl.report(net, x, target=y, tolerance=0.1, effort=0.03, rng=0)
+    train, tests, y = list(found.subset.trained), list(found.subset.tests), (y - y.mean()) / y.std()
+    assert not {*train} & {*tests} and "After training it is about" in repr(found)
+    fitted = wl.finite_posterior(net, x[train], y[train], noise_variance=0.1, effort=0.25, rng=1)
+    rate = float(re.search(r"learning rate ([\d.]+),", found.answers["trained"].method)[1])
+    trained = wl.trained_distance(
+        net, x[train], y[train], x[tests], steps=100, learning_rate=rate, effort=0.03, rng=1
+    )
+    conditioned = fitted.distance(x[tests])
+    for name, low, high in (
+        ("posterior", conditioned.rms_lower, conditioned.rms_upper),
+        ("trained", trained.lower, trained.upper),
+    ):
+        least, most = found.answers[name].relative_range
+        assert 0 < max(low, least) <= min(high, most)
+    json.dumps(found.to_dict(), allow_nan=False)
+
+
+@pytest.mark.parametrize(
+    ("target", "reason"), [([1, 1, 1, 1], "is constant"), (["a", "a", "a", "a"], "is constant")]
+)
+def test_a_target_that_says_nothing_gets_a_note(target, reason):
+    found = wl.report(wl.MLP([8]), np.eye(4), target=target, effort=0.005, rng=0)
+    assert found.subset is None and reason in found.notes[-1]
+    with pytest.raises(wl.InputError, match="a value for each of the 4 rows"):
+        wl.report(wl.MLP([8]), np.eye(4), target=target[1:])
+
+
+def test_a_report_shows_itself_and_writes_its_page_even_from_version_1(tmp_path):
+    (path,) = (TESTS / "formats" / "pickles-1").glob("report.*")
+    stored = joblib.load(path)
+    stored.write_html(tmp_path / "page.html")
+    for text in (stored._repr_html_(), (tmp_path / "page.html").read_text(encoding="utf-8")):
+        assert verdict.percent(stored.distance.relative) in text and "data:image/png" in text
+    assert "<html" not in stored._repr_html_()

@@ -158,6 +158,17 @@ class TableOptions:
         table = self._read(_as_file(array.reshape(len(array), -1)))
         return dataclasses.replace(model, shape=model.shape or array.shape[1:]), table
 
+    def read_with_target(self, file: str | None, target: str) -> tuple["wl.Table", Any]:
+        from widelimit._tables.prediction import read_table_and_target
+
+        if file is None:
+            raise InputError("--target names a column of FILE, so give one.")
+        paths.claim_input(file)
+        table, targets = read_table_and_target(file, target, **vars(self))
+        for message in table.notices:
+            notice(message)
+        return table, targets
+
     def _read(self, source: Any) -> "wl.Table":
         table = wl.read_table(source, **vars(self))
         for message in table.notices:

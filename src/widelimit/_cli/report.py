@@ -20,6 +20,12 @@ def report(
     table: TableOptions,
     run: RunOptions,
     file: Annotated[str | None, typer.Argument(help=f"{FILE_HELP} Default: an example.")] = None,
+    target: Annotated[
+        str | None,
+        typer.Option(
+            help="Add the distances after training and conditioning on it.", metavar="COLUMN"
+        ),
+    ] = None,
     output: Annotated[Path | None, typer.Option(help="Also write a page, report.html.")] = None,
     json: Annotated[bool, typer.Option("--json", help="Print JSON, not words.")] = False,
     tolerance: Annotated[float, typer.Option(help="The relative distance to plan for.")] = 0.01,
@@ -29,13 +35,18 @@ def report(
     model = network.load(run.seed)
     if output:
         terminal.suffix_of(output, "--output", ".html", ".htm")
-    model, inputs = table.read_for(model, file, _EXAMPLE_ROWS)
+    if target is None:
+        (model, inputs), y = table.read_for(model, file, _EXAMPLE_ROWS), None
+    else:
+        inputs, y = table.read_with_target(file, target)
     net, x = model.for_either(inputs)
     models.announce_rescaling(model, net)
     source = {None: "the built-in example", "-": "standard input"}.get(file) or Path(str(file)).name
     page = terminal.writing(output) if output else contextlib.nullcontext()
     with page as stream, run.start() as runner:
-        found = wl.report(net, x, tolerance=tolerance, effort=effort, rng=run.seed, **vars(runner))
+        found = wl.report(
+            net, x, target=y, tolerance=tolerance, effort=effort, rng=run.seed, **vars(runner)
+        )
         if json:
             print(terminal.as_json(found.to_dict()))
         else:

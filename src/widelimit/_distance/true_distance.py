@@ -163,7 +163,7 @@ def gaussian_given_features(net: Network, graph: Graph[Node]) -> tuple[Network, 
     # Programs pass the Sequentials of from_torch here whatever their law, so those get an answer.
     if isinstance(net, MLP):
         raise NotCoveredError(
-            "The distance of all rows together needs a net whose weights and biases are Gaussian. "
+            "The distance of all rows together needs a net with Gaussian weights and biases. "
             "For other laws, use marginal_distance or empirical_distance."
         )
     twin = with_gaussian_laws(net)

@@ -26,9 +26,9 @@ def check_network(net: Any) -> None:
     if getattr(net, "_has_no_limit", False):
         raise NotCoveredError(
             f"This needs the network's limit, but a {type(net).__name__} is known only by "
-            "sampling. marginal_distance, report, sample and sample_kernels take it, and so do "
-            'required_width and sweep with of="outputs" or "differences". If its module has a '
-            "known limit, convert one with from_torch(model.make(model.width))."
+            "sampling. marginal_distance, trained_distance, report, sample and sample_kernels "
+            'take it, and so do required_width and sweep with of="outputs" or "differences". If '
+            "its module has a known limit, convert one with from_torch(model.make(model.width))."
         )
     if any(kind.__module__.startswith("torch.nn") for kind in type(net).__mro__):
         raise InputError(

@@ -17,7 +17,8 @@ from widelimit._sampling import sample
 from widelimit._studies import Report, verdict
 from widelimit._studies.answers import Answer
 from widelimit._studies.layer_effects import LayerEffects
-from widelimit._studies.reports import affordable_draws, own_width
+from widelimit._studies.reporting import affordable_draws
+from widelimit._studies.reports import own_width
 from widelimit._studies.row_counts import joint_by_rows
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array

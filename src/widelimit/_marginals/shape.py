@@ -29,11 +29,11 @@ def histogram_cost(counts: Array) -> Array:
     scores = special.ndtri(np.pad(masses.cumsum(axis=1), [(0, 0), (1, 0)]).clip(1e-16, 1 - 1e-16))
     middles, lengths = (edges[1:] + edges[:-1]) / 2, np.diff(edges)
     centred = middles - (masses @ middles)[:, None]
-    # Within a bin the law is taken as uniform, and the normal's quantile as linear.
-    variance = (masses * (centred**2 + lengths**2 / 12)).sum(axis=1)
+    variance = (masses * centred**2).sum(axis=1)
     normal_means = -np.diff(np.exp(-(scores**2) / 2)) / math.sqrt(2 * math.pi)
-    within = masses * lengths * np.minimum(np.diff(scores), 1) / 12
-    return 2 - 2 * ratio((centred * normal_means + within).sum(axis=1), np.sqrt(variance))
+    # Rounding to a bin's middle adds a cost of its own, which Sheppard's correction takes out.
+    rounding = ratio(masses @ lengths**2 / 12, variance)
+    return 2 - 2 * ratio((centred * normal_means).sum(axis=1), np.sqrt(variance)) - rounding
 
 
 def inverted_cost(moments: Array, bias: float, bias_law: Law, terms: float) -> Array:

@@ -14,6 +14,17 @@ MEANING = (
     "far they must be moved, in root mean square, to follow it exactly, as a share of their own "
     "size. Ranges hold at about 99%."
 )
+_LABELS = {
+    "outputs": "One output",
+    "differences": "Differences between inputs",
+    "posterior": "After conditioning",
+    "trained": "After training",
+}
+_SUBJECTS = {
+    "outputs": "one output of this network",
+    "differences": "a difference",
+    "joint": "this network",
+}
 
 
 class Row(NamedTuple):
@@ -39,7 +50,7 @@ def percent(relative: float) -> str:
 
 def label(report: Report, question: str) -> str:
     if question != "joint":
-        return {"outputs": "One output", "differences": "Differences between inputs"}[question]
+        return _LABELS[question]
     rows = report.inputs.rows_used
     text = f"All {rows:,} rows together" if rows > 1 else "All outputs together"
     return text + ", if Gaussian" * (TAKEN_AS_GAUSSIAN in answers(report)["joint"].method)
@@ -73,19 +84,39 @@ def _distance(answer: Answer) -> str:
 
 
 def _width(answer: Answer) -> str:
-    if answer.width is None:
-        return "none found"
     if not answer.width_range or _is_exact(answer):
-        return f"{answer.width:,}"
+        return f"{answer.width:,}" if answer.width else "none found"
     low, high = answer.width_range
-    return f"{answer.width:,} ({low:,} {f'to {high:,}' if high else 'or more'})"
+    ends = f"{low:,} to {high:,}" if high else f"{low:,} or more"
+    return f"{answer.width:,} ({ends})" if answer.width else ends
 
 
 def scope(report: Report) -> str:
-    return "These concern the network at initialisation, not training."
+    if not (after := _after_data(report)) or not report.subset:
+        return "These concern the network at initialisation, not training."
+    counts = {"posterior": len(report.subset.conditioned), "trained": len(report.subset.trained)}
+    uses = " and ".join(f"{_LABELS[name].split()[1]} uses {counts[name]}" for name in after)
+    return (
+        f"Of the rows, {uses}, at random; those distances are shares of the limit's remaining "
+        "deviation at other rows. The rest concern the network at initialisation."
+    )
+
+
+def _after_data(report: Report) -> dict[str, Answer]:
+    return {
+        name: each for name, each in answers(report).items() if name in ("posterior", "trained")
+    }
 
 
 def verdict(report: Report) -> str:
+    after = [
+        f"{_LABELS[name]} it is about {percent(each.relative)} away."
+        for name, each in _after_data(report).items()
+    ]
+    return " ".join([_at_initialisation(report), *after])
+
+
+def _at_initialisation(report: Report) -> str:
     """It rests on the questions whose answers do not depend on the number of rows."""
     found = answers(report)
     chosen = {name: each for name, each in found.items() if name in QUESTIONS}
@@ -94,10 +125,8 @@ def verdict(report: Report) -> str:
     if not any(answer.relative_range[1] for answer in chosen.values()):
         return "This network's outputs are exactly Gaussian, at any width."
     (name, first), *others = chosen.items()
-    subject = {"outputs": "One output of this network", "joint": "This network"}.get(
-        name, "A difference"
-    )
-    text = f"{subject} is {_about(first)}{percent(first.relative)} from its Gaussian limit"
+    distance = f"{_about(first)}{percent(first.relative)}"
+    text = f"At initialisation, {_SUBJECTS[name]} is {distance} from its Gaussian limit"
     text += "".join(
         f", and a difference {_about(each)}{percent(each.relative)}" for _, each in others
     )
@@ -115,7 +144,7 @@ def verdict(report: Report) -> str:
     else:
         need = f"the narrowest hidden layer needs {width}, with the others in proportion"
     if all(each.relative <= tolerance(report) for each in chosen.values()):
-        return f"{text}. It is wide enough: to keep {them} within {goal}, {need}."
+        return f"{text}. That is wide enough: to keep {them} within {goal}, {need}."
     return f"{text}. To bring {them} within {goal}, {need}."
 
 
@@ -144,7 +173,7 @@ def advice(report: Report) -> str | None:
 
 
 def remarks(report: Report) -> list[str]:
-    """Why a row of the table has no width, unless the verdict says so, and the report's notes."""
+    """Why a row has no single width, unless the verdict says so, and the report's notes."""
     said, found = verdict(report), answers(report)
     unmet = {name: each.width_method for name, each in found.items() if each.width is None}
     reasons = [f"{label(report, name)}: {why}" for name, why in unmet.items() if why not in said]

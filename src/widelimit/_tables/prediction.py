@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import unicodedata
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from widelimit._support.errors import InputError
 from widelimit._support.phrases import counted
 from widelimit._tables import scaling, selection
 from widelimit._tables.numerals import MISSING_LABELS, typed_column
+from widelimit._tables.reader import Table
 from widelimit._tables.records import Column, Options, Sheet, listed, quoted
 from widelimit._tables.selection import Columns, Indices, Rows
 from widelimit._tables.sources import Source, naming, read_sheet, source_name
@@ -40,6 +41,65 @@ class PredictionTables:
     notices: tuple[str, ...]
 
 
+class _Training(NamedTuple):
+    sheet: Sheet
+    task: str
+    goal: Column
+    chosen: list[Column]
+    kept: Indices
+    features: Array
+    targets: NDArray[Any]
+
+
+def _read_training(
+    source: Source,
+    target: str | int,
+    task: str,
+    columns: Columns,
+    rows: Rows,
+    drop_missing: bool,
+    standardize: bool,
+    options: Options,
+) -> _Training:
+    with naming(source):
+        sheet = read_sheet(source, options)
+        found = selection.find_columns(sheet, target, "--target")
+        if len(found) != 1:
+            raise InputError(f"--target takes one column; got {target!r}.")
+        goal = found[0]
+        if task == "as written":
+            task = "classification" if goal.is_text else "regression"
+        task = _settled_task(task, goal, sheet.notices)
+        chosen = selection.choose_columns(sheet, columns, goal)
+        kept = selection.choose_rows(sheet, rows)
+        needed = [*chosen, _as_labels(goal) if goal.is_text else goal]
+        kept = selection.complete_rows(sheet, needed, kept, drop_missing)
+        targets = goal.values[kept] if task == "regression" else _classes(goal, kept, sheet.notices)
+        if task == "classification" and len(set(targets)) < 2:
+            raise InputError(f"the rows in use have only one class in {quoted(goal.name)}.")
+    features, names = selection.matrix(chosen, kept), tuple(column.name for column in chosen)
+    sheet.notices += scaling.scale_notices(features, names, standardize, columns is None)
+    return _Training(sheet, task, goal, chosen, kept, features, targets)
+
+
+def read_table_and_target(
+    source: Source,
+    target: str | int,
+    *,
+    columns: Columns = None,
+    rows: Rows = None,
+    drop_missing: bool = False,
+    standardize: bool = False,
+    **file_options: Any,
+) -> tuple[Table, NDArray[Any]]:
+    """`read_table` without the `target` column, and that column as numbers or as labels."""
+    choices = columns, rows, drop_missing, standardize
+    found = _read_training(source, target, "as written", *choices, Options(**file_options))
+    values = scaling.standardized(found.features, found.features) if standardize else found.features
+    names, notices = tuple(column.name for column in found.chosen), tuple(found.sheet.notices)
+    return Table(values=values, columns=names, rows=found.kept + 1, notices=notices), found.targets
+
+
 def read_prediction_tables(
     train: Source,
     test: Source,
@@ -57,22 +117,10 @@ def read_prediction_tables(
     if str(train) == str(test) == "-":
         raise InputError("Only one of the two tables can come from standard input.")
     options = Options(**file_options)
-    with naming(train):
-        sheet = read_sheet(train, options)
-        found = selection.find_columns(sheet, target, "--target")
-        if len(found) != 1:
-            raise InputError(f"--target takes one column; got {target!r}.")
-        goal = found[0]
-        task = _settled_task(task, goal, sheet.notices)
-        chosen = selection.choose_columns(sheet, columns, goal)
-        kept = selection.choose_rows(sheet, rows)
-        needed = [*chosen, _as_labels(goal) if goal.is_text else goal]
-        kept = selection.complete_rows(sheet, needed, kept, drop_missing)
-        targets = goal.values[kept] if task == "regression" else _classes(goal, kept, sheet.notices)
-        if task == "classification" and len(set(targets)) < 2:
-            raise InputError(f"the rows in use have only one class in {quoted(goal.name)}.")
-    features, names = selection.matrix(chosen, kept), tuple(column.name for column in chosen)
-    sheet.notices += scaling.scale_notices(features, names, standardize, columns is None)
+    choices = columns, rows, drop_missing, standardize
+    sheet, task, goal, chosen, kept, features, targets = _read_training(
+        train, target, task, *choices, options
+    )
 
     options.names = [column.name for column in sheet.columns if sheet.has_header]
     if len(chosen) == 1 and sheet.delimiter not in (",", None):
@@ -100,7 +148,7 @@ def read_prediction_tables(
     return PredictionTables(
         task=task,
         target=goal.name,
-        columns=names,
+        columns=tuple(column.name for column in chosen),
         features=features,
         targets=targets,
         test_features=test_features,

@@ -27,7 +27,10 @@ _TRIES = 16  # A few weights of a discrete law can be equal by chance, but not t
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class TorchModel(SampledModel):
-    """A network that is known only by sampling. `sample` and `sample_kernels` take it.
+    """A network that is known only by sampling.
+
+    `marginal_distance`, `trained_distance`, `report`, `sample` and `sample_kernels` take it, and
+    so do `required_width` and `sweep` for outputs and differences.
 
     It suits modules with no known limit, such as those with BatchNorm in training mode, max
     pooling or softmax attention. They run in float64, in the mode that `make` leaves them in, with

@@ -1,6 +1,7 @@
 """Pictures of results. Each function draws on `ax`, or on a new figure, and returns the axes."""
 
 from widelimit.plots._convergence import convergence, layer_shares
+from widelimit.plots._finite_posterior import finite_posterior_band
 from widelimit.plots._outputs import (
     function_draws,
     kernel_heat_map,
@@ -9,9 +10,11 @@ from widelimit.plots._outputs import (
     posterior_band,
 )
 from widelimit.plots._phases import phase_diagram
+from widelimit.plots._training import training_curves
 
 __all__ = [
     "convergence",
+    "finite_posterior_band",
     "function_draws",
     "kernel_heat_map",
     "layer_shares",
@@ -19,4 +22,5 @@ __all__ = [
     "pairs",
     "phase_diagram",
     "posterior_band",
+    "training_curves",
 ]
