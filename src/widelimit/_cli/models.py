@@ -37,7 +37,7 @@ class Model:
             return self.made, *batches
         _require_fit(self.made, batches[0])
         found = self._converted(batches[0])
-        if found.channel_axis == -1:  # Tables keep their names.
+        if not found.layout_notes:  # Tables keep their names.
             return found.net, *batches
         return found.net, *(found.inputs(np.asarray(each)) for each in batches)
 

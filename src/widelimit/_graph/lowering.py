@@ -40,15 +40,19 @@ def check_network(net: Any) -> None:
     )
 
 
-def lower(net: Network, shape: Shape, *, keep_positions: bool = False) -> Graph[Node]:
-    """The graph of `net` on inputs of `shape` (that of one input), or the reason it has none."""
+def lower(net: Network, shape: Shape, *, keep_positions: bool = False, gaussian_inputs: bool = False) -> Graph[Node]:
+    """The graph of `net` on inputs of `shape` (that of one input), or the reason it has none.
+
+    With `gaussian_inputs`, the inputs count as Gaussian, like the outputs of an earlier layer.
+    """
     check_network(net)
     if isinstance(net, Composite) and layers.Aggregate() in outline(net):
         shape = feature_shape(shape)
     net._check_input(shape)
     nodes = [Node(Fixed(), (), shape, shape, False, False, "the inputs")]
+    first = Signal(shape[:-1], shape[-1], gaussian=gaussian_inputs)
     # A stack takes the place of recursion, since layers may nest to any depth.
-    scopes = [_Scope(net._wire(Signal(shape[:-1], shape[-1])), _numbers(""), "")]
+    scopes = [_Scope(net._wire(first), _numbers(""), "")]
     signal: Any = None  # The output of the last call. A wiring that has not started takes None.
     while scopes:
         scope = scopes[-1]
@@ -73,6 +77,8 @@ def lower(net: Network, shape: Shape, *, keep_positions: bool = False) -> Graph[
             raise InputError(f"{where} is not one of the layers in widelimit.layers.")
     if not signal.sources:
         raise InputError("net has no weights. Add a Dense or Conv layer.")
+    if set(signal.positions) == {1} and not keep_positions:  # One position is as good as none.
+        signal = _append(nodes, layers.Flatten(), (signal,), "the outputs")
     if signal.positions and not keep_positions:
         raise InputError(
             f"The network ends in images or sequences, at {nodes[-1].where}. Add Flatten() or "

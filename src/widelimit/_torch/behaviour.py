@@ -8,19 +8,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from widelimit._graph import Graph, lower
+from widelimit._graph import lower
 from widelimit._networks import layers
 from widelimit._networks.operation import Fixed
-from widelimit._sampling.forward import forward, run
+from widelimit._sampling.forward import forward
 from widelimit._sampling.parameters import AffineParameters
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
+from widelimit._torch.copies import tensors_in
 from widelimit._torch.replica import Replica
 from widelimit._torch.steps import Step, Value
 from widelimit._torch.tracing import Trace
 
 # Both sides work in float64, but PyTorch's softplus is linear beyond 20, an error of 2e-9.
 _TOLERANCE = 1e-7
+_QUANTILES = 8
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -35,11 +37,45 @@ def _(op: _Exact, parameters: None, values: Array) -> Array:
     return op.function(values)
 
 
-def our_outputs(net: layers.Sequential, found: dict[Step, Any], x: Array) -> Array | None:
+class Activations:
+    """An observer of the module. It keeps the sorted entries of each tensor on the way.
+
+    A chaotic network amplifies rounding until two correct runs share no digit. So after each of
+    our layers, values that agree with one of the module's tensors are replaced by that tensor's.
+    """
+
+    def __init__(self) -> None:
+        self._by_size: dict[int, list[Array]] = {}
+        self._quantiles: dict[int, Array] = {}  # A few of each tensor, to find the nearest by.
+
+    def __call__(self, _name: str, args: Any, kwargs: Any) -> None:
+        for tensor in tensors_in([args, kwargs]):
+            if tensor.is_floating_point() and not isinstance(tensor, torch.nn.Parameter):
+                entries = np.sort(tensor.detach().to_dense().numpy(), axis=None)
+                self._by_size.setdefault(entries.size, []).append(entries)
+
+    def without_rounding(self, values: Array) -> Array:
+        if not (seen := self._by_size.get(values.size)):
+            return values
+        order = np.argsort(values, axis=None)
+        ours = values.ravel()[order]
+        few = np.linspace(0, values.size - 1, _QUANTILES).astype(int)
+        if values.size not in self._quantiles:
+            self._quantiles[values.size] = np.array([each[few] for each in seen])
+        theirs = seen[np.abs(self._quantiles[values.size] - ours[few]).max(axis=1).argmin()]
+        if not _close(ours, theirs):
+            return values
+        ours[order] = theirs
+        return ours.reshape(values.shape)
+
+
+def our_outputs(
+    net: layers.Sequential, found: dict[Step, Any], x: Array, seen: Activations
+) -> Array | None:
     """Those of `net` with the module's own parameters, or None if it cannot take `x`."""
     steps = {id(layer): step for step, layer in found.items()}
     try:
-        graph = lower(net, x.shape[1:], keep_positions=True)
+        graph = lower(net, x.shape[1:], keep_positions=True, gaussian_inputs=True)
     except InputError:
         return None
     nodes = list(graph.nodes)
@@ -54,8 +90,12 @@ def our_outputs(net: layers.Sequential, found: dict[Step, Any], x: Array) -> Arr
             weights = step.weights.values.reshape(node.channels, -1, node.input_shape[-1])
             biases = step.biases.values if step.biases else np.zeros(node.channels)
             parameters[place] = AffineParameters(np.moveaxis(weights, 0, -1)[None], biases)
+
+    def apply(place: int, *values: Array) -> Array:
+        return seen.without_rounding(forward(nodes[place].op, parameters[place], *values))
+
     with np.errstate(all="ignore"):
-        return run(Graph(tuple(nodes)), parameters, x)[0]
+        return graph.walk(x[None], apply)[0]
 
 
 def same_outputs(ours: Array | None, theirs: Any, output: Value) -> bool:

@@ -1,7 +1,6 @@
 """Calls users' modules: what goes in, what must come out, and what is said when they fail."""
 
 import contextlib
-import copy
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from typing import Any
@@ -13,6 +12,7 @@ from widelimit._support import checks
 from widelimit._support.errors import FloatRangeError, InputError, ResourceError, WidelimitError
 from widelimit._torch.global_state import import_torch
 
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _TRIAL_ROWS = 8
 
 
@@ -105,24 +105,17 @@ def require_finite(values: NDArray[Any], what: str) -> None:
 
 def to_float64(module: Any) -> Any:
     """In place, including the tensors that a module holds without registering them."""
-    for part, name, tensor in _plain_tensors(module.cpu().double()):
-        if tensor.is_floating_point():
-            vars(part)[name] = tensor.cpu().double()
+    kind = import_torch().Tensor
+    for part in module.cpu().double().modules():
+        for name, value in vars(part).items():
+            if isinstance(value, kind) and value.is_floating_point():
+                vars(part)[name] = value.cpu().double()
     return module
 
 
 def float64_copy(module: Any) -> Any:
-    # deepcopy refuses tensors that were computed from parameters, such as weight_norm leaves.
-    memo = {id(tensor): tensor.detach().clone() for _, _, tensor in _plain_tensors(module)}
+    """A module that acts as `module` does, and leaves it as it is."""
+    from widelimit._torch.copies import CopiedModule  # It imports PyTorch.
+
     with explained("Copying the module"):
-        return to_float64(copy.deepcopy(module, memo))
-
-
-def _plain_tensors(module: Any) -> list[tuple[Any, str, Any]]:
-    kind = import_torch().Tensor
-    return [
-        (part, name, value)
-        for part in module.modules()
-        for name, value in vars(part).items()
-        if isinstance(value, kind)
-    ]
+        return CopiedModule(module)

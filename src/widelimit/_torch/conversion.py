@@ -1,10 +1,10 @@
 """The course of a conversion: copy, find a probe, trace, read, measure, assemble and check."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from widelimit._graph import lower
@@ -12,20 +12,25 @@ from widelimit._networks import Network, layers
 from widelimit._networks.operation import Shape
 from widelimit._support.errors import InputError, NotCoveredError
 from widelimit._torch import assembly, behaviour, probes
+from widelimit._torch.layouts import Layout, plain_layouts, reshaped_layouts
 from widelimit._torch.measure import Measured, measure
 from widelimit._torch.reader import Reader
 from widelimit._torch.refusals import refusal, summary
 from widelimit._torch.replica import Replica
-from widelimit._torch.steps import Value, in_order, leading_to
+from widelimit._torch.steps import Step, Value, leading_to
 from widelimit._torch.tracing import Trace, trace
 
 _SHAPES_TRIED = 4
 _NO_WEIGHTS = "module has no weights. It needs a Linear layer or a convolution."
+_PART = (
+    "The first layers need a Gaussian input, so this network has a limit only after a Dense or "
+    "Conv layer, within a layers.Sequential."
+)
 
 
 class _Reading(NamedTuple):
     shape: Shape  # Of one input, in the module's layout.
-    channel_axis: int | None  # In a batch. None if the module adds that axis itself.
+    layout: Layout
     trace: Trace
     output: Value
 
@@ -33,15 +38,15 @@ class _Reading(NamedTuple):
 class Conversion(NamedTuple):
     net: Network
     notes: list[str]
-    layout_notes: list[str]
-    channel_axis: int | None
+    layout_notes: list[str]  # None are needed if the two layouts are the same.
+    layout: Layout
 
     def inputs(self, x: Any) -> Any:
         """`x`, from the module's layout to the network's."""
-        return _channels_last(x, self.channel_axis)
+        return self.layout.inputs(x)
 
 
-def convert(module: Any, shape: Shape | None, parameterization: str) -> Conversion:
+def convert(module: Any, shape: Shape | None, parameterization: str, may_be_part: bool) -> Conversion:
     """`shape` is that of the example's inputs."""
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
         replica = Replica(module)
@@ -55,7 +60,7 @@ def convert(module: Any, shape: Shape | None, parameterization: str) -> Conversi
         if not affine:
             raise InputError(_NO_WEIGHTS)
         measured = measure(steps, parameterization)
-        _require_limit(measured, start.shape)
+        _require_limit(measured, start.shape, may_be_part)
         chain = assembly.in_series(measured.layers)
         is_convolution = affine[0].weights and affine[0].weights.values.ndim > 2
         channels = start.shape[-1] if is_convolution and start.positions else None
@@ -64,9 +69,8 @@ def convert(module: Any, shape: Shape | None, parameterization: str) -> Conversi
         if parameterization == "standard":
             _check_gradients(replica, reading)
     mlp = None if start.positions else assembly.as_mlp(chain, measured)
-    notes = [*measured.notes, *_law_notes(measured, bool(mlp))]
-    layout = _layout_notes(reading.channel_axis, len(reading.shape) - 1)
-    return Conversion(mlp or net, notes, layout, reading.channel_axis)
+    notes = [*measured.notes, *_law_notes(measured, bool(mlp)), *_frozen_notes(steps, parameterization)]
+    return Conversion(mlp or net, notes, reading.layout.notes(reading.shape), reading.layout)
 
 
 def _read(replica: Replica, shapes: Iterable[Shape]) -> _Reading:
@@ -74,26 +78,29 @@ def _read(replica: Replica, shapes: Iterable[Shape]) -> _Reading:
     failures: list[tuple[int, InputError]] = []
     for shape in itertools.islice(shapes, _SHAPES_TRIED):
         recorded = trace(replica, probes.probe(shape))
-        for axis in (-1, 1, None) if len(shape) > 1 else (-1, None):
-            ours = _channels_last(np.empty((0, *shape)), axis).shape[1:]
-            index = in_order(ours)
-            index = index[..., 0] if axis is None else np.moveaxis(index, -1, axis)
-            reader = Reader(replica, recorded, index, ours)
+        plain, reshaped = plain_layouts(shape), list(reshaped_layouts(recorded))
+        # A module that reshapes to one size takes rows and images alike, and so must our advice.
+        one_size = reshaped and probes.attempt(replica, (*shape[:-1], 2 * shape[-1])).failure
+        for layout in reshaped + plain if one_size else plain + reshaped:
+            reader = Reader(replica, recorded, *layout.index(shape))
             try:
-                return _Reading(shape, axis, recorded, reader.output())
+                return _Reading(shape, layout, recorded, reader.output())
             except InputError as reason:
                 failures.append((reader.progress, reason))
     raise max(failures, key=lambda failure: failure[0])[1]
 
 
-def _channels_last(x: Any, axis: int | None) -> Any:
-    return x[..., None] if axis is None else np.moveaxis(x, axis, -1)
-
-
-def _require_limit(measured: Measured, shape: Shape) -> None:
+def _require_limit(measured: Measured, shape: Shape, may_be_part: bool) -> None:
+    """A chain that begins with an activation has a limit as a later part of another network."""
+    net = layers.Sequential(assembly.wired(measured.layers))
     try:
-        lower(layers.Sequential(assembly.wired(measured.layers)), shape, keep_positions=True)
+        lower(net, shape, keep_positions=True)
     except InputError as reason:
+        if may_be_part and all(len(step.inputs) == 1 for step in measured.layers):
+            with contextlib.suppress(InputError):
+                lower(net, shape, keep_positions=True, gaussian_inputs=True)
+                measured.notes.append(_PART)
+                return
         message = str(reason).replace("No kernel rule for", "Cannot convert", 1)
         if "TorchModel" not in message:
             message += " The module can still be sampled, as a TorchModel."
@@ -106,17 +113,19 @@ def _check(
     """Compares outputs on a probe that the trace has not seen, and then on one of another size."""
 
     def agrees(shape: Shape) -> bool:
-        x = probes.probe(shape, seed=1)
-        ours = behaviour.our_outputs(
-            net, measured.layers, _channels_last(x.numpy(), reading.channel_axis)
-        )
+        # Watching every tensor is slow, and is needed only where rounding is amplified.
+        return reading.layout.takes(shape) and (matches(shape, False) or matches(shape, True))
+
+    def matches(shape: Shape, watched: bool) -> bool:
+        x, seen = probes.probe(shape, seed=1), behaviour.Activations()
         try:
             with torch.no_grad():
-                theirs = replica(x.clone())
+                theirs = replica(x.clone(), seen if watched else None)
         except Exception as error:
             raise refusal(
                 replica.where(), f"it fails on some inputs ({summary(error)})."
             ) from error
+        ours = behaviour.our_outputs(net, measured.layers, reading.layout.inputs(x.numpy()), seen)
         return behaviour.same_outputs(ours, theirs, reading.output)
 
     if not agrees(reading.shape):
@@ -137,7 +146,7 @@ def _check(
 
 def _resized(reading: _Reading) -> Iterator[Shape]:
     """Shapes with other numbers of positions."""
-    axis = reading.channel_axis
+    axis = None if reading.layout.reshaped else reading.layout.channel_axis
     channels = None if axis is None else axis % (len(reading.shape) + 1) - 1
     for factor, extra in ((2, 1), (1, 1), (1, -1)):
         shape = tuple(
@@ -178,14 +187,20 @@ def _law_notes(measured: Measured, is_mlp: bool) -> list[str]:
     return notes
 
 
-def _layout_notes(channel_axis: int | None, axes: int) -> list[str]:
-    """What the caller must do to inputs with this many `axes` of positions."""
-    if channel_axis is None:
-        return ["Inputs end in an axis of channels: pass x[..., None]."]
-    if channel_axis == -1:
+def _frozen_notes(steps: list[Step], parameterization: str) -> list[str]:
+    frozen, count = [], 0
+    for step in steps:
+        for name, found in (("weights", step.weights), ("biases", step.biases)):
+            count += bool(found)
+            if found and not found.trainable:
+                frozen.append(f"the {name} of {step.where}")
+    if not frozen:
         return []
-    kind, names = ("Images", "rows, columns") if axes == 2 else ("Inputs", "*positions")
-    order = ", ".join(map(str, (0, *range(2, axes + 2), 1)))
-    return [
-        f"{kind} come with channels LAST, as (inputs, {names}, channels): pass x.permute({order})."
-    ]
+    if parameterization == "ntk":
+        return ['Some parameters require no gradient, which parameterization="ntk" ignores.']
+    if len(frozen) == count:
+        return [
+            "No parameter requires a gradient, so the NTK is 0. To train them all, call "
+            "module.requires_grad_() first."
+        ]
+    return [f"These are frozen, and add nothing to the NTK: {', '.join(dict.fromkeys(frozen))}."]

@@ -65,17 +65,18 @@ def from_torch(
                 "example must be a tensor or an array that holds a batch of inputs, such as "
                 "torch.zeros(1, 3, 32, 32)."
             )
-    found = converted(module, shape, parameterization)
+    found = converted(module, shape, parameterization, may_be_part=True)
     if not quiet:
         announce([*found.notes, *found.layout_notes])
     return found.net
 
 
-def converted(module: Any, shape: Shape | None, parameterization: str = "standard") -> "Conversion":
+def converted(module: Any, shape: Shape | None, parameterization: str = "standard", *, may_be_part: bool = False) -> "Conversion":
+    """With `may_be_part`, a network that needs a Gaussian input is not refused."""
     from widelimit._torch.conversion import convert  # It imports PyTorch.
 
     try:
-        return convert(module, shape, parameterization)
+        return convert(module, shape, parameterization, may_be_part)
     except RecursionError:
         raise InputError(
             "Cannot convert module: it is nested too deeply for Python to run it. Put its layers "

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from widelimit._kernels import distinct_rows
 from widelimit._support.errors import InputError
 from widelimit._support.parallel import checkpoint, spans
-from widelimit._torch.calls import require_finite, run
+from widelimit._torch.calls import HOOKS, require_finite, run
 from widelimit._torch.global_state import import_torch
 
 Jacobian: TypeAlias = Callable[[slice, slice, Any], None]
@@ -67,6 +67,8 @@ def plan_for(module: Any, x: NDArray[Any]) -> Plan:
             return plan
     except InputError:
         return plan
+    if _reaches_outside(module):
+        return plan._replace(method="singly")
     trials = torch.empty(2, 1, 1, size)
     _singly(module, few, plan)(slice(0, 1), slice(0, 1), trials[0])
     try:
@@ -74,6 +76,21 @@ def plan_for(module: Any, x: NDArray[Any]) -> Plan:
     except Exception:  # vmap refuses branches on values and many operations, in as many ways.
         return plan._replace(method="singly")
     return plan._replace(method="vectorised" if _agree(*trials) else "singly")
+
+
+def _reaches_outside(module: Any) -> bool:
+    """Whether it has hooks or closures. They could keep vmap's tensors, or miss its parameters."""
+    everywhere = import_torch().nn.modules.module
+    return bool(
+        getattr(module, "refers_back", False)
+        or any(each._backward_hooks for each in module.parameters())
+        or any(
+            getattr(part, hooks) or getattr(everywhere, f"_global{hooks}")
+            for part in module.modules()
+            for hooks in HOOKS
+        )
+        or any("forward" in vars(part) for part in module.modules())
+    )
 
 
 def trained(module: Any) -> dict[str, Any]:

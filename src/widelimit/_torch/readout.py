@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from widelimit._support.checks import Array
+from widelimit._torch import parameters
 from widelimit._torch.calls import run
 from widelimit._torch.global_state import import_torch
 
@@ -18,7 +19,8 @@ class Readout(NamedTuple):
 
 
 def find_readout(module: Any, x: NDArray[Any]) -> str | None:
-    """The name of the Linear that gives the outputs, if its weights are used nowhere else."""
+    """The name of the Linear that gives the outputs, if its weights are centred, independent
+    and used nowhere else."""
     torch = import_torch()
     linear = {n: part for n, part in module.named_modules() if isinstance(part, torch.nn.Linear)}
     outputs, seen = _watched(module, x, linear)
@@ -28,6 +30,8 @@ def find_readout(module: Any, x: NDArray[Any]) -> str | None:
     layer = linear[name]
     uses = sum(each is layer.weight for _, each in module.named_parameters(remove_duplicate=False))
     if uses > 1 or sum(each == name for each, _ in seen) > 1:
+        return None
+    if parameters.fault(layer.weight.detach().numpy()):
         return None
     expected = torch.nn.functional.linear(features, layer.weight, layer.bias)
     if expected.shape[0] != len(x) or expected.numel() != outputs.numel():

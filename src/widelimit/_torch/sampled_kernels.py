@@ -47,8 +47,8 @@ def sample_kernels(
         reads: ``weight_variance × S Sᵀ / fan_in + bias_variance``. For a `TorchModel` that layer is
         the `nn.Linear` that gives the outputs. Its weights and biases are taken as centred and
         independent, with their mean squares over all draws as their variances. If the outputs are
-        not those of such a layer, or its weights are tied to another's, the kernel is the mean
-        product of the outputs. That has the same expectation, but varies more.
+        not those of such a layer, or its weights are tied to another's or are plainly not centred
+        and independent, the kernel is the mean product of the outputs. That varies more.
 
         "ntk" is each network's NTK in its own parameterization, averaged over its outputs. It
         needs PyTorch unless the network is a plain stack of dense layers.

@@ -15,7 +15,8 @@ import torch
 from torch import fx
 
 from widelimit._torch.refusals import Unsupported, refusal, summary
-from widelimit._torch.replica import Replica, mapped, tensors_in
+from widelimit._torch.copies import mapped, tensors_in
+from widelimit._torch.replica import Replica
 
 _QUERIES = {"dim", "ndimension", "numel", "is_contiguous", "is_floating_point", "is_complex"}
 _RESHAPES_IN_PLACE = ("squeeze_", "unsqueeze_", "transpose_", "swapaxes_", "swapdims_", "t_")
