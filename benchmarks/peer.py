@@ -7,12 +7,13 @@ import json
 import sys
 from pathlib import Path
 
+import families
 import jax
 import jax.numpy as jnp
 import neural_tangents as nt
 import numpy as np
 from neural_tangents import stax
-from timing import best_time
+from timing import COMPARED_REPEATS, best_time
 
 jax.config.update("jax_enable_x64", True)
 
@@ -25,6 +26,8 @@ ACTIVATIONS = {
 
 
 def kernel_function(job):
+    if "family" in job:
+        return families.FAMILIES[job["family"]].model(stax)[2]
     deviations = {"W_std": job["weight_variance"] ** 0.5, "b_std": job["bias_variance"] ** 0.5}
     activation, dense = ACTIVATIONS[job["activation"]](), stax.Dense(1, **deviations)
     if not job["head"]:
@@ -35,7 +38,7 @@ def kernel_function(job):
 
 def work(kernel, job, arrays):
     if "y" not in arrays:
-        return lambda: jax.block_until_ready(kernel(arrays["x"], None, tuple(job["kinds"])))
+        return lambda: jax.block_until_ready(families.kernels(kernel, arrays, tuple(job["kinds"])))
 
     def fit_and_predict():
         predict = nt.predict.gradient_descent_mse_ensemble(
@@ -53,7 +56,7 @@ def main(folder):
     plain = kernel_function(job)
     kernels = [jax.jit(plain, static_argnames="get")]
     kernels += [nt.batch(plain, batch_size=size) for size in job["batches"]]
-    runs = [best_time(work(kernel, job, arrays), repeats=2) for kernel in kernels]
+    runs = [best_time(work(kernel, job, arrays), COMPARED_REPEATS) for kernel in kernels]
     seconds, results = min(runs, key=lambda run: run[0])
     np.savez(folder / "answer.npz", *results, seconds=seconds)
 

@@ -1,19 +1,24 @@
 """Speed beside the peer and beside the floor, with the results compared. Prints Markdown."""
 
 import dataclasses
+import functools
 import json
 import subprocess
 import tempfile
 from pathlib import Path
 
+import families
 import numpy as np
+import timing
 from scipy import linalg, stats
-from timing import best_time
 
 import widelimit as wl
 from widelimit import layers
 from widelimit._sampling import standard_normal
 from widelimit._support.parallel import usable_cores
+from widelimit.compat import stax
+
+best_time = functools.partial(timing.best_time, repeats=timing.COMPARED_REPEATS)
 
 VARIANCES = {"weight_variance": 2.0, "bias_variance": 0.1}
 HEADINGS = (
@@ -26,6 +31,8 @@ HEADINGS = (
     "Over floor",
     "Differ by",
 )
+FAMILY_HEADINGS = (*HEADINGS[:5], "NNGPs differ by", "NTKs differ by")
+FAMILY_TARGET = 5
 
 
 @dataclasses.dataclass
@@ -49,14 +56,16 @@ class Job:
 
 
 # Where a tolerance is wide, the error is the peer's: its NTK diagonal, and its 25-point rule.
-JOBS = [
-    Job("ReLU NNGP, 5000 × 784, depth 10", (5000, 784), 10, 15),
-    Job("The same with the NTK", (5000, 784), 10, 15, kinds=("nngp", "ntk"), tolerance=1e-6),
-    Job("ReLU NNGP, 3000 × 784, depth 32", (3000, 784), 32, 30),
-    Job("erf NNGP, 5000 × 784, depth 10", (5000, 784), 10, 8, "erf"),
-    Job("gelu NNGP, 5000 × 784, depth 10", (5000, 784), 10, 8, "gelu"),
-    Job("tanh NNGP, 700 × 784, depth 3", (700, 784), 3, 50, "tanh", batches=(50,), tolerance=1e-2),
-    Job(
+JOBS = {
+    "relu": Job("ReLU NNGP, 5000 × 784, depth 10", (5000, 784), 10, 15),
+    "ntk": Job("The same with the NTK", (5000, 784), 10, 15, kinds=("nngp", "ntk"), tolerance=1e-6),
+    "deep": Job("ReLU NNGP, 3000 × 784, depth 32", (3000, 784), 32, 30),
+    "erf": Job("erf NNGP, 5000 × 784, depth 10", (5000, 784), 10, 8, "erf"),
+    "gelu": Job("gelu NNGP, 5000 × 784, depth 10", (5000, 784), 10, 8, "gelu"),
+    "tanh": Job(
+        "tanh NNGP, 700 × 784, depth 3", (700, 784), 3, 50, "tanh", batches=(50,), tolerance=1e-2
+    ),
+    "pooled": Job(
         "3 convolutions, pooled, 100 × 8 × 8",
         (100, 8, 8, 3),
         3,
@@ -64,7 +73,7 @@ JOBS = [
         head="GlobalAvgPool",
         batches=(10,),
     ),
-    Job(
+    "flattened": Job(
         "3 convolutions, flattened, 1000 × 8 × 8",
         (1000, 8, 8, 3),
         3,
@@ -72,7 +81,7 @@ JOBS = [
         head="Flatten",
         batches=(100,),
     ),
-]
+}
 
 
 def ask_peer(python, job, **arrays):
@@ -96,9 +105,13 @@ def difference(ours, theirs, tolerance):
     return f"{found:.0e}"
 
 
+def times(ours, peer, target):
+    return f"{ours:.3g} s", f"{peer:.3g} s", f"{peer / ours:.1f}", str(target)
+
+
 def row(title, ours, peer, target, floor_name, floor, differ):
-    times = f"{ours:.3g} s", f"{peer:.3g} s", f"{peer / ours:.1f}", str(target)
-    return title, *times, f"{floor_name}, {floor:.2g} s", f"{ours / floor:.2f}", differ
+    floors = f"{floor_name}, {floor:.2g} s", f"{ours / floor:.2f}"
+    return title, *times(ours, peer, target), *floors, differ
 
 
 def kernel_row(python, job):
@@ -111,7 +124,7 @@ def kernel_row(python, job):
         # One pass over the covariances of distinct pairs, in cache, for each layer.
         positions = (x.shape[1] * x.shape[2]) ** (2 if job.head == "GlobalAvgPool" else 1)
         tile, passes = np.ones(2**18), job.depth * positions * len(x) ** 2 // 2 // 2**18
-        name, floor = "copying", best_time(tile.copy)[0] * passes / usable_cores()
+        name, floor = "copying", best_time(tile.copy, repeats=50)[0] * passes / usable_cores()
     else:
         name, floor = "XXᵀ", best_time(lambda: x @ x.T)[0]
     peer, theirs = ask_peer(python, dataclasses.asdict(job), x=x)
@@ -134,9 +147,9 @@ def posterior_row(python):
         return linalg.solve_triangular(lower, x @ x_test.T, lower=True, check_finite=False)
 
     ours, found = best_time(
-        lambda: wl.posterior(job.network(), x, y, noise_variance=noise).predict(x_test), 3
+        lambda: wl.posterior(job.network(), x, y, noise_variance=noise).predict(x_test)
     )
-    floor = best_time(bare_algebra, 3)[0]
+    floor = best_time(bare_algebra)[0]
     peer, theirs = ask_peer(
         python, dataclasses.asdict(job) | {"noise": noise}, x=x, y=y, x_test=x_test
     )
@@ -157,23 +170,34 @@ def explicit_outputs(net, x, draws, rng):
     return outputs
 
 
-def sampling_row():
+def sampling_row(_python):
     rng, draws, few = np.random.default_rng(0), 20_000, 200
     net, x = wl.MLP([1024] * 3, **VARIANCES), rng.standard_normal((4, 3))
     ours, sampled = best_time(lambda: wl.sample(net, x, draws, rng=0)[..., 0])
-    peer, explicit = best_time(lambda: explicit_outputs(net, x, few, rng), 1)
+    peer, explicit = best_time(lambda: explicit_outputs(net, x, few, rng))
     agreement = min(stats.ks_2samp(sampled, explicit).pvalue)
     if agreement < 1e-4:
         raise SystemExit(f"The two samples differ in law: p = {agreement:.1e}.")
     chunk = 2**15
     chunks = draws * sum(net.hidden) * len(x) / chunk
-    floor = best_time(lambda: standard_normal(rng, (chunk,)), 50)[0] * chunks / usable_cores()
+    floor = (
+        best_time(lambda: standard_normal(rng, (chunk,)), repeats=50)[0] * chunks / usable_cores()
+    )
     title = "20,000 draws of 3 × 1024 on 4 inputs"
     return row(title, ours, peer * draws / few, 500, "variates", floor, f"KS p ≥ {agreement:.2f}")
 
 
-def rows(python):
-    for job in JOBS:
-        yield kernel_row(python, job)
-    yield posterior_row(python)
-    yield sampling_row()
+def family_row(python, name):
+    family = families.FAMILIES[name]
+    kernel_fn, arrays = family.model(stax)[2], family.arrays()
+    ours, (nngp, ntk) = best_time(lambda: families.kernels(kernel_fn, arrays))
+    job = {"family": name, "kinds": ("nngp", "ntk"), "batches": (family.batch,)}
+    peer, theirs = ask_peer(python, job, **arrays)
+    differ = difference([nngp], theirs[:1], 1e-9), difference([ntk], theirs[1:], 1e-6)
+    return family.title, *times(ours, peer, FAMILY_TARGET), *differ
+
+
+# Each row by its name, as a function of the peer's Python.
+ROWS = {name: functools.partial(kernel_row, job=job) for name, job in JOBS.items()}
+ROWS |= {"posterior": posterior_row, "sampling": sampling_row}
+FAMILY_ROWS = {name: functools.partial(family_row, name=name) for name in families.FAMILIES}

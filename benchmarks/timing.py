@@ -2,6 +2,8 @@
 
 import time
 
+COMPARED_REPEATS = 3  # For each side of a comparison with the peer.
+
 
 def best_time(work, repeats=9):
     """The least wall time of `repeats` calls after a warm-up, and the last result."""
