@@ -6,10 +6,11 @@ import numpy as np
 
 from widelimit._activations import Tile, arcs
 from widelimit._activations.homogeneous import Homogeneous
-from widelimit._kernels.diagonal import Diagonal, DiagonalPass, Wide
+from widelimit._kernels.diagonal import LARGEST, SMALLEST, Diagonal, DiagonalPass, Wide
 from widelimit._kernels.rule import KernelRule, Tables
 from widelimit._kernels.rules.activation import Activate
 from widelimit._kernels.rules.affine import Affine
+from widelimit._kernels.rules.sums import root_shares
 
 _LONGEST_CHAIN = 64  # Python gets control back, and can see Ctrl-C, after this many layers.
 
@@ -22,11 +23,40 @@ class ReluChain(KernelRule):
 
     def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
         (diagonal,), shares = inputs, []
+        if found := self._within_range(diagonal):
+            return found
         for affine, activate in self.pairs:
             diagonal, tables = affine.prepare(state, diagonal)
             shares += tables
             diagonal, _ = activate.prepare(state, diagonal)
         return diagonal.moments, (np.concatenate(shares),)
+
+    def _within_range(self, old: Diagonal) -> tuple[Wide, Tables] | None:
+        """The same recursion with one check for all layers, or None if it leaves float64's range.
+
+        On few inputs, the layers' own checks cost several times as much as their arithmetic.
+        """
+        if any(type(affine) is not Affine for affine, _ in self.pairs):  # They may do more.
+            return None
+        activations = {id(activate.activation): activate.activation for _, activate in self.pairs}
+        factors = {
+            key: f.diagonal_moments(np.ones((1, 1)), False).mean_square.item()
+            for key, f in activations.items()
+        }
+        moments, weighted, before, after = old.moments, [], [], []
+        for affine, activate in self.pairs:
+            moments = moments * affine.weight_variance
+            weighted.append(moments[0].copy())
+            moments[0] += affine.bias_variance
+            if old.has_tangent:
+                moments[1] += moments[0]
+            before.append(moments)
+            after.append(moments := moments * factors[id(activate.activation)])
+        met = np.array(before + after)
+        if not (met.min() >= SMALLEST and met.max() <= LARGEST):
+            return None
+        biases = np.array([[affine.bias_variance] for affine, _ in self.pairs], np.longdouble)
+        return moments, (root_shares(np.concatenate(weighted), biases, met[: len(before), 0, 0]),)
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         (tile,), (shares,), (shares2,) = tiles, left, right

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -77,12 +78,30 @@ class Program:
         errors = state.quadrature_error, state.law_error, state.gain_error
         return Block(tables, diagonal, last.own, *errors)
 
+    @functools.cached_property
+    def _for_pairs(self) -> tuple[Graph[Step], list[int]]:
+        """The steps whose tiles are read, which leaves out attention's keys, and their places."""
+        inputs = [step.inputs[step.rule.paired_inputs] for step in self.steps.nodes]
+        needed = {0, len(inputs) - 1}
+        for index in reversed(range(len(inputs))):
+            if index in needed:
+                needed.update(inputs[index])
+        places = {old: new for new, old in enumerate(sorted(needed))}
+        if inputs == [step.inputs for step in self.steps.nodes]:
+            return self.steps, list(range(len(inputs)))
+        steps = (
+            Step(self.steps.nodes[old].rule, tuple(places[each] for each in inputs[old]))
+            for old in places
+        )
+        return Graph(tuple(steps)), list(places)
+
     def run(self, left: Block, right: Block) -> Tile:
         """The last tile. Of a block with itself, only what lies above the diagonal is right."""
+        steps, places = self._for_pairs
 
         def apply(index: int, *tiles: Tile) -> Tile:
-            rule = self.steps.nodes[index].rule
-            return rule.update_pairs(left.tables[index], right.tables[index], *tiles)
+            rule, place = steps.nodes[index].rule, places[index]
+            return rule.update_pairs(left.tables[place], right.tables[place], *tiles)
 
         def first() -> Tile:
             tile = apply(0)
@@ -92,7 +111,7 @@ class Program:
                 tile.correlation[:, own, own], tile.gap[:, own, own] = 0, 1
             return tile
 
-        return self.steps.walk(first(), apply, copy.deepcopy)
+        return steps.walk(first(), apply, copy.deepcopy)
 
 
 def build_program(graph: Graph[Node], tangent: bool) -> Program:

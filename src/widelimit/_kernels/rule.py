@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
@@ -29,6 +29,8 @@ class KernelRule(abc.ABC):
 
     where: str = ""
     all_pairs: bool = False
+    # Of its inputs, those whose tiles `update_pairs` takes. The others serve only the diagonal.
+    paired_inputs: ClassVar[slice] = slice(None)
 
     def placed(self, where: str, all_pairs: bool) -> Self:
         """Completes a rule that `kernel_rules` has just made."""

@@ -10,6 +10,8 @@ from widelimit._kernels.diagonal import Diagonal, DiagonalPass, Wide
 from widelimit._kernels.rule import KernelRule, Tables, kernel_rules
 from widelimit._kernels.rules import sums
 from widelimit._networks import layers
+from widelimit._support.checks import Array
+from widelimit._support.compiled import compiled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +32,22 @@ class AddKernels(KernelRule):
         return tiles[0]
 
 
+@compiled
+def _multiply(first: tuple[Array, Array, Array], second: tuple[Array, Array, Array]) -> None:
+    """Multiplies the tile `first` by the tile `second`; each is (correlation, gap, tangent)."""
+    for batch in range(first[0].shape[0]):
+        for i in range(first[0].shape[1]):
+            rho, g = first[0][batch, i], first[1][batch, i]
+            rho2, g2 = second[0][batch, i], second[1][batch, i]
+            if len(first[2]):
+                tangents, tangents2 = first[2][batch, i], second[2][batch, i]
+                for j in range(len(g)):
+                    tangents[j] = tangents[j] * rho2[j] + rho[j] * tangents2[j]
+            for j in range(len(g)):
+                rho[j] *= rho2[j]
+                g[j] += g2[j] * (1 - g[j])  # 1 − |ρ₁ρ₂|, without cancellation.
+
+
 class MultiplyKernels(KernelRule):
     """K ← K₁ K₂ for independent branches, and by the product rule T ← T₁ K₂ + K₁ T₂."""
 
@@ -42,11 +60,7 @@ class MultiplyKernels(KernelRule):
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         first, second = tiles
-        if first.tangent.size:
-            first.tangent *= second.correlation
-            first.tangent += first.correlation * second.tangent
-        first.correlation *= second.correlation
-        first.gap += second.gap * (1 - first.gap)  # 1 − |ρ₁ρ₂|, without cancellation.
+        _multiply(*((tile.correlation, tile.gap, tile.tangent) for tile in tiles))
         first.error = max(first.error, second.error)
         return first
 

@@ -19,6 +19,8 @@ from widelimit._support.ratios import ratio
 class Mix(KernelRule):
     """K(x, y) ← M(x) K(x, y) M(y)ᵀ, and the same for T. Its one table is (inputs, new, old)."""
 
+    paired_inputs = slice(1)
+
     @abc.abstractmethod
     def _matrices(self, state: DiagonalPass, *inputs: Diagonal) -> Array:
         """M for each input."""
@@ -47,6 +49,8 @@ class Mix(KernelRule):
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         def mixed(values: Array) -> Array:
+            if not values[0, 0, 0] and not values.any():  # The NTK, before the first weights.
+                return values
             # Each half-step mixes the rows' positions and transposes, so two give M K Mᵀ.
             for (matrices,) in (left, right):
                 count, _, positions = matrices.shape

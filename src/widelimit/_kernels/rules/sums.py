@@ -92,8 +92,16 @@ def add_branch(
             a, b = left[batch, 0, i], left[batch, 1, i]
             rho, g = skip[0][batch, i], skip[1][batch, i]
             rho2, g2 = branch[0][batch, i], branch[1][batch, i]
+            near = 0
             for j in range(len(g)):
-                rho[j], g[j] = _combine(rho[j], g[j], rho2[j], g2[j], a, a2[j], b, b2[j])
+                near += abs(a * a2[j] * rho[j] + b * b2[j] * rho2[j]) > 1 - _NEAR
+            if near:
+                for j in range(len(g)):
+                    rho[j], g[j] = _combine(rho[j], g[j], rho2[j], g2[j], a, a2[j], b, b2[j])
+            else:
+                for j in range(len(g)):
+                    rho[j] = a * a2[j] * rho[j] + b * b2[j] * rho2[j]
+                    g[j] = 1 - abs(rho[j])
             if len(skip[2]):
                 tangents, tangents2 = skip[2][batch, i], branch[2][batch, i]
                 for j in range(len(g)):
