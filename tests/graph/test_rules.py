@@ -266,3 +266,11 @@ def test_layers_made_from_settings_print_as_they_are_called():
         layers.PositionalEmbedding(4, variance=2), layers.Residual(layers.SelfAttention(4, heads=2))
     )
     assert eval(repr(net), vars(layers)) == net
+
+
+def test_input_channels_tell_features_from_graphs():
+    net, features = Sequential(Aggregate(), Dense(1), input_channels=7), np.ones((2, 3, 7))
+    graphs = graph_inputs(features, np.eye(3))
+    np.testing.assert_allclose(wl.nngp(net, graphs, keep_positions=True), np.ones((2, 2, 3, 3)))
+    with pytest.raises(wl.InputError, match="7 channel"):
+        wl.nngp(net, features, keep_positions=True)

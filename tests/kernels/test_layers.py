@@ -75,7 +75,7 @@ def test_images_that_are_scaled_blank_or_sparse(end, scale, rng):
         ([Residual(Dense(3)), Dense(1)], (3,), "raw inputs"),
         ([Conv(4, 2), Flatten()], (3,), r"layer 1 \(Conv\): it needs images"),
         ([Conv(4, 5, padding="valid"), Flatten()], (3, 3, 1), "larger than its input"),
-        ([Conv(4, 2), AvgPool(2)], (3, 3, 1), "ends in images"),
+        ([Conv(4, 2), AvgPool(2)], (4, 4, 1), "ends in images"),
         ([Flatten()], (3, 3, 1), "no weights"),
         ([Conv(4, 2), GlobalAvgPool()], (1000, 1000, 1), "would need .* TB"),
     ],

@@ -40,7 +40,9 @@ def check_network(net: Any) -> None:
     )
 
 
-def lower(net: Network, shape: Shape, *, keep_positions: bool = False, gaussian_inputs: bool = False) -> Graph[Node]:
+def lower(
+    net: Network, shape: Shape, *, keep_positions: bool = False, gaussian_inputs: bool = False
+) -> Graph[Node]:
     """The graph of `net` on inputs of `shape` (that of one input), or the reason it has none.
 
     With `gaussian_inputs`, the inputs count as Gaussian, like the outputs of an earlier layer.

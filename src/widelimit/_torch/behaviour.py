@@ -1,8 +1,6 @@
 """Checks a conversion against what the module does."""
 
-import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +8,6 @@ import torch
 
 from widelimit._graph import lower
 from widelimit._networks import layers
-from widelimit._networks.operation import Fixed
 from widelimit._sampling.forward import forward
 from widelimit._sampling.parameters import AffineParameters
 from widelimit._support.checks import Array
@@ -23,18 +20,6 @@ from widelimit._torch.tracing import Trace
 # Both sides work in float64, but PyTorch's softplus is linear beyond 20, an error of 2e-9.
 _TOLERANCE = 1e-7
 _QUANTILES = 8
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class _Exact(Fixed):
-    """Stands in for a layer whose difference from the module is known, and has been noted."""
-
-    function: Callable[[Array], Array]
-
-
-@forward.register
-def _(op: _Exact, parameters: None, values: Array) -> Array:
-    return op.function(values)
 
 
 class Activations:
@@ -78,13 +63,11 @@ def our_outputs(
         graph = lower(net, x.shape[1:], keep_positions=True, gaussian_inputs=True)
     except InputError:
         return None
-    nodes = list(graph.nodes)
+    nodes = graph.nodes
     parameters: list[Any] = [None] * len(nodes)
     for place, node in enumerate(graph.nodes):
         step = steps.get(id(node.op))
-        if step and step.exact:
-            nodes[place] = node._replace(op=_Exact(step.exact))
-        elif step and step.weights and isinstance(node.op, layers.Affine):
+        if step and step.weights and isinstance(node.op, layers.Affine):
             if step.weights.values[0].size != node.fan_in:
                 return None
             weights = step.weights.values.reshape(node.channels, -1, node.input_shape[-1])
@@ -92,7 +75,11 @@ def our_outputs(
             parameters[place] = AffineParameters(np.moveaxis(weights, 0, -1)[None], biases)
 
     def apply(place: int, *values: Array) -> Array:
-        return seen.without_rounding(forward(nodes[place].op, parameters[place], *values))
+        op = nodes[place].op
+        # Where a layer's difference from the module is known, and has been noted, it is left out.
+        exact = getattr(steps.get(id(op)), "exact", None)
+        found = exact(*values) if exact else forward(op, parameters[place], *values)
+        return seen.without_rounding(found)
 
     with np.errstate(all="ignore"):
         return graph.walk(x[None], apply)[0]

@@ -46,7 +46,9 @@ class Conversion(NamedTuple):
         return self.layout.inputs(x)
 
 
-def convert(module: Any, shape: Shape | None, parameterization: str, may_be_part: bool) -> Conversion:
+def convert(
+    module: Any, shape: Shape | None, parameterization: str, may_be_part: bool
+) -> Conversion:
     """`shape` is that of the example's inputs."""
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
         replica = Replica(module)
@@ -69,7 +71,11 @@ def convert(module: Any, shape: Shape | None, parameterization: str, may_be_part
         if parameterization == "standard":
             _check_gradients(replica, reading)
     mlp = None if start.positions else assembly.as_mlp(chain, measured)
-    notes = [*measured.notes, *_law_notes(measured, bool(mlp)), *_frozen_notes(steps, parameterization)]
+    notes = [
+        *measured.notes,
+        *_law_notes(measured, bool(mlp)),
+        *_frozen_notes(steps, parameterization),
+    ]
     return Conversion(mlp or net, notes, reading.layout.notes(reading.shape), reading.layout)
 
 
@@ -82,7 +88,7 @@ def _read(replica: Replica, shapes: Iterable[Shape]) -> _Reading:
         # A module that reshapes to one size takes rows and images alike, and so must our advice.
         one_size = reshaped and probes.attempt(replica, (*shape[:-1], 2 * shape[-1])).failure
         for layout in reshaped + plain if one_size else plain + reshaped:
-            reader = Reader(replica, recorded, *layout.index(shape))
+            reader = Reader(replica, recorded, *layout.of_probe(shape))
             try:
                 return _Reading(shape, layout, recorded, reader.output())
             except InputError as reason:

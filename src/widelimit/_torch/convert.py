@@ -71,7 +71,13 @@ def from_torch(
     return found.net
 
 
-def converted(module: Any, shape: Shape | None, parameterization: str = "standard", *, may_be_part: bool = False) -> "Conversion":
+def converted(
+    module: Any,
+    shape: Shape | None,
+    parameterization: str = "standard",
+    *,
+    may_be_part: bool = False,
+) -> "Conversion":
     """With `may_be_part`, a network that needs a Gaussian input is not refused."""
     from widelimit._torch.conversion import convert  # It imports PyTorch.
 

@@ -25,7 +25,7 @@ class Layout(NamedTuple):
     def takes(self, shape: Shape) -> bool:
         return not self.reshaped or math.prod(shape) == math.prod(self.reshaped)
 
-    def index(self, shape: Shape) -> tuple[Any, Shape]:
+    def of_probe(self, shape: Shape) -> tuple[Any, Shape]:
         """The index (see `Value`) of a probe of `shape`, and our shape for one of its inputs."""
         ours = self.inputs(np.empty((0, *shape))).shape[1:]
         index = in_order(ours)

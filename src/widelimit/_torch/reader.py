@@ -12,10 +12,10 @@ import torch
 from widelimit._networks import layers
 from widelimit._support.errors import InputError
 from widelimit._torch import activations, norms, spatial
+from widelimit._torch.copies import tensors_in
 from widelimit._torch.ownership import Drawn, drawn
 from widelimit._torch.probes import BATCH
 from widelimit._torch.refusals import Unsupported, refusal, require
-from widelimit._torch.copies import tensors_in
 from widelimit._torch.replica import Replica
 from widelimit._torch.steps import Step, Value, affine, vectors
 from widelimit._torch.tracing import Call, Trace

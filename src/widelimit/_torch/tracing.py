@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from widelimit._torch.refusals import Unsupported, refusal, summary
 from widelimit._torch.copies import mapped, tensors_in
+from widelimit._torch.refusals import Unsupported, refusal, summary
 from widelimit._torch.replica import Replica
 
 _QUERIES = {"dim", "ndimension", "numel", "is_contiguous", "is_floating_point", "is_complex"}
