@@ -47,11 +47,12 @@ class Source(KernelRule):
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         (vectors, inverse), (vectors2, inverse2) = left, right
+        has_positions = self.all_pairs or len(vectors) > 1
+        if has_positions:
+            vectors, vectors2 = vectors * inverse, vectors2 * inverse2
         correlation = vectors @ vectors2.transpose(0, 2, 1)
         tangent = np.zeros(correlation.shape) if self.tangent else NO_TANGENT
-        if self.all_pairs or len(correlation) > 1:
-            correlation *= inverse
-            correlation *= inverse2.transpose(0, 2, 1)
+        if has_positions:
             return Tile.from_correlation(np.ascontiguousarray(correlation), tangent)
         gap = np.empty_like(correlation)
         sides = (_read_only(each[0]) for each in (vectors, inverse, vectors2, inverse2))

@@ -158,6 +158,39 @@ class Pool(Window):
         return np.maximum(np.ascontiguousarray(summed), 0)
 
 
+@compiled
+def _sum_all(values: Array, left: Array, right: Array, positions: int) -> Array:
+    """Σ left[p, i] values[p, i, q, j] right[q, j] over both positions, in one pass."""
+    count, count2 = len(left) // positions, len(right) // positions
+    out, sums = np.zeros((1, count, count2)), np.empty(len(right))
+    for i in range(count):
+        sums[:] = 0
+        for p in range(positions):
+            factor, row = left[p * count + i], values[p * count + i]
+            for j in range(len(row)):
+                sums[j] += factor * row[j]
+        for q in range(positions):
+            for j in range(count2):
+                out[0, i, j] += sums[q * count2 + j] * right[q * count2 + j]
+    return out
+
+
+class PoolAll(Pool):
+    """The window that covers every position."""
+
+    def update_own(self, tables: Tables, *tiles: Tile) -> Tile:
+        return super().update_pairs(tables, tables, *tiles)
+
+    def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
+        def summed(values: Array) -> Array:
+            factors = left.before.reshape(-1), right.before.reshape(-1)
+            values = _sum_all(values[0], *factors, math.prod(self.positions))
+            _rescale(values, left.inverse_after, right.inverse_after)
+            return values
+
+        return tiles[0].mapped(summed)
+
+
 @dataclasses.dataclass(frozen=True)
 class KeepSamePositions(KernelRule):
     """After the last pooling, covariances between different positions are not needed."""
@@ -183,4 +216,6 @@ class KeepSamePositions(KernelRule):
 def _(op: WindowPool | GlobalPool | layers.Flatten, node: Node) -> list[KernelRule]:
     if len(node.input_shape) == 1:  # Vectors are flat already.
         return []
+    if isinstance(op, GlobalPool):
+        return [PoolAll.of(node)]
     return [(Pool if op._mixes_positions else PatchMean).of(node)]
