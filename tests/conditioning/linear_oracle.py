@@ -29,15 +29,21 @@ def linear_posterior(net, x, y, noise, x_test, nodes=61):
     layers = zip(scales.T, net.weight_variances[1:], net.bias_variances[1:], strict=True)
     for scale, weight, bias in layers:
         slope, offset = scale * weight * slope, scale * weight * offset + bias
-    design, tests = (np.column_stack([each, np.ones(len(each))]) for each in (x, x_test))
-    prior = np.column_stack([*[slope] * x.shape[1], offset])
-    covariances = np.linalg.inv(
-        design.T @ design / noise + np.eye(design.shape[1]) / prior[:, None]
-    )
-    weights = covariances @ (design.T @ y / noise)
-    logs = np.linalg.slogdet(covariances)[1] - np.log(prior).sum(axis=1)
-    logs = (logs - (y - weights @ design.T) @ y / noise - len(y) * np.log(2 * np.pi * noise)) / 2
-    means, variances = weights @ tests.T, np.einsum("ti,nij,tj->nt", tests, covariances, tests)
+    # In the eigenbasis of x xᵀ, K + noise is a diagonal plus the offset's term of rank one.
+    spectrum, basis = np.linalg.eigh(x @ x.T)
+    slope, offset, ones, y = slope[:, None], offset[:, None], basis.sum(axis=0), y @ basis
+    diagonal = slope * spectrum + noise
+    denominator = 1 + offset * (ones**2 / diagonal).sum(axis=1, keepdims=True)
+
+    def form(u, v):
+        """uᵀ (K + noise)⁻¹ v."""
+        uv, u1, v1 = ((each / diagonal).sum(axis=-1) for each in (u * v, u * ones, v * ones))
+        return uv - (offset / denominator)[:, 0] * u1 * v1
+
+    logs = -(form(y, y) + np.log(2 * np.pi * diagonal).sum(axis=1) + np.log(denominator[:, 0])) / 2
+    cross = slope * (x_test @ x.T @ basis)[:, None] + offset * ones
+    means = form(cross, y).T
+    variances = slope * (x_test**2).sum(axis=1) + offset - form(cross, cross).T
     shares = special.softmax(logs[:-1] + log_priors)
     mean = shares @ means[:-1]
     variance = shares @ (variances + (means - mean) ** 2)[:-1]

@@ -25,7 +25,8 @@ def finite_posterior_band(
     require(result, FinitePrediction, "finite_posterior(...).predict")
     positions = _positions(x_test, "x_test", len(result.mean))
     order = np.argsort(positions)
-    ax, positions = axes(ax, xlabel="Input", ylabel="Target"), positions[order]
+    positions = positions[order]
+    ax = axes(ax, xlabel="Input", ylabel="Target: mean ± 2 standard deviations")
     limit_mean, limit_variance, mean, variance = (
         each.reshape(len(order), -1)[order, 0]
         for each in (result.limit.mean, result.limit.variance, result.mean, result.variance)
@@ -41,6 +42,5 @@ def finite_posterior_band(
         targets = checks.finite_array(observed[1], "observed")
         places = _positions(observed[0], "observed", len(targets))
         ax.plot(places, targets.reshape(len(places), -1)[:, 0], ".", color=BLACK, label="observed")
-    title = "Mean ± 2 standard deviations"
-    ax.legend(title=title, fontsize="small", title_fontsize="small", frameon=False)
+    ax.legend(fontsize="small", frameon=False)
     return ax
