@@ -1,11 +1,12 @@
-"""Times NumPyro's NUTS on one ReLU network, in its own environment. posterior.py calls it.
+"""Times a chain of NumPyro's NUTS on a ReLU network, in its own environment. posterior.py calls it.
 
-It gets its best: float32, standardised weights, one chain for each core, and a clock that starts
+It gets its best: float32, standardised weights, a core for each chain, and a clock that starts
 after compilation and warm-up. It samples either every weight, or the hidden ones with the last
 layer integrated out.
 """
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -16,8 +17,7 @@ import numpy as np
 import numpyro
 from numpyro import distributions, infer
 
-CHAINS = 2
-numpyro.set_host_device_count(CHAINS)
+LEAST_DRAWS = 16
 
 
 def scaled(job, values):
@@ -54,28 +54,33 @@ def conditional_mean(job, weights, x, y, x_test):
     return features(job, weights, x_test) @ (last.T @ coefficients)
 
 
-def main(folder):
+def main(folder, chain):
+    if hasattr(os, "sched_setaffinity"):  # XLA's threads would otherwise fight the other chain's.
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[chain % len(cores)]})
     job = json.loads((folder / "job.json").read_text())
     x, y, x_test = (jnp.asarray(np.load(folder / "job.npz")[key]) for key in ("x", "y", "x_test"))
     # The weights are standardised, so the unit mass matrix is better than one from a short warm-up.
     kernel = infer.NUTS(
-        lambda: model(job, x, y), adapt_mass_matrix=False, init_strategy=infer.init_to_sample
+        lambda: model(job, x, y),
+        step_size=job["step"],
+        adapt_mass_matrix=False,
+        init_strategy=infer.init_to_sample,
     )
-    lengths = {"num_warmup": job["warmup"], "num_samples": job["draws"]}
-    chains = infer.MCMC(kernel, **lengths, num_chains=CHAINS, progress_bar=False)
-    chains.warmup(jax.random.key(0))
-    jax.block_until_ready(chains.post_warmup_state)
-    compiling = []
-    jax.monitoring.register_event_duration_secs_listener(
-        lambda event, seconds, **_: compiling.append(seconds * event.endswith("compile_duration"))
-    )
-    start = time.perf_counter()
-    chains.run(jax.random.key(1))
-    draws = jax.block_until_ready(chains.get_samples())
-    seconds = time.perf_counter() - start - sum(compiling)
-    means = jax.lax.map(lambda weights: conditional_mean(job, weights, x, y, x_test), draws)
-    np.savez(folder / "answer.npz", means=means.reshape(CHAINS, -1, len(x_test)), seconds=seconds)
+    state = kernel.init(jax.random.key(chain), job["warmup"], model_args=(), model_kwargs={})
+    advance = jax.jit(lambda state: kernel.sample(state, (), {}))
+    mean = jax.jit(lambda weights: conditional_mean(job, weights, x, y, x_test))
+    for _ in range(job["warmup"]):
+        state = advance(state)
+    np.asarray(mean(state.z))
+    means, wall, cpu = [], [time.perf_counter()], [time.process_time()]
+    while wall[-1] - wall[0] < job["seconds"] or len(means) < LEAST_DRAWS:
+        state = advance(state)
+        means.append(np.asarray(mean(state.z)))
+        wall.append(time.perf_counter())
+        cpu.append(time.process_time())
+    np.savez(folder / f"chain{chain}.npz", means=means, wall=np.diff(wall), cpu=np.diff(cpu))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), int(sys.argv[2]))

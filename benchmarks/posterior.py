@@ -21,11 +21,17 @@ NETWORK = {"hidden": [256, 256], "weight_variance": 2.0, "bias_variance": 0.1}
 NOISE, TESTS = 0.1, 10
 TARGETS = {100: "0.03 in 30 s", 500: "0.07 in 60 s"}
 PEERS = {
-    "NUTS on all weights": {"integrated": False, "warmup": 40, "draws": 80},
-    "NUTS, last layer integrated out": {"integrated": True, "warmup": 60, "draws": 200},
+    "NUTS on all weights": {"integrated": False, "step": 0.005, "warmup": 30, "seconds": 70},
+    "NUTS, last layer integrated out": {
+        "integrated": True,
+        "step": 0.02,
+        "warmup": 50,
+        "seconds": 40,
+    },
 }
 ACCURACY = ("Rows", "Method", "Error of the mean", "Wall", "CPU", "Target", "R̂", "Least ESS")
-SAMPLERS = ("Sampler", "Median ESS", "Wall", "ESS a second", "Times as fast", "Means differ by")
+SAMPLERS = ("Sampler", "Median ESS", "Wall", "CPU", "ESS a second", "Times as fast", "Differ by")
+PEER_CHAINS = 2
 LARGEST_DIFFERENCE = 5  # Standard errors.
 
 
@@ -52,33 +58,41 @@ def accuracy_row(rows, found, wall, cpu):
 
 
 def ask_peer(python, job, arrays):
+    """The means (chains, draws, tests), and the wall and CPU seconds that they took."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "job.json").write_text(json.dumps(NETWORK | job | {"noise": NOISE}))
         np.savez(folder / "job.npz", **arrays)
-        done = subprocess.run(
-            [python, Path(__file__).with_name("nuts.py"), folder], capture_output=True, text=True
-        )
-        if done.returncode:
-            raise SystemExit(f"The peer failed:\n{done.stderr}")
-        with np.load(folder / "answer.npz") as answer:
-            return answer["means"].astype(float), float(answer["seconds"])
+        command = [python, Path(__file__).with_name("nuts.py"), folder]
+        running = [subprocess.Popen([*command, str(chain)]) for chain in range(PEER_CHAINS)]
+        if sum(abs(each.wait()) for each in running):
+            raise SystemExit("The peer failed.")
+        chains = [dict(np.load(path)) for path in sorted(folder.glob("chain*.npz"))]
+    draws = min(len(each["means"]) for each in chains)
+    means, wall, cpu = (
+        np.array([each[key][:draws] for each in chains], float) for key in ("means", "wall", "cpu")
+    )
+    return means, wall.sum() / PEER_CHAINS, cpu.sum()
 
 
-def sampler_rows(python, arrays, fitted, found, wall):
+def sampler_rows(python, arrays, fitted, found, wall, cpu):
     """Each sampler is judged on the same quantity: the mean at a test, given the hidden layers."""
-    _, means, _ = fitted._method.traces(arrays["x_test"], Runner())
-    ours = np.median(diagnostics.bulk_ess(means))
-    yield "widelimit, with warm-up", f"{ours:.0f}", f"{wall:.0f} s", f"{ours / wall:.3g}", "", ""
+
+    def speed(means, wall, cpu):
+        samples = np.median(diagnostics.bulk_ess(means))
+        cells = f"{samples:.0f}", f"{wall:.0f} s", f"{cpu:.0f} s", f"{samples / wall:.3g}"
+        return samples / wall, cells
+
+    ours, cells = speed(fitted._method.traces(arrays["x_test"], Runner())[1], wall, cpu)
+    yield "widelimit, with warm-up", *cells, "", ""
     for title, job in PEERS.items():
-        means, seconds = ask_peer(python, job, arrays)
+        means, *seconds = ask_peer(python, job, arrays)
         error = np.hypot(found.mean_standard_error, diagnostics.mean_standard_error(means))
         apart = np.abs((means.mean(axis=(0, 1)) - found.mean) / error).max()
         if not apart < LARGEST_DIFFERENCE:
             raise SystemExit(f"The means of {title} differ by {apart:.1f} standard errors.")
-        theirs = np.median(diagnostics.bulk_ess(means))
-        speeds = f"{theirs / seconds:.3g}", f"{ours / wall / (theirs / seconds):.1f}"
-        yield title, f"{theirs:.0f}", f"{seconds:.0f} s", *speeds, f"{apart:.1f} standard errors"
+        theirs, cells = speed(means, *seconds)
+        yield title, *cells, f"{ours / theirs:.1f}", f"{apart:.1f} standard errors"
 
 
 if __name__ == "__main__":
@@ -92,4 +106,4 @@ if __name__ == "__main__":
         larger = timed(**problem(500))[1:]
         show(ACCURACY, [accuracy_row(100, *measured), accuracy_row(500, *larger)])
     if arguments.only != "accuracy":
-        show(SAMPLERS, sampler_rows(arguments.peer, problem(100), fitted, *measured[:2]))
+        show(SAMPLERS, sampler_rows(arguments.peer, problem(100), fitted, *measured))

@@ -20,8 +20,9 @@ from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner
 
 METHODS = ("auto", "first_order", "importance", "hmc")
-# Expansion parameters below which the correction is more accurate, at effort 1, than each sampler.
-_BEATS_IMPORTANCE, _BEATS_CHAINS = 0.05, 0.3
+# At an expansion parameter η, the correction errs as η², and a sampler as √(η / networks).
+_BREAK_EVEN = 30  # The η³·networks at which importance sampling draws level with the correction.
+_BEATS_CHAINS = 0.3  # The η at which chains do, at effort 1.
 _LEAST_SHARE = 0.05  # Effective over all networks. Below it the weights have long tails.
 _ENOUGH_DRAWS = 400  # Chains that cannot afford so many yield to a correction that still holds.
 
@@ -41,16 +42,15 @@ def solve(
     if screened and problem.least_parameter(kernel) <= first_order.LARGEST_PARAMETER:
         problem = problem.with_parameter(runner)
         parameter = problem.parameter
-    # Sampling gains accuracy as the root of the effort, and the correction gains none.
-    demand = math.sqrt(max(effort, 1))
-    if parameter * demand <= _BEATS_IMPORTANCE:
-        return "first_order", problem
     with one_blas_thread():
         likelihood = Likelihood.of(HiddenLayers.on(net, problem.x), problem.y, problem.noise)
+    networks = importance.affordable_networks(likelihood, effort)
+    beats_chains = _BEATS_CHAINS / math.sqrt(max(effort, 1))
+    if parameter <= min(beats_chains, (_BREAK_EVEN / networks) ** (1 / 3)):
+        return "first_order", problem
     at_limit = interruptibly(likelihood.at_kernel, kernel)
     # Each sampler has its own stream, so that naming the one that was chosen repeats the result.
     pilot_stream, importance_stream, chain_stream = stream.spawn(3)
-    networks = importance.affordable_networks(likelihood, effort)
     draw = functools.partial(ImportanceSample.draw, likelihood, at_limit, runner=runner)
     if name == "importance":
         _require(likelihood, importance.LEAST_NETWORKS, importance.NANOSECONDS, effort, runner)
@@ -64,7 +64,7 @@ def solve(
             if sample.effective_samples >= share * networks:
                 return "importance", sample
     short = hmc.affordable_draws(likelihood, max(effort, 1)) < _ENOUGH_DRAWS
-    if parameter <= (first_order.LARGEST_PARAMETER if short else _BEATS_CHAINS / demand):
+    if parameter <= (first_order.LARGEST_PARAMETER if short else beats_chains):
         return "first_order", problem
     _require(likelihood, hmc.LEAST_FORCES, hmc.NANOSECONDS, effort, runner)
     with one_blas_thread():
