@@ -4,7 +4,9 @@ Prints Markdown. The targets are for the wall time on two cores.
 """
 
 import argparse
+import dataclasses
 import json
+import os
 import subprocess
 import tempfile
 import time
@@ -14,14 +16,14 @@ import numpy as np
 from run import show
 
 import widelimit as wl
-from widelimit._conditioning import diagnostics
+from widelimit._conditioning import diagnostics, hmc
 from widelimit._support.parallel import Runner
 
 NETWORK = {"hidden": [256, 256], "weight_variance": 2.0, "bias_variance": 0.1}
 NOISE, TESTS = 0.1, 10
 TARGETS = {100: "0.03 in 30 s", 500: "0.07 in 60 s"}
 PEERS = {
-    "NUTS on all weights": {"integrated": False, "step": 0.005, "warmup": 30, "seconds": 70},
+    "NUTS on all weights": {"integrated": False, "step": 0.005, "warmup": 50, "seconds": 50},
     "NUTS, last layer integrated out": {
         "integrated": True,
         "step": 0.02,
@@ -64,7 +66,10 @@ def ask_peer(python, job, arrays):
         (folder / "job.json").write_text(json.dumps(NETWORK | job | {"noise": NOISE}))
         np.savez(folder / "job.npz", **arrays)
         command = [python, Path(__file__).with_name("nuts.py"), folder]
-        running = [subprocess.Popen([*command, str(chain)]) for chain in range(PEER_CHAINS)]
+        one_thread = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        running = [
+            subprocess.Popen([*command, str(each)], env=one_thread) for each in range(PEER_CHAINS)
+        ]
         if sum(abs(each.wait()) for each in running):
             raise SystemExit("The peer failed.")
         chains = [dict(np.load(path)) for path in sorted(folder.glob("chain*.npz"))]
@@ -75,7 +80,19 @@ def ask_peer(python, job, arrays):
     return means, wall.sum() / PEER_CHAINS, cpu.sum()
 
 
-def sampler_rows(python, arrays, fitted, found, wall, cpu):
+def continued(chains, x_test):
+    """As `ask_peer`, for our chains. They go on from their last draws, so neither side warms up."""
+    wall, cpu, runner = time.perf_counter(), time.process_time(), Runner()
+    states = [chains.sampler.start(each[-1:]) for each in chains.draws]
+    stream = np.random.SeedSequence(1)
+    draws, logs = hmc._collect(chains.sampler, states, 480, 2**29, stream, runner)
+    _, means, _ = dataclasses.replace(chains, draws=draws, log_likelihoods=logs).traces(
+        x_test, runner
+    )
+    return means, time.perf_counter() - wall, time.process_time() - cpu
+
+
+def sampler_rows(python, arrays, fitted, found):
     """Each sampler is judged on the same quantity: the mean at a test, given the hidden layers."""
 
     def speed(means, wall, cpu):
@@ -83,8 +100,8 @@ def sampler_rows(python, arrays, fitted, found, wall, cpu):
         cells = f"{samples:.0f}", f"{wall:.0f} s", f"{cpu:.0f} s", f"{samples / wall:.3g}"
         return samples / wall, cells
 
-    ours, cells = speed(fitted._method.traces(arrays["x_test"], Runner())[1], wall, cpu)
-    yield "widelimit, with warm-up", *cells, "", ""
+    ours, cells = speed(*continued(fitted._method, arrays["x_test"]))
+    yield "widelimit", *cells, "", ""
     for title, job in PEERS.items():
         means, *seconds = ask_peer(python, job, arrays)
         error = np.hypot(found.mean_standard_error, diagnostics.mean_standard_error(means))
@@ -106,4 +123,4 @@ if __name__ == "__main__":
         larger = timed(**problem(500))[1:]
         show(ACCURACY, [accuracy_row(100, *measured), accuracy_row(500, *larger)])
     if arguments.only != "accuracy":
-        show(SAMPLERS, sampler_rows(arguments.peer, problem(100), fitted, *measured))
+        show(SAMPLERS, sampler_rows(arguments.peer, problem(100), fitted, measured[0]))
