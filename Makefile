@@ -20,8 +20,10 @@ check: $(VENV)/installed-dev
 docs: $(VENV)/installed-dev
 	$(BIN)/mkdocs build --strict
 
-benchmark: $(VENV)/installed-dev .venv-peer/installed
+benchmark: $(VENV)/installed-dev .venv-peer/installed .venv-nuts/installed
 	$(BIN)/python benchmarks/run.py .venv-peer/bin/python
+	$(BIN)/python benchmarks/posterior.py .venv-nuts/bin/python
+	$(BIN)/python benchmarks/training.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -30,7 +32,7 @@ $(VENV)/installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".$(if $(filter core,$*),,[$*])"
 	@touch $@
 
-.venv-peer/installed: benchmarks/peer-requirements.txt
-	$(PEER_PYTHON) -m venv .venv-peer
-	.venv-peer/bin/python -m pip install --quiet --requirement $<
+.venv-%/installed: benchmarks/%-requirements.txt
+	$(PEER_PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet --requirement $<
 	@touch $@

@@ -84,3 +84,17 @@ def test_a_default_module_gets_a_width_that_follows_its_biases():
     net = wl.from_torch(nn.Sequential(*parts), quiet=True)
     found = wl.required_width(net, X, 0.002, of="outputs", effort=0.03, rng=0)
     assert found.estimated > 64 and "shrink with the width" in found.estimated_method
+
+
+def test_a_default_models_width_lies_past_the_dip_that_its_bias_makes():
+    def make(width):
+        parts = nn.Linear(2, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
+        return nn.Sequential(*parts, nn.Linear(width, 1))
+
+    options = {"of": "outputs", "effort": 0.15, "rng": 0}
+    low, high = wl.required_width(
+        wl.TorchModel(make, width=16), X / 4, 0.01, **options
+    ).estimated_range
+    biases = [1 / 6, 1 / 48, 1 / 48]
+    net = wl.MLP([16, 16], weights="uniform", weight_variance=1 / 3, bias_variance=biases)
+    assert low <= wl.required_width(net, X / 4, 0.01, **options).estimated <= high < 5 * low

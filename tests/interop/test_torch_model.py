@@ -197,7 +197,7 @@ def test_too_many_draws_are_refused(call, monkeypatch):
 
 def test_whatever_needs_a_limit_says_what_takes_it():
     model, y = wl.TorchModel(shallow, width=4), np.ones(3)
-    functions = wl.nngp, wl.ntk, wl.kernels, wl.distance, wl.bound, wl.report, wl.to_torch
+    functions = wl.nngp, wl.ntk, wl.kernels, wl.distance, wl.bound, wl.to_torch
     for call in (
         *functions,
         functools.partial(wl.required_width, tolerance=0.1),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import widelimit as wl
-from widelimit.layers import Conv, Dense, GlobalAvgPool, Nonlinearity, Sequential
+from widelimit.layers import Conv, Dense, Dropout, GlobalAvgPool, Nonlinearity, Sequential
 
 PAIR = np.array([[1.0, 0.3], [0.2, 1.0]])
 UNIFORM = wl.MLP([16, 16], weights="uniform", weight_variance=2)
@@ -40,7 +40,31 @@ def test_rows_without_variance_are_left_out():
         assert found == alone and found.relative > 0
     parallel = [[1.0, 2.0], [3.0, 6.0]]
     signs = wl.MLP([8, 8], activation="sign")
-    assert wl.marginal_distance(signs, parallel, of="differences", effort=0.005).relative == 0
+    with pytest.warns(wl.AccuracyWarning, match="33% of the differences are left out"):
+        found = wl.marginal_distance(signs, [*parallel, [1, 0]], of="differences", effort=0.005)
+    assert found.relative > 0
+
+
+def test_differences_that_rounding_erases_are_not_called_gaussian():
+    net = wl.MLP([16] * 60, weight_variance=1 / 3, bias_variance=0.01)
+    with pytest.raises(wl.FloatRangeError, match="lost in rounding"):
+        wl.marginal_distance(net, PAIR, of="differences", effort=0.005, rng=0)
+
+
+def test_a_few_unusual_rows_are_not_missed(rng):
+    net = Sequential(Dense(16), Nonlinearity("relu"), Dropout(0.1), Dense(1, bias_variance=1))
+    x = 0.01 * rng.normal(size=(2000, 3))
+    x[:6] *= 1000
+    found, rare = (wl.marginal_distance(net, each, effort=0.05, rng=0) for each in (x, x[:6]))
+    assert abs(found.relative - rare.relative * (6 / 2000) ** 0.5) < 4 * found.standard_error
+    assert found.standard_error < 0.3 * found.relative
+
+
+def test_a_linear_layer_with_another_law_has_no_width_to_gain():
+    net = wl.MLP([], weights="uniform")
+    found = wl.marginal_distance(net, [[2.0]], effort=0.02, rng=0)
+    assert found.relative == pytest.approx((2 - 2 * (3 / np.pi) ** 0.5) ** 0.5, rel=0.01)
+    assert wl.required_width(net, [[2.0]], 0.1, of="outputs", effort=0.02).estimated is None
 
 
 def test_differences_that_the_kernel_cannot_resolve_are_still_measured():
@@ -109,7 +133,7 @@ def test_the_range_of_a_width_holds_the_width_that_meets_the_tolerance(make, x, 
 def test_a_bias_that_is_not_gaussian_leaves_a_floor():
     net = wl.MLP([16], weights="uniform", bias_variance=1)
     found = wl.required_width(net, PAIR, 0.001, of="outputs", effort=0.02, rng=0)
-    assert found.estimated is None and "uniform bias keeps it" in found.estimated_method
+    assert found.estimated is None and "bias is uniform" in found.estimated_method
     advised = dataclasses.replace(net, biases="gaussian")
     assert wl.required_width(advised, PAIR, 0.001, of="outputs", effort=0.02, rng=0).estimated
 
@@ -131,4 +155,4 @@ def test_a_sweep_of_differences_is_kept_apart_from_others(tmp_path):
 
 def test_a_slope_through_widths_that_were_not_sampled_is_an_estimates():
     found = wl.sweep(UNIFORM, PAIR, of="outputs", widths=[10**5, 10**6], effort=0.005, rng=0)
-    assert found.curves[0].slope.fitted_to == "estimate"
+    assert found.curves[0].slope.brief() == "true slope unknown"

@@ -7,36 +7,63 @@ import numpy as np
 from numpy.typing import NDArray
 
 from widelimit._support.checks import Array, Flags
-from widelimit._support.errors import NotCoveredError
+from widelimit._support.errors import FloatRangeError, NotCoveredError, warn_accuracy
 from widelimit._support.phrases import counted
 
 QUESTIONS = ("outputs", "differences")
 MOST_ITEMS = 96
 _PAIRS_PER_STRATUM = 64
+_FEW = 0.1
+_JUMP = 100
+_SIZE_SHARE = 0.3  # Of log size in the blend.
 
 
 class Items(NamedTuple):
     rows: NDArray[np.intp]  # (items, 1) for outputs, and (items, 2) for differences.
-    population: int  # How many there were to choose from.
+    counts: Array  # How many rows or pairs each stands for.
+    left_out: float = 0.0  # The share of all that was dropped as having no variance.
 
     @property
     def are_pairs(self) -> bool:
         return self.rows.shape[1] == 2
 
+    def among(self, population: int) -> "Items":
+        """As a sample of this many."""
+        return self._replace(counts=self.counts * (population / self.counts.sum()))
+
     def kept(self, flags: Flags) -> "Items":
-        """The others have no variance, and nor has a like share of those that were not chosen."""
-        return Items(self.rows[flags], max(round(self.population * flags.mean()), int(flags.sum())))
+        """Differences that are exactly 0 cannot be told from those that rounding has erased."""
+        left_out = float(self.counts[~flags].sum() / self.counts.sum())
+        lost = "are 0 or are lost in rounding, as when depth draws all inputs together"
+        if self.are_pairs and not flags.any():
+            raise FloatRangeError(f"The differences between these rows {lost}.")
+        if self.are_pairs and left_out > _FEW:
+            warn_accuracy(f"{left_out:.0%} of the differences are left out. They {lost}.")
+        return Items(self.rows[flags], self.counts[flags], left_out)
+
+    def mean(self, values: Array) -> Array:
+        """Along the last axis."""
+        return values @ (self.counts / self.counts.sum())
 
     def sampling_variance(self, values: Array) -> float:
-        """Of the mean of `values`. Neighbouring strata are alike, so their differences show it."""
+        """Of that mean. Neighbouring strata are alike, so their differences show their spread."""
         if len(values) < 2:
             return 0.0
-        unseen = 1 - len(values) / self.population
-        return unseen * float(np.square(np.diff(values)).mean()) / 2 / len(values)
+        halves = np.pad(np.square(np.diff(values)) / 2, 1, mode="edge")
+        # A jump on one side alone is the edge of an unusual stratum, not this one's spread.
+        spreads = (
+            np.minimum(halves[1:] + halves[:-1], _JUMP * np.minimum(halves[1:], halves[:-1])) / 2
+        )
+        spreads *= np.maximum(1 - 1 / self.counts, 0)
+        return float(spreads @ np.square(self.counts / self.counts.sum()))
 
     def __str__(self) -> str:
-        total = counted(self.population, "pair" if self.are_pairs else "row")
-        return total if len(self.rows) == self.population else f"{len(self.rows)} of {total}"
+        population = round(self.counts.sum())
+        total = counted(population, "pair" if self.are_pairs else "row")
+        text = total if len(self.rows) == population else f"{len(self.rows)} of {total}"
+        return text + f", without the {100 * self.left_out:.2g}% that do not vary" * bool(
+            self.left_out
+        )
 
 
 def choose_items(
@@ -45,7 +72,8 @@ def choose_items(
     """At most `most` of these `rows` of `x`, or of their pairs.
 
     An item's distance depends much on the size of its row, or of its pair's difference. So they
-    are sorted by that size into equal strata, and one is drawn from each.
+    are sorted by that size into strata, and one is drawn from each. Strata are even in a blend of
+    rank and log size, so that a few items of unusual size get one of their own.
     """
     if of == "outputs":
         candidates, population = rows[:, None], len(rows)
@@ -60,10 +88,15 @@ def choose_items(
         pairs = [(i, number - math.comb(i, 2)) for i, number in zip(later, numbers, strict=True)]
         candidates = rows[np.array(pairs)]
     if len(candidates) <= most:
-        return Items(candidates, population)
+        return Items(candidates, np.ones(len(candidates))).among(population)
     flat = x.reshape(len(x), -1) / (np.abs(x).max() or 1)
     vectors = flat[rows] if of == "outputs" else flat[candidates[:, 0]] - flat[candidates[:, 1]]
-    shuffle = generator.permutation(len(candidates))  # Equal sizes must not keep the table's order.
-    order = shuffle[np.einsum("ij,ij->i", vectors, vectors)[shuffle].argsort(kind="stable")]
-    places = (np.arange(most) + generator.random(most)) * (len(order) / most)
-    return Items(candidates[order[places.astype(np.intp)]], population)
+    sizes = np.log(np.maximum(np.einsum("ij,ij->i", vectors, vectors), 1e-300))
+    shuffle = generator.permutation(len(sizes))  # Equal sizes must not keep the table's order.
+    order = shuffle[sizes[shuffle].argsort(kind="stable")]
+    growth = (sizes[order] - sizes.min()) / max(np.ptp(sizes), 1.0)
+    blend = (1 - _SIZE_SHARE) * np.arange(len(order)) / len(order) + _SIZE_SHARE * growth
+    strata = np.minimum(most * blend / blend[-1], most - 1).astype(np.intp)
+    _, starts, counts = np.unique(strata, return_index=True, return_counts=True)
+    chosen = order[starts + generator.integers(counts)]
+    return Items(candidates[chosen], counts.astype(float)).among(population)

@@ -22,7 +22,7 @@ _OVERRUN = 10
 _LEAST_DRAWS, _ENOUGH_DRAWS, _MOST_DRAWS = 128, 1000, 6000
 _LAW_DRAWS, _PILOT_DRAWS = 128, 16
 _OUTPUTS = 2e6  # For the histograms, at effort 1.
-_ROUNDINGS = 100
+_ROUNDINGS = 1000
 
 
 def measure_model(
@@ -32,19 +32,20 @@ def measure_model(
     effort: float,
     stream: np.random.SeedSequence,
     runner: Runner,
+    may_round: bool = True,
 ) -> tuple[Measurement | None, str]:
-    """As `measure_network`."""
+    """As `measure_network`. A costly module `may_round` to single precision."""
     generator, given = np.random.default_rng(stream.spawn(1)[0]), calls.checked_inputs(x)
     batch = given[np.sort(generator.permutation(len(given))[:BATCH_ROWS])]
     with model._trial(batch) as (module, batch):
         name = readout.find_readout(module, batch)
-        draws, single = _affordable(module, batch, name, effort)
+        draws, single = _affordable(module, batch, name, effort, may_round)
     rows = np.arange(len(batch))
     if of == "differences":
         rows = np.unique(distinct_rows(batch.astype(float))[1], return_index=True)[1]
     items = choose_items(of, batch.astype(float), rows, MOST_ITEMS, generator)
     if len(batch) < len(given):
-        items = items._replace(population=math.comb(len(given), items.rows.shape[1]))
+        items = items.among(math.comb(len(given), items.rows.shape[1]))
 
     def measure(read: Any, count: int) -> Any:
         return measure_draws(model._module, read, batch, count, stream.spawn(1)[0], runner)
@@ -68,11 +69,12 @@ def measure_model(
     centres = features_of(pilot).mean(axis=0) * (layer is None)
     units = np.hypot(_deviations(features_of(pilot) - centres), bias)
     sizes = _deviations(pilot[:, items.rows[:, 0]]) * scale
-    if not (
-        kept := units > _ROUNDINGS * np.finfo(np.float32 if single else float).eps * sizes
-    ).any():
-        return None, ""
+    kept = units > _ROUNDINGS * np.finfo(np.float32 if single else float).eps * sizes
+    if single and not kept.all():
+        return measure_model(model, x, of, effort, stream, runner, may_round=False)
     items, centres, units = items.kept(kept), centres[kept], units[kept]
+    if not kept.any():
+        return None, ""
 
     tally, numbers = Tally.empty(BATCHES, len(units)), np.arange(len(units))
     replicates = int(np.clip(effort * _OUTPUTS / draws / len(units), 1, 256))
@@ -89,6 +91,7 @@ def measure_model(
         laws=layer and layer.laws,
         bias=bias / units,
         depth=1,
+        bias_deviation=bias,
         shape_error=2 * layer.bias_error * float(np.square(bias / units).mean()) if layer else 0.0,
     )
     what = "the last layer's input" if layer else "the first output itself"
@@ -105,15 +108,24 @@ def measure_model(
     return found, f"{phrase}, against the Gaussian of the model's own mean and variance"
 
 
+def affordable_draws(model: TorchModel, x: Any) -> int:
+    """How many draws `measure_model` would take at effort 1, or 0 if that would overrun."""
+    with model._trial(calls.checked_inputs(x)[:BATCH_ROWS]) as (module, batch):
+        draws, _ = _affordable(module, batch, readout.find_readout(module, batch), 1.0, True)
+    return draws * (draws > _LEAST_DRAWS)
+
+
 def _deviations(features: Array) -> Array:
     """The root mean square length over draws, of features (draws, items, terms)."""
     return np.hypot.reduce(features, axis=(0, 2), initial=0.0) / math.sqrt(len(features))
 
 
-def _affordable(module: Any, x: Any, name: str | None, effort: float) -> tuple[int, bool]:
+def _affordable(
+    module: Any, x: Any, name: str | None, effort: float, may_round: bool
+) -> tuple[int, bool]:
     """The number of draws, and whether they are worth running in single precision."""
     building, running = last_layer.draw_nanoseconds(module, x)
-    single = _BUDGET / (building + running) < _ENOUGH_DRAWS and running > building
+    single = may_round and _BUDGET / (building + running) < _ENOUGH_DRAWS and running > building
     if single:
         try:
             last_layer.read_features(name, single, module, x)

@@ -2,10 +2,23 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from widelimit._networks.layers import MAX_WIDTH
 
 _SECANT_STEPS = 8
+
+
+class Width(NamedTuple):
+    estimated: int | None
+    range: tuple[int, int | None] | None
+    method: str
+    curve: tuple[tuple[int, float], ...] = ()  # Widths, with the distance that was found at each.
+
+
+def around(width: int, low: int, high: int | None) -> tuple[int, int | None]:
+    """A range that includes `width`."""
+    return min(low, width), high and max(high, width)
 
 
 def least_width(

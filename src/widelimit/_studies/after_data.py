@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from widelimit._conditioning import finite_posterior, posterior_width
 from widelimit._graph import lower
 from widelimit._kernels import distinct_rows
-from widelimit._planning.marginal_width import Width
+from widelimit._planning.search import Width
 from widelimit._studies.answers import Answer
 from widelimit._support import checks
 from widelimit._support.checks import Array

@@ -24,7 +24,7 @@ class Slope(Result):
     standard_error: float | None
     factor: float
     fitted_to: str | None = None  # None in a result that was stored without it.
-    true_range: tuple[float, float] | None = None  # None if a bracket reaches 0 or infinity.
+    true_range: tuple[float, float] | None = None  # None if a bracket is open, or assumes a rate.
 
     def __str__(self) -> str:
         error = "" if self.standard_error is None else f" ± {self.standard_error:.3f}"
@@ -43,7 +43,7 @@ class Slope(Result):
         """`brief`, and what it rests on."""
         if self.fitted_to != "estimate":
             return f"{self.brief()}, from {self.fitted_to} distances"
-        source = "from the brackets" if self.true_range else "as a bracket reaches 0 or infinity"
+        source = "from the brackets" if self.true_range else "as no brackets pin it"
         return f"{self.brief()}, {source}; the estimate, which assumes −1, has {self}"
 
 
@@ -79,7 +79,8 @@ def distance_slope(widths: Sequence[int], distances: Sequence[Distance]) -> Slop
     if slope is None:
         return None
     ends, true_range = np.array([(each.lower, each.upper) for each in distances]), None
-    if ends.min() > 0 and ends.max() < math.inf:
+    is_carried = any(CARRIED in each.method for each in distances)
+    if ends.min() > 0 and ends.max() < math.inf and not is_carried:
         # The fitted slope is linear in the logarithms, so its extremes are at the brackets' ends.
         centred = np.log(np.array(widths, dtype=float))
         centred -= centred.mean()

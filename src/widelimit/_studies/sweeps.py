@@ -222,11 +222,13 @@ def sweep(
 
 
 def _subject(net: Any, x: Any, of: str) -> tuple[Any, Array, str]:
-    """The network to resize, its inputs, and a sentence if its laws were replaced."""
+    """The network to resize, its inputs, and a sentence if more than its widths change."""
     if of != "joint":
         question = Question.checked(net, x, of, 1.0, 0, SERIAL)
         x = calls.checked_inputs(x) if isinstance(net, TorchModel) else question.x
-        return net if isinstance(net, MLP) else question.net, x, ""
+        shrink = not isinstance(net, TorchModel) and question.has_default_biases
+        caveat = "The biases shrink with the width, as PyTorch's default ones do." * shrink
+        return net if isinstance(net, MLP) else question.net, x, caveat
     check_network(net)
     x = checks.inputs(x)
     net, graph, caveat = gaussian_given_features(net, lower(net, x.shape[1:]))
@@ -295,12 +297,11 @@ def _compute(job: _Job, place: Place) -> SweepPoint:
         )
     else:
         found = distance(net, x, p=p, effort=job.effort, rng=rng, workers=workers)
-        found = dataclasses.replace(
-            found, method=". ".join(filter(None, [found.method, job.caveat]))
-        )
         # "No bound" is stored for good, so it must follow from the network, not from this machine.
         with contextlib.suppress(NotCoveredError, FloatRangeError):
             proven = bound(net, x, workers=workers)
+    if job.caveat:
+        found = dataclasses.replace(found, method=f"{found.method}. {job.caveat}")
     if job.draws is not None:
         sampled = empirical_distance(net, x, draws=job.draws, p=p, rng=rng, workers=workers)
     return SweepPoint(

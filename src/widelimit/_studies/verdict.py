@@ -132,6 +132,8 @@ def _at_initialisation(report: Report) -> str:
     )
     goal, them = f"{100 * tolerance(report):g}%", "both" if others else "it"
     if unmet := next((each for each in chosen.values() if each.width is None), None):
+        if all(each.relative <= tolerance(report) for each in chosen.values()):
+            return f"{text}. It is within {goal} at this width. {unmet.width_method}"
         return f"{text}. No width is found that brings {them} within {goal}. {unmet.width_method}"
     most = max(chosen.values(), key=lambda each: each.width or 0)
     width = f"a width of {_about(most)}{most.width:,}"
@@ -143,6 +145,9 @@ def _at_initialisation(report: Report) -> str:
         need = f"the hidden layers need {width}"
     else:
         need = f"the narrowest hidden layer needs {width}, with the others in proportion"
+    if report.answers and "differences" not in found and (report._x != report._x[0]).any():
+        missing = "Differences may need far more; the notes say why they are missing."
+        return f"{text}. To have it within {goal}, {need}. {missing}"
     if all(each.relative <= tolerance(report) for each in chosen.values()):
         return f"{text}. That is wide enough: to keep {them} within {goal}, {need}."
     return f"{text}. To bring {them} within {goal}, {need}."
