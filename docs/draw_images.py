@@ -32,10 +32,6 @@ figure, ax = pyplot.subplots(figsize=(7, 3.6), layout="constrained")
 plots.convergence(found, ax)
 figure.savefig(images / "convergence.png", dpi=110)
 
-ax = plots.convergence(found)
-ax.figure.set_size_inches(7, 3.6)
-ax.figure.savefig(images / "convergence.png", dpi=110)
-
 guide, names = Path("docs/guides/finite-posterior.md").read_text(encoding="utf-8"), {}
 exec(re.findall(r"```python\n(.*?)```", guide, re.DOTALL)[0], names)
 ax = plots.finite_posterior_band(names["found"], names["x_test"], observed=(names["x"], names["y"]))

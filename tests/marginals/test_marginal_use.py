@@ -55,7 +55,7 @@ def test_a_few_unusual_rows_are_not_missed(rng):
     net = Sequential(Dense(16), Nonlinearity("relu"), Dropout(0.1), Dense(1, bias_variance=1))
     x = 0.01 * rng.normal(size=(2000, 3))
     x[:6] *= 1000
-    found, rare = (wl.marginal_distance(net, each, effort=0.05, rng=0) for each in (x, x[:6]))
+    found, rare = (wl.marginal_distance(net, each, effort=0.2, rng=0) for each in (x, x[:6]))
     assert abs(found.relative - rare.relative * (6 / 2000) ** 0.5) < 4 * found.standard_error
     assert found.standard_error < 0.3 * found.relative
 

@@ -12,6 +12,8 @@ from scipy import special, stats
 import widelimit as wl
 from widelimit._graph.patterns import stacks_unrecognised
 from widelimit._marginals import networks
+from widelimit._marginals.question import Question
+from widelimit._support.parallel import SERIAL
 from widelimit.layers import (
     Aggregate,
     Concatenate,
@@ -145,3 +147,14 @@ def test_the_scale_of_a_relu_networks_inputs_does_not_matter(power):
         for each in (0, power)
     ]
     assert found[1].relative == pytest.approx(found[0].relative, rel=1e-6)
+
+
+@pytest.mark.parametrize("width", [6, 16, 64])
+def test_the_inversion_alone_is_right_in_narrow_layers(width):
+    """It is all there is when a distance is carried to another width."""
+    net = wl.MLP([width])
+    with stacks_unrecognised():
+        question = Question.checked(wl.MLP([2])._as_layers(), ROW, "outputs", 0.1, 0, SERIAL)
+        measured = question.answer().measurement
+    inverted = math.sqrt(measured._inversion(width, slice(1))[0, 0])
+    assert inverted == pytest.approx(wl.distance(net, ROW).relative, rel=0.03)

@@ -14,8 +14,7 @@ from widelimit._support.checks import Array
 from widelimit._support.ratios import ratio
 
 _STEP = 0.2  # Of t. The inversion then sees the law within 2π / 0.2 = 31 deviations.
-_DECAY = 9.0  # exp(−v t² / 2) is negligible beyond √v t = 9.
-_LEAST_VARIANCE, _LEAST_SHARE = 0.05, 0.02  # They bound the range of t.
+_REACHES, _NEGLIGIBLE = (10, 20, 40, 80), 1e-6  # t goes on until the function is that small.
 _PLACES = np.arange(0.0, 15.0, 0.04)
 _SCORES = np.arange(0.02, 5.5, 0.04)
 _MASSES = 2 * 0.04 * np.exp(-(_SCORES**2) / 2) / math.sqrt(2 * math.pi)
@@ -49,15 +48,20 @@ def inverted_cost(moments: Array, bias: float, bias_law: Law, terms: float) -> A
     v, fourth, sixth, bias = v / unit, fourth / unit**2, sixth / unit**3, bias / math.sqrt(unit)
     mean = (masses * v).sum(axis=1, keepdims=True)
 
-    smooth = mean[0, 0] + bias**2 * (not bias_law.excess_kurtosis)
-    shortfall = (mean[0, 0] - v[0, np.searchsorted(masses[0].cumsum(), 1e-4)]) / math.sqrt(terms)
-    least = max(smooth - shortfall, _LEAST_VARIANCE * max(smooth, _LEAST_SHARE))
-    t = np.arange(_STEP / 2, _DECAY / math.sqrt(least), _STEP)
     cumulants = fourth - 3 * v**2, sixth - 15 * fourth * v + 30 * v**3
-    function = np.exp(terms * _log_characteristic(masses, v, mean, *cumulants, t * t / terms))
-    function *= bias_law.characteristic(bias * t)
+
+    def characteristic(t: Array, chosen: slice) -> Array:
+        parts = (each[chosen] for each in (masses, v, mean, *cumulants))
+        logarithm = _log_characteristic(t * t / terms, *parts)
+        return np.exp(terms * logarithm) * bias_law.characteristic(bias * t)
+
+    for reach in _REACHES:
+        t = np.arange(_STEP / 2, reach, _STEP)
+        if has_decayed := np.abs(characteristic(t[-len(t) // 4 :], slice(1))).max() < _NEGLIGIBLE:
+            break
+    function = characteristic(t, slice(None))
     # A law with an atom or an edge would make the inversion ring. A little noise smooths it.
-    noise = (5 / t[-1]) ** 2 * (np.abs(function[0, -len(t) // 4 :]).max() > 1e-5)
+    noise = 0.0 if has_decayed else (5 / reach) ** 2
     variance = mean + bias**2 + noise
     excess = function * np.exp(-noise * t * t / 2) - np.exp(-variance * t * t / 2)
     places = _PLACES / np.sqrt(np.maximum(variance, 1e-300))
@@ -70,7 +74,7 @@ def inverted_cost(moments: Array, bias: float, bias_law: Law, terms: float) -> A
 
 
 def _log_characteristic(
-    masses: Array, v: Array, mean: Array, kappa4: Array, kappa6: Array, squares: Array
+    squares: Array, masses: Array, v: Array, mean: Array, kappa4: Array, kappa6: Array
 ) -> Array:
     """At t² = `squares`, for a mixture of bins that each follow their Edgeworth series."""
     first = kappa4[..., None] * squares**2 / 24
