@@ -131,7 +131,7 @@ def test_blocks_of_tests_a_zero_row_and_a_training_row(method, monkeypatch):
     x_test = np.concatenate([X_TEST, X[:1], 0 * X[:1]])
     whole, distance = fitted.predict(x_test[:4]), fitted.distance(x_test)
     assert distance.upper[-1] == 0 < distance.upper[:-1].min()
-    assert distance.rms == pytest.approx(np.sqrt(np.mean(distance.relative**2)), rel=0.05)
+    assert distance.rms == pytest.approx(np.sqrt(np.mean(distance.relative[:-1] ** 2)), rel=0.05)
     monkeypatch.setattr(type(fitted._method), "block", 3)
     parts = fitted.predict(x_test[:4])
     assert_same_posterior(
@@ -214,3 +214,9 @@ def test_the_band_is_drawn_over_the_limit():
     ) and observed == pytest.approx(Y)
     with pytest.raises(wl.InputError, match="finite_posterior"):
         finite_posterior_band(found.limit, x_test, ax)
+
+
+def test_tests_at_which_the_limit_is_certain_do_not_dilute_the_distance():
+    fitted = wl.finite_posterior(wl.MLP([32]), X, Y, noise_variance=0.1, effort=0.05, rng=0)
+    padded = np.vstack([X_TEST, np.zeros((9, X.shape[1]))])
+    assert fitted.distance(padded).rms == pytest.approx(fitted.distance(X_TEST).rms, rel=1e-3)

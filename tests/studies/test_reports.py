@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import widelimit as wl
 from widelimit import layers
-from widelimit._studies import reporting, verdict, wording
+from widelimit._studies import after_data, reporting, verdict, wording
 from widelimit._support.errors import import_extra
 
 
@@ -133,6 +133,12 @@ def test_a_target_that_says_nothing_gets_a_note(target, reason):
     assert found.subset is None and reason in found.notes[-1]
     with pytest.raises(wl.InputError, match="a value for each of the 4 rows"):
         wl.report(wl.MLP([8]), np.eye(4), target=target[1:])
+
+
+def test_each_column_of_a_target_gets_its_own_scale(rng):
+    x = rng.normal(size=(20, 2))
+    y, _ = after_data.standard_targets(wl.MLP([8], outputs=2), x, x * [1000, 1] + 5)
+    assert y == pytest.approx((x - x.mean(axis=0)) / x.std(axis=0))
 
 
 def test_a_report_shows_itself_and_writes_its_page_even_from_version_1(tmp_path):

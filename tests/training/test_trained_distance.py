@@ -191,3 +191,26 @@ def test_a_small_gaussian_sample_is_compared_with_its_own_expectation(rng):
     found = quantiles.summarise(rng.normal(0, 2, (64, 1, 2000))).coefficients[0]
     expected = quantiles.gaussian_summary(np.array([4.0]), 64).coefficients[0]
     assert_within(found.mean(axis=0), expected, stats.sem(found))
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"), [(30, "slow networks"), (400, "relative to a floor")]
+)
+def test_outputs_that_training_determines_get_a_warning_with_advice_that_works(steps, message):
+    net, x = wl.MLP([32], activation="identity"), [[1.0], [2.0]]
+    options = {"x": x, "y": [1, 2], "x_test": [[3.0]], "learning_rate": 0.05}
+    with pytest.warns(wl.AccuracyWarning, match=f"{message}.*Take fewer steps"):
+        found = train(net, steps=steps, tolerance=0.1 if steps > 30 else None, **options)
+    assert found.width is None or found.width.upper is None
+    assert train(net, steps=3, **options).limit_variance > 1
+
+
+def test_a_stack_with_unequal_layers_gets_the_width_that_all_share():
+    uneven = train(
+        wl.MLP([256, 4], weight_variance=2), learning_rate=0.02, tolerance=0.1, effort=0.02
+    )
+    even = train(wl.MLP([4, 4], weight_variance=2), learning_rate=0.02, effort=0.03)
+    found = uneven.width.distances[uneven.width.widths.index(4)]
+    assert (
+        abs(found - even.relative) < 6 * even.standard_error < abs(uneven.relative - even.relative)
+    )

@@ -66,6 +66,7 @@ def test_a_diverging_rate_is_refused_with_the_largest_that_will_do():
         train(learning_rate=1.011 * largest, **options)
 
 
+@pytest.mark.filterwarnings("ignore:.*slow networks")
 @pytest.mark.parametrize("activation", ["identity", wl.custom_activation(lambda z: z)])
 def test_networks_that_diverge_are_counted_and_warned_of(activation):
     net = wl.MLP([4, 4], activation=activation)
@@ -168,3 +169,9 @@ def test_plot():
     assert np.array_equal([mean.get_ydata(), limit.get_ydata()], [found.loss, found.limit_loss])
     with pytest.raises(wl.InputError, match="result of trained_distance"):
         training_curves(NET)
+
+
+def test_an_open_range_starts_no_lower_than_any_point_allows():
+    points = [Point(64, 0.08, 0.003, 0.075, 0.085), Point(256, 0.06, 0.012, 0.04, 0.08)]
+    found = range_from(points, 0.01)
+    assert found.upper is None and found.lower == 256 * 4

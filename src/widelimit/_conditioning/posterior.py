@@ -309,7 +309,8 @@ def relative_distances(
         rows.append(length_interval(products, method.chains, confidence))
         total = total + products.sum(axis=(0, 1))
         diagnostics.append(found)
-    overall = length_interval(total / tests.mean.size, method.chains, confidence)
+    uncertain = max(np.count_nonzero(tests.deviation), 1) * tests.mean.shape[1]
+    overall = length_interval(total / uncertain, method.chains, confidence)
     return np.concatenate(rows, axis=1), np.array(overall), worst(*diagnostics)
 
 

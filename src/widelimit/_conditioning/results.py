@@ -61,6 +61,7 @@ class PosteriorDistance(Result):
         The limit's posterior standard deviation, of shape (tests,).
     rms, rms_lower, rms_upper
         The root mean square of the relative distance over all tests and targets, and its interval.
+        Tests at which the limit is certain are left out.
     confidence
         The approximate probability with which each interval holds.
     method, converged, r_hat, effective_samples

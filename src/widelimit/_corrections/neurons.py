@@ -11,6 +11,7 @@ from widelimit._networks import MLP
 from widelimit._networks.laws import LAWS
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint
+from widelimit._support.sobol import sobol_sequence
 
 AT_ONCE = 256  # Counts of neurons are multiples of it.
 _MOST_SOBOL_DIMENSIONS = 2048  # Scrambling more takes longer than it saves.
@@ -57,11 +58,9 @@ def neurons_by_layer(
 
 def _cube(dimensions: int, count: int, generator: np.random.Generator) -> Iterator[Array]:
     """Batches of points inside the unit cube, each uniformly distributed."""
-    from scipy.stats import qmc
-
     sobol = None
     if dimensions <= _MOST_SOBOL_DIMENSIONS:
-        sobol = qmc.Sobol(dimensions, bits=_SOBOL_BITS, seed=generator)
+        sobol = sobol_sequence(dimensions, bits=_SOBOL_BITS, seed=generator)
     for _ in range(count // AT_ONCE):
         checkpoint()
         if sobol:

@@ -72,6 +72,14 @@ def with_width(net: Network, graph: Graph[Node], width: int) -> Network:
     return _rounded(net, graph, width)
 
 
+def with_common_width(net: Network, graph: Graph[Node], width: int) -> Network:
+    """For a plain stack, whose hidden layers all get `width`."""
+    hidden = iter(hidden_widths(graph))
+    return with_affine_layers(
+        net._as_layers(), lambda each: each._with_width(width) if next(hidden) else each
+    )
+
+
 def next_fitting_width(net: Network, graph: Graph[Node], width: int) -> int:
     """`width`, or if branches then no longer fit, the next at which no layer needs rounding."""
     for node in graph.nodes:

@@ -28,6 +28,7 @@ from widelimit._networks.laws import LAWS
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint, spans
 from widelimit._support.ratios import ratio
+from widelimit._support.sobol import sobol_sequence
 
 _MAX_INTEGRATED_FEATURES = 128
 _REPLICATES = 4
@@ -81,12 +82,10 @@ def _neurons(laws: tuple[str, ...]) -> Array:
     if set(laws) == {"rademacher"} and len(laws) <= _MAX_ENUMERATED:
         signs = itertools.product((1.0,), *[(-1.0, 1.0)] * (len(laws) - 1))
         return np.array([list(signs)])
-    from scipy.stats import qmc
-
     # Fixed seeds and sizes: the kernel is one function of its inputs, in every call.
     power = 17 if 4 < len(laws) <= 33 else 15  # Few dimensions need fewer; many cost memory.
     cube = np.stack(
-        [qmc.Sobol(len(laws), seed=seed).random_base2(power) for seed in range(_REPLICATES)]
+        [sobol_sequence(len(laws), seed=seed).random_base2(power) for seed in range(_REPLICATES)]
     )
     for column, law in enumerate(laws):
         cube[..., column] = LAWS[law].quantile(cube[..., column] + 2.0**-31)

@@ -14,8 +14,10 @@ from widelimit._planning.search import Width
 from widelimit._studies.answers import Answer
 from widelimit._support import checks
 from widelimit._support.checks import Array
+from widelimit._support.constancy import is_constant
 from widelimit._support.errors import InputError, NotCoveredError
 from widelimit._support.parallel import Runner
+from widelimit._support.ratios import ratio
 from widelimit._support.results import Result
 from widelimit._torch import TorchModel, calls
 from widelimit._training import safe_learning_rate, trained_distance
@@ -40,6 +42,13 @@ def checked_target(target: ArrayLike, rows: int) -> NDArray[Any]:
     checks.refuse_non_numbers(target, "target")
     values = np.asarray(target)
     is_text = values.dtype.kind in "OUS" and all(isinstance(each, str) for each in values.flat)
+    if (
+        values.dtype.kind == "O"
+        and not is_text
+        and any(isinstance(each, str) for each in values.flat)
+    ):
+        row = next(index for index, each in enumerate(values.flat) if not isinstance(each, str))
+        raise InputError(f"target has labels, but none at index {row}. Drop such rows.")
     values = values.astype(str) if is_text else checks.finite_array(target, "target")
     if values.shape[:1] != (rows,) or values.ndim > 2 - is_text:
         raise InputError(
@@ -86,10 +95,11 @@ def standard_targets(net: Any, x: Array, target: NDArray[Any]) -> tuple[Array, s
             f"target has {target.shape[1]} columns, but the network has {outputs} outputs."
         )
     values = target.reshape(len(x), -1).astype(float)
-    values /= np.abs(values).max() or 1
+    values = ratio(values, np.abs(values).max(axis=0))
     values -= values.mean(axis=0)
-    if (deviation := values.std()) < 1e-14:
-        raise NotCoveredError("The target is constant.")
+    if is_constant(target.reshape(len(x), -1).astype(float)).any():
+        raise NotCoveredError("The target, or one of its columns, is constant.")
+    deviation = values.std(axis=None if target.dtype == bool else 0)  # Classes share one scale.
     return np.broadcast_to(values / deviation, (len(x), outputs)), what
 
 

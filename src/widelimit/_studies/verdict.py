@@ -111,6 +111,8 @@ def _after_data(report: Report) -> dict[str, Answer]:
 def verdict(report: Report) -> str:
     after = [
         f"{_LABELS[name]} it is about {percent(each.relative)} away."
+        if each.relative_range[0]
+        else f"{_LABELS[name]} it is at most {up(100 * each.relative_range[1])}% away."
         for name, each in _after_data(report).items()
     ]
     return " ".join([_at_initialisation(report), *after])

@@ -14,9 +14,9 @@ def progress_bar(label: str, total: int, show: bool) -> Iterator[Callable[[], No
     from rich.progress import Progress
 
     console = Console(stderr=True)
-    watched = console.is_terminal or console.is_jupyter
-    with Progress(
-        console=console, transient=True, redirect_stdout=False, disable=not watched
-    ) as bar:
+    if not (console.is_terminal or console.is_jupyter):  # A disabled bar may still print a line.
+        yield lambda: None
+        return
+    with Progress(console=console, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(label, total=total)
         yield lambda: bar.advance(task)

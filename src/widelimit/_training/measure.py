@@ -9,6 +9,7 @@ Each bracket is estimated on coupled samples. Only the first needs training.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,6 +28,8 @@ from widelimit._training.subjects import Subject
 
 # A variance below this share of the prior's is a difference of kernels that is mostly their error.
 _LEAST_VARIANCE = 1e-10
+# Below this share, the few slowest networks carry the distance, and a sample often misses them.
+_SMALL_VARIANCE = 1e-4
 _LEAST_SAMPLE_VARIANCE = 1e-20  # Below this share of a sample's mean square, it is rounding.
 _LEAST_SURVIVORS = 8  # Groups of the jackknife that must keep a network.
 
@@ -35,14 +38,19 @@ class DivergedError(ConvergenceError):
     """Too few networks survived training to say anything of them."""
 
 
+class Measured(NamedTuple):
+    result: TrainedDistance  # With an axis of outputs in each array of tests.
+    caveats: list[str]  # What to warn of.
+    is_floored: bool  # No test row has a variance left, so the distance means nothing.
+
+
 def measure(
     subject: Subject,
     descent: Descent,
     effort: float,
     stream: np.random.SeedSequence,
     runner: Runner,
-) -> tuple[TrainedDistance, list[str]]:
-    """The result, with an axis of outputs in each array of tests, and what to warn of."""
+) -> Measured:
     ensemble = subject.ensemble(descent)
     require_feasible(ensemble, descent, effort, runner)
     recorder, starts = subject.comparison(descent)
@@ -106,7 +114,10 @@ def measure(
     )
     require_in_range(distance.upper, result.variance_error, result.loss, result.ntk_drift, own_gap)
     fitted = (variance[0] < floor).reshape(shape).any(axis=1)
-    return result, _caveats(runs, int(fitted.sum()), starts is not None)
+    small = variance[0] < floor * (_SMALL_VARIANCE / _LEAST_VARIANCE if starts else 1)
+    nearly = small.reshape(shape).any(axis=1) & ~fitted
+    caveats = _caveats(runs, starts is not None) + _variance_caveats(descent, fitted, nearly)
+    return Measured(result, caveats, is_floored=bool(fitted.all()))
 
 
 def _difference(first: Summary, second: Summary) -> Summary:
@@ -165,7 +176,7 @@ def _method(runs: Trained, counts: Counts) -> str:
     return method
 
 
-def _caveats(runs: Trained, fitted_rows: int, has_limit: bool) -> list[str]:
+def _caveats(runs: Trained, has_limit: bool) -> list[str]:
     caveats, networks = [], len(runs.diverged)
     if diverged := runs.diverged.sum():
         caveats.append(
@@ -177,9 +188,24 @@ def _caveats(runs: Trained, fitted_rows: int, has_limit: bool) -> list[str]:
             f"The linearisations of {unstable:,} of {networks:,} networks would diverge, so their "
             "unstable modes were taken as fitted. Lower learning_rate."
         )
-    if fitted_rows:
+    return caveats
+
+
+def _variance_caveats(descent: Descent, fitted: Flags, nearly: Flags) -> list[str]:
+    """For the test rows at which training leaves no variance, or little."""
+    trained = {row.tobytes() for row in descent.x}
+    are_trained = all(row.tobytes() in trained for row in descent.x_test[fitted | nearly])
+    remedy = "Leave the training rows out of x_test." if are_trained else "Take fewer steps."
+    caveats = []
+    if fitted.any():
         caveats.append(
-            f"At {counted(fitted_rows, 'test row')} training leaves no variance to divide by, so "
-            "distances there are relative to a floor. Leave the training rows out of x_test."
+            f"At {counted(int(fitted.sum()), 'test row')} training leaves no variance to divide "
+            f"by, so distances there are relative to a floor. {remedy}"
+        )
+    if nearly.any():
+        caveats.append(
+            f"At {counted(int(nearly.sum()), 'test row')} the limit keeps under "
+            f"{_SMALL_VARIANCE:g} of its variance. A few slow networks then carry the distance, so "
+            f"it and its interval may be too low. {remedy}"
         )
     return caveats

@@ -20,7 +20,7 @@ from widelimit._training.effort import MAX_EFFORT, require_feasible
 from widelimit._training.measure import measure
 from widelimit._training.results import TrainedDistance
 from widelimit._training.subjects import as_subject
-from widelimit._training.widths import width_range
+from widelimit._training.widths import unmeasured, width_range
 
 _SHAPED_LIKE_Y = (
     *("mean", "mean_error", "variance", "variance_error", "limit_mean", "limit_variance"),
@@ -93,8 +93,10 @@ def trained_distance(
     with one_blas_thread(), np.errstate(over="ignore", invalid="ignore"):  # Ranges are checked.
         require_feasible(subject.ensemble(descent), descent, effort, runner)
         require_stable(learning_rate, subject.sharpness, subject.kernel_name)
-        result, caveats = measure(subject, descent, effort, streams[0], runner)
-        if tolerance is not None:
+        result, caveats, is_floored = measure(subject, descent, effort, streams[0], runner)
+        if tolerance is not None and is_floored:
+            changes["width"] = unmeasured(tolerance, None, "No test row has any variance left.")
+        elif tolerance is not None:
             changes["width"] = width_range(
                 subject, descent, result, tolerance, effort, streams[1], runner
             )

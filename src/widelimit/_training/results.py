@@ -10,7 +10,8 @@ from widelimit._support.results import Result
 class WidthRange(Result):
     """The widths among which the trained distance is estimated to fall to a tolerance.
 
-    A width is that of the narrowest hidden layer; the others keep their proportions to it.
+    A width is meant as in `required_width`: that of every hidden layer in a plain stack, and
+    otherwise that of the narrowest.
 
     Attributes
     ----------

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from widelimit._graph import Graph, Node, check_network, lower
-from widelimit._graph.rescaling import hidden_widths, with_width
+from widelimit._graph import Graph, Node, as_mlp, check_network, lower
+from widelimit._graph.default_biases import with_biases_following
+from widelimit._graph.rescaling import hidden_widths, with_common_width, with_width
 from widelimit._networks import Network
 from widelimit._sampling.limit import require_gaussian_limit
 from widelimit._sampling.stack import as_stack
@@ -40,6 +41,11 @@ class Subject(abc.ABC):
     @abc.abstractmethod
     def width(self) -> int | None:
         """That of the narrowest hidden layer, if there is one."""
+
+    @property
+    def has_unequal_stack(self) -> bool:
+        """Then it is not among the networks of `at_width`, whose hidden layers are all equal."""
+        return False
 
     @property
     @abc.abstractmethod
@@ -92,8 +98,14 @@ class _Network(Subject):
     def sharpness(self) -> float:
         return limit_sharpness(self.net, self.x, self.outputs, self.runner)
 
+    @property
+    def has_unequal_stack(self) -> bool:
+        return bool(as_mlp(self.graph)) and len({*filter(None, hidden_widths(self.graph))}) > 1
+
     def at_width(self, width: int) -> Subject:
-        return dataclasses.replace(self, net=with_width(self.net, self.graph, width))
+        resize = with_common_width if as_mlp(self.graph) else with_width
+        net = with_biases_following(resize(self.net, self.graph, width), self.graph)
+        return dataclasses.replace(self, net=net)
 
     def checked_tests(self, x_test: Any) -> Array:
         return checks.inputs_like(x_test, "x_test", self.x)

@@ -54,22 +54,23 @@ def width_range(
     stream: np.random.SeedSequence,
     runner: Runner,
 ) -> WidthRange:
-    """`first` is the measurement at the subject's own width."""
+    """`first` is the measurement of the subject as it is."""
     if subject.width is None:
         return _without_width(first, tolerance)
-    points, effort = [Point.of(subject.width, first)], effort * _EFFORT_SHARE
+    effort *= _EFFORT_SHARE
+    points = [] if subject.has_unequal_stack else [Point.of(subject.width, first)]
     # A wider network must fit the budget, or else cost little more than the given one.
     least = min(LEAST_DRAWS, affordable(subject.ensemble(descent), descent, effort) / _OVERRUN)
     refusals: dict[int, str] = {}
     for child in stream.spawn(_FURTHER_WIDTHS):
-        for width in _candidates(points, tolerance):
+        for width in _candidates(points, tolerance) if points else [subject.width]:
             try:
                 other = subject.at_width(width)
                 networks = affordable(other.ensemble(descent), descent, effort)
             except InputError as refusal:  # As when attention's heads do not divide the width.
                 refusals[width] = f" The width {width:,} was skipped: {refusal}"
                 continue
-            if networks < least and width > max(point.width for point in points):
+            if networks < least and width > max([subject.width, *(each.width for each in points)]):
                 continue
             # The standard parameterization's NTK grows with the width, so the rate must follow it.
             scale = subject.sharpness / other.sharpness if other.sharpness else 1.0
@@ -79,7 +80,7 @@ def width_range(
             except DivergedError:
                 points.append(Point(width))
             break
-    found = range_from(sorted(points), tolerance)
+    found = range_from(sorted(points), tolerance) if points else unmeasured(tolerance, None, "")
     return dataclasses.replace(found, method=found.method + "".join(refusals.values()))
 
 
@@ -120,6 +121,8 @@ def range_from(points: list[Point], tolerance: float) -> WidthRange:
         slow, fast = min(rate - _RATE_REACH * error, _SLOW), max(rate + _RATE_REACH * error, _FAST)
         ranges = [_crossings(point, tolerance, slow, fast) for point in resolved]
         start, end = min(ranges, key=lambda ends: (ends[1] / ends[0], -ends[0]))
+        if end > MAX_WIDTH:  # With no upper end the ratios say nothing, so all points count.
+            start = max(each for each, _ in ranges)
         if max(start, lower) <= min(end, upper):
             lower, upper = max(start, lower), min(end, upper)
         method += f", if it falls as width^−p for some p from {max(slow, 0):.2f} to {fast:.2f}"
@@ -164,12 +167,17 @@ def _crossings(point: Point, tolerance: float, slow: float, fast: float) -> tupl
 
 def _without_width(found: TrainedDistance, tolerance: float) -> WidthRange:
     met = found.lower <= tolerance and not found.diverged
+    reason = f"The network has no hidden layer, so {'any' if met else 'no'} width serves."
+    return unmeasured(tolerance, 1 if met else None, reason)
+
+
+def unmeasured(tolerance: float, upper: int | None, reason: str) -> WidthRange:
     return WidthRange(
         lower=1,
-        upper=1 if met else None,
+        upper=upper,
         tolerance=tolerance,
         widths=(),
         distances=(),
         standard_errors=(),
-        method=f"The network has no hidden layer, so {'any' if met else 'no'} width serves.",
+        method=reason,
     )

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from widelimit._conditioning import FinitePrediction
 from widelimit._support import checks
 from widelimit.plots._outputs import _positions
-from widelimit.plots._style import BLACK, BLUE, SKY, VERMILION, axes, require
+from widelimit.plots._style import BLACK, BLUE, VERMILION, axes, require
 
 
 def finite_posterior_band(
@@ -32,12 +32,14 @@ def finite_posterior_band(
         for each in (result.limit.mean, result.limit.variance, result.mean, result.variance)
     )
     spread = 2 * np.sqrt(limit_variance)
-    ax.fill_between(positions, limit_mean - spread, limit_mean + spread, color=SKY, alpha=0.4, lw=0)
-    ax.plot(positions, limit_mean, color=BLUE, label="limit")
+    ax.fill_between(
+        positions, limit_mean - spread, limit_mean + spread, color=VERMILION, alpha=0.2, lw=0
+    )
+    ax.plot(positions, limit_mean, color=VERMILION, label="limit")
     label = "finite network" if result.converged else "finite network (not converged)"
-    ax.plot(positions, mean, color=VERMILION, label=label)
+    ax.plot(positions, mean, color=BLUE, label=label)
     edges = mean[:, None] + np.outer(np.sqrt(variance), [-2, 2])
-    ax.plot(positions, edges, color=VERMILION, linestyle="--", linewidth=1)
+    ax.plot(positions, edges, color=BLUE, linestyle="--", linewidth=1)
     if observed is not None:
         targets = checks.finite_array(observed[1], "observed")
         places = _positions(observed[0], "observed", len(targets))
