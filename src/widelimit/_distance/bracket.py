@@ -10,6 +10,7 @@ from widelimit._bounds import bound
 from widelimit._distance.effort import least_effort, plan_sampling
 from widelimit._distance.eigenbasis import Eigenbasis
 from widelimit._distance.first_order import mlp_estimate, sampled_estimate
+from widelimit._distance.many_rows import ManyRows
 from widelimit._distance.sampled import End, Networks, Sampled, draw_pilot, sampled_bounds
 from widelimit._graph import Graph, Node, lower
 from widelimit._networks import MLP
@@ -58,11 +59,8 @@ class Problem:
         plan = plan_sampling(graph, len(self.x), self.effort)
         return Networks(graph, self.x, self.roots, self.outputs, basis, plan)
 
-    def sample(self, graph: Graph[Node], basis: Eigenbasis) -> tuple[Sampled, Array]:
-        """The sampled ends, and the pilot."""
-        networks = self.networks(graph, basis)
-        pilot = draw_pilot(networks, self.stream, self.runner)
-        return sampled_bounds(networks, pilot, self.confidence, self.stream, self.runner), pilot
+    def sample(self, networks: Networks, pilot: Array) -> Sampled:
+        return sampled_bounds(networks, pilot, self.confidence, self.stream, self.runner)
 
 
 def mlp_bracket(net: MLP, problem: Problem) -> Bracket:
@@ -79,11 +77,12 @@ def mlp_bracket(net: MLP, problem: Problem) -> Bracket:
         uppers.append(End(proven.value, "layer-by-layer bound (proven)"))
 
     basis = problem.basis()
-    generator = np.random.default_rng(problem.stream.spawn(1)[0])
+    (own,) = problem.stream.spawn(1)  # What it spawns leaves the flow's streams as they are.
+    generator = np.random.default_rng(own)
     value = mlp_estimate(net, x, variances, basis.values / basis.values.sum(), rows, generator)
     note = ""
     if min(end.value for end in uppers) > _TIGHT * lowers[0].value:
-        sampled = _sampled_if_possible(net, problem, basis)
+        sampled = _sampled_if_possible(net, problem, basis, value, lowers[0].value, own)
         lowers, uppers, note = [*lowers, *sampled.lowers], [*uppers, *sampled.uppers], sampled.note
     bracket = _best(value, f"{_ESTIMATE}, calibrated on single rows", lowers, uppers, note)
     return dataclasses.replace(bracket, row_range=(float(rows.min()), float(rows.max())))
@@ -92,21 +91,26 @@ def mlp_bracket(net: MLP, problem: Problem) -> Bracket:
 def sampled_bracket(graph: Graph[Node], problem: Problem) -> Bracket:
     """Only what follows from the output being Gaussian given the last features."""
     basis = problem.basis()
-    sampled, pilot = problem.sample(graph, basis)
+    networks = problem.networks(graph, basis)
+    pilot = draw_pilot(networks, problem.stream, problem.runner)
+    sampled = problem.sample(networks, pilot)
     value = sampled_estimate(basis, pilot, problem.outputs)
     lowers = [End(0.0, "none found"), *sampled.lowers]
     uppers = [End(math.inf, "none found"), *sampled.uppers]
     return _best(value, f"{_ESTIMATE}, from sampled moments", lowers, uppers, sampled.note)
 
 
-def _sampled_if_possible(net: MLP, problem: Problem, basis: Eigenbasis) -> Sampled:
+def _sampled_if_possible(net: MLP, problem: Problem, basis: Eigenbasis, estimate: float, proven: float, own: np.random.SeedSequence) -> Sampled:
     """An MLP has proven ends to fall back on."""
     # The output units are alike, so the sampler need make room for only one.
     graph = lower(dataclasses.replace(net, outputs=1), problem.x.shape[1:])
     if problem.effort < (needed := least_effort(graph, len(problem.x))):
         return Sampled(note=f"sampling would need an effort of {math.ceil(10 * needed) / 10:,}")
     try:
-        return problem.sample(graph, basis)[0]
+        networks, stream, runner = problem.networks(graph, basis), problem.stream, problem.runner
+        pilot = draw_pilot(networks, stream, runner)
+        many = ManyRows(net, networks, pilot, estimate, proven, problem.effort, own, runner)
+        return many.bounds(problem.confidence) or problem.sample(networks, pilot)
     except (ConvergenceError, FloatRangeError, ResourceError) as error:
         return Sampled(note=f"sampling failed: {error}")
 

@@ -12,6 +12,10 @@ _NETWORKS_SHARE, _FLOW_SHARE, _TAILS_SHARE = 0.65, 0.25, 0.1
 _OVERRUN = 3  # Any sampling beats none by far, so the least may exceed the budget this many times.
 _UNINTERRUPTED = 2e8  # Nanoseconds between two checks for Ctrl-C.
 
+QUICK_EFFORT = 0.1  # Up to here no chains are run.
+_HEAT_BUDGET = 52e9  # What the heat path gets in place of the flow, at effort 1.
+_LEAST_FORCES, _FORCES = 2000, 40_000  # The fewest that beat the flow, and the most at effort 1.
+
 _BATCHES = 12
 _LEAST_MEMBERS = 2
 _MEMBERS_PER_UNIT = 16  # A batch of M adds about width/M to the flow's W², relatively.
@@ -74,6 +78,12 @@ def plan_sampling(graph: Graph[Node], rows: int, effort: float) -> Plan:
         tails_at_once=max(int(_UNINTERRUPTED / tail), 1),
         budget=budget,
     )
+
+
+def heat_budget(force: float, effort: float) -> float:
+    """Nanoseconds for the heat path, or 0 if too few forces of that cost are affordable."""
+    budget = effort * min(_HEAT_BUDGET, _FORCES * force)
+    return budget if budget >= _LEAST_FORCES * force else 0.0
 
 
 def _terms(graph: Graph[Node], rows: int) -> int:

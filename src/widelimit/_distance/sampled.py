@@ -68,6 +68,11 @@ class Networks:
                 )
             yield span.start, factors
 
+    def end(self, square: float, side: int) -> float:
+        """A lower (−1) or upper (1) end, from its square in the eigenbasis's unit."""
+        allowance = _KERNEL_ERROR * math.sqrt(self.outputs * self.basis.values.sum())
+        return self.basis.unit * max(math.sqrt(square) + side * allowance, 0)
+
 
 @dataclasses.dataclass(frozen=True)
 class _Batch:
@@ -75,7 +80,7 @@ class _Batch:
     tail: float
     bures: float
     quartic: float
-    size_moments: Array  # The means of the first three powers of tr A / tr K.
+    size_moments: Array
 
 
 def draw_pilot(
@@ -103,7 +108,8 @@ def sampled_bounds(
         quartic = Quartic.fitted(leading, pilot, networks.outputs, generator)
     evaluate = functools.partial(_batch, networks, flow, quartic)
     batches = list(runner.map(evaluate, stream.spawn(plan.batches), "Bracketing the distance"))
-    if _is_heavy_tailed(batches, plan.members):
+    moments = np.mean([batch.size_moments for batch in batches], axis=0)
+    if is_heavy_tailed(moments, plan.members * len(batches)):
         return Sampled(
             note="sampling was discarded: the networks drawn were dead, or too heavy-tailed"
         )
@@ -111,14 +117,12 @@ def sampled_bounds(
     risk = (1 - confidence) / _PARTS
 
     def limit(squares: Array | list[float], side: int) -> float:
-        root = math.sqrt(_student_limit(np.asarray(squares), side, risk))
-        allowance = _KERNEL_ERROR * math.sqrt(networks.outputs * basis.values.sum())
-        return basis.unit * max(root + side * allowance, 0)
+        return networks.end(float(student_limit(np.asarray(squares), side, risk)), side)
 
     speeds = np.array([batch.speeds for batch in batches])
     # Any tangent of (∫ √u dt)² is above that concave function, and linear in each batch.
     roots = np.sqrt(
-        np.maximum(_student_limit(speeds, 1, risk), speeds.std(axis=0) / len(speeds) ** 0.5)
+        np.maximum(student_limit(speeds, 1, risk), speeds.std(axis=0) / len(speeds) ** 0.5)
     )
     lengths = (flow.weights @ roots) * (speeds @ ratio(flow.weights, roots))
     tails = networks.outputs * np.array([batch.tail for batch in batches])
@@ -135,7 +139,7 @@ def sampled_bounds(
     )
 
 
-def _student_limit(means: Array, side: int, risk: float) -> Array:
+def student_limit(means: Array, side: int, risk: float) -> Array:
     """A one-sided limit on a mean that cannot be negative, from the `means` of the batches."""
     quantile = -special.stdtrit(len(means) - 1, risk)
     margin = quantile * means.std(axis=0, ddof=1) / math.sqrt(len(means))
@@ -174,15 +178,20 @@ def _batch(
         tail,
         bures,
         quartic.squared_distance(batch, plan.points, generator),
-        (np.concatenate(sizes)[:, None] ** np.arange(1, 4)).mean(axis=0),
+        size_moments(np.concatenate(sizes)),
     )
 
 
-def _is_heavy_tailed(batches: list[_Batch], members: int) -> bool:
+def size_moments(sizes: Array) -> Array:
+    """The means of the first three powers of tr A / tr K."""
+    return (sizes[:, None] ** np.arange(1, 4)).mean(axis=0)
+
+
+def is_heavy_tailed(moments: Array, count: int) -> bool:
     """Whether rare networks carry the output's variance, so that sample means would mislead."""
-    mean, square, cube = np.mean([batch.size_moments for batch in batches], axis=0)
+    mean, square, cube = moments
     variance = square - mean**2
     if variance <= mean**2:  # Light tails, unless all that we saw is the same dead network.
         return bool(variance <= _ALIKE * mean**2 and mean < 0.5)
     skewness = (cube - 3 * mean * variance - mean**3) / variance / math.sqrt(variance)
-    return bool(cube == 0 or _COCHRAN * skewness**2 > members * len(batches))
+    return bool(cube == 0 or _COCHRAN * skewness**2 > count)

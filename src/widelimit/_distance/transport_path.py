@@ -36,15 +36,12 @@ class Flow:
     @classmethod
     def fitted(cls, basis: Eigenbasis, pilot: Array, outputs: int, members: int) -> "Flow":
         """The flow that suits batches of `members` networks like those of the `pilot`."""
-        squares = np.square(fluctuation(pilot))
-        costs = squares.mean(axis=0) * hermite_cost(basis.values[: pilot.shape[-1]], 2) / 2
-        divergence = outputs * np.median(_corner_sums(squares), axis=0) / 2
-        rank = _best_rank(_corner_sums(costs), divergence, members)
+        rank, _ = flow_forecast(basis, pilot, outputs, members)
         values = basis.values[:rank]
         steps = _steps(pilot[:, :rank, :rank], values)
         # On straight paths the mean covariance dips by t (1 − t) E (Y − I)(Y − I)ᵀ. Cancel the dip.
         correction = (steps @ steps.mT).mean(axis=0) * hermite_cost(values, 2) / values[:, None]
-        nodes, weights = gauss(5 if squares[:, 0, 0].mean() > _NARROW else 3)
+        nodes, weights = gauss(5 if np.square(fluctuation(pilot[:, :1, :1])).mean() > _NARROW else 3)
         return cls(values, correction, outputs, (nodes + 1) / 2, weights / 2)
 
     @property
@@ -131,15 +128,21 @@ def _steps(triangles: Array, values: Array) -> Array:
     return steps
 
 
-def _best_rank(bures: Array, divergence: Array, members: int) -> int:
-    """The rank with the least predicted bound. Any rank would give a valid one.
+def flow_forecast(basis: Eigenbasis, pilot: Array, outputs: int, members: int) -> tuple[int, float]:
+    """The rank with the least predicted bound, and the Bures cost of one output that it leaves.
 
-    A direction in the flow saves its Bures cost. But it adds to the Kullback–Leibler `divergence`
+    A direction in the flow saves its Bures cost. But it adds to the Kullback–Leibler divergence
     between networks, so fewer of them have weight at any point, and less of their velocity cancels.
+    Any rank would give a valid bound.
     """
+    squares = np.square(fluctuation(pilot))
+    costs = squares.mean(axis=0) * hermite_cost(basis.values[: pilot.shape[-1]], 2) / 2
+    bures, divergence = _corner_sums(costs), outputs * np.median(_corner_sums(squares), axis=0) / 2
     times = np.linspace(0.05, 0.95, 10)[:, None]
     uncancelled = np.exp(np.minimum(times**2 * divergence - math.log(members), 0))
-    return int(np.argmax(bures * (1 - np.sqrt(uncancelled).mean(axis=0) ** 2))) + 1
+    left = np.sqrt(uncancelled).mean(axis=0) ** 2
+    best = int(np.argmax(bures * (1 - left)))
+    return best + 1, float(bures[best] * left[best])
 
 
 def _corner_sums(matrices: Array) -> Array:

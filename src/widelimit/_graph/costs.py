@@ -27,6 +27,8 @@ BRACKET_DRAW_FACTOR = 1.4  # The bracket draws in larger arrays than `sample`, o
 _MAP_OVERHEAD, _MAP_ENTRY, _PROJECTION = 4000.0, 400.0, 0.3
 _TAIL_OVERHEAD, _ROTATION, _SINGULAR_VALUES, _TAIL_ENTRY = 8000.0, 0.1, 0.5, 150.0
 _MIXTURE_WEIGHT = 2.5
+CHAIN_CALL = 6e4  # The interpreter's share of a force, which chains that run together split.
+_SPEED_OVERHEAD, _TARGET_PRODUCT = 3e4, 0.15
 
 
 def product(points: int, terms: int, units: int, variate: float = VARIATE) -> float:
@@ -64,6 +66,17 @@ def tail_coupling(rows: int, terms: int) -> float:
 def mixture_term(head: int) -> float:
     """One network's density and velocity at one point."""
     return _MIXTURE_WEIGHT + _MULTIPLY_ADD * head**2
+
+
+def heat_speeds(rows: int, terms: int, outputs: int, noises: int) -> float:
+    """One network's decomposition, and its velocity on the heat path at so many `noises`."""
+    decomposition = terms * rows * (_ROTATION * rows + _SINGULAR_VALUES * terms + _TAIL_ENTRY)
+    return decomposition + noises * (_SPEED_OVERHEAD + regression(rows, terms, outputs))
+
+
+def regression(rows: int, terms: int, outputs: int) -> float:
+    """What the targets add to a regression on `terms` features, and to its gradient."""
+    return _TARGET_PRODUCT * rows * terms * outputs
 
 
 def forward_pass(nodes: Iterable[Node], rows: int) -> float:
