@@ -6,14 +6,14 @@ import math
 from widelimit._graph import Graph, Node, costs
 from widelimit._graph.rescaling import hidden_widths
 
-MOST_DIRECTIONS = 48
+MOST_DIRECTIONS, MOST_QUARTIC_DIRECTIONS = 48, 12
 _BUDGET = 17e9  # Nanoseconds on one core, at effort 1.
 _NETWORKS_SHARE, _FLOW_SHARE, _TAILS_SHARE = 0.65, 0.25, 0.1
 _OVERRUN = 3  # Any sampling beats none by far, so the least may exceed the budget this many times.
 _UNINTERRUPTED = 2e8  # Nanoseconds between two checks for Ctrl-C.
 
 QUICK_EFFORT = 0.1  # Up to here no chains are run.
-_HEAT_BUDGET = 52e9  # What the heat path gets in place of the flow, at effort 1.
+_HEAT_BUDGET = 58e9  # What the heat path gets in place of the flow, at effort 1.
 _LEAST_FORCES, _FORCES = 2000, 40_000  # The fewest that beat the flow, and the most at effort 1.
 
 _BATCHES = 12
@@ -40,7 +40,7 @@ class Plan:
     @property
     def quartic_rank(self) -> int:
         """More directions have more moments than the pilot can tell from noise."""
-        return min(round(self.members ** (1 / 3)), 12)
+        return min(round(self.members ** (1 / 3)), MOST_QUARTIC_DIRECTIONS)
 
     def flow_points(self, rank: int, times: int) -> int:
         point = self.batches * times * self.members * costs.mixture_term(rank)

@@ -48,12 +48,13 @@ def heat_bound(
     guesses = _guessed_lengths(plan.free_squares, chained)
     terms = [free[:, is_free] @ ratio(1.0, guesses[is_free])]
     terms += [each / guesses[band] for band, each in chained.items()]
-    mean, error, freedom = _welch(terms)
-    limit = max(mean, 0) - special.stdtrit(freedom, risk) * error
+    mean, error = _sum_of_means(terms)
+    freedom = _degrees_of_freedom(guesses[list(chained)], [len(each) for each in chained.values()])
+    limit = max(mean, 0) - special.stdtrit(freedom or len(free) - 1, risk) * error
 
     roots = [math.sqrt(max(each.mean(), 0)) for each in chained.values()]
     length = np.sqrt(free.mean(axis=0)[is_free]).sum() + sum(roots)
-    square, square_error, _ = _welch([free[:, is_free].sum(axis=1), *chained.values()])
+    square, square_error = _sum_of_means([free[:, is_free].sum(axis=1), *chained.values()])
     estimate = math.sqrt(_DEGREE_FOUR * max(square, 0))
     estimate_error = math.sqrt(estimate**2 + _DEGREE_FOUR * square_error) - estimate
     return HeatBound(math.sqrt(guesses.sum() * max(limit, 0)), length, estimate, estimate_error)
@@ -79,10 +80,19 @@ def _guessed_lengths(free_squares: Array, chained: dict[int, Array]) -> Array:
     return guesses
 
 
-def _welch(samples: list[Array]) -> tuple[float, float, float]:
-    """The sum of independent samples' means, its standard error, and its degrees of freedom."""
-    sizes = np.array([len(each) for each in samples])
-    variances = np.array([each.var(ddof=1) for each in samples]) / sizes
-    total = variances.sum()
-    freedom = 1 / (np.square(variances / total) / (sizes - 1)).sum() if total else 1.0
-    return sum(each.mean() for each in samples), math.sqrt(total), freedom
+def _sum_of_means(samples: list[Array]) -> tuple[float, float]:
+    """Of independent samples, with its standard error."""
+    variance = sum(each.var(ddof=1) / len(each) for each in samples)
+    return sum(each.mean() for each in samples), math.sqrt(variance)
+
+
+def _degrees_of_freedom(deviations: Array, sizes: list[int]) -> float:
+    """Satterthwaite's, for samples whose deviations are in these proportions. 0 for no samples.
+
+    The samples' own deviations would serve worse. The terms are skewed upwards, so they would
+    widen only those limits that an outlier has already raised.
+    """
+    if not sizes:
+        return 0.0
+    variances = np.square(deviations / deviations.max()) / sizes
+    return float(variances.sum() ** 2 / (variances**2 / np.subtract(sizes, 1)).sum())

@@ -32,6 +32,7 @@ BANDS, MIDDLES = len(EDGES) - 1, EDGES[:-1] + 0.5
 # The Metropolis test is in float64, so forces may be coarser than a posterior's: they stay in
 # float32 down to a noise this many times smaller. Acceptance did not suffer on wine.
 _COARSER = 30
+_WIDENING = 4.0  # Of the leading coordinate, where it carries all of v.
 _TEST_FORCES = 1.5  # The cost of a Metropolis test and of fresh momenta.
 _TOGETHER_NANOSECONDS, _MOST_TOGETHER = 1.5e6, 32  # The force of the chains that run as one array.
 _MOST_ENTRIES = 2**16  # In their velocities at one state.
@@ -77,8 +78,7 @@ class HeatPath:
 
     def directions(self, band: int) -> float:
         """About how many independent entries v has. With few, its products are noisy."""
-        gains = self.basis.values / (self.basis.values + self._middle(band))
-        variances = gains**2 * (1 - gains)
+        variances = self._velocity_variances(band)
         return float(self.outputs * variances.sum() ** 2 / (variances @ variances))
 
     def without_chains(self, generator: np.random.Generator) -> Array:
@@ -116,21 +116,25 @@ class HeatPath:
         self, band: int, chain: Chain, count: int, generator: np.random.Generator
     ) -> Array:
         """`count` independent estimates whose mean is at least the band's squared length."""
-        return lagged_products(self.velocities(band, chain, count, generator), chain.least_lag)
+        noises = self._noises(np.full(count, band), generator)[:, None, None]
+        variances = self._velocity_variances(band)
+        widening = _WIDENING * variances[0] / variances.sum() / self.outputs
+        likelihood, weights, importance = self._posteriors(noises, widening, generator)
+        velocities = self._velocities(likelihood, weights, noises, chain, generator)
+        return importance * lagged_products(velocities, chain.least_lag)
 
     def tuned_step(self, band: int, chain: Chain, count: int, generator: np.random.Generator) -> float:
         """Starts from the step of `chain`. These chains adapt, so nothing else of them is used."""
-        likelihood, weights = self._posteriors(np.full((count, 1, 1), self._middle(band)), generator)
+        noises = np.full((count, 1, 1), self._middle(band))
+        likelihood, weights, _ = self._posteriors(noises, 0.0, generator)
         sampler = Sampler(likelihood, chain.step, most_steps=chain.steps)
         return sampler.tuned(sampler.start(weights), chain.transitions, generator)[0].step
 
-    def velocities(
-        self, band: int, chain: Chain, count: int, generator: np.random.Generator
+    def _velocities(
+        self, likelihood: Likelihood, weights: Floats, noises: Array, chain: Chain, generator: np.random.Generator
     ) -> Array:
         """v along stationary chains, as (count, states, entries)."""
-        noises = self._noises(np.full(count, band), generator)[:, None, None]
-        likelihood, weights = self._posteriors(noises, generator)
-        sampler = Sampler(likelihood, chain.step, chain.step * chain.steps)
+        count, sampler = len(weights), Sampler(likelihood, chain.step, chain.step * chain.steps)
         state, residuals = _fitted(likelihood, weights)
         visited = [residuals]
         for _ in range(chain.transitions):
@@ -155,10 +159,12 @@ class HeatPath:
         v = np.sqrt(s * values / (values + s)) / 2 * gaps
         return v.reshape(count, len(visited), -1)
 
-    def _posteriors(self, noises: Array, generator: np.random.Generator) -> tuple[Likelihood, Floats]:
-        """A noisy output for each of `noises` (count, 1, 1), and the weights that drew it.
+    def _posteriors(self, noises: Array, widening: float, generator: np.random.Generator) -> tuple[Likelihood, Floats, Array]:
+        """A noisy output for each of `noises` (count, 1, 1), the weights that drew it, its importance.
 
-        Those weights are an exact draw from the posterior given that output.
+        The squared speed grows like the sixth power of the output's leading coordinate, so that is
+        drawn with 1 + `widening` times its variance. Under the importance weights, the network is
+        an exact draw from the posterior given the output.
         """
         entries = self._likelihood(np.zeros((self.layers.rows, 1)), noises[:1]).entries
         require_memory(8.0 * len(noises) * entries, "The heat path's chains", "Lower the effort.")
@@ -167,8 +173,14 @@ class HeatPath:
         count, rows, terms = features.shape
         y = features @ generator.standard_normal((count, terms, self.outputs))
         y += np.sqrt(noises) * generator.standard_normal((count, rows, self.outputs))
+        leading = self.basis.vectors[:, :1]
+        covariances = features @ (features.mT @ leading) + noises * leading
+        variances, coordinates = leading.T @ covariances, leading.T @ y
+        y += (math.sqrt(1 + widening) - 1) * covariances / variances * coordinates
+        exponents = math.log1p(widening) - widening * coordinates**2 / variances
         likelihood = self._likelihood(y, noises)
-        return likelihood, weights.astype(likelihood.precision)
+        importance = np.exp(exponents.sum(axis=(1, 2)) / 2)
+        return likelihood, weights.astype(likelihood.precision), importance
 
     def _likelihood(self, y: Array, noises: Array) -> Likelihood:
         """A row that counts m times is scaled by √m, so in its own terms it has 1/m of the noise."""
@@ -186,6 +198,11 @@ class HeatPath:
     @property
     def _terms(self) -> int:
         return min(self.layers.rows, self.layers.net.hidden[-1] + 1)
+
+    def _velocity_variances(self, band: int) -> Array:
+        """Of v in each eigen-direction, up to a factor, to first order in 1/width."""
+        gains = self.basis.values / (self.basis.values + self._middle(band))
+        return gains**2 * (1 - gains)
 
     def _middle(self, band: int) -> float:
         return float(self.basis.values[0] * math.exp(MIDDLES[band]))

@@ -16,20 +16,22 @@ _NEGLIGIBLE = 0.02  # A band that is shorter than this share of the estimate nee
 
 # Tuning starts from the step 2·(s/λ₁)^0.42, fitted to ReLU networks on wine and MNIST.
 _STEP_FACTOR, _STEP_POWER = 2.0, 0.42
-_TUNED_EVERY, _LEAST_TUNING, _MOST_TUNING, _TUNING_STEPS = 3, 10, 40, 8
-_CAUTION = 0.8  # A rejection repeats a state, which costs more here than in a posterior mean.
-_ANGLE, _LARGEST_STEP, _MOST_STEPS = 1.5, 0.5, 24
+_TUNED_EVERY, _LEAST_TUNING, _MOST_TUNING, _TUNING_STEPS = 4, 10, 40, 8
+# Rejections repeat a state, which costs more here than in a posterior mean. So the tuned step is
+# cut, and cut again for longer trajectories, since each kink crossed adds to the energy's error.
+_CAUTION, _LENGTH_POWER = 0.75, 0.25
+_ANGLE, _LARGEST_STEP, _MOST_STEPS = 1.4, 0.5, 24
 
-# The forecast, fitted on the same networks. The correlation of v at lag l is 0.25·l^−1.5, and
+# The forecast, fitted on the same networks. The correlation of v at lag l is 0.3/l², and
 # with perfect chains the path is 1.5 times the distance.
-_CORRELATION, _DECAY, _DETOUR = 0.25, 1.5, 1.5
+_CORRELATION, _DECAY, _DETOUR = 0.3, 2.0, 1.5
 _SHAPES = [
     (transitions, lag)
-    for transitions in (3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+    for transitions in (3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64)
     for lag in (2, 4, 6, 8, 12, 16, 24, 32)
     if lag < transitions
 ]
-_COUNTS = np.unique(np.geomspace(3, 1e6, 80).round())
+_COUNTS = np.unique(np.geomspace(2, 1e6, 80).round())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,8 +89,12 @@ def _tuned_steps(
     tasks = list(zip(tuned, stream.spawn(len(tuned)), strict=True))
     logs = np.log(list(runner.map(tune, tasks, "Tuning the chains")))
     trend = _STEP_POWER * MIDDLES
-    steps = np.exp(np.interp(bands, tuned, logs - trend[tuned]) + trend[bands])
-    return np.minimum(_CAUTION * steps, _LARGEST_STEP)
+    offsets = logs - trend[tuned]
+    # A step that came out far above its neighbours' was probably lucky.
+    offsets = np.minimum(offsets, np.convolve(np.pad(offsets, 1, "edge"), [1 / 3] * 3, "valid"))
+    steps = np.exp(np.interp(bands, tuned, offsets) + trend[bands])
+    lengths = np.clip(_ANGLE / (_CAUTION * steps), _TUNING_STEPS, _MOST_STEPS)
+    return np.minimum(_CAUTION * steps * (_TUNING_STEPS / lengths) ** _LENGTH_POWER, _LARGEST_STEP)
 
 
 def _tune(path: HeatPath, budget: float, task: tuple[int, np.random.SeedSequence]) -> float:
@@ -115,7 +121,7 @@ def _options(path: HeatPath, band: int, step: float, floor: float) -> tuple[Arra
         mean = floor + _CORRELATION * np.average(lags**-_DECAY, weights=pairs)
         # From the noise of the states, from rejections, and from the differences between outputs.
         variance = (2 / pairs.sum() + 4 * mean / transitions) / directions
-        variance += (mean - floor) / 2 / pairs.sum() + (0.3 + 8 / directions) * mean**2
+        variance += (mean - floor) / 2 / pairs.sum() + (1 + 8 / directions) * mean**2
         shares.append(np.sqrt(mean + np.sqrt(variance / _COUNTS)))
         costs.append(_COUNTS * (transitions * transition + start))
     return np.concatenate(shares), np.concatenate(costs)

@@ -14,7 +14,7 @@ import numpy as np
 from widelimit._conditioning.hidden import HiddenLayers
 from widelimit._distance import block_norms
 from widelimit._distance.block_norms import BlockNorms
-from widelimit._distance.effort import QUICK_EFFORT, heat_budget
+from widelimit._distance.effort import MOST_QUARTIC_DIRECTIONS, QUICK_EFFORT, heat_budget
 from widelimit._distance.heat_bound import HeatBound, heat_bound
 from widelimit._distance.heat_path import HeatPath
 from widelimit._distance.heat_plan import plan_heat
@@ -103,7 +103,8 @@ class ManyRows:
 
     @property
     def _head(self) -> int:
-        return min(self.networks.plan.quartic_rank, self.networks.basis.rank)
+        rank = min(round(math.sqrt(self.networks.plan.members) / 2), MOST_QUARTIC_DIRECTIONS)
+        return min(max(rank, 1), self.networks.basis.rank)
 
     def _flow_forecast(self, generator: np.random.Generator) -> float:
         basis, outputs = self.networks.basis, self.net.outputs
