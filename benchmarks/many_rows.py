@@ -16,8 +16,7 @@ from widelimit._distance import many_rows
 from widelimit._distance.heat_bound import heat_bound
 
 NAMES = ("digits-64", "wine-400", "wine-1599", "digits-1000")
-# Width, rows and outputs of linear networks on orthonormal inputs.
-KNOWN = ((24, 60, 1), (64, 60, 2))
+KNOWN = ((12, 30), (24, 60), (128, 60))  # Widths and rows of linear networks.
 
 
 def tables(wine_path):
@@ -66,17 +65,17 @@ def ratios(cases, efforts, seed):
 
 
 def coverage(seeds, effort=0.15):
-    """A linear network on k orthonormal inputs has the law of one input with k times the outputs."""
-    row("width, rows, outputs", "seeds", "heat path", "too high", "too low", "median ends / truth")
-    for width, rows, outputs in KNOWN:
-        one = wl.MLP([width], activation="identity", outputs=rows * outputs)
+    """A linear network on k orthonormal inputs has the law of one input with k outputs."""
+    row("width, rows", "seeds", "heat path", "too high", "too low", "median ends / truth")
+    for width, rows in KNOWN:
+        one = wl.MLP([width], activation="identity", outputs=rows)
         truth = wl.distance(one, np.eye(rows)[:1]).value
-        net = wl.MLP([width], activation="identity", outputs=outputs)
+        net = wl.MLP([width], activation="identity")
         runs = [measured(net, np.eye(rows), effort=effort, rng=seed)[0] for seed in range(seeds)]
         lower, upper = np.array([(run.lower, run.upper) for run in runs]).T / truth
         counts = sum("heat path" in run.method for run in runs), sum(lower > 1), sum(upper < 1)
         medians = f"{np.median(lower):.2f}, {np.median(upper):.2f}"
-        row(f"{width}, {rows}, {outputs}", seeds, *counts, medians)
+        row(f"{width}, {rows}", seeds, *counts, medians)
 
 
 def main():

@@ -13,9 +13,11 @@ import numpy as np
 
 from widelimit._distance.eigenbasis import Eigenbasis
 from widelimit._support.checks import Array
+from widelimit._support.parallel import checkpoint, spans
 
-COLUMNS = 64  # Outputs drawn from each network, in all.
-MOST_ROTATED = 256  # The last block takes all directions beyond these, which need no rotation.
+COLUMNS = 64  # Single outputs drawn from each network, unless it has too many for two draws.
+_ENTRIES_AT_ONCE = 2**20
+_MOST_ROTATED = 256  # The last block takes all directions beyond these, which need no rotation.
 _GROWTH = 1.6  # Between the places where a block may end.
 _SPACING = 0.25  # Of a trapezoidal rule whose error is about exp(−2π² / spacing).
 _LOGS = np.arange(-80, 80, _SPACING)
@@ -24,9 +26,14 @@ _LOGS = np.arange(-80, 80, _SPACING)
 def candidate_edges(first: int, rows: int) -> list[int]:
     """Where the blocks that cover the directions from `first` on may start and end."""
     edges = [first]
-    while (edge := math.ceil(_GROWTH * edges[-1])) < min(rows, MOST_ROTATED):
+    while (edge := math.ceil(_GROWTH * edges[-1])) < min(rows, _MOST_ROTATED):
         edges.append(edge)
     return [*edges, rows] if first < rows else edges
+
+
+def columns(outputs: int) -> int:
+    """How many single outputs are drawn from each network."""
+    return max(COLUMNS // outputs, 2) * outputs
 
 
 def squared_norms(
@@ -40,12 +47,15 @@ def squared_norms(
 
     The shape is (networks, draws, edges). The last edge must be the number of rows.
     """
-    count, terms, _ = factors.shape
-    draws = max(COLUMNS // outputs, 2)
-    y = generator.standard_normal((count, draws * outputs, terms)) / basis.unit @ factors
-    leading = np.square(y @ basis.vectors[:, : max(edges[:-1], default=0)]).cumsum(axis=-1)
-    sums = np.dstack([leading[..., np.array(edges[:-1], dtype=int) - 1], np.vecdot(y, y)])
-    return sums.reshape(count, draws, outputs, -1).sum(axis=2)
+    (count, terms, rows), drawn = factors.shape, columns(outputs)
+    inner, sums = np.array(edges[:-1], dtype=int), np.empty((count, drawn, len(edges)))
+    for span in spans(count, max(_ENTRIES_AT_ONCE // (drawn * rows), 1)):
+        checkpoint()
+        normals = generator.standard_normal((span.stop - span.start, drawn, terms))
+        y = normals / basis.unit @ factors[span]
+        leading = np.square(y @ basis.vectors[:, : inner.max(initial=0)]).cumsum(axis=-1)
+        sums[span, :, :-1], sums[span, :, -1] = leading[..., inner - 1], np.vecdot(y, y)
+    return sums.reshape(count, -1, outputs, len(edges)).sum(axis=2)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -100,7 +100,14 @@ def sampled_bracket(graph: Graph[Node], problem: Problem) -> Bracket:
     return _best(value, f"{_ESTIMATE}, from sampled moments", lowers, uppers, sampled.note)
 
 
-def _sampled_if_possible(net: MLP, problem: Problem, basis: Eigenbasis, estimate: float, proven: float, own: np.random.SeedSequence) -> Sampled:
+def _sampled_if_possible(
+    net: MLP,
+    problem: Problem,
+    basis: Eigenbasis,
+    estimate: float,
+    proven: float,
+    own: np.random.SeedSequence,
+) -> Sampled:
     """An MLP has proven ends to fall back on."""
     # The output units are alike, so the sampler need make room for only one.
     graph = lower(dataclasses.replace(net, outputs=1), problem.x.shape[1:])

@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from widelimit._distance.heat_path import BANDS, Chain, HeatPath
+from widelimit._distance.heat_path import Chain, HeatPath
 from widelimit._distance.heat_plan import HeatPlan, free_squares
 from widelimit._support.checks import Array
 from widelimit._support.parallel import Runner, spans
-from widelimit._support.ratios import ratio
 
 _DEGREE_FOUR = 5  # W² over ∫ u d log s, for a Hermite term of degree 4 and equal eigenvalues.
 
@@ -46,7 +45,7 @@ def heat_bound(
     # For any q > 0, (Σ √u)² ≤ Σ q · Σ u/q, which is linear in the estimates of u.
     is_free = ~np.isin(np.arange(free.shape[1]), list(chained))
     guesses = _guessed_lengths(plan.free_squares, chained)
-    terms = [free[:, is_free] @ ratio(1.0, guesses[is_free])]
+    terms = [free[:, is_free] @ (1 / guesses[is_free])]
     terms += [each / guesses[band] for band, each in chained.items()]
     mean, error = _sum_of_means(terms)
     freedom = _degrees_of_freedom(guesses[list(chained)], [len(each) for each in chained.values()])
@@ -76,7 +75,7 @@ def _guessed_lengths(free_squares: Array, chained: dict[int, Array]) -> Array:
     weights = np.exp(-np.abs(bands - bands[:, None]) / 2) - np.eye(len(bands))
     guesses = np.sqrt(free_squares)
     if len(bands) > 1 and shares.all():
-        guesses[:BANDS][bands] *= weights @ shares / weights.sum(axis=1)
+        guesses[bands] *= weights @ shares / weights.sum(axis=1)
     return guesses
 
 

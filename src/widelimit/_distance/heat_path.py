@@ -15,6 +15,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from widelimit._conditioning.chain import Sampler, State
 from widelimit._conditioning.hidden import Floats, HiddenLayers
@@ -123,7 +124,9 @@ class HeatPath:
         velocities = self._velocities(likelihood, weights, noises, chain, generator)
         return importance * lagged_products(velocities, chain.least_lag)
 
-    def tuned_step(self, band: int, chain: Chain, count: int, generator: np.random.Generator) -> float:
+    def tuned_step(
+        self, band: int, chain: Chain, count: int, generator: np.random.Generator
+    ) -> float:
         """Starts from the step of `chain`. These chains adapt, so nothing else of them is used."""
         noises = np.full((count, 1, 1), self._middle(band))
         likelihood, weights, _ = self._posteriors(noises, 0.0, generator)
@@ -131,7 +134,12 @@ class HeatPath:
         return sampler.tuned(sampler.start(weights), chain.transitions, generator)[0].step
 
     def _velocities(
-        self, likelihood: Likelihood, weights: Floats, noises: Array, chain: Chain, generator: np.random.Generator
+        self,
+        likelihood: Likelihood,
+        weights: Floats,
+        noises: Array,
+        chain: Chain,
+        generator: np.random.Generator,
     ) -> Array:
         """v along stationary chains, as (count, states, entries)."""
         count, sampler = len(weights), Sampler(likelihood, chain.step, chain.step * chain.steps)
@@ -159,8 +167,10 @@ class HeatPath:
         v = np.sqrt(s * values / (values + s)) / 2 * gaps
         return v.reshape(count, len(visited), -1)
 
-    def _posteriors(self, noises: Array, widening: float, generator: np.random.Generator) -> tuple[Likelihood, Floats, Array]:
-        """A noisy output for each of `noises` (count, 1, 1), the weights that drew it, its importance.
+    def _posteriors(
+        self, noises: Array, widening: float, generator: np.random.Generator
+    ) -> tuple[Likelihood, Floats, Array]:
+        """For each of `noises` (count, 1, 1): an output, the network that drew it, its importance.
 
         The squared speed grows like the sixth power of the output's leading coordinate, so that is
         drawn with 1 + `widening` times its variance. Under the importance weights, the network is
@@ -183,11 +193,13 @@ class HeatPath:
         return likelihood, weights.astype(likelihood.precision), importance
 
     def _likelihood(self, y: Array, noises: Array) -> Likelihood:
-        """A row that counts m times is scaled by √m, so in its own terms it has 1/m of the noise."""
+        """A row that counts m times is scaled by √m, which leaves it 1/m of the noise."""
         units = self.basis.unit / self.roots
         targets, variances = y * units[:, None], noises[:, 0] * units**2
         precision = Likelihood.of(self.layers, targets, _COARSER * variances).precision
-        return dataclasses.replace(Likelihood.of(self.layers, targets, variances), precision=precision)
+        return dataclasses.replace(
+            Likelihood.of(self.layers, targets, variances), precision=precision
+        )
 
     def _arithmetic(self, band: int) -> float:
         """The nanoseconds of one force."""
@@ -210,7 +222,7 @@ class HeatPath:
     def _features(self, weights: Array) -> Array:
         return self.layers.forward(weights).features[-1] * (self.roots / self.basis.unit)[:, None]
 
-    def _noises(self, bands: Array, generator: np.random.Generator) -> Array:
+    def _noises(self, bands: NDArray[np.intp], generator: np.random.Generator) -> Array:
         """Uniform in log s within each band, so that the integral has no error of quadrature."""
         return self.basis.values[0] * np.exp(EDGES[bands] + generator.random(len(bands)))
 

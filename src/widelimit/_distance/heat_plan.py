@@ -5,6 +5,7 @@ import functools
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from widelimit._distance.heat_path import BANDS, MIDDLES, Chain, HeatPath
 from widelimit._support.checks import Array
@@ -54,7 +55,9 @@ def plan_heat(
         return HeatPlan({}, count, squares, lengths.sum())
     steps = _tuned_steps(path, bands, _TUNING_SHARE * budget, stream, runner)
     floor = min(_DETOUR * estimate / lengths.sum(), 1) ** 2
-    options = [_options(path, band, step, floor) for band, step in zip(bands, steps, strict=True)]
+    options = [
+        _options(path, int(band), step, floor) for band, step in zip(bands, steps, strict=True)
+    ]
     shares, costs = map(np.array, zip(*options, strict=True))
     left = (1 - _TUNING_SHARE - 2 * _FREE_SHARE) * budget
     chosen = _cheapest_gains(shares * lengths[bands, None], costs, left)
@@ -81,7 +84,11 @@ def _steps(step: float) -> int:
 
 
 def _tuned_steps(
-    path: HeatPath, bands: Array, budget: float, stream: np.random.SeedSequence, runner: Runner
+    path: HeatPath,
+    bands: NDArray[np.intp],
+    budget: float,
+    stream: np.random.SeedSequence,
+    runner: Runner,
 ) -> Array:
     """Tunes a few bands on outputs of their own, and interpolates between them."""
     tuned = np.arange(bands[0] + 1, bands[-1] + 2, _TUNED_EVERY).clip(max=BANDS - 1)
@@ -90,8 +97,10 @@ def _tuned_steps(
     logs = np.log(list(runner.map(tune, tasks, "Tuning the chains")))
     trend = _STEP_POWER * MIDDLES
     offsets = logs - trend[tuned]
-    # A step that came out far above its neighbours' was probably lucky.
-    offsets = np.minimum(offsets, np.convolve(np.pad(offsets, 1, "edge"), [1 / 3] * 3, "valid"))
+    # A step that is further above the trend than its neighbours' was probably lucky.
+    if (is_small := logs < math.log(_LARGEST_STEP)).any():
+        smoothed = np.convolve(np.pad(offsets[is_small], 1, "edge"), [1 / 3] * 3, "valid")
+        offsets[is_small] = np.minimum(offsets[is_small], smoothed)
     steps = np.exp(np.interp(bands, tuned, offsets) + trend[bands])
     lengths = np.clip(_ANGLE / (_CAUTION * steps), _TUNING_STEPS, _MOST_STEPS)
     return np.minimum(_CAUTION * steps * (_TUNING_STEPS / lengths) ** _LENGTH_POWER, _LARGEST_STEP)
@@ -127,7 +136,7 @@ def _options(path: HeatPath, band: int, step: float, floor: float) -> tuple[Arra
     return np.concatenate(shares), np.concatenate(costs)
 
 
-def _cheapest_gains(lengths: Array, costs: Array, budget: float) -> Array:
+def _cheapest_gains(lengths: Array, costs: Array, budget: float) -> NDArray[np.intp]:
     """One option in each row, with the least total length within the budget.
 
     It bisects the price of a nanosecond, at which every row minimises its length plus its cost.

@@ -38,6 +38,7 @@ Batch = TypeVar("Batch")
 
 _LOOSE = 2.2  # The flow keeps the work unless it would end this many times above the estimate.
 _PARTS = 3  # The heat path, the lower end, and the flow if it is needed after all, share the risk.
+_RESOLVED = 1e-5  # Relative. The heat path has no bands for a smaller distance.
 _FORECAST_NETWORKS = 2
 _LOWER_SHARE = 0.6  # Of the networks that the flow would have had.
 _LEAST_MEMBERS = 8
@@ -59,21 +60,20 @@ class ManyRows:
     def bounds(self, confidence: float) -> Sampled | None:
         """None where the effort is better spent on the flow."""
         basis, risk = self.networks.basis, (1 - confidence) / _PARTS
-        if self.net.outputs > _MOST_OUTPUTS or not 1 / _RANGE < basis.unit < _RANGE:
-            return None
-        if self.effort <= QUICK_EFFORT:
+        is_in_range = self.net.outputs <= _MOST_OUTPUTS and 1 / _RANGE < basis.unit < _RANGE
+        if self.effort <= QUICK_EFFORT or not is_in_range:
             return None
         generator = np.random.default_rng(self.stream.spawn(1)[0])
         with one_blas_thread():
             flow = self._flow_forecast(generator)
-        if flow <= _LOOSE * self.estimate or not self._budget:
+        if flow <= max(_LOOSE * self.estimate, _RESOLVED * basis.unit) or not self._budget:
             return None
         edges = block_norms.candidate_edges(self._head, len(basis.values))
         norms = np.concatenate([each for _, each in self._map(_draw, edges, 2, "Pilot networks")])
         sizes = norms[..., -1].mean(axis=1) / (self.net.outputs * basis.values.sum())
         if is_heavy_tailed(size_moments(sizes), len(sizes)):
             return None
-        if (heat := self.heat(risk, flow)) is None:
+        if (heat := self._heat(risk, flow)) is None:
             return None
 
         upper = End(self.networks.end(heat.upper**2, 1), "heat path (sampled)")
@@ -83,13 +83,16 @@ class ManyRows:
         rest = sampled_bounds(self.networks, self.pilot, 1 - risk, self.stream, self.runner)
         return Sampled((*lowers, *rest.lowers), (upper, *rest.uppers))
 
-    def heat(self, risk: float, to_beat: float = math.inf) -> HeatBound | None:
+    def _heat(self, risk: float, to_beat: float) -> HeatBound | None:
         """None if the pilot expects a bound above `to_beat`."""
         unit = self.networks.basis.unit
-        plan = plan_heat(self._path, self.estimate / unit, self._budget, self.stream, self.runner)
-        if unit * plan.forecast > to_beat:
-            return None
-        return heat_bound(self._path, plan, risk, self.stream, self.runner)
+        with one_blas_thread():
+            plan = plan_heat(
+                self._path, self.estimate / unit, self._budget, self.stream, self.runner
+            )
+            if unit * plan.forecast > to_beat:
+                return None
+            return heat_bound(self._path, plan, risk, self.stream, self.runner)
 
     @functools.cached_property
     def _path(self) -> HeatPath:
@@ -121,14 +124,18 @@ class ManyRows:
         with one_blas_thread():
             quartic = Quartic.fitted(basis.values[: self._head], self.pilot, outputs, generator)
             blocks = BlockNorms.fitted(basis.values, edges, norms, outputs)
-            forecast = quartic.squared_distance(self.pilot, plan.points, generator) + blocks.forecast
+            forecast = (
+                quartic.squared_distance(self.pilot, plan.points, generator) + blocks.forecast
+            )
         if self.networks.end(max(forecast, 0), -1) <= self.proven:
             return ()
         squares = self._map(_squared_lower, (quartic, blocks), plan.batches, "The lower end")
         value = self.networks.end(float(student_limit(np.array(squares), -1, risk)), -1)
         return (End(value, "quartic test function and norms of blocks (sampled)"),)
 
-    def _map(self, function: Callable[..., Batch], given: Any, count: int, label: str) -> list[Batch]:
+    def _map(
+        self, function: Callable[..., Batch], given: Any, count: int, label: str
+    ) -> list[Batch]:
         task = functools.partial(function, self.networks, given)
         return list(self.runner.map(task, self.stream.spawn(count), label))
 
@@ -138,7 +145,8 @@ def _draw(
 ) -> tuple[Array, Array]:
     """A batch's whitened factors on the directions before the first edge, and its norms."""
     basis, generator = networks.basis, np.random.default_rng(stream)
-    members = max(round(_LOWER_SHARE * networks.plan.members), _LEAST_MEMBERS)
+    share = _LOWER_SHARE * block_norms.COLUMNS / block_norms.columns(networks.outputs)
+    members = max(round(share * networks.plan.members), _LEAST_MEMBERS)
     heads, norms = [], []
     for _, factors in networks.factors(members, generator):
         heads.append(basis.triangles(factors, edges[0]))

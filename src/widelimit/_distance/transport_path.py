@@ -41,7 +41,9 @@ class Flow:
         steps = _steps(pilot[:, :rank, :rank], values)
         # On straight paths the mean covariance dips by t (1 − t) E (Y − I)(Y − I)ᵀ. Cancel the dip.
         correction = (steps @ steps.mT).mean(axis=0) * hermite_cost(values, 2) / values[:, None]
-        nodes, weights = gauss(5 if np.square(fluctuation(pilot[:, :1, :1])).mean() > _NARROW else 3)
+        nodes, weights = gauss(
+            5 if np.square(fluctuation(pilot[:, :1, :1])).mean() > _NARROW else 3
+        )
         return cls(values, correction, outputs, (nodes + 1) / 2, weights / 2)
 
     @property

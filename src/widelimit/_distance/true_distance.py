@@ -89,7 +89,9 @@ def distance(
     `x` with the limit's, G. For an MLP on one input it is computed exactly. Otherwise W₂ is
     bracketed. The lower end is the better of the rows' exact distances and a quartic test
     function (Kantorovich duality). The upper end is the best of an averaged flow (Benamou and
-    Brenier, 2000), the Bures coupling and `bound`.
+    Brenier, 2000), the Bures coupling and `bound`. For an MLP on rows that spread over many
+    directions, Markov chains along the heat path take the flow's place, and norms of blocks of
+    directions add to the test function.
 
     Parameters
     ----------
@@ -105,7 +107,8 @@ def distance(
         The probability with which the bracket holds. Sampled ends are Student limits over
         independent batches, so it is approximate.
     effort
-        Scales the amount of sampling. More takes longer, and narrows the bracket.
+        Scales the amount of sampling. More takes longer, and narrows the bracket. At 1, a large
+        table takes up to about a minute of CPU time. Up to 0.1 no chains are run.
     rng
         A seed or a NumPy generator. One seed gives one result, whatever the workers.
     workers, executor, progress
