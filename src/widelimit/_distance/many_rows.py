@@ -36,7 +36,7 @@ from widelimit._support.parallel import Runner
 
 Batch = TypeVar("Batch")
 
-_LOOSE = 2.2  # The flow keeps the work unless it would end this many times above the estimate.
+_LOOSE = 2.5  # The flow keeps the work unless it would end this many times above the estimate.
 _PARTS = 3  # The heat path, the lower end, and the flow if it is needed after all, share the risk.
 _RESOLVED = 1e-5  # Relative. The heat path has no bands for a smaller distance.
 _FORECAST_NETWORKS = 2
