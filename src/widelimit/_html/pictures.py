@@ -20,6 +20,7 @@ from widelimit._studies.layer_effects import LayerEffects
 from widelimit._studies.reporting import affordable_draws
 from widelimit._studies.reports import own_width
 from widelimit._studies.row_counts import joint_by_rows
+from widelimit._studies.wording import plain_stack
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, ResourceError
@@ -71,11 +72,13 @@ def pictures(report: Report, runner: Runner) -> Iterator[Picture]:
             "Distance against width. Dots with ranges are this network. Dotted lines carry the "
             "curves on as 1/width."
         )
+        if (stack := plain_stack(report)) and len(set(stack.hidden)) > 1:
+            caption += " The curves are for equal layers, and the dots stand at the narrowest."
         yield _picture(caption, functools.partial(_against_width, report, found, width))
     if "joint" in found and (curve := joint_by_rows(report, runner)):
         caption = (
-            "Distance against the number of rows. The joint distance, here an estimate on random "
-            "subsets, grows with them. The other two do not."
+            "Distance against the number of rows. The line estimates the joint distance on random "
+            "subsets, and the dot with a range is that of all rows."
         )
         yield _picture(caption, functools.partial(_against_rows, report, found, curve))
     if effects := report.layer_effects:

@@ -89,7 +89,7 @@ def plan_levels(
 
 def _error(plan: list[Level], own: int) -> float:
     narrow, *wide = plan
-    depth = len(affine_nodes(narrow.graph)) - 1
+    depth = max(len(affine_nodes(narrow.graph)) - 1, 1)
     noise = sum(narrow.width**2 / each.width / (each.draws + 1e-9) for each in plan)
     reach = (narrow.width != own) + bool(wide) / _APART
     return math.hypot(

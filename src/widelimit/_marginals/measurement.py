@@ -80,33 +80,24 @@ class Measurement:
     by_channel: bool = False  # The moments are those of single channels, which are independent.
     drift: Drift | None = None  # None where the variance is the limit's at any width.
     shape_error: float = 0.0  # Relative, beyond that of sampling.
+    bias_deviation: float = 0.0  # A module's, in the units of its outputs.
+    bias_shrinks: bool = False  # Its variance falls as 1 / width.
 
     def at(self, width: int, *, with_error: bool = True) -> Estimate:
         """For a `width` that is at least the sampled one. Without the error it is quicker."""
         if not with_error:
-            whole = float(np.add(*self._squares(width, slice(1))).mean())
+            whole = float(self.items.mean(np.add(*self._squares(width, slice(1)))[0]))
             return Estimate(math.sqrt(max(whole, 0.0)) * self._debiasing, 0.0)
         of_scale, of_shape = self._squares(width, slice(None))
-        mean, variance = _jackknife((of_scale + of_shape).mean(axis=1))
+        mean, variance = _jackknife(self.items.mean(of_scale + of_shape))
         variance += self.items.sampling_variance((of_scale + of_shape)[0])
         # Each squared term has twice the relative error of its root.
         scale_error, shape_error = self._model_errors(width)
-        variance += (
-            2 * scale_error * of_scale[0].mean() + 2 * shape_error * of_shape[0].mean()
-        ) ** 2
+        variance += 4 * self.items.mean(scale_error * of_scale[0] + shape_error * of_shape[0]) ** 2
         square, error = max(float(mean), 0.0), math.sqrt(variance)
         above, below = math.sqrt(square + error), math.sqrt(max(square - error, 0.0))
         return Estimate(
             math.sqrt(square), max(above - math.sqrt(square), math.sqrt(square) - below)
-        )
-
-    @property
-    def draws(self) -> int:
-        """Of the first item. A module's draw serves all items."""
-        return int(
-            self.tally.counts[:, 0].sum()
-            if self.laws is None
-            else self.tally.moments[:, 0, :, 0].sum()
         )
 
     def warn_of_heavy_tails(self) -> None:
@@ -121,7 +112,7 @@ class Measurement:
     @functools.cached_property
     def _debiasing(self) -> float:
         """The jackknife's estimate over the plain one, which hardly varies with the width."""
-        squares = np.add(*self._squares(self.width, slice(None))).mean(axis=1)
+        squares = self.items.mean(np.add(*self._squares(self.width, slice(None))))
         return math.sqrt(max(float(ratio(_jackknife(squares)[0], squares[0])), 0.0))
 
     def _squares(self, width: int, chosen: slice) -> tuple[Array, Array]:
@@ -155,7 +146,8 @@ class Measurement:
             each = math.expm1(math.log1p(self._spread) / self.depth) / terms
             terms = max(self._spread / math.expm1(self.depth * math.log1p(each)), 1.0)
         costs = np.empty(moments.shape[:2])
-        for item, bias in enumerate(self.bias):
+        biases = self.bias * math.sqrt(self.width / width) if self.bias_shrinks else self.bias
+        for item, bias in enumerate(biases):
             checkpoint()
             costs[:, item] = shape.inverted_cost(
                 moments[:, item], bias, LAWS[self.laws.biases], terms
@@ -176,7 +168,7 @@ class Measurement:
         direct = np.column_stack([shape.histogram_cost(replicates(each)) for each in by_item])
         missed = direct - self._inverted
         (value, variance), (gap, gap_variance) = (
-            _jackknife(each.mean(axis=1)) for each in (direct, missed)
+            _jackknife(self.items.mean(each)) for each in (direct, missed)
         )
         is_better = (
             math.sqrt(variance) < _PRECISE * value or gap**2 > _SIGNIFICANT**2 * gap_variance

@@ -27,7 +27,7 @@ _OUTPUTS = 4e6  # For the histograms, at effort 1.
 _DRAWS_PER_ITEM, _LEAST_ITEMS = 256, 4
 _PILOT_DRAWS = 16
 _RESOLVED = 1e-10  # A smaller variance of a difference, relative to K, is lost in K's rounding.
-_ROUNDING = 1e-14  # A smaller difference of features, relative to their size, is rounding.
+_ROUNDING = 1e-12  # A smaller difference of features, relative to their size, has too few digits.
 
 
 def measure_network(
@@ -58,11 +58,14 @@ def measure_network(
 
     inputs = x[items.rows]
     bias = math.sqrt(graph.last.op.bias_variance) * (not items.are_pairs)
-    units = np.hypot(_pilot_deviations(plan[-1], inputs, generator), bias)
-    units = units if limit is None else np.sqrt(limit)
-    if not (kept := units > 0).any():
+    units = np.sqrt(limit) if limit is not None else _pilot_deviations(plan[-1], inputs, generator)
+    if limit is None and items.are_pairs:
+        units[units < _ROUNDING * _pilot_deviations(plan[-1], inputs[:, :1], generator)] = 0
+    elif limit is None:
+        units = np.hypot(units, bias)
+    items, inputs, units = items.kept(units > 0), inputs[units > 0], units[units > 0]
+    if not len(units):
         return None, ""
-    items, inputs, units = items.kept(kept), inputs[kept], units[kept]
     tallies = [_sample(level, inputs, units, bias, effort, stream, runner) for level in plan]
 
     drift = None
@@ -124,10 +127,7 @@ def _chunk(level: Level, inputs: Array) -> int:
 def _features(level: Level, inputs: Array, generator: np.random.Generator) -> Array:
     """φ, or for a pair its difference, times the deviation of the last layer's weights."""
     last, values = level.graph.last, last_features(level.graph, inputs, generator)
-    features = values[:, 0]
-    if values.shape[1] == 2:
-        features = features - values[:, 1]
-        features[np.abs(features).max(axis=1) < _ROUNDING * np.abs(values[:, 0]).max(axis=1)] = 0
+    features = values[:, 0] - values[:, 1] if values.shape[1] == 2 else values[:, 0]
     return features * math.sqrt(last.op.weight_variance / last.fan_in)
 
 

@@ -5,7 +5,8 @@ import dataclasses
 from widelimit._distance import Distance
 from widelimit._marginals.question import Question
 from widelimit._planning import RequiredWidth
-from widelimit._planning.marginal_width import Width, marginal_width
+from widelimit._planning.marginal_width import marginal_width
+from widelimit._planning.search import Width
 from widelimit._support.errors import NotCoveredError, ResourceError
 from widelimit._support.results import Result
 

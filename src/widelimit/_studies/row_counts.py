@@ -18,7 +18,7 @@ _MOST_SIZES = 5
 
 
 def joint_by_rows(report: Report, runner: Runner) -> dict[int, float]:
-    """Estimates on nested random subsets, and then the report's own. Empty for a single row."""
+    """Estimates on nested random subsets, short of all the rows. Empty for a single row."""
     found, kernel, x = report.distance, report._kernel, report._x
     if found is None or kernel is None or len(x) < 2 or isinstance(report.network, TorchModel):
         return {}
@@ -37,4 +37,4 @@ def joint_by_rows(report: Report, runner: Runner) -> dict[int, float]:
                     effort = report._effort / _MOST_SIZES
                     value = estimate_by_sampling(net, x[rows], effort, report.seed, runner)
                 curve[count] = value / size
-    return curve | {len(x): found.relative}
+    return curve

@@ -68,7 +68,7 @@ def _describe(report: Report) -> str:
         shape = f"{layers} of width {_listed(widths, 'd')}"
     law = "" if net.weights == "gaussian" else f"{net.weights} weights, "
     return (
-        f"{shape}, {counted(net.outputs, 'output')}; {law}"
+        f"{shape}; {counted(net.outputs, 'output')}; {law}"
         f"weight variance {_listed(weights, '.4g')}, bias variance {_listed(biases, '.4g')}"
     )
 
