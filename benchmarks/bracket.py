@@ -42,7 +42,6 @@ def ratio_cases(tables):
         chosen = np.linspace(0, 149, rows).round().astype(int)
         yield f"iris, {rows} rows, raw", DEFAULT, iris[chosen], 3
         yield f"iris, {rows} rows, standardised", DEFAULT, standardised(iris)[chosen], 3
-    yield "1599 × 11 normal", DEFAULT, np.random.default_rng(0).normal(size=(1599, 11)), None
     for path in tables:
         x = wl.read_table(path).values
         yield f"{len(x)} × {x.shape[1]} table", DEFAULT, standardised(x), None
