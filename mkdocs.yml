@@ -33,6 +33,7 @@ nav:
       - methods/one-input.md
       - methods/marginals.md
       - methods/bracket.md
+      - methods/heat-path.md
       - methods/finite-posterior.md
       - methods/training.md
   - Reference:
