@@ -3,8 +3,9 @@
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
-from widelimit._activations import mehler, panels
+from widelimit._activations import anchors, mehler, panels
 from widelimit._activations.base import Activation
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint, spans
@@ -39,7 +40,7 @@ def _converged_norms(f: Activation, deviation: Array, tangent: bool) -> Array:
         checkpoint()
         breakpoints, some = panels.refined(f.breakpoints, level), deviation[unsettled]
         found, check = (
-            _norms(f, some, panels.normal_rule(0.0, some, edges, breakpoints, panel), tangent)
+            _norms(f, some, edges, breakpoints, panel, tangent)
             for edges, panel in (
                 (panels.even_edges(_PANEL_WIDTH, level), panels.gauss(_ORDER)),
                 (panels.even_edges(_CHECK_WIDTH, level, _CHECK_REACH), panels.lobatto(_ORDER)),
@@ -59,52 +60,86 @@ def _converged_norms(f: Activation, deviation: Array, tangent: bool) -> Array:
     return measured
 
 
-def _norms(f: Activation, deviation: Array, rule: panels.Quadrature, tangent: bool) -> Array:
+def _norms(
+    f: Activation,
+    deviation: Array,
+    edges: Array,
+    breakpoints: Array,
+    panel: tuple[Array, Array],
+    tangent: bool,
+) -> Array:
     """√E g² and E g·(1 + z), for g = f and √q f′. The second detects kinks that g² lacks."""
-    nodes = rule.nodes * (deviation > 0)[rule.variable, None]
-    starts = np.searchsorted(rule.variable, np.arange(len(deviation)))
-    linear = 1 + nodes * ratio(1.0, deviation)[rule.variable, None]
-    norms = np.zeros((2, 2, len(deviation)))
-    for row, function in enumerate((f, f.derivative)[: 1 + tangent]):
+    anchor, place = anchors.rounded_up(deviation)
+    rule = panels.normal_rule(0.0, anchor, edges, breakpoints, panel)
+    nodes, z, starts = _flat_nodes(rule, anchor)
+    weights, counts = rule.weights.ravel(), np.diff(starts)
+    weighted, units = [weights], []
+    for function in (f, f.derivative)[: 1 + tangent]:
         values = function(nodes)
-        norms[1, row] = rule.mean(values * linear)
-        values = np.abs(values) * np.sqrt(rule.weights)
-        largest = np.maximum.reduceat(values.max(axis=1), starts)  # So squares stay in range.
-        values *= ratio(1.0, largest)[rule.variable, None]
-        norms[0, row] = largest * np.sqrt(np.bincount(rule.variable, (values**2).sum(axis=1)))
+        rooted = np.abs(values) * np.sqrt(weights)
+        units.append(np.maximum.reduceat(rooted, starts[:-1]))  # So squares stay in range.
+        rooted *= np.repeat(ratio(1.0, units[-1]), counts)
+        weighted += [rooted**2, weights * values * (1 + z)]
+    shortfalls = anchors.shortfall(deviation, anchor[place])
+    means = anchors.reweighted_means(z, np.stack(weighted, axis=1), starts, place, shortfalls).T
+    norms = np.zeros((2, 2, len(deviation)))
+    norms[0, : 1 + tangent] = np.array(units)[:, place] * np.sqrt(means[1::2])
+    norms[1, : 1 + tangent] = means[2::2]
     norms[:, 1] *= deviation
     return norms
+
+
+def _flat_nodes(rule: panels.Quadrature, deviation: Array) -> tuple[Array, Array, NDArray[np.intp]]:
+    """The nodes, the same in standard deviations, and where each variable's nodes start."""
+    own = deviation[rule.variable, None]
+    starts = _ORDER * np.searchsorted(rule.variable, np.arange(len(deviation) + 1))
+    return (rule.nodes * (own > 0)).ravel(), (rule.nodes / np.maximum(own, 1e-250)).ravel(), starts
 
 
 def expand(f: Activation, fields: Array, terms: int, tangent: bool) -> Array:
     """`fields` followed by `terms` Hermite coefficients of f / √E f², and of its slope."""
     if fields.shape[1] == FIELDS + terms * (1 + tangent):
         return fields
-    deviations, inverse_rmss = (fields[:, row].ravel() for row in (DEVIATION, INVERSE_RMS))
-    level = int(fields[:, LEVEL].max())
+    deviation, inverse_rms = (fields[:, row].ravel() for row in (DEVIATION, INVERSE_RMS))
+    # The largest of the points that share an anchor takes its place, so a lone point is its own.
+    _, place = anchors.rounded_up(deviation)
+    order = np.argsort(deviation)
+    largest = order[np.cumsum(np.bincount(place)) - 1]
+    anchor, unit = deviation[largest], inverse_rms[largest]
+    shortfalls = anchors.shortfall(deviation, anchor[place])
+    count = terms + anchors.extra_terms(terms, shortfalls.max())
+    of_anchors = _coefficients(f, anchor, unit, count, int(fields[:, LEVEL].max()), tangent)
+    coefficients = np.array(
+        [anchors.rescaled_coefficients(each, place, shortfalls, terms) for each in of_anchors]
+    )
+    coefficients *= ratio(inverse_rms, unit[place])
+    coefficients[1:] *= np.sqrt(1 - shortfalls)
+    batched = _batched(coefficients.reshape(-1, len(deviation)), len(fields))
+    return np.concatenate([fields[:, :FIELDS], batched], axis=1)
+
+
+def _coefficients(
+    f: Activation, deviation: Array, unit: Array, terms: int, level: int, tangent: bool
+) -> Array:
+    """Those of unit·f and of unit·√q f′ by quadrature, as (1 or 2, points, terms)."""
     resolved = _ORDER / (math.sqrt(terms) + 4)  # hₘ has wavelength 2π/√m, so panels must shrink.
     edges = panels.even_edges(min(_PANEL_WIDTH, 2**level * resolved), level)
     breakpoints = panels.refined(f.breakpoints, level)
-    coefficients = np.empty((1 + tangent, terms, len(deviations)))
-    for span in spans(len(deviations), min(_POINTS_AT_ONCE, 2**16 // terms)):
+    coefficients = np.empty((1 + tangent, len(deviation), terms))
+    for span in spans(len(deviation), min(_POINTS_AT_ONCE, 2**16 // terms)):
         checkpoint()
-        rule = panels.normal_rule(0.0, deviations[span], edges, breakpoints, panels.gauss(_ORDER))
-        deviation = deviations[span][rule.variable, None]
-        z = (rule.nodes / np.maximum(deviation, 1e-250)).ravel()
-        nodes = rule.nodes * (deviation > 0)
-        starts = _ORDER * np.searchsorted(rule.variable, np.arange(rule.variable[-1] + 2))
-        weights = rule.weights * inverse_rmss[span][rule.variable, None]
+        rule = panels.normal_rule(0.0, deviation[span], edges, breakpoints, panels.gauss(_ORDER))
+        nodes, z, starts = _flat_nodes(rule, deviation[span])
+        weights = (rule.weights * unit[span][rule.variable, None]).ravel()
         weighted = [f(nodes) * weights]
         if tangent:
-            weighted.append(f.derivative(nodes) * deviation * weights)
+            own = np.repeat(deviation[span], np.diff(starts))
+            weighted.append(f.derivative(nodes) * own * weights)
         for row, values in enumerate(weighted):
-            coefficients[row, :, span] = mehler.hermite_coefficients(
-                z, values.ravel(), starts, terms
-            )
+            coefficients[row, span] = mehler.hermite_coefficients(z, values, starts, terms)
     if f.odd:  # f has no even terms and f′ no odd ones; rounding in them would break the symmetry.
-        coefficients[0, ::2] = coefficients[1:, 1::2] = 0
-    batched = _batched(coefficients.reshape(-1, len(deviations)), len(fields))
-    return np.concatenate([fields[:, :FIELDS], batched], axis=1)
+        coefficients[0, :, ::2] = coefficients[1:, :, 1::2] = 0
+    return coefficients
 
 
 def _batched(rows: Array, batch: int) -> Array:

@@ -17,8 +17,8 @@ _NEAR = 1e-4  # Gaps below this are summed without cancellation.
 
 @compiled_sums
 def hermite_coefficients(z: Array, weighted: Array, starts: NDArray[np.intp], terms: int) -> Array:
-    """Σ weighted·hₘ(z) over each variable's nodes, as (terms, variables)."""
-    coefficients = np.empty((terms, len(starts) - 1))
+    """Σ weighted·hₘ(z) over each variable's nodes, as (variables, terms)."""
+    coefficients = np.empty((len(starts) - 1, terms))
     for variable in range(len(starts) - 1):
         nodes = z[starts[variable] : starts[variable + 1]]
         current = weighted[starts[variable] : starts[variable + 1]].copy()
@@ -31,7 +31,7 @@ def hermite_coefficients(z: Array, weighted: Array, starts: NDArray[np.intp], te
                 total += value
                 current[j] = up * nodes[j] * value - down * previous[j]
                 previous[j] = value
-            coefficients[m, variable] = total
+            coefficients[variable, m] = total
     return coefficients
 
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from widelimit._activations import panels
 from widelimit._activations.base import Activation
@@ -10,7 +11,7 @@ from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint, spans
 
 _ORDER, _WIDTH = 12, 2.9  # Of a panel, in nodes and in standard deviations.
-_MAX_LEVEL = 2  # Each level has four times the nodes.
+MAX_LEVEL = 2  # Each level has four times the nodes.
 _TOLERANCE = 1e-10
 _KINK_EDGES = np.array([-8, -4.5, -2, 2, 4.5, 8])  # In conditional deviations, around each kink.
 
@@ -25,6 +26,9 @@ class Pairs(NamedTuple):
     deviation2: Array
     inverse_rms2: Array
 
+    def take(self, index: slice | NDArray[np.intp]) -> "Pairs":
+        return Pairs(*(each[index] for each in self))
+
 
 class Dual(NamedTuple):
     """The dual activation of some pairs, 1 − |dual|, and its derivative in ρ."""
@@ -38,8 +42,8 @@ def integrate_pairs(f: Activation, pairs: Pairs, level: int, tangent: bool) -> t
     """The dual, and an estimate of its error. Refinement starts at `level`."""
     values, errors = np.empty((3, len(pairs.gap))), np.empty(len(pairs.gap))
     for span in spans(len(pairs.gap), 1 if level else 4):  # Few enough nodes to stay in cache.
-        some = Pairs(*(each[span] for each in pairs))
-        for refinement in range(min(level, _MAX_LEVEL), _MAX_LEVEL + 1):
+        some = pairs.take(span)
+        for refinement in range(min(level, MAX_LEVEL), MAX_LEVEL + 1):
             checkpoint()
             values[:, span], errors[span] = _integrate(f, some, refinement, tangent)
             if errors[span].max() < _TOLERANCE:

@@ -1,0 +1,171 @@
+"""The dual of many pairs, interpolated from quadrature on a grid.
+
+The dual depends on a pair through three numbers only: log A, log B and δ of `pair_grid`. For B > 0
+it is analytic in all three, even if f has kinks. So the pairs are sorted into boxes in those
+coordinates, and each box gets a Chebyshev interpolant. See docs/methods/kernels.md.
+"""
+
+import math
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from widelimit._activations import chebyshev
+from widelimit._activations.base import Activation
+from widelimit._activations.chebyshev import Interval
+from widelimit._activations.pair_grid import Grid
+from widelimit._activations.pair_quadrature import MAX_LEVEL, Dual, Pairs, integrate_pairs
+from widelimit._support.checks import Array, Flags
+from widelimit._support.errors import FloatRangeError
+from widelimit._support.parallel import spans
+
+Indices: TypeAlias = NDArray[np.intp]
+
+_DELTA, _LOG_A, _LOG_B = range(3)
+_WIDEST = {_LOG_A: math.log(3) / 2, _LOG_B: math.log(16) / 2}  # The radii of a box.
+_DEGREES = (4, 8, 16, 32)  # In δ.
+_PAIRS_PER_NODE = 6  # One value of δ costs about as much as the quadrature of so many pairs.
+_GAUSSIAN_ERROR = 1e-12
+_GAP_ERROR, _SLOPE_ERROR = 1e-10, 1e-9  # Relative; a tenth of what is documented.
+_ROUNDING = 1e-15  # Of f(u) − f(v), whose size is √gap.
+_PAIRS_AT_ONCE = 512
+
+
+class _Box(NamedTuple):
+    delta: Interval
+    log_a: Interval
+    log_b: Interval
+
+
+def map_pairs(f: Activation, pairs: Pairs, level: int, tangent: bool) -> tuple[Dual, float]:
+    """As `integrate_pairs`, which gets the pairs that are too few or too scattered for a grid."""
+    level, coordinates = min(level, MAX_LEVEL), _coordinates(pairs)
+    values, error = np.zeros((3, len(pairs.gap))), 0.0
+    kinds = (pairs.correlation < 0) + 2 * (pairs.gap == 0)
+    waiting, unserved = [np.flatnonzero(kinds == kind) for kind in range(4)], []
+    while waiting:
+        members = waiting.pop()
+        if len(members) < _PAIRS_PER_NODE * _DEGREES[1]:
+            unserved.append(members)
+            continue
+        points = coordinates[:, members]
+        box = _Box(*map(Interval.around, points))
+        if wide := [axis for axis, radius in _WIDEST.items() if box[axis].radius > radius]:
+            waiting += _halves(members, points[wide[0]])
+            continue
+        found = _interpolate(f, pairs.take(members), points, box, level, tangent)
+        if found is None:
+            unserved.append(members)
+            continue
+        values[:, members], accepted, box_error = found
+        error, rest = max(error, box_error), members[~accepted]
+        if len(rest) < 0.7 * len(members):
+            waiting.append(rest)
+        elif box.delta.radius or box.log_b.radius:
+            waiting += _halves(rest, points[_DELTA if box.delta.radius else _LOG_B, ~accepted])
+        else:
+            unserved.append(rest)
+    rest = np.concatenate(unserved)
+    values[:, rest], rest_error = integrate_pairs(f, pairs.take(rest), level, tangent)
+    return Dual(*values), max(error, rest_error)
+
+
+def _coordinates(pairs: Pairs) -> Array:
+    """δ, log A and log B. The dual is even in δ. Where B = 0, its logarithm is left as 0."""
+    smaller = np.minimum(pairs.deviation, pairs.deviation2)
+    with np.errstate(over="ignore"):
+        delta = np.log1p(np.abs(pairs.deviation - pairs.deviation2) / smaller) / 2
+    log_mean = np.log(np.sqrt(pairs.deviation) * np.sqrt(pairs.deviation2))
+    log_b = log_mean + np.log(np.where(pairs.gap > 0, pairs.gap / 2, 1)) / 2
+    return np.stack([delta, log_mean + np.log1p(-pairs.gap / 2) / 2, log_b * (pairs.gap > 0)])
+
+
+def _halves(members: Indices, values: Array) -> list[Indices]:
+    lower = values <= Interval.around(values).middle
+    if lower.all():
+        lower = np.arange(len(members)) % 2 == 0
+    return [members[lower], members[~lower]]
+
+
+def _interpolate(
+    f: Activation, pairs: Pairs, points: Array, box: _Box, level: int, tangent: bool
+) -> tuple[Dual, Flags, float] | None:
+    """The interpolated dual, the pairs for which it is accurate, and the error of quadrature.
+
+    None if the grid's quadrature fails, or disagrees with `integrate_pairs` on the outermost pairs.
+    """
+    probes = np.unique([*points[1:].argmax(axis=1), points[_LOG_B].argmin()])
+    expected, error = integrate_pairs(f, pairs.take(probes), level, tangent)
+    dual_sign = math.copysign(1, expected.correlation[0])
+    a, b = (
+        np.exp(side.nodes(chebyshev.gaussian_degree(side, _GAUSSIAN_ERROR))) for side in box[1:]
+    )
+    sign = math.copysign(1, pairs.correlation[0])
+    grid = Grid(f, a, b if pairs.gap[0] else 0 * b, sign, dual_sign, level, tangent)
+    try:
+        with np.errstate(all="ignore"):
+            series, errors = _fit(grid, box, points[_LOG_B])
+    except FloatRangeError:  # The box's corners may reach further than any pair.
+        return None
+    if not np.isfinite(series).all():
+        return None
+
+    values = _evaluate(series, box, points)
+    allowed = _tolerance(values)
+    accepted = (errors <= allowed).all(axis=0)
+    gap, slope = values[0].clip(0, 2), values[1] if tangent else np.zeros(len(pairs.gap))
+    dual = Dual(dual_sign * (1 - gap), np.minimum(gap, 2 - gap), slope)
+    accepted &= gap < 1.99  # Further on, 2 − gap would lose digits.
+    same_sign = dual_sign * expected.correlation > 0
+    checks = np.stack([np.where(same_sign, expected.gap, 2 - expected.gap), expected.slope])
+    misses = np.abs(values[:, probes] - checks[: len(values)])
+    if (misses > 4 * (allowed + errors)[:, probes]).any():
+        return None
+    return dual, accepted, error
+
+
+def _tolerance(values: Array) -> Array:
+    """For the gap and the slope, along the first axis."""
+    gap = np.abs(values[0])
+    for_gap = _GAP_ERROR * gap + _ROUNDING * np.sqrt(gap) + _ROUNDING**2
+    return np.stack([for_gap, *(_SLOPE_ERROR * np.maximum(np.abs(values[1:]), 1))])
+
+
+def _fit(grid: Grid, box: _Box, log_b: Array) -> tuple[Array, Array]:
+    """Coefficients (δ, gap or slope, A, B), and an estimate of their errors for each pair."""
+    degrees = _DEGREES if box.delta.radius else (0,)
+    values = np.array([grid.integrate(delta) for delta in box.delta.nodes(degrees[0])])
+    # Each pair's place among the nodes in B, which descend.
+    above = np.searchsorted(-box.log_b.nodes(len(grid.b) - 1), -log_b).clip(1, len(grid.b)) - 1
+    below = np.minimum(above + 1, len(grid.b) - 1)
+    for degree in degrees:
+        if degree >= len(values):
+            between = [grid.integrate(delta) for delta in box.delta.nodes(degree)[1::2]]
+            values = chebyshev.interleaved(values, np.array(between))
+        in_delta = chebyshev.coefficients(values)
+        # The dual is sharpest in δ where B is smallest, so the error is found for each B.
+        tail = np.abs(in_delta[-2:]).max(axis=(0, 2)) * (degree > 0)
+        unresolved = (tail > _tolerance(values.swapaxes(0, 1)).min(axis=(1, 2))).any(axis=0)
+        if np.sum(unresolved[above] | unresolved[below]) < _PAIRS_PER_NODE * max(degree, 1):
+            break
+    series = chebyshev.coefficients(chebyshev.coefficients(in_delta, 2), 3)
+    everywhere = np.finfo(float).eps * 8 * np.abs(values).max(axis=(0, 2, 3))
+    for axis in (2, 3):
+        if series.shape[axis] > 1:
+            everywhere += np.abs(series.take(-1, axis)).sum(axis=(0, 2))
+    return series, np.maximum(tail[:, above], tail[:, below]) + everywhere[:, None]
+
+
+def _evaluate(series: Array, box: _Box, points: Array) -> Array:
+    deltas, fields, count_a, count_b = series.shape
+    values, matrix = np.empty((fields, points.shape[1])), series.reshape(-1, count_b)
+    in_delta, in_a, in_b = (
+        side.basis(each, count - 1)
+        for side, each, count in zip(box, points, (deltas, count_a, count_b), strict=True)
+    )
+    for span in spans(points.shape[1], _PAIRS_AT_ONCE):
+        partial = (matrix @ in_b[:, span]).reshape(deltas, fields, count_a, -1)
+        partial = np.einsum("dfap,ap->dfp", partial, in_a[:, span])
+        values[:, span] = np.einsum("dfp,dp->fp", partial, in_delta[:, span])
+    return values
