@@ -17,7 +17,7 @@ import numba
 import numpy as np
 import ot
 import psutil
-from scipy import linalg, special, stats
+from scipy import linalg, optimize, special, stats
 
 import widelimit as wl
 from widelimit._activations import arcs
@@ -28,6 +28,7 @@ from widelimit._sampling.normals import standard_normal
 from widelimit._sampling.pivoted import pivoted_cholesky
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.parallel import SERIAL
+from widelimit._transport.auction import auction_plan
 from widelimit._transport.entropic import entropic_cost
 
 RNG = np.random.default_rng(0)
@@ -187,6 +188,20 @@ def line():
     )
 
 
+def auction():
+    own, masses = functools.partial(auction_plan, tolerance=5e-11), np.ones(3000)
+    own(np.eye(2))
+    for dimension in (2, 6):
+        costs = ot.dist(*RNG.normal(size=(2, 3000, dimension)))
+        for name, library in (
+            ("emd", lambda costs: ot.emd(masses, masses, costs, sys.maxsize)),
+            ("linear_sum_assignment", optimize.linear_sum_assignment),
+        ):
+            compare(
+                f"3000 points in {dimension} dimensions, {name}", own, library, costs, repeats=2
+            )
+
+
 def bures():
     covariance = np.array([[2.0, 1.0], [1.0, 2.0]])
     close, mean = covariance * (1 + 1e-9), np.zeros(2)
@@ -197,7 +212,7 @@ def bures():
 
 COMPARISONS = (
     *(pivoted, cholesky, gram_schmidt, sinkhorn, normals),
-    *(arcsine, logsumexp, chi_square_tails, line, bures),
+    *(arcsine, logsumexp, chi_square_tails, line, auction, bures),
 )
 
 if __name__ == "__main__":

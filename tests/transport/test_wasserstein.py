@@ -34,10 +34,12 @@ def by_enumeration(x, y, p):
     return float((least / len(x)) ** (mpmath.mpf(1) / p))
 
 
-@pytest.fixture(params=["assignment", "simplex"])
+@pytest.fixture(params=["assignment", "auction", "simplex"])
 def solver(request, monkeypatch):
-    if request.param == "simplex":
+    if request.param != "assignment":
         monkeypatch.setattr(exact, "_MAX_ASSIGNMENT", 0)
+    if request.param == "simplex":
+        monkeypatch.setattr(exact, "auction_plan", lambda costs, tolerance: None)
 
 
 @pytest.fixture
@@ -129,15 +131,36 @@ def test_weights_with_long_tails():
     assert value == close(wl.wasserstein(grid, grid, **weights))
 
 
-def test_more_pivots_than_the_solver_allows_by_default(rng):
+def test_more_pivots_than_the_solver_allows_by_default(monkeypatch, rng):
     import ot
 
+    monkeypatch.setattr(exact, "auction_plan", lambda costs, tolerance: None)
     x, y = rng.normal(size=(2, 2600, 20))
     costs, masses = ot.dist(x, y), ot.unif(2600)
     with pytest.warns(UserWarning, match="numItermax"):
         ot.emd2(masses, masses, costs)
     least = costs[scipy.optimize.linear_sum_assignment(costs)].mean()
     assert wl.wasserstein(x, y) == close(math.sqrt(least))
+
+
+@pytest.mark.parametrize("p", [1, 2, 3])
+@pytest.mark.parametrize("kind", ["plain", "ties", "shifted", "half at 0"])
+def test_the_auction_alone_finds_the_best_assignment(kind, p, monkeypatch, rng):
+    monkeypatch.setattr(exact, "_MAX_ASSIGNMENT", 0)
+    monkeypatch.delattr(exact, "_simplex_distance")
+    x, y = rng.normal(size=(2, 200, 2))
+    x = {"plain": x, "ties": x.round(), "shifted": x + 30, "half at 0": x * (x[:, :1] > 0)}[kind]
+    costs = np.linalg.norm(x[:, None] - y, axis=2) ** p
+    least = costs[scipy.optimize.linear_sum_assignment(costs)].mean()
+    assert wl.wasserstein(x, y, p=p) == close(least ** (1 / p))
+
+
+def test_an_auction_that_ends_early_is_not_believed(monkeypatch, rng):
+    x, y = rng.normal(size=(2, 200, 2))
+    expected, solve = wl.wasserstein(x, y), exact.auction_plan
+    monkeypatch.setattr(exact, "_MAX_ASSIGNMENT", 0)
+    monkeypatch.setattr(exact, "auction_plan", lambda costs, tolerance: solve(costs, 10.0))
+    assert wl.wasserstein(x, y) == close(expected)
 
 
 def test_a_plan_that_is_not_optimal_is_refused(monkeypatch, rng):

@@ -1,4 +1,4 @@
-"""Polynomial interpolation in Chebyshev points (Trefethen, 2013)."""
+"""Polynomial interpolation in Chebyshev points."""
 
 import math
 from typing import NamedTuple

@@ -31,8 +31,9 @@ def wasserstein(
 
     W_p = (min Σ P_ij |x_i − y_j|^p)^(1/p), over all couplings P of the weights, with the Euclidean
     norm. One dimension is solved by sorting. More go to POT's network simplex (Bonneel et al.,
-    2011), whose plan is checked by its duality gap; small samples of equal size go to SciPy's
-    assignment solver. What cannot be solved accurately raises `InputError`.
+    2011), whose plan is checked by its duality gap. Samples of equal size and equal weights go to
+    SciPy's assignment solver or, if large, to an auction whose plan is checked in the same way.
+    What cannot be solved accurately raises `InputError`.
 
     Parameters
     ----------

@@ -9,6 +9,7 @@ from widelimit._support.errors import ResourceError
 from widelimit._support.interrupts import interruptibly
 from widelimit._support.memory import available_memory, require_memory
 from widelimit._transport import clouds, plans
+from widelimit._transport.auction import auction_plan
 from widelimit._transport.clouds import Cloud, lengths, power_mean, row_blocks
 from widelimit._transport.plans import Plan
 
@@ -51,8 +52,9 @@ def exact_distance(one: Cloud, two: Cloud, p: float) -> float:
     if p in (1, 2) and not _matrix_fits(one.size * two.size):
         return _lazy_distance(one, two, p)
     distances = clouds.distance_matrix(one, two)
-    if one.size == two.size <= _MAX_ASSIGNMENT and one.is_uniform and two.is_uniform:
-        value = _assignment_distance(one, two, distances, p)
+    if one.size == two.size and one.is_uniform and two.is_uniform:
+        solve = _assignment_distance if one.size <= _MAX_ASSIGNMENT else _auction_distance
+        value = solve(one, two, distances, p)
         if value is not None:
             return value
     return _simplex_distance(one, two, distances, p)
@@ -84,6 +86,31 @@ def _assignment_distance(one: Cloud, two: Cloud, distances: Array, p: float) -> 
     return value if value == 0 or (value / radius) ** max(p, 2) > 1e-280 else None
 
 
+def _auction_distance(one: Cloud, two: Cloud, distances: Array, p: float) -> float | None:
+    """For larger samples of equal size. None if the plan is not proven, as beside a far outlier."""
+    radius = float(distances.max()) or 1.0
+    costs = _capped_costs(distances, radius, p)
+    plan = auction_plan(costs, _TOLERANCE / 2)
+    if plan is None:
+        return None
+    used = plan.lengths(one, two)
+    if used.any() and not _is_proven(one, two, plan, (used / radius) ** p, costs, p):
+        return None
+    return power_mean(used, plan.masses, p)
+
+
+def _tolerance(one: Cloud, two: Cloud) -> float:
+    return _LARGE_TOLERANCE if one.size + two.size > _LARGE else _TOLERANCE
+
+
+def _is_proven(
+    one: Cloud, two: Cloud, plan: Plan, arc_costs: Array, costs: Array, p: float
+) -> bool:
+    blocks = ((rows, costs[rows]) for rows in row_blocks(*costs.shape))
+    gap = plans.optimality_gap(one, two, plan, arc_costs, blocks)
+    return bool(gap < p * _tolerance(one, two) * (plan.masses @ arc_costs))
+
+
 def _simplex_distance(one: Cloud, two: Cloud, distances: Array, p: float) -> float:
     """The simplex resolves costs only to a fraction of the largest, so cap them at a radius.
 
@@ -95,7 +122,6 @@ def _simplex_distance(one: Cloud, two: Cloud, distances: Array, p: float) -> flo
     low = float(max(distances.min(axis=0).max(), distances.min(axis=1).max()))
     headroom = _HEADROOM ** (1 / p)
     radius = min(high, low * headroom) or high
-    tolerance = _LARGE_TOLERANCE if one.size + two.size > _LARGE else _TOLERANCE
     tried = set()
     for _ in range(_MAX_RESCALINGS):
         tried.add(radius)
@@ -107,10 +133,8 @@ def _simplex_distance(one: Cloud, two: Cloud, distances: Array, p: float) -> flo
             if distances[plan.sources, plan.targets].max() > radius:
                 low = radius
                 break
-            blocks = ((rows, costs[rows]) for rows in row_blocks(*costs.shape))
-            gap = plans.optimality_gap(one, two, plan, (used / radius) ** p, blocks)
-            if longest == 0 or gap < p * tolerance * (plan.masses @ (used / radius) ** p):
-                return _value(one, two, plan, p, farthest, tolerance)
+            if longest == 0 or _is_proven(one, two, plan, (used / radius) ** p, costs, p):
+                return _value(one, two, plan, p, farthest, _tolerance(one, two))
             if longest * headroom < radius or refinement == _MAX_REFINEMENTS:
                 high = min(radius, longest * headroom)
                 break
