@@ -7,6 +7,7 @@ import tempfile
 import time
 import tracemalloc
 from pathlib import Path
+from timeit import timeit
 
 import numpy as np
 from speed import JOBS, VARIANCES
@@ -53,6 +54,10 @@ def width_independence():
 
 
 def growth():
+    """The small job is repeated for about as long as the large one takes, and the two alternate.
+
+    On a shared host, the best of some short runs finds a quiet moment that no long run gets.
+    """
     x = RNG.standard_normal((10_000, 100))
     for name, job, work in (
         ("rows, 1000 to 10,000", 100, lambda times: wl.nngp(relu(10), x[: 1000 * times])),
@@ -60,10 +65,22 @@ def growth():
         ("draws, 10⁴ to 10⁵", 10, lambda times: wl.sample(relu(3), x[:4], 10_000 * times, rng=0)),
     ):
         runs = [lambda times=times, work=work: work(times) for times in (1, 10)]
-        small, large = (best_time(run, 2)[0] for run in runs)
-        held, held2 = (peak_bytes(run)[0] for run in runs)
+        held, held2 = (peak_bytes(run)[0] for run in runs)  # This also warms both up.
+        rounds = [(timeit(runs[0], number=job) / job, timeit(runs[1], number=1)) for _ in range(3)]
+        small, large = np.min(rounds, axis=0)
         found = f"time × {large / small:.1f}, memory × {held2 / held:.1f}"
         yield f"Ten times the {name}", found, f"× {job}"
+
+
+def nearly_parallel_rows():
+    x = np.random.default_rng(1).standard_normal((300, 10))
+    for name in ("elu", "hardtanh"):
+        net = wl.MLP([1024] * 30, activation=name, weight_variance=1, bias_variance=0.3)
+        seconds, found = best_time(lambda net=net: wl.kernels(net, x), 1)
+        few = wl.kernels(net, x[:4])  # Too few pairs to be interpolated.
+        np.testing.assert_allclose(found.nngp[:4, :4], few.nngp, rtol=1e-9)
+        np.testing.assert_allclose(found.ntk[:4, :4], few.ntk, rtol=1e-8)
+        yield f"Both kernels of 300 × 10 through 30 {name} layers", f"{seconds:.1f} s", "10"
 
 
 def memory():
@@ -106,9 +123,9 @@ def commands():
         yield "`widelimit report`, the first time", f"{run('report'):.1f} s", "40"
         yield "`widelimit report`, compiled", f"{run('report'):.1f} s", "10"
         yield "`widelimit report` on 1599 × 12", f"{run('report', table):.0f} s", "60"
-        yield "`widelimit reproduce`", f"{run('reproduce', '--output', folder):.0f} s", "300"
+        yield "`widelimit reproduce`", f"{run('reproduce', '--output', folder):.0f} s", "100"
 
 
 def rows():
-    for group in (threads, width_independence, growth, memory, commands):
+    for group in (threads, width_independence, growth, nearly_parallel_rows, memory, commands):
         yield from group()

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from widelimit._support.checks import Array
 from widelimit._support.errors import ResourceError
-from widelimit._support.memory import require_memory
+from widelimit._support.memory import keep_freed_pages, require_memory
 from widelimit._support.parallel import Runner, spans
 
 Draw: TypeAlias = Callable[[int, np.random.Generator], Array]
@@ -63,5 +63,6 @@ def collect(
 
 
 def _draw_chunk(task: tuple[Draw, int, np.random.SeedSequence]) -> Array:
+    keep_freed_pages()
     draw, count, stream = task
     return draw(count, np.random.default_rng(stream))
