@@ -14,13 +14,14 @@ from widelimit._support.compiled import compiled
 from widelimit._support.ratios import ratio
 
 _BITS = 6
+_OFFSET = math.pi / 3  # Irrational, so that deviations just around 1 or 2 are not parted.
 _ROUNDING = 1e-17
 
 
 def rounded_up(deviation: Array) -> tuple[Array, NDArray[np.intp]]:
     """The distinct anchors, and each point's place among them. No point affects another's."""
-    mantissa, exponent = np.frexp(deviation)
-    anchor = np.ldexp(np.ceil(mantissa * 2**_BITS), exponent - _BITS)
+    mantissa, exponent = np.frexp(deviation * _OFFSET)
+    anchor = np.ldexp(np.ceil(mantissa * 2**_BITS), exponent - _BITS) / _OFFSET
     return np.unique(anchor, return_inverse=True)
 
 

@@ -1,8 +1,8 @@
 """The base class of activations with no closed form, whose dual is found by four strategies.
 
 Mehler's series serves nearly every pair, but converges slowly near ρ = 1 at a kink or a large
-variance. There, merged points take the dual's first order, and other pairs take quadrature or, if
-they are many, a closed form that stands in for f.
+variance. There, merged points take the dual's first order, and other pairs take a closed form that
+stands in for f, or quadrature, which is interpolated if they are many.
 """
 
 import math
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from widelimit._activations import expansion, mehler
 from widelimit._activations.base import Activation, DiagonalMoments
-from widelimit._activations.expansion import DEVIATION, FIELDS, GAIN, INVERSE_RMS, LEVEL
+from widelimit._activations.expansion import DEVIATION, FIELDS, GAIN, INVERSE_RMS, LEVEL, TAILS
 from widelimit._activations.pair_interpolation import map_pairs
 from widelimit._activations.pair_quadrature import Dual, Pairs
 from widelimit._activations.tile import Tile
@@ -61,7 +61,7 @@ class IntegratedActivation(Activation):
         terms = min(2 ** math.ceil(math.log2(guess)), _MOST_TERMS)
         while True:
             table = expansion.expand(self, table, terms, tangent)
-            tails = expansion.tails(table, tangent).max(axis=(1, 2))
+            tails = table[:, TAILS].max(axis=(0, 2))
             if terms == _MOST_TERMS or (tails < self.allowed_tails).all():
                 mean_square = np.square(rms, dtype=np.longdouble)
                 return DiagonalMoments(mean_square, table[:, GAIN], table, error)
@@ -84,8 +84,9 @@ class IntegratedActivation(Activation):
         if self.stand_in and len(slow.batch) > _STAND_IN_SETUP + tile.gap.size / _STAND_IN_SPEEDUP:
             _by_stand_in(self.stand_in, tile, left, right, slow, dual)
             slow = _NOWHERE
-        _by_first_order(tile, left, merged, dual)
-        dual.correlation[equal], dual.gap[equal] = 1, 0
+        if merged.any():
+            _by_first_order(tile, left, merged, dual)
+            dual.correlation[equal], dual.gap[equal] = 1, 0
         if len(slow.batch):
             _by_quadrature(self, tile, left, right, slow, dual)
 
@@ -100,8 +101,8 @@ class IntegratedActivation(Activation):
         self, tile: Tile, dual: Dual, merged: Flags, left: Array, right: Array, terms: int
     ) -> _Places:
         """The pairs whose series may leave too large a remainder: up to |ρ|^terms √(tail·tail′)."""
-        tangent, allowed = bool(tile.tangent.size), self.allowed_tails
-        tails, tails2 = (np.sqrt(expansion.tails(side, tangent)) for side in (left, right))
+        allowed = self.allowed_tails
+        tails, tails2 = (np.sqrt(side[:, TAILS].swapaxes(0, 1)) for side in (left, right))
         if (tails.max(axis=(1, 2)) * tails2.max(axis=(1, 2)) < allowed).all():
             return _NOWHERE
         batch, i, j = near = np.nonzero((tile.gap < _NEGLIGIBLE_DECAY / terms) & ~merged)
@@ -131,9 +132,9 @@ def _by_series(tile: Tile, left: Array, right: Array, terms: int) -> Dual:
 
 def _by_first_order(tile: Tile, left: Array, merged: Flags, dual: Dual) -> None:
     """The dual's slope at ρ = 1 is the gain, so a tiny gap is multiplied by it."""
-    batch, row, _ = np.nonzero(merged)
-    dual.slope[merged] = gain = left[batch, GAIN, row]
-    dual.gap[merged] = np.maximum(dual.gap[merged], gain * tile.gap[merged])
+    batch, row, _ = places = np.unravel_index(np.flatnonzero(merged), merged.shape)
+    dual.slope[places] = gain = left[batch, GAIN, row]
+    dual.gap[places] = np.maximum(dual.gap[places], gain * tile.gap[places])
 
 
 def _by_stand_in(

@@ -14,12 +14,16 @@ from widelimit._support.ratios import ratio
 _POINTS_AT_ONCE = 128
 _ORDER, _PANEL_WIDTH = 16, 1.5  # Of the Gauss rule, in standard deviations.
 _CHECK_WIDTH, _CHECK_REACH = 1.7, 9.5  # The rule that checks it must have other edges.
+# A coefficient's integrand decays only as the density's root. Cut off earlier, two anchors would
+# give one point different coefficients, and the difference would swamp a small gap.
+_EXTRA_REACH = 4.0
 # Relative errors aimed at, in E f² and in E f′². Both lie well under the documented ones.
 _QUADRATURE_ERROR = np.array([[1e-11], [1e-10]])
 
-# A table (batch, fields, points) holds √q, 1 / √E f², the gain and the quadrature's level of
-# refinement. After these FIELDS come the coefficients of f and, for the NTK, those of f′.
-DEVIATION, INVERSE_RMS, GAIN, LEVEL, FIELDS = range(5)
+# A table (batch, fields, points) holds √q, 1 / √E f², the gain, the quadrature's level of
+# refinement and the two `_tails`. After these FIELDS come the coefficients of f and, for the NTK,
+# those of f′.
+DEVIATION, INVERSE_RMS, GAIN, LEVEL, TAILS, FIELDS = 0, 1, 2, 3, slice(4, 6), 6
 
 
 def point_table(f: Activation, deviation: Array, tangent: bool) -> tuple[Array, Array, float]:
@@ -28,7 +32,8 @@ def point_table(f: Activation, deviation: Array, tangent: bool) -> tuple[Array, 
     parts = [_converged_norms(f, flat[span], tangent) for span in spans(len(flat), _POINTS_AT_ONCE)]
     rms, slope_rms, level, error = np.concatenate(parts, axis=1)
     inverse_rms = ratio(1.0, rms)
-    fields = np.stack([flat, inverse_rms, (slope_rms * inverse_rms) ** 2, level])
+    fields = np.ones((FIELDS, len(flat)))
+    fields[: LEVEL + 1] = flat, inverse_rms, (slope_rms * inverse_rms) ** 2, level
     return _batched(fields, len(deviation)), rms.reshape(deviation.shape), error.max()
 
 
@@ -39,19 +44,21 @@ def _converged_norms(f: Activation, deviation: Array, tangent: bool) -> Array:
     for level in range(panels.MAX_LEVEL + 1):
         checkpoint()
         breakpoints, some = panels.refined(f.breakpoints, level), deviation[unsettled]
-        found, check = (
-            _norms(f, some, edges, breakpoints, panel, tangent)
-            for edges, panel in (
-                (panels.even_edges(_PANEL_WIDTH, level), panels.gauss(_ORDER)),
-                (panels.even_edges(_CHECK_WIDTH, level, _CHECK_REACH), panels.lobatto(_ORDER)),
-            )
-        )
+        anchor, place = anchors.rounded_up(some)
+        # Both rules are compared at the anchors, and the first also serves the points.
+        places = np.append(np.arange(len(anchor)), place)
+        gauss = panels.even_edges(_PANEL_WIDTH, level), breakpoints, panels.gauss(_ORDER)
+        found = _norms(f, anchor, gauss, np.append(anchor, some), places, tangent)
+        found, of_points = found[..., : len(anchor)], found[0, :, len(anchor) :]
+        edges = panels.even_edges(_CHECK_WIDTH, level, _CHECK_REACH)
+        lobatto = edges, breakpoints, panels.lobatto(_ORDER)
+        check = _norms(f, anchor, lobatto, anchor, places[: len(anchor)], tangent)
         norms, disagreement = found[0], np.abs(found - check).max(axis=0)
         # A derivative that is negligible beside f needs no relative accuracy.
         scales = np.maximum(norms, check[0])
-        error = 2 * ratio(disagreement, np.maximum(scales, 1e-2 * scales[0]))
-        all_zero = (norms[0] == 0) & (some > 0)  # f may be non-zero further out.
-        measured[:2, unsettled] = norms
+        error = 2 * ratio(disagreement, np.maximum(scales, 1e-2 * scales[0]))[:, place]
+        all_zero = (of_points[0] == 0) & (some > 0)  # f may be non-zero further out.
+        measured[:2, unsettled] = of_points
         measured[2, unsettled] = level
         measured[3, unsettled] = np.maximum(error[0], error[1] / 10)
         unsettled = unsettled[(error > _QUADRATURE_ERROR).any(axis=0) | all_zero]
@@ -62,15 +69,17 @@ def _converged_norms(f: Activation, deviation: Array, tangent: bool) -> Array:
 
 def _norms(
     f: Activation,
+    anchor: Array,
+    layout: tuple[Array, Array, tuple[Array, Array]],
     deviation: Array,
-    edges: Array,
-    breakpoints: Array,
-    panel: tuple[Array, Array],
+    place: NDArray[np.intp],
     tangent: bool,
 ) -> Array:
-    """√E g² and E g·(1 + z), for g = f and √q f′. The second detects kinks that g² lacks."""
-    anchor, place = anchors.rounded_up(deviation)
-    rule = panels.normal_rule(0.0, anchor, edges, breakpoints, panel)
+    """√E g² and E g·(1 + z), for g = f and √q f′. The second detects kinks that g² lacks.
+
+    Each `deviation` takes the nodes of `anchor[place]`, which `layout` describes to `normal_rule`.
+    """
+    rule = panels.normal_rule(0.0, anchor, *layout)
     nodes, z, starts = _flat_nodes(rule, anchor)
     weights, counts = rule.weights.ravel(), np.diff(starts)
     weighted, units = [weights], []
@@ -115,7 +124,9 @@ def expand(f: Activation, fields: Array, terms: int, tangent: bool) -> Array:
     coefficients *= ratio(inverse_rms, unit[place])
     coefficients[1:] *= np.sqrt(1 - shortfalls)
     batched = _batched(coefficients.reshape(-1, len(deviation)), len(fields))
-    return np.concatenate([fields[:, :FIELDS], batched], axis=1)
+    table = np.concatenate([fields[:, :FIELDS], batched], axis=1)
+    table[:, TAILS] = _tails(table, tangent).swapaxes(0, 1)
+    return table
 
 
 def _coefficients(
@@ -123,7 +134,7 @@ def _coefficients(
 ) -> Array:
     """Those of unit·f and of unit·√q f′ by quadrature, as (1 or 2, points, terms)."""
     resolved = _ORDER / (math.sqrt(terms) + 4)  # hₘ has wavelength 2π/√m, so panels must shrink.
-    edges = panels.even_edges(min(_PANEL_WIDTH, 2**level * resolved), level)
+    edges = panels.even_edges(min(_PANEL_WIDTH, 2**level * resolved), level, margin=_EXTRA_REACH)
     breakpoints = panels.refined(f.breakpoints, level)
     coefficients = np.empty((1 + tangent, len(deviation), terms))
     for span in spans(len(deviation), min(_POINTS_AT_ONCE, 2**16 // terms)):
@@ -146,7 +157,7 @@ def _batched(rows: Array, batch: int) -> Array:
     return np.ascontiguousarray(rows.reshape(len(rows), batch, -1).transpose(1, 0, 2))
 
 
-def tails(table: Array, tangent: bool) -> Array:
+def _tails(table: Array, tangent: bool) -> Array:
     """By Parseval, the share of E f² and of E f′² that the stored terms leave out."""
     coefficients = table[:, FIELDS:].reshape(len(table), 1 + tangent, -1, table.shape[2])
     kept = np.einsum("bktp,bktp->kbp", coefficients, coefficients)

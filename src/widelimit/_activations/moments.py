@@ -9,13 +9,13 @@ from widelimit._support.errors import FloatRangeError, warn_accuracy
 from widelimit._support.parallel import checkpoint, spans
 from widelimit._support.ratios import ratio
 
-_DOCUMENTED_ERROR = 1e-9
+DOCUMENTED_ERROR = 1e-9
 _ENTRIES_AT_ONCE = 2**16
 
 
 def warn_if_inaccurate(error: float) -> None:
     """Warns if quadrature's estimate of its relative `error` is above what the docs promise."""
-    if error > _DOCUMENTED_ERROR:
+    if error > DOCUMENTED_ERROR:
         warn_accuracy(
             f"The activation's Gaussian moments may be off by about {error:.0e}, relative. "
             "If it has kinks or jumps, declare them with custom_activation(kinks=...). If it "

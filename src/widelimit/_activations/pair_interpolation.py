@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from widelimit._activations import chebyshev
 from widelimit._activations.base import Activation
 from widelimit._activations.chebyshev import Interval
+from widelimit._activations.moments import DOCUMENTED_ERROR
 from widelimit._activations.pair_grid import Grid
 from widelimit._activations.pair_quadrature import MAX_LEVEL, Dual, Pairs, integrate_pairs
 from widelimit._support.checks import Array, Flags
@@ -60,12 +61,9 @@ def map_pairs(f: Activation, pairs: Pairs, level: int, tangent: bool) -> tuple[D
             continue
         values[:, members], accepted, box_error = found
         error, rest = max(error, box_error), members[~accepted]
-        if len(rest) < 0.7 * len(members):
-            waiting.append(rest)
-        elif box.delta.radius or box.log_b.radius:
-            waiting += _halves(rest, points[_DELTA if box.delta.radius else _LOG_B, ~accepted])
-        else:
-            unserved.append(rest)
+        if len(rest):  # The dual is sharpest near δ = 0, so δ is split at a quarter of its range.
+            along = np.sqrt(points[_DELTA]) if box.delta.radius else points[_LOG_B]
+            waiting += _halves(rest, along[~accepted])
     rest = np.concatenate(unserved)
     values[:, rest], rest_error = integrate_pairs(f, pairs.take(rest), level, tangent)
     return Dual(*values), max(error, rest_error)
@@ -91,52 +89,60 @@ def _halves(members: Indices, values: Array) -> list[Indices]:
 def _interpolate(
     f: Activation, pairs: Pairs, points: Array, box: _Box, level: int, tangent: bool
 ) -> tuple[Dual, Flags, float] | None:
-    """The interpolated dual, the pairs for which it is accurate, and the error of quadrature.
+    """The interpolated dual, the pairs for which it is accurate, and an estimate of their error.
 
     None if the grid's quadrature fails, or disagrees with `integrate_pairs` on the outermost pairs.
     """
-    probes = np.unique([*points[1:].argmax(axis=1), points[_LOG_B].argmin()])
-    expected, error = integrate_pairs(f, pairs.take(probes), level, tangent)
-    dual_sign = math.copysign(1, expected.correlation[0])
+    first, error = integrate_pairs(f, pairs.take(slice(1)), level, tangent)
+    # Where quadrature itself fails, as at an undeclared kink, a warning follows in any case.
+    noise = 10 * error * (error > DOCUMENTED_ERROR)
+    sign, dual_sign = (math.copysign(1, each.correlation[0]) for each in (pairs, first))
     a, b = (
         np.exp(side.nodes(chebyshev.gaussian_degree(side, _GAUSSIAN_ERROR))) for side in box[1:]
     )
-    sign = math.copysign(1, pairs.correlation[0])
     grid = Grid(f, a, b if pairs.gap[0] else 0 * b, sign, dual_sign, level, tangent)
     try:
         with np.errstate(all="ignore"):
-            series, errors = _fit(grid, box, points[_LOG_B])
+            series, errors = _fit(grid, box, points[_LOG_B], noise)
     except FloatRangeError:  # The box's corners may reach further than any pair.
         return None
     if not np.isfinite(series).all():
         return None
 
     values = _evaluate(series, box, points)
-    allowed = _tolerance(values)
-    accepted = (errors <= allowed).all(axis=0)
+    allowed = _tolerance(values, noise)
     gap, slope = values[0].clip(0, 2), values[1] if tangent else np.zeros(len(pairs.gap))
     dual = Dual(dual_sign * (1 - gap), np.minimum(gap, 2 - gap), slope)
-    accepted &= gap < 1.99  # Further on, 2 − gap would lose digits.
-    same_sign = dual_sign * expected.correlation > 0
-    checks = np.stack([np.where(same_sign, expected.gap, 2 - expected.gap), expected.slope])
-    misses = np.abs(values[:, probes] - checks[: len(values)])
-    if (misses > 4 * (allowed + errors)[:, probes]).any():
+    accepted = (errors <= allowed).all(axis=0) & (gap < 1.99)  # Then 2 − gap keeps its digits.
+    if not accepted.any():
+        return dual, accepted, error
+
+    kept = points[:, accepted]
+    outermost = [*kept[[_LOG_A, _LOG_B]].argmax(axis=1), kept[_LOG_B].argmin()]
+    probes = np.flatnonzero(accepted)[np.unique(outermost)]
+    expected, probe_error = integrate_pairs(f, pairs.take(probes), level, tangent)
+    expected_gap = np.where(dual_sign * expected.correlation > 0, expected.gap, 2 - expected.gap)
+    misses = np.abs(values[:, probes] - [expected_gap, expected.slope][: len(values)])
+    if not (misses <= 4 * allowed[:, probes]).all():
         return None
-    return dual, accepted, error
+    return dual, accepted, max(error, probe_error, misses[0].max(), errors[0, accepted].max())
 
 
-def _tolerance(values: Array) -> Array:
-    """For the gap and the slope, along the first axis."""
-    gap = np.abs(values[0])
-    for_gap = _GAP_ERROR * gap + _ROUNDING * np.sqrt(gap) + _ROUNDING**2
-    return np.stack([for_gap, *(_SLOPE_ERROR * np.maximum(np.abs(values[1:]), 1))])
+def _tolerance(values: Array, noise: float) -> Array:
+    """For the gap and the slope, along the first axis. A missed kink of f is a jump of f′."""
+    gap, slope = np.abs(values[0]), np.maximum(np.abs(values[1:]), 1)
+    for_gap = _GAP_ERROR * gap + _ROUNDING * np.sqrt(gap) + _ROUNDING**2 + noise
+    return np.stack([for_gap, *(max(_SLOPE_ERROR, math.sqrt(noise)) * slope)])
 
 
-def _fit(grid: Grid, box: _Box, log_b: Array) -> tuple[Array, Array]:
-    """Coefficients (δ, gap or slope, A, B), and an estimate of their errors for each pair."""
+def _fit(grid: Grid, box: _Box, log_b: Array, noise: float) -> tuple[Array, Array]:
+    """Coefficients (δ, gap or slope, A, B), and an estimate of their errors for each pair.
+
+    The degree in δ doubles for as long as that costs less than the pairs that it may serve.
+    """
     degrees = _DEGREES if box.delta.radius else (0,)
     values = np.array([grid.integrate(delta) for delta in box.delta.nodes(degrees[0])])
-    # Each pair's place among the nodes in B, which descend.
+    # The nodes in B on either side of each pair. They descend.
     above = np.searchsorted(-box.log_b.nodes(len(grid.b) - 1), -log_b).clip(1, len(grid.b)) - 1
     below = np.minimum(above + 1, len(grid.b) - 1)
     for degree in degrees:
@@ -145,12 +151,13 @@ def _fit(grid: Grid, box: _Box, log_b: Array) -> tuple[Array, Array]:
             values = chebyshev.interleaved(values, np.array(between))
         in_delta = chebyshev.coefficients(values)
         # The dual is sharpest in δ where B is smallest, so the error is found for each B.
-        tail = np.abs(in_delta[-2:]).max(axis=(0, 2)) * (degree > 0)
-        unresolved = (tail > _tolerance(values.swapaxes(0, 1)).min(axis=(1, 2))).any(axis=0)
-        if np.sum(unresolved[above] | unresolved[below]) < _PAIRS_PER_NODE * max(degree, 1):
+        tail = np.abs(in_delta[1:][-max(2, degree // 8) :]).sum(axis=0).max(axis=1)
+        allowed = _tolerance(values.swapaxes(0, 1), noise).min(axis=(1, 2))
+        unresolved = (tail > allowed).any(axis=0)
+        if np.sum(unresolved[above] | unresolved[below]) < _PAIRS_PER_NODE * degree:
             break
     series = chebyshev.coefficients(chebyshev.coefficients(in_delta, 2), 3)
-    everywhere = np.finfo(float).eps * 8 * np.abs(values).max(axis=(0, 2, 3))
+    everywhere = 8 * np.finfo(float).eps * np.abs(values).max(axis=(0, 2, 3))
     for axis in (2, 3):
         if series.shape[axis] > 1:
             everywhere += np.abs(series.take(-1, axis)).sum(axis=(0, 2))

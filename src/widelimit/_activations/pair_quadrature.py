@@ -1,4 +1,4 @@
-"""Two-dimensional quadrature, for the pairs on which the series converges too slowly."""
+"""Two-dimensional quadrature, for single pairs on which the series converges too slowly."""
 
 from typing import NamedTuple
 

@@ -38,9 +38,9 @@ def lobatto(order: int) -> tuple[Array, Array]:
 
 
 @functools.cache
-def even_edges(width: float, level: int, reach: float = 8.5) -> Array:
+def even_edges(width: float, level: int, reach: float = 8.5, margin: float = 0.0) -> Array:
     """Edges for a standard normal. Each `level` halves the panels and reaches further out."""
-    reach *= 1 + 0.75 * level
+    reach = reach * (1 + 0.75 * level) + margin
     return np.linspace(-reach, reach, 2 * math.ceil(reach * 2**level / width) + 1)
 
 
