@@ -98,6 +98,15 @@ def test_a_grid_that_is_too_coarse_is_not_believed(monkeypatch, rng):
     assert_agrees(wl.ntk(net, x), precise_kernels("relu", net, x, digits=30)[1], 1e-10)
 
 
+def test_an_oscillation_too_fast_for_two_dimensions_gets_a_longer_series():
+    angles = np.append(np.linspace(0, 0.02, 30), np.linspace(0.08, 0.1, 30))
+    x = 36 * np.column_stack([np.cos(angles), np.sin(angles)])
+    net = wl.MLP([8], activation=custom("sin"), weight_variance=[2, 1])
+    rows, columns = x[:30], x[30:]
+    expected = np.exp(-np.sum((rows[:, None] - columns) ** 2, axis=2) / 2) / 2
+    np.testing.assert_allclose(wl.nngp(net, rows, columns), expected, rtol=0, atol=1e-10)
+
+
 def test_coefficients_from_an_anchor_match_their_closed_form():
     """hardtanh″ is two point masses, so its coefficients are values of Hermite functions."""
     deviation = np.linspace(1.0, 1.06, 7)  # Several to each anchor.

@@ -20,10 +20,13 @@ from widelimit._activations.tile import Tile
 from widelimit._support.checks import Array, Flags
 from widelimit._support.parallel import checkpoint, spans
 
-_MOST_TERMS = 1024
+_MOST_STORED_TERMS, _MOST_TERMS = 1024, 16_384
 _LEAST_TERMS, _TERMS_PER_VARIANCE = 24, 50  # What tanh needs; the others need no more.
 _MERGED = 1e-22  # A gap at which first order is good to 1e-11.
-_NEGLIGIBLE_DECAY = 30  # Of terms·gap, as ρ^terms ≈ exp(−terms·gap).
+_NEGLIGIBLE_DECAY, _USEFUL_DECAY = 30, 20  # Of terms·gap, as ρ^terms ≈ exp(−terms·gap).
+# Fitted costs in steps of the Hermite recurrence: one pair's quadrature, and one point's expansion
+# over terms^1.5. A longer series is tried if it may save _SAFETY times its cost.
+_PAIR_COST, _EXPANSION_COST, _SAFETY = 2e6, 17, 3
 # A stand-in costs as much as the quadrature of 500 pairs, plus one for every 50 in the tile.
 _STAND_IN_SETUP, _STAND_IN_SPEEDUP = 500, 50
 
@@ -58,11 +61,11 @@ class IntegratedActivation(Activation):
         needs_gain = tangent or self._merges_to_first_order
         table, rms, error = expansion.point_table(self, deviation, needs_gain)
         guess = _LEAST_TERMS + _TERMS_PER_VARIANCE * min(deviation.max(), 10) ** 2
-        terms = min(2 ** math.ceil(math.log2(guess)), _MOST_TERMS)
+        terms = min(2 ** math.ceil(math.log2(guess)), _MOST_STORED_TERMS)
         while True:
             table = expansion.expand(self, table, terms, tangent)
             tails = table[:, TAILS].max(axis=(0, 2))
-            if terms == _MOST_TERMS or (tails < self.allowed_tails).all():
+            if terms == _MOST_STORED_TERMS or (tails < self.allowed_tails).all():
                 mean_square = np.square(rms, dtype=np.longdouble)
                 return DiagonalMoments(mean_square, table[:, GAIN], table, error)
             terms *= 2
@@ -74,16 +77,21 @@ class IntegratedActivation(Activation):
         equal = (tile.gap == 0) & (tile.correlation > 0)
         equal &= left[:, DEVIATION, :, None] == right[:, DEVIATION, None, :]
         terms = (max(left.shape[1], right.shape[1]) - FIELDS) // (1 + tangent)
-        left = expansion.expand(self, left, terms, tangent)
-        right = left if symmetric else expansion.expand(self, right, terms, tangent)
-        dual, merged = _by_series(tile, left, right, terms), equal
-        if self._merges_to_first_order:
-            tiny = np.maximum(tile.gap, dual.gap) < _MERGED
-            merged = equal | (tiny & (tile.correlation > 0))
-        slow = self._slow_pairs(tile, dual, merged, left, right, terms)
-        if self.stand_in and len(slow.batch) > _STAND_IN_SETUP + tile.gap.size / _STAND_IN_SPEEDUP:
-            _by_stand_in(self.stand_in, tile, left, right, slow, dual)
-            slow = _NOWHERE
+        while True:
+            left = expansion.expand(self, left, terms, tangent)
+            right = left if symmetric else expansion.expand(self, right, terms, tangent)
+            dual, merged = _by_series(tile, left, right, terms), equal
+            if self._merges_to_first_order:
+                tiny = np.maximum(tile.gap, dual.gap) < _MERGED
+                merged = equal | (tiny & (tile.correlation > 0))
+            slow = self._slow_pairs(tile, dual, merged, left, right, terms)
+            many = len(slow.batch) > _STAND_IN_SETUP + tile.gap.size / _STAND_IN_SPEEDUP
+            if self.stand_in and many:
+                _by_stand_in(self.stand_in, tile, left, right, slow, dual)
+                slow = _NOWHERE
+            if terms >= _MOST_TERMS or not _more_terms_pay(tile, slow, left, right, 4 * terms):
+                break
+            terms *= 4
         if merged.any():
             _by_first_order(tile, left, merged, dual)
             dual.correlation[equal], dual.gap[equal] = 1, 0
@@ -163,3 +171,19 @@ def _by_quadrature(
     for places in [slow, _Places(slow.batch, slow.column, slow.row)] if symmetric else [slow]:
         dual.correlation[places], dual.gap[places], dual.slope[places] = found
     tile.error = max(tile.error, error)
+
+
+def _more_terms_pay(tile: Tile, slow: _Places, left: Array, right: Array, terms: int) -> bool:
+    """Whether a series of `terms` would cost less than the quadrature that it may replace.
+
+    Only where a rule had to be refined, as for an f that oscillates. In two dimensions that is dear
+    and may fail, while elsewhere the interpolant is cheaper than any longer series.
+    """
+    if not len(slow.batch) or not (left[:, LEVEL].any() or right[:, LEVEL].any()):
+        return False
+    variance = left[slow.batch, DEVIATION, slow.row] * right[slow.batch, DEVIATION, slow.column]
+    within_reach = tile.gap[slow] > _USEFUL_DECAY / _MOST_TERMS
+    within_reach |= variance < _MOST_TERMS / _TERMS_PER_VARIANCE
+    points = left[:, 0].size + right[:, 0].size
+    steps = terms * (_EXPANSION_COST * math.sqrt(terms) * points + tile.gap.size)
+    return bool(within_reach.sum() * _PAIR_COST > _SAFETY * steps)

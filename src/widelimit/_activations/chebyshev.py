@@ -28,7 +28,8 @@ class Interval(NamedTuple):
 
     def nodes(self, degree: int) -> Array:
         """The extrema of T_degree, from high to low. Twice the degree adds one between each two."""
-        return self.middle + self.radius * np.cos(np.linspace(0, math.pi, degree + 1))
+        unit: Array = np.cos(np.linspace(0, math.pi, degree + 1))
+        return self.middle + self.radius * unit
 
     def basis(self, points: Array, degree: int) -> Array:
         """T₀ … T_degree at `points`, as (degree + 1, points)."""

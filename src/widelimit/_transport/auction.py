@@ -1,7 +1,8 @@
 """Assignment by the auction algorithm with ε-scaling (Peyré and Cuturi, 2019).
 
-For two samples of 3000 points it is several times as fast as POT's network simplex and as SciPy's
-assignment solver (benchmarks/own_numerics.py). Its plan is proven like any other, by its prices.
+For two samples of 3000 points it is 3 times as fast as POT's network simplex in two dimensions, and
+16 times in six; SciPy's assignment solver is slower still (benchmarks/own_numerics.py). Its plan is
+proven like any other, with its prices as the potentials.
 """
 
 import numpy as np
