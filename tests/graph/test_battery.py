@@ -6,7 +6,7 @@ from cases import assert_agrees
 
 import widelimit as wl
 from widelimit._graph import lower
-from widelimit._kernels import driver, kernel_diagonals
+from widelimit._kernels import kernel_diagonals, program
 from widelimit._networks.operation import Operation
 from widelimit._sampling import forward, output_factors
 from widelimit._sampling.parameters import draw_parameters
@@ -71,5 +71,5 @@ def test_the_engine_agrees_with_itself(net, x, monkeypatch):
     assert_agrees(wl.nngp(net, x), whole.nngp, 1e-13)
     assert_agrees(kernel_diagonals(net, x, ("ntk",), SERIAL)[0], whole.ntk.diagonal(), 1e-13)
     assert_agrees(wl.ntk(net, x[:1], x[1:]), whole.ntk[:1, 1:], 1e-12)
-    monkeypatch.setattr(driver, "TILE_ENTRIES", 1)
+    monkeypatch.setattr(program, "TILE_ENTRIES", 1)
     assert_agrees(wl.ntk(net, x, workers=2), whole.ntk, 1e-12)

@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import widelimit as wl
 from widelimit import layers
-from widelimit._kernels import driver
+from widelimit._kernels import program
 from widelimit._networks.base import Layer
 from widelimit.layers import (
     Aggregate,
@@ -50,7 +50,7 @@ def test_kept_positions_pair_every_point_with_every_other(positions, rng, monkey
     net = Sequential(Dense(4, bias_variance=0.1), RELU, Dense(1))
     expected = between_positions(net, x)
     for entries in (2**18, 200):
-        monkeypatch.setattr(driver, "TILE_ENTRIES", entries)
+        monkeypatch.setattr(program, "TILE_ENTRIES", entries)
         assert_agrees(wl.ntk(net, x, keep_positions=True), expected, 1e-13)
     out = np.empty_like(expected[:2])
     assert_agrees(wl.ntk(net, x[:2], x, keep_positions=True, out=out), expected[:2], 1e-13)

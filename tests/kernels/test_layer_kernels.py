@@ -10,7 +10,7 @@ from bodies import every_body
 from cases import assert_agrees
 
 import widelimit as wl
-from widelimit._kernels import driver
+from widelimit._kernels import program
 from widelimit.layers import Conv, Dense, Flatten, GlobalAvgPool, Nonlinearity, Sequential, Sum
 
 X = np.array([(1, 1, 1), (1, -1, 0.5), (0, 0, 0), (1, 1, 1), (-0.5, 2, 0)])
@@ -52,7 +52,7 @@ def test_branches_and_positions_in_many_tiles(rng, monkeypatch):
     net = Sequential(*start, Sum(*branches), GlobalAvgPool(), Dense(1))
     cut = [Sequential(*start, each, Flatten()) for each in branches]
     expected = [wl.kernels(each, x) for each in (Sequential(start[0], Flatten()), *cut, net)]
-    monkeypatch.setattr(driver, "TILE_ENTRIES", 1)
+    monkeypatch.setattr(program, "TILE_ENTRIES", 1)
     with ThreadPoolExecutor(2) as pool:
         found = wl.layer_kernels(net, x, executor=pool)
     for pair in zip(found, expected, strict=True):

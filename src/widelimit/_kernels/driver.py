@@ -19,7 +19,6 @@ from widelimit._support.memory import keep_freed_pages, require_memory
 from widelimit._support.parallel import Runner, spans
 
 KINDS = ("nngp", "ntk")
-TILE_ENTRIES = 2**18
 PANEL_BYTES = 2**26  # Of prepared blocks, on each side.
 _ARRAYS_IN_USE = 10  # Of a tile's size, at most, in one task.
 _LAW_ERROR = 1e-3
@@ -146,7 +145,7 @@ def _require_tile_memory(program: Program, runner: Runner) -> None:
 
 def _block_size(program: Program, count: int) -> int:
     """Never a function of the workers, which would change the rounding."""
-    largest = max(1, math.isqrt(TILE_ENTRIES // program.entries_per_pair))
+    largest = program.largest_block
     blocks = max(math.ceil(count / largest), min(6, count // 96))  # Enough tiles to share out.
     return math.ceil(count / blocks)
 

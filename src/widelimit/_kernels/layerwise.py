@@ -14,8 +14,8 @@ from widelimit._activations import Tile
 from widelimit._graph import Graph, Node, is_gaussian, lower
 from widelimit._graph.patterns import split_inputs
 from widelimit._kernels.diagonal import Diagonal, DiagonalPass, Wide
-from widelimit._kernels.driver import TILE_ENTRIES, fill_kernels
-from widelimit._kernels.program import Program, Step, build_program
+from widelimit._kernels.driver import fill_kernels
+from widelimit._kernels.program import TILE_ENTRIES, Program, Step, build_program
 from widelimit._kernels.rule import KernelRule, Tables
 from widelimit._networks import Network, layers
 from widelimit._support.checks import Array

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ from widelimit._kernels.rules.affine import Affine
 from widelimit._kernels.rules.spatial import KeepSamePositions
 from widelimit._kernels.source import Source
 from widelimit._support.checks import Array
+
+TILE_ENTRIES = 2**18
 
 
 class Step(NamedTuple):
@@ -53,6 +56,11 @@ class Program:
     @property
     def source(self) -> Source:
         return self.steps.nodes[0].rule
+
+    @property
+    def largest_block(self) -> int:
+        """The most inputs on one side of a tile."""
+        return max(1, math.isqrt(TILE_ENTRIES // self.entries_per_pair))
 
     def prepare(self, x: Array) -> Block:
         inputs = split_inputs(self.graph, x)
