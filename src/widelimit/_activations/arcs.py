@@ -7,11 +7,12 @@ scripts/fit_arcs.py. Polynomials vectorise: ReLU's dual is 7 times as fast as wi
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
 from widelimit._support.checks import Array, Flags
-from widelimit._support.compiled import compiled, inlined
+from widelimit._support.compiled import at, compiled, inlined
 
 # fmt: off
 # (sin θ − θ cos θ) / (π gap^1.5), for gap in [0, 1]
@@ -78,7 +79,7 @@ def _angle(gap: float) -> float:
 
 
 @inlined
-def _arcsines(x: Array, gap: Array, out: Array) -> None:
+def arcsines(x: Array, gap: Array, out: Array) -> None:
     """arcsin(x), given gap = 1 − |x|. Beyond ½ it is π/2 − 2 arcsin √(gap/2). `out` is separate."""
     for j in range(len(x)):
         out[j] = _polynomial(_ARCSINE, min(x[j] * x[j], gap[j] / 2))
@@ -87,19 +88,29 @@ def _arcsines(x: Array, gap: Array, out: Array) -> None:
         out[j] = x[j] * out[j] if x[j] * x[j] <= gap[j] / 2 else large
 
 
+@inlined
+def homogeneous_dual(rho: float, gap: float, linear_share: float) -> float:
+    return (rho if rho >= 0 else linear_share * rho) + (1 - linear_share) * _relu_excess(gap)
+
+
+@inlined
+def homogeneous_slope(rho: float, gap: float, linear_share: float) -> float:
+    angle = (1 - linear_share) * _angle(gap)
+    return 1 - angle if rho >= 0 else linear_share + angle
+
+
 @compiled
 def map_homogeneous(correlation: Array, gap: Array, tangent: Array, linear_share: float) -> None:
     """In place, on flat arrays: ρ ← linear_share·ρ + (1 − linear_share)·ReLU's dual."""
     relu_share = 1 - linear_share
     for j in range(len(tangent)):
-        angle = relu_share * _angle(gap[j])
-        tangent[j] *= 1 - angle if correlation[j] >= 0 else linear_share + angle
+        tangent[j] *= homogeneous_slope(correlation[j], gap[j], linear_share)
     for j in range(len(gap)):
         rho, g = correlation[j], gap[j]
         excess = relu_share * _relu_excess(g)
         below_one = g - excess if rho >= 0 else (1 + linear_share) - linear_share * g - excess
         above_minus_one = 1.0 if rho >= 0 else relu_share + linear_share * g + excess
-        correlation[j] = (rho if rho >= 0 else linear_share * rho) + excess
+        correlation[j] = homogeneous_dual(rho, g, linear_share)
         gap[j] = min(below_one, above_minus_one)
 
 
@@ -171,14 +182,14 @@ def map_relu_chain(
 def map_sign(correlation: Array, gap: Array) -> None:
     """In place, on flat arrays: ρ ← (2/π) arcsin ρ (Cho and Saul, 2009)."""
     angles = np.empty_like(gap)
-    _arcsines(correlation, gap, angles)
+    arcsines(correlation, gap, angles)
     for j in range(len(gap)):
         correlation[j] = angles[j] / (math.pi / 2)
         gap[j] = min(2 * _angle(gap[j]), 1.0)
 
 
 @compiled
-def _saturation(deviation: Array) -> tuple[Array, Array]:
+def saturation(deviation: Array) -> tuple[Array, Array]:
     """t = d / √(1 + d²) for each deviation d, and t_gap = 1 − t without cancellation."""
     t, t_gap = np.empty(len(deviation)), np.empty(len(deviation))
     for j in range(len(deviation)):
@@ -189,13 +200,50 @@ def _saturation(deviation: Array) -> tuple[Array, Array]:
 
 
 @inlined
-def _sine_argument(
-    rho: Array, gap: Array, t: float, t_gap: float, t2: Array, t_gap2: Array, x: Array, x_gap: Array
-) -> None:
-    """Writes x = ρtt′, and x_gap = 1 − |x| without cancellation."""
+def _sine_arguments(rho: Array, gap: Array, left: Any, right: Any, x: Array, x_gap: Array) -> None:
+    """Writes x = ρtt′, and x_gap = 1 − |x| without cancellation. A side is (t, t_gap)."""
+    (ts, t_gaps), (t2, t_gap2) = left, right
     for j in range(len(gap)):
+        t = at(ts, j)
         x[j] = rho[j] * t * t2[j]
-        x_gap[j] = gap[j] * t * t2[j] + t_gap + t * t_gap2[j]
+        x_gap[j] = gap[j] * t * t2[j] + at(t_gaps, j) + t * t_gap2[j]
+
+
+@inlined
+def erf_row(
+    pairs: tuple[Array, Array], left: Any, right: Any, scale: float, offset: float, out: tuple
+) -> None:
+    """scale·arcsin(ρtt′) + offset (Williams, 1997), and its slope in ρ.
+
+    `pairs` is (ρ, gap), and a side is its `saturation`. `out` is the moments, the slopes if they
+    are wanted, and three spare rows.
+    """
+    (rho, gap), (moments, slopes, x, x_gap, _) = pairs, out
+    _sine_arguments(rho, gap, left, right, x, x_gap)
+    arcsines(x, x_gap, moments)
+    for j in range(len(gap)):
+        moments[j] = scale * moments[j] + offset
+    for j in range(len(slopes)):
+        slopes[j] = scale * at(left[0], j) * right[0][j] / math.sqrt(x_gap[j] * (2 - x_gap[j]))
+
+
+@inlined
+def gelu_row(pairs: tuple[Array, Array], left: Any, right: Any, out: tuple) -> None:
+    """As `erf_row`, times 2π over both deviations (Tsuchida et al., 2021). u is 1 / (1 + d²)."""
+    (rho, gap), (moments, slopes, x, x_gap, angles) = pairs, out
+    (ts, t_gaps), (t2, t_gap2) = left, right
+    _sine_arguments(rho, gap, left, right, x, x_gap)
+    arcsines(x, x_gap, angles)
+    for j in range(len(gap)):
+        u, u2 = at(t_gaps, j) * (1 + at(ts, j)), t_gap2[j] * (1 + t2[j])
+        square = x_gap[j] * (2 - x_gap[j])
+        algebraic = at(ts, j) * t2[j] * (square + rho[j] ** 2 * u * u2) / math.sqrt(square)
+        moments[j] = rho[j] * (math.pi / 2 + angles[j]) + algebraic
+    for j in range(len(slopes)):
+        u, u2 = at(t_gaps, j) * (1 + at(ts, j)), t_gap2[j] * (1 + t2[j])
+        secant = 1 / math.sqrt(x_gap[j] * (2 - x_gap[j]))
+        algebraic = x[j] * secant * (u + u2 + (u * secant) * (u2 * secant))
+        slopes[j] = math.pi / 2 + angles[j] + algebraic
 
 
 @compiled
@@ -208,20 +256,15 @@ def erf_moments(
     scale: float,
     offset: float,
 ) -> tuple[Array, Array]:
-    """scale·arcsin(ρtt′) + offset (Williams, 1997), and its slope in ρ in the marked rows."""
-    moment, slope = np.empty_like(gap), np.empty_like(gap)
-    x, x_gap = np.empty(gap.shape[2]), np.empty(gap.shape[2])
+    """`erf_row` on a tile, with slopes in the marked rows."""
+    moment, slope, size = np.empty_like(gap), np.empty_like(gap), gap.shape[2]
+    spare = np.empty(size), np.empty(size), np.empty(size)
     for batch in range(gap.shape[0]):
-        (ts, t_gaps), (t2, t_gap2) = _saturation(left[batch]), _saturation(right[batch])
+        (t, t_gap), columns = saturation(left[batch]), saturation(right[batch])
         for i in range(gap.shape[1]):
-            t, t_gap, rho, g = ts[i], t_gaps[i], correlation[batch, i], gap[batch, i]
-            moments, slopes = moment[batch, i], slope[batch, i]
-            _sine_argument(rho, g, t, t_gap, t2, t_gap2, x, x_gap)
-            _arcsines(x, x_gap, moments)
-            for j in range(len(g)):
-                moments[j] = scale * moments[j] + offset
-            for j in range(len(g) if with_slope[batch, i] else 0):
-                slopes[j] = scale * t * t2[j] / math.sqrt(x_gap[j] * (2 - x_gap[j]))
+            pairs = correlation[batch, i], gap[batch, i]
+            out = (moment[batch, i], slope[batch, i, : size * with_slope[batch, i]], *spare)
+            erf_row(pairs, (t[i], t_gap[i]), columns, scale, offset, out)
     return moment, slope
 
 
@@ -229,27 +272,17 @@ def erf_moments(
 def gelu_moments(
     correlation: Array, gap: Array, left: Array, right: Array, with_slope: Flags
 ) -> tuple[Array, Array]:
-    """The moment (Tsuchida et al., 2021), and its slope in the marked rows. u is 1 / (1 + d²)."""
-    moment, slope = np.empty_like(gap), np.empty_like(gap)
-    x, x_gap = np.empty(gap.shape[2]), np.empty(gap.shape[2])
-    angles = np.empty(gap.shape[2])
+    """`gelu_row` on a tile, with slopes in the marked rows."""
+    moment, slope, size = np.empty_like(gap), np.empty_like(gap), gap.shape[2]
+    spare = np.empty(size), np.empty(size), np.empty(size)
     for batch in range(gap.shape[0]):
-        (ts, t_gaps), (t2, t_gap2) = _saturation(left[batch]), _saturation(right[batch])
-        scale2, u2 = right[batch], np.empty(len(t2))
-        for j in range(len(t2)):
-            u2[j] = t_gap2[j] * (1 + t2[j])
+        (t, t_gap), columns = saturation(left[batch]), saturation(right[batch])
         for i in range(gap.shape[1]):
-            t, t_gap, rho, g = ts[i], t_gaps[i], correlation[batch, i], gap[batch, i]
-            scale, u = left[batch, i] / (2 * math.pi), t_gap * (1 + t)
-            moments, slopes = moment[batch, i], slope[batch, i]
-            _sine_argument(rho, g, t, t_gap, t2, t_gap2, x, x_gap)
-            _arcsines(x, x_gap, angles)
-            for j in range(len(g)):
-                square = x_gap[j] * (2 - x_gap[j])
-                algebraic = t * t2[j] * (square + rho[j] ** 2 * u * u2[j]) / math.sqrt(square)
-                moments[j] = scale * scale2[j] * (rho[j] * (math.pi / 2 + angles[j]) + algebraic)
-            for j in range(len(g) if with_slope[batch, i] else 0):
-                secant = 1 / math.sqrt(x_gap[j] * (2 - x_gap[j]))
-                algebraic = x[j] * secant * (u + u2[j] + (u * secant) * (u2[j] * secant))
-                slopes[j] = scale * scale2[j] * (math.pi / 2 + angles[j] + algebraic)
+            pairs = correlation[batch, i], gap[batch, i]
+            found = moment[batch, i], slope[batch, i, : size * with_slope[batch, i]]
+            gelu_row(pairs, (t[i], t_gap[i]), columns, (*found, *spare))
+            scale, scale2 = left[batch, i] / (2 * math.pi), right[batch]
+            for values in found:
+                for j in range(len(values)):
+                    values[j] *= scale * scale2[j]
     return moment, slope

@@ -15,7 +15,7 @@ from widelimit._support.ratios import ratio
 _STEP = 5e-5  # In log deviation; it balances truncation and rounding at about 1e-8.
 _ROUNDING = 2e-15
 _NEAR = 1e-4  # A larger gap keeps 12 digits in a subtraction.
-_DEVIATION, _INVERSE_RMS, _GAIN, _CURVATURE = range(4)  # The fields of a point's table.
+DEVIATION, INVERSE_RMS, _GAIN, _CURVATURE = range(4)  # The fields of a point's table.
 
 MomentAndSlope: TypeAlias = tuple[Array, Array]
 
@@ -47,7 +47,7 @@ class ClosedFormActivation(Activation):
     def map_correlations(self, tile: Tile, left: Array, right: Array) -> None:
         with_slope = _rows_with_near_pairs(tile.gap) | bool(tile.tangent.size)
         with np.errstate(over="ignore"):  # Exponents may reach −inf, which gives the right 0.
-            moments = self.moments(tile, left[:, _DEVIATION], right[:, _DEVIATION], with_slope)
+            moments = self.moments(tile, left[:, DEVIATION], right[:, DEVIATION], with_slope)
         _normalise(
             tile.correlation, tile.gap, tile.tangent, *moments, with_slope, left, right, self.odd
         )
@@ -85,10 +85,10 @@ def _normalise(
     the old gap times the dual's mean slope between ρ and 1, plus curvature·log(d/d′)².
     """
     for batch in range(gap.shape[0]):
-        deviation2, inverse2 = right[batch, _DEVIATION], right[batch, _INVERSE_RMS]
+        deviation2, inverse2 = right[batch, DEVIATION], right[batch, INVERSE_RMS]
         gain2, curvature2 = right[batch, _GAIN], right[batch, _CURVATURE]
         for i in range(gap.shape[1]):
-            deviation, inverse = left[batch, _DEVIATION, i], left[batch, _INVERSE_RMS, i]
+            deviation, inverse = left[batch, DEVIATION, i], left[batch, INVERSE_RMS, i]
             gain, curvature = left[batch, _GAIN, i], left[batch, _CURVATURE, i]
             rho, g = correlation[batch, i], gap[batch, i]
             moments, slopes = moment[batch, i], slope[batch, i]

@@ -2,6 +2,7 @@
 
 import abc
 import math
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -12,10 +13,37 @@ from widelimit._activations.base_closed_form import ClosedFormActivation, Moment
 from widelimit._activations.tile import Tile
 from widelimit._support import checks
 from widelimit._support.checks import Array, Flags
+from widelimit._support.compiled import inlined
 
 
 def _outer(left: Array, right: Array) -> tuple[Array, Array]:
     return left[:, :, None], right[:, None, :]
+
+
+@inlined
+def wave_moments(rho: Any, gap: Any, left: Any, right: Any, sine: float, cosine: float) -> Any:
+    """For sine·sin(z) + cosine·cos(z), at the deviations `left` and `right`."""
+    both = left * right
+    envelope = np.exp(-((left - right) ** 2) / 2 - both * gap)
+    sines = -envelope * np.expm1(-2 * both * np.abs(rho)) / 2
+    cosines = envelope - sines  # E cos(u) cos(v); `sines` becomes E sin(u) sin(v).
+    sines = np.copysign(sines, rho)
+    return sine**2 * sines + cosine**2 * cosines, both * (sine**2 * cosines + cosine**2 * sines)
+
+
+@inlined
+def exp_moments(rho: Any, left: Any, right: Any, a: float) -> Any:
+    moment = a**2 * np.exp((left**2 + right**2) / 2 + left * right * rho)
+    return moment, left * right * moment
+
+
+@inlined
+def gaussian_moments(rho: Any, gap: Any, left: Any, right: Any, a: float, b: float) -> Any:
+    both = 2 * b * left * right
+    sine_squared = gap * (2 - gap)  # 1 − ρ²
+    root = np.sqrt(1 - 2 * b * (left**2 + right**2) + sine_squared * both * both)
+    moment = a**2 / root
+    return moment, rho * (both / root) ** 2 * moment
 
 
 @built_in
@@ -92,12 +120,7 @@ class Wave(ClosedFormActivation):
     def moments(self, tile: Tile, left: Array, right: Array, with_slope: Flags) -> MomentAndSlope:
         sine, cosine, b = self.wave
         left, right = _outer(abs(b) * left, abs(b) * right)
-        both = left * right
-        envelope = np.exp(-((left - right) ** 2) / 2 - both * tile.gap)
-        sines = -envelope * np.expm1(-2 * both * np.abs(tile.correlation)) / 2
-        cosines = envelope - sines  # E cos(bu) cos(bv); `sines` becomes E sin(bu) sin(bv).
-        sines = np.copysign(sines, tile.correlation)
-        return sine**2 * sines + cosine**2 * cosines, both * (sine**2 * cosines + cosine**2 * sines)
+        return wave_moments(tile.correlation, tile.gap, left, right, sine, cosine)
 
 
 @built_in
@@ -148,8 +171,7 @@ class Exp(ClosedFormActivation):
 
     def moments(self, tile: Tile, left: Array, right: Array, with_slope: Flags) -> MomentAndSlope:
         left, right = _outer(self.b * left, self.b * right)
-        moment = self.a**2 * np.exp((left**2 + right**2) / 2 + left * right * tile.correlation)
-        return moment, left * right * moment
+        return exp_moments(tile.correlation, left, right, self.a)
 
 
 @built_in
@@ -173,9 +195,4 @@ class Gaussian(ClosedFormActivation):
         return graded_breakpoints((), 0.5 / (math.sqrt(abs(self.b)) or 1), steps=3)
 
     def moments(self, tile: Tile, left: Array, right: Array, with_slope: Flags) -> MomentAndSlope:
-        left, right = _outer(left, right)
-        both = 2 * self.b * left * right
-        sine_squared = tile.gap * (2 - tile.gap)  # 1 − ρ²
-        root = np.sqrt(1 - 2 * self.b * (left**2 + right**2) + sine_squared * both * both)
-        moment = self.a**2 / root
-        return moment, tile.correlation * (both / root) ** 2 * moment
+        return gaussian_moments(tile.correlation, tile.gap, *_outer(left, right), self.a, self.b)

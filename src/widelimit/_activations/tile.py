@@ -9,7 +9,7 @@ from widelimit._support.checks import Array
 from widelimit._support.compiled import compiled
 
 # A correlation this close to ±1 cannot be told from it after the rounding of a few sums.
-_ROUNDING = 8 * np.finfo(float).eps
+ROUNDING = 8 * np.finfo(float).eps
 
 NO_TANGENT = np.empty((0, 0, 0))
 
@@ -47,6 +47,6 @@ class Tile:
 def _find_gaps(correlation: Array, gap: Array) -> None:
     for j in range(len(gap)):
         rho = correlation[j]
-        apart = 1 - abs(rho) > _ROUNDING
+        apart = 1 - abs(rho) > ROUNDING
         gap[j] = 1 - abs(rho) if apart else 0.0
         correlation[j] = rho if apart else np.copysign(1.0, rho)

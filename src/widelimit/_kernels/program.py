@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,19 +14,15 @@ from widelimit._graph.patterns import split_inputs, without_leading_flatten
 from widelimit._kernels.diagonal import Diagonal, DiagonalPass, range_error
 from widelimit._kernels.fusion import fused
 from widelimit._kernels.learned_gains import settle_gains
+from widelimit._kernels.offsets import ByOffsets, by_offsets
 from widelimit._kernels.other_laws import with_other_laws
-from widelimit._kernels.rule import KernelRule, Tables, kernel_rules
+from widelimit._kernels.rule import KernelRule, Step, Tables, kernel_rules
 from widelimit._kernels.rules.affine import Affine
 from widelimit._kernels.rules.spatial import KeepSamePositions
-from widelimit._kernels.source import Source
+from widelimit._kernels.source import Directions, Source
 from widelimit._support.checks import Array
 
 TILE_ENTRIES = 2**18
-
-
-class Step(NamedTuple):
-    rule: Any  # A `KernelRule`. That of step 0 is the `Source`.
-    inputs: tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +39,8 @@ class Block:
     @property
     def nbytes(self) -> int:
         """Not counting the inputs, which are seldom copied."""
-        return sum({id(each): each.nbytes for step in self.tables[1:] for each in step}.values())
+        tables = (step for step in self.tables if not isinstance(step, Directions))
+        return sum({id(each): each.nbytes for step in tables for each in step}.values())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +56,8 @@ class Program:
     @property
     def largest_block(self) -> int:
         """The most inputs on one side of a tile."""
+        if isinstance(self.source, ByOffsets):
+            return min(self.source.largest_block, max(1, math.isqrt(TILE_ENTRIES) // 2))
         return max(1, math.isqrt(TILE_ENTRIES // self.entries_per_pair))
 
     def prepare(self, x: Array) -> Block:
@@ -156,6 +154,8 @@ def build_program(graph: Graph[Node], tangent: bool) -> Program:
         outputs[run[-1]] = inputs[0]
     read(len(nodes) - 1, with_all_pairs=len(graph.last.shape) > 1)
     sizes = [node.positions ** (1 + pairs) for node, pairs in zip(nodes, all_pairs, strict=True)]
+    if rewritten := by_offsets(steps):
+        return Program(graph, Graph(tuple(rewritten)), rewritten[0].rule.entries_per_pair)
     return Program(graph, Graph(tuple(steps)), max(sizes))
 
 

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -68,6 +68,11 @@ class KernelRule(abc.ABC):
         """For tiles of all pairs: (1, fields, positions × inputs)."""
         positions, fields, inputs = table.shape
         return np.ascontiguousarray(table.transpose(1, 0, 2)).reshape(1, fields, positions * inputs)
+
+
+class Step(NamedTuple):
+    rule: Any  # A `KernelRule`. That of step 0 is the `Source`.
+    inputs: tuple[int, ...]
 
 
 @functools.singledispatch

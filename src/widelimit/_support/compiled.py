@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from numba import extending
+from numba.core import cgutils
 
 from widelimit._support.loop_cache import LoopCache
 
@@ -16,10 +18,7 @@ _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {
 
 
 def compiled(loop: Loop) -> Loop:
-    """Compile on first call, and cache on disk where there is a place to write.
-
-    The cache notices edits to the loop's own file only, so its callees belong in that file.
-    """
+    """Compile on first call, and cache on disk where there is a place to write."""
     return _cached(loop, _OPTIONS)
 
 
@@ -29,8 +28,50 @@ def compiled_sums(loop: Loop) -> Loop:
 
 
 def inlined(formula: Loop) -> Loop:
-    """A formula that compiled loops absorb, so that they still vectorise."""
-    return cast(Loop, numba.njit(forceinline=True, **_OPTIONS)(formula))
+    """A formula that compiled loops absorb, so that they still vectorise. Python runs it as it is."""
+    return cast(Loop, extending.register_jitable(forceinline=True, **_OPTIONS)(formula))
+
+
+def subroutine(part: Loop) -> Loop:
+    """A part of a long loop. It compiles sooner than a loop that Python can call."""
+    return cast(Loop, extending.register_jitable(**_OPTIONS)(part))
+
+
+def at(values: Any, index: int) -> float:
+    """An entry of a row. A number stands for a row that repeats it."""
+    return values if isinstance(values, float) else values[index]
+
+
+@extending.overload(at, jit_options={"forceinline": True})
+def _(values, index):  # type: ignore[no-untyped-def]  # numba compares the signatures.
+    if isinstance(values, numba.types.Float):
+        return lambda values, index: values
+    return lambda values, index: values[index]
+
+
+@extending.intrinsic
+def stretch(_context: Any, array: Any, start: Any, length: Any) -> Any:
+    """`array.ravel()[start:][:length]`, which is valid while the caller of the loop holds `array`.
+
+    A slice would clip its ends and count references, which makes convolutions four times as slow.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        whole = context.make_array(signature.args[0])(context, builder, arguments[0])
+        first, count = arguments[1:]
+        if context.enable_boundscheck:
+            last = builder.sub(builder.add(first, count), count.type(1))
+            with builder.if_then(builder.icmp_signed("!=", count, count.type(0))):
+                for index in (first, last):
+                    cgutils.do_boundscheck(context, builder, index, whole.nitems)
+        view = context.make_array(signature.return_type)(context, builder)
+        data, size = builder.gep(whole.data, [first]), whole.itemsize
+        context.populate_array(view, data=data, shape=[count], strides=[size], itemsize=size, meminfo=None)
+        return view._getvalue()
+
+    if array.layout != "C":
+        return None
+    return array.copy(ndim=1)(array, numba.intp, numba.intp), generate
 
 
 def _cached(loop: Loop, options: dict[str, Any]) -> Loop:

@@ -6,6 +6,7 @@ before the code, so a full disk can leave the index pointing at the code of an o
 
 import contextlib
 import hashlib
+import inspect
 import pickle
 from collections.abc import Callable
 from pathlib import Path
@@ -25,12 +26,21 @@ class LoopCache(caching.FunctionCache):
 
     def __init__(self, loop: Callable[..., Any]) -> None:
         super().__init__(loop)
-        stamp = self._impl.locator.get_source_stamp()
+        stamp = self._impl.locator.get_source_stamp(), _formula_stamps(loop.__globals__)
         self._cache_file = _CheckedFiles(Path(self.cache_path), self._impl.filename_base, stamp)
 
     def save_overload(self, signature: Any, code: Any) -> None:
         with contextlib.suppress(OSError, InputError):
             super().save_overload(signature, code)
+
+
+def _formula_stamps(names: dict[str, Any]) -> list[Any]:
+    """numba watches only a loop's own file. We add our modules that it names, and theirs."""
+    return [
+        (hashlib.sha256(Path(inspect.getfile(each)).read_bytes()).digest(), _formula_stamps(vars(each)))
+        for each in names.values()
+        if inspect.ismodule(each) and each.__name__.startswith("widelimit.")
+    ]
 
 
 class _CheckedFiles:

@@ -73,18 +73,20 @@ class Window(KernelRule):
 
     positions: Shape
     taps: tuple[Taps, ...]
+    stride: tuple[int, ...]
     divisor: float | Array  # Of each new variance: a number, or (new positions, 1).
 
     @classmethod
     def of(cls, node: Node) -> Self:
         """With the node's own window, or else with one that covers all positions."""
         positions = node.input_shape[:-1]
-        taps = tuple(np.arange(length)[None] for length in positions)
+        taps, stride = tuple(np.arange(length)[None] for length in positions), positions
         if isinstance(node.op, Windowed):
-            taps = node.op._taps(positions)
+            taps, stride = node.op._taps(positions), node.op.stride
+        divisor: float | Array = math.prod(each.shape[1] for each in taps)
         if isinstance(node.op, GlobalPool | WindowPool):
-            return cls(positions, taps, np.square(np.reshape(node.op._divisor(positions), (-1, 1))))
-        return cls(positions, taps, math.prod(each.shape[1] for each in taps))
+            divisor = np.square(np.reshape(node.op._divisor(positions), (-1, 1)))
+        return cls(positions, taps, stride, divisor)
 
     @abc.abstractmethod
     def _sum_pairs(self, values: Array, taps: Taps) -> Array:
