@@ -2,6 +2,7 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,12 +11,13 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import widelimit as wl
+from widelimit._conditioning import likelihood
 from widelimit._conditioning.hidden import HiddenLayers
 from widelimit._distance import block_norms, many_rows
 from widelimit._distance.eigenbasis import Eigenbasis
 from widelimit._distance.heat_bound import HeatBound, heat_bound
 from widelimit._distance.heat_path import EDGES, Chain, HeatPath, lagged_products
-from widelimit._distance.heat_plan import HeatPlan, free_squares
+from widelimit._distance.heat_plan import HeatPlan, free_squares, plan_heat
 from widelimit._support.parallel import SERIAL
 
 CHAINS = 0.11  # An effort just large enough for them.
@@ -77,6 +79,57 @@ def test_chains_that_mix_find_the_true_speed_and_others_overstate_it(case, rng):
         if step < 1:
             error = math.hypot(stats.sem(stuck), stats.sem(free))
             assert abs(stuck.mean() - free.mean()) < 4 * error
+
+
+def tanh_covariances(x, widths, weight, bias, count, rng):
+    """The last covariances A of networks that are multiplied out by hand."""
+    h = np.broadcast_to(x, (count, *x.shape))
+    for width in widths:
+        z = h @ rng.normal(size=(count, h.shape[2], width)) * math.sqrt(weight / h.shape[2])
+        h = np.tanh(z + rng.normal(size=(count, 1, width)) * math.sqrt(bias))
+    return weight * h @ h.mT / h.shape[2] + bias
+
+
+def test_chains_find_the_speed_that_weighted_networks_give(rng):
+    """With tanh, biases, a reduced layer, two outputs, a repeated row and unequal eigenvalues."""
+    x, counts = np.array([[1.0, 0.2], [0.5, -1.5], [-0.3, 0.4]]), [1, 2, 1]
+    net = wl.MLP([12, 2], activation="tanh", weight_variance=2, bias_variance=0.1, outputs=2)
+    path, band, repeated = heat_path(net, x, counts), BAND - 1, np.repeat(x, counts, axis=0)
+    assert path.layers.reduced[1]
+
+    kernel, draws = wl.nngp(net, repeated), 3000
+    values, vectors = np.linalg.eigh(kernel)
+    spectra, axes = np.linalg.eigh(tanh_covariances(repeated, net.hidden, 2, 0.1, draws, rng))
+    averaged, single = np.empty((2, draws))
+    for own in range(draws):
+        s = values[-1] * math.exp(EDGES[band] + rng.random())
+        y = axes[own] * np.sqrt(spectra[own] + s) @ rng.normal(size=(4, 2))
+        rotated = np.tensordot(axes, y, (1, 0))
+        solved = rotated / (spectra + s)[..., None]
+        logs = -np.einsum("nij,nij->n", solved, rotated) / 2 - np.log(spectra + s).sum(axis=1)
+        weights = special.softmax(logs)[:, None, None]
+        mean = np.tensordot(axes, weights * solved, ((0, 2), (0, 1)))
+        shrink = s / 2 * vectors * np.sqrt(np.abs(values) / (values + s)) @ vectors.T
+        limit = np.linalg.solve(kernel + s * np.eye(4), y)
+        averaged[own] = np.square(shrink @ (mean - limit)).sum()
+        single[own] = np.square(shrink @ (axes[own] @ solved[own] - limit)).sum()
+
+    mixed = path.with_chains(band, Chain(0.2, 6, 24, 8), 1500, rng)
+    free = free_squares(path, 1000, np.random.SeedSequence(0), SERIAL)[:, band]
+    for found, truth in ((mixed, averaged), (free, single)):
+        error = math.hypot(path.basis.unit**2 * stats.sem(found), stats.sem(truth))
+        assert abs(path.basis.unit**2 * found.mean() - truth.mean()) < 4 * error < truth.mean() / 2
+
+
+def test_chains_do_not_repeat_the_limits_quadratures(monkeypatch, rng):
+    """For a smooth activation, those of one likelihood cost more than a whole chain."""
+    moments = mock.Mock(wraps=likelihood.second_moment)
+    monkeypatch.setattr(likelihood, "second_moment", moments)
+    path = heat_path(wl.MLP([8, 8], activation="tanh"), rng.normal(size=(5, 3)), np.ones(5))
+    stream = np.random.SeedSequence(0)
+    plan = plan_heat(path, 0.3, 2e7, stream, SERIAL)
+    heat_bound(path, plan, 0.01, stream, SERIAL)
+    assert plan.chains and moments.call_count <= 2  # One for each layer.
 
 
 def test_the_pieces_without_chains_are_their_limits_at_both_ends():

@@ -12,7 +12,7 @@ Brenier, 2000). All variances are in the eigenbasis's unit. See docs/methods/hea
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,8 +31,8 @@ EDGES = np.arange(-30.0, 8.0)
 BANDS, MIDDLES = len(EDGES) - 1, EDGES[:-1] + 0.5
 
 # The Metropolis test is in float64, so forces may be coarser than a posterior's: they stay in
-# float32 down to a noise this many times smaller. Acceptance did not suffer on wine.
-_COARSER = 30
+# float32 while tr K / s is below this. Acceptance did not suffer on wine.
+_SINGLE_CONDITION = 9e6
 _WIDENING = 4.0  # Of the leading coordinate, where it carries all of v.
 _TEST_FORCES = 1.5  # The cost of a Metropolis test and of fresh momenta.
 _TOGETHER_NANOSECONDS, _MOST_TOGETHER = 1.5e6, 32  # The force of the chains that run as one array.
@@ -194,12 +194,17 @@ class HeatPath:
 
     def _likelihood(self, y: Array, noises: Array) -> Likelihood:
         """A row that counts m times is scaled by √m, which leaves it 1/m of the noise."""
-        units = self.basis.unit / self.roots
-        targets, variances = y * units[:, None], noises[:, 0] * units**2
-        precision = Likelihood.of(self.layers, targets, _COARSER * variances).precision
-        return dataclasses.replace(
-            Likelihood.of(self.layers, targets, variances), precision=precision
-        )
+        deviations = np.sqrt(noises)
+        scales = (self.roots / self.basis.unit)[:, None] / deviations
+        is_conditioned = self.basis.values.sum() < _SINGLE_CONDITION * noises.min()
+        precision = self._coarsest_precision if is_conditioned else np.float64
+        return Likelihood(self.layers, scales, y / deviations, precision)
+
+    @functools.cached_property
+    def _coarsest_precision(self) -> Any:
+        """What the layers' sizes allow. Finding it can take a quadrature for each row and layer."""
+        noise = self.basis.unit**2 * self.basis.values.sum()
+        return Likelihood.of(self.layers, np.zeros((self.layers.rows, 1)), noise).precision
 
     def _arithmetic(self, band: int) -> float:
         """The nanoseconds of one force."""
