@@ -1,6 +1,7 @@
 """The heat path and the block norms, against linear networks whose outputs' law is known."""
 
 import math
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -130,6 +131,19 @@ def test_chains_do_not_repeat_the_limits_quadratures(monkeypatch, rng):
     plan = plan_heat(path, 0.3, 2e7, stream, SERIAL)
     heat_bound(path, plan, 0.01, stream, SERIAL)
     assert plan.chains and moments.call_count <= 2  # One for each layer.
+
+
+def test_chains_ask_for_the_memory_that_many_outputs_take(monkeypatch, rng):
+    path = heat_path(wl.MLP([4], outputs=64), rng.normal(size=(200, 5)), np.ones(200))
+    path.with_chains(BAND, Chain(0.1, 2, 2, 2), 1, rng)  # Compiles.
+    monkeypatch.setattr("widelimit._distance.heat_path.require_memory", asked := mock.Mock())
+    tracemalloc.start()
+    try:
+        path.with_chains(BAND, Chain(0.1, 2, 48, 8), 2, rng)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert asked.call_args.args[0] == pytest.approx(peak, rel=0.2)
 
 
 def test_the_pieces_without_chains_are_their_limits_at_both_ends():

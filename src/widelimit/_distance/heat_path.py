@@ -23,6 +23,7 @@ from widelimit._conditioning.likelihood import Likelihood
 from widelimit._distance.eigenbasis import Eigenbasis
 from widelimit._graph import costs
 from widelimit._support.checks import Array
+from widelimit._support.interrupts import interruptibly
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import checkpoint
 
@@ -35,6 +36,8 @@ BANDS, MIDDLES = len(EDGES) - 1, EDGES[:-1] + 0.5
 _SINGLE_CONDITION = 9e6
 _WIDENING = 4.0  # Of the leading coordinate, where it carries all of v.
 _TEST_FORCES = 1.5  # The cost of a Metropolis test and of fresh momenta.
+_USUAL_FORCES = 10  # In a transition.
+_VELOCITY_COPIES = 4  # Of a chain's velocities, that are held at once.
 _TOGETHER_NANOSECONDS, _MOST_TOGETHER = 1.5e6, 32  # The force of the chains that run as one array.
 _MOST_ENTRIES = 2**16  # In their velocities at one state.
 
@@ -72,7 +75,9 @@ class HeatPath:
         return self._arithmetic(BANDS - 1) + speeds
 
     def force_nanoseconds(self, band: int = BANDS - 1) -> float:
-        return self._arithmetic(band) + costs.CHAIN_CALL / self.together
+        """With its share of rotating a state's further outputs into the eigenbasis."""
+        rotation = costs.product(self.layers.rows, self.layers.rows, self.outputs - 1, variate=0)
+        return self._arithmetic(band) + costs.CHAIN_CALL / self.together + rotation / _USUAL_FORCES
 
     def transition_nanoseconds(self, band: int, steps: int) -> float:
         return (steps + _TEST_FORCES) * self.force_nanoseconds(band)
@@ -117,6 +122,7 @@ class HeatPath:
         self, band: int, chain: Chain, count: int, generator: np.random.Generator
     ) -> Array:
         """`count` independent estimates whose mean is at least the band's squared length."""
+        self._require_memory(count, states=chain.transitions + 2)
         noises = self._noises(np.full(count, band), generator)[:, None, None]
         variances = self._velocity_variances(band)
         widening = _WIDENING * variances[0] / variances.sum() / self.outputs
@@ -128,6 +134,7 @@ class HeatPath:
         self, band: int, chain: Chain, count: int, generator: np.random.Generator
     ) -> float:
         """Starts from the step of `chain`. These chains adapt, so nothing else of them is used."""
+        self._require_memory(count, states=1)
         noises = np.full((count, 1, 1), self._middle(band))
         likelihood, weights, _ = self._posteriors(noises, 0.0, generator)
         sampler = Sampler(likelihood, chain.step, most_steps=chain.steps)
@@ -161,10 +168,10 @@ class HeatPath:
         # The likelihood's rows are divided by √s, so its residuals are √s (A + s)⁻¹ y.
         values, vectors = self.basis.values, self.basis.vectors
         stacked = np.stack([likelihood.targets, *visited], axis=1)
-        rotated = np.tensordot(stacked, vectors, (2, 0))  # (count, 1 + states, outputs, rows)
-        s = noises[..., None]
-        gaps = rotated[:, 1:] - s / (values + s) * rotated[:, :1]
-        v = np.sqrt(s * values / (values + s)) / 2 * gaps
+        rotated = interruptibly(np.tensordot, stacked, vectors, (2, 0))  # Rows are now last.
+        s, v = noises[..., None], rotated[:, 1:]
+        v -= s / (values + s) * rotated[:, :1]
+        v *= np.sqrt(s * values / (values + s)) / 2
         return v.reshape(count, len(visited), -1)
 
     def _posteriors(
@@ -176,8 +183,6 @@ class HeatPath:
         drawn with 1 + `widening` times its variance. Under the importance weights, the network is
         an exact draw from the posterior given the output.
         """
-        entries = self._likelihood(np.zeros((self.layers.rows, 1)), noises[:1]).entries
-        require_memory(8.0 * len(noises) * entries, "The heat path's chains", "Lower the effort.")
         weights = self.layers.draw(len(noises), generator)
         features = self._features(weights)
         count, rows, terms = features.shape
@@ -206,11 +211,19 @@ class HeatPath:
         noise = self.basis.unit**2 * self.basis.values.sum()
         return Likelihood.of(self.layers, np.zeros((self.layers.rows, 1)), noise).precision
 
+    def _typical_likelihood(self, band: int) -> Likelihood:
+        noise = np.full((1, 1, 1), self._middle(band))
+        return self._likelihood(np.zeros((self.layers.rows, 1)), noise)
+
     def _arithmetic(self, band: int) -> float:
         """The nanoseconds of one force."""
-        rows = self.layers.rows
-        likelihood = self._likelihood(np.zeros((rows, 1)), np.full((1, 1, 1), self._middle(band)))
-        return likelihood.nanoseconds + costs.regression(rows, self._terms, self.outputs - 1)
+        further = costs.regression(self.layers.rows, self._terms, self.outputs - 1)
+        return self._typical_likelihood(band).nanoseconds + further
+
+    def _require_memory(self, count: int, states: int) -> None:
+        velocities = _VELOCITY_COPIES * states * self.layers.rows * self.outputs
+        entries = self._typical_likelihood(0).entries + velocities
+        require_memory(8.0 * count * entries, "The heat path's chains", "Lower the effort.")
 
     @property
     def _terms(self) -> int:
