@@ -156,6 +156,13 @@ def test_the_pieces_without_chains_are_their_limits_at_both_ends():
     assert abs(end.mean() - fluctuation / 4 / math.exp(2 * EDGES[-1])) < 4 * stats.sem(end)
 
 
+def test_with_equal_eigenvalues_the_path_is_barely_longer_than_the_distance():
+    width, rows = 12, 30
+    (bands,) = np.nonzero(EDGES[:-1] >= -8)  # Below these the speed falls as s.
+    length = sum(math.sqrt(band_mean(width, rows, band)) for band in bands)
+    assert 1 < length / math.sqrt(rows) / orthonormal_truth(width, rows) < 1.03
+
+
 def test_the_limit_misses_the_true_length_as_rarely_as_it_says():
     """The length is above the distance, so this asks more than the bracket's coverage does."""
     width, rows, risk, seeds = 4, 6, 0.25, 40
