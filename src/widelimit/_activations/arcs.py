@@ -51,6 +51,10 @@ _ARCSINE = (
 )
 # fmt: on
 
+# For `finish_homogeneous`, as an argument. Inside a long function the compiler loads a constant
+# anew for every use, which makes a polynomial a third slower.
+RELU_TABLES = _EXCESS, _ANGLE
+
 # Smaller gaps change no digit of an angle, and their powers would be slow subnormal numbers.
 _NEGLIGIBLE_GAP = 1e-70
 
@@ -88,30 +92,39 @@ def arcsines(x: Array, gap: Array, out: Array) -> None:
         out[j] = x[j] * out[j] if x[j] * x[j] <= gap[j] / 2 else large
 
 
-@inlined
-def homogeneous_dual(rho: float, gap: float, linear_share: float) -> float:
-    return (rho if rho >= 0 else linear_share * rho) + (1 - linear_share) * _relu_excess(gap)
-
-
-@inlined
-def homogeneous_slope(rho: float, gap: float, linear_share: float) -> float:
-    angle = (1 - linear_share) * _angle(gap)
-    return 1 - angle if rho >= 0 else linear_share + angle
-
-
 @compiled
 def map_homogeneous(correlation: Array, gap: Array, tangent: Array, linear_share: float) -> None:
     """In place, on flat arrays: ρ ← linear_share·ρ + (1 − linear_share)·ReLU's dual."""
     relu_share = 1 - linear_share
     for j in range(len(tangent)):
-        tangent[j] *= homogeneous_slope(correlation[j], gap[j], linear_share)
+        angle = relu_share * _angle(gap[j])
+        tangent[j] *= 1 - angle if correlation[j] >= 0 else linear_share + angle
     for j in range(len(gap)):
         rho, g = correlation[j], gap[j]
         excess = relu_share * _relu_excess(g)
         below_one = g - excess if rho >= 0 else (1 + linear_share) - linear_share * g - excess
         above_minus_one = 1.0 if rho >= 0 else relu_share + linear_share * g + excess
-        correlation[j] = homogeneous_dual(rho, g, linear_share)
+        correlation[j] = (rho if rho >= 0 else linear_share * rho) + excess
         gap[j] = min(below_one, above_minus_one)
+
+
+@inlined
+def finish_homogeneous(
+    kernels: tuple[Array, Array], gaps: Array, weights: Array, linear_share: float, tables: tuple
+) -> None:
+    """The polynomials of `map_homogeneous`, for a row of covariances and perhaps one of tangents.
+
+    The covariances hold the dual's linear part already. `gaps` carry the sign of ρ, and `weights`
+    are (1 − linear_share)·gap times both deviations.
+    """
+    (values, tangents), (excess, angles) = kernels, tables
+    for j in range(len(values)):
+        gap = abs(gaps[j])
+        values[j] += weights[j] * math.sqrt(gap) * _polynomial(excess, gap)
+    for j in range(len(tangents)):
+        gap = abs(gaps[j])
+        angle = (1 - linear_share) * math.sqrt(gap) * _polynomial(angles, gap)
+        tangents[j] *= linear_share + angle if np.signbit(gaps[j]) else 1 - angle
 
 
 @inlined
@@ -167,9 +180,7 @@ def map_relu_chain(
             own = left[layer, 0, i], left[layer, 1, i]
             shares = (*own, right[layer, 0, start:], right[layer, 1, start:])
             if small[layer]:
-                _map_row(
-                    gaps, tangents, shares, relu_shares[layer], _SMALL_GAP_EXCESS, _SMALL_GAP_ANGLE
-                )
+                _map_row(gaps, tangents, shares, relu_shares[layer], _SMALL_GAP_EXCESS, _SMALL_GAP_ANGLE)
             else:
                 _map_row(gaps, tangents, shares, relu_shares[layer], _EXCESS, _ANGLE)
         correlations = correlation[0, i, start:]

@@ -15,6 +15,8 @@ from widelimit._kernels.offsets.geometry import Indices, Runs
 from widelimit._support.checks import Array
 from widelimit._support.compiled import compiled, inlined, stretch, subroutine
 
+_TINY = 1e-307  # It keeps 0 / 0 away, and changes no product of deviations that is kept.
+
 
 class Op(enum.IntEnum):
     LOAD, WINDOW, POOL, COPY, ADD = range(5)  # These treat both kernels alike.
@@ -25,7 +27,7 @@ class Op(enum.IntEnum):
 INSTRUCTION = np.dtype(
     [
         ("op", np.intp),
-        ("step", np.intp),  # Its place in the stage, for its runs and its factors.
+        ("step", np.intp),  # Its place in the stage, for its runs.
         ("target", np.intp),  # The register that it writes, and if it is pointwise, reads.
         ("source", np.intp),  # Another that it reads.
         ("width", np.intp),  # The columns of the target.
@@ -33,12 +35,13 @@ INSTRUCTION = np.dtype(
         ("size", np.intp),  # The positions of the target.
         ("first_field", np.intp),  # In positions.
         ("fields", np.intp),
+        ("first_factor", np.intp),
+        ("factors", np.intp),
         ("form", np.intp),
         ("constants", float, 2),
     ],
     align=True,
 )
-FACTORS = 4  # For each step and image.
 
 
 class Stage(NamedTuple):
@@ -50,18 +53,19 @@ class Stage(NamedTuple):
     width: int  # The columns of its widest.
     pooled: tuple[int, int]  # The rows and columns of its result.
     rounding: float  # A smaller gap is taken as 0.
+    relu_tables: tuple = arcs.RELU_TABLES
 
 
 class Side(NamedTuple):
     """What a stage needs to know of some images."""
 
     fields: Array  # (fields × positions, images)
-    factors: Array  # (steps × FACTORS, images)
+    factors: Array  # (factors, images): numbers that scale whole images.
 
 
 class Workspace(NamedTuple):
     fields: Array  # (2, fields × positions × lanes)
-    factors: Array  # (steps × FACTORS, a row): the products of both images'.
+    factors: Array  # (factors, a row): the products of both images'.
     slabs: Array  # (registers × kinds, a slab)
     by_row: Array  # (kinds, pooled rows × a row): one column offset, with only its rows pooled.
     spare: Array  # (6, a row)
@@ -80,7 +84,7 @@ def workspace(stage: Stage, side: Side, kinds: int, lanes: int) -> Workspace:
 
 def _aligned(count: int, length: int) -> Array:
     """Rows of zeros that start on cache lines."""
-    length += -length % 8
+    length += -length % 8 + 40
     flat = np.zeros(count * length + 8)
     return flat[-flat.ctypes.data // 8 % 8 :][: count * length].reshape(count, length)
 
@@ -116,9 +120,14 @@ def run_stage(
     left, right, spare = _row(memory.fields, 0), _row(memory.fields, 1), _whole(memory.spare)
     taps = _whole(stage.rows.others), _whole(stage.columns.others)
     for group in range(groups):
-        _gather(memory, sides, images, group)
+        chosen = _row(images, group), _row(images, groups + group)
+        for side in range(2):
+            _lay_out(_row(memory.fields, side), sides[side].fields, chosen[side])
+        for index in range(len(memory.factors)):
+            both = _row(sides[0].factors, index), _row(sides[1].factors, index)
+            _pair_factors(_row(memory.factors, index), *both, *chosen)
         for column in range(offsets[0], offsets[1]):
-            _fill(_whole(memory.by_row))
+            _fill(_whole(memory.by_row), 0.0)
             for row in range(stage.rows.bounds.shape[1]):
                 for each in stage.instructions:
                     values = _row(memory.slabs, each.target * kinds)
@@ -126,12 +135,12 @@ def run_stage(
                     runs = _runs(stage.rows, each, row), _runs(stage.columns, each, column)
                     tangents = stretch(tangents, 0, len(tangents) * (kinds - 1))
                     slabs = _Slabs(each, *runs, lanes, values, tangents)
-                    length = memory.factors.shape[1] * FACTORS
-                    factors = stretch(memory.factors, each.step * length, length)
+                    length = memory.factors.shape[1]
+                    factors = stretch(memory.factors, each.first_factor * length, each.factors * length)
                     if each.op == Op.AFFINE:
                         _affine(slabs, factors)
                     elif each.op >= Op.SOURCE:
-                        _pointwise(slabs, left, right, stage.rounding, spare)
+                        _pointwise(slabs, left, right, stage.rounding, spare, stage.relu_tables)
                     for kind in range(kinds if each.op < Op.AFFINE else 0):
                         target = tangents if kind else values
                         source = _row(memory.slabs, each.source * kinds + kind)
@@ -165,31 +174,37 @@ def _runs(axis: Runs, each: Any, offset: int) -> Any:
 
 
 @subroutine
-def _gather(memory: Workspace, sides: tuple[Side, Side], images: Indices, group: int) -> None:
-    """Lays out the fields and the factors of a group's images."""
-    _, groups, lanes = images.shape
-    for side in range(2):
-        chosen, same = _row(images, side * groups + group), group > 0
-        for lane in range(lanes):
-            same = same and chosen[lane] == images[side, group - 1, lane]
-        fields, laid_out = sides[side].fields, _row(memory.fields, side)
-        for position in range(0 if same else len(fields)):
-            out, values = stretch(laid_out, position * lanes, lanes), _row(fields, position)
-            for lane in range(lanes):
-                out[lane] = values[np.uintp(chosen[lane])]
-    for index in range(len(memory.factors)):
-        row, (left, right) = _row(memory.factors, index), sides
-        for lane in range(lanes):
-            i, j = images[0, group, lane], images[1, group, lane]
-            row[lane] = left.factors[index, i] * right.factors[index, j]
-        for start in range(lanes, len(row) - lanes + 1, lanes):
-            _copy(stretch(row, start, lanes), row)
+def _lay_out(out: Array, fields: Array, images: Indices) -> None:
+    """Each lane's fields. Neighbouring lanes mostly hold the same image, or consecutive ones."""
+    lanes, start = len(images), 0
+    while start < lanes:
+        stop = start + 1
+        step = int(stop < lanes and images[stop] == images[start] + 1)
+        while stop < lanes and images[stop] == images[stop - 1] + step:
+            stop += 1
+        for position in range(len(fields)):
+            part = stretch(out, position * lanes + start, stop - start)
+            first = position * fields.shape[1] + images[start]
+            if step:
+                _copy(part, stretch(fields, first, len(part)))
+            else:
+                _fill(part, stretch(fields, first, 1)[0])
+        start = stop
+
+
+@subroutine
+def _pair_factors(row: Array, left: Array, right: Array, images: Indices, images2: Indices) -> None:
+    lanes = len(images)
+    for lane in range(lanes):
+        row[lane] = left[images[lane]] * right[images2[lane]]
+    for start in range(lanes, len(row) - lanes + 1, lanes):
+        _copy(stretch(row, start, lanes), row)
 
 
 @inlined
-def _fill(out: Array) -> None:
+def _fill(out: Array, value: float) -> None:
     for j in range(len(out)):
-        out[j] = 0
+        out[j] = value
 
 
 @inlined
@@ -210,7 +225,7 @@ def _sum(out: Array, values: Array, starts: Indices, shift: int, unit: int) -> N
     length, done = len(out), min(len(starts), 3)
     if done < 2:
         done = 0
-        _fill(out)
+        _fill(out, 0.0)
     else:
         a = stretch(values, (starts[0] + shift) * unit, length)
         b = stretch(values, (starts[1] + shift) * unit, length)
@@ -259,11 +274,11 @@ def _pool_columns(
 @subroutine
 def _combine(slabs: _Slabs, target: Array, source: Array, factors: Array) -> None:
     """A copy, or the sum of two branches."""
-    length, stride = slabs.each.width * slabs.lanes, len(factors) // FACTORS
     if slabs.each.op == Op.COPY:
         _copy(stretch(target, 0, slabs.each.size * slabs.lanes), source)
         return
-    a, b = stretch(factors, 0, length), stretch(factors, stride, length)
+    length = slabs.each.width * slabs.lanes
+    a, b = stretch(factors, 0, length), stretch(factors, len(factors) // 2, length)
     for run in slabs.rows:
         for row in range(run.position, run.position + run.length):
             values = stretch(target, row * length, length)
@@ -274,14 +289,15 @@ def _combine(slabs: _Slabs, target: Array, source: Array, factors: Array) -> Non
 
 @subroutine
 def _affine(slabs: _Slabs, factors: Array) -> None:
-    length, stride = slabs.each.width * slabs.lanes, len(factors) // FACTORS
+    length, stride = slabs.each.width * slabs.lanes, len(factors) // slabs.each.factors
     w, b = stretch(factors, 0, length), stretch(factors, stride, length)
-    gain, bias_gain = stretch(factors, 2 * stride, length), stretch(factors, 3 * stride, length)
     for run in slabs.rows:
         for row in range(run.position, run.position + run.length):
             values = stretch(slabs.values, row * length, length)
             if len(slabs.tangents):
                 tangents = stretch(slabs.tangents, row * length, length)
+                gain = stretch(factors, 2 * stride, length)
+                bias_gain = stretch(factors, 3 * stride, length)
                 for j in range(length):
                     tangents[j] = w[j] * tangents[j] + gain[j] * values[j] + bias_gain[j]
             for j in range(length):
@@ -299,10 +315,13 @@ class _Stretch(NamedTuple):
 
 
 @subroutine
-def _pointwise(slabs: _Slabs, left: Array, right: Array, rounding: float, spare: Array) -> None:
+def _pointwise(slabs: _Slabs, left: Array, right: Array, rounding: float, spare: Array, tables: tuple) -> None:
     """The operations that read fields."""
     each, lanes = slabs.each, slabs.lanes
     stride, first = each.size * lanes, each.first_field * lanes
+    homogeneous = each.op == Op.ACTIVATE and each.form == rows.Form.HOMOGENEOUS
+    gaps = stretch(spare, 0, each.width * lanes)
+    weights = stretch(spare, len(gaps), len(gaps))
     for run in slabs.rows:
         for shift in range(run.length):
             for part in slabs.columns:
@@ -322,10 +341,17 @@ def _pointwise(slabs: _Slabs, left: Array, right: Array, rounding: float, spare:
                 elif each.op == Op.SCALE:
                     _scale(here.values, *_field(here, 0))
                     _scale(here.tangents, *_field(here, 0))
-                elif each.form == rows.Form.HOMOGENEOUS:
-                    _homogeneous(here, rounding, each.constants[0], spare)
+                elif homogeneous:
+                    at = part.position * lanes
+                    parts = stretch(gaps, at, length), stretch(weights, at, length)
+                    _begin_homogeneous(here, each, rounding, *parts)
                 else:
                     _smooth(here, each, rounding, spare)
+            if homogeneous:
+                start = (run.position + shift) * len(gaps)
+                values = stretch(slabs.values, start, len(gaps))
+                tangents = stretch(slabs.tangents, start, len(gaps) if len(slabs.tangents) else 0)
+                arcs.finish_homogeneous((values, tangents), gaps, weights, each.constants[0], tables)
 
 
 @inlined
@@ -354,48 +380,50 @@ def _products(here: _Stretch, channels: int) -> None:
         x, y = _field(here, channel)
         for j in range(len(values)):
             values[j] += x[j] * y[j]
-    _fill(here.tangents)
+    _fill(here.tangents, 0.0)
 
 
-# An activation's fields. Without an NTK the third is left out. Those of `RowForm.fields` follow.
+@inlined
+def _gap(rho: float, rounding: float) -> float:
+    return 1 - abs(rho) if 1 - abs(rho) > rounding else 0.0
+
+
+@inlined
+def _begin_homogeneous(here: _Stretch, each: Any, rounding: float, gaps: Array, weights: Array) -> None:
+    """Leaves the dual's linear part, and for the rest, each gap with the sign of ρ and its weight.
+
+    The field is the deviation, which stays as it is. A second one scales the NTK at a kink.
+    """
+    values, linear_share, (x, y) = here.values, each.constants[0], _field(here, 0)
+    for j in range(len(values)):
+        scale, value = x[j] * y[j], values[j]
+        gap = _gap(value / (scale + _TINY), rounding)
+        snapped = np.copysign(scale - gap * scale, value)
+        values[j] = snapped if snapped > linear_share * snapped else linear_share * snapped
+        gaps[j], weights[j] = np.copysign(gap, value), (1 - linear_share) * scale * gap
+    if each.fields > 1:
+        _scale(here.tangents, *_field(here, 1))
+
+
+# Another activation's fields. The third is for the NTK alone. Those of `RowForm.fields` follow.
 _INVERSE_DEVIATION, _MOMENT_FACTOR, _SLOPE_FACTOR = range(3)
-
-
-@inlined
-def _correlations(here: _Stretch, rounding: float, spare: Array) -> tuple[Array, Array]:
-    """And their gaps, in the first two rows of `spare`."""
-    values, (x, y) = here.values, _field(here, _INVERSE_DEVIATION)
-    rho, gap = stretch(spare, 0, len(values)), stretch(spare, len(values), len(values))
-    for j in range(len(values)):
-        found = values[j] * x[j] * y[j]
-        apart = 1 - abs(found) > rounding
-        gap[j] = 1 - abs(found) if apart else 0.0
-        rho[j] = found if apart else np.copysign(1.0, found)
-    return rho, gap
-
-
-@inlined
-def _homogeneous(here: _Stretch, rounding: float, linear_share: float, spare: Array) -> None:
-    rho, gap = _correlations(here, rounding, spare)
-    values, tangents, (x, y) = here.values, here.tangents, _field(here, _MOMENT_FACTOR)
-    for j in range(len(values)):
-        values[j] = arcs.homogeneous_dual(rho[j], gap[j], linear_share) * x[j] * y[j]
-    if len(tangents):
-        x, y = _field(here, _SLOPE_FACTOR)
-        for j in range(len(tangents)):
-            slope = arcs.homogeneous_slope(rho[j], gap[j], linear_share)
-            tangents[j] = tangents[j] * x[j] * y[j] * slope
 
 
 @subroutine
 def _smooth(here: _Stretch, each: Any, rounding: float, spare: Array) -> None:
-    length, tangents = len(here.values), here.tangents
+    values, tangents, length = here.values, here.tangents, len(here.values)
+    rho, gap = stretch(spare, 0, length), stretch(spare, length, length)
+    x, y = _field(here, _INVERSE_DEVIATION)
+    for j in range(length):
+        found = values[j] * x[j] * y[j]
+        gap[j] = g = _gap(found, rounding)
+        rho[j] = found if g else np.copysign(1.0, found)
     (x, y), (x2, y2) = _field(here, each.fields - 2), _field(here, each.fields - 1)
     slopes = stretch(spare, 2 * length, len(tangents))
     unused = stretch(spare, 3 * length, length), stretch(spare, 4 * length, length)
-    out = (here.values, slopes, *unused, stretch(spare, 5 * length, length))
-    pairs, constants = _correlations(here, rounding, spare), (each.constants[0], each.constants[1])
-    rows.row_moments(each.form, constants, pairs, (x, x2), (y, y2), out)
+    out = (values, slopes, *unused, stretch(spare, 5 * length, length))
+    constants = each.constants[0], each.constants[1]
+    rows.row_moments(each.form, constants, (rho, gap), (x, x2), (y, y2), out)
     _scale(here.values, *_field(here, _MOMENT_FACTOR))
     if len(tangents):
         x, y = _field(here, _SLOPE_FACTOR)

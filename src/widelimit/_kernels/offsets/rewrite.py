@@ -93,6 +93,10 @@ def _stages(parts: Sequence[Sequence[Step]]) -> tuple[Stage, ...]:
         geometry.axis_links(parts, lengths, axis)
         for axis, lengths in enumerate(zip(*shapes, strict=True))
     ]
+    layers = (getattr(rule, "affine", rule) for part in parts for rule, _ in part)
+    stand_ins = source.tangent and any(
+        isinstance(each, Affine) and not (each.adds_own_kernel or each.bias_variance) for each in layers
+    )
     stages = []
     for index, steps in enumerate(parts):
         columns = axes[-1][index]
@@ -100,7 +104,7 @@ def _stages(parts: Sequence[Sequence[Step]]) -> tuple[Stage, ...]:
             geometry.merged([links[index][place] for links in axes[:-1]])
             for place in range(len(steps))
         ]
-        instructions = _instructions(steps, rows, columns, source.tangent)
+        instructions = _instructions(steps, rows, columns, source.tangent, stand_ins)
         sums = np.count_nonzero(instructions["op"] == Op.ADD)
         stages.append(
             Stage(
@@ -123,19 +127,21 @@ def _instructions(
     rows: Sequence[geometry.Links],
     columns: Sequence[geometry.Links],
     tangent: bool,
+    stand_ins: bool,
 ) -> np.ndarray:
     readers = Graph(tuple(steps)).readers
     registers: dict[int, int] = {}  # Of the steps that are still to be read.
     found: list[tuple] = []
-    first_field = 0
+    first_field = first_factor = 0
 
     def emit(op: Op, target: int, source: int = 0, fields: int = 0, form: tuple = (0, (0, 0))) -> None:
-        nonlocal first_field
+        nonlocal first_field, first_factor
         width = columns[place].partners.shape[1]
         size = rows[place].partners.shape[1] * width
+        factors = {Op.ADD: 2, Op.AFFINE: 2 + 2 * tangent}.get(op, 0)
         shape = width, columns[place].reach, size
-        found.append((op, place, target, source, *shape, first_field, fields, *form))
-        first_field += fields * size
+        found.append((op, place, target, source, *shape, first_field, fields, first_factor, factors, *form))
+        first_field, first_factor = first_field + fields * size, first_factor + factors
 
     for place, (rule, inputs) in enumerate(steps):
         free = min(set(range(len(registers) + 1)) - set(registers.values()))
@@ -155,7 +161,8 @@ def _instructions(
             else:
                 target = registers[inputs[0]]
             if op == Op.ACTIVATE and (form := row_form(rule.activation)):
-                emit(op, target, fields=2 + tangent + 2 * (form.form > Form.SIGN), form=form[:2])
+                count = {Form.HOMOGENEOUS: 1 + stand_ins, Form.SIGN: 2 + tangent}
+                emit(op, target, fields=count.get(form.form, 4 + tangent), form=form[:2])
             elif op is not None and not isinstance(rule, KeepSamePositions):
                 emit(op, target, registers[inputs[-1]], fields=op == Op.SCALE)
         registers = {key: value for key, value in registers.items() if readers[key][-1] > place}

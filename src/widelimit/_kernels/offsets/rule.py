@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from widelimit._activations.homogeneous import Homogeneous
 from widelimit._activations.rows import row_form
 from widelimit._activations.tile import NO_TANGENT, Tile
 from widelimit._graph import Graph
 from widelimit._kernels.diagonal import STAND_IN, Diagonal, DiagonalPass, Wide
 from widelimit._kernels.offsets.geometry import Indices
-from widelimit._kernels.offsets.loops import FACTORS, Side, Stage, run_stage, workspace
+from widelimit._kernels.offsets.loops import Side, Stage, run_stage, workspace
 from widelimit._kernels.other_laws import NearlyGaussian
 from widelimit._kernels.rule import Step, Tables
 from widelimit._kernels.rules.activation import Activate
@@ -28,11 +29,11 @@ from widelimit._support.parallel import checkpoint, spans
 from widelimit._support.ratios import ratio
 
 _ROW = 256  # Entries. Shorter rows pay more for starting loops, and longer ones leave the cache.
-_POOLED_ENTRIES = 2**20  # Between two stages, unless one pair needs more.
+_POOLED_ENTRIES = 2**21  # Between two stages, unless one pair needs more.
 _ENTRIES_AT_ONCE = 2**27  # Then Python gets control back, and can see Ctrl-C.
 _TILE_WORK = 2**31  # Entries written, which take about a second.
 _BLOCK_ENTRIES = 2**20
-_FAINTEST = 1e-154  # Of a deviation over its image's unit. Below it, covariances underflow.
+_FAINTEST = 1e-145  # Of a deviation over its image's unit. Below it, covariances underflow.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +97,7 @@ class ByOffsets(Source):
         images, tables = np.arange(len(state.x)), []
         own = _Pairs(self, images, images)
         for steps, stage, following in itertools.zip_longest(self.parts, self.stages, self.stages[1:]):
-            last, side = _stage_tables(state, steps, first, fields)
+            last, side = _stage_tables(state, steps, stage, first, fields)
             tables += side
             window = steps[-1].rule
             if isinstance(window, Pool):  # Its variances need each image paired with itself.
@@ -174,10 +175,11 @@ def _diagonal_slots(stage: Stage, following: Stage | None) -> Indices:
 
 
 def _stage_tables(
-    state: DiagonalPass, steps: Sequence[Step], first: _Scaled, fields: list[Any]
+    state: DiagonalPass, steps: Sequence[Step], stage: Stage, first: _Scaled, fields: list[Any]
 ) -> tuple[_Scaled, Side]:
     """Takes the diagonal up to the stage's last window. `fields` are those of its first step."""
-    factors = np.zeros((len(steps), FACTORS, len(first.unit)))
+    factors: list[Wide] = []
+    counts = dict(stage.instructions[["step", "fields"]].tolist())
 
     def apply(place: int, *inputs: _Scaled) -> _Scaled:
         rule, old = steps[place].rule, inputs[0]
@@ -191,13 +193,19 @@ def _stage_tables(
                 unit = old.unit / np.sqrt(np.longdouble(divisor))
                 return _Scaled(moments, unit * np.sign(new.unit))
             case Affine(weight_variance=w, bias_variance=b, gains=gains):
-                roots = np.sqrt(np.array([w, b, *gains], np.longdouble))[:, None]
-                factors[place] = ratio(roots * np.array([old.unit, np.ones(len(old.unit))] * 2), new.unit)
-            case AddKernels(weights=weights):
-                units = [each.unit for each in inputs]
-                factors[place, :2] = ratio(np.sqrt(weights)[:, None] * units, new.unit)
+                roots = np.sqrt(np.array([w, b, *gains], np.longdouble)).reshape(2, 2)
+                for weights, biases in roots[: len(moments)]:
+                    factors.extend(ratio(each, new.unit) for each in (weights * old.unit, biases))
+            case AddKernels(weights=shares):
+                for share, each in zip(shares, inputs, strict=True):
+                    factors.append(ratio(math.sqrt(share) * each.unit, new.unit))
             case Normalise():
                 fields.append(new.deviation * _inverse(old.deviation))
+            case Activate(activation=Homogeneous(symmetric_lipschitz=gain)):
+                at_zero, at_kink = _zeros(tables)
+                deviation = old.deviation * (old.deviation > _FAINTEST) * (1 - at_zero)
+                fields.extend(np.broadcast_arrays(deviation, at_kink)[: counts[place]])
+                return _Scaled(moments, old.unit * gain)
             case Activate():
                 fields.extend(_activation_fields(rule, tables, old, new))
             case _:
@@ -205,7 +213,7 @@ def _stage_tables(
         return new
 
     last = Graph(tuple(steps)).walk(first, apply)
-    return last, Side(np.concatenate(fields).astype(float, order="C"), factors.reshape(-1, len(first.unit)))
+    return last, Side(np.concatenate(fields).astype(float, order="C"), np.array(factors, float).reshape(-1, len(first.unit)))
 
 
 def _inverse(deviation: Wide) -> Wide:
@@ -217,8 +225,11 @@ def _activation_fields(rule: Activate, tables: Tables, old: _Scaled, new: _Scale
     assert form is not None
     factor, own = form.fields(tables[0])
     inverse, factor = _inverse(old.deviation), factor * new.deviation
-    slope_factor = inverse * factor
-    if len(tables) > 1:  # Points that are exactly 0 are independent of all others.
-        at_zero, at_kink = tables[1].swapaxes(0, 1)
-        inverse, slope_factor = inverse * (1 - at_zero), slope_factor * at_kink
-    return [inverse, factor, *[slope_factor] * (len(old.moments) - 1), *own]
+    at_zero, at_kink = _zeros(tables)
+    for_tangent = [inverse * factor * at_kink] * (len(old.moments) - 1)
+    return [inverse * (1 - at_zero), factor, *for_tangent, *own]
+
+
+def _zeros(tables: Tables) -> Any:
+    """The points that are exactly 0, and so independent of all others, and their slopes' factors."""
+    return tables[1].swapaxes(0, 1) if len(tables) > 1 else (0.0, 1.0)
