@@ -124,15 +124,6 @@ def test_refusals_take_one_line(run, flags, words):
     assert last.startswith("Error: ") and words in last and not found.out
 
 
-def test_a_cluster_that_cannot_import_the_model(run, monkeypatch):
-    def fail(*_, **__):
-        raise RuntimeError("Error during deserialization of the task graph.")  # As Dask words it.
-
-    monkeypatch.setattr(wl, "sample", fail)
-    found = run("sample", "x.csv", "--draws", 2, "--model", "my_nets:net", status=2)
-    assert "PYTHONPATH" in found.err
-
-
 def test_pytorch_models_take_their_own_layout(run):
     torch = pytest.importorskip("torch")
     torch.manual_seed(7)

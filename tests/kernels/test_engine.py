@@ -12,7 +12,7 @@ from scipy.stats import ortho_group
 import widelimit as wl
 from widelimit import layers
 from widelimit._activations import BUILT_IN
-from widelimit._kernels import driver, kernel_diagonals, program
+from widelimit._kernels import kernel_diagonals, program, tiling
 from widelimit._support.parallel import SERIAL
 
 networks = st.builds(
@@ -74,7 +74,7 @@ def test_tiles_panels_and_workers_do_not_matter(net, shape, rng, monkeypatch):
     whole = wl.ntk(net, x)
     assert_agrees(kernel_diagonals(net, x, ("ntk",), SERIAL)[0], np.diag(whole), 1e-14)
     monkeypatch.setattr(program, "TILE_ENTRIES", 16 if len(shape) == 1 else 2000)
-    monkeypatch.setattr(driver, "PANEL_BYTES", 3000)
+    monkeypatch.setattr(tiling, "PANEL_BYTES", 3000)
     tiled = wl.ntk(net, x, workers=1)
     assert_agrees(tiled, whole, 1e-11)
     assert_agrees(wl.ntk(net, x[:9], x), whole[:9], 1e-11)

@@ -53,11 +53,6 @@ def running(what: str) -> Iterator[None]:
 
 def blame(error: Exception) -> str | None:
     """A message, if `error` passed through the imported code, as from a custom activation."""
-    if _files and "deserialization of the task graph" in str(error):
-        return (
-            "The Dask cluster cannot import the code of --model. Start its scheduler and workers "
-            "with that code, and PyTorch if it is used, on their PYTHONPATH."
-        )
     if not any(each.filename in _files for each in traceback.extract_tb(error.__traceback__)):
         return None
     return f"The code of --model failed with {_described(error)}."

@@ -1,6 +1,7 @@
 """Runs chains on the posterior within a budget, and keeps their draws for prediction."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -33,7 +34,6 @@ _LEAST_STEP_FOR_HALF = 0.01
 class _Leg(NamedTuple):
     """A stretch of some chains."""
 
-    sampler: Sampler
     state: State
     transitions: int
     seed: np.random.SeedSequence
@@ -164,13 +164,14 @@ def _tune(
     runner: Runner,
 ) -> tuple[Sampler, list[State]]:
     """Each task tunes its own step, and all go on with their geometric mean."""
-    legs = [_Leg(sampler, state, transitions, stream.spawn(1)[0]) for state in states]
-    steps, ends = zip(*runner.map(_tuning_leg, legs, "Warming up"), strict=True)
+    legs = [_Leg(state, transitions, stream.spawn(1)[0]) for state in states]
+    tune = functools.partial(_tuning_leg, sampler)
+    steps, ends = zip(*runner.map(tune, legs, "Warming up"), strict=True)
     return dataclasses.replace(sampler, step=math.exp(np.log(steps).mean())), list(ends)
 
 
-def _tuning_leg(leg: _Leg) -> tuple[float, State]:
-    sampler, state = leg.sampler.tuned(leg.state, leg.transitions, np.random.default_rng(leg.seed))
+def _tuning_leg(sampler: Sampler, leg: _Leg) -> tuple[float, State]:
+    sampler, state = sampler.tuned(leg.state, leg.transitions, np.random.default_rng(leg.seed))
     return sampler.step, state
 
 
@@ -197,24 +198,25 @@ def _collect(
     )
     draws, logs = np.empty((chains, count, size), _stored_type(sampler)), np.empty((chains, count))
     rounds, quiet = spans(count, -(-count // _ROUNDS)), dataclasses.replace(runner, progress=False)
+    sample = functools.partial(_sampling_leg, sampler)
     with progress_bar("Sampling", len(rounds), runner.progress) as advance:
         for span in rounds:
             length = span.stop - span.start
-            legs = [_Leg(sampler, each, length, stream.spawn(1)[0], thinning) for each in states]
+            legs = [_Leg(each, length, stream.spawn(1)[0], thinning) for each in states]
             places = spans(chains, chains // len(states))
-            for task, outcome in enumerate(quiet.map(_sampling_leg, legs, "Sampling")):
+            for task, outcome in enumerate(quiet.map(sample, legs, "Sampling")):
                 states[task], draws[places[task], span], logs[places[task], span] = outcome
             advance()
     return draws, logs
 
 
-def _sampling_leg(leg: _Leg) -> tuple[State, Floats, Array]:
+def _sampling_leg(sampler: Sampler, leg: _Leg) -> tuple[State, Floats, Array]:
     state, generator = leg.state, np.random.default_rng(leg.seed)
     chains, size = state.weights.shape
-    draws = np.empty((chains, leg.transitions, size), _stored_type(leg.sampler))
+    draws = np.empty((chains, leg.transitions, size), _stored_type(sampler))
     logs = np.empty(draws.shape[:2])
     for index in range(leg.transitions):
         for _ in range(leg.thinning):
-            state, _ = leg.sampler.transition(state, generator)
+            state, _ = sampler.transition(state, generator)
         draws[:, index], logs[:, index] = state
     return state, draws, logs

@@ -1,6 +1,7 @@
 """The posterior at a test row, as the mixture of sampled networks' Gaussian posteriors."""
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
@@ -53,7 +54,7 @@ class Mixture:
     def at(
         cls, x: Array, likelihood: Likelihood, batches: list[Batch], runner: Runner
     ) -> "Mixture":
-        parts = runner.map(_components, [(likelihood, each, x) for each in batches], "Networks")
+        parts = runner.map(functools.partial(_components, likelihood, x), batches, "Networks")
         means, variances, logs = map(np.concatenate, zip(*parts, strict=True))
         if not (np.isfinite(means).all() and np.isfinite(variances).all()):
             raise FloatRangeError("A network's prediction overflows float64. Scale x or y down.")
@@ -86,8 +87,7 @@ class Mixture:
         return found * np.sqrt(_NODE_WEIGHTS / _NODE_WEIGHTS.sum())
 
 
-def _components(task: tuple[Likelihood, Batch, Array]) -> tuple[Array, Array, Array]:
-    likelihood, batch, x = task
+def _components(likelihood: Likelihood, x: Array, batch: Batch) -> tuple[Array, Array, Array]:
     layers, generator = likelihood.layers, np.random.default_rng(batch.seed)
     stored = batch.weights
     weights = layers.draw(batch.networks, generator) if stored is None else stored.astype(float)

@@ -6,6 +6,7 @@ the posterior to exceed it. Bennett's acceptance ratio combines them, and their 
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 
@@ -50,11 +51,11 @@ def tempered_evidence(
     starts = draws[np.linspace(0, len(draws) - 1, runs).astype(int)]
     chunks = spans(runs, min(batch_size(likelihood), -(-runs // 2)))
     tasks = [
-        (sampler, Batch(len(starts[each]), stream.spawn(1)[0], weights), path)
+        (Batch(len(starts[each]), stream.spawn(1)[0], weights), path)
         for each in chunks
         for weights, path in ((None, powers), (starts[each], powers[::-1]))
     ]
-    sums = list(runner.map(_anneal, tasks, "Tempering"))
+    sums = list(runner.map(functools.partial(_anneal, sampler), tasks, "Tempering"))
     value, error, overlap = _acceptance_ratio(
         np.concatenate(sums[::2]), -np.concatenate(sums[1::2])
     )
@@ -81,9 +82,9 @@ def _path(at_prior: Array, at_posterior: Array) -> tuple[float, float]:
     return math.log1p(excess), deviation * (1 + 1 / excess) * math.log1p(excess)
 
 
-def _anneal(task: tuple[Sampler, Batch, Array]) -> Array:
+def _anneal(sampler: Sampler, task: tuple[Batch, Array]) -> Array:
     """Σ Δβ·ℓ for each network of the batch."""
-    sampler, batch, powers = task
+    batch, powers = task
     generator, weights = np.random.default_rng(batch.seed), batch.weights
     if weights is None:
         weights = sampler.likelihood.layers.draw(batch.networks, generator)

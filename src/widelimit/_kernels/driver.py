@@ -1,29 +1,28 @@
-"""Tiling, symmetry, threads and memory: everything about a kernel but the layers' rules."""
+"""Computes a kernel's tiles and stores them: symmetry, scales, memory and warnings."""
 
+import contextlib
 import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from widelimit._activations import Tile, warn_if_inaccurate
 from widelimit._graph import lower
-from widelimit._kernels.duplicates import distinct_points, spread
+from widelimit._kernels.duplicates import spread
 from widelimit._kernels.program import Block, Program, build_program
+from widelimit._kernels.tiling import Pair, Rows, Tiling, blocks_of
 from widelimit._networks import Network
 from widelimit._support.checks import Array
 from widelimit._support.errors import warn_accuracy
 from widelimit._support.memory import keep_freed_pages, require_memory
-from widelimit._support.parallel import Runner, spans
+from widelimit._support.parallel import Runner
 
 KINDS = ("nngp", "ntk")
-PANEL_BYTES = 2**26  # Of prepared blocks, on each side.
 _ARRAYS_IN_USE = 10  # Of a tile's size, at most, in one task.
 _LAW_ERROR = 1e-3
-
-Placed = tuple[slice, Block]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,17 +34,21 @@ class _Job:
 
 
 @dataclasses.dataclass
-class _Errors:
+class Errors:
     """The worst error estimates of one call, so that it warns once."""
 
     quadrature: float = 0.0
     law: float = 0.0
     gain: float = 0.0
 
-    def note(self, block: Block) -> None:
-        self.quadrature = max(self.quadrature, block.quadrature_error)
-        self.law = max(self.law, block.law_error)
-        self.gain = max(self.gain, block.gain_error)
+    @classmethod
+    def of(cls, block: Block) -> "Errors":
+        return cls(block.quadrature_error, block.law_error, block.gain_error)
+
+    def note(self, other: "Errors") -> None:
+        self.quadrature = max(self.quadrature, other.quadrature)
+        self.law = max(self.law, other.law)
+        self.gain = max(self.gain, other.gain)
 
     def warn(self) -> None:
         warn_if_inaccurate(self.quadrature)
@@ -61,6 +64,14 @@ class _Errors:
             )
 
 
+class _Outcome(NamedTuple):
+    rows: Rows
+    columns: Rows
+    mirrored: bool
+    values: list[Array]  # Empty if the task has stored them.
+    errors: Errors
+
+
 def kernel_matrices(
     net: Network,
     x: Array,
@@ -73,7 +84,7 @@ def kernel_matrices(
     """One matrix for each of `kinds`, from inputs that are already checked."""
     graph = lower(net, x.shape[1:], keep_positions=keep_positions)
     program = build_program(graph, tangent="ntk" in kinds)
-    _require_tile_memory(program, runner)
+    require_tile_memory(program, runner)
     if outs is None:
         shape = (len(x), len(x if x2 is None else x2), *graph.last.shape[:-1] * 2)
         require_memory(
@@ -92,34 +103,34 @@ def fill_kernels(
     runner: Runner,
 ) -> None:
     """Runs each program on its x and x2. Its arrays take `kinds` for each layer it ends in."""
-    errors = _Errors()
+    errors = Errors()
     for program, x, x2, outs in runs:
-        _require_tile_memory(program, runner)
-        _fill(program, x, x2, outs, kinds, runner, errors)
+        require_tile_memory(program, runner)
+        for _ in fill_tiles(Tiling(program, x, x2, runner), outs, kinds, runner, errors):
+            pass
     errors.warn()
 
 
-def _fill(
-    program: Program,
-    x: Array,
-    x2: Array | None,
+def fill_tiles(
+    tiling: Tiling,
     outs: Sequence[Array],
     kinds: tuple[str, ...],
     runner: Runner,
-    errors: _Errors,
-) -> None:
-    x, place = distinct_points(program.graph, x)
-    x2, place2 = (None, place) if x2 is None else distinct_points(program.graph, x2)
-
-    job = _Job(program, kinds, x2 is None, outs if runner.executor is None else None)
-    for pairs in _block_pairs(program, x, x2, runner, errors):
-        outcomes = runner.map(functools.partial(_compute, job), pairs, "Kernel")
-        for (values, error), ((rows, _), (columns, _)) in zip(outcomes, pairs, strict=True):
-            errors.quadrature = max(errors.quadrature, error)
-            if values:
-                _store(outs, values, rows, columns, job.square)
+    errors: Errors,
+    done: int = 0,
+) -> Generator[int]:
+    """Completes `outs`, which hold the first `done` tiles. Yields that number as it grows."""
+    job = _Job(tiling.program, kinds, tiling.square, outs if runner.executor is None else None)
+    compute = functools.partial(_compute, job)
+    outcomes = runner.map(compute, tiling.pairs(done), "Kernel", tiling.count - done)
+    with contextlib.closing(outcomes):
+        for count, outcome in enumerate(outcomes, done + 1):
+            errors.note(outcome.errors)
+            if outcome.values:
+                _store(outs, outcome)
+            yield count
     for out in outs:
-        spread(out, place, place2)
+        spread(out, tiling.left.place, tiling.right.place)
 
 
 def kernel_diagonals(
@@ -127,15 +138,18 @@ def kernel_diagonals(
 ) -> tuple[Array, ...]:
     """Each input's kernel with itself, for each of `kinds`."""
     program = build_program(lower(net, x.shape[1:]), tangent="ntk" in kinds)
-    _require_tile_memory(program, runner)
-    diagonal, errors = np.empty((1 + program.source.tangent, len(x))), _Errors()
-    for rows, block in itertools.chain.from_iterable(_panels(program, x, 0, runner, errors)):
+    require_tile_memory(program, runner)
+    diagonal, errors = np.empty((1 + program.source.tangent, len(x))), Errors()
+    blocks = blocks_of(program, len(x))
+    prepared = Runner(runner.workers).map(program.prepare, [x[rows] for rows in blocks], "Inputs")
+    for rows, block in zip(blocks, prepared, strict=True):
+        errors.note(Errors.of(block))
         diagonal[:, rows] = block.diagonal[:, 0]
     errors.warn()
     return tuple(diagonal[KINDS.index(kind)] for kind in kinds)
 
 
-def _require_tile_memory(program: Program, runner: Runner) -> None:
+def require_tile_memory(program: Program, runner: Runner) -> None:
     require_memory(
         8 * _ARRAYS_IN_USE * program.entries_per_pair * runner.threads,
         f"Pairing the positions of two images, {program.entries_per_pair:,} pairs for pooling,",
@@ -143,52 +157,11 @@ def _require_tile_memory(program: Program, runner: Runner) -> None:
     )
 
 
-def _block_size(program: Program, count: int) -> int:
-    """Never a function of the workers, which would change the rounding."""
-    largest = program.largest_block
-    blocks = max(math.ceil(count / largest), min(6, count // 96))  # Enough tiles to share out.
-    return math.ceil(count / blocks)
-
-
-def _panels(
-    program: Program, x: Array, start: int, runner: Runner, errors: _Errors
-) -> Iterator[list[Placed]]:
-    """Prepared blocks from row `start` on, in groups that fit `PANEL_BYTES`."""
-    blocks = [rows for rows in spans(len(x), _block_size(program, len(x))) if rows.start >= start]
-    # Inputs are prepared here even with an executor: tiles need them, and tiles are the work.
-    here = Runner(runner.workers)
-    panel: list[Placed] = []
-    while blocks:
-        room = (PANEL_BYTES // (panel[0][1].nbytes + 1) - len(panel)) if panel else runner.threads
-        batch, blocks = blocks[: max(room, 1)], blocks[max(room, 1) :]
-        prepared = here.map(program.prepare, [x[rows] for rows in batch], "Inputs")
-        for rows, block in zip(batch, prepared, strict=True):
-            errors.note(block)
-            panel.append((rows, block))
-        if not blocks or (len(panel) + 1) * panel[0][1].nbytes > PANEL_BYTES:
-            yield panel
-            panel = []
-
-
-def _block_pairs(
-    program: Program, x: Array, x2: Array | None, runner: Runner, errors: _Errors
-) -> Iterator[list[tuple[Placed, Placed]]]:
-    """Every tile's two blocks, with two panels in memory at a time; one triangle of a square."""
-    for panel in _panels(program, x, 0, runner, errors):
-        if x2 is None:
-            yield list(itertools.combinations_with_replacement(panel, 2))
-            others = _panels(program, x, panel[-1][0].stop, runner, errors)
-        else:
-            others = _panels(program, x2, 0, runner, errors)
-        for other in others:
-            yield list(itertools.product(panel, other))
-
-
-def _compute(job: _Job, pair: tuple[Placed, Placed]) -> tuple[list[Array], float]:
+def _compute(job: _Job, pair: Pair) -> _Outcome:
     keep_freed_pages()
-    (rows, left), (columns, right) = pair
+    rows, left, columns, right, on_diagonal = pair
     tile = job.program.run(left, right)
-    on_diagonal, positions = job.square and rows == columns, job.program.graph.last.shape[:-1]
+    positions = job.program.graph.last.shape[:-1]
     values = [
         _unscaled(tile, left, right, layer, KINDS.index(kind), on_diagonal)
         for layer in range(len(tile.gap))  # Only `layerwise` ends in more than one.
@@ -199,10 +172,14 @@ def _compute(job: _Job, pair: tuple[Placed, Placed]) -> tuple[list[Array], float
         blocks = [each.reshape(count, -1, count, each.shape[1] // count) for each in values]
         values = [each.transpose(1, 3, 0, 2) for each in blocks]
         values = [each.reshape(*each.shape[:2], *positions * 2) for each in values]
+    errors = Errors(quadrature=tile.error)
+    for block in (left, right):
+        errors.note(Errors.of(block))
+    outcome = _Outcome(rows, columns, job.square and not on_diagonal, values, errors)
     if job.outs is None:
-        return values, tile.error
-    _store(job.outs, values, rows, columns, job.square)
-    return [], tile.error
+        return outcome
+    _store(job.outs, outcome)
+    return outcome._replace(values=[])
 
 
 def _unscaled(
@@ -226,11 +203,15 @@ def _unscaled(
     return matrix
 
 
-def _store(
-    outs: Sequence[Array], values: list[Array], rows: slice, columns: slice, square: bool
-) -> None:
-    for out, matrix in zip(outs, values, strict=True):
-        out[rows, columns] = matrix
-        if square and rows != columns:
+def _store(outs: Sequence[Array], tile: _Outcome) -> None:
+    for out, matrix in zip(outs, tile.values, strict=True):
+        out[_crossing(tile.rows, tile.columns)] = matrix
+        if tile.mirrored:
             axes = np.arange(2, matrix.ndim).reshape(2, -1)  # Each input's positions, if kept.
-            out[columns, rows] = matrix.transpose(1, 0, *axes[::-1].flat)
+            out[_crossing(tile.columns, tile.rows)] = matrix.transpose(1, 0, *axes[::-1].flat)
+
+
+def _crossing(rows: Rows, columns: Rows) -> tuple[Rows, Rows]:
+    if isinstance(rows, slice) or isinstance(columns, slice):
+        return rows, columns
+    return rows[:, None], columns

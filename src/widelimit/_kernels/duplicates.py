@@ -31,11 +31,30 @@ def distinct_rows(x: Array) -> tuple[Array, NDArray[np.intp]]:
     return (x if len(kept) == len(x) else x[kept]), place
 
 
+def first_rows(place: NDArray[np.intp]) -> NDArray[np.intp]:
+    """The row at which each distinct input first appears."""
+    return place if place[-1] == len(place) - 1 else np.unique(place, return_index=True)[1]
+
+
 def spread(matrix: Array, place: NDArray[np.intp], place2: NDArray[np.intp]) -> None:
-    """Fills `matrix` from the kernel of the distinct inputs in its top left corner."""
+    """Fills `matrix` from its entries between the inputs' first appearances.
+
+    Those are only read, so a call that was cut short can be repeated.
+    """
     if place[-1] == len(place) - 1 and place2[-1] == len(place2) - 1:
         return
-    # No input's place is after its own row, so going upwards reads only what is still intact.
-    for rows in reversed(spans(len(place), max(1, 2**18 // matrix[0].size))):
+    (copies, originals), (copies2, originals2) = _copies(place), _copies(place2)
+    at_once = max(1, 2**18 // matrix[0].size)
+    for rows in spans(len(place), at_once):
         checkpoint()
-        matrix[rows] = matrix[place[rows]].take(place2, axis=1)
+        matrix[rows, copies2] = matrix[rows].take(originals2, axis=1)
+    for some in spans(len(copies), at_once):
+        checkpoint()
+        matrix[copies[some]] = matrix[originals[some]]
+
+
+def _copies(place: NDArray[np.intp]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The rows that repeat an earlier one, and the rows that they repeat."""
+    first = first_rows(place)[place]
+    copies = np.flatnonzero(first != np.arange(len(place)))
+    return copies, first[copies]

@@ -1,5 +1,6 @@
 """Splits draws into tasks, each with its own random stream, and collects them."""
 
+import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -55,13 +56,13 @@ def collect(
     """
     sample = np.empty(shape)
     chunks = spans(shape[0], size)
-    tasks = ((draw, chunk.stop - chunk.start, stream.spawn(1)[0]) for chunk in chunks)
-    outcomes = runner.map(_draw_chunk, tasks, "Sampling", len(chunks))
+    tasks = ((chunk.stop - chunk.start, stream.spawn(1)[0]) for chunk in chunks)
+    outcomes = runner.map(functools.partial(_draw_chunk, draw), tasks, "Sampling", len(chunks))
     for chunk, outcome in zip(chunks, outcomes, strict=True):
         sample[chunk] = outcome[:, copies]
     return sample
 
 
-def _draw_chunk(task: tuple[Draw, int, np.random.SeedSequence]) -> Array:
-    draw, count, stream = task
+def _draw_chunk(draw: Draw, task: tuple[int, np.random.SeedSequence]) -> Array:
+    count, stream = task
     return draw(count, np.random.default_rng(stream))

@@ -4,14 +4,15 @@ import collections
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from widelimit._support import checks
+from widelimit._support import checks, cluster
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.errors import InputError
 from widelimit._support.progress import progress_bar
@@ -68,22 +69,44 @@ class Runner:
     def threads(self) -> int:
         return self.workers or usable_cores()
 
+    @property
+    def is_cluster(self) -> bool:
+        return hasattr(self.executor, "scheduler_info")
+
+    def share(self, value: Any) -> Any:
+        """A stand-in for `value`, to put in many tasks. A cluster is sent the value only once."""
+        return cluster.share(self.executor, value) if self.is_cluster else value
+
+    def share_results(
+        self, function: Callable[[Task], Any], tasks: list[Task], label: str
+    ) -> list[Any]:
+        """`share(function(task))` for each task. A cluster computes them, or else local threads."""
+        if self.is_cluster:
+            return list(self._on_cluster(function, tasks, label))
+        return list(Runner(self.workers).map(function, tasks, label)) if tasks else []
+
     def map(
         self,
         function: Callable[[Task], Outcome],
         tasks: Iterable[Task],
         label: str,
         total: int | None = None,
-    ) -> Iterator[Outcome]:
+    ) -> Generator[Outcome]:
         """`function(task)` for each task, in order, with only a few results held at once.
 
         For an executor, both must pickle. Give `total` if `tasks` has no length.
+        A cluster is sent `function` once, so bind to it the data that all tasks need.
         A task that can take over half a second should call `checkpoint` on its way.
         """
         if total is None:
             total = len(tasks) if isinstance(tasks, Sized) else 0
-        if self.executor is not None:
-            outcomes = self._on_executor(function, tasks)
+        backlog = max(_EXECUTOR_BACKLOG, 2 * self.threads)
+        if self.is_cluster:
+            futures = self._on_cluster(function, tasks, label)
+            outcomes = _in_order(futures, cluster.backlog(self.executor, backlog))
+        elif self.executor is not None:
+            futures = (self.executor.submit(_run, function, task) for task in tasks)
+            outcomes = _in_order(futures, lambda: backlog)
         elif self.threads == 1 or total == 1:
             outcomes = (_run(function, task, _stops.get()) for task in tasks)
         else:
@@ -96,11 +119,10 @@ class Runner:
                 advance()
                 yield outcome
 
-    def _on_executor(self, function: Callable[[Task], Outcome], tasks: Iterable[Task]) -> Any:
-        # Dask would otherwise hash every argument, to share equal tasks.
-        options = {"pure": False} if hasattr(self.executor, "scheduler_info") else {}
-        futures = (self.executor.submit(_run, function, task, **options) for task in tasks)
-        return _in_order(futures, max(_EXECUTOR_BACKLOG, 2 * self.threads))
+    def _on_cluster(
+        self, function: Callable[[Task], Any], tasks: Iterable[Task], label: str
+    ) -> Iterator[Any]:
+        return cluster.submit_each(self.executor, functools.partial(_run, function), tasks, label)
 
     def _on_threads(self, function: Callable[[Task], Outcome], tasks: Iterable[Task]) -> Any:
         stop = threading.Event()
@@ -108,7 +130,7 @@ class Runner:
         with one_blas_thread(), ThreadPoolExecutor(self.threads, "widelimit") as pool:
             try:
                 futures = (pool.submit(_run, function, task, stops) for task in tasks)
-                yield from _in_order(futures, 4 * self.threads)
+                yield from _in_order(futures, lambda: 4 * self.threads)
             finally:
                 stop.set()
 
@@ -116,15 +138,15 @@ class Runner:
 SERIAL = Runner(workers=1)
 
 
-def _in_order(futures: Iterator[Any], backlog: int) -> Iterator[Any]:
+def _in_order(futures: Iterator[Any], backlog: Callable[[], int]) -> Generator[Any]:
     pending: collections.deque[Any] = collections.deque()
     try:
-        pending.extend(itertools.islice(futures, backlog))
+        pending.extend(itertools.islice(futures, backlog()))
         while pending:
             checkpoint()
             outcome = pending[0].result()
             pending.popleft()
-            pending.extend(itertools.islice(futures, 1))
+            pending.extend(itertools.islice(futures, max(0, backlog() - len(pending))))
             yield outcome
     finally:
         for future in pending:

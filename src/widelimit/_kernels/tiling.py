@@ -1,0 +1,106 @@
+"""Cuts a kernel into tiles, in an order that never depends on the workers.
+
+The distinct inputs are cut into blocks, and consecutive blocks form a panel. Two panels are
+prepared at a time, and every tile between them is handed out before the next panel's.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from widelimit._kernels.duplicates import distinct_points, first_rows
+from widelimit._kernels.program import Program
+from widelimit._support.checks import Array
+from widelimit._support.parallel import Runner, spans
+
+PANEL_BYTES = 2**26  # Of prepared blocks, on each side.
+
+Rows: TypeAlias = slice | NDArray[np.intp]
+
+
+class Pair(NamedTuple):
+    """A tile's place in the kernel, and its two `Block`s, which a cluster holds by handles."""
+
+    rows: Rows
+    left: Any
+    columns: Rows
+    right: Any
+    on_diagonal: bool
+
+
+def blocks_of(program: Program, count: int) -> list[slice]:
+    """Never a function of the workers, which would change the rounding."""
+    # Enough tiles to share out.
+    blocks = max(math.ceil(count / program.largest_block), min(6, count // 96))
+    return spans(count, math.ceil(count / blocks))
+
+
+class Side:
+    """The inputs along one side of a kernel."""
+
+    def __init__(self, program: Program, x: Array, runner: Runner) -> None:
+        self._program, self._runner = program, runner
+        self._distinct, self.place = distinct_points(program.graph, x)
+        self._first = first_rows(self.place)
+        self.blocks = blocks_of(program, len(self._distinct))
+        self._inputs: dict[int, Any] = {}
+        # The first block's size decides the panels. Idle threads prepare the next ones meanwhile.
+        early = self.blocks[: 1 if runner.is_cluster else runner.threads]
+        inputs = [self._distinct[rows] for rows in early]
+        self._ready = dict(enumerate(Runner(runner.workers).map(program.prepare, inputs, "Inputs")))
+        self.panels = spans(len(self.blocks), max(1, PANEL_BYTES // (self._ready[0].nbytes + 1)))
+        if runner.is_cluster:
+            self._ready.clear()
+
+    def prepared(self, panel: slice) -> list[tuple[Rows, Any]]:
+        """Each block of `panel`, after the rows at which its inputs first appear."""
+        numbers = range(panel.start, panel.stop)
+        missing = [number for number in numbers if number not in self._ready]
+        for number in missing:
+            if number not in self._inputs:  # A panel is prepared many times, and sent once.
+                self._inputs[number] = self._runner.share(self._distinct[self.blocks[number]])
+        inputs = [self._inputs[number] for number in missing]
+        blocks = self._runner.share_results(self._program.prepare, inputs, "Inputs")
+        self._ready.update(zip(missing, blocks, strict=True))
+        return [(self._rows(number), self._ready.pop(number)) for number in numbers]
+
+    def _rows(self, block: int) -> Rows:
+        rows = self._first[self.blocks[block]]
+        start, stop = int(rows[0]), int(rows[-1]) + 1
+        return slice(start, stop) if stop - start == len(rows) else rows
+
+
+class Tiling:
+    """The tiles between `x` and `x2`. Without `x2`, those of one triangle."""
+
+    def __init__(self, program: Program, x: Array, x2: Array | None, runner: Runner) -> None:
+        self.program, self.square = program, x2 is None
+        self.left = Side(program, x, runner)
+        self.right = self.left if x2 is None else Side(program, x2, runner)
+        self.count = _tiles(len(self.left.blocks), len(self.right.blocks), self.square)
+
+    def pairs(self, skip: int = 0) -> Iterator[Pair]:
+        """Every tile but the first `skip`. Panels that only those need are not prepared."""
+        for number, panel in enumerate(self.left.panels):
+            left = None
+            for other in self.right.panels[number if self.square else 0 :]:
+                triangle = self.square and other == panel
+                count = _tiles(panel.stop - panel.start, other.stop - other.start, triangle)
+                if skip < count:
+                    left = left or self.left.prepared(panel)
+                    found = (
+                        itertools.combinations_with_replacement(left, 2)
+                        if triangle
+                        else itertools.product(left, self.right.prepared(other))
+                    )
+                    for first, second in itertools.islice(found, skip, None):
+                        yield Pair(*first, *second, on_diagonal=first is second)
+                skip = max(0, skip - count)
+
+
+def _tiles(blocks: int, blocks2: int, triangle: bool) -> int:
+    return blocks * (blocks + 1) // 2 if triangle else blocks * blocks2
