@@ -1,65 +1,153 @@
 """A real scheduler and two worker processes, on loopback."""
 
+import functools
+import itertools
 import json
 import logging
+import os
+import sys
 import threading
 import time
+import types
+import warnings
 
 import numpy as np
 import psutil
 import pytest
 
 import widelimit as wl
+from widelimit import layers
 from widelimit._cli import main
+from widelimit._kernels import driver, tiling
+from widelimit._kernels.long_run import write_kernel
+from widelimit._kernels.program import Program
+from widelimit._support import cluster as sending
+from widelimit._support.parallel import Runner
 
 distributed = pytest.importorskip("distributed")
 
 
-def test_a_cluster_gives_the_local_numbers_even_when_a_worker_is_killed(tmp_path, rng, capsys):
-    net, x = wl.MLP([64, 64], bias_variance=0.1), rng.standard_normal((400, 3))
-    grid = {"widths": range(8, 16), "effort": 0.02, "rng": 0}
-    local = wl.sweep(net, x[:2], **grid)
-    path = tmp_path / "runs.jsonl"
+@pytest.fixture(scope="module")
+def client():
     with (
         distributed.LocalCluster(
             n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
         ) as cluster,
-        distributed.Client(cluster) as client,
+        distributed.Client(cluster, set_as_default=False) as client,
     ):
-        assert (wl.ntk(net, x, executor=client) == wl.ntk(net, x)).all()
-        drawn = wl.sample(net, x[:5], 20_000, rng=1, executor=client)
-        assert (drawn == wl.sample(net, x[:5], 20_000, rng=1)).all()
+        yield client
 
-        victim, done_at_kill = psutil.Process(cluster.workers[0].pid), []
 
-        def kill_after_the_first_point():
-            deadline = time.monotonic() + 120
-            while time.monotonic() < deadline and not (path.exists() and path.stat().st_size):
-                time.sleep(0.002)
-            victim.kill()
-            done_at_kill.append(len(path.read_bytes().splitlines()))
+@pytest.fixture
+def sent(client, monkeypatch):
+    """The bytes of each task that is submitted. Those above Dask's threshold are an error."""
+    sizes = []
 
-        killer = threading.Thread(target=kill_after_the_first_point)
-        killer.start()
-        assert wl.sweep(net, x[:2], **grid, output=path, executor=client) == local
-        killer.join()
-        assert 0 < done_at_kill[0] < len(local.points)
+    def submit(function, *arguments, real=client.submit, **options):
+        sizes.append(len(distributed.protocol.pickle.dumps((function, arguments))))
+        return real(function, *arguments, **options)
 
-        np.save(tmp_path / "x.npy", x[:2])
-        flags = (
-            "--widths 8,9 --effort 0.02 --bias-variance 0.1 --scheduler "
-            + cluster.scheduler_address
+    monkeypatch.setattr(client, "submit", submit)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Sending large graph")
+        yield sizes
+
+
+def test_a_limits_factor_travels_once(client, sent, rng):
+    net, x = wl.MLP([8]), rng.standard_normal((300, 5))
+    drawn = wl.sample_limit(net, x, 20_000, rng=0, executor=client)
+    assert (drawn == wl.sample_limit(net, x, 20_000, rng=0)).all()
+    assert len(sent) > 20 and 1 < sum(sent) / (8 * 300**2) < 1.3
+
+
+def test_large_data_needs_no_large_graph(client, sent):
+    table = np.arange(2e6)
+    found = Runner(executor=client).map(functools.partial(np.dot, table), [table, -table], "Test")
+    assert list(found) == pytest.approx([table @ table, -table @ table])
+    assert sum(sent) < 3.1 * table.nbytes
+
+
+def test_code_that_a_worker_lacks_is_named(client, monkeypatch):
+    monkeypatch.setitem(sys.modules, "only_here", module := types.ModuleType("only_here"))
+    exec("def function(task): return task", vars(module))
+    with pytest.raises(wl.InputError, match=r"only_here.*PYTHONPATH"):
+        list(Runner(executor=client).map(module.function, [1], "Test"))
+
+
+def test_the_backlog_grows_with_the_cluster(monkeypatch):
+    monkeypatch.setattr(sending, "_RECOUNT_SECONDS", -1)
+    threads = {}
+    backlog = sending.backlog(types.SimpleNamespace(nthreads=lambda: threads), 64)
+    assert backlog() == 64
+    threads.update(first=500, second=500)
+    assert backlog() > 1000
+
+
+def test_a_kernel_outlives_every_worker_that_held_its_inputs(
+    client, sent, rng, tmp_path, monkeypatch
+):
+    net = layers.Sequential(
+        layers.Conv(4, 2), layers.Nonlinearity("relu"), layers.GlobalAvgPool(), layers.Dense(1)
+    )
+    x = rng.standard_normal((24, 4, 4, 400))
+    monkeypatch.setattr(Program, "largest_block", 2)
+    monkeypatch.setattr(tiling, "PANEL_BYTES", 1)  # Blocks are then prepared again and again.
+    monkeypatch.setattr(sending, "backlog", lambda *_: lambda: 8)
+    expected, stored = wl.ntk(net, x), itertools.count(1)
+
+    def store(outs, tile, real=driver._store):
+        if len(outs[0]) == len(x) and next(stored) == 30:
+            for pid in client.run(os.getpid).values():
+                psutil.Process(pid).kill()
+        real(outs, tile)
+
+    monkeypatch.setattr(driver, "_store", store)
+    write_kernel(net, x, "ntk", tmp_path / "K.npy", False, Runner(executor=client), print)
+    assert next(stored) == 79
+    assert (np.load(tmp_path / "K.npy") == expected).all()
+    assert sum(size for size in sent if size > x[0].nbytes) < 1.1 * x.nbytes
+
+
+def test_a_cluster_gives_the_local_numbers_even_when_a_worker_is_killed(client, tmp_path, rng):
+    net, x = wl.MLP([64, 64], bias_variance=0.1), rng.standard_normal((400, 3))
+    grid = {"widths": range(8, 16), "effort": 0.02, "rng": 0}
+    local = wl.sweep(net, x[:2], **grid)
+    path = tmp_path / "runs.jsonl"
+    cluster = client.cluster
+    client.wait_for_workers(2)
+    assert (wl.ntk(net, x, executor=client) == wl.ntk(net, x)).all()
+    drawn = wl.sample(net, x[:5], 20_000, rng=1, executor=client)
+    assert (drawn == wl.sample(net, x[:5], 20_000, rng=1)).all()
+
+    victim, done_at_kill = psutil.Process(cluster.workers[0].pid), []
+
+    def kill_after_the_first_point():
+        deadline = time.monotonic() + 120
+        while time.monotonic() < deadline and not (path.exists() and path.stat().st_size):
+            time.sleep(0.002)
+        victim.kill()
+        done_at_kill.append(len(path.read_bytes().splitlines()))
+
+    killer = threading.Thread(target=kill_after_the_first_point)
+    killer.start()
+    assert wl.sweep(net, x[:2], **grid, output=path, executor=client) == local
+    killer.join()
+    assert 0 < done_at_kill[0] < len(local.points)
+
+    np.save(tmp_path / "x.npy", x[:2])
+    flags = (
+        "--widths 8,9 --effort 0.02 --bias-variance 0.1 --scheduler " + cluster.scheduler_address
+    )
+    with pytest.raises(SystemExit, match="0"):
+        main(
+            [
+                "sweep",
+                str(tmp_path / "x.npy"),
+                "--output",
+                str(tmp_path / "cli.jsonl"),
+                *flags.split(),
+            ]
         )
-        with pytest.raises(SystemExit, match="0"):
-            main(
-                [
-                    "sweep",
-                    str(tmp_path / "x.npy"),
-                    "--output",
-                    str(tmp_path / "cli.jsonl"),
-                    *flags.split(),
-                ]
-            )
     lines = (tmp_path / "cli.jsonl").read_text().splitlines()
     assert [json.loads(line)["distance"] for line in lines] == [
         point.distance.to_dict() for point in local.points[:2]

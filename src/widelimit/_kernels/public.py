@@ -150,12 +150,12 @@ def layer_kernels(
     One pass serves all layers. With `keep_positions`, or with weights or biases that are not
     Gaussian, each layer takes a pass of its own.
     """
-    x, x2 = _checked_inputs(net, x, x2)
+    x, x2 = checked_inputs(net, x, x2)
     found = layer_matrices(net, x, x2, KINDS, Runner(workers, executor, progress), keep_positions)
     return tuple(LayerKernels(layer=name, nngp=both[0], ntk=both[1]) for name, both in found)
 
 
-def _checked_inputs(net: Network, x: Any, x2: Any) -> tuple[Array, Array | None]:
+def checked_inputs(net: Network, x: Any, x2: Any) -> tuple[Array, Array | None]:
     check_network(net)
     same = x2 is None or x2 is x
     checks.same_order(x2, "x2", checks.column_names(x))
@@ -172,7 +172,7 @@ def _checked(
     runner: Runner,
     keep_positions: bool,
 ) -> tuple[Array, ...]:
-    x, x2 = _checked_inputs(net, x, x2)
+    x, x2 = checked_inputs(net, x, x2)
     if out is not None:
         positions = lower(net, x.shape[1:], keep_positions=keep_positions).last.shape[:-1]
         shape = (len(x), len(x if x2 is None else x2), *positions * 2)

@@ -16,7 +16,7 @@ from widelimit._support.errors import InputError
 _OPEN_STREAMS = ("/dev/stdin", "/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 
 drafts: set[Path] = set()
-"""The hidden files that are being written. A process that ends without unwinding removes them."""
+"""Files in the making that a process must remove if it ends without unwinding."""
 
 
 def is_stream(path: Path) -> bool:
@@ -34,14 +34,13 @@ def atomic_output(
     directly. A path that cannot be written is refused on entry, before the block does its work.
     """
     path = Path(path)
-    with _explained(path):
-        direct, target = is_stream(path), Path(os.path.realpath(path))
-        if not direct and target.exists() and not os.access(target, os.W_OK):
-            raise PermissionError(errno.EACCES, "It is read-only")
+    with explained(path):
+        direct = is_stream(path)
     if direct:
         with _CheckedFile(path, "a", path).buffered(mode) as stream:
             yield stream
         return
+    target = writable_target(path)
     # Unlike tempfile's private files, this one gets the usual permissions.
     draft = target.parent / f".{target.name[:40]}.{secrets.token_hex(6)}.part"
     drafts.add(draft)
@@ -51,12 +50,26 @@ def atomic_output(
             yield stream
             stream.flush()
             file.sync()
-        with _explained(path):
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
+        with explained(path):
+            replace(target, draft)
     finally:
         discard(draft)
+
+
+def writable_target(path: Path) -> Path:
+    """The file that `path` leads to, unless that is read-only."""
+    with explained(path):
+        target = Path(os.path.realpath(path))
+        if target.exists() and not os.access(target, os.W_OK):
+            raise PermissionError(errno.EACCES, "It is read-only")
+    return target
+
+
+def replace(target: Path, draft: Path) -> None:
+    """In one step, and keeping the permissions of an older `target`."""
+    if target.exists():
+        shutil.copymode(target, draft)
+    draft.replace(target)
 
 
 def discard(draft: Path) -> None:
@@ -70,7 +83,7 @@ class _CheckedFile(io.FileIO):
 
     def __init__(self, path: Path, mode: str, output: Path) -> None:
         self.output = output
-        with _explained(output):
+        with explained(output):
             super().__init__(path, mode)
 
     def buffered(self, mode: str) -> IO[Any]:
@@ -78,11 +91,11 @@ class _CheckedFile(io.FileIO):
         return binary if mode == "wb" else io.TextIOWrapper(binary, "utf-8", newline="")
 
     def write(self, data: Any) -> int:
-        with _explained(self.output):
+        with explained(self.output):
             return super().write(data)
 
     def sync(self) -> None:
-        with _explained(self.output):
+        with explained(self.output):
             os.fsync(super().fileno())
 
     def fileno(self) -> int:
@@ -91,13 +104,16 @@ class _CheckedFile(io.FileIO):
 
 
 @contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def explained(path: Path) -> Iterator[None]:
+    """Turns the system's errors into refusals to write `path`."""
     try:
         yield
     except BrokenPipeError:  # The reader has had enough, as `head` does. No advice applies.
         raise
     except OSError as error:
         advice = f"{error.strerror}. Choose another path."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            advice = f"{error.strerror}. Make room, or choose another path."
         if error.errno == errno.ENOENT:
             advice = f"the folder {Path(os.path.realpath(path)).parent} does not exist. Create it."
         raise InputError(f"Cannot write {path}: {advice}") from error
