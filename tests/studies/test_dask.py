@@ -1,5 +1,6 @@
 """A real scheduler and two worker processes, on loopback."""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -22,6 +23,7 @@ from widelimit._kernels import driver, tiling
 from widelimit._kernels.long_run import write_kernel
 from widelimit._kernels.program import Program
 from widelimit._support import cluster as sending
+from widelimit._support import parallel
 from widelimit._support.parallel import Runner
 
 distributed = pytest.importorskip("distributed")
@@ -40,14 +42,15 @@ def client():
 
 @pytest.fixture
 def sent(client, monkeypatch):
-    """The bytes of each task that is submitted. Those above Dask's threshold are an error."""
+    """The bytes of each graph that is sent. Those above Dask's threshold are an error."""
     sizes = []
 
-    def submit(function, *arguments, real=client.submit, **options):
+    def record(function, *arguments, real, **options):
         sizes.append(len(distributed.protocol.pickle.dumps((function, arguments))))
         return real(function, *arguments, **options)
 
-    monkeypatch.setattr(client, "submit", submit)
+    for name in ("submit", "map"):
+        monkeypatch.setattr(client, name, functools.partial(record, real=getattr(client, name)))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Sending large graph")
         yield sizes
@@ -57,7 +60,7 @@ def test_a_limits_factor_travels_once(client, sent, rng):
     net, x = wl.MLP([8]), rng.standard_normal((300, 5))
     drawn = wl.sample_limit(net, x, 20_000, rng=0, executor=client)
     assert (drawn == wl.sample_limit(net, x, 20_000, rng=0)).all()
-    assert len(sent) > 20 and 1 < sum(sent) / (8 * 300**2) < 1.3
+    assert 1 < sum(sent) / (8 * 300**2) < 1.3
 
 
 def test_large_data_needs_no_large_graph(client, sent):
@@ -65,6 +68,7 @@ def test_large_data_needs_no_large_graph(client, sent):
     found = Runner(executor=client).map(functools.partial(np.dot, table), [table, -table], "Test")
     assert list(found) == pytest.approx([table @ table, -table @ table])
     assert sum(sent) < 3.1 * table.nbytes
+    assert list(Runner(executor=client).map(len, np.split(table, 8), "Test")) == [250_000] * 8
 
 
 def test_code_that_a_worker_lacks_is_named(client, monkeypatch):
@@ -74,13 +78,11 @@ def test_code_that_a_worker_lacks_is_named(client, monkeypatch):
         list(Runner(executor=client).map(module.function, [1], "Test"))
 
 
-def test_the_backlog_grows_with_the_cluster(monkeypatch):
-    monkeypatch.setattr(sending, "_RECOUNT_SECONDS", -1)
-    threads = {}
-    backlog = sending.backlog(types.SimpleNamespace(nthreads=lambda: threads), 64)
-    assert backlog() == 64
-    threads.update(first=500, second=500)
-    assert backlog() > 1000
+def test_a_large_cluster_is_given_enough_tasks(client, monkeypatch):
+    monkeypatch.setattr(client, "nthreads", lambda: {"first": 50, "second": 50})
+    tasks = itertools.count()
+    with contextlib.closing(Runner(executor=client).map(abs, tasks, "Test")) as outcomes:
+        assert next(outcomes) == 0 and next(tasks) > 200
 
 
 def test_a_kernel_outlives_every_worker_that_held_its_inputs(
@@ -89,10 +91,11 @@ def test_a_kernel_outlives_every_worker_that_held_its_inputs(
     net = layers.Sequential(
         layers.Conv(4, 2), layers.Nonlinearity("relu"), layers.GlobalAvgPool(), layers.Dense(1)
     )
-    x = rng.standard_normal((24, 4, 4, 400))
+    x = rng.standard_normal((24, 4, 4, 2000))
     monkeypatch.setattr(Program, "largest_block", 2)
     monkeypatch.setattr(tiling, "PANEL_BYTES", 1)  # Blocks are then prepared again and again.
-    monkeypatch.setattr(sending, "backlog", lambda *_: lambda: 8)
+    monkeypatch.setattr(parallel, "_EXECUTOR_BACKLOG", 8)
+    monkeypatch.setattr(sending, "_PIECE_BYTES", 2**18)  # A block takes two pieces.
     expected, stored = wl.ntk(net, x), itertools.count(1)
 
     def store(outs, tile, real=driver._store):
@@ -102,10 +105,10 @@ def test_a_kernel_outlives_every_worker_that_held_its_inputs(
         real(outs, tile)
 
     monkeypatch.setattr(driver, "_store", store)
-    write_kernel(net, x, "ntk", tmp_path / "K.npy", False, Runner(executor=client), print)
+    write_kernel(net, x, "ntk", tmp_path / "K.npy", False, Runner(1, client), print)
     assert next(stored) == 79
     assert (np.load(tmp_path / "K.npy") == expected).all()
-    assert sum(size for size in sent if size > x[0].nbytes) < 1.1 * x.nbytes
+    assert x.nbytes < sum(sent) < 1.5 * x.nbytes
 
 
 def test_a_cluster_gives_the_local_numbers_even_when_a_worker_is_killed(client, tmp_path, rng):

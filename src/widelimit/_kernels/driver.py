@@ -121,7 +121,7 @@ def fill_tiles(
 ) -> Generator[int]:
     """Completes `outs`, which hold the first `done` tiles. Yields that number as it grows."""
     job = _Job(tiling.program, kinds, tiling.square, outs if runner.executor is None else None)
-    compute = functools.partial(_compute, job)
+    compute = functools.partial(_compute, runner.share(job))
     outcomes = runner.map(compute, tiling.pairs(done), "Kernel", tiling.count - done)
     with contextlib.closing(outcomes):
         for count, outcome in enumerate(outcomes, done + 1):

@@ -6,21 +6,34 @@ the result from their peers. Everything travels as a pickle, cut into pieces bel
 Dask warns of a large graph. The scheduler never has to unpickle it.
 """
 
+import collections
 import functools
 import io
+import itertools
 import math
 import pickle
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, NamedTuple
 
 from widelimit._support.errors import InputError
 
 _PIECE_BYTES = 2**22
 _WORTH_SHARING = 2**14  # Bytes. Less is cheaper to repeat in each task than to schedule.
 _TASKS_PER_THREAD = 4
+_GATHERED_AT_ONCE = 32
 _RECOUNT_SECONDS = 5
+
+
+class _Packed(NamedTuple):
+    pieces: list[Any]  # A whole pickle, or else futures of its pieces.
+    futures: list[Any]  # Those within the value.
+
+    @property
+    def size(self) -> int:
+        """The bytes that it adds to a graph."""
+        return sum(len(piece) for piece in self.pieces if isinstance(piece, bytes))
 
 
 def share(client: Any, value: Any) -> Any:
@@ -28,48 +41,77 @@ def share(client: Any, value: Any) -> Any:
     return _submit(client, "shared", _unpack, *_pack(client, value))
 
 
-def submit_each(
-    client: Any, function: Callable[[Any], Any], tasks: Iterable[Any], label: str
-) -> Iterator[Any]:
-    """A future of `function(task)` for each task, submitted when it is asked for."""
-    packed = pieces, _ = _pack(client, function)
-    if len(pieces) > 1 or len(pieces[0]) > _WORTH_SHARING:
-        packed = _pack(client, _submit(client, "shared", _unpack, *packed))
-    del pieces
-    for task in tasks:
-        yield _submit(client, label, _call, *packed, *_pack(client, task))
+class Sender:
+    """Submits calls of one function."""
+
+    def __init__(self, client: Any, function: Callable[[Any], Any], label: str) -> None:
+        self._client, self._label = client, label
+        self._function = _pack(client, function)
+        if len(self._function.pieces) > 1 or self._function.size > _WORTH_SHARING:
+            self._function = _pack(client, _submit(client, "shared", _unpack, *self._function))
+
+    def submit(self, tasks: Iterable[Any]) -> list[Any]:
+        """A future for each task. They go in few graphs, since the scheduler pays for each."""
+        futures, batch, size = [], [], 0
+        for task in tasks:
+            batch.append(packed := _pack(self._client, task))
+            size += self._function.size + packed.size
+            if size >= _PIECE_BYTES:
+                futures += self._send(batch)
+                batch, size = [], 0
+        return futures + self._send(batch)
+
+    def _send(self, batch: list[_Packed]) -> list[Any]:
+        if not batch:
+            return []
+        arguments = zip(*((*self._function, *task) for task in batch), strict=True)
+        keys = [_key(self._label) for _ in batch]
+        return self._client.map(_call, *arguments, key=keys, pure=False)
 
 
-def backlog(client: Any, least: int) -> Callable[[], int]:
-    """A function that says how many tasks keep the cluster busy, also as workers join it."""
+def map_in_order(
+    client: Any, function: Callable[[Any], Any], tasks: Iterable[Any], label: str, backlog: int
+) -> Generator[Any]:
+    """`function(task)` for each task. The `backlog` grows with the cluster, as workers join it."""
+    sender, tasks = Sender(client, function, label), iter(tasks)
+    pending: collections.deque[Any] = collections.deque()
     counted, threads = -math.inf, 0
-
-    def tasks() -> int:
-        nonlocal counted, threads
-        if time.monotonic() - counted > _RECOUNT_SECONDS:
-            counted, threads = time.monotonic(), sum(client.nthreads().values())
-        return max(least, _TASKS_PER_THREAD * threads)
-
-    return tasks
+    try:
+        while True:
+            if time.monotonic() - counted > _RECOUNT_SECONDS:
+                counted, threads = time.monotonic(), sum(client.nthreads().values())
+            room = max(backlog, _TASKS_PER_THREAD * threads) - len(pending)
+            pending.extend(sender.submit(itertools.islice(tasks, max(0, room))))
+            if not pending:
+                return
+            first = list(itertools.islice(pending, _GATHERED_AT_ONCE))
+            ready = list(itertools.takewhile(lambda each: each.status == "finished", first))
+            for outcome in client.gather(ready) if ready else [pending[0].result()]:
+                pending.popleft()
+                yield outcome
+    finally:
+        if pending:
+            client.cancel(list(pending))
 
 
 def _submit(client: Any, label: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    # Dask learns how long tasks take for each prefix. Given a key, it hashes no arguments.
-    key = f"widelimit-{label.lower().replace(' ', '-')}-{uuid.uuid4().hex}"
-    return client.submit(function, *arguments, key=key, pure=False)
+    return client.submit(function, *arguments, key=_key(label), pure=False)
 
 
-def _pack(client: Any, value: Any) -> tuple[list[Any], list[Any]]:
-    """The pickle of `value`, whole or as futures of its pieces, and the futures within `value`."""
+def _key(label: str) -> str:
+    """Dask learns how long tasks take for each prefix. Given a key, it hashes no arguments."""
+    return f"widelimit-{label.lower().replace(' ', '-')}-{uuid.uuid4().hex}"
+
+
+def _pack(client: Any, value: Any) -> _Packed:
     stream = io.BytesIO()
     pickler = _pickler()(stream)
     pickler.dump(value)
-    futures = pickler.futures
     if stream.tell() <= _PIECE_BYTES:
-        return [stream.getvalue()], futures
+        return _Packed([stream.getvalue()], pickler.futures)
     stream.seek(0)
     pieces = iter(lambda: stream.read(_PIECE_BYTES), b"")
-    return [_submit(client, "piece", bytes, piece) for piece in pieces], futures
+    return _Packed([_submit(client, "piece", bytes, each) for each in pieces], pickler.futures)
 
 
 @functools.cache

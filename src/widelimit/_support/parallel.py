@@ -82,7 +82,8 @@ class Runner:
     ) -> list[Any]:
         """`share(function(task))` for each task. A cluster computes them, or else local threads."""
         if self.is_cluster:
-            return list(self._on_cluster(function, tasks, label))
+            run = functools.partial(_run, function)
+            return cluster.Sender(self.executor, run, label).submit(tasks)
         return list(Runner(self.workers).map(function, tasks, label)) if tasks else []
 
     def map(
@@ -102,11 +103,11 @@ class Runner:
             total = len(tasks) if isinstance(tasks, Sized) else 0
         backlog = max(_EXECUTOR_BACKLOG, 2 * self.threads)
         if self.is_cluster:
-            futures = self._on_cluster(function, tasks, label)
-            outcomes = _in_order(futures, cluster.backlog(self.executor, backlog))
+            run = functools.partial(_run, function)
+            outcomes = cluster.map_in_order(self.executor, run, tasks, label, backlog)
         elif self.executor is not None:
             futures = (self.executor.submit(_run, function, task) for task in tasks)
-            outcomes = _in_order(futures, lambda: backlog)
+            outcomes = _in_order(futures, backlog)
         elif self.threads == 1 or total == 1:
             outcomes = (_run(function, task, _stops.get()) for task in tasks)
         else:
@@ -119,18 +120,13 @@ class Runner:
                 advance()
                 yield outcome
 
-    def _on_cluster(
-        self, function: Callable[[Task], Any], tasks: Iterable[Task], label: str
-    ) -> Iterator[Any]:
-        return cluster.submit_each(self.executor, functools.partial(_run, function), tasks, label)
-
     def _on_threads(self, function: Callable[[Task], Outcome], tasks: Iterable[Task]) -> Any:
         stop = threading.Event()
         stops = (*_stops.get(), stop)
         with one_blas_thread(), ThreadPoolExecutor(self.threads, "widelimit") as pool:
             try:
                 futures = (pool.submit(_run, function, task, stops) for task in tasks)
-                yield from _in_order(futures, lambda: 4 * self.threads)
+                yield from _in_order(futures, 4 * self.threads)
             finally:
                 stop.set()
 
@@ -138,15 +134,15 @@ class Runner:
 SERIAL = Runner(workers=1)
 
 
-def _in_order(futures: Iterator[Any], backlog: Callable[[], int]) -> Generator[Any]:
+def _in_order(futures: Iterator[Any], backlog: int) -> Generator[Any]:
     pending: collections.deque[Any] = collections.deque()
     try:
-        pending.extend(itertools.islice(futures, backlog()))
+        pending.extend(itertools.islice(futures, backlog))
         while pending:
             checkpoint()
             outcome = pending[0].result()
             pending.popleft()
-            pending.extend(itertools.islice(futures, max(0, backlog() - len(pending))))
+            pending.extend(itertools.islice(futures, 1))
             yield outcome
     finally:
         for future in pending:
