@@ -19,6 +19,7 @@ nav:
       - guides/training.md
       - guides/sampling.md
       - guides/sweeps.md
+      - guides/long-runs.md
       - guides/pictures.md
       - guides/predict.md
       - guides/tables.md
