@@ -189,7 +189,7 @@ def test_predict_classifies_penguins(run):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
-def test_ctrl_c_ends_a_long_kernel_and_leaves_no_file(tmp_path, rng):
+def test_ctrl_c_ends_a_long_kernel_and_leaves_no_output(tmp_path, rng):
     rows = (f"{a},{b},text" for a, b in rng.standard_normal((3000, 2)))
     (tmp_path / "x.csv").write_text("\n".join(rows))
     flags = "--output", "k.npy", "--activation", "hardtanh", "--hidden", "8," * 500  # Takes hours.
@@ -209,7 +209,7 @@ def test_ctrl_c_ends_a_long_kernel_and_leaves_no_file(tmp_path, rng):
             assert "Traceback" not in process.stderr.read()
         finally:
             process.kill()
-    assert [path.name for path in tmp_path.iterdir()] == ["x.csv"]
+    assert {path.name for path in tmp_path.iterdir()} <= {"x.csv", "k.npy.unfinished"}
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")

@@ -134,6 +134,8 @@ main(sys.argv[1:])
 def test_ctrl_c_keeps_every_finished_tile(run, tiles, interrupt, monkeypatch, flags):
     monkeypatch.setattr(tiling, "PANEL_BYTES", 1)
     expected = saved(wl.nngp(NET, X))
+    interrupt(0)
+    assert not contents()
     assert "--resume" in interrupt(4).err
     assert "holds 11 of 15" in interrupt(7, *flags).err
     assert not OUTPUT.exists()
