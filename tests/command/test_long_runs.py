@@ -152,14 +152,12 @@ def test_any_number_of_tiles_can_be_skipped():
     assert places == [places[0][skip:] for skip in range(16)]
 
 
-@pytest.mark.parametrize(
-    "place", [(duplicates, "checkpoint"), (unfinished.files, "replace")], ids=["copies", "rename"]
-)
+@pytest.mark.parametrize("place", [(driver, "spread"), (unfinished.files, "replace")])
 def test_a_run_that_stops_after_its_last_tile(run, tiles, monkeypatch, place):
-    calls = iter(range(place[1] == "checkpoint"))  # Between copying the columns and the rows.
-
-    def stop(*_):
-        if len(tiles.done) == 15 and next(calls, None) is None:
+    def stop(*arguments):
+        if place[1] == "spread":
+            duplicates.spread(*arguments)
+        if len(tiles.done) == 15:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:

@@ -39,22 +39,11 @@ def first_rows(place: NDArray[np.intp]) -> NDArray[np.intp]:
 def spread(matrix: Array, place: NDArray[np.intp], place2: NDArray[np.intp]) -> None:
     """Fills `matrix` from its entries between the inputs' first appearances.
 
-    Those are only read, so a call that was cut short can be repeated.
+    Those keep their values, so a call that was cut short can be repeated.
     """
     if place[-1] == len(place) - 1 and place2[-1] == len(place2) - 1:
         return
-    (copies, originals), (copies2, originals2) = _copies(place), _copies(place2)
-    at_once = max(1, 2**18 // matrix[0].size)
-    for rows in spans(len(place), at_once):
+    first, first2 = first_rows(place)[place], first_rows(place2)[place2]
+    for rows in spans(len(place), max(1, 2**18 // matrix[0].size)):
         checkpoint()
-        matrix[rows, copies2] = matrix[rows].take(originals2, axis=1)
-    for some in spans(len(copies), at_once):
-        checkpoint()
-        matrix[copies[some]] = matrix[originals[some]]
-
-
-def _copies(place: NDArray[np.intp]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """The rows that repeat an earlier one, and the rows that they repeat."""
-    first = first_rows(place)[place]
-    copies = np.flatnonzero(first != np.arange(len(place)))
-    return copies, first[copies]
+        matrix[rows] = matrix[first[rows]].take(first2, axis=1)
