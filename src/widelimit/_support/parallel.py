@@ -4,14 +4,15 @@ import collections
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from widelimit._support import checks
+from widelimit._support import checks, cluster
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.errors import InputError
 from widelimit._support.progress import progress_bar
@@ -68,22 +69,45 @@ class Runner:
     def threads(self) -> int:
         return self.workers or usable_cores()
 
+    @property
+    def is_cluster(self) -> bool:
+        return hasattr(self.executor, "scheduler_info")
+
+    def share(self, value: Any) -> Any:
+        """A stand-in for `value`, to put in many tasks. A cluster is sent the value only once."""
+        return cluster.share(self.executor, value) if self.is_cluster else value
+
+    def share_results(
+        self, function: Callable[[Task], Any], tasks: list[Task], label: str
+    ) -> list[Any]:
+        """`share(function(task))` for each task. A cluster computes them, or else local threads."""
+        if self.is_cluster:
+            run = functools.partial(_run, function)
+            return cluster.Sender(self.executor, run, label).submit(tasks)
+        return list(Runner(self.workers).map(function, tasks, label)) if tasks else []
+
     def map(
         self,
         function: Callable[[Task], Outcome],
         tasks: Iterable[Task],
         label: str,
         total: int | None = None,
-    ) -> Iterator[Outcome]:
+    ) -> Generator[Outcome]:
         """`function(task)` for each task, in order, with only a few results held at once.
 
         For an executor, both must pickle. Give `total` if `tasks` has no length.
+        A cluster is sent `function` once, so bind to it the data that all tasks need.
         A task that can take over half a second should call `checkpoint` on its way.
         """
         if total is None:
             total = len(tasks) if isinstance(tasks, Sized) else 0
-        if self.executor is not None:
-            outcomes = self._on_executor(function, tasks)
+        backlog = max(_EXECUTOR_BACKLOG, 2 * self.threads)
+        if self.is_cluster:
+            run = functools.partial(_run, function)
+            outcomes = cluster.map_in_order(self.executor, run, tasks, label, backlog)
+        elif self.executor is not None:
+            futures = (self.executor.submit(_run, function, task) for task in tasks)
+            outcomes = _in_order(futures, backlog)
         elif self.threads == 1 or total == 1:
             outcomes = (_run(function, task, _stops.get()) for task in tasks)
         else:
@@ -95,12 +119,6 @@ class Runner:
             for outcome in outcomes:
                 advance()
                 yield outcome
-
-    def _on_executor(self, function: Callable[[Task], Outcome], tasks: Iterable[Task]) -> Any:
-        # Dask would otherwise hash every argument, to share equal tasks.
-        options = {"pure": False} if hasattr(self.executor, "scheduler_info") else {}
-        futures = (self.executor.submit(_run, function, task, **options) for task in tasks)
-        return _in_order(futures, max(_EXECUTOR_BACKLOG, 2 * self.threads))
 
     def _on_threads(self, function: Callable[[Task], Outcome], tasks: Iterable[Task]) -> Any:
         stop = threading.Event()
@@ -116,7 +134,7 @@ class Runner:
 SERIAL = Runner(workers=1)
 
 
-def _in_order(futures: Iterator[Any], backlog: int) -> Iterator[Any]:
+def _in_order(futures: Iterator[Any], backlog: int) -> Generator[Any]:
     pending: collections.deque[Any] = collections.deque()
     try:
         pending.extend(itertools.islice(futures, backlog))
