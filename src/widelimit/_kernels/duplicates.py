@@ -31,11 +31,19 @@ def distinct_rows(x: Array) -> tuple[Array, NDArray[np.intp]]:
     return (x if len(kept) == len(x) else x[kept]), place
 
 
+def first_rows(place: NDArray[np.intp]) -> NDArray[np.intp]:
+    """The row at which each distinct input first appears."""
+    return place if place[-1] == len(place) - 1 else np.unique(place, return_index=True)[1]
+
+
 def spread(matrix: Array, place: NDArray[np.intp], place2: NDArray[np.intp]) -> None:
-    """Fills `matrix` from the kernel of the distinct inputs in its top left corner."""
+    """Fills `matrix` from its entries between the inputs' first appearances.
+
+    Those keep their values, so a call that was cut short can be repeated.
+    """
     if place[-1] == len(place) - 1 and place2[-1] == len(place2) - 1:
         return
-    # No input's place is after its own row, so going upwards reads only what is still intact.
-    for rows in reversed(spans(len(place), max(1, 2**18 // matrix[0].size))):
+    first, first2 = first_rows(place)[place], first_rows(place2)[place2]
+    for rows in spans(len(place), max(1, 2**18 // matrix[0].size)):
         checkpoint()
-        matrix[rows] = matrix[place[rows]].take(place2, axis=1)
+        matrix[rows] = matrix[first[rows]].take(first2, axis=1)
