@@ -28,8 +28,8 @@ class Interval(NamedTuple):
 
     def nodes(self, degree: int) -> Array:
         """The extrema of T_degree, from high to low. Twice the degree adds one between each two."""
-        unit: Array = np.cos(np.linspace(0, math.pi, degree + 1))
-        return self.middle + self.radius * unit
+        unit = np.cos(np.linspace(0, math.pi, degree + 1))
+        return np.asarray(self.middle + self.radius * unit, float)
 
     def basis(self, points: Array, degree: int) -> Array:
         """T₀ … T_degree at `points`, as (degree + 1, points)."""

@@ -19,7 +19,7 @@ from widelimit._activations.pair_grid import Grid
 from widelimit._activations.pair_quadrature import MAX_LEVEL, Dual, Pairs, integrate_pairs
 from widelimit._support.checks import Array, Flags
 from widelimit._support.errors import FloatRangeError
-from widelimit._support.parallel import spans
+from widelimit._support.parallel import checkpoint, spans
 
 Indices: TypeAlias = NDArray[np.intp]
 
@@ -30,7 +30,7 @@ _PAIRS_PER_NODE = 6  # One value of δ costs about as much as the quadrature of 
 _GAUSSIAN_ERROR = 1e-12
 _GAP_ERROR, _SLOPE_ERROR = 1e-10, 1e-9  # Relative; a tenth of what is documented.
 _ROUNDING = 1e-15  # Of f(u) − f(v), whose size is √gap.
-_PAIRS_AT_ONCE = 512
+_PAIRS_AT_ONCE = 1024
 
 
 class _Box(NamedTuple):
@@ -167,12 +167,14 @@ def _fit(grid: Grid, box: _Box, log_b: Array, noise: float) -> tuple[Array, Arra
 def _evaluate(series: Array, box: _Box, points: Array) -> Array:
     deltas, fields, count_a, count_b = series.shape
     values, matrix = np.empty((fields, points.shape[1])), series.reshape(-1, count_b)
-    in_delta, in_a, in_b = (
-        side.basis(each, count - 1)
-        for side, each, count in zip(box, points, (deltas, count_a, count_b), strict=True)
-    )
     for span in spans(points.shape[1], _PAIRS_AT_ONCE):
-        partial = (matrix @ in_b[:, span]).reshape(deltas, fields, count_a, -1)
-        partial = np.einsum("dfap,ap->dfp", partial, in_a[:, span])
-        values[:, span] = np.einsum("dfp,dp->fp", partial, in_delta[:, span])
+        checkpoint()
+        in_delta, in_a, in_b = (
+            side.basis(each[span], count - 1)
+            for side, each, count in zip(box, points, (deltas, count_a, count_b), strict=True)
+        )
+        partial = (matrix @ in_b).reshape(deltas, fields, count_a, -1)
+        values[:, span] = np.einsum(
+            "dfp,dp->fp", np.einsum("dfap,ap->dfp", partial, in_a), in_delta
+        )
     return values
