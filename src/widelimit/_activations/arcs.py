@@ -180,7 +180,9 @@ def map_relu_chain(
             own = left[layer, 0, i], left[layer, 1, i]
             shares = (*own, right[layer, 0, start:], right[layer, 1, start:])
             if small[layer]:
-                _map_row(gaps, tangents, shares, relu_shares[layer], _SMALL_GAP_EXCESS, _SMALL_GAP_ANGLE)
+                _map_row(
+                    gaps, tangents, shares, relu_shares[layer], _SMALL_GAP_EXCESS, _SMALL_GAP_ANGLE
+                )
             else:
                 _map_row(gaps, tangents, shares, relu_shares[layer], _EXCESS, _ANGLE)
         correlations = correlation[0, i, start:]

@@ -5,7 +5,7 @@ A compiled loop cannot take a function as an argument, so it selects one by a `F
 
 import enum
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class RowForm(NamedTuple):
     constants: tuple[float, float] = (0.0, 0.0)
     frequency: float = 1.0  # The formula takes each deviation times this.
 
-    def fields(self, table: Array) -> tuple[Array | float, list[Array]]:
+    def fields(self, table: Array) -> tuple[Any, list[Array]]:
         """From a `DiagonalMoments.table`: each point's factor, and what `row_moments` reads of it.
 
         The dual activation is the moment times the factors of both points.

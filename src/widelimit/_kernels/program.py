@@ -57,8 +57,13 @@ class Program:
     def largest_block(self) -> int:
         """The most inputs on one side of a tile."""
         if isinstance(self.source, ByOffsets):
-            return min(self.source.largest_block, max(1, math.isqrt(TILE_ENTRIES) // 2))
+            return min(self.source.largest_block, math.isqrt(TILE_ENTRIES))
         return max(1, math.isqrt(TILE_ENTRIES // self.entries_per_pair))
+
+    @property
+    def smallest_block(self) -> int:
+        """The fewest that are worth a task of their own."""
+        return self.source.smallest_block if isinstance(self.source, ByOffsets) else 96
 
     def prepare(self, x: Array) -> Block:
         inputs = split_inputs(self.graph, x)

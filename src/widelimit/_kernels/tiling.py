@@ -35,7 +35,7 @@ class Pair(NamedTuple):
 def blocks_of(program: Program, count: int) -> list[slice]:
     """Never a function of the workers, which would change the rounding."""
     # Enough tiles to share out.
-    blocks = max(math.ceil(count / program.largest_block), min(6, count // 96))
+    blocks = max(math.ceil(count / program.largest_block), min(6, count // program.smallest_block))
     return spans(count, math.ceil(count / blocks))
 
 

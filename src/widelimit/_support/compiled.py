@@ -28,7 +28,7 @@ def compiled_sums(loop: Loop) -> Loop:
 
 
 def inlined(formula: Loop) -> Loop:
-    """A formula that compiled loops absorb, so that they still vectorise. Python runs it as it is."""
+    """A formula that compiled loops absorb, and still vectorise. Python can run it too."""
     return cast(Loop, extending.register_jitable(forceinline=True, **_OPTIONS)(formula))
 
 
@@ -66,7 +66,9 @@ def stretch(_context: Any, array: Any, start: Any, length: Any) -> Any:
                     cgutils.do_boundscheck(context, builder, index, whole.nitems)
         view = context.make_array(signature.return_type)(context, builder)
         data, size = builder.gep(whole.data, [first]), whole.itemsize
-        context.populate_array(view, data=data, shape=[count], strides=[size], itemsize=size, meminfo=None)
+        context.populate_array(
+            view, data=data, shape=[count], strides=[size], itemsize=size, meminfo=None
+        )
         return view._getvalue()
 
     if array.layout != "C":

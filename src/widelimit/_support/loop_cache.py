@@ -5,9 +5,11 @@ before the code, so a full disk can leave the index pointing at the code of an o
 """
 
 import contextlib
+import functools
 import hashlib
 import inspect
 import pickle
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -26,7 +28,7 @@ class LoopCache(caching.FunctionCache):
 
     def __init__(self, loop: Callable[..., Any]) -> None:
         super().__init__(loop)
-        stamp = self._impl.locator.get_source_stamp(), _formula_stamps(loop.__globals__)
+        stamp = self._impl.locator.get_source_stamp(), _imported_source(loop.__module__)
         self._cache_file = _CheckedFiles(Path(self.cache_path), self._impl.filename_base, stamp)
 
     def save_overload(self, signature: Any, code: Any) -> None:
@@ -34,13 +36,19 @@ class LoopCache(caching.FunctionCache):
             super().save_overload(signature, code)
 
 
-def _formula_stamps(names: dict[str, Any]) -> list[Any]:
-    """numba watches only a loop's own file. We add our modules that it names, and theirs."""
-    return [
-        (hashlib.sha256(Path(inspect.getfile(each)).read_bytes()).digest(), _formula_stamps(vars(each)))
-        for each in names.values()
-        if inspect.ismodule(each) and each.__name__.startswith("widelimit.")
-    ]
+@functools.cache
+def _imported_source(module: str) -> bytes:
+    """A digest of our modules that `module` draws on. numba would watch only a loop's own file."""
+    found, waiting = {module}, [module]
+    while waiting:
+        for each in vars(sys.modules[waiting.pop()]).values():
+            name = each.__name__ if inspect.ismodule(each) else getattr(each, "__module__", "")
+            if str(name).startswith("widelimit.") and name not in found:
+                found.add(name)
+                if not hasattr(sys.modules[name], "__path__"):  # A package's names come and go.
+                    waiting.append(name)
+    files = (Path(inspect.getfile(sys.modules[name])) for name in sorted(found - {module}))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
 
 class _CheckedFiles:

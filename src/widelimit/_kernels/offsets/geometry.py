@@ -77,12 +77,16 @@ def _stage_links(steps: Sequence[Step], length: int, axis: int, wanted: Indices)
 
     spacing, length = grids[steps[-1].inputs[0]]
     left, right, slots = _pooled_pairs(steps[-1].rule, axis, wanted)
-    offsets, offset = np.unique(np.append(spacing * (right - left) % modulus, 0), return_inverse=True)
+    offsets, offset = np.unique(
+        np.append(spacing * (right - left) % modulus, 0), return_inverse=True
+    )
     _require(len(offsets) * max(length for _, length in grids) <= _LARGEST_TABLE)
 
     @functools.cache
     def pointwise(spacing: int, length: int) -> Links:
-        right, between = np.divmod((spacing * np.arange(length) + offsets[:, None]) % modulus, spacing)
+        right, between = np.divmod(
+            (spacing * np.arange(length) + offsets[:, None]) % modulus, spacing
+        )
         partners = np.where((between == 0) & (right < length), right, PADDED)
         return Links(partners, np.empty((*partners.shape, 0), np.intp), 1)
 

@@ -10,8 +10,8 @@ from widelimit._activations.rows import Form, row_form
 from widelimit._activations.tile import ROUNDING
 from widelimit._graph import Graph
 from widelimit._kernels.offsets import geometry
-from widelimit._kernels.offsets.loops import INSTRUCTION, Op, Stage
 from widelimit._kernels.offsets.rule import ByOffsets
+from widelimit._kernels.offsets.stage import INSTRUCTION, Op, Stage
 from widelimit._kernels.other_laws import NearlyGaussian
 from widelimit._kernels.rule import KernelRule, Step
 from widelimit._kernels.rules.activation import Activate
@@ -24,6 +24,7 @@ from widelimit._support.errors import NotCoveredError
 
 # Beyond this many channels for each layer, BLAS wins more on the inputs than slabs do afterwards.
 _CHANNELS_PER_LAYER = 8
+_MOST_PAIRED = 2**32  # Positions. Two images would then take ten seconds for each layer.
 
 
 def by_offsets(steps: Sequence[Step]) -> list[Step] | None:
@@ -49,6 +50,8 @@ def by_offsets(steps: Sequence[Step]) -> list[Step] | None:
     try:
         stages = _stages(parts)
     except NotCoveredError:
+        return None
+    if any(stage.offsets * stage.size > _MOST_PAIRED for stage in stages):
         return None
     rule = ByOffsets(source.shape, source.tangent, parts, stages, where=steps[end].rule.where)
     return [Step(rule, ()), *_shifted(steps, end)[1:]]
@@ -95,7 +98,8 @@ def _stages(parts: Sequence[Sequence[Step]]) -> tuple[Stage, ...]:
     ]
     layers = (getattr(rule, "affine", rule) for part in parts for rule, _ in part)
     stand_ins = source.tangent and any(
-        isinstance(each, Affine) and not (each.adds_own_kernel or each.bias_variance) for each in layers
+        isinstance(each, Affine) and not (each.adds_own_kernel or each.bias_variance)
+        for each in layers
     )
     stages = []
     for index, steps in enumerate(parts):
@@ -134,13 +138,17 @@ def _instructions(
     found: list[tuple] = []
     first_field = first_factor = 0
 
-    def emit(op: Op, target: int, source: int = 0, fields: int = 0, form: tuple = (0, (0, 0))) -> None:
+    def emit(
+        op: Op, target: int, source: int = 0, fields: int = 0, form: tuple = (0, (0, 0))
+    ) -> None:
         nonlocal first_field, first_factor
         width = columns[place].partners.shape[1]
         size = rows[place].partners.shape[1] * width
         factors = {Op.ADD: 2, Op.AFFINE: 2 + 2 * tangent}.get(op, 0)
         shape = width, columns[place].reach, size
-        found.append((op, place, target, source, *shape, first_field, fields, first_factor, factors, *form))
+        found.append(
+            (op, place, target, source, *shape, first_field, fields, first_factor, factors, *form)
+        )
         first_field, first_factor = first_field + fields * size, first_factor + factors
 
     for place, (rule, inputs) in enumerate(steps):
