@@ -28,12 +28,12 @@ class Interval(NamedTuple):
 
     def nodes(self, degree: int) -> Array:
         """The extrema of T_degree, from high to low. Twice the degree adds one between each two."""
-        unit = np.cos(np.linspace(0, math.pi, degree + 1))
-        return np.asarray(self.middle + self.radius * unit, float)
+        return self.middle + self.radius * np.cos(np.linspace(0, math.pi, degree + 1))
 
     def basis(self, points: Array, degree: int) -> Array:
         """T₀ … T_degree at `points`, as (degree + 1, points)."""
-        return chebyshev.chebvander((points - self.middle) / (self.radius or 1.0), degree).T
+        standardised = (points - self.middle) / (self.radius or 1.0)
+        return np.asarray(chebyshev.chebvander(standardised, degree), float).T
 
 
 def coefficients(values: Array, axis: int = 0) -> Array:
