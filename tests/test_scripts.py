@@ -13,7 +13,8 @@ FIT_ARCS = runpy.run_path(str(Path(__file__).parent.parent / "scripts" / "fit_ar
 
 
 def test_every_table_of_arcs_has_a_fit():
-    tables = {name for name, value in vars(arcs).items() if isinstance(value, tuple)}
+    tuples = {name: value for name, value in vars(arcs).items() if isinstance(value, tuple)}
+    tables = {name for name, value in tuples.items() if isinstance(value[0], float)}
     assert tables == FIT_ARCS["FITS"].keys()
     assert FIT_ARCS["SMALL_GAP"] == arcs._SMALL_GAP
 

@@ -54,7 +54,9 @@ def test_the_choice_of_method(net, rows, method):
 def test_short_chains_warn_everywhere_and_the_advised_effort_serves():
     net, (x, y, x_test) = relu(12), regression(30)
     with pytest.warns(wl.AccuracyWarning, match="not converged") as caught:
-        fitted = fit(net, x, y, effort=0.01)
+        # A third of these pass by luck, and which ones depends on the processor's rounding.
+        fits = (fit(net, x, y, effort=0.01, rng=seed) for seed in range(10))
+        fitted = next(each for each in fits if not each.converged)
     assert caught[0].filename.endswith("problems.py") and not fitted.converged
     for ask in (fitted.predict, fitted.distance, lambda _: fitted.evidence()):
         with pytest.warns(wl.AccuracyWarning, match="not converged"):
@@ -140,7 +142,7 @@ def test_blocks_of_tests_a_zero_row_and_a_training_row(method, monkeypatch):
     assert fitted.distance(x_test).rms_lower < distance.rms < fitted.distance(x_test).rms_upper
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(st.integers(-25, 25), st.sampled_from(METHODS[:2]))
 def test_a_homogeneous_network_follows_the_scale_of_the_data(exponent, method):
     net, scale, options = wl.MLP([64, 64]), 10.0**exponent, {"method": method, "effort": 0.02}

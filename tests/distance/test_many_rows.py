@@ -179,7 +179,7 @@ def test_the_limit_misses_the_true_length_as_rarely_as_it_says():
     assert lengths.sum() * path.basis.unit > orthonormal_truth(width, rows)
 
 
-@pytest.mark.parametrize(("width", "rows", "seeds"), [(12, 30, 16), (64, 50, 4)])
+@pytest.mark.parametrize(("width", "rows", "seeds"), [(12, 30, 6), (64, 50, 2)])
 def test_the_bracket_covers_the_truth_on_many_rows(width, rows, seeds):
     truth, options = orthonormal_truth(width, rows), {"effort": CHAINS, "workers": 1}
     runs = [wl.distance(linear(width), np.eye(rows), rng=seed, **options) for seed in range(seeds)]

@@ -154,6 +154,7 @@ def test_any_windows(case):
         assume(rewritten(net, x))
     except wl.InputError:  # A window is larger than what is left of the image.
         assume(False)
+    assume(wl.nngp(net, x).any())  # Windows that see only padding leave nothing to compare with.
     assert_same_as_whole_tiles(net, x, rtol=1e-12)
 
 

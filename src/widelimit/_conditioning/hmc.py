@@ -137,7 +137,8 @@ class Chains:
             (r_hat**2 - 1) / (estimates.MOST_R_HAT**2 - 1),
             estimates.LEAST_CHAIN_ESS / samples,
         )
-        advice = estimates.effort_for(3 * min(max(lacking), 10) * self.effort)
+        # Chains that are shorter than the default's say too little of how predictions mix.
+        advice = estimates.effort_for(max(3 * min(max(lacking), 10) * self.effort, 1))
         return (
             f"The chains have not converged: R̂ is {r_hat:.3g} and the effective sample size is "
             f"{samples:.3g}, where under {estimates.MOST_R_HAT} and at least "

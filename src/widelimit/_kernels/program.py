@@ -19,7 +19,7 @@ from widelimit._kernels.other_laws import with_other_laws
 from widelimit._kernels.rule import KernelRule, Step, Tables, kernel_rules
 from widelimit._kernels.rules.affine import Affine
 from widelimit._kernels.rules.spatial import KeepSamePositions
-from widelimit._kernels.source import Directions, Source
+from widelimit._kernels.source import Source
 from widelimit._support.checks import Array
 
 TILE_ENTRIES = 2**18
@@ -35,12 +35,7 @@ class Block:
     quadrature_error: float
     law_error: float
     gain_error: float
-
-    @property
-    def nbytes(self) -> int:
-        """Not counting the inputs, which are seldom copied."""
-        tables = (step for step in self.tables if not isinstance(step, Directions))
-        return sum({id(each): each.nbytes for step in tables for each in step}.values())
+    nbytes: int  # Of the tables, but for the inputs themselves, which are seldom copied.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +82,9 @@ class Program:
         state.require_range("overflows", "underflows")
         diagonal = last.moments.astype(float)
         errors = state.quadrature_error, state.law_error, state.gain_error
-        return Block(tables, diagonal, last.own, *errors)
+        made = tables if isinstance(self.source, ByOffsets) else tables[1:]
+        nbytes = sum({id(each): each.nbytes for step in made for each in step}.values())
+        return Block(tables, diagonal, last.own, *errors, nbytes)
 
     @functools.cached_property
     def _for_pairs(self) -> tuple[Graph[Step], list[int]]:
