@@ -15,6 +15,7 @@ from unittest import mock
 import numpy as np
 from distributed import Client, SubprocessCluster
 from rich.filesize import decimal
+from speed import JOBS
 from tornado.iostream import IOStream
 
 import widelimit as wl
@@ -22,12 +23,10 @@ from widelimit._graph import lower
 from widelimit._kernels import tiling
 from widelimit._kernels.program import Program, build_program
 from widelimit._support.blas import one_blas_thread
-from widelimit.layers import AvgPool, Conv, Dense, GlobalAvgPool, Nonlinearity, Sequential
 
 IMAGES, SHAPE = 50_000, (32, 32, 3)
 BLOCKS = 60  # On a side, in the run that measures the cost of scheduling.
-CONV = Conv(256, 3, weight_variance=2), Nonlinearity("relu")
-MYRTLE = Sequential(*CONV, *CONV, AvgPool(2), *CONV, AvgPool(2), *CONV, GlobalAvgPool(), Dense(10))
+MYRTLE = JOBS["myrtle"].network()
 rng = np.random.default_rng(0)
 
 

@@ -33,7 +33,10 @@ def kernel_function(job):
     if not job["head"]:
         return stax.serial(*[dense, activation] * job["depth"], dense)[2]
     conv = stax.Conv(1, (3, 3), padding="SAME", **deviations)
-    return stax.serial(*[conv, activation] * job["depth"], getattr(stax, job["head"])(), dense)[2]
+    body = []
+    for count in range(1, job["depth"] + 1):
+        body += [conv, activation, *[stax.AvgPool((2, 2), (2, 2))] * (count in job["pools"])]
+    return stax.serial(*body, getattr(stax, job["head"])(), dense)[2]
 
 
 def work(kernel, job, arrays):

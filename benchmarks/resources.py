@@ -99,11 +99,11 @@ def memory():
     yield "Posterior of 20,000 rows: memory over its kernel's", found, "1.5"
 
     images = RNG.standard_normal((16, 32, 32, 3))
-    net = next(job for job in JOBS if job.head == "GlobalAvgPool").network()
+    net = JOBS["pooled"].network()
     seconds, kernel = best_time(lambda: wl.nngp(net, images), 1)
     peak, corner = peak_bytes(lambda: wl.nngp(net, images[:4]))
     np.testing.assert_allclose(kernel[:4, :4], corner, rtol=1e-12)
-    found = f"{1e3 * seconds / (16 * 17 / 2):.0f} ms a pair, {peak / 1e6:.0f} MB"
+    found = f"{1e3 * seconds / (16 * 17 / 2):.1f} ms a pair, {peak / 1e6:.0f} MB"
     yield "3 convolutions, pooled, on 32 × 32 × 3", found, "1 GB"
 
 

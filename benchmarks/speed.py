@@ -2,8 +2,11 @@
 
 import dataclasses
 import functools
+import itertools
 import json
+import os
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -33,6 +36,7 @@ HEADINGS = (
 )
 FAMILY_HEADINGS = (*HEADINGS[:5], "NNGPs differ by", "NTKs differ by")
 FAMILY_TARGET = 5
+ROOT, RELEASE = Path(__file__).parent.parent, "a225d21"
 
 
 @dataclasses.dataclass
@@ -40,10 +44,11 @@ class Job:
     title: str
     shape: tuple
     depth: int
-    target: int
+    target: int | None
     activation: str = "relu"
     kinds: tuple = ("nngp",)
     head: str = ""  # For convolutions: the layer that ends them.
+    pools: tuple = ()  # The convolutions, counted from 1, that a 2 × 2 pooling follows.
     batches: tuple = (500,)  # Batch sizes that the peer may use.
     tolerance: float = 1e-9
 
@@ -52,7 +57,15 @@ class Job:
             return wl.MLP([1024] * self.depth, activation=self.activation, **VARIANCES)
         block = layers.Conv(64, 3, **VARIANCES), layers.Nonlinearity(self.activation)
         end = getattr(layers, self.head)(), layers.Dense(1, **VARIANCES)
-        return layers.Sequential(*block * self.depth, *end)
+        pooled = (*block, layers.AvgPool(2))
+        blocks = (pooled if count in self.pools else block for count in range(1, self.depth + 1))
+        return layers.Sequential(*itertools.chain(*blocks), *end)
+
+    def entries(self):
+        """The covariances of one pair that pass through an activation."""
+        power = 2 if self.head == "GlobalAvgPool" else 1
+        shrunk = (4 ** sum(pool <= layer for pool in self.pools) for layer in range(self.depth))
+        return sum((self.shape[1] * self.shape[2] // each) ** power for each in shrunk)
 
 
 # Where a tolerance is wide, the error is the peer's: its NTK diagonal, and its 25-point rule.
@@ -63,35 +76,53 @@ JOBS = {
     "erf": Job("erf NNGP, 5000 × 784, depth 10", (5000, 784), 10, 8, "erf"),
     "gelu": Job("gelu NNGP, 5000 × 784, depth 10", (5000, 784), 10, 8, "gelu"),
     "tanh": Job(
-        "tanh NNGP, 700 × 784, depth 3", (700, 784), 3, 50, "tanh", batches=(50,), tolerance=1e-2
+        "tanh NNGP, 700 × 784, depth 3", (700, 784), 3, 150, "tanh", batches=(50,), tolerance=1e-2
     ),
     "pooled": Job(
         "3 convolutions, pooled, 100 × 8 × 8",
         (100, 8, 8, 3),
         3,
-        10,
+        40,
         head="GlobalAvgPool",
         batches=(10,),
+    ),
+    "pooled-ntk": Job(
+        "The same with the NTK",
+        (100, 8, 8, 3),
+        3,
+        40,
+        kinds=("nngp", "ntk"),
+        head="GlobalAvgPool",
+        batches=(10,),
+        tolerance=1e-6,
     ),
     "flattened": Job(
         "3 convolutions, flattened, 1000 × 8 × 8",
         (1000, 8, 8, 3),
         3,
-        5,
+        20,
         head="Flatten",
         batches=(100,),
+    ),
+    "myrtle": Job(
+        "Myrtle-5, 16 × 32 × 32 × 3",
+        (16, 32, 32, 3),
+        4,
+        None,
+        head="GlobalAvgPool",
+        pools=(2, 3),
+        batches=(2,),
     ),
 }
 
 
-def ask_peer(python, job, **arrays):
+def ask_peer(python, job, script="peer.py", environment=None, **arrays):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "job.json").write_text(json.dumps(job | VARIANCES))
         np.savez(folder / "job.npz", **arrays)
-        done = subprocess.run(
-            [python, Path(__file__).with_name("peer.py"), folder], capture_output=True, text=True
-        )
+        command = python, Path(__file__).with_name(script), folder
+        done = subprocess.run(command, capture_output=True, text=True, env=environment)
         if done.returncode:
             raise SystemExit(f"The peer failed:\n{done.stderr}")
         answer = dict(np.load(folder / "answer.npz"))
@@ -106,7 +137,7 @@ def difference(ours, theirs, tolerance):
 
 
 def times(ours, peer, target):
-    return f"{ours:.3g} s", f"{peer:.3g} s", f"{peer / ours:.1f}", str(target)
+    return f"{ours:.3g} s", f"{peer:.3g} s", f"{peer / ours:.1f}", str(target or "")
 
 
 def row(title, ours, peer, target, floor_name, floor, differ):
@@ -122,8 +153,7 @@ def kernel_row(python, job):
         ours, results = best_time(lambda: [wl.nngp(net, x)])
     if job.head:
         # One pass over the covariances of distinct pairs, in cache, for each layer.
-        positions = (x.shape[1] * x.shape[2]) ** (2 if job.head == "GlobalAvgPool" else 1)
-        tile, passes = np.ones(2**18), job.depth * positions * len(x) ** 2 // 2 // 2**18
+        tile, passes = np.ones(2**18), job.entries() * len(x) ** 2 // 2 // 2**18
         name, floor = "copying", best_time(tile.copy, repeats=50)[0] * passes / usable_cores()
     else:
         name, floor = "XXᵀ", best_time(lambda: x @ x.T)[0]
@@ -131,6 +161,19 @@ def kernel_row(python, job):
     return row(
         job.title, ours, peer, job.target, name, floor, difference(results, theirs, job.tolerance)
     )
+
+
+def release_row(_python):
+    job = JOBS["myrtle"]
+    x = np.random.default_rng(0).standard_normal(job.shape)
+    ours, found = best_time(lambda: [wl.nngp(job.network(), x)])
+    with tempfile.TemporaryDirectory() as folder:
+        source = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", folder], input=source, check=True)
+        environment = os.environ | {"PYTHONPATH": str(Path(folder, "src"))}
+        old, theirs = ask_peer(sys.executable, {}, "release.py", environment, x=x)
+    differ = difference(found, theirs, 1e-12)
+    return "The same, against widelimit 1.0", *times(ours, old, 8), "", "", differ
 
 
 def posterior_row(python):
@@ -183,7 +226,7 @@ def sampling_row(_python):
     floor = (
         best_time(lambda: standard_normal(rng, (chunk,)), repeats=50)[0] * chunks / usable_cores()
     )
-    title = "20,000 draws of 3 × 1024 on 4 inputs"
+    title = f"20,000 draws of 3 × 1024 on 4 inputs (peer extrapolated from {few})"
     return row(title, ours, peer * draws / few, 500, "variates", floor, f"KS p ≥ {agreement:.2f}")
 
 
@@ -199,5 +242,5 @@ def family_row(python, name):
 
 # Each row by its name, as a function of the peer's Python.
 ROWS = {name: functools.partial(kernel_row, job=job) for name, job in JOBS.items()}
-ROWS |= {"posterior": posterior_row, "sampling": sampling_row}
+ROWS |= {"release": release_row, "posterior": posterior_row, "sampling": sampling_row}
 FAMILY_ROWS = {name: functools.partial(family_row, name=name) for name in families.FAMILIES}
