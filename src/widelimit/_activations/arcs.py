@@ -115,16 +115,19 @@ def finish_homogeneous(
     """The polynomials of `map_homogeneous`, for a row of covariances and perhaps one of tangents.
 
     The covariances hold the dual's linear part already. `gaps` carry the sign of ρ, and `weights`
-    are (1 − linear_share)·gap times both deviations.
+    are both deviations times 1 − linear_share.
     """
     (values, tangents), (excess, angles) = kernels, tables
-    for j in range(len(values)):
+    for j in range(len(tangents)):  # Covariances need no digits of a small excess, so θ gives it.
         gap = abs(gaps[j])
-        values[j] += weights[j] * math.sqrt(gap) * _polynomial(excess, gap)
-    for j in range(len(tangents)):
-        gap = abs(gaps[j])
-        angle = (1 - linear_share) * math.sqrt(gap) * _polynomial(angles, gap)
+        root = math.sqrt(gap)
+        angle, sine = root * _polynomial(angles, gap), root * math.sqrt(2 - gap)
+        values[j] += weights[j] * (sine * (1 / math.pi) - angle * (1 - gap))
+        angle *= 1 - linear_share
         tangents[j] *= linear_share + angle if np.signbit(gaps[j]) else 1 - angle
+    for j in range(0 if len(tangents) else len(values)):
+        gap = abs(gaps[j])
+        values[j] += weights[j] * gap * math.sqrt(gap) * _polynomial(excess, gap)
 
 
 @inlined

@@ -114,7 +114,7 @@ def _begin_homogeneous(
         gap = _gap(value / (scale + _TINY), rounding)
         snapped = np.copysign(scale - gap * scale, value)
         values[j] = snapped if snapped > linear_share * snapped else linear_share * snapped
-        gaps[j], weights[j] = np.copysign(gap, value), (1 - linear_share) * scale * gap
+        gaps[j], weights[j] = np.copysign(gap, value), (1 - linear_share) * scale
     if each.fields > 1:
         _scale(here.tangents, *_field(here, 1))
 

@@ -25,7 +25,7 @@ _ROW = 512  # Entries. Shorter rows pay more for starting loops, and longer ones
 _VECTOR = 4  # The numbers in a vector register. Lanes come in multiples of it.
 _HELD = 2**21  # Entries between two stages, or in a block's tables, unless one image needs more.
 # Work is counted in entries written, of which a core does about 10⁹ a second.
-_LEAST_TILE_WORK, _MOST_TILE_WORK = 2**25, 2**31
+_LEAST_TILE_WORK, _MOST_TILE_WORK = 2**24, 2**31
 _WORK_AT_ONCE = 2**27  # Then Python gets control back, and can see Ctrl-C.
 
 
@@ -57,7 +57,7 @@ class ByOffsets(Source):
 
     @property
     def smallest_block(self) -> int:
-        return max(_VECTOR, math.isqrt(_LEAST_TILE_WORK // self.work_per_pair))
+        return max(min(self.lanes, 2 * _VECTOR), math.isqrt(_LEAST_TILE_WORK // self.work_per_pair))
 
     @property
     def largest_block(self) -> int:
