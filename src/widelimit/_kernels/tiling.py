@@ -34,8 +34,9 @@ class Pair(NamedTuple):
 
 def blocks_of(program: Program, count: int) -> list[slice]:
     """Never a function of the workers, which would change the rounding."""
-    # Enough tiles to share out.
-    blocks = max(math.ceil(count / program.largest_block), min(6, count // program.smallest_block))
+    # Enough tiles to share out, but few enough that preparing their blocks costs little.
+    most = count // program.smallest_block
+    blocks = max(math.ceil(count / program.largest_block), min(most, 2), min(most // 2, 6))
     return spans(count, math.ceil(count / blocks))
 
 
