@@ -46,6 +46,8 @@ from widelimit._support.streams import Seed, whole_seed
 from widelimit._torch import TorchModel, calls
 
 MAX_ROWS = 2000
+# The bracket would take most of a minute, and the other parts grow with the rows too.
+_MANY_ROWS, _SHARE_ON_MANY_ROWS = 1000, 0.6
 _SAMPLING_NANOSECONDS = 4e9
 _SAMPLE_ENTRIES = 2**23
 _LEAST_DRAWS = 20
@@ -182,9 +184,8 @@ def _joint_parts(net: Network, rows: Array, work: _Work) -> dict[str, Any]:
     (kernel,) = kernel_matrices(
         with_gaussian_laws(net) if is_slow else net, rows, None, ("nngp",), runner
     )
-    found = work.attempt(
-        "joint distance", lambda: distance(net, rows, effort=work.effort, **options)
-    )
+    effort = work.effort * (_SHARE_ON_MANY_ROWS if len(rows) > _MANY_ROWS else 1)
+    found = work.attempt("joint distance", lambda: distance(net, rows, effort=effort, **options))
     spectra = sharpest = paper = width = sampled = None
     if found or is_gaussian(graph):  # Otherwise one note covers the bounds and the width too.
         spectra = work.attempt("proven bound", lambda: layer_spectra(net, rows, None, runner))
