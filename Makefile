@@ -24,6 +24,7 @@ benchmark: $(VENV)/installed-dev .venv-peer/installed .venv-nuts/installed
 	$(BIN)/python benchmarks/run.py .venv-peer/bin/python
 	$(BIN)/python benchmarks/posterior.py .venv-nuts/bin/python
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/marginals.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
