@@ -237,3 +237,10 @@ def test_fourth_moments_of_saturated_tanh_beside_a_tiny_row(rng):
         assert found[0, row] == pytest.approx(
             polar_moment(square, [], x[0], x[row]), rel=1e-9, abs=0
         )
+
+
+def test_a_formula_may_overflow_beyond_where_the_moments_have_weight():
+    """exp overflows at z = 710, which is 11 deviations out here."""
+    x, naive = [[65.0, 65.0], [70.0, -20.0]], wl.custom_activation(lambda z: np.log1p(np.exp(z)))
+    found, expected = (wl.nngp(wl.MLP([8], activation=f), x) for f in (naive, "softplus"))
+    np.testing.assert_allclose(found, expected, rtol=1e-8)

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import tracemalloc
 from unittest import mock
 
 import mpmath as mp
@@ -167,6 +168,18 @@ def test_offsets_that_cannot_reach_the_output_are_left_out():
     assert offsets(conv(stride=4), GlobalAvgPool()) == 4**2
     assert offsets(AvgPool(2), Flatten()) == 3**2
     assert offsets(Flatten()) == 1
+
+
+def test_the_tables_of_equal_layers_are_shared():
+    def peak_bytes(depth):
+        net = Sequential(*[conv((3,)), RELU] * depth, GlobalAvgPool())
+        tracemalloc.start()
+        assert rewritten(net, np.zeros((1, 256, 1)))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
+
+    assert peak_bytes(40) < 1.5 * peak_bytes(2)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from widelimit._activations import anchors, mehler, panels
 from widelimit._activations.base import Activation
 from widelimit._support.checks import Array
+from widelimit._support.errors import FloatRangeError
 from widelimit._support.parallel import checkpoint, spans
 from widelimit._support.ratios import ratio
 
@@ -117,7 +118,11 @@ def expand(f: Activation, fields: Array, terms: int, tangent: bool) -> Array:
     anchor, unit = deviation[largest], inverse_rms[largest]
     shortfalls = anchors.shortfall(deviation, anchor[place])
     count = terms + anchors.extra_terms(terms, shortfalls.max())
-    of_anchors = _coefficients(f, anchor, unit, count, int(fields[:, LEVEL].max()), tangent)
+    level = int(fields[:, LEVEL].max())
+    try:
+        of_anchors = _coefficients(f, anchor, unit, count, level, tangent, _EXTRA_REACH)
+    except FloatRangeError:  # A formula such as log(1 + exp(z)) may overflow only that far out.
+        of_anchors = _coefficients(f, anchor, unit, count, level, tangent, 0.0)
     coefficients = np.array(
         [anchors.rescaled_coefficients(each, place, shortfalls, terms) for each in of_anchors]
     )
@@ -130,11 +135,17 @@ def expand(f: Activation, fields: Array, terms: int, tangent: bool) -> Array:
 
 
 def _coefficients(
-    f: Activation, deviation: Array, unit: Array, terms: int, level: int, tangent: bool
+    f: Activation,
+    deviation: Array,
+    unit: Array,
+    terms: int,
+    level: int,
+    tangent: bool,
+    margin: float,
 ) -> Array:
     """Those of unit·f and of unit·√q f′ by quadrature, as (1 or 2, points, terms)."""
     resolved = _ORDER / (math.sqrt(terms) + 4)  # hₘ has wavelength 2π/√m, so panels must shrink.
-    edges = panels.even_edges(min(_PANEL_WIDTH, 2**level * resolved), level, margin=_EXTRA_REACH)
+    edges = panels.even_edges(min(_PANEL_WIDTH, 2**level * resolved), level, margin=margin)
     breakpoints = panels.refined(f.breakpoints, level)
     coefficients = np.empty((1 + tangent, len(deviation), terms))
     for span in spans(len(deviation), min(_POINTS_AT_ONCE, 2**16 // terms)):

@@ -4,9 +4,8 @@ All of it factorises over the axes. An offset is measured in the stage's first p
 their number, so that every slab is as large as the image. It is indexed by the left position.
 """
 
-import functools
-from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +16,7 @@ from widelimit._networks.windows import PADDED, Taps
 from widelimit._support.errors import NotCoveredError
 
 Indices: TypeAlias = NDArray[np.intp]
-_LARGEST_TABLE = 2**21
+_LARGEST_TABLE, _ALL_TABLES = 2**21, 2**24  # Entries, for one axis of one stage.
 
 
 class Links(NamedTuple):
@@ -81,8 +80,15 @@ def _stage_links(steps: Sequence[Step], length: int, axis: int, wanted: Indices)
         np.append(spacing * (right - left) % modulus, 0), return_inverse=True
     )
     _require(len(offsets) * max(length for _, length in grids) <= _LARGEST_TABLE)
+    tables: dict[tuple, Links] = {}  # Equal layers share theirs, which can take tens of megabytes.
 
-    @functools.cache
+    def shared(key: tuple, build: Callable[..., Links], *arguments: Any) -> Links:
+        if key not in tables:
+            tables[key] = build(*arguments)
+            held = sum(max(each.partners.size, each.others.size) for each in tables.values())
+            _require(held <= _ALL_TABLES)
+        return tables[key]
+
     def pointwise(spacing: int, length: int) -> Links:
         right, between = np.divmod(
             (spacing * np.arange(length) + offsets[:, None]) % modulus, spacing
@@ -90,11 +96,13 @@ def _stage_links(steps: Sequence[Step], length: int, axis: int, wanted: Indices)
         partners = np.where((between == 0) & (right < length), right, PADDED)
         return Links(partners, np.empty((*partners.shape, 0), np.intp), 1)
 
-    links = [pointwise(*grid) for grid in grids]
+    links = [shared(grid, pointwise, *grid) for grid in grids]
     for place, (rule, inputs) in enumerate(steps[1:-1], 1):
         if isinstance(rule, Window):
-            links[place] = _reading(links[place], rule.taps[axis], links[inputs[0]])
-    partners = pointwise(spacing, length).partners
+            taps, (source,) = rule.taps[axis], inputs
+            key = grids[place], grids[source], taps.tobytes()
+            links[place] = shared(key, _reading, links[place], taps, links[source])
+    partners = tables[spacing, length].partners
     feeds = _grouped(offset[:-1] * length + left, slots, partners.size)
     return [*links, Links(partners, feeds.reshape(*partners.shape, -1), (wanted != PADDED).sum())]
 
@@ -133,8 +141,14 @@ def _require(condition: bool) -> None:
         raise NotCoveredError("These windows cannot be taken one offset at a time.")
 
 
-def merged(axes: Sequence[Links]) -> Links:
-    """The links of several axes, or of none, as those of one."""
+def merged(steps: Sequence[Sequence[Links]]) -> list[Links]:
+    """For each step, its links along several axes, or along none, as those of one."""
+    keys = [tuple(map(id, axes)) for axes in steps]
+    distinct = {key: _merged(axes) for key, axes in dict(zip(keys, steps, strict=True)).items()}
+    return [distinct[key] for key in keys]
+
+
+def _merged(axes: Sequence[Links]) -> Links:
     result = Links(np.zeros((1, 1), np.intp), np.zeros((1, 1, 1), np.intp), 1)
     for links in axes:
         _require(result.partners.size * links.partners.size <= _LARGEST_TABLE)
@@ -154,14 +168,13 @@ def _outer(first: Indices, second: Indices, length: int) -> Indices:
 
 
 def as_runs(steps: Sequence[Links]) -> Runs:
-    """Steps with equal links share their runs."""
-    known: dict[tuple, Indices] = {}
+    """Steps that share their links share their runs too."""
+    known: dict[int, Indices] = {}
     runs: list[NDArray[np.void]] = []
     others: list[Indices] = []
     bounds = []
     for links in steps:
-        key = links.others.shape, links.partners.tobytes(), links.others.tobytes()
-        if key not in known:
+        if (key := id(links)) not in known:
             counts, found, named = _runs(links)
             found["first"] += sum(map(len, others))
             known[key] = np.column_stack([sum(map(len, runs)) + counts.cumsum() - counts, counts])

@@ -104,10 +104,9 @@ def _stages(parts: Sequence[Sequence[Step]]) -> tuple[Stage, ...]:
     stages = []
     for index, steps in enumerate(parts):
         columns = axes[-1][index]
-        rows = [
-            geometry.merged([links[index][place] for links in axes[:-1]])
-            for place in range(len(steps))
-        ]
+        rows = geometry.merged(
+            [[links[index][place] for links in axes[:-1]] for place in range(len(steps))]
+        )
         instructions = _instructions(steps, rows, columns, source.tangent, stand_ins)
         sums = np.count_nonzero(instructions["op"] == Op.ADD)
         stages.append(
