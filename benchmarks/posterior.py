@@ -10,6 +10,7 @@ import os
 import subprocess
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -117,7 +118,8 @@ if __name__ == "__main__":
     parser.add_argument("peer", help="a Python that has nuts-requirements.txt installed")
     parser.add_argument("--only", choices=["accuracy", "samplers"], help="print one table")
     arguments = parser.parse_args()
-    timed(**problem(100), effort=0.2)  # Compiles the loops.
+    with warnings.catch_warnings(action="ignore", category=wl.AccuracyWarning):
+        timed(**problem(100), effort=0.2)  # Compiles the loops, with chains too short to mix.
     fitted, *measured = timed(**problem(100))
     if arguments.only != "samplers":
         larger = timed(**problem(500))[1:]
