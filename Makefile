@@ -3,13 +3,16 @@ PEER_PYTHON ?= python3.11
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test check docs benchmark
+.PHONY: demo test test-slow check docs benchmark
 
 demo: $(VENV)/installed-core
 	$(BIN)/widelimit report
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow"
+
+test-slow: $(VENV)/installed-test
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m slow
 
 check: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -56,6 +56,7 @@ def test_the_rate_holds_at_any_width():
     assert found.value == pytest.approx(math.sqrt(10 / 1e15), rel=1e-9)
 
 
+@pytest.mark.slow
 def test_depth_ten_thousand():
     net = wl.MLP([10**12] * 10_000, weight_variance=2)
     assert wl.bound(net, X[:1]).value == pytest.approx(1e4 * math.sqrt(10 / 1e12), rel=1e-6)

@@ -189,6 +189,7 @@ def test_predict_classifies_penguins(run):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
+@pytest.mark.slow
 def test_ctrl_c_ends_a_long_kernel_and_leaves_no_output(tmp_path, rng):
     rows = (f"{a},{b},text" for a, b in rng.standard_normal((3000, 2)))
     (tmp_path / "x.csv").write_text("\n".join(rows))

@@ -92,6 +92,7 @@ def fail(number):
     return call
 
 
+@pytest.mark.slow
 def test_a_killed_run_continues_to_the_same_bits(run, tiles, rng):
     script = """
 import itertools, os, signal, sys

@@ -38,6 +38,7 @@ def test_the_help_lists_every_figure():
     assert reproduce._NAMES.split(", ") == list(FIGURES)
 
 
+@pytest.mark.slow
 def test_figure_4_has_a_true_slope_of_minus_one_and_a_flatter_sampled_one(run):
     panels = numbers(run, "figure4")["panels"]
     assert [panel["curve"]["p"] for panel in panels] == [1, 2, 4, 8]
@@ -48,6 +49,7 @@ def test_figure_4_has_a_true_slope_of_minus_one_and_a_flatter_sampled_one(run):
 
 
 @pytest.mark.parametrize(("name", "count"), [("figure2", 4), ("figure3", 6)])
+@pytest.mark.slow
 def test_figures_2_and_3_keep_the_distance_under_the_bound(run, name, count, monkeypatch, figures):
     monkeypatch.setattr(paper, "WIDTHS", (2, 64, 1024, 2048))
     monkeypatch.setattr(paper, "_BRACKET_EFFORT", 0.002)
@@ -73,6 +75,7 @@ def test_depth_shrinks_or_grows_the_distance_with_the_variance(run, monkeypatch)
     assert growth == pytest.approx([growth[1] * 0.5**3, growth[1], growth[1] * 1.5**3], rel=1e-6)
 
 
+@pytest.mark.slow
 def test_the_lectures_samples_agree_with_its_kernels(run):
     neuron = numbers(run, "linear-neuron")
     np.testing.assert_allclose(

@@ -95,6 +95,7 @@ def test_the_linear_oracle_at_200_rows(hidden, method, effort):
     ("method", "width", "effort"),
     [("importance", 6, 0.04), ("hmc", 12, 0.12), ("first_order", 1000, 0.01)],
 )
+@pytest.mark.slow
 def test_intervals_cover_over_seeds(method, width, effort):
     net, (x, y, x_test), seeds, confidence = linear(width), regression(5, tests=1), 40, 0.9
     exact, scores, misses = linear_posterior(net, x, y, 0.1, x_test), [], 0

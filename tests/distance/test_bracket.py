@@ -85,6 +85,7 @@ def test_the_sampled_estimate_sees_beyond_the_leading_directions():
     assert found.value == pytest.approx(orthonormal_truth(256, 60), rel=0.15)
 
 
+@pytest.mark.slow
 def test_the_bracket_covers_as_often_as_it_says():
     """The confidence is low so that misses are common, and a few seeds can measure their rate."""
     net, multiples = wl.MLP([64], weight_variance=2), np.array([1, 2, 0.5])

@@ -91,6 +91,7 @@ def tanh_covariances(x, widths, weight, bias, count, rng):
     return weight * h @ h.mT / h.shape[2] + bias
 
 
+@pytest.mark.slow
 def test_chains_find_the_speed_that_weighted_networks_give(rng):
     """With tanh, biases, a reduced layer, two outputs, a repeated row and unequal eigenvalues."""
     x, counts = np.array([[1.0, 0.2], [0.5, -1.5], [-0.3, 0.4]]), [1, 2, 1]
@@ -163,6 +164,7 @@ def test_with_equal_eigenvalues_the_path_is_barely_longer_than_the_distance():
     assert 1 < length / math.sqrt(rows) / orthonormal_truth(width, rows) < 1.03
 
 
+@pytest.mark.slow
 def test_the_limit_misses_the_true_length_as_rarely_as_it_says():
     """The length is above the distance, so this asks more than the bracket's coverage does."""
     width, rows, risk, seeds = 4, 6, 0.25, 40
@@ -179,9 +181,11 @@ def test_the_limit_misses_the_true_length_as_rarely_as_it_says():
     assert lengths.sum() * path.basis.unit > orthonormal_truth(width, rows)
 
 
-@pytest.mark.parametrize(("width", "rows", "seeds"), [(12, 30, 6), (64, 50, 2)])
+@pytest.mark.parametrize(("width", "rows", "seeds"), [(12, 30, 6), (64, 50, 5)])
+@pytest.mark.slow
 def test_the_bracket_covers_the_truth_on_many_rows(width, rows, seeds):
-    truth, options = orthonormal_truth(width, rows), {"effort": CHAINS, "workers": 1}
+    """Over seeds the upper end is 1.7 ± 0.3 times the truth, so 2.2 is 3 errors of a median."""
+    truth, options = orthonormal_truth(width, rows), {"effort": 0.3, "workers": 1}
     runs = [wl.distance(linear(width), np.eye(rows), rng=seed, **options) for seed in range(seeds)]
     assert all("norms of blocks (sampled); upper: heat path" in run.method for run in runs)
     lower, upper = np.array([(run.lower, run.upper) for run in runs]).T / truth
@@ -197,6 +201,7 @@ def test_repeated_rows_count_as_scaled_rows():
     assert 0.7 * truth < found.lower < truth < found.upper < 2.2 * truth
 
 
+@pytest.mark.slow
 def test_chains_narrow_both_ends_whatever_the_workers(rng):
     net = wl.MLP([16, 16], activation="tanh", bias_variance=0.1, outputs=2)
     x = rng.normal(size=(50, 20))

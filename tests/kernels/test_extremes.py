@@ -107,6 +107,7 @@ def test_chaos_amplifies_a_gap_and_not_its_rounding(integrate):
 
 
 @pytest.mark.parametrize(("name", "weight_variance"), [("relu", 2), ("erf", 0.7)])
+@pytest.mark.slow
 def test_depth_ten_thousand(name, weight_variance):
     net = wl.MLP([8] * 10_000, activation=name, weight_variance=weight_variance, bias_variance=0.01)
     assert_matches_oracle(name, net, [[1, 2], [2, -1]], 1e-11, digits=40)

@@ -55,6 +55,7 @@ def test_the_reference_values(name):
 
 
 @pytest.mark.parametrize("name", ["tanh-uniform-277-output", "relu-uniform-24x20-difference"])
+@pytest.mark.slow
 def test_the_standard_error_over_seeds(name):
     found = [measured(CASES[name], effort=0.01, rng=seed) for seed in range(30)]
     scores = [(each.relative - CASES[name]["relative"]) / each.standard_error for each in found]

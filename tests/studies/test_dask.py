@@ -85,6 +85,7 @@ def test_a_large_cluster_is_given_enough_tasks(client, monkeypatch):
         assert next(outcomes) == 0 and next(tasks) > 200
 
 
+@pytest.mark.slow
 def test_a_kernel_outlives_every_worker_that_held_its_inputs(
     client, sent, rng, tmp_path, monkeypatch
 ):
@@ -111,6 +112,7 @@ def test_a_kernel_outlives_every_worker_that_held_its_inputs(
     assert x.nbytes < sum(sent) < 1.5 * x.nbytes
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_local_numbers_even_when_a_worker_is_killed(client, tmp_path, rng):
     net, x = wl.MLP([64, 64], bias_variance=0.1), rng.standard_normal((400, 3))
     grid = {"widths": range(8, 16), "effort": 0.02, "rng": 0}

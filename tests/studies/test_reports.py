@@ -63,6 +63,7 @@ def test_a_missing_extra_names_the_install_command():
 
 
 @pytest.mark.parametrize("outputs", [10**6, 10**8])
+@pytest.mark.slow
 def test_many_outputs_get_fewer_draws(outputs):
     found = wl.report(wl.MLP([8], outputs=outputs), [[1, 0]])
     assert found.distance.value > 0

@@ -62,6 +62,7 @@ def plain_ensemble(draws=150_000):
     return (outer * np.maximum(inner * TESTS_X @ first, 0) @ last)[..., 0], np.array(losses).T
 
 
+@pytest.mark.slow
 def test_errors_cover_a_plain_ensemble_over_seeds():
     outputs, _ = plain_ensemble()
     results = [train(SHALLOW, effort=0.03, rng=seed) for seed in range(100)]

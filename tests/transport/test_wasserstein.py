@@ -131,6 +131,7 @@ def test_weights_with_long_tails():
     assert value == close(wl.wasserstein(grid, grid, **weights))
 
 
+@pytest.mark.slow
 def test_more_pivots_than_the_solver_allows_by_default(monkeypatch, rng):
     import ot
 
