@@ -36,4 +36,5 @@ guide, names = Path("docs/guides/finite-posterior.md").read_text(encoding="utf-8
 exec(re.findall(r"```python\n(.*?)```", guide, re.DOTALL)[0], names)
 ax = plots.finite_posterior_band(names["found"], names["x_test"], observed=(names["x"], names["y"]))
 ax.figure.set_size_inches(6, 3.6)
+ax.get_legend().set_loc("upper center")
 ax.figure.savefig(images / "finite-posterior.png", dpi=130)
