@@ -110,23 +110,23 @@ def map_homogeneous(correlation: Array, gap: Array, tangent: Array, linear_share
 
 @inlined
 def finish_homogeneous(
-    kernels: tuple[Array, Array], gaps: Array, weights: Array, linear_share: float, tables: tuple
+    kernels: tuple[Array, Array], rhos: Array, weights: Array, linear_share: float, tables: tuple
 ) -> None:
     """The polynomials of `map_homogeneous`, for a row of covariances and perhaps one of tangents.
 
-    The covariances hold the dual's linear part already. `gaps` carry the sign of ρ, and `weights`
-    are both deviations times 1 − linear_share.
+    The covariances hold the dual's linear part already. `weights` are both deviations times
+    1 − linear_share.
     """
     (values, tangents), (excess, angles) = kernels, tables
     for j in range(len(tangents)):  # Covariances need no digits of a small excess, so θ gives it.
-        gap = abs(gaps[j])
+        gap = 1 - abs(rhos[j])
         root = math.sqrt(gap)
         angle, sine = root * _polynomial(angles, gap), root * math.sqrt(2 - gap)
-        values[j] += weights[j] * (sine * (1 / math.pi) - angle * (1 - gap))
+        values[j] += weights[j] * (sine * (1 / math.pi) - angle * abs(rhos[j]))
         angle *= 1 - linear_share
-        tangents[j] *= linear_share + angle if np.signbit(gaps[j]) else 1 - angle
+        tangents[j] *= linear_share + angle if np.signbit(rhos[j]) else 1 - angle
     for j in range(0 if len(tangents) else len(values)):
-        gap = abs(gaps[j])
+        gap = 1 - abs(rhos[j])
         values[j] += weights[j] * gap * math.sqrt(gap) * _polynomial(excess, gap)
 
 

@@ -40,7 +40,8 @@ def run_stage(
     for group in range(groups):
         chosen = _row(images, group), _row(images, groups + group)
         for side in range(2):
-            _lay_out(_row(memory.fields, side), sides[side].fields, chosen[side])
+            if not group or _differ(chosen[side], _row(images, side * groups + group - 1)):
+                _lay_out(_row(memory.fields, side), sides[side].fields, chosen[side])
         for index in range(len(memory.factors)):
             both = _row(sides[0].factors, index), _row(sides[1].factors, index)
             _pair_factors(_row(memory.factors, index), *both, *chosen)
@@ -91,6 +92,14 @@ def _row(array: Any, index: int) -> Any:
 @inlined
 def _runs(axis: Runs, each: Any, offset: int) -> Any:
     return stretch(axis.runs, axis.bounds[each.step, offset, 0], axis.bounds[each.step, offset, 1])
+
+
+@inlined
+def _differ(images: Indices, others: Indices) -> bool:
+    count = 0
+    for lane in range(len(images)):
+        count += images[lane] != others[lane]
+    return count > 0
 
 
 @subroutine

@@ -30,8 +30,8 @@ def pointwise(
     each, lanes = slabs.each, slabs.lanes
     stride, first = each.size * lanes, each.first_field * lanes
     homogeneous = each.op == Op.ACTIVATE and each.form == rows.Form.HOMOGENEOUS
-    gaps = stretch(spare, 0, each.width * lanes)
-    weights = stretch(spare, len(gaps), len(gaps))
+    rhos = stretch(spare, 0, each.width * lanes)
+    weights = stretch(spare, len(rhos), len(rhos))
     for run in slabs.rows:
         for shift in range(run.length):
             for part in slabs.columns:
@@ -53,16 +53,16 @@ def pointwise(
                     _scale(here.tangents, *_field(here, 0))
                 elif homogeneous:
                     at = part.position * lanes
-                    parts = stretch(gaps, at, length), stretch(weights, at, length)
+                    parts = stretch(rhos, at, length), stretch(weights, at, length)
                     _begin_homogeneous(here, each, rounding, *parts)
                 else:
                     _smooth(here, each, rounding, spare)
             if homogeneous:
-                start = (run.position + shift) * len(gaps)
-                values = stretch(slabs.values, start, len(gaps))
-                tangents = stretch(slabs.tangents, start, len(gaps) if len(slabs.tangents) else 0)
+                start = (run.position + shift) * len(rhos)
+                values = stretch(slabs.values, start, len(rhos))
+                tangents = stretch(slabs.tangents, start, len(rhos) if len(slabs.tangents) else 0)
                 arcs.finish_homogeneous(
-                    (values, tangents), gaps, weights, each.constants[0], tables
+                    (values, tangents), rhos, weights, each.constants[0], tables
                 )
 
 
@@ -96,25 +96,20 @@ def _products(here: _Stretch, channels: int) -> None:
 
 
 @inlined
-def _gap(rho: float, rounding: float) -> float:
-    return 1 - abs(rho) if 1 - abs(rho) > rounding else 0.0
-
-
-@inlined
 def _begin_homogeneous(
-    here: _Stretch, each: Any, rounding: float, gaps: Array, weights: Array
+    here: _Stretch, each: Any, rounding: float, rhos: Array, weights: Array
 ) -> None:
-    """Leaves the dual's linear part, and for the rest, each gap with the sign of ρ and its weight.
+    """Leaves the dual's linear part, and for the rest, each ρ and its weight.
 
     The field is the deviation, which stays as it is. A second one scales the NTK at a kink.
     """
     values, linear_share, (x, y) = here.values, each.constants[0], _field(here, 0)
     for j in range(len(values)):
         scale, value = x[j] * y[j], values[j]
-        gap = _gap(value / (scale + _TINY), rounding)
-        snapped = np.copysign(scale - gap * scale, value)
+        # The test comes before the division, so that nothing waits for its slow result.
+        snapped = value if abs(value) < (1 - rounding) * scale else np.copysign(scale, value)
         values[j] = snapped if snapped > linear_share * snapped else linear_share * snapped
-        gaps[j], weights[j] = np.copysign(gap, value), (1 - linear_share) * scale
+        rhos[j], weights[j] = snapped / (scale + _TINY), (1 - linear_share) * scale
     if each.fields > 1:
         _scale(here.tangents, *_field(here, 1))
 
@@ -130,7 +125,7 @@ def _smooth(here: _Stretch, each: Any, rounding: float, spare: Array) -> None:
     x, y = _field(here, _INVERSE_DEVIATION)
     for j in range(length):
         found = values[j] * x[j] * y[j]
-        gap[j] = g = _gap(found, rounding)
+        gap[j] = g = 1 - abs(found) if 1 - abs(found) > rounding else 0.0
         rho[j] = found if g else np.copysign(1.0, found)
     (x, y), (x2, y2) = _field(here, each.fields - 2), _field(here, each.fields - 1)
     slopes = stretch(spare, 2 * length, len(tangents))

@@ -17,7 +17,7 @@ from widelimit._kernels.offsets.tables import Scaled, input_fields, stage_tables
 from widelimit._kernels.rule import Step, Tables
 from widelimit._kernels.rules.spatial import Pool
 from widelimit._kernels.source import Source
-from widelimit._support.checks import Array
+from widelimit._support.checks import Array, Flags
 from widelimit._support.parallel import checkpoint, spans
 from widelimit._support.ratios import ratio
 
@@ -92,7 +92,7 @@ class ByOffsets(Source):
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         inverse, inverse2 = left[-1], right[-1]
         wanted = np.ones((len(inverse), len(inverse2)), bool)
-        rows, columns = np.nonzero(np.triu(wanted, 1) if left is right else wanted)
+        rows, columns = _in_strips(np.triu(wanted, 1) if left is right else wanted, self.lanes)
         kernels = np.zeros((1 + self.tangent, 1, *wanted.shape))
         at_once = min(_HELD // self.entries_per_pair, _WORK_AT_ONCE // self.work_per_pair)
         for span in spans(len(rows), max(1, at_once // self.lanes) * self.lanes):
@@ -128,6 +128,21 @@ class _Pairs:
         groups, kinds, _ = self.pooled.shape
         chosen = self.pooled.reshape(groups, kinds, -1, self.lanes)[:, :, slots]
         return np.moveaxis(chosen, 0, 2).reshape(kinds, len(slots), -1)[..., : self.count]
+
+
+def _in_strips(wanted: Flags, lanes: int) -> tuple[Indices, Indices]:
+    """The marked rows and columns, in an order that lets groups keep their right images' fields.
+
+    It goes down each strip of `lanes` columns, and leaves the rows that do not fill one till last.
+    """
+    rest, rows, columns = wanted.copy(), [], []
+    for start in range(0, wanted.shape[1] - lanes + 1, lanes):
+        (full,) = np.nonzero(wanted[:, start : start + lanes].all(axis=1))
+        rest[full, start : start + lanes] = False
+        rows.append(np.repeat(full, lanes))
+        columns.append(np.tile(np.arange(start, start + lanes), len(full)))
+    last_rows, last_columns = np.nonzero(rest)
+    return np.concatenate([*rows, last_rows]), np.concatenate([*columns, last_columns])
 
 
 def _work(stage: Stage) -> int:
