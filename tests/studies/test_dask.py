@@ -19,7 +19,7 @@ import pytest
 import widelimit as wl
 from widelimit import layers
 from widelimit._cli import main
-from widelimit._kernels import driver, tiling
+from widelimit._kernels import driver, long_run, tiling
 from widelimit._kernels.long_run import write_kernel
 from widelimit._kernels.program import Program
 from widelimit._support import cluster as sending
@@ -157,6 +157,28 @@ def test_a_cluster_gives_the_local_numbers_even_when_a_worker_is_killed(client, 
     assert [json.loads(line)["distance"] for line in lines] == [
         point.distance.to_dict() for point in local.points[:2]
     ]
+
+
+@pytest.mark.slow
+def test_waiting_for_the_first_worker_is_not_counted_as_work(tmp_path, monkeypatch):
+    def time_left(*arguments, real=long_run.time_left):
+        workers_at_start.append(len(client.nthreads()))
+        return real(*arguments)
+
+    net, x, workers_at_start = wl.MLP([4]), np.eye(3), []
+    expected = wl.nngp(net, x)
+    monkeypatch.setattr(long_run, "time_left", time_left)
+    with (
+        distributed.LocalCluster(
+            n_workers=0, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+        ) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        (late := threading.Timer(0.5, cluster.scale, [1])).start()
+        write_kernel(net, x, "nngp", tmp_path / "K.npy", False, Runner(1, client), print)
+        late.join()
+    assert workers_at_start == [1]
+    assert (np.load(tmp_path / "K.npy") == expected).all()
 
 
 def test_a_lost_scheduler_gets_one_line(monkeypatch, capsys):

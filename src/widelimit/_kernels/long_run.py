@@ -104,6 +104,8 @@ def _fill(file: Unfinished, tiling: Tiling, kind: str, runner: Runner, notify: N
     )
     quiet = dataclasses.replace(runner, progress=False)
     tiles = fill_tiles(tiling, [file.array()], (kind,), quiet, errors, done)
+    if runner.is_cluster and done < tiling.count:  # Hours in a batch queue are not work.
+        runner.executor.wait_for_workers(1)
     start = time.monotonic()
     due = start + _RECORD_SECONDS
 
