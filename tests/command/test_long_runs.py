@@ -247,6 +247,16 @@ def test_an_edit_to_a_custom_activation_is_noticed(run, interrupt):
     assert "its code has changed" in refusal.err
 
 
+def test_a_refusal_shows_where_a_long_network_differs(run, interrupt):
+    layers = '*[Dense(4), Nonlinearity("relu")] * 8, Dense(1, weight_variance=variance)'
+    Path("deep-model.py").write_text(
+        f"{MODELS}first, second = (Sequential({layers}) for variance in (1.25, 1.5))"
+    )
+    interrupt(4, "--model", "deep-model.py:first")
+    refusal = run(*KERNEL, "--model", "deep-model.py:second", "--resume", status=2).err
+    assert "weight_variance=1.25" in refusal and len(refusal) < 400
+
+
 def test_much_work_is_not_discarded_for_another_kernel(run, interrupt):
     interrupt(4)
     with unfinished.open_unfinished(OUTPUT) as file:

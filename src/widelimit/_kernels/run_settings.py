@@ -14,6 +14,7 @@ from widelimit._support.parallel import SERIAL, spans
 from widelimit._support.unfinished import Settings
 
 _LIBRARIES = ("numpy", "scipy", "numba")
+_KEPT_CHARACTERS = 1500  # Even if JSON doubles each, the settings stay within 4 kB.
 _SHOWN_CHARACTERS = 200
 _ROUNDING = 1e-9  # Relative to the variances: what another processor may change.
 
@@ -24,7 +25,7 @@ def run_settings(net: Network, x: Array, kind: str, tiling: Tiling) -> Settings:
         "shape": [len(x), len(x)],
         "steps": tiling.count,
         "kind": kind,
-        "network": text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}...",
+        "network": _cut(text.encode("ascii", "backslashreplace").decode(), _KEPT_CHARACTERS),
         "network_sha256": hashlib.sha256(text.encode()).hexdigest(),
         "inputs": list(x.shape),
         "inputs_sha256": _digest(x),
@@ -54,10 +55,23 @@ def _probe(x: Array, kind: str, tiling: Tiling) -> Array:
     return kernel
 
 
+def _cut(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[:length]} [...]"
+
+
+def _excerpt(old: str, new: str) -> str:
+    """A part of `old` that shows where `new` first departs from it."""
+    same = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), 0)
+    if same < _SHOWN_CHARACTERS * 3 // 4:
+        return _cut(old, _SHOWN_CHARACTERS)
+    start = old.rfind(" ", 0, same - _SHOWN_CHARACTERS // 2) + 1
+    return f"[...] {_cut(old[start:], _SHOWN_CHARACTERS)}"
+
+
 def other_kernel(before: Settings, now: Settings) -> str | None:
     """What made the kernel `before` a different one, to follow "with". None if nothing did."""
     if before.get("network_sha256") != now["network_sha256"]:
-        return f"another network, {before.get('network')}"
+        return f"another network, {_excerpt(str(before.get('network')), now['network'])}"
     if any(before.get(name) != now[name] for name in ("inputs", "inputs_sha256", "shape")):
         if (shape := before.get("inputs", [])) == now["inputs"]:
             return "other inputs of the same shape (check the file and the table's options)"
