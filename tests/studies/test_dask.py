@@ -78,6 +78,13 @@ def test_code_that_a_worker_lacks_is_named(client, monkeypatch):
         list(Runner(executor=client).map(module.function, [1], "Test"))
 
 
+def test_a_worker_of_another_version_is_refused(client, monkeypatch):
+    theirs = wl.__version__
+    monkeypatch.setattr(wl, "__version__", "9")
+    with pytest.raises(wl.InputError, match=f"has widelimit {theirs}, and was sent work by 9"):
+        wl.nngp(wl.MLP([4]), np.eye(3), executor=client)
+
+
 def test_a_large_cluster_is_given_enough_tasks(client, monkeypatch):
     monkeypatch.setattr(client, "nthreads", lambda: {"first": 50, "second": 50})
     tasks = itertools.count()

@@ -17,6 +17,7 @@ import uuid
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple
 
+import widelimit
 from widelimit._support.errors import InputError
 
 _PIECE_BYTES = 2**22
@@ -105,6 +106,7 @@ def _key(label: str) -> str:
 
 def _pack(client: Any, value: Any) -> _Packed:
     stream = io.BytesIO()
+    pickle.dump(widelimit.__version__, stream)  # In each task, since workers may join at any time.
     pickler = _pickler()(stream)
     pickler.dump(value)
     if stream.tell() <= _PIECE_BYTES:
@@ -143,7 +145,13 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _unpack(pieces: list[bytes], results: list[Any]) -> Any:
-    unpickler = _Unpickler(io.BytesIO(b"".join(pieces)))
+    stream = io.BytesIO(b"".join(pieces))
+    if (sender := pickle.load(stream)) != widelimit.__version__:
+        raise InputError(
+            f"A Dask worker has widelimit {widelimit.__version__}, and was sent work by {sender}. "
+            "Install the same version on every machine."
+        )
+    unpickler = _Unpickler(stream)
     unpickler.results = results
     try:
         return unpickler.load()
