@@ -339,6 +339,16 @@ def test_the_time_left_counts_only_this_runs_tiles(run, tiles, interrupt, monkey
     ]
 
 
+def test_the_time_left_follows_a_change_of_pace(monkeypatch):
+    now, lines = 0, []
+    monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=lambda: now))
+    with progress.time_left("Kernel", 1000, 0, lines.append) as advance:
+        for seconds in [60] + [1] * 60:
+            now += seconds
+            advance()
+    assert lines == ["Kernel: 0% done, about 16.6 h left.", "Kernel: 6% done, about 16 min left."]
+
+
 def test_an_unfinished_kernel_of_format_1_continues(run, tiles, monkeypatch):
     shutil.copy(TESTS / "formats" / "kernel-1.npy.unfinished", UNFINISHED)
     with unfinished.open_unfinished(OUTPUT) as file:

@@ -40,14 +40,17 @@ def time_left(
             yield advance
         return
     start, steps, due = time.monotonic(), 0, float(_FIRST_LINE_SECONDS)
+    last_spent, last_steps = 0.0, 0
 
     def count() -> None:
-        nonlocal steps, due
+        nonlocal steps, due, last_spent, last_steps
         steps += 1
         if (spent := time.monotonic() - start) >= due and (left := total - done - steps):
             due = spent + min(spent, _MOST_SECONDS_BETWEEN_LINES)
             percent = 100 * (done + steps) // total
-            notify(f"{label}: {percent}% done, about {duration(spent / steps * left)} left.")
+            pace = (spent - last_spent) / (steps - last_steps)  # Workers may have come or gone.
+            last_spent, last_steps = spent, steps
+            notify(f"{label}: {percent}% done, about {duration(pace * left)} left.")
 
     yield count
 
