@@ -6,6 +6,7 @@ import itertools
 import json
 import logging
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -81,8 +82,37 @@ def test_code_that_a_worker_lacks_is_named(client, monkeypatch):
 def test_a_worker_of_another_version_is_refused(client, monkeypatch):
     theirs = wl.__version__
     monkeypatch.setattr(wl, "__version__", "9")
-    with pytest.raises(wl.InputError, match=f"has widelimit {theirs}, and was sent work by 9"):
+    with pytest.raises(wl.InputError, match=f"has widelimit {theirs}, not 9"):
         wl.nngp(wl.MLP([4]), np.eye(3), executor=client)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("package", "cause"),
+    [("__version__ = '1.0.0'", "has widelimit 1.0.0"), ("import absent", "No module named")],
+)
+def test_a_worker_without_our_modules_is_refused(tmp_path, package, cause):
+    (tmp_path / "widelimit.py").write_text(package)
+    with (
+        distributed.LocalCluster(
+            n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+        ) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+        subprocess.Popen(
+            [
+                *(sys.executable, "-m", "distributed.cli.dask_worker", cluster.scheduler_address),
+                *("--no-nanny", "--no-dashboard", "--host=127.0.0.1"),
+            ],
+            cwd=tmp_path,
+            env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        ) as worker,
+    ):
+        try:
+            client.wait_for_workers(1, timeout=60)
+            with pytest.raises(wl.InputError, match=cause):
+                wl.nngp(wl.MLP([4]), np.eye(3), executor=client)
+        finally:
+            worker.kill()
 
 
 def test_a_large_cluster_is_given_enough_tasks(client, monkeypatch):

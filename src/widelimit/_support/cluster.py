@@ -8,6 +8,7 @@ Dask warns of a large graph. The scheduler never has to unpickle it.
 
 import collections
 import functools
+import importlib
 import io
 import itertools
 import math
@@ -39,7 +40,7 @@ class _Packed(NamedTuple):
 
 def share(client: Any, value: Any) -> Any:
     """A future of `value`. In a later task or value, at any depth, it turns into the value."""
-    return _submit(client, "shared", _unpack, *_pack(client, value))
+    return _submit(client, "shared", _portable(_unpack), *_pack(client, value))
 
 
 class Sender:
@@ -49,7 +50,8 @@ class Sender:
         self._client, self._label = client, label
         self._function = _pack(client, function)
         if len(self._function.pieces) > 1 or self._function.size > _WORTH_SHARING:
-            self._function = _pack(client, _submit(client, "shared", _unpack, *self._function))
+            shared = _submit(client, "shared", _portable(_unpack), *self._function)
+            self._function = _pack(client, shared)
 
     def submit(self, tasks: Iterable[Any]) -> list[Any]:
         """A future for each task. They go in few graphs, since the scheduler pays for each."""
@@ -67,7 +69,7 @@ class Sender:
             return []
         arguments = zip(*((*self._function, *task) for task in batch), strict=True)
         keys = [_key(self._label) for _ in batch]
-        return self._client.map(_call, *arguments, key=keys, pure=False)
+        return self._client.map(_portable(_call), *arguments, key=keys, pure=False)
 
 
 def map_in_order(
@@ -90,6 +92,12 @@ def map_in_order(
             for outcome in client.gather(ready) if ready else [pending[0].result()]:
                 pending.popleft()
                 yield outcome
+    except ImportError as error:
+        raise InputError(
+            f"A Dask worker cannot import the code that it was sent ({error}). Start the workers "
+            "with this version of widelimit, and with your own code, and PyTorch if it is used, "
+            "on their PYTHONPATH."
+        ) from error
     finally:
         if pending:
             client.cancel(list(pending))
@@ -106,7 +114,6 @@ def _key(label: str) -> str:
 
 def _pack(client: Any, value: Any) -> _Packed:
     stream = io.BytesIO()
-    pickle.dump(widelimit.__version__, stream)  # In each task, since workers may join at any time.
     pickler = _pickler()(stream)
     pickler.dump(value)
     if stream.tell() <= _PIECE_BYTES:
@@ -144,23 +151,28 @@ class _Unpickler(pickle.Unpickler):
         return self.results[place]
 
 
+def _portable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A stand-in for a function of this module. It pickles by value, so any worker can load it.
+
+    A worker that cannot unpickle its task reports nothing, and the run would wait for ever.
+    """
+    module, name, sender = __name__, function.__name__, widelimit.__version__
+
+    def call(*arguments: Any) -> Any:
+        if (version := importlib.import_module("widelimit").__version__) != sender:
+            raise ImportError(f"it has widelimit {version}, not {sender}")
+        return getattr(importlib.import_module(module), name)(*arguments)
+
+    return call
+
+
 def _unpack(pieces: list[bytes], results: list[Any]) -> Any:
-    stream = io.BytesIO(b"".join(pieces))
-    if (sender := pickle.load(stream)) != widelimit.__version__:
-        raise InputError(
-            f"A Dask worker has widelimit {widelimit.__version__}, and was sent work by {sender}. "
-            "Install the same version on every machine."
-        )
-    unpickler = _Unpickler(stream)
+    unpickler = _Unpickler(io.BytesIO(b"".join(pieces)))
     unpickler.results = results
     try:
         return unpickler.load()
-    except (ImportError, AttributeError) as error:
-        raise InputError(
-            f"A Dask worker cannot import the code that it was sent ({error}). Start the workers "
-            "with this version of widelimit, and with your own code, and PyTorch if it is used, "
-            "on their PYTHONPATH."
-        ) from error
+    except AttributeError as error:  # The module is there, without the function or class.
+        raise ImportError(str(error)) from error
 
 
 def _call(pieces: list[bytes], results: list[Any], *task: list[Any]) -> Any:
