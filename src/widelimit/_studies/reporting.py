@@ -47,7 +47,7 @@ from widelimit._torch import TorchModel, calls
 
 MAX_ROWS = 2000
 # The bracket would take most of a minute, and the other parts grow with the rows too.
-_MANY_ROWS, _SHARE_ON_MANY_ROWS = 1000, 0.6
+_MANY_ROWS, _SHARE_ON_MANY_ROWS = 1000, 0.5
 _SAMPLING_NANOSECONDS = 4e9
 _SAMPLE_ENTRIES = 2**23
 _LEAST_DRAWS = 20
