@@ -11,12 +11,14 @@ import zipfile
 
 import numpy as np
 import openpyxl
+import pandas as pd
 import psutil
 import pytest
 from cases import public_table
 
 import widelimit as wl
-from widelimit._tables import binary, read_prediction_tables, records
+from widelimit._tables import binary, parquet, read_prediction_tables, records
+from widelimit._tables.sources import read_sheet
 
 VALUES = [[1.5, -20.0], [0.25, 1234.5], [3.0, 7.0]]
 CLEAN = "size,mass\n1.5,-20\n0.25,1234.5\n3,7\n"
@@ -295,6 +297,7 @@ LARGE = {
     "wide": lambda: (b"12," * 3000 + b"12\n") * 2,
     "long cells": lambda: ("x,y\n" + f"1,{'text' * 500}😀\n" * 500).encode(),
     "array": lambda: saved(np.save, np.ones((5000, 20), np.int8)),
+    "parquet": lambda: pd.DataFrame({"x": range(20_000), "s": "text"}).to_parquet(),
     "stray cell": lambda: workbook(data=[["a", "b", *[None] * 16_381, "c"], *[[1, 2]] * 2000]),
 }
 
@@ -303,7 +306,7 @@ LARGE = {
 def test_the_memory_check_covers_the_peak(make, read, monkeypatch):
     content, asked = make(), []
     read(CLEAN)  # Imports are not counted.
-    for module in (records, binary):
+    for module in (records, binary, parquet):
         monkeypatch.setattr(module, "require_memory", lambda size, *_: asked.append(size))
     tracemalloc.start()
     try:
@@ -319,3 +322,20 @@ def test_a_small_file_of_many_cells_is_refused_without_memory(text, read, monkey
     monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=10**8))
     with pytest.raises(wl.ResourceError, match="reading it would need"):
         read(text)
+
+
+def test_a_table_of_many_blocks():
+    rows = [[f"{k}.5", f"é{k}", str(k)] for k in range(12_000)]
+    rows[5000][0], rows[9000][0], rows[11_000][2] = "NA", "−1.5", ""
+    lines = [",".join(row).removesuffix(",") for row in rows]  # One row is short.
+    lines[7000] += ",,"
+    text = "x,name,k\n" + "\n".join(lines)
+    x, name, k = read_sheet(io.StringIO(text), records.Options()).columns
+    expected = np.arange(12_000) + 0.5
+    expected[[5000, 9000]] = np.nan, -1.5
+    np.testing.assert_array_equal(x.values, expected)
+    assert np.flatnonzero(k.missing).tolist() == [11_000] and name.is_text
+    assert list(map(list, zip(x.cells, name.cells, k.cells, strict=True))) == rows
+    assert (name.cells[0], name.cells[np.intp(8191)], name.cells[-1]) == ("é0", "é8191", "é11999")
+    with pytest.raises(wl.InputError, match=r"row 10001 \(line 10002\), column 'x' has 'oops'"):
+        wl.read_table(io.StringIO(text.replace("10000.5", "oops")))

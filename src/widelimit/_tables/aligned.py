@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from widelimit._tables.cells import Row
 from widelimit._tables.numerals import is_number, is_word, rich_in_numbers
-from widelimit._tables.records import Row
 
 _WIDE_GAP = re.compile(r"\s{2,}|\t")
 _TOKEN = re.compile(r"\S+")

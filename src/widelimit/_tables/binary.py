@@ -12,9 +12,10 @@ import numpy as np
 from widelimit._support.errors import InputError
 from widelimit._support.memory import require_memory
 from widelimit._support.phrases import counted
+from widelimit._tables.cells import Row
 from widelimit._tables.layout import lay_out
 from widelimit._tables.numerals import STORED, UNSAVED, is_number
-from widelimit._tables.records import Column, Options, Row, Sheet, listed, quoted, require_room
+from widelimit._tables.records import Column, Options, Sheet, damaged, listed, quoted, require_room
 
 # The header of a .npy file names every field, and NumPy's own limit is passed at about 500.
 _load = functools.partial(np.load, allow_pickle=False, max_header_size=2**20)
@@ -41,14 +42,15 @@ def read_binary(content: bytes, options: Options, notices: list[str]) -> Sheet:
             raise InputError(
                 "it is Strict Open XML. Save it as an ordinary .xlsx workbook, or CSV."
             )
-        require_room(2 * sum(size for name, size in sizes.items() if name.endswith(".xml")))
+        require_room(3 * sum(size for name, size in sizes.items() if name.endswith(".xml")))
         rows = _workbook_rows(content, options, notices)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # The parsers raise errors of many kinds on a damaged file.
-        known = (message for words, message in _DIAGNOSES.items() if words in str(error))
-        damaged = f"it is damaged or incomplete ({error}). Save it again."
-        raise InputError(next(known, damaged)) from error
+        known = (
+            InputError(message) for words, message in _DIAGNOSES.items() if words in str(error)
+        )
+        raise next(known, damaged(error)) from error
     return lay_out(rows, None, options, notices)
 
 
@@ -138,7 +140,8 @@ def _workbook_rows(content: bytes, options: Options, notices: list[str]) -> Iter
             f"{unsaved[0].coordinate}. Open the workbook in a spreadsheet, and save it again."
         )
     used = sorted({at for cells in texts.values() for at, text in cells.items() if text.strip()})
-    require_room(0, len(texts), len(used), len(texts) * len(used))
+    # A workbook's cells are also held one by one, which takes three times the room.
+    require_room(0, len(texts), len(used), 3 * len(texts) * len(used))
     rows = (Row(line, [texts[line].get(at, "") for at in used]) for line in sorted(texts))
     return (row for row in rows if any(map(str.strip, row.cells)))
 

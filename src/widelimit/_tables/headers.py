@@ -7,8 +7,9 @@ import statistics
 
 from widelimit._support.errors import InputError
 from widelimit._support.phrases import counted
+from widelimit._tables.cells import Grid, Row
 from widelimit._tables.numerals import is_number, is_word, number, rich_in_numbers
-from widelimit._tables.records import Grid, Row, quoted
+from widelimit._tables.records import quoted
 
 _TOP_ROWS = 50
 _SAMPLE_CELLS = 10_000

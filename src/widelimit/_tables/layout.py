@@ -1,16 +1,16 @@
 """Turns rows of cells into named columns: comments, titles, totals and the index go here."""
 
 import re
-import unicodedata
 from collections.abc import Container, Iterable
 
 import numpy as np
 
 from widelimit._support.errors import InputError
 from widelimit._support.phrases import counted
+from widelimit._tables.cells import Cells, Grid, Row
 from widelimit._tables.headers import Outline, filled_length, find_header
 from widelimit._tables.numerals import is_number, is_word, typed_columns
-from widelimit._tables.records import Grid, Options, Row, Sheet, quoted, require_room
+from widelimit._tables.records import Options, Sheet, column_name, quoted, require_room
 
 _SPREADSHEET_ERROR = re.compile(r"#([A-Z/0]+[!?]|N/A|#+)")
 _HASH_LABEL = re.compile(r"#(\d+|[0-9a-fA-F]{3}|[0-9a-fA-F]{6})")
@@ -29,7 +29,7 @@ def lay_out(
     """`unquoted` holds the lines that start with a # outside quotes."""
     # In a single column, "" is a missing value. In a wider table it is an empty row.
     grid = Grid.of(r if not delimiter or filled_length(r.cells) else Row(r.line, []) for r in split)
-    is_empty = grid.places[:, 1] == grid.places[:, 2]
+    is_empty = grid.lengths == 0
     rows, comments = _apart_from_comments(grid[~is_empty], unquoted)
     hint = f" {_HASH_ROWS}" if comments else ""
     if not rows:
@@ -81,7 +81,7 @@ def lay_out(
 
 def _apart_from_comments(rows: Grid, unquoted: Container[int]) -> tuple[Grid, Grid]:
     """A leading # may also belong to a cell: #DIV/0!, or a label such as #12 or "#rain"."""
-    marked = np.array([cell.lstrip().startswith("#") for cell in rows.columns(1)[0]], bool)
+    marked = np.array([text.lstrip().startswith("#") for text in rows.texts], bool)
     plain = rows[~marked]
     labelled = not any(is_number(row.cells[0]) for row in plain[-20:])
     width = len((plain or rows)[-1].cells) if rows else 0
@@ -132,9 +132,8 @@ def _without_totals(body: Grid, notices: list[str]) -> Grid:
     return body
 
 
-def _texts(body: Grid, width: int, delimiter: str | None) -> list[list[str]]:
-    lengths = body.places[:, 2] - body.places[:, 1]
-    for line, cells in body[lengths != width]:
+def _texts(body: Grid, width: int, delimiter: str | None) -> list[Cells]:
+    for line, cells in body[body.lengths != width]:
         # With spaces between the cells, nothing shows which of them a short row lacks.
         if filled_length(cells) > width or delimiter == " ":
             raise InputError(
@@ -142,17 +141,17 @@ def _texts(body: Grid, width: int, delimiter: str | None) -> list[list[str]]:
                 "Put quotes around a cell that contains the delimiter, and write NA for a missing "
                 "one; or name the delimiter with --delimiter."
             )
-    require_room(cells=len(body) * width - int(lengths.sum()))  # For filling up short rows.
+    require_room(cells=len(body) * width - int(body.lengths.sum()))  # For filling up short rows.
     return body.columns(width)
 
 
 def _named_texts(
-    names: list[str] | None, texts: list[list[str]], outline: Outline, notices: list[str]
-) -> tuple[list[str], list[list[str]]]:
+    names: list[str] | None, texts: list[Cells], outline: Outline, notices: list[str]
+) -> tuple[list[str], list[Cells]]:
     width = outline.width
     if names is not None and len(names) == outline.filled - 1:
         names = ["", *names]
-    titles = [unicodedata.normalize("NFC", " ".join(name.split())) for name in names or []]
+    titles = [column_name(name) for name in names or []]
     titles += [""] * (width - len(titles))
     kept = [index for index in range(width) if titles[index] or any(map(str.strip, texts[index]))]
     titles, texts = [titles[index] for index in kept], [texts[index] for index in kept]
@@ -162,7 +161,7 @@ def _named_texts(
     return [title or f"column {position}" for position, title in enumerate(titles, 1)], texts
 
 
-def _is_index(cells: list[str]) -> bool:
+def _is_index(cells: Cells) -> bool:
     return all(cell.strip().isdecimal() or is_word(cell) for cell in cells)
 
 

@@ -1,6 +1,7 @@
 """Cells as numbers: decimal points and commas, thousands marks and missing values."""
 
 import contextlib
+import itertools
 import math
 import re
 import statistics
@@ -9,6 +10,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from widelimit._support.checks import Array, Flags
+from widelimit._tables.cells import Cells
 from widelimit._tables.records import Column, column_label, quoted
 
 Item = TypeVar("Item")
@@ -17,6 +20,7 @@ UNSAVED = "a formula with no saved value"  # Stands for such a cell of a workboo
 # A missing number may be spelled in ways that would be a fair name for a class.
 MISSING_LABELS = frozenset({"", "?", "na", "nan", "n/a", "#n/a", "<na>", "null", UNSAVED})
 _MISSING = MISSING_LABELS | {"none", "-nan", "-", "–", "—", "--", ".", "n.a.", "\\n"}
+_AS_NAN = {spelling: "nan" for cell in MISSING_LABELS for spelling in (cell, cell.upper())}
 
 _OTHER = {".": ",", ",": "."}
 _GROUPED = {
@@ -30,6 +34,7 @@ _EITHER_WAY = re.compile(rf"\s*[+−-]?[1-9]\d{{0,2}}[.,]\d{{3}}[^\S{STORED}]*")
 _ACCOUNTING = re.compile(r"\(\d[\d.,]*\)|\d[\d.,]*-")
 _TYPOGRAPHIC = str.maketrans("−–－＋．", "---+.")
 _VOTES = 15
+_BLOCK_ROWS = 4096
 
 
 def number(cell: str, mark: str) -> float | None:
@@ -42,13 +47,17 @@ def number(cell: str, mark: str) -> float | None:
         except ValueError:
             pass
     cell = cell.strip()
-    if cell.lower() in _MISSING:
+    if is_missing(cell):
         return math.nan
     if (plain := cell.translate(_TYPOGRAPHIC)) != cell:
         return number(plain, mark)
     if grouped := _GROUPED[mark].fullmatch(cell):
         return float(cell.replace(grouped[1], "").replace(",", "."))
     return None
+
+
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in _MISSING
 
 
 def is_number(cell: str) -> bool:
@@ -69,7 +78,7 @@ def rich_in_numbers(items: Sequence[Item], cells: Sequence[Sequence[str]]) -> li
 
 
 def typed_columns(
-    names: list[str], texts: list[list[str]], decimal: str | None, delimiter: str | None
+    names: list[str], texts: list[Cells], decimal: str | None, delimiter: str | None
 ) -> Iterator[Column]:
     """Each column with its own decimal mark; one that fits both marks follows the others."""
     evidence = [(decimal, None) if decimal else _decimal_mark(cells) for cells in texts]
@@ -96,10 +105,9 @@ def typed_columns(
         yield column
 
 
-def _decimal_mark(cells: Sequence[str]) -> tuple[str | None, str | None]:
+def _decimal_mark(cells: Cells) -> tuple[str | None, str | None]:
     """The mark that the column's numbers prove, or else a number that fits both."""
-    joined = "".join(cells)
-    if "." not in joined and "," not in joined:
+    if "." not in cells.text and "," not in cells.text:
         return None, None
     votes, words, example = {".": 0, ",": 0}, 0, None
     for cell in cells:
@@ -116,21 +124,37 @@ def _decimal_mark(cells: Sequence[str]) -> tuple[str | None, str | None]:
 
 
 def typed_column(name: str, cells: Sequence[str], mark: str) -> Column:
-    words, joined = np.zeros(len(cells), bool), "\0".join(cells)
+    values, words = np.empty(len(cells)), np.zeros(len(cells), bool)
+    remaining, unread = iter(cells), 0
+    for start in range(0, len(cells), _BLOCK_ROWS):
+        block, at = (
+            list(itertools.islice(remaining, _BLOCK_ROWS)),
+            slice(start, start + _BLOCK_ROWS),
+        )
+        values[at], words[at], count = _typed_block(block, mark)
+        unread += count
+    # Numbers in a form that is not read make an error, rather than a column that is left out.
+    is_text = words.sum() - unread > (~np.isnan(values)).sum() + unread
+    return Column(name, values, words, cells, bool(is_text))
+
+
+def _typed_block(cells: list[str], mark: str) -> tuple[Array, Flags | bool, int]:
+    """The values, which cells are words, and how many of those are numbers in another form."""
+    joined = "\0".join(cells)
     if "_" not in joined and _OTHER[mark] not in joined:
-        with contextlib.suppress(ValueError):  # The quick way, for nothing but ordinary numbers.
+        with contextlib.suppress(ValueError):  # The quick way, for ordinary numbers and gaps.
             plain = cells if mark == "." else joined.replace(",", ".").split("\0")
-            return Column(name, np.array(plain, float), words, cells)
+            return np.array(list(map(_AS_NAN.get, plain, plain)), float), False, 0
     known = {cell: number(cell, mark) for cell in set(cells)}
     parsed = [known[cell] for cell in cells]
-    words[:] = [value is None for value in parsed]
-    values = np.array(parsed, float)
-    # Numbers in a form that is not read make an error, rather than a column that is left out.
     unread = {
         cell
         for cell, value in known.items()
-        if value is None and (is_number(cell) or _ACCOUNTING.fullmatch(cell.strip()))
+        if value is None
+        and (
+            (("." in cell or "," in cell) and is_number(cell))
+            or _ACCOUNTING.fullmatch(cell.strip())
+        )
     }
-    unread_count = sum(cell in unread for cell in cells)
-    is_text = words.sum() - unread_count > (~np.isnan(values)).sum() + unread_count
-    return Column(name, values, words, cells, bool(is_text))
+    words = np.array([value is None for value in parsed])
+    return np.array(parsed, float), words, sum(cell in unread for cell in cells)

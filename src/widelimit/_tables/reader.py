@@ -56,7 +56,9 @@ def read_table(
     encoding: str | None = None,
     sheet: str | None = None,
 ) -> Table:
-    """Read the numeric columns of delimited text, .xlsx, .npy or .npz.
+    """Read the numeric columns of delimited text, .xlsx, Parquet, .npy or .npz.
+
+    Any of them may be compressed with gzip. Parquet needs the extra ``[parquet]``.
 
     Text and date columns are left out, with a notice. A stray word or a missing cell in a column
     in use is an `InputError` that names its row and column. Messages spell options as the command

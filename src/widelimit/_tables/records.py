@@ -1,12 +1,11 @@
 """What the stages of the reader hand to one another."""
 
-import array
 import dataclasses
 import functools
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,51 +50,12 @@ class Options:
                 )
 
 
-class Row(NamedTuple):
-    line: int  # As an editor or a spreadsheet numbers it.
-    cells: list[str]
-
-
-@dataclasses.dataclass(eq=False)
-class Grid(Sequence[Row]):
-    """Rows that share one array of cells, since a list for each takes 200 bytes more a row."""
-
-    cells: NDArray[np.object_]  # The first is empty, and stands in for those that a row lacks.
-    places: NDArray[np.intc]  # For each row: its line, and where its cells start and stop.
-
-    @classmethod
-    def of(cls, rows: Iterable[Row]) -> "Grid":
-        cells, places = [""], array.array("i")
-        for row in rows:
-            places.extend((row.line, len(cells), len(cells) + len(row.cells)))
-            cells += row.cells
-        return cls(np.array(cells, object), np.asarray(places).reshape(-1, 3))
-
-    def __len__(self) -> int:
-        return len(self.places)
-
-    def __getitem__(self, which: Any) -> Any:
-        """A row for an index, and a grid for a slice or a mask."""
-        if not isinstance(which, int):
-            return Grid(self.cells, self.places[which])
-        line, start, stop = self.places[which].tolist()
-        return Row(line, self.cells[start:stop].tolist())
-
-    @property
-    def lines(self) -> NDArray[np.intc]:
-        return self.places[:, 0]
-
-    def columns(self, width: int) -> list[list[str]]:
-        at = self.places[:, 1] + np.arange(width)[:, None]
-        return self.cells[at * (at < self.places[:, 2])].tolist()
-
-
 @dataclasses.dataclass(eq=False, slots=True)
 class Column:
     name: str
     values: Array  # NaN wherever there is no number.
     words: Flags  # The cells that are neither a number nor missing.
-    cells: Sequence[str] | None = None  # Arrays have no text.
+    cells: Sequence[str] | None = None  # Stored numbers have no text.
     is_text: bool = False
     doubt: str | None = None  # Why its numbers cannot be used without an option.
     mark: str | None = None  # The decimal mark, if the file shows it.
@@ -145,8 +105,17 @@ class Sheet:
 
 def require_room(size: int = 0, rows: int = 0, columns: int = 0, cells: int = 0) -> None:
     """Refuse a table unless the measured peak for its bytes, rows, columns and cells is free."""
-    need = 6 * size + 100 * rows + 1200 * columns + 140 * cells
+    # Splitting the text and working on the numbers take their room one after the other.
+    need = max(5 * size, size + 56 * cells) + 150 * rows + 1200 * columns
     require_memory(need, "reading it", "Save fewer rows, or use a .npy file, which takes less.")
+
+
+def damaged(error: Exception) -> InputError:
+    return InputError(f"it is damaged or incomplete ({str(error).strip()}). Save it again.")
+
+
+def column_name(written: str) -> str:
+    return unicodedata.normalize("NFC", " ".join(written.split()))
 
 
 def folded(name: str) -> str:

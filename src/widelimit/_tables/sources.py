@@ -1,25 +1,30 @@
 """Opens a path, a stream or standard input, and reads it by what its bytes are."""
 
 import contextlib
+import gzip
 import io
 import os
 import sys
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
+from rich.filesize import decimal
+
 from widelimit._support.errors import InputError
 from widelimit._support.memory import require_memory
 from widelimit._tables import binary
-from widelimit._tables.records import Options, Sheet, require_room
+from widelimit._tables.parquet import read_parquet
+from widelimit._tables.records import Options, Sheet, damaged, require_room
 from widelimit._tables.splitting import read_text
 
 Source: TypeAlias = str | os.PathLike[str] | IO[Any]
 
+_GZIP = b"\x1f\x8b"
 _OTHER_FORMATS: dict[bytes | tuple[bytes, ...], str] = {
     b"\xd0\xcf\x11\xe0": "an .xls or password-protected workbook. Save it as plain .xlsx or CSV.",
-    b"\x1f\x8b": "compressed with gzip. Unpack it first.",
-    b"PAR1\x15": "a Parquet file. Save it as CSV or .npy.",
+    _GZIP: "compressed with gzip twice. Unpack it first.",
     b"\x89HDF": "an HDF5 file. Save it as CSV or .npy.",
     (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): (
         "a pickle, and those are never loaded. Save it as CSV or .npy."
@@ -45,21 +50,31 @@ def naming(source: Source) -> Iterator[None]:
 def read_sheet(source: Source, options: Options) -> Sheet:
     content, notices = _content(source), list[str]()
     if isinstance(content, bytes):
+        content = _unpacked(content) if content.startswith(_GZIP) else content
+        if content.startswith(b"PAR1\x15"):
+            return read_parquet(content, notices)
         if content.startswith((b"\x93NUMPY", b"PK\x03\x04")):
             return binary.read_binary(content, options, notices)
         for signature, remedy in _OTHER_FORMATS.items():
             if content.startswith(signature):
                 raise InputError(f"it is {remedy}")
-    require_room(len(content))
+    # Handed over in a list, so that the text is freed as soon as it is split into lines.
+    texts = [_text(content, options, notices)]
+    del content
+    return read_text(texts.pop(), options, notices)
+
+
+def _text(content: bytes | str, options: Options, notices: list[str]) -> str:
+    require_room(len(content) * (1 if content.isascii() else 2))  # Decoding may widen it.
     text = content if isinstance(content, str) else _decoded(content, options.encoding, notices)
     if text.count("\0") > len(text) / 4 or "\x01" in text[:1000]:
         raise InputError(
-            "it is not text, .xlsx, .npy or .npz. If it is UTF-16 with no byte-order mark, add "
-            "--encoding utf-16-le."
+            "it is not text, .xlsx, Parquet, .npy or .npz. If it is UTF-16 with no byte-order "
+            "mark, add --encoding utf-16-le."
         )
     if text.lstrip().startswith(("[[", "[{", "[\n", '{"', "{\n")):
         raise InputError("it looks like JSON or a printed array. Save it as CSV or .npy.")
-    return read_text(text.replace("\0", "").replace("\ufeff", ""), options, notices)
+    return text.replace("\0", "").replace("\ufeff", "")
 
 
 def _content(source: Source) -> bytes | str:
@@ -76,6 +91,20 @@ def _content(source: Source) -> bytes | str:
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"{error.strerror or error}. Check the path.") from error
+
+
+def _unpacked(content: bytes) -> bytes:
+    """A first pass keeps nothing and finds the size, which gzip records only modulo 4 GB."""
+    try:
+        with gzip.open(io.BytesIO(content)) as stream:
+            while stream.read(2**20):
+                what = f"unpacking and reading only its first {decimal(stream.tell())}"
+                require_memory(6 * stream.tell(), what, "Save fewer rows.")
+            size = stream.tell()
+            stream.seek(0)
+            return stream.read(size)
+    except (OSError, EOFError, zlib.error) as error:
+        raise damaged(error) from error
 
 
 def _decoded(content: bytes, encoding: str | None, notices: list[str]) -> str:

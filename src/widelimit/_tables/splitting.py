@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from widelimit._support.errors import InputError
 from widelimit._support.phrases import counted
 from widelimit._tables.aligned import Lines, aligned_rows, csv, is_glued, spaced_cells
+from widelimit._tables.cells import Row
 from widelimit._tables.layout import lay_out
 from widelimit._tables.numerals import is_number, is_word, number
-from widelimit._tables.records import Options, Row, Sheet, folded, require_room
+from widelimit._tables.records import Options, Sheet, folded, require_room
 
 _SEPARATORS = "\t;|,"
 _REMARK = re.compile(r"^([-+\d.,;eE\s]*\d)\s+# .*")  # After a row of numbers.
@@ -24,12 +25,13 @@ _SAMPLE_CHARACTERS = 20_000
 
 def read_text(text: str, options: Options, notices: list[str]) -> Sheet:
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    require_room(sys.getsizeof(text), text.count("\n"))
+    size = sys.getsizeof(text)
+    require_room(size, text.count("\n"))
     # Not splitlines(), which also breaks at characters that may stand inside a cell.
     lines = text.split("\n")
-    for index, line in enumerate(
-        lines
-    ):  # An ignored line is emptied, so the rest keep their place.
+    del text
+    # An ignored line is emptied, so the rest keep their place.
+    for index, line in enumerate(lines):
         ignored = index < options.skip_lines or _DECORATION.fullmatch(line)
         lines[index] = "" if ignored else _REMARK.sub(r"\1", line) if " # " in line else line
     delimiter = options.delimiter
@@ -39,15 +41,16 @@ def read_text(text: str, options: Options, notices: list[str]) -> Sheet:
     delimiter = delimiter or _likeliest_delimiter(sample, options)  # None for one column.
     gap = None if delimiter == " " else delimiter or "\0"  # A space stands for any gap.
     widths = [line.count(gap) + 1 if gap else len(line.split()) for line in lines]
-    require_room(sys.getsizeof(text), len(lines), max(widths), sum(widths))
+    require_room(size, len(lines), max(widths), sum(widths))
     numbered = ((at, line) for at, line in enumerate(lines, 1) if line)
     rows = _delimited_rows(numbered, gap, notices) if gap else aligned_rows(numbered, sample)
     top = list(itertools.islice(rows, 2))
-    if len(top) == 2 and all(lines[row.line - 1].startswith('"') for row in top):
+    if len(top) == 2 and lines[top[0].line - 1][0] == lines[top[1].line - 1][0] == '"':
         names, first = top[0].cells, top[1].cells
         if len(names) == len(first) - 1 and first[0].isdecimal() and all(map(is_word, names)):
             names.insert(0, "")  # R's write.table quotes row names, and gives them no heading.
     unquoted = {at for at, line in enumerate(lines, 1) if line.lstrip().startswith("#")}
+    del lines, widths  # The lines are then freed once the last row is split.
     return lay_out(itertools.chain(top, rows), delimiter, options, notices, unquoted)
 
 

@@ -1,0 +1,125 @@
+"""Reads a Parquet file into the columns that the same table gives in CSV."""
+
+import collections
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from widelimit._support.errors import InputError, import_extra
+from widelimit._support.memory import available_memory, require_memory
+from widelimit._tables.numerals import is_missing
+from widelimit._tables.records import Column, Sheet, column_name, damaged, listed, quoted
+
+# These match the start of Arrow's name for a type.
+_NUMBER = re.compile(r"u?int\d|halffloat|float|double|decimal")
+_TEXT = re.compile(r"(dictionary<values=)?(large_)?string|bool|null|date|time|duration")
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
+
+
+def read_parquet(content: bytes, notices: list[str]) -> Sheet:
+    arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
+    try:
+        metadata = parquet.read_metadata(arrow.BufferReader(content))
+        fields, rows = _fields(metadata.schema.to_arrow_schema(), notices), metadata.num_rows
+        if not rows or not fields:
+            raise InputError("it has no rows of data.")
+        sizes, deltas = _storage(metadata)
+        texts = {field.name for field in fields if _TEXT.match(str(field.type))}
+        numbers = {field.name for field in fields if _NUMBER.match(str(field.type))}
+        size = 6 * sum(sizes[name] for name in texts) + sum(sizes[name] for name in numbers)
+        need = size + (56 * len(fields) + 100) * rows + 4000 * len(fields)
+        require_memory(need, "unpacking it", "Save fewer rows.")
+        # Read as a dictionary, a string takes room only once, however often it is repeated.
+        file = parquet.ParquetFile(
+            arrow.BufferReader(content),
+            metadata=metadata,
+            read_dictionary=texts - deltas,
+            page_checksum_verification=True,
+        )
+        columns = []
+        for position, field in enumerate(fields, 1):
+            # Delta encoding does not allow that, and any one string may be as long as its column.
+            longest = sizes[field.name] if field.name in texts and field.name in deltas else 0
+            step = min(rows, 1 + available_memory() // (8 * longest)) if longest else rows
+            batches = file.iter_batches(step, columns=[field.name], use_threads=False)
+            name = column_name(field.name) or f"column {position}"
+            columns.append(_column(name, field, (each[field.name] for each in batches), rows))
+        if any(len(column.values) != rows for column in columns):
+            raise ValueError(f"a column does not have the {rows:,} rows that the file records")
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # Arrow raises errors of many kinds on a damaged file.
+        raise damaged(error) from error
+    arrow.default_memory_pool().release_unused()
+    return Sheet(columns, rows, True, notices)
+
+
+def _fields(schema: Any, notices: list[str]) -> list[Any]:
+    """The columns, without the index that pandas stores among them."""
+    if twice := [name for name, count in collections.Counter(schema.names).items() if count > 1]:
+        raise InputError(f"several columns are named {listed(twice)}. Rename them.")
+    recorded = (schema.pandas_metadata or {}).get("index_columns", [])
+    index = [name for name in schema.names if name in recorded or _UNNAMED_INDEX.fullmatch(name)]
+    if named := [name for name in index if not _UNNAMED_INDEX.fullmatch(name)]:
+        notices.append(
+            f"Left out the pandas index: {listed(named)}. To use it, save frame.reset_index()."
+        )
+    elif index:
+        notices.append("Left out the unnamed pandas index, which labels the rows.")
+    return [field for field in schema if field.name not in index]
+
+
+def _storage(metadata: Any) -> tuple[collections.Counter[str], set[str]]:
+    """The bytes of each column before compression, and the columns with a delta encoding."""
+    sizes, deltas = collections.Counter[str](), set()
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for chunk in map(group.column, range(group.num_columns)):
+            sizes[chunk.path_in_schema] += chunk.total_uncompressed_size
+            if any(encoding.startswith("DELTA") for encoding in chunk.encodings):
+                deltas.add(chunk.path_in_schema)
+    return sizes, deltas
+
+
+def _column(name: str, field: Any, parts: Iterable[Any], rows: int) -> Column:
+    # An extension type, such as pandas' periods, may be stored as numbers that mean something else.
+    kind = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode() or str(field.type)
+    if _NUMBER.match(kind):
+        return _number_column(name, list(parts))
+    if _TEXT.match(kind):
+        return _text_column(name, parts)
+    # It is never unpacked, and stays as a text column so that the others keep their positions.
+    doubt = f"column {quoted(name)} has the type {quoted(kind)}. Choose others with --columns."
+    words = np.ones(rows, bool)
+    return Column(name, np.full(rows, np.nan), words, [kind] * rows, is_text=True, doubt=doubt)
+
+
+def _number_column(name: str, parts: list[Any]) -> Column:
+    kind = str(parts[0].type)
+    if kind.startswith(("float", "decimal")):  # By way of text, a float32 0.1 is 0.1, as in CSV.
+        parts = [part.cast("string").cast("double") for part in parts]
+    values = np.concatenate([part.to_numpy(zero_copy_only=False) for part in parts], dtype=float)
+    column = Column(name, values, np.zeros(len(values), bool))
+    if "int" in kind and (np.abs(values) >= 2**53).any():  # Rounding would merge class labels.
+        column.cells = _text_column(name, parts).cells
+    return column
+
+
+def _text_column(name: str, parts: Iterable[Any]) -> Column:
+    cells, words, size = [], [], 0
+    for part in parts:
+        kind = str(part.type)
+        coded = part if kind.startswith("dictionary") else part.cast("string").dictionary_encode()
+        size += 6 * part.nbytes + 400 * len(coded.dictionary)
+        require_memory(size, f"unpacking the text in {quoted(name)}", "Save fewer rows.")
+        distinct = coded.dictionary.to_pylist()
+        if kind == "bool":
+            distinct = [text.title() for text in distinct]
+        elif kind.startswith("time"):
+            distinct = [re.sub(r"\.0+(?!\d)", "", text) for text in distinct]
+        codes = coded.indices.cast("int64").fill_null(len(distinct)).to_numpy()
+        distinct.append("")
+        cells += np.array(distinct, object)[codes].tolist()
+        words.append(~np.array([is_missing(text) for text in distinct])[codes])
+    return Column(name, np.full(len(cells), np.nan), np.concatenate(words), cells, is_text=True)
