@@ -14,16 +14,13 @@ import widelimit as wl
 from widelimit import plots
 
 images = Path("docs/images").resolve()
-pages = [
-    Path("docs", name).read_text(encoding="utf-8") for name in ("tutorial.md", "guides/pictures.md")
-]
+page = Path("docs/guides/pictures.md").read_text(encoding="utf-8")
 
 with tempfile.TemporaryDirectory() as folder, chdir(folder):
-    for page in pages:
-        exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
     command = [sys.executable, "-m", "widelimit", "reproduce", "figure4", "pairs", "--output", "."]
     subprocess.run(command, check=True)
-    for name in ("posterior.png", "figure4.png", "pairs.png", "activations.png", "phases.png"):
+    for name in ("figure4.png", "pairs.png", "activations.png", "phases.png"):
         shutil.copy(name, images)
 
 widths = [2**power for power in range(4, 15)]
