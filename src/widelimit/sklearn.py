@@ -1,13 +1,20 @@
 """Infinitely wide networks as scikit-learn kernels and estimators. Needs the extra [sklearn]."""
 
+import dataclasses
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from widelimit import _inference
+from widelimit._activations import Activation
 from widelimit._graph import check_network
 from widelimit._graph.rescaling import mean_variances, with_variances
+from widelimit._inference.choice import SETTINGS, Choice, choose_network
+from widelimit._inference.fitting import labelled_rows
+from widelimit._inference.inducing import Inducing
+from widelimit._inference.training import checked_rows
+from widelimit._inference.tuning import at_depth
 from widelimit._kernels import kernel_diagonals, nngp, ntk
 from widelimit._networks import MLP, Network
 from widelimit._support import checks
@@ -39,6 +46,8 @@ class NetworkKernel(Kernel):
         An `MLP` or a `layers.Sequential`. By default two ReLU layers, with variances 2 and 0.1.
     kernel
         "nngp" or "ntk".
+    depth, activation
+        For an `MLP`, the number of hidden layers and the activation to use in place of its own.
     weight_variance, bias_variance
         The hyperparameters; by default those of `net`. If its layers differ, this is their mean,
         and they keep their proportions. A variance of 0 is not tuned.
@@ -50,11 +59,16 @@ class NetworkKernel(Kernel):
         The number of threads; by default, all usable cores.
     """
 
+    depth: int | None = None  # Pickles of version 1.0 have neither.
+    activation: str | Activation | None = None
+
     def __init__(
         self,
         net: Network | None = None,
         *,
         kernel: str = "nngp",
+        depth: int | None = None,
+        activation: str | Activation | None = None,
         weight_variance: float | None = None,
         bias_variance: float | None = None,
         weight_variance_bounds: tuple[float, float] | str = (1e-3, 1e2),
@@ -64,6 +78,8 @@ class NetworkKernel(Kernel):
     ) -> None:
         self.net = net
         self.kernel = kernel
+        self.depth = depth
+        self.activation = activation
         self.weight_variance = weight_variance
         self.bias_variance = bias_variance
         self.weight_variance_bounds = weight_variance_bounds
@@ -82,7 +98,7 @@ class NetworkKernel(Kernel):
     @property
     def theta(self) -> Array:
         """The logarithms of the variances that are tuned: the bias's, then the weights'."""
-        return np.log([self._variances[name] for name in self._tuned])
+        return np.log([_variances(self)[name] for name in self._tuned])
 
     @theta.setter
     def theta(self, theta: Array) -> None:
@@ -91,7 +107,7 @@ class NetworkKernel(Kernel):
     @property
     def network(self) -> Network:
         """`net` with the present variances, such as those that a fit has tuned."""
-        return with_variances(_net(self.net), **self._variances)
+        return with_variances(_architecture(self), *_variances(self).values())
 
     def __call__(
         self, X: ArrayLike, Y: ArrayLike | None = None, eval_gradient: bool = False
@@ -126,36 +142,47 @@ class NetworkKernel(Kernel):
         return checks.one_of(self.kernel, "kernel", _KERNELS)
 
     @property
-    def _variances(self) -> dict[str, float]:
-        own = mean_variances(_net(self.net))
-        given = {"weight_variance": self.weight_variance, "bias_variance": self.bias_variance}
-        return {
-            name: default if value is None else checks.real(value, name, minimum=0)
-            for (name, value), default in zip(given.items(), own, strict=True)
-        }
-
-    @property
     def _tuned(self) -> list[str]:
         return [each.name for each in self.hyperparameters if not each.fixed]
 
     def _hyperparameter(self, name: str) -> Hyperparameter:
-        bounds = getattr(self, f"{name}_bounds") if self._variances[name] else "fixed"
+        bounds = getattr(self, f"{name}_bounds") if _variances(self)[name] else "fixed"
         return Hyperparameter(name, "numeric", bounds)
 
 
 class _NetworkEstimator(BaseEstimator):
+    # Pickles of version 1.0 have none of these.
+    depth: int | None = None
+    activation: str | Activation | None = None
+    weight_variance: float | None = None
+    bias_variance: float | None = None
+    tune: bool = False
+    inducing: Inducing = None
+
     def __init__(
         self,
         net: Network | None = None,
         *,
         kernel: str = "nngp",
+        depth: int | None = None,
+        activation: str | Activation | None = None,
+        weight_variance: float | None = None,
+        bias_variance: float | None = None,
         noise_variance: ArrayLike | None = None,
+        tune: bool = False,
+        inducing: Inducing = None,
         image_shape: tuple[int, int, int] | None = None,
         workers: int | None = None,
     ) -> None:
         self.net = net
         self.kernel = kernel
+        self.depth = depth
+        self.activation = activation
+        self.weight_variance = weight_variance
+        self.bias_variance = bias_variance
         self.noise_variance = noise_variance
+        self.tune = tune
+        self.inducing = inducing
         self.image_shape = image_shape
         self.workers = workers
 
@@ -168,17 +195,32 @@ class _NetworkEstimator(BaseEstimator):
         checks.refuse_non_numbers(y, "y")
         return validate_data(self, X, y, allow_nd=True, **options)
 
-    def _fitted(self, fit: Any, X: ArrayLike, y: ArrayLike) -> Any:
+    def _fitted(self, fit: Any, as_rows: Any, X: ArrayLike, y: ArrayLike, weights: Any) -> Any:
         x, runner = _inputs(X, self.image_shape), Runner(self.workers)
-        return fit(
-            _net(self.net), x, y, runner, kernel=self.kernel, noise_variance=self.noise_variance
-        )
+        net = _architecture(self)
+        if self.weight_variance is not None or self.bias_variance is not None:
+            net = with_variances(net, *_variances(self).values())
+        choice = Choice(net)
+        if self.tune:
+            kept = {name for name in SETTINGS if getattr(self, name) is not None}
+            kept |= set() if self.net is None else {"depth", "activation"}
+            choice = choose_network(net, as_rows(net, x, y, weights), self.kernel, kept, runner)
+        inducing = self.inducing
+        if inducing is not None and not np.isscalar(inducing):
+            checks.same_order(inducing, "inducing", tuple(getattr(self, "feature_names_in_", ())))
+            given = _inputs(checks.inputs(inducing, "inducing"), self.image_shape)
+            inducing = choice.inputs(checks.inputs_like(given, "inducing", x))
+        options = {"noise_variance": self.noise_variance, "inducing": inducing, "weights": weights}
+        model = fit(choice.net, choice.inputs(x), y, runner, kernel=self.kernel, **options)
+        self.net_, self.feature_scales_, self.inducing_ = choice.net, choice.scales, model.inducing
+        return model
 
     def _tests(self, X: ArrayLike) -> tuple[Array, Runner]:
         check_is_fitted(self)
         checks.refuse_non_numbers(X, "X")
-        X = validate_data(self, X, reset=False, allow_nd=True)
-        return _inputs(X, self.image_shape), Runner(self.workers)
+        x = _inputs(validate_data(self, X, reset=False, allow_nd=True), self.image_shape)
+        scales = getattr(self, "feature_scales_", None)
+        return x if scales is None else x * scales, Runner(self.workers)
 
 
 class NetworkRegressor(RegressorMixin, _NetworkEstimator):
@@ -188,19 +230,34 @@ class NetworkRegressor(RegressorMixin, _NetworkEstimator):
     ----------
     net, kernel, image_shape, workers
         As for `NetworkKernel`. X may also hold images, as (inputs, rows, columns, channels).
+    depth, activation, weight_variance, bias_variance
+        These replace the settings of `net`, as in a grid search. The first two need an `MLP`.
     noise_variance
-        In the squared units of y: one number, or one for each target. Marginal likelihood, on at
-        most 1000 rows, chooses each target's scale, and by default its noise too.
+        In the squared units of y: one number, or one for each target. Marginal likelihood chooses
+        each target's scale, and by default its noise too.
+    tune
+        Let marginal likelihood, on at most 1000 rows, choose the variances, and for a Gaussian
+        `MLP` a scale for each feature. Without `net`, it also chooses the depth and the activation.
+        Of these four settings, those that you give are kept. Standardise X first.
+    inducing
+        As for `posterior`: a count or an array of inputs, for the sparse approximation. Without it
+        the fit is exact, unless that would not fit in memory. It then takes 2000 inducing rows, and
+        an `AccuracyWarning` says so.
 
     Attributes
     ----------
+    net_, feature_scales_
+        The network in use, and what each feature is multiplied by on its way in, or None.
     noise_variance_
         The noise variance in use, in the squared units of y, for each target.
+    inducing_
+        The number of inducing inputs in use, or None if the fit is exact.
     """
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """A row of weight w has 1/w of the noise variance, and so acts as w copies of it would."""
         X, y = self._training_data(X, y, multi_output=True, y_numeric=True)
-        self._model = self._fitted(_inference.fit_regressor, X, y)
+        self._model = self._fitted(_inference.fit_regressor, checked_rows, X, y, sample_weight)
         deviation = self._model.noise_deviation
         with np.errstate(over="ignore"):
             self.noise_variance_ = np.square(deviation)
@@ -214,10 +271,31 @@ class NetworkRegressor(RegressorMixin, _NetworkEstimator):
             )
         return self
 
-    def predict(self, X: ArrayLike, return_std: bool = False) -> Any:
-        """The mean, and with `return_std` the standard deviation, without observation noise."""
+    def predict(
+        self,
+        X: ArrayLike,
+        return_std: bool = False,
+        return_cov: bool = False,
+        *,
+        include_noise: bool = False,
+    ) -> Any:
+        """The mean, and either the standard deviation or the covariance if you ask for one.
+
+        Both are those of the function. For intervals that cover new observations of weight 1, add
+        `include_noise`. The covariance has the shape (tests, tests), or (tests, tests, targets).
+        """
+        if return_std and return_cov:
+            raise InputError("Ask for return_std or for return_cov, not for both.")
         tests = self._tests(X)
-        return self._model.predict(*tests) if return_std else self._model.mean(*tests)
+        if return_std:
+            mean, deviation = self._model.predict(*tests)
+            return mean, np.hypot(deviation, self._model.noise_deviation * bool(include_noise))
+        if not return_cov:
+            return self._model.mean(*tests)
+        mean, covariance = self._model.predict_jointly(*tests)
+        if include_noise:
+            covariance[np.diag_indices(len(mean))] += self.noise_variance_
+        return mean, covariance
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """R², as scikit-learn defines it, for targets of any size."""
@@ -247,12 +325,15 @@ class NetworkClassifier(ClassifierMixin, _NetworkEstimator):
         The labels, sorted.
     noise_variance_
         The noise variance in use, on the scale of the one-hot labels.
+    net_, feature_scales_, inducing_
+        As for `NetworkRegressor`.
     """
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """A row of weight w acts as w copies of it would."""
         X, y = self._training_data(X, y)
         check_classification_targets(y)
-        self._model = self._fitted(_inference.fit_classifier, X, y)
+        self._model = self._fitted(_inference.fit_classifier, labelled_rows, X, y, sample_weight)
         self.classes_ = self._model.classes
         noise: Any = self.noise_variance
         chosen = self._model.scores.noise_deviation[0] ** 2
@@ -274,15 +355,36 @@ class NetworkClassifier(ClassifierMixin, _NetworkEstimator):
         best = self._scores(X).argmax(axis=1)
         return self.classes_[best]
 
+    def predict_proba(self, X: ArrayLike) -> Array:
+        """The probability of each of `classes_`, calibrated on leave-one-out scores."""
+        scores = self._scores(X)
+        return self._model.probabilities(scores, Runner(self.workers))
+
     def _scores(self, X: ArrayLike) -> Array:
         tests = self._tests(X)
         return self._model.scores.mean(*tests)
 
 
-def _net(net: Network | None) -> Network:
-    net = _DEFAULT_NET if net is None else net
+def _architecture(owner: NetworkKernel | _NetworkEstimator) -> Network:
+    """The owner's `net`, with its `depth` and its `activation`."""
+    net = _DEFAULT_NET if owner.net is None else owner.net
     check_network(net)
-    return net
+    if owner.depth is None and owner.activation is None:
+        return net
+    if not isinstance(net, MLP):
+        raise InputError("depth and activation need an MLP. For other networks, search over net.")
+    if owner.depth is not None:
+        net = at_depth(net, owner.depth, "depth")
+    return dataclasses.replace(net, activation=owner.activation or net.activation)  # type: ignore[arg-type]
+
+
+def _variances(owner: NetworkKernel | _NetworkEstimator) -> dict[str, float]:
+    own = mean_variances(_architecture(owner))
+    given = {"weight_variance": owner.weight_variance, "bias_variance": owner.bias_variance}
+    return {
+        name: default if value is None else checks.real(value, name, minimum=0)
+        for (name, value), default in zip(given.items(), own, strict=True)
+    }
 
 
 def _inputs(X: ArrayLike, image_shape: tuple[int, int, int] | None) -> Array:

@@ -1,14 +1,17 @@
 """Gaussian-process regression with the kernel of an infinitely wide network."""
 
 import dataclasses
+import math
 from typing import Any
 
 from numpy.typing import ArrayLike
 
 from widelimit._graph import lower
+from widelimit._inference.inducing import Inducing, Spectrum, inducing_inputs, spectrum_of
 from widelimit._inference.prediction import Prediction, Predictor
+from widelimit._inference.sparse_system import SparseSystem, solve_sparse
 from widelimit._inference.system import System, solve_system
-from widelimit._inference.training import KERNELS, TrainingSet, training_set
+from widelimit._inference.training import KERNELS, Anchors, TrainingSet, checked_rows, merged
 from widelimit._kernels import distinct_points, kernel_matrices
 from widelimit._networks import Network
 from widelimit._sampling import sample_gaussian
@@ -35,6 +38,13 @@ class Posterior(Result):
         log N(y; 0, K + (noise_variance + regularization) I), summed over the targets. With no
         noise, a repeated observation counts once, and contradictory ones give -inf. So does a
         value below float64's range, as for targets over 1e154 times the prior's deviation.
+        For a sparse posterior it is Titsias's lower bound on that value, and -inf with no noise.
+    inducing
+        The number of inducing inputs in use, or None if the posterior is exact. Those that the
+        others determine in float64 are not used.
+    unexplained_variance
+        The prior variance that the inducing inputs leave out, averaged over the training rows.
+        It is 0 for an exact posterior.
     """
 
     net: Network
@@ -42,8 +52,10 @@ class Posterior(Result):
     noise_variance: float
     regularization: float
     log_marginal_likelihood: float
-    _data: TrainingSet = dataclasses.field(repr=False)
-    _system: System = dataclasses.field(repr=False)
+    inducing: int | None = None
+    unexplained_variance: float = 0.0
+    _data: Anchors = dataclasses.field(repr=False)
+    _system: System | SparseSystem = dataclasses.field(repr=False)
 
     def predict(
         self,
@@ -76,7 +88,7 @@ class Posterior(Result):
         predictor = self._predictor(runner)
         tests = predictor.checked(x_test)
         tests, copies = distinct_points(lower(self.net, tests.shape[1:]), tests)
-        shape = (checks.integer(draws, "draws"), len(copies), self._data.means.shape[1])
+        shape = (checks.integer(draws, "draws"), len(copies), math.prod(self._data.target_shape))
         require_memory(
             8.0 * (shape[0] * shape[1] * shape[2] + 4 * len(tests) ** 2),
             f"{shape[0]:,} draws at {shape[1]:,} tests",
@@ -110,11 +122,12 @@ def posterior(
     *,
     kernel: str = "nngp",
     noise_variance: float = 0.0,
+    inducing: Inducing = None,
     workers: int | None = None,
     executor: Any = None,
     progress: bool = False,
 ) -> Posterior:
-    """Exact Gaussian-process regression with a network's kernel K, and prior mean 0.
+    """Gaussian-process regression with a network's kernel K, and prior mean 0.
 
     With d for the training inputs, s for the tests and R = K_dd + noise_variance I,
 
@@ -136,13 +149,23 @@ def posterior(
         "nngp", for Bayesian inference in the infinitely wide network, or "ntk".
     noise_variance
         The variance of the observation noise: absolute, in the squared units of `y`.
+    inducing
+        For more rows than an exact fit can hold: a count of rows to choose at random, the same
+        in every call, or an array of inputs. The result is then the sparse variational posterior
+        (Titsias, 2009), which learns from all rows through its values at those inputs. Its memory
+        does not grow with the rows. If they include every distinct row, it is the exact one.
     workers, executor, progress
-        The number of threads, an executor or Dask client for the kernel, and progress bars.
+        The number of threads, an executor or Dask client for the kernel or the blocks of rows, and
+        progress bars.
     """
-    data, runner = training_set(net, x, y), Runner(workers, executor, progress)
+    rows, runner = checked_rows(net, x, y), Runner(workers, executor, progress)
     kernel = checks.one_of(kernel, "kernel", KERNELS)
     noise_variance = checks.real(noise_variance, "noise_variance", minimum=0)
-    data.require_room(1.1)
+    if inducing is not None and (inputs := inducing_inputs(net, rows, inducing)) is not None:
+        spectrum = spectrum_of(net, kernel, rows, inputs, runner)
+        return sparsely_conditioned(net, kernel, spectrum, rows, noise_variance)
+    data = merged(net, rows)
+    data.require_room(1.1, "Train on fewer, or give inducing=2000 for a sparse posterior.")
     (matrix,) = kernel_matrices(net, data.x, None, (kernel,), runner)
     return conditioned(net, kernel, matrix, data, noise_variance, runner)
 
@@ -157,6 +180,23 @@ def conditioned(
 ) -> Posterior:
     """The posterior, from the training kernel `matrix`, which becomes its factor."""
     system = solve_system(matrix, data, noise_variance, runner)
+    return _posterior(net, kernel, noise_variance, data, system)
+
+
+def sparsely_conditioned(
+    net: Network, kernel: str, spectrum: Spectrum, rows: Anchors, noise_variance: float
+) -> Posterior:
+    anchors = Anchors(spectrum.x, rows.target_shape, rows.columns)
+    return dataclasses.replace(
+        _posterior(net, kernel, noise_variance, anchors, solve_sparse(spectrum, noise_variance)),
+        inducing=len(spectrum.x),
+        unexplained_variance=spectrum.unexplained / spectrum.rows * spectrum.unit,
+    )
+
+
+def _posterior(
+    net: Network, kernel: str, noise_variance: float, data: Anchors, system: System | SparseSystem
+) -> Posterior:
     if caveat := system.caveat("noise_variance"):
         warn_accuracy(caveat)
     return Posterior(

@@ -29,7 +29,7 @@ class MatrixFlow(Dynamics):
         self.kernel, self.ridge, self.learning_rate = kernel, ridge, learning_rate
         # There are no inputs to compare, so every row counts as a distinct one.
         self._data = TrainingSet(
-            np.empty((rows, 0)), targets, np.ones(rows), np.arange(rows), 0.0, targets.shape[1:], ()
+            np.empty((rows, 0)), targets.shape[1:], (), targets, np.ones(rows), np.arange(rows), 0.0
         )
         self._system = solve_system(kernel.copy(), self._data, ridge, Runner())
         self._nngp = None

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._inference.training import TrainingSet
+from widelimit._inference.training import Anchors
 from widelimit._kernels import kernel_diagonals, kernel_matrices
 from widelimit._networks import Network
 from widelimit._support import checks
@@ -61,7 +62,7 @@ class Predictor:
     """Applies a rule to tests. Of the kernels in `kinds`, the first is the prior covariance."""
 
     net: Network
-    data: TrainingSet
+    data: Anchors
     kinds: tuple[str, ...]
     runner: Runner
 
@@ -86,7 +87,7 @@ class Predictor:
         self, tests: Array, rules: Sequence[Rule], full_covariance: bool
     ) -> Prediction:
         """`predict`, with a first axis for the `rules`. Variances share one kernel."""
-        columns = self.data.means.shape[1] + 1 + len(tests) * bool(full_covariance)
+        columns = math.prod(self.data.target_shape) + 1 + len(tests) * bool(full_covariance)
         require_memory(
             24.0 * len(rules) * len(tests) * columns,
             f"{len(rules):,} predictions at {len(tests):,} tests",

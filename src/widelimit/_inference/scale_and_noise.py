@@ -6,10 +6,13 @@ and r is called the noise ratio. One eigendecomposition of K serves every r and 
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from widelimit._inference.inducing import Spectrum
+from widelimit._inference.training import Rows, evidence_rows
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
 from widelimit._support.errors import warn_accuracy
@@ -33,31 +36,66 @@ class Group:
     ratio: float
 
 
-def likeliest_groups(
-    kernel: Array, copies: NDArray[np.intp], y: Array, noise: Array | None, *, pooled: bool
-) -> list[Group]:
-    """For the columns of `y`, whose rows lie at the `copies` of the kernel's rows.
+class Modes(NamedTuple):
+    """The eigenvalues of K / `prior`, how often each occurs, and y's squares along them."""
 
-    `noise` holds each column's known noise variance. `pooled` columns share their amplitude too.
-    """
-    # A copied row would look like proof that there is no noise.
-    rows = np.unique(np.column_stack([copies, y]), axis=0, return_index=True)[1]
-    rows = np.random.default_rng(0).permutation(rows)[:_SUBSET]
-    matrix = kernel[np.ix_(copies[rows], copies[rows])]
-    prior = float((matrix.diagonal() / len(rows)).sum()) or 1.0
+    eigenvalues: Array
+    counts: Array
+    energies: Array  # (eigenvalues, targets)
+    prior: float
+
+    def above(self, least: float) -> "Modes":
+        kept = self.eigenvalues > least
+        return Modes(self.eigenvalues[kept], self.counts[kept], self.energies[kept], self.prior)
+
+
+def exact_modes(kernel: Array, copies: NDArray[np.intp], rows: Rows) -> Modes:
+    """For a subset of the `rows`, which lie at the `copies` of the kernel's rows."""
+    chosen, weights = evidence_rows(copies.astype(float), rows, _SUBSET)
+    roots = np.sqrt(weights)[:, None]
+    matrix = kernel[np.ix_(copies[chosen], copies[chosen])] * roots * roots.T
+    prior = float((matrix.diagonal() / len(chosen)).sum()) or 1.0
     with one_blas_thread():
-        eigenvalues, modes = np.linalg.eigh(matrix / prior)
-        energies = np.square(modes.T @ y[rows])
-        if pooled:
-            energies[:] = energies.mean(axis=1, keepdims=True)
+        eigenvalues, vectors = np.linalg.eigh(matrix / prior)
+        energies = np.square(vectors.T @ (roots * rows.targets[chosen]))
+    return Modes(np.maximum(eigenvalues, 0), np.ones(len(chosen)), energies, prior)
+
+
+def sparse_modes(spectrum: Spectrum) -> Modes:
+    """For all rows, with Q + mean(K − Q) I in place of K.
+
+    What the inducing inputs leave out then counts as independent from row to row. Titsias's bound
+    would charge for it, shrink the scale to pay less, and so understate the function's variance.
+    """
+    kept = spectrum.eigenvalues > _RESOLVED * spectrum.eigenvalues[-1]
+    eigenvalues = spectrum.eigenvalues[kept]
+    energies = np.square(spectrum.products[kept]) / eigenvalues[:, None]
+    rest = np.maximum(spectrum.squares - energies.sum(axis=0), 0)
+    prior = (eigenvalues.sum() + spectrum.unexplained) / spectrum.rows or 1.0
+    return Modes(
+        (np.append(eigenvalues, 0) + spectrum.unexplained / spectrum.rows) / prior,
+        np.append(np.ones(len(eigenvalues)), max(spectrum.rows - len(eigenvalues), 0)),
+        np.vstack([energies, rest]) * np.square(spectrum.sizes),
+        prior * spectrum.unit,
+    )
+
+
+def likeliest_groups(modes: Modes, noise: Array | None, entries: int, pooled: bool) -> list[Group]:
+    """`noise` holds each target's known noise variance. `pooled` targets share their amplitude too.
+
+    Each group will store that many `entries`.
+    """
+    if pooled:
+        modes.energies[:] = modes.energies.mean(axis=1, keepdims=True)
+    with one_blas_thread():
         if noise is None:
-            ratios, squares, scores = _with_unknown_noise(np.maximum(eigenvalues, 0), energies)
+            ratios, squares, scores = _with_unknown_noise(modes)
         else:
-            resolved = eigenvalues > _RESOLVED
-            ratios, squares, scores = _with_noise(eigenvalues[resolved], energies[resolved], noise)
+            ratios, squares, scores = _with_noise(modes.above(_RESOLVED), noise)
+    root = math.sqrt(modes.prior)
     return [
-        Group(columns, np.sqrt(squares[best, columns]) / math.sqrt(prior), ratios[best] * prior)
-        for best, columns in _grouped(scores, max(1, _FACTOR_ENTRIES // kernel.size))
+        Group(columns, np.sqrt(squares[best, columns]) / root, ratios[best] * modes.prior)
+        for best, columns in _grouped(scores, max(1, _FACTOR_ENTRIES // entries))
     ]
 
 
@@ -66,26 +104,27 @@ def _ratios(lowest_decade: int) -> Array:
     return 10.0 ** (steps / _STEPS_PER_DECADE)
 
 
-def _log_likelihoods(variances: Array, energies: Array, squares: Array) -> Array:
-    """Up to a constant, for each ratio (a row of `variances`) and target, at a² = `squares`."""
-    log_determinants = np.log(variances).sum(axis=1, keepdims=True)
+def _log_likelihoods(modes: Modes, ratios: Array, squares: Array) -> Array:
+    """Up to a constant, for each ratio and target, at a² = `squares`."""
+    variances = modes.eigenvalues + ratios[:, None]
+    log_determinants = (np.log(variances) * modes.counts).sum(axis=1, keepdims=True)
     with np.errstate(over="ignore"):  # A hopeless ratio may score -inf.
-        misfits = (1 / variances) @ energies / squares
-    return -(misfits + log_determinants + len(energies) * np.log(squares)) / 2
+        misfits = (1 / variances) @ modes.energies / squares
+    return -(misfits + log_determinants + modes.counts.sum() * np.log(squares)) / 2
 
 
-def _with_unknown_noise(eigenvalues: Array, energies: Array) -> tuple[Array, Array, Array]:
+def _with_unknown_noise(modes: Modes) -> tuple[Array, Array, Array]:
     """The ratios tried, and for each ratio and target the best a² and its log likelihood."""
     ratios = _ratios(_LOWEST_DECADE)
-    variances = eigenvalues + ratios[:, None]
-    constant = ~energies.any(axis=0)  # Such a target says nothing of either number.
-    squares = np.where(constant, 1, (1 / variances) @ energies / len(energies))
-    scores = _log_likelihoods(variances, energies, squares)
+    misfits = (1 / (modes.eigenvalues + ratios[:, None])) @ modes.energies
+    constant = ~modes.energies.any(axis=0)  # Such a target says nothing of either number.
+    squares = np.where(constant, 1, misfits / modes.counts.sum())
+    scores = _log_likelihoods(modes, ratios, squares)
     scores[:, constant] = -1e-3 * np.abs(np.log(ratios / _RATIO_IF_CONSTANT))[:, None]
     return ratios, squares, scores
 
 
-def _with_noise(eigenvalues: Array, energies: Array, noise: Array) -> tuple[Array, Array, Array]:
+def _with_noise(modes: Modes, noise: Array) -> tuple[Array, Array, Array]:
     """As `_with_unknown_noise`, where a² r must equal `noise`. The first ratio is 0."""
     noisy = noise > _NEGLIGIBLE_NOISE
     lowest = _LOWEST_DECADE + math.floor(math.log10(noise[noisy].min(initial=1)))
@@ -93,11 +132,12 @@ def _with_noise(eigenvalues: Array, energies: Array, noise: Array) -> tuple[Arra
     squares = np.ones((len(ratios), len(noise)))
     with np.errstate(over="ignore"):
         squares[1:, noisy] = noise[noisy] / ratios[1:, None]
-    varying = energies.any(axis=0)
-    squares[0, varying] = (1 / eigenvalues) @ energies[:, varying] / max(len(energies), 1)
-    if not len(energies):  # The kernel is 0, so every ratio is as likely as any other.
+    varying = modes.energies.any(axis=0)
+    misfits = (1 / modes.eigenvalues) @ modes.energies[:, varying]
+    squares[0, varying] = misfits / max(modes.counts.sum(), 1)
+    if not len(modes.energies):  # The kernel is 0, so every ratio is as likely as any other.
         squares = np.minimum(squares, squares[-1])
-    scores = _log_likelihoods(eigenvalues + ratios[:, None], energies, squares)
+    scores = _log_likelihoods(modes, ratios, squares)
     return ratios, squares, np.where((ratios > 0)[:, None] == noisy, scores, -np.inf)
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from widelimit._inference.cholesky import backward_solve, factor_in_place, forward_solve
 from widelimit._inference.training import TrainingSet
@@ -43,6 +44,14 @@ class System:
     def weights(self, cross: Array) -> Array:
         """cross (K + noise)⁻¹."""
         return backward_solve(self.factor, self.whitened(cross)) / self.deviations
+
+    def leave_one_out(self, inputs: NDArray[np.intp]) -> tuple[Array, Array]:
+        """At these training inputs, the error and the noisy variance of the others' prediction."""
+        units = np.equal.outer(inputs, np.arange(len(self.factor))).astype(float)
+        precisions = np.square(forward_solve(self.factor, units)).sum(axis=1)
+        deviations = self.deviations[inputs]
+        errors = self.coefficients[inputs] * (deviations / precisions)[:, None]
+        return errors, np.square(deviations) / precisions
 
     def caveat(self, option: str) -> str | None:
         """What the user should know, if anything. `option` names the noise."""

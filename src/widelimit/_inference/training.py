@@ -1,4 +1,4 @@
-"""Checked training data, with repeated inputs merged."""
+"""Checked training data: as it was given, and with repeated inputs merged."""
 
 import dataclasses
 import math
@@ -16,48 +16,126 @@ from widelimit._support.errors import InputError
 from widelimit._support.memory import require_memory
 
 KERNELS = ("nngp", "ntk")
+_WEIGHT_RANGE = 1e100
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class TrainingSet:
-    """m observations of one input act as their mean would, with 1/m of the noise variance.
+class Anchors:
+    """The inputs that a fitted model compares tests with."""
 
-    Merging them is exact, and removes the commonest cause of a singular kernel.
-    """
-
-    x: Array  # The distinct inputs.
-    means: Array  # (distinct inputs, targets)
-    counts: Array
-    copies: NDArray[np.intp]  # For each row as given, its place among the distinct inputs.
-    scatter: float  # The length of the targets' deviations from their means.
+    x: Array
     target_shape: tuple[int, ...]  # That of one row of y.
     columns: tuple[Any, ...]  # Their names, if x had any.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rows(Anchors):
+    """The rows as given. One of weight w has 1/w of the noise variance, as w copies would."""
+
+    targets: Array  # (rows, targets)
+    weights: Array | None = None  # All above 0.
+
+    def take(self, which: Any) -> "Rows":
+        weights = None if self.weights is None else self.weights[which]
+        return dataclasses.replace(
+            self, x=self.x[which], targets=self.targets[which], weights=weights
+        )
+
+    @property
+    def all_weights(self) -> Array:
+        return np.ones(len(self.x)) if self.weights is None else self.weights
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainingSet(Anchors):
+    """m observations of one input act as their mean would, with 1/m of the noise variance.
+
+    Merging them is exact, and removes the commonest cause of a singular kernel. So `x` holds the
+    distinct inputs.
+    """
+
+    means: Array  # (distinct inputs, targets)
+    counts: Array  # The total weight at each.
+    copies: NDArray[np.intp]  # For each row as given, its place among the distinct inputs.
+    scatter: float  # The length of the targets' deviations from their means.
 
     @property
     def rows(self) -> int:
         return len(self.copies)
 
-    def require_room(self, matrices: float) -> None:
+    def require_room(self, matrices: float, remedy: str = "Train on fewer.") -> None:
         """Refuse unless this many matrices of the kernel's size fit in memory."""
         require_memory(
             8.0 * matrices * len(self.x) ** 2,
             f"Training on {len(self.x):,} distinct inputs",
-            "Train on fewer.",
+            remedy,
         )
 
 
-def training_set(net: Network, x: ArrayLike, y: ArrayLike) -> TrainingSet:
+def checked_rows(
+    net: Network, x: ArrayLike, y: ArrayLike, weights: ArrayLike | None = None
+) -> Rows:
+    """Rows of weight 0 are left out."""
     check_network(net)
     columns, x = checks.column_names(x), checks.inputs(x)
-    graph = lower(net, x.shape[1:])
+    lower(net, x.shape[1:])  # A network that does not fit x is the first thing to say.
     y = checked_targets(y, len(x))
-    distinct, copies = distinct_points(graph, x)
-    targets, counts = y.reshape(len(y), -1), np.bincount(copies).astype(float)
+    rows = Rows(x, y.shape[1:], columns, y.reshape(len(y), -1), checked_weights(weights, len(x)))
+    return rows if rows.weights is None or rows.weights.all() else rows.take(rows.weights > 0)
+
+
+def training_set(net: Network, x: ArrayLike, y: ArrayLike) -> TrainingSet:
+    return merged(net, checked_rows(net, x, y))
+
+
+def merged(net: Network, rows: Rows) -> TrainingSet:
+    distinct, copies = distinct_points(lower(net, rows.x.shape[1:]), rows.x)
+    targets, weights = rows.targets, rows.all_weights[:, None]
+    counts = np.bincount(copies, weights[:, 0]).astype(float)
     # As offsets from the first copy, so that equal targets have no scatter at all.
     means = targets[np.unique(copies, return_index=True)[1]]
-    np.add.at(means, copies, (targets - means[copies]) / counts[copies, None])
-    scatter = math.hypot(*np.hypot.reduce(targets - means[copies], axis=0))
-    return TrainingSet(distinct.copy(), means, counts, copies, scatter, y.shape[1:], columns)
+    np.add.at(means, copies, (targets - means[copies]) / (counts[copies, None] / weights))
+    scatter = math.hypot(*np.hypot.reduce((targets - means[copies]) * np.sqrt(weights), axis=0))
+    return TrainingSet(
+        distinct.copy(), rows.target_shape, rows.columns, means, counts, copies, scatter
+    )
+
+
+def random_rows(count: int, most: int) -> NDArray[np.intp]:
+    """All rows in order, or `most` of them at random. The choice is the same in every call."""
+    rng = np.random.default_rng(0)
+    return np.arange(count) if count <= most else rng.choice(count, most, replace=False)
+
+
+def evidence_rows(inputs: Array, rows: Rows, most: int) -> tuple[NDArray[np.intp], Array]:
+    """At most `most` rows on which to choose settings, in random order, and their weights.
+
+    A copied row would look like proof that there is no noise, so copies count once, and so does a
+    weight above 1. Rows are copies if their targets and their `inputs` are equal.
+    """
+    table = np.column_stack([inputs, rows.targets])
+    _, first, place = np.unique(table, axis=0, return_index=True, return_inverse=True)
+    weights = np.minimum(np.bincount(place.reshape(-1), rows.all_weights), 1)
+    order = np.random.default_rng(0).permutation(len(first))[:most]
+    return first[order], weights[order]
+
+
+def checked_weights(weights: ArrayLike | None, rows: int) -> Array | None:
+    if weights is None:
+        return None
+    found = checks.finite_array(weights, "sample_weight")
+    if found.shape not in ((), (rows,)):
+        raise InputError(
+            f"sample_weight has shape {found.shape}, but x has {rows} inputs. Give one for each."
+        )
+    if not found.any():
+        raise InputError("Every sample weight is zero. Give at least one row a weight above 0.")
+    if found.min() < 0 or found.max() > _WEIGHT_RANGE or found[found > 0].min() < 1 / _WEIGHT_RANGE:
+        raise InputError(
+            f"Each sample_weight must be 0, or from {1 / _WEIGHT_RANGE:g} to {_WEIGHT_RANGE:g}; "
+            f"those that are not 0 run from {found[found != 0].min():g} to {found.max():g}."
+        )
+    return np.broadcast_to(found, rows)
 
 
 def checked_targets(y: ArrayLike, rows: int) -> Array:

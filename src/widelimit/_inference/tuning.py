@@ -229,15 +229,17 @@ def _at_depths(net: MLP, depths: Iterable[int]) -> list[Network]:
         depths := checks.at_most(depths, "depths", _MOST_DEPTHS)
     ):
         raise InputError(f"depths must be a list of depths, such as [1, 2, 4]; got {depths!r}.")
+    return list(dict.fromkeys(at_depth(net, depth, "depths") for depth in depths))
+
+
+def at_depth(net: MLP, depth: int, name: str) -> MLP:
+    """`net` with this many hidden layers, and its mean variances in each. `name` is for errors."""
+    depth = checks.integer(depth, name, minimum=0, maximum=MAX_DEPTH)
     weight_variance, bias_variance = mean_variances(net)
     width = net.hidden[-1] if net.hidden else 256
-    numbers = [checks.integer(depth, "depths", minimum=0, maximum=MAX_DEPTH) for depth in depths]
-    return [
-        dataclasses.replace(
-            net,
-            hidden=(*net.hidden, *[width] * depth)[:depth],
-            weight_variance=weight_variance,
-            bias_variance=bias_variance,
-        )
-        for depth in dict.fromkeys(numbers)
-    ]
+    return dataclasses.replace(
+        net,
+        hidden=(*net.hidden, *[width] * depth)[:depth],
+        weight_variance=weight_variance,
+        bias_variance=bias_variance,
+    )

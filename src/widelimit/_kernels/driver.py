@@ -80,8 +80,12 @@ def kernel_matrices(
     runner: Runner,
     outs: Sequence[Array] | None = None,
     keep_positions: bool = False,
+    errors: Errors | None = None,
 ) -> tuple[Array, ...]:
-    """One matrix for each of `kinds`, from inputs that are already checked."""
+    """One matrix for each of `kinds`, from inputs that are already checked.
+
+    A task gives `errors` to fill, since a warning in another process would be lost.
+    """
     graph = lower(net, x.shape[1:], keep_positions=keep_positions)
     program = build_program(graph, tangent="ntk" in kinds)
     require_tile_memory(program, runner)
@@ -93,7 +97,7 @@ def kernel_matrices(
             "Use fewer rows, or give nngp or ntk a memory map as out=.",
         )
         outs = [np.empty(shape) for _ in kinds]
-    fill_kernels([(program, x, x2, outs)], kinds, runner)
+    fill_kernels([(program, x, x2, outs)], kinds, runner, errors)
     return tuple(outs)
 
 
@@ -101,14 +105,16 @@ def fill_kernels(
     runs: Iterable[tuple[Program, Array, Array | None, Sequence[Array]]],
     kinds: tuple[str, ...],
     runner: Runner,
+    errors: Errors | None = None,
 ) -> None:
     """Runs each program on its x and x2. Its arrays take `kinds` for each layer it ends in."""
-    errors = Errors()
+    found = errors or Errors()
     for program, x, x2, outs in runs:
         require_tile_memory(program, runner)
-        for _ in fill_tiles(Tiling(program, x, x2, runner), outs, kinds, runner, errors):
+        for _ in fill_tiles(Tiling(program, x, x2, runner), outs, kinds, runner, found):
             pass
-    errors.warn()
+    if errors is None:
+        found.warn()
 
 
 def fill_tiles(
@@ -134,18 +140,19 @@ def fill_tiles(
 
 
 def kernel_diagonals(
-    net: Network, x: Array, kinds: tuple[str, ...], runner: Runner
+    net: Network, x: Array, kinds: tuple[str, ...], runner: Runner, errors: Errors | None = None
 ) -> tuple[Array, ...]:
     """Each input's kernel with itself, for each of `kinds`."""
     program = build_program(lower(net, x.shape[1:]), tangent="ntk" in kinds)
     require_tile_memory(program, runner)
-    diagonal, errors = np.empty((1 + program.source.tangent, len(x))), Errors()
+    diagonal, found = np.empty((1 + program.source.tangent, len(x))), errors or Errors()
     blocks = blocks_of(program, len(x))
     prepared = Runner(runner.workers).map(program.prepare, [x[rows] for rows in blocks], "Inputs")
     for rows, block in zip(blocks, prepared, strict=True):
-        errors.note(Errors.of(block))
+        found.note(Errors.of(block))
         diagonal[:, rows] = block.diagonal[:, 0]
-    errors.warn()
+    if errors is None:
+        found.warn()
     return tuple(diagonal[KINDS.index(kind)] for kind in kinds)
 
 

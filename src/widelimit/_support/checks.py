@@ -36,7 +36,7 @@ def finite_array(value: Any, name: str) -> Array:
             f"{name} must be a dense, rectangular array of real numbers ({error}). "
             "Leave out text, and give every row the same length."
         ) from error
-    if not np.isfinite(array).all():
+    if not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():  # Takes no memory.
         index = tuple(np.argwhere(~np.isfinite(array))[0].tolist())
         entry = f"{name}{list(index)}" if index else name
         found = "NaN" if np.isnan(array[index]) else "infinite"

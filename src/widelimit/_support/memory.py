@@ -27,11 +27,15 @@ _ACCOUNTS = {
 
 def require_memory(size: float, what: str, remedy: str) -> None:
     """Raise unless `size` bytes are free. `what` starts the message and `remedy` ends it."""
-    if size > _ALWAYS_FITS and size > (free := available_memory()):
+    if not fits(size):
         raise ResourceError(
-            f"{what} would need {decimal(int(size))} of memory, and {decimal(free)} is free. "
-            f"{remedy}"
+            f"{what} would need {decimal(int(size))} of memory, and {decimal(available_memory())} "
+            f"is free. {remedy}"
         )
+
+
+def fits(size: float) -> bool:
+    return size <= _ALWAYS_FITS or size <= available_memory()
 
 
 @functools.cache

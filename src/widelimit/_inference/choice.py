@@ -1,0 +1,201 @@
+"""Chooses a network for a table by marginal likelihood: the search behind `--auto`.
+
+Unlike `tune`, it leaves the kernel's scale free, as the estimators do. It also gives each feature
+a weight variance of its own in the first layer, which is automatic relevance determination. That
+makes too many settings for a simplex, so the search follows gradients.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from widelimit._activations import activation
+from widelimit._graph.rescaling import mean_variances, with_variances
+from widelimit._inference.training import KERNELS, Rows, evidence_rows, random_rows
+from widelimit._inference.tuning import at_depth
+from widelimit._kernels import kernel_matrices
+from widelimit._networks import MLP, Network
+from widelimit._support import checks
+from widelimit._support.blas import one_blas_thread
+from widelimit._support.checks import Array
+from widelimit._support.constancy import is_constant
+from widelimit._support.errors import FloatRangeError
+from widelimit._support.parallel import SERIAL, Runner, checkpoint
+
+SETTINGS = ("depth", "activation", "weight_variance", "bias_variance")
+# Activations and depths. One rbf layer has the Gaussian kernel, and deep ReLU layers a rough one.
+_FAMILIES = (("relu", 1), ("relu", 3), ("relu", 8), ("erf", 1), ("erf", 3), ("rbf", 1))
+_FIRST_GUESS = 2.0, 0.3, 0.1
+_LOWEST, _HIGHEST = (1e-2, 1e-3, 1e-8), (1e2, 1e2, 1e2)  # Weight, bias and noise.
+_MOST_LOG_SCALE = 6.0
+_SCALE_SPREAD = 1.0  # The prior deviation of a feature's log scale.
+_ROWS_TO_COMPARE, _ROWS_TO_REFINE = 500, 1000
+_MOST_TRIALS = 30
+_STEP = 1e-6
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Choice:
+    """A network, for inputs whose features are multiplied by `scales`."""
+
+    net: Network
+    scales: Array | None = None
+    rows: int = 0  # The number that it was chosen on.
+
+    def inputs(self, x: Array) -> Array:
+        return x if self.scales is None else x * self.scales
+
+
+def choose_network(
+    net: Network, rows: Rows, kernel: str, kept: Collection[str], runner: Runner
+) -> Choice:
+    """`net` with the likeliest `SETTINGS`, apart from those that must be `kept`."""
+    kernel = checks.one_of(kernel, "kernel", KERNELS)
+    rows = rows.take(random_rows(len(rows.x), 4 * _ROWS_TO_REFINE))
+    chosen, weights = evidence_rows(rows.x.reshape(len(rows.x), -1), rows, _ROWS_TO_REFINE)
+    rows = dataclasses.replace(rows.take(chosen), weights=weights)
+    few = rows.take(slice(_ROWS_TO_COMPARE))
+    # Only with Gaussian weights does the kernel depend on the inputs through inner products alone.
+    scaled = isinstance(net, MLP) and net.is_gaussian and rows.x.shape[1] > 1
+    point = np.concatenate([np.log(_FIRST_GUESS), np.zeros(rows.x.shape[1] * scaled)])
+    fixed = "weight_variance" in kept, "bias_variance" in kept
+    searches = [_Search(each, kernel, fixed, few, point) for each in _families(net, kept)]
+    threads = Runner(runner.workers, progress=runner.progress)
+    best = min(threads.map(_Search.run, searches, "Tuning"), key=lambda found: found.loss)
+    if len(few.x) < len(rows.x):
+        best = _Search(best.net, kernel, fixed, rows, best.point, Runner(runner.workers)).run()
+    return Choice(best.net, np.exp(best.point[3:]) if scaled else None, len(rows.x))
+
+
+def _families(net: Network, kept: Collection[str]) -> list[Network]:
+    if not isinstance(net, MLP):
+        return [net]
+    found = (
+        dataclasses.replace(
+            net if "depth" in kept else at_depth(net, depth, "depth"),
+            activation=net.activation if "activation" in kept else activation(name),
+        )
+        for name, depth in _FAMILIES
+    )
+    return list(dict.fromkeys(found))
+
+
+class _Found(NamedTuple):
+    loss: float
+    net: Network
+    point: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _Search:
+    """A point holds the logarithms of the weight, bias and noise variances, then of the scales.
+
+    The noise is relative to the kernel's mean diagonal.
+    """
+
+    net: Network
+    kernel: str
+    kept: tuple[bool, bool]  # The weight variance, and the bias variance.
+    rows: Rows
+    start: Array
+    runner: Runner = SERIAL
+
+    def run(self) -> _Found:
+        from scipy import optimize
+
+        targets = _standardised(self.rows)
+        if not targets.size:  # Constant targets favour no network.
+            return _Found(0, self._net(self.start), self.start)
+        bounds = [*zip(np.log(_LOWEST), np.log(_HIGHEST), strict=True)]
+        bounds += itertools.repeat((-_MOST_LOG_SCALE, _MOST_LOG_SCALE), len(self.start) - 3)
+        with one_blas_thread():
+            found = optimize.minimize(
+                self._loss,
+                self.start,
+                args=(targets,),
+                jac=True,
+                method="L-BFGS-B",
+                bounds=bounds,
+                options={"maxfun": _MOST_TRIALS, "ftol": 1e-4, "gtol": 1e-4},
+            )
+        return _Found(found.fun, self._net(found.x), found.x)
+
+    def _net(self, point: Array) -> Network:
+        variances = np.where(self.kept, mean_variances(self.net), np.exp(point[:2]))
+        return with_variances(self.net, *variances.tolist())
+
+    def _matrix(self, point: Array, extra: tuple[float, float] = (0, 0)) -> Array:
+        """The kernel, with an `extra` feature on each side if there are scales."""
+        x, x2 = self.rows.x, None
+        if len(point) > 3:
+            stretch = math.sqrt(1 + 1 / x.shape[1])  # Undoes the extra feature's share of fan-in.
+            sides = (np.c_[x * np.exp(point[3:]), np.full(len(x), each)] for each in extra)
+            x, x2 = (stretch * each for each in sides)
+        x2 = None if extra[0] == extra[1] else x2
+        (matrix,) = kernel_matrices(self._net(point), x, x2, (self.kernel,), self.runner)
+        return matrix
+
+    def _loss(self, point: Array, targets: Array) -> tuple[float, Array]:
+        """Minus the log posterior for each target and row, and its gradient."""
+        checkpoint()
+        gradient = np.zeros(len(point))
+        try:
+            matrix = self._matrix(point)
+            loss, pull, gradient[2] = _evidence(matrix, point[2], targets, self.rows.all_weights)
+            for index in np.flatnonzero(np.logical_not(self.kept)):
+                moved = self._matrix(point + _STEP * (np.arange(len(point)) == index))
+                gradient[index] = np.vdot(pull, moved - matrix) / _STEP
+            if len(point) > 3:
+                gradient[3:] = self._scale_gradient(point, matrix, pull)
+        except (FloatRangeError, np.linalg.LinAlgError):  # The search then steps back.
+            return 1e3, np.zeros(len(point))
+        loss += np.square(point[3:] / _SCALE_SPREAD).sum() / 2
+        gradient[3:] += point[3:] / _SCALE_SPREAD**2
+        return loss / targets.size, gradient / targets.size
+
+    def _scale_gradient(self, point: Array, matrix: Array, pull: Array) -> Array:
+        """Two more kernels give the gradient in every feature's scale.
+
+        To first order, an extra feature with the values a and b at two rows adds
+        P (a − b)² + R a² + Rᵀ b² to their kernel. Probes with a = b and with b = 0 find P and R.
+        """
+        x = self.rows.x * np.exp(point[3:])
+        step = _STEP * (float(np.square(x).mean()) or 1)
+        probe = math.sqrt(step)
+        both, one = ((self._matrix(point, (probe, b)) - matrix) / step for b in (probe, 0))
+        apart = pull * (one + one.T - both) / 2
+        return 4 * ((pull * one).sum(axis=1) @ np.square(x) - (x * (apart @ x)).sum(axis=0))
+
+
+def _standardised(rows: Rows) -> Array:
+    """The targets that vary, with mean 0 and variance 1, times the roots of the weights."""
+    targets, weights = rows.targets[:, ~is_constant(rows.targets)], rows.all_weights
+    targets = targets / np.abs(targets).max(axis=0)
+    targets = (targets - weights @ targets / weights.sum()) * np.sqrt(weights)[:, None]
+    return targets / np.sqrt(np.square(targets).mean(axis=0))
+
+
+def _evidence(
+    matrix: Array, log_noise: float, targets: Array, weights: Array
+) -> tuple[float, Array, float]:
+    """Minus the log likelihood at the best amplitudes; its gradient in the kernel and the noise."""
+    count, roots = len(matrix), np.sqrt(weights)
+    size = float(matrix.diagonal() @ (weights / count)) or 1.0
+    scaling, noise = np.outer(roots, roots / size), math.exp(log_noise)
+    covariance = matrix * scaling
+    factor = np.linalg.cholesky(covariance + noise * np.eye(count))
+    inverse = np.triu(linalg.lapack.dpotri(factor.T)[0])
+    inverse += np.triu(inverse, 1).T
+    solved = inverse @ targets
+    misfits = (targets * solved).sum(axis=0) / count
+    loss = count / 2 * np.log(misfits).sum() + len(misfits) * np.log(factor.diagonal()).sum()
+    pull = (len(misfits) * inverse - (solved / misfits) @ solved.T) / 2
+    by_noise = noise * np.trace(pull)
+    # The loss ignores the scale of the whole covariance, so a larger `size` acts as more noise.
+    pull[np.diag_indices(count)] += by_noise / count
+    return float(loss), pull * scaling, by_noise
