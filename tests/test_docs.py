@@ -18,8 +18,9 @@ from widelimit._cli import main
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r'^```(\w+)(?: title="([^"\n]*)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 NUMBER = r"(\d+(?:\.\d+)?)"
+SLOW = (ROOT / "README.md", ROOT / "docs/tutorial.md")  # They sample thousands of modules.
 PAGES = [
-    page
+    pytest.param(page, marks=[pytest.mark.slow] if page in SLOW else [])
     for page in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))
     if re.search(r"^(```python$|widelimit )", page.read_text(encoding="utf-8"), re.MULTILINE)
 ]
