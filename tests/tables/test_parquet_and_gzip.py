@@ -130,6 +130,8 @@ REFUSED = {
     "empty gzip": (gzip.compress(b""), "no rows"),
     "cut parquet": (PARQUET[:-9], "damaged"),
     "altered parquet": (CHECKED.replace(np.float64(1.5).tobytes(), bytes(8)), "damaged"),
+    # The schema now says that the column has no nulls, which its own description contradicts.
+    "altered schema": (stored({"s": ["a", None]}).replace(b"%\2\x18\1s", b"%\0\x18\1s"), "damaged"),
     "empty parquet": (stored({"x": pa.array([], "double")}), "no rows"),
     "one name twice": (stored(pa.table([[1], [2]], names=["x", "x"])), "are named 'x'"),
 }

@@ -1,6 +1,7 @@
 """Reads a Parquet file into the columns that the same table gives in CSV."""
 
 import collections
+import functools
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -25,23 +26,24 @@ def read_parquet(content: bytes, notices: list[str]) -> Sheet:
         fields, rows = _fields(metadata.schema.to_arrow_schema(), notices), metadata.num_rows
         if not rows or not fields:
             raise InputError("it has no rows of data.")
-        sizes, deltas = _storage(metadata)
-        texts = {field.name for field in fields if _TEXT.match(str(field.type))}
-        numbers = {field.name for field in fields if _NUMBER.match(str(field.type))}
-        size = 6 * sum(sizes[name] for name in texts) + sum(sizes[name] for name in numbers)
-        need = size + (56 * len(fields) + 100) * rows + 4000 * len(fields)
+        groups = [metadata.row_group(at) for at in range(metadata.num_row_groups)]
+        size = sum(group.total_byte_size for group in groups)
+        need = 2 * size + (56 * len(fields) + 100) * rows + 4000 * len(fields)
         require_memory(need, "unpacking it", "Save fewer rows.")
-        # Read as a dictionary, a string takes room only once, however often it is repeated.
-        file = parquet.ParquetFile(
+        opened = functools.partial(
+            parquet.ParquetFile,
             arrow.BufferReader(content),
             metadata=metadata,
-            read_dictionary=texts - deltas,
             page_checksum_verification=True,
         )
+        texts = {field.name for field in fields if _TEXT.match(str(field.type))}
+        deltas = _delta_sizes(opened(pre_buffer=True), groups, texts)
+        # Read as a dictionary, a string takes room only once, however often it is repeated.
+        file = opened(read_dictionary=texts - deltas.keys())
         columns = []
         for position, field in enumerate(fields, 1):
             # Delta encoding does not allow that, and any one string may be as long as its column.
-            longest = sizes[field.name] if field.name in texts and field.name in deltas else 0
+            longest = deltas.get(field.name)
             step = min(rows, 1 + available_memory() // (8 * longest)) if longest else rows
             batches = file.iter_batches(step, columns=[field.name], use_threads=False)
             name = column_name(field.name) or f"column {position}"
@@ -71,15 +73,17 @@ def _fields(schema: Any, notices: list[str]) -> list[Any]:
     return [field for field in schema if field.name not in index]
 
 
-def _storage(metadata: Any) -> tuple[collections.Counter[str], set[str]]:
-    """The bytes of each column before compression, and the columns with a delta encoding."""
-    sizes, deltas = collections.Counter[str](), set()
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        for chunk in map(group.column, range(group.num_columns)):
-            sizes[chunk.path_in_schema] += chunk.total_uncompressed_size
-            if any(encoding.startswith("DELTA") for encoding in chunk.encodings):
-                deltas.add(chunk.path_in_schema)
-    return sizes, deltas
+def _delta_sizes(file: Any, groups: list[Any], names: set[str]) -> dict[str, int]:
+    """For those of the named columns that have a delta encoding, their bytes before compression."""
+    # Arrow aborts the process when asked for a damaged description of a column. Starting to read
+    # with pre_buffer goes through the same descriptions, and raises an error instead.
+    next(file.iter_batches(1, columns=list(names), use_threads=False), None)
+    sizes = {}
+    for at, column in enumerate(file.schema):
+        chunks = [group.column(at) for group in groups if column.path in names]
+        if any(encoding.startswith("DELTA") for chunk in chunks for encoding in chunk.encodings):
+            sizes[column.path] = max(chunk.total_uncompressed_size for chunk in chunks)
+    return sizes
 
 
 def _column(name: str, field: Any, parts: Iterable[Any], rows: int) -> Column:

@@ -95,12 +95,15 @@ def _content(source: Source) -> bytes | str:
 
 def _unpacked(content: bytes) -> bytes:
     """A first pass keeps nothing and finds the size, which gzip records only modulo 4 GB."""
+    packed, size = io.BytesIO(content), 0
     try:
-        with gzip.open(io.BytesIO(content)) as stream:
+        with gzip.open(packed) as stream:
             while stream.read(2**20):
-                what = f"unpacking and reading only its first {decimal(stream.tell())}"
-                require_memory(6 * stream.tell(), what, "Save fewer rows.")
-            size = stream.tell()
+                size = stream.tell()
+                # Far into the file, the rate so far predicts the rest, which makes a refusal quick.
+                expected = size * len(content) / packed.tell() if size > 2**28 else size
+                what = f"judging by its first {decimal(size)}, unpacking and reading it"
+                require_memory(6 * expected, what, "Save fewer rows, or unpack it first.")
             stream.seek(0)
             return stream.read(size)
     except (OSError, EOFError, zlib.error) as error:
