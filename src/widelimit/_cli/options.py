@@ -20,7 +20,7 @@ from widelimit._support.errors import InputError
 if TYPE_CHECKING:
     from widelimit._support.parallel import Runner
 
-FILE_HELP = "A table with one input in each row: text, .xlsx, .npy or .npz; - for standard input."
+FILE_HELP = "One input in each row: text, .xlsx, Parquet, .npy, .npz or .gz; - for standard input."
 
 
 def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
