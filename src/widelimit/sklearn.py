@@ -236,7 +236,7 @@ class NetworkRegressor(RegressorMixin, _NetworkEstimator):
         In the squared units of y: one number, or one for each target. Marginal likelihood chooses
         each target's scale, and by default its noise too.
     tune
-        Let marginal likelihood, on at most 1000 rows, choose the variances, and for a Gaussian
+        Let the leave-one-out error, on at most 1000 rows, choose the variances, and for a Gaussian
         `MLP` a scale for each feature. Without `net`, it also chooses the depth and the activation.
         Of these four settings, those that you give are kept. Standardise X first.
     inducing

@@ -62,7 +62,8 @@ def covered_mlp(net: Any, shape: Shape) -> MLP:
     if not mlp.is_gaussian:
         raise NotCoveredError(
             f"The theorem needs Gaussian weights and biases, and net has {mlp.weights} weights and "
-            f"{mlp.biases or mlp.weights} biases. Measure the distance with empirical_distance."
+            f"{mlp.biases or mlp.weights} biases. Measure the distance with marginal_distance or "
+            "empirical_distance."
         )
     if mlp.activation.lipschitz is None:
         raise NotCoveredError(

@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import widelimit as wl
-from widelimit._cli import terminal
+from widelimit._cli import automatic, terminal
 from widelimit._cli.arrays import Kind
 from widelimit._cli.options import NetworkOptions, RunOptions, TableOptions
 from widelimit._cli.pictures import plotting
-from widelimit._support.errors import InputError
+from widelimit._support.errors import InputError, import_extra
 
 if TYPE_CHECKING:
     from widelimit._tables import PredictionTables
+
+_MOST_DRAWN = 50_000
 
 
 class Task(enum.StrEnum):
@@ -31,6 +33,14 @@ def predict(
     network: NetworkOptions,
     table: TableOptions,
     run: RunOptions,
+    auto: Annotated[
+        bool,
+        typer.Option(
+            "--auto",
+            help="Encode categories, impute, standardise, and tune the network, all from TRAIN. "
+            "Network options that you give are kept.",
+        ),
+    ] = False,
     task: Annotated[Task, typer.Option(help="auto goes by the target's values.")] = Task.auto,
     kind: Annotated[Kind, typer.Option(help="The kernel to predict with.")] = Kind.nngp,
     noise_variance: Annotated[
@@ -38,6 +48,14 @@ def predict(
         typer.Option(
             help="Default: the likeliest. Even if you give it, marginal likelihood still chooses "
             "the kernel's scale."
+        ),
+    ] = None,
+    inducing: Annotated[
+        int | None,
+        typer.Option(
+            help="Fit the sparse approximation, through this many rows. Default: only if needed.",
+            metavar="N",
+            min=1,
         ),
     ] = None,
     output: Annotated[
@@ -53,33 +71,61 @@ def predict(
     from widelimit._inference import fit_classifier, fit_regressor
     from widelimit._tables import read_prediction_tables, write_csv
 
+    if auto:
+        import_extra("sklearn", "sklearn")
     model = network.load(run.seed)
     terminal.refuse_overwriting(output, train, test)
     terminal.refuse_overwriting(plot, train, test)
-    data = read_prediction_tables(train, test, target, task=task.value, **vars(table))
+    data = read_prediction_tables(train, test, target, task=task.value, encode=auto, **vars(table))
     for message in data.notices:
         terminal.notice(message)
     if plot and data.task != "regression":
         raise InputError("--plot draws a regression, and this is a classification. Leave it out.")
     net, x, x_test = model.for_limit(data.features, data.test_features)
-    options: dict[str, Any] = {"kernel": kind.value, "noise_variance": noise_variance}
+    if auto and inducing is None:
+        inducing = automatic.inducing_for(len(x))
+    options: dict[str, Any] = {
+        "kernel": kind.value,
+        "noise_variance": noise_variance,
+        "inducing": inducing,
+    }
     with terminal.writing(output) as stream, plotting(plot) as ax, run.start() as runner:
+        if auto:
+            choice = automatic.choose(net, x, data, kind.value, network, runner)
+            net, x, x_test = choice.net, choice.inputs(x), choice.inputs(x_test)
+        _notice_if_no_bias(net, network)
         if data.task == "regression":
             regressor = fit_regressor(net, x, data.targets, runner, **options)
             predicted, deviation = regressor.predict(x_test, runner)
             with_noise = np.hypot(deviation, regressor.noise_deviation)
             columns = {"std": deviation, "std_with_noise": with_noise}
+            if auto:
+                terminal.notice(f"The noise has a deviation of {regressor.noise_deviation:.3g}.")
             if ax:
-                _draw(ax, data, predicted, with_noise)
+                _draw(ax, data, predicted, with_noise, auto or table.standardize)
         else:
             classifier = fit_classifier(net, x, data.targets, runner, **options)
-            predicted, probability = classifier.predict(x_test, runner)
+            classify = classifier.predict_calibrated if auto else classifier.predict
+            predicted, probability = classify(x_test, runner)
             columns = {"probability": probability}
         rows = zip(data.test_rows, predicted, *columns.values(), strict=True)
         write_csv(stream, rows, ["row", "prediction", *columns])
     if data.test_targets is not None:
         # Standard output holds one thing: the CSV if it goes there, and otherwise the score.
-        (print if output else terminal.notice)(_score(data.task, data.test_targets, predicted))
+        score = _score(data.task, data.test_targets, predicted[data.scored])
+        (print if output else terminal.notice)(score)
+
+
+def _notice_if_no_bias(net: Any, network: NetworkOptions) -> None:
+    from widelimit._graph.rescaling import mean_variances
+
+    if not mean_variances(net)[1]:
+        remedy = "give it biases" if network.model else "--bias-variance 1"
+        terminal.notice(
+            "This network has no bias, so it may fit badly while its uncertainty looks small: with "
+            "ReLU it is straight along every ray from the origin, and with tanh it is odd, so "
+            f"neither can follow a parabola. Try --auto with no network options, or {remedy}."
+        )
 
 
 def _score(task: str, truth: Any, predicted: Any) -> str:
@@ -101,16 +147,20 @@ def _score(task: str, truth: Any, predicted: Any) -> str:
     return f"RMSE {error / root * unit:.4g}{explained}, on {len(truth):,} test rows."
 
 
-def _draw(ax: Any, data: "PredictionTables", mean: Any, deviation: Any) -> None:
+def _draw(ax: Any, data: "PredictionTables", mean: Any, deviation: Any, scaled: bool) -> None:
     from widelimit import plots
 
     observed: tuple[Any, Any] | None
     if len(data.columns) == 1:
-        positions, label = data.test_features, data.columns[0]
-        observed = data.features, data.targets
+        positions, label = data.test_features, data.columns[0] + ", standardised" * scaled
+        step = len(data.targets) // _MOST_DRAWN + 1
+        label += f" (one training row in {step:,} is drawn)" * (step > 1)
+        observed = data.features[::step], data.targets[::step]
     else:
         positions, label = mean.argsort().argsort() + 1, "Test rows, in order of their prediction"
-        observed = None if data.test_targets is None else (positions, data.test_targets)
+        observed = (
+            None if data.test_targets is None else (positions[data.scored], data.test_targets)
+        )
     # The band is drawn from variances, so targets whose squares leave float64 get another unit.
     peak = max(abs(mean).max(), deviation.max(), abs(observed[1]).max() if observed else 0)
     unit = 10.0 ** math.floor(math.log10(peak)) if peak > 1e100 or 1e-320 < peak < 1e-100 else 1.0

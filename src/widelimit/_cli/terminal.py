@@ -24,7 +24,8 @@ def printable(text: str) -> str:
 
 
 def notice(message: str) -> None:
-    print(printable(_ARGUMENT.sub(r"--\1-variance", message)), file=sys.stderr, flush=True)
+    message = _ARGUMENT.sub(r"--\1-variance", message).replace("give inducing=", "give --inducing ")
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def console() -> Any:

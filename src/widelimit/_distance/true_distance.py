@@ -167,7 +167,8 @@ def gaussian_given_features(net: Network, graph: Graph[Node]) -> tuple[Network, 
     if isinstance(net, MLP):
         raise NotCoveredError(
             "The distance of all rows together needs a net with Gaussian weights and biases. "
-            "For other laws, use marginal_distance or empirical_distance."
+            "For other laws, use marginal_distance or empirical_distance, and give required_width "
+            'of="outputs".'
         )
     twin = with_gaussian_laws(net)
     return twin, lower(twin, input_shape(graph)), TAKEN_AS_GAUSSIAN

@@ -1,8 +1,10 @@
-"""Chooses a network for a table by marginal likelihood: the search behind `--auto`.
+"""Chooses a network for a table by its leave-one-out error: the search behind `--auto`.
 
-Unlike `tune`, it leaves the kernel's scale free, as the estimators do. It also gives each feature
-a weight variance of its own in the first layer, which is automatic relevance determination. That
-makes too many settings for a simplex, so the search follows gradients.
+`tune` maximises the marginal likelihood, which trusts the noise to be Gaussian. On class labels
+that chose networks which predicted worse than the default, and on quantities it did no better.
+
+Each feature also gets a weight variance of its own in the first layer, which is automatic relevance
+determination. That makes too many settings for a simplex, so the search follows gradients.
 """
 
 import dataclasses
@@ -33,7 +35,7 @@ _FAMILIES = (("relu", 1), ("relu", 3), ("relu", 8), ("erf", 1), ("erf", 3), ("rb
 _FIRST_GUESS = 2.0, 0.3, 0.1
 _LOWEST, _HIGHEST = (1e-2, 1e-3, 1e-8), (1e2, 1e2, 1e2)  # Weight, bias and noise.
 _MOST_LOG_SCALE = 6.0
-_SCALE_SPREAD = 1.0  # The prior deviation of a feature's log scale.
+_SCALE_SPREAD = 0.25  # The prior deviation of a feature's log scale. More overfits small tables.
 _ROWS_TO_COMPARE, _ROWS_TO_REFINE = 500, 1000
 _MOST_TRIALS = 30
 _STEP = 1e-6
@@ -54,7 +56,7 @@ class Choice:
 def choose_network(
     net: Network, rows: Rows, kernel: str, kept: Collection[str], runner: Runner
 ) -> Choice:
-    """`net` with the likeliest `SETTINGS`, apart from those that must be `kept`."""
+    """`net` with the best `SETTINGS`, apart from those that must be `kept`."""
     kernel = checks.one_of(kernel, "kernel", KERNELS)
     rows = rows.take(random_rows(len(rows.x), 4 * _ROWS_TO_REFINE))
     chosen, weights = evidence_rows(rows.x.reshape(len(rows.x), -1), rows, _ROWS_TO_REFINE)
@@ -141,12 +143,13 @@ class _Search:
         return matrix
 
     def _loss(self, point: Array, targets: Array) -> tuple[float, Array]:
-        """Minus the log posterior for each target and row, and its gradient."""
+        """With the prior on the scales, for each target and row; and its gradient."""
         checkpoint()
         gradient = np.zeros(len(point))
         try:
             matrix = self._matrix(point)
-            loss, pull, gradient[2] = _evidence(matrix, point[2], targets, self.rows.all_weights)
+            weights = self.rows.all_weights
+            loss, pull, gradient[2] = _leave_one_out(matrix, point[2], targets, weights)
             for index in np.flatnonzero(np.logical_not(self.kept)):
                 moved = self._matrix(point + _STEP * (np.arange(len(point)) == index))
                 gradient[index] = np.vdot(pull, moved - matrix) / _STEP
@@ -180,22 +183,28 @@ def _standardised(rows: Rows) -> Array:
     return targets / np.sqrt(np.square(targets).mean(axis=0))
 
 
-def _evidence(
+def _leave_one_out(
     matrix: Array, log_noise: float, targets: Array, weights: Array
 ) -> tuple[float, Array, float]:
-    """Minus the log likelihood at the best amplitudes; its gradient in the kernel and the noise."""
+    """Minus the Gaussian log likelihood of the errors, and its gradients in the kernel and noise.
+
+    With P the inverse covariance, row i's error is (P y)_i / P_ii (Rasmussen and Williams, 2006,
+    section 5.4.2).
+    """
     count, roots = len(matrix), np.sqrt(weights)
     size = float(matrix.diagonal() @ (weights / count)) or 1.0
     scaling, noise = np.outer(roots, roots / size), math.exp(log_noise)
-    covariance = matrix * scaling
-    factor = np.linalg.cholesky(covariance + noise * np.eye(count))
+    factor = np.linalg.cholesky(matrix * scaling + noise * np.eye(count))
     inverse = np.triu(linalg.lapack.dpotri(factor.T)[0])
     inverse += np.triu(inverse, 1).T
-    solved = inverse @ targets
-    misfits = (targets * solved).sum(axis=0) / count
-    loss = count / 2 * np.log(misfits).sum() + len(misfits) * np.log(factor.diagonal()).sum()
-    pull = (len(misfits) * inverse - (solved / misfits) @ solved.T) / 2
+    solved, precisions = inverse @ targets, inverse.diagonal()[:, None]
+    errors = solved / precisions
+    squares = float(np.square(errors).sum())
+    freedom = count * max(targets.shape[1] - 1, 1)  # One-hot labels have one column to spare.
+    half = inverse * np.sqrt((np.square(errors) / precisions).sum(axis=1))
+    cross = inverse @ (errors / precisions) @ solved.T
+    pull = (half @ half.T - (cross + cross.T) / 2) * (freedom / squares)
     by_noise = noise * np.trace(pull)
     # The loss ignores the scale of the whole covariance, so a larger `size` acts as more noise.
     pull[np.diag_indices(count)] += by_noise / count
-    return float(loss), pull * scaling, by_noise
+    return freedom / 2 * math.log(squares / targets.size), pull * scaling, by_noise

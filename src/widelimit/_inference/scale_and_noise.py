@@ -43,10 +43,11 @@ class Modes(NamedTuple):
     counts: Array
     energies: Array  # (eigenvalues, targets)
     prior: float
+    unexplained: float = 0.0  # tr(K − Q) / prior, where a sparse fit has Q in place of K.
 
     def above(self, least: float) -> "Modes":
         kept = self.eigenvalues > least
-        return Modes(self.eigenvalues[kept], self.counts[kept], self.energies[kept], self.prior)
+        return Modes(self.eigenvalues[kept], self.counts[kept], self.energies[kept], *self[3:])
 
 
 def exact_modes(kernel: Array, copies: NDArray[np.intp], rows: Rows) -> Modes:
@@ -62,21 +63,18 @@ def exact_modes(kernel: Array, copies: NDArray[np.intp], rows: Rows) -> Modes:
 
 
 def sparse_modes(spectrum: Spectrum) -> Modes:
-    """For all rows, with Q + mean(K − Q) I in place of K.
-
-    What the inducing inputs leave out then counts as independent from row to row. Titsias's bound
-    would charge for it, shrink the scale to pay less, and so understate the function's variance.
-    """
+    """For all rows. Their likelihood is then Titsias's bound."""
     kept = spectrum.eigenvalues > _RESOLVED * spectrum.eigenvalues[-1]
     eigenvalues = spectrum.eigenvalues[kept]
     energies = np.square(spectrum.products[kept]) / eigenvalues[:, None]
     rest = np.maximum(spectrum.squares - energies.sum(axis=0), 0)
     prior = (eigenvalues.sum() + spectrum.unexplained) / spectrum.rows or 1.0
     return Modes(
-        (np.append(eigenvalues, 0) + spectrum.unexplained / spectrum.rows) / prior,
+        np.append(eigenvalues, 0) / prior,
         np.append(np.ones(len(eigenvalues)), max(spectrum.rows - len(eigenvalues), 0)),
         np.vstack([energies, rest]) * np.square(spectrum.sizes),
         prior * spectrum.unit,
+        spectrum.unexplained / prior,
     )
 
 
@@ -99,8 +97,9 @@ def likeliest_groups(modes: Modes, noise: Array | None, entries: int, pooled: bo
     ]
 
 
-def _ratios(lowest_decade: int) -> Array:
-    steps = np.arange(lowest_decade * _STEPS_PER_DECADE, _HIGHEST_DECADE * _STEPS_PER_DECADE + 1)
+def _ratios(lowest_decade: int, modes: Modes) -> Array:
+    highest = _HIGHEST_DECADE + math.ceil(math.log10(max(modes.unexplained, 1)))
+    steps = np.arange(lowest_decade * _STEPS_PER_DECADE, highest * _STEPS_PER_DECADE + 1)
     return 10.0 ** (steps / _STEPS_PER_DECADE)
 
 
@@ -110,12 +109,13 @@ def _log_likelihoods(modes: Modes, ratios: Array, squares: Array) -> Array:
     log_determinants = (np.log(variances) * modes.counts).sum(axis=1, keepdims=True)
     with np.errstate(over="ignore"):  # A hopeless ratio may score -inf.
         misfits = (1 / variances) @ modes.energies / squares
+        misfits += modes.unexplained / np.where(ratios > 0, ratios, np.inf)[:, None]
     return -(misfits + log_determinants + modes.counts.sum() * np.log(squares)) / 2
 
 
 def _with_unknown_noise(modes: Modes) -> tuple[Array, Array, Array]:
     """The ratios tried, and for each ratio and target the best a² and its log likelihood."""
-    ratios = _ratios(_LOWEST_DECADE)
+    ratios = _ratios(_LOWEST_DECADE, modes)
     misfits = (1 / (modes.eigenvalues + ratios[:, None])) @ modes.energies
     constant = ~modes.energies.any(axis=0)  # Such a target says nothing of either number.
     squares = np.where(constant, 1, misfits / modes.counts.sum())
@@ -128,7 +128,7 @@ def _with_noise(modes: Modes, noise: Array) -> tuple[Array, Array, Array]:
     """As `_with_unknown_noise`, where a² r must equal `noise`. The first ratio is 0."""
     noisy = noise > _NEGLIGIBLE_NOISE
     lowest = _LOWEST_DECADE + math.floor(math.log10(noise[noisy].min(initial=1)))
-    ratios = np.append(0, _ratios(lowest))
+    ratios = np.append(0, _ratios(lowest, modes))
     squares = np.ones((len(ratios), len(noise)))
     with np.errstate(over="ignore"):
         squares[1:, noisy] = noise[noisy] / ratios[1:, None]

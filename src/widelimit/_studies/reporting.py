@@ -98,8 +98,8 @@ def report(
         parts = dict.fromkeys(("limit", "distance", "bound", "paper_bound", "required_width"))
         parts |= {"empirical_distance": None, "_kernel": None}
         work.notes.append(
-            "A TorchModel has no known limit, so each distance is from the Gaussian of its own "
-            "mean and variance. There is no kernel, no bound and no row for all inputs together."
+            "A TorchModel is known only by sampling, so each distance is from the Gaussian of its "
+            "own mean and variance. There is no kernel, bound or row for all inputs together."
         )
     else:
         parts = _joint_parts(net, rows, work)

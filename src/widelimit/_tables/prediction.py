@@ -2,17 +2,17 @@
 
 import dataclasses
 import re
-import unicodedata
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from widelimit._support import checks
-from widelimit._support.checks import Array
+from widelimit._support.checks import Array, Flags
 from widelimit._support.errors import InputError
 from widelimit._support.phrases import counted
 from widelimit._tables import scaling, selection
+from widelimit._tables.features import Side, as_text, encoded, usable_columns
 from widelimit._tables.numerals import MISSING_LABELS, typed_column
 from widelimit._tables.reader import Table
 from widelimit._tables.records import Column, Options, Sheet, listed, quoted
@@ -32,11 +32,12 @@ class PredictionTables:
 
     task: str  # "regression" or "classification"
     target: str
-    columns: tuple[str, ...]
+    columns: tuple[str, ...]  # For each feature, the column that it comes from.
     features: Array
     targets: NDArray[Any]
     test_features: Array
-    test_targets: NDArray[Any] | None  # None unless every test row has one.
+    test_targets: NDArray[Any] | None  # Those of the `scored` test rows, if there are any.
+    scored: Flags
     test_rows: Indices  # Among the test file's rows of data, empty ones included, from 1.
     notices: tuple[str, ...]
 
@@ -47,7 +48,6 @@ class _Training(NamedTuple):
     goal: Column
     chosen: list[Column]
     kept: Indices
-    features: Array
     targets: NDArray[Any]
 
 
@@ -58,8 +58,8 @@ def _read_training(
     columns: Columns,
     rows: Rows,
     drop_missing: bool,
-    standardize: bool,
     options: Options,
+    encode: bool = False,
 ) -> _Training:
     with naming(source):
         sheet = read_sheet(source, options)
@@ -70,16 +70,28 @@ def _read_training(
         if task == "as written":
             task = "classification" if goal.is_text else "regression"
         task = _settled_task(task, goal, sheet.notices)
-        chosen = selection.choose_columns(sheet, columns, goal)
-        kept = selection.choose_rows(sheet, rows)
-        needed = [*chosen, _as_labels(goal) if goal.is_text else goal]
+        if encode:
+            kept = selection.choose_rows(sheet, rows)
+            kept = selection.complete_rows(sheet, _checkable([goal], [goal]), kept, drop=True)
+            named = columns is not None and selection.choose_columns(sheet, columns, goal)
+            chosen = named or usable_columns(sheet, goal, kept)
+            needed = _checkable(chosen, chosen) if drop_missing else []
+        else:
+            chosen = selection.choose_columns(sheet, columns, goal)
+            kept = selection.choose_rows(sheet, rows)
+            needed = [*chosen, *_checkable([goal], [goal])]
         kept = selection.complete_rows(sheet, needed, kept, drop_missing)
         targets = goal.values[kept] if task == "regression" else _classes(goal, kept, sheet.notices)
         if task == "classification" and len(set(targets)) < 2:
             raise InputError(f"the rows in use have only one class in {quoted(goal.name)}.")
-    features, names = selection.matrix(chosen, kept), tuple(column.name for column in chosen)
-    sheet.notices += scaling.scale_notices(features, names, standardize, columns is None)
-    return _Training(sheet, task, goal, chosen, kept, features, targets)
+    return _Training(sheet, task, goal, chosen, kept, targets)
+
+
+def _raw_features(found: _Training, standardize: bool, ids: bool) -> tuple[Array, tuple[str, ...]]:
+    features = selection.matrix(found.chosen, found.kept)
+    names = tuple(column.name for column in found.chosen)
+    found.sheet.notices += scaling.scale_notices(features, names, standardize, ids)
+    return features, names
 
 
 def read_table_and_target(
@@ -93,10 +105,11 @@ def read_table_and_target(
     **file_options: Any,
 ) -> tuple[Table, NDArray[Any]]:
     """`read_table` without the `target` column, and that column as numbers or as labels."""
-    choices = columns, rows, drop_missing, standardize
-    found = _read_training(source, target, "as written", *choices, Options(**file_options))
-    values = scaling.standardized(found.features, found.features) if standardize else found.features
-    names, notices = tuple(column.name for column in found.chosen), tuple(found.sheet.notices)
+    choices = columns, rows, drop_missing, Options(**file_options)
+    found = _read_training(source, target, "as written", *choices)
+    values, names = _raw_features(found, standardize, columns is None)
+    values = scaling.standardized(values, values) if standardize else values
+    notices = tuple(found.sheet.notices)
     return Table(values=values, columns=names, rows=found.kept + 1, notices=notices), found.targets
 
 
@@ -110,49 +123,64 @@ def read_prediction_tables(
     rows: Rows = None,
     drop_missing: bool = False,
     standardize: bool = False,
+    encode: bool = False,
     **file_options: Any,
 ) -> PredictionTables:
-    """The options are those of `read_table`, for both files; `rows` narrows only `train`."""
+    """The options are those of `read_table`, for both files; `rows` narrows only `train`.
+
+    With `encode`, categories become features, gaps are filled and numbers are standardised.
+    """
     task = checks.one_of(task, "task", ("auto", "regression", "classification"))
     if str(train) == str(test) == "-":
         raise InputError("Only one of the two tables can come from standard input.")
     options = Options(**file_options)
-    choices = columns, rows, drop_missing, standardize
-    sheet, task, goal, chosen, kept, features, targets = _read_training(
-        train, target, task, *choices, options
-    )
+    found = _read_training(train, target, task, columns, rows, drop_missing, options, encode)
+    sheet, task, goal, chosen, kept, targets = found
+    if encode:
+        with naming(train):
+            selection.require_numbers(sheet, [each for each in chosen if not each.is_text], kept)
 
     options.names = [column.name for column in sheet.columns if sheet.has_header]
-    if len(chosen) == 1 and sheet.delimiter not in (",", None):
+    if len(chosen) == 1 and not chosen[0].is_text and sheet.delimiter not in (",", None):
         options.lone_feature = chosen[0]
     with naming(test):
         other = read_sheet(test, options)
         twins = _with_training_marks(_matched(sheet, chosen, goal, other), sheet, other)
         test_chosen = [twins[column] for column in chosen]
-        test_kept = selection.complete_rows(other, test_chosen, np.arange(other.size), drop_missing)
-        truth = _if_known(twins.get(goal), test_kept, goal.is_text, other.notices)
-        if truth and task == "regression":
-            selection.complete_rows(other, [truth], test_kept, drop=False)
-        test_targets = truth.values[test_kept] if truth else None
-        if truth and task == "classification":
+        needed = _checkable(test_chosen, chosen) if drop_missing or not encode else []
+        test_kept = selection.complete_rows(other, needed, np.arange(other.size), drop_missing)
+        truth = twins.get(goal)
+        scored = _scored(truth, goal, test_kept, other.notices, partly=encode)
+        test_targets = None
+        if truth and scored.any() and task == "regression":
+            selection.require_numbers(other, [truth], test_kept[scored])
+            test_targets = truth.values[test_kept[scored]]
+        elif truth and scored.any():
             known = dict(zip(targets, goal.values[kept].tolist(), strict=True))
-            test_targets = _test_classes(truth, test_kept, known, other.notices)
-        test_features = selection.matrix(test_chosen, test_kept)
-        if standardize:
+            test_targets = _test_classes(truth, test_kept[scored], known, other.notices)
+        if encode:
+            features, test_features, names = encoded(
+                Side(sheet, chosen, kept), Side(other, test_chosen, test_kept)
+            )
+        else:
+            features, names = _raw_features(found, standardize, columns is None)
+            test_features = selection.matrix(test_chosen, test_kept)
+        if standardize and not encode:
             test_features = scaling.standardized(test_features, features)
             features = scaling.standardized(features, features)
-            if not np.isfinite(test_features).all():
-                raise InputError("on the scale of the training rows, its values overflow.")
+        if not np.isfinite(test_features).all():
+            raise InputError("on the scale of the training rows, its values overflow.")
     if other.lines is not None:
         test_kept += np.searchsorted(other.empty_lines, other.lines[test_kept])
     return PredictionTables(
         task=task,
         target=goal.name,
-        columns=tuple(column.name for column in chosen),
+        columns=names,
         features=features,
         targets=targets,
         test_features=test_features,
         test_targets=test_targets,
+        scored=scored,
         test_rows=test_kept + 1,
         notices=(
             *(f"{source_name(train)}: {notice}" for notice in sheet.notices),
@@ -183,21 +211,27 @@ def _settled_task(task: str, goal: Column, notices: list[str]) -> str:
     return task
 
 
-def _labels(goal: Column, rows: Indices) -> list[str]:
-    if goal.cells is None:
-        return [repr(value).removesuffix(".0") for value in goal.values[rows].tolist()]
-    return [unicodedata.normalize("NFC", goal.cells[row].strip()) for row in rows]
+def _checkable(columns: list[Column], kinds: list[Column]) -> list[Column]:
+    """The `columns`, as labels where their counterparts in training, the `kinds`, hold text."""
+    pairs = zip(columns, kinds, strict=True)
+    return [_as_labels(column) if kind.is_text else column for column, kind in pairs]
 
 
 def _as_labels(goal: Column) -> Column:
     """The column with 0 for each label, so that it is checked for gaps as numbers are."""
-    gaps = [label.lower() in MISSING_LABELS for label in _labels(goal, np.arange(len(goal.values)))]
-    return Column(goal.name, np.where(gaps, np.nan, 0), np.zeros(len(gaps), bool), goal.cells)
+    gaps = [label.lower() in MISSING_LABELS for label in as_text(goal, np.arange(len(goal.values)))]
+    return Column(
+        goal.name,
+        np.where(gaps, np.nan, 0),
+        np.zeros(len(gaps), bool),
+        goal.cells,
+        doubt=goal.doubt if goal.is_text else None,
+    )
 
 
 def _classes(goal: Column, rows: Indices, notices: list[str]) -> NDArray[Any]:
     """The labels as written. Only 1 and 1.0 are one class, since programs write either."""
-    labels, classes = _labels(goal, rows), {}
+    labels, classes = as_text(goal, rows), {}
     spellings: dict[str | float, dict[str, str]] = {}
     for label, value in dict(zip(labels, goal.values[rows].tolist(), strict=True)).items():
         alike = spellings.setdefault(label if np.isnan(value) else value, {})
@@ -211,7 +245,7 @@ def _classes(goal: Column, rows: Indices, notices: list[str]) -> NDArray[Any]:
 
 def _test_classes(truth: Column, rows: Indices, known: dict[str, float], notices: list[str]) -> Any:
     """The labels as written, except that a number in a new spelling joins its `known` class."""
-    labels, by_value = _labels(truth, rows), {known[label]: label for label in reversed(known)}
+    labels, by_value = as_text(truth, rows), {known[label]: label for label in reversed(known)}
     pairs = zip(labels, truth.values[rows].tolist(), strict=True)
     new = {label: by_value.get(value) for label, value in pairs if label not in known}
     if alike := {label: twin for label, twin in new.items() if twin}:
@@ -263,16 +297,16 @@ def _matched(train: Sheet, features: list[Column], goal: Column, test: Sheet) ->
     )
 
 
-def _if_known(
-    goal: Column | None, rows: Indices, is_text: bool, notices: list[str]
-) -> Column | None:
-    """A row without a target still wants its prediction, so it is the score that goes."""
-    if goal is None:
-        return None
-    missing = (_as_labels(goal) if is_text else goal).missing[rows]
+def _scored(
+    truth: Column | None, goal: Column, rows: Indices, notices: list[str], *, partly: bool
+) -> Flags:
+    """A row without a target still wants its prediction. Unless `partly`, the score then goes."""
+    if truth is None:
+        return np.zeros(len(rows), bool)
+    missing = _checkable([truth], [goal])[0].missing[rows]
     if missing.any() and not missing.all():
         notices.append(
-            f"There is no score, since {quoted(goal.name)} is missing in "
-            f"{counted(int(missing.sum()), 'row')}."
+            f"{'The score leaves rows out' if partly else 'There is no score'}, since "
+            f"{quoted(truth.name)} is missing in {counted(int(missing.sum()), 'row')}."
         )
-    return None if missing.any() else goal
+    return ~missing & (partly or not missing.any())

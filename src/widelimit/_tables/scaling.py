@@ -11,7 +11,7 @@ from widelimit._support.constancy import is_constant
 from widelimit._support.phrases import counted
 from widelimit._tables.records import listed, quoted
 
-_IDENTIFIER = re.compile(r"(?i:(.*[ _.-])?(id|index|idx))|.*[a-z]I[Dd]")
+_IDENTIFIER = re.compile(r"(?i:(.*[ _.-])?(id|index|idx|number|no\.?|nr))|.*[a-z]I[Dd]")
 _DOMINANT_SHARE = 0.9
 _MOST_DOMINANT = 5
 
@@ -43,7 +43,7 @@ def scale_notices(values: Array, names: Sequence[str], scaled: bool, ids: bool) 
             "one scale."
         )
     for index, name in enumerate(names):
-        if ids and len(names) > 1 and _is_identifier(name, values[:, index], index in dominant):
+        if ids and len(names) > 1 and is_identifier(name, values[:, index], index in dominant):
             yield (
                 f"{quoted(name)} looks like an id, and the kernel counts it as a feature. Leave it "
                 "out with --columns."
@@ -63,8 +63,12 @@ def _dominant_columns(values: Array) -> tuple[list[int], float]:
     return order[:count].tolist(), float(shares[count - 1])
 
 
-def _is_identifier(name: str, values: Array, dominant: bool) -> bool:
-    named = _IDENTIFIER.fullmatch(name) is not None
+def is_named_as_id(name: str) -> bool:
+    return _IDENTIFIER.fullmatch(name) is not None
+
+
+def is_identifier(name: str, values: Array, dominant: bool) -> bool:
+    named = is_named_as_id(name)
     if (values % 1).any() or not (named or len(values) >= 10):
         return False
     counts_rows = (np.diff(values) == 1).mean() > 0.9 if len(values) > 1 else False

@@ -67,7 +67,7 @@ def choose_columns(sheet: Sheet, columns: Columns, target: Column | None = None)
     chosen, text, empty = (list[Column]() for _ in range(3))
     for column in sheet.columns:
         if column is not target:
-            is_text = column.is_text or _holds_dates(column)
+            is_text = column.is_text or holds_dates(column)
             (empty if column.missing.all() else text if is_text else chosen).append(column)
     for kind, group in (("text or date", text), ("empty", empty)):
         if group:
@@ -78,7 +78,7 @@ def choose_columns(sheet: Sheet, columns: Columns, target: Column | None = None)
     return chosen
 
 
-def _holds_dates(column: Column) -> bool:
+def holds_dates(column: Column) -> bool:
     """Whether it is named a date, and holds a spreadsheet's day numbers or such as 20240131."""
     if not _DATE_NAME.search(column.name):
         return False
@@ -110,12 +110,10 @@ def choose_rows(sheet: Sheet, rows: Rows) -> Indices:
 
 def complete_rows(sheet: Sheet, columns: list[Column], rows: Indices, drop: bool) -> Indices:
     """Those of `rows` with a number in each of `columns`."""
-    for column in columns:
-        _require_numbers(sheet, column, rows)
-    sheet.notices += [column.assumption for column in columns if column.assumption][:1]
+    require_numbers(sheet, columns, rows)
     gaps = [(column, column.missing[rows]) for column in columns]
     incomplete = np.any([mask for _, mask in gaps], axis=0)
-    if not incomplete.any():
+    if not columns or not incomplete.any():
         return rows
     first, count = incomplete.argmax(), int(incomplete.sum())
     culprits = listed([column.name for column, mask in gaps if mask.any()])
@@ -135,6 +133,14 @@ def complete_rows(sheet: Sheet, columns: list[Column], rows: Indices, drop: bool
         f"Dropped {counted(count, 'row')} of {len(rows):,} for missing cells in {culprits}."
     )
     return rows[~incomplete]
+
+
+def require_numbers(sheet: Sheet, columns: list[Column], rows: Indices) -> None:
+    """Refuse words and infinities. Cells may still be missing."""
+    for column in columns:
+        _require_numbers(sheet, column, rows)
+    assumed = [column.assumption for column in columns if column.assumption][:1]
+    sheet.notices += [each for each in assumed if each not in sheet.notices]
 
 
 def _require_numbers(sheet: Sheet, column: Column, rows: Indices) -> None:
