@@ -28,6 +28,7 @@ benchmark: $(VENV)/installed-dev .venv-peer/installed .venv-nuts/installed
 	$(BIN)/python benchmarks/posterior.py .venv-nuts/bin/python
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/marginals.py
+	$(BIN)/python benchmarks/million_rows.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

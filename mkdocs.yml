@@ -12,6 +12,8 @@ nav:
   - index.md
   - tutorial.md
   - Guides:
+      - guides/pytorch.md
+      - guides/finite-models.md
       - guides/kernels.md
       - guides/layers.md
       - guides/distance.md
@@ -24,8 +26,6 @@ nav:
       - guides/predict.md
       - guides/tables.md
       - guides/transport.md
-      - guides/pytorch.md
-      - guides/finite-models.md
       - guides/neural-tangents.md
   - Methods:
       - methods/index.md
@@ -37,6 +37,7 @@ nav:
       - methods/heat-path.md
       - methods/finite-posterior.md
       - methods/training.md
+      - methods/prediction.md
   - Reference:
       - command.md
       - api.md

@@ -33,4 +33,5 @@ def behaviour(loaded):
     elif found["type"] == "NetworkClassifier":
         found["labels"] = loaded.predict(x / 2).tolist()
         found["scores"] = loaded.decision_function(x / 2).tolist()
+        found["probabilities"] = loaded.predict_proba(x / 2).tolist()
     return found

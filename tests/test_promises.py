@@ -12,7 +12,8 @@ import joblib
 import pytest
 import typer
 from cases import TESTS
-from pickled import behaviour
+from pickled import X, behaviour
+from sklearn.base import clone
 
 import widelimit as wl
 from widelimit import layers
@@ -128,7 +129,11 @@ def test_a_reproduction_keeps_the_fields_of_schema_1(tmp_path):
     assert layout(stored) <= layout(found)
 
 
-PICKLES = json.loads((FORMATS / "pickles-1.json").read_text(encoding="utf-8"))
+PICKLES = {
+    f"{listing.stem}/{name}": expected
+    for listing in sorted(FORMATS.glob("pickles-*.json"))
+    for name, expected in json.loads(listing.read_text(encoding="utf-8")).items()
+}
 
 
 def assert_keeps(found, stored):
@@ -144,11 +149,18 @@ def assert_keeps(found, stored):
 
 
 @pytest.mark.parametrize("name", PICKLES)
-def test_a_pickle_of_version_1_loads_and_works(name):
-    loaded = joblib.load(FORMATS / "pickles-1" / name)
+def test_a_stored_pickle_loads_and_works(name):
+    loaded = joblib.load(FORMATS / name)
     assert_keeps(behaviour(loaded), PICKLES[name])
     assert_keeps(behaviour(pickle.loads(pickle.dumps(loaded))), PICKLES[name])
     assert "object at 0x" not in repr(loaded)
+
+
+@pytest.mark.parametrize("name", ["regressor.pickle", "classifier.pickle"])
+def test_an_estimator_from_version_1_takes_the_later_options(name):
+    loaded = joblib.load(FORMATS / "pickles-1" / name)
+    assert clone(loaded).get_params().keys() == type(loaded)().get_params().keys()
+    assert loaded.set_params(inducing=2).fit(X, [0, 1, 0, 1]).inducing_ == 2
 
 
 def test_a_layer_from_version_1_equals_one_built_today():

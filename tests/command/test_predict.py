@@ -1,9 +1,13 @@
 import io
+import re
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from cases import public_table
+
+from widelimit.sklearn import NetworkClassifier
 
 
 def write(name, x, y):
@@ -57,3 +61,64 @@ def test_control_characters_are_escaped_only_on_a_terminal(run, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     out = run(*arguments).out
     assert "1,a\\x1b[2J," in out and "\x1b" not in out
+
+
+def r_squared(done):
+    return float(re.search(r"R² (\S+),", done.err)[1])
+
+
+def test_a_network_without_bias_says_why_it_misses_a_parabola_and_both_remedies_work(run):
+    write("t.csv", x := np.linspace(-2, 2, 40), x**2 + 0.01 * np.cos(50 * x))
+    arguments = "predict", "t.csv", "t.csv", "--target", "y"
+    plain = run(*arguments)
+    assert "has no bias" in plain.err and r_squared(plain) < 0.9
+    for remedy in (["--auto", "--plot", "p.svg"], ["--bias-variance", "1"]):
+        done = run(*arguments, *remedy)
+        assert "has no bias" not in done.err and r_squared(done) > 0.999
+    assert "x, standardised" in Path("p.svg").read_text()
+
+
+def test_auto_keeps_the_network_options_that_are_given(run):
+    write("t.csv", x := np.linspace(-2, 2, 20), np.sin(x))
+    options = "--hidden", "8,8", "--activation", "erf", "--weight-variance", "1.25"
+    err = run("predict", "t.csv", "t.csv", "--target", "y", "--auto", *options).err
+    assert "Chose 2 hidden erf layers, with weight variance 1.25 and" in err
+
+
+def test_auto_is_the_tuned_estimator_and_turns_sparse_on_many_rows(run, rng, monkeypatch):
+    monkeypatch.setattr("widelimit._cli.automatic._MOST_EXACT_ROWS", 50)
+    monkeypatch.setattr("widelimit._inference.fitting.USUAL_INDUCING", 10)
+    x = rng.normal(size=(60, 1))
+    write("t.csv", x, labels := x[:, 0] + rng.normal(size=60) > 0)
+    done = run("predict", "t.csv", "t.csv", "--target", "y", "--auto")
+    assert "sparse approximation, with 10 inducing rows" in done.err
+    x = (x - x.mean()) / x.std()
+    expected = NetworkClassifier(tune=True, inducing=10).fit(x, labels).predict_proba(x)
+    found = np.loadtxt(io.StringIO(done.out), delimiter=",", skiprows=1)
+    assert (found[:, 1] == expected.argmax(axis=1)).all()
+    np.testing.assert_allclose(found[:, 2], expected.max(axis=1), rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("default:An exact fit")
+def test_rows_past_the_memory_get_the_sparse_fit_that_the_flag_names(run, rng, monkeypatch):
+    monkeypatch.setattr("widelimit._support.memory.available_memory", lambda: 0)
+    write("t.csv", x := rng.normal(size=3000), np.sin(x) + 0.1 * rng.normal(size=3000))
+    arguments = "predict", "t.csv", "t.csv", "--target", "y", "--bias-variance", 1, "--workers", 2
+    done = run(*arguments)
+    assert "with 500 inducing rows. For another number, give --inducing N." in done.err
+    assert r_squared(done) > 0.95 and run(*arguments, "--inducing", 500).out == done.out
+
+
+def test_auto_names_the_extra_that_it_needs(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sklearn", None)
+    assert "[sklearn]" in run("predict", "x.csv", "x.csv", "--target", "b", "--auto", status=2).err
+
+
+def test_auto_uses_the_penguins_categories(run):
+    header, *rows = public_table("penguins.csv").read_text().splitlines()
+    order = np.random.default_rng(0).permutation(rows)
+    for name, part in (("train.csv", order[:200]), ("test.csv", order[200:])):
+        Path(name).write_text("\n".join([header, *part]))
+    done = run("predict", "train.csv", "test.csv", "--target", "body_mass_g", "--auto")
+    assert "'species' (3), 'island' (3), 'sex' (3)" in done.err
+    assert r_squared(done) > 0.84 and len(done.out.splitlines()) == 145

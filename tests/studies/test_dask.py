@@ -239,3 +239,14 @@ def test_a_lost_scheduler_gets_one_line(monkeypatch, capsys):
     waiting, error = capsys.readouterr().err.splitlines()
     assert waiting.startswith("Waiting for a worker")
     assert error.startswith("Error: Lost the Dask scheduler")
+
+
+def test_a_sparse_posterior_has_the_bits_of_threads_and_sends_its_factor_once(client, sent, rng):
+    net, x = wl.MLP([8], bias_variance=0.1), rng.normal(size=(20_000, 3))
+    fits = [
+        wl.posterior(net, x, x[:, 0], noise_variance=0.1, inducing=300, executor=each)
+        for each in (client, None)
+    ]
+    assert fits[0].to_dict() == fits[1].to_dict()
+    assert fits[0].predict(x[:5]).to_dict() == fits[1].predict(x[:5]).to_dict()
+    assert 8 * 20_000 * 4 < sum(sent) < 8 * (20_000 * 4 + 2 * 300**2)

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from widelimit._tables import PredictionTables
 
 _MOST_EXACT_ROWS = 20_000  # Their kernel takes 3.2 GB, and its factor about a minute.
-_MOST_NAMED = 8
 
 
 def inducing_for(rows: int) -> int | None:
@@ -34,15 +33,21 @@ def choose(
     from widelimit._inference.choice import choose_network
     from widelimit._inference.fitting import labelled_rows
     from widelimit._inference.training import checked_rows
+    from widelimit._tables.records import quoted
 
     kept = {"depth" if name == "hidden" else name for name in flags.given}
     kept |= {"depth", "activation"} if flags.model else set()
     rows = (checked_rows if data.task == "regression" else labelled_rows)(net, x, data.targets)
     choice = choose_network(net, rows, kernel, kept, runner)
     notice(f"Chose {_described(choice.net)}, by leave-one-out error on {choice.rows:,} rows.")
-    if choice.scales is not None and len(set(data.columns)) > 1:
+    if choice.scales is not None:
+        least, most = (
+            f"{choice.scales[at]:.2g} ({quoted(data.columns[at])})"
+            for at in (choice.scales.argmin(), choice.scales.argmax())
+        )
         notice(
-            f"Each column's share of the first layer's input: {_shares(choice, x, data.columns)}."
+            f"Scaled the features by factors from {least} to {most}. The fit can bend more along "
+            "those with larger ones."
         )
     return choice
 
@@ -55,16 +60,3 @@ def _described(net: Any) -> str:
     if not isinstance(net, wl.MLP):
         return f"a mean {variances}"
     return f"{counted(len(net.hidden), f'hidden {net.activation} layer')}, with {variances}"
-
-
-def _shares(choice: "Choice", x: Any, columns: tuple[str, ...]) -> str:
-    import collections
-
-    from widelimit._tables.records import quoted
-
-    totals: dict[str, float] = collections.defaultdict(float)
-    for name, variance in zip(columns, choice.inputs(x.std(axis=0)) ** 2, strict=True):
-        totals[name] += variance
-    ranked, whole = sorted(totals, key=lambda name: -totals[name]), sum(totals.values()) or 1
-    shown = ", ".join(f"{quoted(name)} {totals[name] / whole:.0%}" for name in ranked[:_MOST_NAMED])
-    return shown + (f" and {len(ranked) - _MOST_NAMED} more" if ranked[_MOST_NAMED:] else "")

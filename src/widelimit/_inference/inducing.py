@@ -31,7 +31,9 @@ from widelimit._support.parallel import SERIAL, Runner, checkpoint, spans
 Inducing: TypeAlias = int | ArrayLike | None
 
 _REDUNDANT = 1e-12  # An inducing input goes if the others leave no more of its variance.
-_MILD_SPREAD = 1e3  # Of the pivots that are divided out after the sum, not before it.
+# Of the pivots that are divided out after the sum. On 1 to 10 features, with ReLU, erf and rbf, this
+# moved the mean by at most 5e-8 of the targets.
+_MILD_SPREAD = 1e5
 _LEAST_HEAD = 64  # The first features take the kernel's largest eigenvalues with them.
 _BLOCK_ROWS = 2048
 _MOST_BLOCKS, _MOST_TASK_BYTES = 16, 2**25  # In one task.

@@ -75,6 +75,8 @@ def _fault(column: Column, rows: Indices, sheet: Sheet) -> str | None:
         is_id = scaling.is_named_as_id(column.name) or not sheet.has_header
         is_id = is_id and len(sheet.columns) > 2 and _may_be_id(column, rows)
         return "identifier" if is_id else None
+    if column.doubt:  # Such as Parquet's lists.
+        return "unreadable"
     known = [label for label in _categories(column, rows[:: len(rows) // _SAMPLE + 1]) if label]
     distinct = set(known)
     if known and all(map(_DATE.fullmatch, distinct)):
@@ -110,6 +112,8 @@ def encoded(train: Side, test: Side) -> _Features:
         blocks.append(_imputed(own, theirs))
     for column, twin in zip(train.columns, test.columns, strict=True):
         if column.is_text:
+            if doubt := column.doubt or (twin.is_text and twin.doubt):
+                raise InputError(doubt)
             found = _categories(column, train.rows), _categories(twin, test.rows)
             blocks.append(_one_hot(column.name, *found, train.sheet.notices, test.sheet.notices))
             sizes.append(f"{quoted(column.name)} ({len(blocks[-1].columns)})")
