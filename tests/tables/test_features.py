@@ -62,6 +62,8 @@ def test_categories_that_look_like_numbers_in_the_test_table():
         ("Sample number", lambda row: row, True, "1 identifier column"),
         ("name", lambda row: f"bird {row}", True, "1 identifier column"),
         ("when", lambda row: f"2024-05-{row % 3 + 1:02}", True, "1 date column"),
+        ("price", lambda row: f"${row}.50", True, "with no units"),
+        ("depth", lambda row: f"{row} mm", True, "with no units"),
         ("notes", lambda row: "", True, "1 empty column"),
         ("day", lambda row: row, False, "might be identifiers"),
         ("town", lambda row: "abc"[row % 3], False, "'town' (3)"),
@@ -73,6 +75,12 @@ def test_columns_that_cannot_help(name, cell, left_out, words):
     assert words in said(tables) and (name not in tables.columns) == left_out
     if name != "notes":
         assert name in prepared(text, columns=["x", name]).columns
+
+
+def test_a_test_category_in_another_case_joins_its_twin_unless_training_has_two():
+    tables = prepared("kind,y\nTrue,1.5\nab,2\nAB,3\nab,4\n", "kind,y\nTRUE,1\nAb,1\n")
+    assert tables.test_features.tolist() == [tables.features[0].tolist(), [0, 0, 0]]
+    assert "Took 'TRUE' in 'kind' for 'True'" in said(tables) and "1 row: 'Ab'" in said(tables)
 
 
 def test_rare_categories_share_a_feature():

@@ -31,8 +31,8 @@ from widelimit._support.parallel import SERIAL, Runner, checkpoint, spans
 Inducing: TypeAlias = int | ArrayLike | None
 
 _REDUNDANT = 1e-12  # An inducing input goes if the others leave no more of its variance.
-# Of the pivots that are divided out after the sum. On 1 to 10 features, with ReLU, erf and rbf, this
-# moved the mean by at most 5e-8 of the targets.
+# Of the pivots that are divided out after the sum. On 1 to 10 features, with ReLU, erf and rbf,
+# this moved the mean by at most 5e-8 of the targets.
 _MILD_SPREAD = 1e5
 _LEAST_HEAD = 64  # The first features take the kernel's largest eigenvalues with them.
 _BLOCK_ROWS = 2048

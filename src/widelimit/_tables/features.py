@@ -17,10 +17,15 @@ from widelimit._support.memory import require_memory
 from widelimit._support.phrases import counted
 from widelimit._tables import scaling, selection
 from widelimit._tables.numerals import MISSING_LABELS
-from widelimit._tables.records import Column, Sheet, listed, quoted
+from widelimit._tables.records import Column, Sheet, folded, listed, quoted
 from widelimit._tables.selection import Indices
 
 _DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?")
+_AMOUNT = re.compile(r"[-+]?([$€£¥] ?[-\d.,]+|[\d.,]+ ?[^\d\s]{1,5})")
+_REMEDIES = {
+    "identifier": "To use a column that was taken for an id, name it in --columns.",
+    "amount": "To use a column of amounts, save it as plain numbers, with no units or signs.",
+}
 _MOST_CATEGORIES = 50  # In one column. The rarer ones share a feature.
 _ALWAYS_CATEGORIES = 10
 _SAMPLE = 10_000
@@ -45,17 +50,10 @@ def usable_columns(sheet: Sheet, target: Column, rows: Indices) -> list[Column]:
         if column is not target:
             groups.setdefault(_fault(column, rows, sheet), []).append(column)
     chosen = groups.pop(None, [])
-    reasons = [
-        f"Left out {counted(len(group), f'{fault} column')}: {_names(group)}."
-        for fault, group in groups.items()
-    ]
+    reasons = [_left_out(fault, group) for fault, group in groups.items() if fault]
     if not chosen:
-        raise InputError(
-            " ".join(["it has no column to predict from.", *reasons, "Name some with --columns."])
-        )
+        raise InputError(" ".join(["it has no column to predict from.", *reasons]))
     sheet.notices += reasons
-    if "identifier" in groups:
-        sheet.notices.append("To use a column that was taken for an id, name it in --columns.")
     numeric = [column for column in chosen if not column.is_text]
     if len(chosen) > 1 and (doubtful := [each for each in numeric if _may_be_id(each, rows)]):
         sheet.notices.append(
@@ -63,6 +61,11 @@ def usable_columns(sheet: Sheet, target: Column, rows: Indices) -> list[Column]:
             "other columns with --columns."
         )
     return chosen
+
+
+def _left_out(fault: str, columns: list[Column]) -> str:
+    kind = counted(len(columns), f"{fault} column")
+    return f"Left out {kind}: {_names(columns)}. {_REMEDIES.get(fault, '')}".strip()
 
 
 def _fault(column: Column, rows: Indices, sheet: Sheet) -> str | None:
@@ -82,7 +85,9 @@ def _fault(column: Column, rows: Indices, sheet: Sheet) -> str | None:
     if known and all(map(_DATE.fullmatch, distinct)):
         return "date"
     few = 2 if len(distinct) == len(known) == len(rows) else _ALWAYS_CATEGORIES
-    return "identifier" if len(distinct) > max(few, len(known) / 2) else None
+    if len(distinct) <= max(few, len(known) / 2):
+        return None
+    return "amount" if all(map(_AMOUNT.fullmatch, distinct)) else "identifier"
 
 
 def _may_be_id(column: Column, rows: Indices) -> bool:
@@ -158,6 +163,7 @@ def _one_hot(
     from sklearn.preprocessing import OneHotEncoder
 
     seen = set(known)
+    new = _respelled(name, new, seen, test_notices)
     size = 32.0 * (len(known) + len(new)) * min(len(seen), _MOST_CATEGORIES)
     require_memory(size, f"encoding {quoted(name)}", "Leave it out with --columns.")
     encoder = OneHotEncoder(
@@ -180,6 +186,22 @@ def _one_hot(
     features -= shares
     test_features -= shares * test_features.any(axis=1, keepdims=True)
     return _Features(features, test_features, (name,) * len(shares))
+
+
+def _respelled(name: str, new: list[str], seen: set[str], notices: list[str]) -> list[str]:
+    """A label joins the one training category that it differs from in case or spacing alone."""
+    alike: dict[str, list[str]] = {}
+    for label in seen:
+        alike.setdefault(folded(label), []).append(label)
+    found = {label: alike.get(folded(label), []) for label in dict.fromkeys(new)}
+    twins = {
+        label: each[0] for label, each in found.items() if len(each) == 1 and label not in seen
+    }
+    if twins:
+        notices.append(
+            f"Took {listed([*twins])} in {quoted(name)} for {listed([*twins.values()])}."
+        )
+    return [twins.get(label, label) for label in new]
 
 
 def _categories(column: Column, rows: Indices) -> list[str]:
