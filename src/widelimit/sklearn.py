@@ -195,22 +195,27 @@ class _NetworkEstimator(BaseEstimator):
         checks.refuse_non_numbers(y, "y")
         return validate_data(self, X, y, allow_nd=True, **options)
 
-    def _fitted(self, fit: Any, as_rows: Any, X: ArrayLike, y: ArrayLike, weights: Any) -> Any:
+    def _fitted(self, X: ArrayLike, y: ArrayLike, weights: Any, *, labels: bool) -> Any:
         x, runner = _inputs(X, self.image_shape), Runner(self.workers)
         net = _architecture(self)
         if self.weight_variance is not None or self.bias_variance is not None:
             net = with_variances(net, *_variances(self).values())
         choice = Choice(net)
+        if not isinstance(self.tune, bool | np.bool_):
+            raise InputError(f"tune must be True or False; got {self.tune!r}.")
         if self.tune:
             kept = {name for name in SETTINGS if getattr(self, name) is not None}
             kept |= set() if self.net is None else {"depth", "activation"}
-            choice = choose_network(net, as_rows(net, x, y, weights), self.kernel, kept, runner)
+            rows = (labelled_rows if labels else checked_rows)(net, x, y, weights)
+            choice = choose_network(net, rows, self.kernel, kept, runner, labels=labels)
         inducing = self.inducing
         if inducing is not None and not np.isscalar(inducing):
             checks.same_order(inducing, "inducing", tuple(getattr(self, "feature_names_in_", ())))
             given = _inputs(checks.inputs(inducing, "inducing"), self.image_shape)
             inducing = choice.inputs(checks.inputs_like(given, "inducing", x))
         options = {"noise_variance": self.noise_variance, "inducing": inducing, "weights": weights}
+        fit: Any = _inference.fit_classifier if labels else _inference.fit_regressor
+        options |= {"least_noise": choice.least_noise} if labels else {}
         model = fit(choice.net, choice.inputs(x), y, runner, kernel=self.kernel, **options)
         self.net_, self.feature_scales_, self.inducing_ = choice.net, choice.scales, model.inducing
         return model
@@ -236,7 +241,7 @@ class NetworkRegressor(RegressorMixin, _NetworkEstimator):
         In the squared units of y: one number, or one for each target. Marginal likelihood chooses
         each target's scale, and by default its noise too.
     tune
-        Let the leave-one-out error, on at most 1000 rows, choose the variances, and for a Gaussian
+        Let the leave-one-out error, on at most 1000 rows, choose the variances, and for an
         `MLP` a scale for each feature. Without `net`, it also chooses the depth and the activation.
         Of these four settings, those that you give are kept. Standardise X first.
     inducing
@@ -257,7 +262,7 @@ class NetworkRegressor(RegressorMixin, _NetworkEstimator):
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """A row of weight w has 1/w of the noise variance, and so acts as w copies of it would."""
         X, y = self._training_data(X, y, multi_output=True, y_numeric=True)
-        self._model = self._fitted(_inference.fit_regressor, checked_rows, X, y, sample_weight)
+        self._model = self._fitted(X, y, sample_weight, labels=False)
         deviation = self._model.noise_deviation
         with np.errstate(over="ignore"):
             self.noise_variance_ = np.square(deviation)
@@ -333,7 +338,7 @@ class NetworkClassifier(ClassifierMixin, _NetworkEstimator):
         """A row of weight w acts as w copies of it would."""
         X, y = self._training_data(X, y)
         check_classification_targets(y)
-        self._model = self._fitted(_inference.fit_classifier, labelled_rows, X, y, sample_weight)
+        self._model = self._fitted(X, y, sample_weight, labels=True)
         self.classes_ = self._model.classes
         noise: Any = self.noise_variance
         chosen = self._model.scores.noise_deviation[0] ** 2

@@ -1,6 +1,7 @@
 import io
 import re
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -72,10 +73,9 @@ def test_a_network_without_bias_says_why_it_misses_a_parabola_and_both_remedies_
     arguments = "predict", "t.csv", "t.csv", "--target", "y"
     plain = run(*arguments)
     assert "has no bias" in plain.err and r_squared(plain) < 0.9
-    for remedy in (["--auto", "--plot", "p.svg"], ["--bias-variance", "1"]):
+    for remedy in (["--auto"], ["--bias-variance", "1"]):
         done = run(*arguments, *remedy)
         assert "has no bias" not in done.err and r_squared(done) > 0.999
-    assert "x, standardised" in Path("p.svg").read_text()
 
 
 def test_auto_keeps_the_network_options_that_are_given(run):
@@ -83,6 +83,12 @@ def test_auto_keeps_the_network_options_that_are_given(run):
     options = "--hidden", "8,8", "--activation", "erf", "--weight-variance", "1.25"
     err = run("predict", "t.csv", "t.csv", "--target", "y", "--auto", *options).err
     assert "Chose 2 hidden erf layers, with weight variance 1.25 and" in err
+    options = "--weight-variance", "1,2,3", "--weights", "uniform"
+    with warnings.catch_warnings(action="ignore"):  # Of the uniform law's kernel.
+        assert (
+            "Chose 2 hidden"
+            in run("predict", "t.csv", "t.csv", "--target", "y", "--auto", *options).err
+        )
 
 
 def test_auto_is_the_tuned_estimator_and_turns_sparse_on_many_rows(run, rng, monkeypatch):
@@ -107,6 +113,21 @@ def test_rows_past_the_memory_get_the_sparse_fit_that_the_flag_names(run, rng, m
     done = run(*arguments)
     assert "with 500 inducing rows. For another number, give --inducing N." in done.err
     assert r_squared(done) > 0.95 and run(*arguments, "--inducing", 500).out == done.out
+
+
+def test_auto_plots_a_lone_feature_in_its_own_units_despite_gaps(run):
+    write("t.csv", np.r_[np.nan, 1000:9001:1000], np.arange(10) / 4)
+    arguments = "predict", "t.csv", "t.csv", "--target", "y"
+    assert "With --auto" in run(*arguments, status=2).err
+    run(*arguments, "--auto", "--plot", "p.svg")
+    assert "<!-- 8000 -->" in Path("p.svg").read_text()
+
+
+def test_auto_claims_no_search_and_no_approximation_that_it_did_not_make(run, monkeypatch):
+    monkeypatch.setattr("widelimit._cli.automatic._MOST_EXACT_ROWS", 5)
+    write("t.csv", np.arange(20) % 3, np.full(20, 1.5))
+    err = run("predict", "t.csv", "t.csv", "--target", "y", "--auto").err
+    assert "nothing was tuned" in err and "Chose" not in err and "sparse" not in err
 
 
 def test_auto_names_the_extra_that_it_needs(run, monkeypatch):

@@ -124,7 +124,7 @@ def test_the_bound_rises_with_each_inducing_input_up_to_the_evidence(seed, count
     x, y = rng.normal(size=(40, 3)), rng.normal(size=40)
     fewer, more, exact = (
         wl.posterior(NET, x, y, noise_variance=noise, inducing=each).log_marginal_likelihood
-        for each in (x[:count], x[: count + 1], None)
+        for each in (count, count + 1, None)
     )
     assert fewer < more < exact
 

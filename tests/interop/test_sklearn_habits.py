@@ -10,6 +10,7 @@ from scipy import special
 from sklearn.base import clone
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import ConstantKernel
+from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
@@ -168,6 +169,30 @@ def test_tuning_finds_the_features_that_matter(rng):
     assert tuned.score(tests, truth) > 0.7 > NetworkRegressor().fit(x, y).score(tests, truth)
     alone = NetworkRegressor(tune=True, workers=1).fit(x, y)
     assert (alone.predict(tests) == tuned.predict(tests)).all()
+
+
+@pytest.mark.parametrize("tune", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_discrete_features_keep_their_frequencies(tune, rng):
+    x = rng.integers(0, 2, (400, 3))
+    chance, options = 0.15 + 0.7 * x[:, 0], {"tune": tune, "depth": 2}
+    y = rng.random(400) < chance
+    found = NetworkClassifier(**options).fit(x, y).predict_proba(x)[:, 1]
+    assert np.abs(found - chance).max() < 4 * (0.15 * 0.85 / 50) ** 0.5
+    noise = NetworkRegressor(**options).fit(x, y).noise_variance_
+    assert noise == pytest.approx(0.15 * 0.85, abs=4 * 0.25 / 400**0.5)
+    parity = x.sum(axis=1) % 2
+    assert NetworkClassifier(**options).fit(x, parity).score(x, parity) == 1
+
+
+@pytest.mark.slow
+def test_tuning_keeps_the_probabilities_of_a_rare_separate_class(rng):
+    x = rng.normal(size=(4000, 3))
+    labels = x[:, 0] > 2.5
+    plain, tuned = (
+        log_loss(labels[2000:], model.fit(x[:2000], labels[:2000]).predict_proba(x[2000:]))
+        for model in (NetworkClassifier(), NetworkClassifier(tune=True))
+    )
+    assert tuned < plain
 
 
 def test_tuning_keeps_what_is_given(rng):

@@ -64,6 +64,8 @@ def test_categories_that_look_like_numbers_in_the_test_table():
         ("when", lambda row: f"2024-05-{row % 3 + 1:02}", True, "1 date column"),
         ("price", lambda row: f"${row}.50", True, "with no units"),
         ("depth", lambda row: f"{row} mm", True, "with no units"),
+        ("when", lambda row: f"{row + 1:02} Jan 2020", True, "1 date column"),
+        ("dose", lambda row: "unknown" if row > 11 else row, False, "mixes numbers"),
         ("notes", lambda row: "", True, "1 empty column"),
         ("day", lambda row: row, False, "might be identifiers"),
         ("town", lambda row: "abc"[row % 3], False, "'town' (3)"),
@@ -81,6 +83,29 @@ def test_a_test_category_in_another_case_joins_its_twin_unless_training_has_two(
     tables = prepared("kind,y\nTrue,1.5\nab,2\nAB,3\nab,4\n", "kind,y\nTRUE,1\nAb,1\n")
     assert tables.test_features.tolist() == [tables.features[0].tolist(), [0, 0, 0]]
     assert "Took 'TRUE' in 'kind' for 'True'" in said(tables) and "1 row: 'Ab'" in said(tables)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("title", ["", "A survey\n"])
+def test_tables_with_no_numbers(delimiter, title):
+    rows = "dark red,big,yes\nblue,big,no\ndark red,small,yes\nblue,small,no\n".replace(
+        ",", delimiter
+    )
+    named = prepared(
+        f"{title}colour{delimiter}size{delimiter}y\n{rows}",
+        f"size{delimiter}colour\nbig{delimiter}blue",
+    )
+    bare = prepared(title + rows, target=3)
+    assert named.targets.tolist() == bare.targets.tolist() == ["yes", "no", "yes", "no"]
+    assert named.features.tolist() == bare.features.tolist() == bare.test_features.tolist()
+    assert named.test_features.tolist() == [[0.5, -0.5, 0.5, -0.5]]
+
+
+def test_a_lone_column_of_categories_and_booleans_as_digits():
+    train = "sick,y\nTrue,1.5\nFalse,2\nTrue,3\n"
+    for test in ("sick\nTrue\nFalse\n", "sick\n1\n0\n"):
+        tables = prepared(train, test)
+        assert tables.test_features.tolist() == tables.features[:2].tolist()
 
 
 def test_rare_categories_share_a_feature():

@@ -17,14 +17,16 @@ _MOST_EXACT_ROWS = 20_000  # Their kernel takes 3.2 GB, and its factor about a m
 def inducing_for(rows: int) -> int | None:
     from widelimit._inference.fitting import USUAL_INDUCING
 
-    if rows <= _MOST_EXACT_ROWS:
-        return None
-    notice(
-        f"An exact fit on {rows:,} rows would be slow or too large, so this is the sparse "
-        f"approximation, with {USUAL_INDUCING:,} inducing rows. For another number, give "
-        "--inducing N."
-    )
-    return USUAL_INDUCING
+    return USUAL_INDUCING if rows > _MOST_EXACT_ROWS else None
+
+
+def announce_if_sparse(model: Any, rows: int) -> None:
+    if model.inducing:
+        notice(
+            f"An exact fit on {rows:,} rows would be slow or too large, so this is the sparse "
+            f"approximation, with {model.inducing:,} inducing rows. For another number, give "
+            "--inducing N."
+        )
 
 
 def choose(
@@ -33,14 +35,19 @@ def choose(
     from widelimit._inference.choice import choose_network
     from widelimit._inference.fitting import labelled_rows
     from widelimit._inference.training import checked_rows
+    from widelimit._support.constancy import is_constant
     from widelimit._tables.records import quoted
 
     kept = {"depth" if name == "hidden" else name for name in flags.given}
     kept |= {"depth", "activation"} if flags.model else set()
-    rows = (checked_rows if data.task == "regression" else labelled_rows)(net, x, data.targets)
-    choice = choose_network(net, rows, kernel, kept, runner)
+    labels = data.task == "classification"
+    rows = (labelled_rows if labels else checked_rows)(net, x, data.targets)
+    choice = choose_network(net, rows, kernel, kept, runner, labels=labels)
+    if is_constant(rows.targets).all():
+        notice("The target is constant, so nothing was tuned, and the deviations mean nothing.")
+        return choice
     notice(f"Chose {_described(choice.net)}, by leave-one-out error on {choice.rows:,} rows.")
-    if choice.scales is not None:
+    if choice.scales is not None and choice.scales.max() > 1.2 * choice.scales.min():
         least, most = (
             f"{choice.scales[at]:.2g} ({quoted(data.columns[at])})"
             for at in (choice.scales.argmin(), choice.scales.argmax())

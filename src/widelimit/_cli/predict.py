@@ -2,6 +2,7 @@
 
 import enum
 import math
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from widelimit._tables import PredictionTables
 
 _MOST_DRAWN = 50_000
+_MENDED_BY_AUTO = re.compile("text or date column|holds text, such as|only text|--drop-missing to")
 
 
 class Task(enum.StrEnum):
@@ -76,36 +78,41 @@ def predict(
     model = network.load(run.seed)
     terminal.refuse_overwriting(output, train, test)
     terminal.refuse_overwriting(plot, train, test)
-    data = read_prediction_tables(train, test, target, task=task.value, encode=auto, **vars(table))
+    try:
+        data = read_prediction_tables(
+            train, test, target, task=task.value, encode=auto, **vars(table)
+        )
+    except InputError as error:
+        raise type(error)(_with_hint(str(error), auto)) from error.__cause__
     for message in data.notices:
-        terminal.notice(message)
+        terminal.notice(_with_hint(message, auto))
     if plot and data.task != "regression":
         raise InputError("--plot draws a regression, and this is a classification. Leave it out.")
     net, x, x_test = model.for_limit(data.features, data.test_features)
-    if auto and inducing is None:
-        inducing = automatic.inducing_for(len(x))
-    options: dict[str, Any] = {
-        "kernel": kind.value,
-        "noise_variance": noise_variance,
-        "inducing": inducing,
-    }
+    switched = automatic.inducing_for(len(x)) if auto and inducing is None else None
+    options: dict[str, Any] = {"kernel": kind.value, "noise_variance": noise_variance}
+    options["inducing"] = switched or inducing
     with terminal.writing(output) as stream, plotting(plot) as ax, run.start() as runner:
         if auto:
             choice = automatic.choose(net, x, data, kind.value, network, runner)
             net, x, x_test = choice.net, choice.inputs(x), choice.inputs(x_test)
-        _notice_if_no_bias(net, network)
+            options |= {"least_noise": choice.least_noise} if choice.least_noise else {}
+        else:
+            _notice_if_no_bias(net, network)
+        fit: Any = fit_regressor if data.task == "regression" else fit_classifier
+        fitted = fit(net, x, data.targets, runner, **options)
+        if switched:
+            automatic.announce_if_sparse(fitted, len(x))
         if data.task == "regression":
-            regressor = fit_regressor(net, x, data.targets, runner, **options)
-            predicted, deviation = regressor.predict(x_test, runner)
-            with_noise = np.hypot(deviation, regressor.noise_deviation)
+            predicted, deviation = fitted.predict(x_test, runner)
+            with_noise = np.hypot(deviation, fitted.noise_deviation)
             columns = {"std": deviation, "std_with_noise": with_noise}
             if auto:
-                terminal.notice(f"The noise has a deviation of {regressor.noise_deviation:.3g}.")
+                terminal.notice(f"The noise has a deviation of {fitted.noise_deviation:.3g}.")
             if ax:
-                _draw(ax, data, predicted, with_noise, auto or table.standardize)
+                _draw(ax, data, predicted, with_noise)
         else:
-            classifier = fit_classifier(net, x, data.targets, runner, **options)
-            classify = classifier.predict_calibrated if auto else classifier.predict
+            classify = fitted.predict_calibrated if auto else fitted.predict
             predicted, probability = classify(x_test, runner)
             columns = {"probability": probability}
         rows = zip(data.test_rows, predicted, *columns.values(), strict=True)
@@ -116,6 +123,13 @@ def predict(
         (print if output else terminal.notice)(score)
 
 
+def _with_hint(message: str, auto: bool) -> str:
+    """The reader serves every command, and only this one has another remedy for gaps and text."""
+    if auto or not _MENDED_BY_AUTO.search(message):
+        return message
+    return f"{message} With --auto, categories are encoded and missing cells are imputed."
+
+
 def _notice_if_no_bias(net: Any, network: NetworkOptions) -> None:
     from widelimit._graph.rescaling import mean_variances
 
@@ -124,16 +138,18 @@ def _notice_if_no_bias(net: Any, network: NetworkOptions) -> None:
         terminal.notice(
             "This network has no bias, so it may fit badly while its uncertainty looks small: with "
             "ReLU it is straight along every ray from the origin, and with tanh it is odd, so "
-            f"neither can follow a parabola. Try --auto with no network options, or {remedy}."
+            f"neither can follow a parabola. Try --auto, or {remedy}."
         )
 
 
 def _score(task: str, truth: Any, predicted: Any) -> str:
     from widelimit._support.constancy import is_constant
+    from widelimit._support.phrases import counted
 
+    rows = counted(len(truth), "test row")
     if task == "classification":
         right = int((truth == predicted).sum())
-        return f"Accuracy {right / len(truth):.4f}: {right:,} of {len(truth):,} test rows."
+        return f"Accuracy {right / len(truth):.4f}: {right:,} of {rows}."
     # In units of the largest value, no difference or sum overflows.
     unit = float(max(abs(truth).max(), abs(predicted).max())) or 1.0
     scaled, root = truth / unit, math.sqrt(len(truth))
@@ -144,18 +160,21 @@ def _score(task: str, truth: Any, predicted: Any) -> str:
         explained = f", R² {1 - (error / spread) ** 2:.4f}"
     else:
         explained = ", R² below -999,999"
-    return f"RMSE {error / root * unit:.4g}{explained}, on {len(truth):,} test rows."
+    return f"RMSE {error / root * unit:.4g}{explained}, on {rows}."
 
 
-def _draw(ax: Any, data: "PredictionTables", mean: Any, deviation: Any, scaled: bool) -> None:
+def _draw(ax: Any, data: "PredictionTables", mean: Any, deviation: Any) -> None:
+    import numpy as np
+
     from widelimit import plots
 
     observed: tuple[Any, Any] | None
-    if len(data.columns) == 1:
-        positions, label = data.test_features, data.columns[0] + ", standardised" * scaled
-        step = len(data.targets) // _MOST_DRAWN + 1
-        label += f" (one training row in {step:,} is drawn)" * (step > 1)
-        observed = data.features[::step], data.targets[::step]
+    if data.lone_feature and not np.isnan(data.lone_feature[1]).all():
+        known, placed = (np.flatnonzero(~np.isnan(each)) for each in data.lone_feature)
+        positions, mean, deviation = data.lone_feature[1][placed], mean[placed], deviation[placed]
+        step = len(known) // _MOST_DRAWN + 1
+        label = data.columns[0] + f" (one training row in {step:,} is drawn)" * (step > 1)
+        observed = data.lone_feature[0][known[::step]], data.targets[known[::step]]
     else:
         positions, label = mean.argsort().argsort() + 1, "Test rows, in order of their prediction"
         observed = (

@@ -17,7 +17,7 @@ import numpy as np
 from scipy import linalg
 
 from widelimit._activations import activation
-from widelimit._graph.rescaling import mean_variances, with_variances
+from widelimit._graph.rescaling import mean_variances, with_gaussian_laws, with_variances
 from widelimit._inference.training import KERNELS, Rows, evidence_rows, random_rows
 from widelimit._inference.tuning import at_depth
 from widelimit._kernels import kernel_matrices
@@ -33,7 +33,9 @@ SETTINGS = ("depth", "activation", "weight_variance", "bias_variance")
 # Activations and depths. One rbf layer has the Gaussian kernel, and deep ReLU layers a rough one.
 _FAMILIES = (("relu", 1), ("relu", 3), ("relu", 8), ("erf", 1), ("erf", 3), ("rbf", 1))
 _FIRST_GUESS = 2.0, 0.3, 0.1
-_LOWEST, _HIGHEST = (1e-2, 1e-3, 1e-8), (1e2, 1e2, 1e2)  # Weight, bias and noise.
+_LEAST_VARIANCES, _MOST_VARIANCE = (1e-2, 1e-3), 1e2
+# Labels jump at a class's edge. With little noise a smooth kernel would overshoot there.
+_LEAST_NOISE, _LEAST_LABEL_NOISE = 1e-8, 1e-2
 _MOST_LOG_SCALE = 6.0
 _SCALE_SPREAD = 0.25  # The prior deviation of a feature's log scale. More overfits small tables.
 _ROWS_TO_COMPARE, _ROWS_TO_REFINE = 500, 1000
@@ -48,38 +50,44 @@ class Choice:
     net: Network
     scales: Array | None = None
     rows: int = 0  # The number that it was chosen on.
+    least_noise: float = 0.0  # That the fit may choose, relative to the kernel's mean diagonal.
 
     def inputs(self, x: Array) -> Array:
         return x if self.scales is None else x * self.scales
 
 
 def choose_network(
-    net: Network, rows: Rows, kernel: str, kept: Collection[str], runner: Runner
+    net: Network, rows: Rows, kernel: str, kept: Collection[str], runner: Runner, *, labels: bool
 ) -> Choice:
     """`net` with the best `SETTINGS`, apart from those that must be `kept`."""
     kernel = checks.one_of(kernel, "kernel", KERNELS)
     rows = rows.take(random_rows(len(rows.x), 4 * _ROWS_TO_REFINE))
-    chosen, weights = evidence_rows(rows.x.reshape(len(rows.x), -1), rows, _ROWS_TO_REFINE)
+    flat = rows.x.reshape(len(rows.x), -1)
+    chosen, weights = evidence_rows(flat, rows, _ROWS_TO_REFINE, fewest_distinct=0.2)
     rows = dataclasses.replace(rows.take(chosen), weights=weights)
-    few = rows.take(slice(_ROWS_TO_COMPARE))
-    # Only with Gaussian weights does the kernel depend on the inputs through inner products alone.
-    scaled = isinstance(net, MLP) and net.is_gaussian and rows.x.shape[1] > 1
+    few, nets = rows.take(slice(_ROWS_TO_COMPARE)), _families(net, kept)
+    scaled = isinstance(net, MLP) and rows.x.shape[1] > 1
     point = np.concatenate([np.log(_FIRST_GUESS), np.zeros(rows.x.shape[1] * scaled)])
     fixed = "weight_variance" in kept, "bias_variance" in kept
-    searches = [_Search(each, kernel, fixed, few, point) for each in _families(net, kept)]
+    least = _LEAST_LABEL_NOISE if labels else _LEAST_NOISE
+    searches = [_Search(each, kernel, fixed, few, point, least) for each in nets]
     threads = Runner(runner.workers, progress=runner.progress)
     best = min(threads.map(_Search.run, searches, "Tuning"), key=lambda found: found.loss)
     if len(few.x) < len(rows.x):
-        best = _Search(best.net, kernel, fixed, rows, best.point, Runner(runner.workers)).run()
-    return Choice(best.net, np.exp(best.point[3:]) if scaled else None, len(rows.x))
+        best = _Search(
+            best.net, kernel, fixed, rows, best.point, least, Runner(runner.workers)
+        ).run()
+    scales = np.exp(best.point[3:]) if scaled else None
+    return Choice(best.net, scales, len(rows.x), least if labels else 0.0)
 
 
 def _families(net: Network, kept: Collection[str]) -> list[Network]:
     if not isinstance(net, MLP):
         return [net]
+    by_layer = any(name in kept and isinstance(getattr(net, name), tuple) for name in SETTINGS[2:])
     found = (
         dataclasses.replace(
-            net if "depth" in kept else at_depth(net, depth, "depth"),
+            net if "depth" in kept or by_layer else at_depth(net, depth, "depth"),
             activation=net.activation if "activation" in kept else activation(name),
         )
         for name, depth in _FAMILIES
@@ -105,6 +113,7 @@ class _Search:
     kept: tuple[bool, bool]  # The weight variance, and the bias variance.
     rows: Rows
     start: Array
+    least_noise: float = _LEAST_NOISE
     runner: Runner = SERIAL
 
     def run(self) -> _Found:
@@ -113,7 +122,8 @@ class _Search:
         targets = _standardised(self.rows)
         if not targets.size:  # Constant targets favour no network.
             return _Found(0, self._net(self.start), self.start)
-        bounds = [*zip(np.log(_LOWEST), np.log(_HIGHEST), strict=True)]
+        lowest = *_LEAST_VARIANCES, self.least_noise
+        bounds = [(math.log(each), math.log(_MOST_VARIANCE)) for each in lowest]
         bounds += itertools.repeat((-_MOST_LOG_SCALE, _MOST_LOG_SCALE), len(self.start) - 3)
         with one_blas_thread():
             found = optimize.minimize(
@@ -139,7 +149,10 @@ class _Search:
             sides = (np.c_[x * np.exp(point[3:]), np.full(len(x), each)] for each in extra)
             x, x2 = (stretch * each for each in sides)
         x2 = None if extra[0] == extra[1] else x2
-        (matrix,) = kernel_matrices(self._net(point), x, x2, (self.kernel,), self.runner)
+        # Other laws have nearly the same kernel, at a far higher cost.
+        (matrix,) = kernel_matrices(
+            with_gaussian_laws(self._net(point)), x, x2, (self.kernel,), self.runner
+        )
         return matrix
 
     def _loss(self, point: Array, targets: Array) -> tuple[float, Array]:

@@ -42,6 +42,7 @@ class _Settings(NamedTuple):
     inducing: Inducing
     runner: Runner
     pooled: bool  # Whether the targets share their scale.
+    least_noise: float = 0.0
 
 
 def fit_regressor(
@@ -84,13 +85,15 @@ def fit_classifier(
     noise_variance: float | None = None,
     inducing: Inducing = None,
     weights: ArrayLike | None = None,
+    least_noise: float = 0.0,
 ) -> Classifier:
+    """A noise that is not given is at least `least_noise` times the kernel's mean diagonal."""
     rows = labelled_rows(net, x, labels, weights)
     classes = _classes(labels, weights)
     if noise_variance is not None:
         noise_variance = checks.real(noise_variance, "noise_variance", minimum=0)
     unit = np.ones(len(classes))
-    settings = _Settings(net, kernel, noise_variance, inducing, runner, pooled=True)
+    settings = _Settings(net, kernel, noise_variance, inducing, runner, True, least_noise)
     (scores,), _ = _fit(rows, unit / len(classes), unit, settings)
     if scores.inducing is None:
         return Classifier(classes, scores)
@@ -183,7 +186,7 @@ def _exact_fits(
     net, kernel, runner = settings.net, settings.kernel, settings.runner
     (matrix,) = kernel_matrices(net, data.x, None, (kernel,), runner)
     modes = exact_modes(matrix, data.copies, rows)
-    groups = likeliest_groups(modes, noise, matrix.size, settings.pooled)
+    groups = likeliest_groups(modes, noise, matrix.size, settings.pooled, settings.least_noise)
     data.require_room(len(groups) - 1)
     for group in groups:
         own = merged(net, _of_group(rows, group))
@@ -196,7 +199,8 @@ def _sparse_fits(
 ) -> Iterator[tuple[Group, Posterior]]:
     net, kernel = settings.net, settings.kernel
     spectrum = spectrum_of(net, kernel, rows, inputs, settings.runner)
-    for group in likeliest_groups(sparse_modes(spectrum), noise, len(inputs), settings.pooled):
+    modes = sparse_modes(spectrum)
+    for group in likeliest_groups(modes, noise, len(inputs), settings.pooled, settings.least_noise):
         own = dataclasses.replace(
             spectrum,
             products=spectrum.products[:, group.columns],

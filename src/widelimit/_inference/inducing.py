@@ -7,6 +7,7 @@ Q = φᵀφ′ is the part of the kernel that z explains. The sparse posterior n
 
 import dataclasses
 import functools
+import itertools
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,7 +17,7 @@ from scipy import linalg
 from widelimit._graph import lower
 from widelimit._graph.patterns import has_noise_per_row
 from widelimit._inference.cholesky import backward_solve, forward_solve
-from widelimit._inference.training import Rows, random_rows
+from widelimit._inference.training import Rows
 from widelimit._kernels import distinct_rows, kernel_diagonals, kernel_matrices
 from widelimit._kernels.driver import Errors
 from widelimit._networks import Network
@@ -38,6 +39,7 @@ _LEAST_HEAD = 64  # The first features take the kernel's largest eigenvalues wit
 _BLOCK_ROWS = 2048
 _MOST_BLOCKS, _MOST_TASK_BYTES = 16, 2**25  # In one task.
 _FEWEST_TASKS = 16
+_MOST_DRAWS = 32  # Blocks of random rows. If they hold too few distinct ones, all are searched.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -71,11 +73,13 @@ def inducing_inputs(net: Network, rows: Rows, inducing: Inducing) -> Array | Non
     count = checks.integer(inducing, "inducing")
     if count >= len(x):
         return None
-    found = distinct_rows(x[random_rows(len(x), min(2 * count, len(x) - 1))])[0]
-    for block in spans(len(x), 8 * max(count, _BLOCK_ROWS)):  # Needed if most rows are repeats.
+    # The rows come in one order for every count, so that a larger count only adds inputs.
+    rng, blocks, found = np.random.default_rng(0), spans(len(x), _BLOCK_ROWS), x[:0]
+    draws = (x[rng.integers(len(x), size=_BLOCK_ROWS)] for _ in range(3 * len(blocks)))
+    for more in itertools.chain(itertools.islice(draws, _MOST_DRAWS), (x[at] for at in blocks)):
+        found = distinct_rows(np.concatenate([found, more]))[0]
         if len(found) > count:
             break
-        found = distinct_rows(np.concatenate([found, x[block]]))[0]
     return found[:count] if len(found) > count or equal_rows_differ else None
 
 
@@ -156,6 +160,7 @@ class _Sums:
     def empty(cls, features: int, targets: int) -> "_Sums":
         return cls(np.zeros((features, features)), np.zeros((features, targets)), np.zeros(targets))
 
+    @np.errstate(over="ignore", invalid="ignore")
     def add(self, other: "_Sums") -> None:
         self.gram += other.gram
         self.products += other.products
@@ -166,25 +171,27 @@ class _Sums:
 
 
 def _sums(basis: _Basis, sizes: Array, rows: Rows) -> _Sums:
-    total, head, kinds = _Sums.empty(len(basis.x), len(sizes)), basis.head, (basis.kernel,)
-    for block in map(rows.take, spans(len(rows.x), _BLOCK_ROWS)):
+    total = _Sums.empty(len(basis.x), len(sizes))
+    for span in spans(len(rows.x), _BLOCK_ROWS):
         checkpoint()
-        errors = Errors()
-        (cross,) = kernel_matrices(basis.net, block.x, basis.x, kinds, SERIAL, errors=errors)
-        (variances,) = kernel_diagonals(basis.net, block.x, kinds, SERIAL, errors=errors)
-        weights = block.all_weights
-        targets = block.targets / sizes * np.sqrt(weights)[:, None]
-        with np.errstate(over="ignore", invalid="ignore"):  # The sums are checked at the end.
-            cross *= basis.scales
-            if block.weights is not None:
-                cross *= np.sqrt(weights)[:, None]
-            forward_solve(basis.factor[:head, :head], cross[:, :head])
-            cross[:, head:] -= cross[:, :head] @ basis.factor[head:, :head].T
-            variance = float(weights @ (variances / basis.unit))
-            count = float(np.maximum(weights, 1).sum())
-            squares = np.square(targets).sum(axis=0)
-            total.add(_Sums(cross.T @ cross, cross.T @ targets, squares, variance, count, errors))
+        total.add(_block_sums(basis, sizes, rows.take(span)))
     return total
+
+
+def _block_sums(basis: _Basis, sizes: Array, rows: Rows) -> _Sums:
+    head, kinds, weights, errors = basis.head, (basis.kernel,), rows.all_weights, Errors()
+    (cross,) = kernel_matrices(basis.net, rows.x, basis.x, kinds, SERIAL, errors=errors)
+    (variances,) = kernel_diagonals(basis.net, rows.x, kinds, SERIAL, errors=errors)
+    targets = rows.targets / sizes * np.sqrt(weights)[:, None]
+    with np.errstate(over="ignore", invalid="ignore"):  # The sums are checked at the end.
+        cross *= basis.scales
+        if rows.weights is not None:
+            cross *= np.sqrt(weights)[:, None]
+        forward_solve(basis.factor[:head, :head], cross[:, :head])
+        cross[:, head:] -= cross[:, :head] @ basis.factor[head:, :head].T
+        variance = float(weights @ (variances / basis.unit))
+        squares, count = np.square(targets).sum(axis=0), float(np.maximum(weights, 1).sum())
+        return _Sums(cross.T @ cross, cross.T @ targets, squares, variance, count, errors)
 
 
 def _diagonalised(basis: _Basis, total: _Sums, sizes: Array) -> Spectrum:

@@ -78,7 +78,9 @@ def sparse_modes(spectrum: Spectrum) -> Modes:
     )
 
 
-def likeliest_groups(modes: Modes, noise: Array | None, entries: int, pooled: bool) -> list[Group]:
+def likeliest_groups(
+    modes: Modes, noise: Array | None, entries: int, pooled: bool, least_ratio: float
+) -> list[Group]:
     """`noise` holds each target's known noise variance. `pooled` targets share their amplitude too.
 
     Each group will store that many `entries`.
@@ -88,6 +90,7 @@ def likeliest_groups(modes: Modes, noise: Array | None, entries: int, pooled: bo
     with one_blas_thread():
         if noise is None:
             ratios, squares, scores = _with_unknown_noise(modes)
+            scores[ratios < least_ratio] = -np.inf
         else:
             ratios, squares, scores = _with_noise(modes.above(_RESOLVED), noise)
     root = math.sqrt(modes.prior)

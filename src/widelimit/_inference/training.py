@@ -17,6 +17,8 @@ from widelimit._support.memory import require_memory
 
 KERNELS = ("nngp", "ntk")
 _WEIGHT_RANGE = 1e100
+_MOST_COPIES = 10**9
+_DISPUTED_SHARE = 0.1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -107,17 +109,29 @@ def random_rows(count: int, most: int) -> NDArray[np.intp]:
     return np.arange(count) if count <= most else rng.choice(count, most, replace=False)
 
 
-def evidence_rows(inputs: Array, rows: Rows, most: int) -> tuple[NDArray[np.intp], Array]:
+def evidence_rows(
+    inputs: Array, rows: Rows, most: int, *, fewest_distinct: float = 0.0
+) -> tuple[NDArray[np.intp], Array]:
     """At most `most` rows on which to choose settings, in random order, and their weights.
 
-    A copied row would look like proof that there is no noise, so copies count once, and so does a
-    weight above 1. Rows are copies if their targets and their `inputs` are equal.
+    A copied record would look like proof that there is no noise, so rows with equal targets and
+    equal `inputs` count once, and so does a weight above 1. But discrete features repeat by chance,
+    and their frequencies are the evidence. That is assumed where repeated inputs often disagree,
+    or where the share of distinct rows is below `fewest_distinct`.
     """
     table = np.column_stack([inputs, rows.targets])
-    _, first, place = np.unique(table, axis=0, return_index=True, return_inverse=True)
-    weights = np.minimum(np.bincount(place.reshape(-1), rows.all_weights), 1)
-    order = np.random.default_rng(0).permutation(len(first))[:most]
-    return first[order], weights[order]
+    table, first, place = np.unique(table, axis=0, return_index=True, return_inverse=True)
+    weights, rng = np.bincount(place.reshape(-1), rows.all_weights), np.random.default_rng(0)
+    copies = np.clip(weights.round(), 1, _MOST_COPIES).astype(np.int64)
+    at = np.unique(table[:, : -rows.targets.shape[1]], axis=0, return_inverse=True)[1].reshape(-1)
+    repeated, disputed = (np.bincount(at, copies) > 1).sum(), (np.bincount(at) > 1).sum()
+    by_chance = disputed > _DISPUTED_SHARE * repeated or len(first) < fewest_distinct * copies.sum()
+    if by_chance and copies.max() > 1:
+        drawn = rng.choice(copies.sum(), min(most, copies.sum()), replace=False)
+        order = np.searchsorted(copies.cumsum(), drawn, side="right")
+    else:
+        order = rng.permutation(len(first))[:most]
+    return first[order], np.minimum(weights[order], 1)
 
 
 def checked_weights(weights: ArrayLike | None, rows: int) -> Array | None:

@@ -16,11 +16,14 @@ from widelimit._support.errors import InputError
 from widelimit._support.memory import require_memory
 from widelimit._support.phrases import counted
 from widelimit._tables import scaling, selection
-from widelimit._tables.numerals import MISSING_LABELS
+from widelimit._tables.numerals import MISSING_LABELS, is_number
 from widelimit._tables.records import Column, Sheet, folded, listed, quoted
 from widelimit._tables.selection import Indices
 
-_DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?")
+_DATE = re.compile(
+    r"(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d\d?[- ][A-Z][a-z]+[- ]\d{2,4}|[A-Z][a-z]+ \d\d?, \d{4})"
+    r"([ T].*)?"
+)
 _AMOUNT = re.compile(r"[-+]?([$€£¥] ?[-\d.,]+|[\d.,]+ ?[^\d\s]{1,5})")
 _REMEDIES = {
     "identifier": "To use a column that was taken for an id, name it in --columns.",
@@ -106,11 +109,11 @@ class Side(NamedTuple):
 
 def encoded(train: Side, test: Side) -> _Features:
     """Numbers are standardised. 0s and 1s are only centred, or a rare 1 would dwarf the rest."""
-    is_number = [not column.is_text for column in train.columns]
+    numeric = [not column.is_text for column in train.columns]
     blocks, sizes = [], []
-    if any(is_number):
+    if any(numeric):
         own, theirs = (
-            side._replace(columns=list(itertools.compress(side.columns, is_number)))
+            side._replace(columns=list(itertools.compress(side.columns, numeric)))
             for side in (train, test)
         )
         selection.require_numbers(*theirs)
@@ -171,6 +174,11 @@ def _one_hot(
     )
     features = encoder.fit_transform(_as_column(known))
     test_features = encoder.transform(_as_column(new))
+    if sum(is_number(each) or bool(_AMOUNT.fullmatch(each)) for each in seen) > _ALWAYS_CATEGORIES:
+        notices.append(
+            f"{quoted(name)} mixes numbers with words or units, so each value is a category. To "
+            "use them as quantities, save plain numbers, with NA for a missing one."
+        )
     if len(seen) > _MOST_CATEGORIES:
         notices.append(
             f"{quoted(name)} has {len(seen):,} categories. All but the {_MOST_CATEGORIES} "
@@ -189,11 +197,11 @@ def _one_hot(
 
 
 def _respelled(name: str, new: list[str], seen: set[str], notices: list[str]) -> list[str]:
-    """A label joins the one training category that it differs from in case or spacing alone."""
+    """A label joins the one training category that differs from it in spelling alone."""
     alike: dict[str, list[str]] = {}
     for label in seen:
-        alike.setdefault(folded(label), []).append(label)
-    found = {label: alike.get(folded(label), []) for label in dict.fromkeys(new)}
+        alike.setdefault(_plain(label), []).append(label)
+    found = {label: alike.get(_plain(label), []) for label in dict.fromkeys(new)}
     twins = {
         label: each[0] for label, each in found.items() if len(each) == 1 and label not in seen
     }
@@ -202,6 +210,10 @@ def _respelled(name: str, new: list[str], seen: set[str], notices: list[str]) ->
             f"Took {listed([*twins])} in {quoted(name)} for {listed([*twins.values()])}."
         )
     return [twins.get(label, label) for label in new]
+
+
+def _plain(label: str) -> str:
+    return {"1": "true", "0": "false"}.get(label) or folded(label)
 
 
 def _categories(column: Column, rows: Indices) -> list[str]:

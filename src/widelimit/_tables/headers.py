@@ -4,12 +4,13 @@ import collections
 import itertools
 import re
 import statistics
+from collections.abc import Sequence
 
 from widelimit._support.errors import InputError
 from widelimit._support.phrases import counted
 from widelimit._tables.cells import Grid, Row
 from widelimit._tables.numerals import is_number, is_word, number, rich_in_numbers
-from widelimit._tables.records import quoted
+from widelimit._tables.records import folded, quoted
 
 _TOP_ROWS = 50
 _SAMPLE_CELLS = 10_000
@@ -74,6 +75,22 @@ def find_header(
     if header or (header is None and _is_numeric_header(rows[start:], outline, notices)):
         return start, start + 1
     return None, start
+
+
+def find_header_of_text(
+    rows: Grid, outline: Outline, header: bool | None, names: Sequence[str], notices: list[str]
+) -> tuple[int | None, int]:
+    """`find_header` where no column has numbers. Categories recur further down, and names do not."""
+    start = next(at for at, row in enumerate(rows) if filled_length(row.cells) >= outline.filled)
+    cells = [cell.strip() for cell in rows[start].cells[: outline.filled]]
+    if header is None and names:
+        header = not set(map(folded, names)).isdisjoint(map(folded, cells))
+    elif header is None:
+        below = {pair for row in rows[start + 1 : 1000] for pair in enumerate(map(str.strip, row.cells))}
+        header = 2 * sum(pair in below for pair in enumerate(cells)) < len(cells)
+        taken = "column names" if header else "data"
+        notices.append(f"Took line {rows[start].line} for {taken}. {_HEADER_OPTIONS}")
+    return (start, start + 1) if header else (None, start)
 
 
 def _is_title(rows: Grid, index: int, outline: Outline) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from widelimit._support.errors import InputError
 from widelimit._support.phrases import counted
 from widelimit._tables.cells import Cells, Grid, Row
-from widelimit._tables.headers import Outline, filled_length, find_header
+from widelimit._tables.headers import Outline, filled_length, find_header, find_header_of_text
 from widelimit._tables.numerals import is_number, is_word, typed_columns
 from widelimit._tables.records import Options, Sheet, column_name, quoted, require_room
 
@@ -35,7 +35,7 @@ def lay_out(
     if not rows:
         raise InputError(f"it has no rows of data.{hint}")
     outline = Outline(rows)
-    if not outline.numeric:
+    if not outline.numeric and not options.categories:
         raise InputError(
             f"it has only {'a header' if len(rows) == 1 else 'text'}, and no rows of numbers: line "
             f"{rows[-1].line} starts with {quoted(rows[-1].cells[0])}. If there are numbers, name "
@@ -49,7 +49,10 @@ def lay_out(
     if header is None and not commented and _repeats_names(rows[0], options):
         notices.append(f"Took line {rows[0].line} for column names, as in the training table.")
         header = True
-    found, start = find_header(rows, outline, header, delimiter == " ", notices)
+    if outline.numeric:
+        found, start = find_header(rows, outline, header, delimiter == " ", notices)
+    else:
+        found, start = find_header_of_text(rows, outline, header, options.names, notices)
     names = None if found is None else rows[found].cells
     if names is None and options.header is not False:
         names = commented

@@ -38,6 +38,7 @@ class PredictionTables:
     test_features: Array
     test_targets: NDArray[Any] | None  # Those of the `scored` test rows, if there are any.
     scored: Flags
+    lone_feature: tuple[Array, Array] | None  # In training and test, as written. NaN is a gap.
     test_rows: Indices  # Among the test file's rows of data, empty ones included, from 1.
     notices: tuple[str, ...]
 
@@ -59,7 +60,6 @@ def _read_training(
     rows: Rows,
     drop_missing: bool,
     options: Options,
-    encode: bool = False,
 ) -> _Training:
     with naming(source):
         sheet = read_sheet(source, options)
@@ -70,7 +70,7 @@ def _read_training(
         if task == "as written":
             task = "classification" if goal.is_text else "regression"
         task = _settled_task(task, goal, sheet.notices)
-        if encode:
+        if options.categories:
             kept = selection.choose_rows(sheet, rows)
             kept = selection.complete_rows(sheet, _checkable([goal], [goal]), kept, drop=True)
             named = columns is not None and selection.choose_columns(sheet, columns, goal)
@@ -83,7 +83,8 @@ def _read_training(
         kept = selection.complete_rows(sheet, needed, kept, drop_missing)
         targets = goal.values[kept] if task == "regression" else _classes(goal, kept, sheet.notices)
         if task == "classification" and len(set(targets)) < 2:
-            raise InputError(f"the rows in use have only one class in {quoted(goal.name)}.")
+            hint = " Cells such as NA count as missing." * bool(_as_labels(goal).missing.any())
+            raise InputError(f"the rows in use have only one class in {quoted(goal.name)}.{hint}")
     return _Training(sheet, task, goal, chosen, kept, targets)
 
 
@@ -133,8 +134,8 @@ def read_prediction_tables(
     task = checks.one_of(task, "task", ("auto", "regression", "classification"))
     if str(train) == str(test) == "-":
         raise InputError("Only one of the two tables can come from standard input.")
-    options = Options(**file_options)
-    found = _read_training(train, target, task, columns, rows, drop_missing, options, encode)
+    options = Options(**file_options, categories=encode)
+    found = _read_training(train, target, task, columns, rows, drop_missing, options)
     sheet, task, goal, chosen, kept, targets = found
     if encode:
         with naming(train):
@@ -170,6 +171,7 @@ def read_prediction_tables(
             features = scaling.standardized(features, features)
         if not np.isfinite(test_features).all():
             raise InputError("on the scale of the training rows, its values overflow.")
+    is_lone, lone = len(chosen) == 1 and not chosen[0].is_text, test_chosen[0].values[test_kept]
     if other.lines is not None:
         test_kept += np.searchsorted(other.empty_lines, other.lines[test_kept])
     return PredictionTables(
@@ -181,6 +183,7 @@ def read_prediction_tables(
         test_features=test_features,
         test_targets=test_targets,
         scored=scored,
+        lone_feature=(chosen[0].values[kept], lone) if is_lone else None,
         test_rows=test_kept + 1,
         notices=(
             *(f"{source_name(train)}: {notice}" for notice in sheet.notices),

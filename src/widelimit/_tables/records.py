@@ -29,6 +29,7 @@ class Options:
     skip_lines: int = 0
     encoding: str | None = None
     sheet: str | None = None
+    categories: bool = False  # Whether text is of use, so that a table needs no numbers.
     # For a test table, from its training table: the names, and the feature if there is only one.
     names: Sequence[str] = ()
     lone_feature: "Column | None" = None

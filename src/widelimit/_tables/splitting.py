@@ -105,7 +105,17 @@ def _likeliest_delimiter(sample: list[str], options: Options) -> str | None:
     if options.decimal == "," and "," in candidates and not any('"' in line for line in sample):
         candidates.remove(",")
     scores = {each: score for each in candidates if (score := _score(sample, each))}
+    if options.categories and not scores and not any(map(is_number, sample)):
+        scores = {each: score for each in candidates if (score := _score_of_text(sample, each))}
     return max(scores, key=scores.__getitem__, default=None)
+
+
+def _score_of_text(sample: list[str], delimiter: str) -> tuple[int, ...] | None:
+    """With no numbers to go by, a delimiter must split most lines alike. Spaces may be in words."""
+    widths = [len(_cells(line, delimiter)) for line in sample]
+    width = statistics.mode(widths)
+    splits = delimiter != " " and width > 1 and widths.count(width) >= 0.6 * len(widths)
+    return (widths.count(width), width) if splits else None
 
 
 def _score(sample: list[str], delimiter: str) -> tuple[int, ...] | None:
