@@ -141,6 +141,12 @@ def test_intervals_with_the_noise_cover_new_observations(rows, inducing, rng):
         model.predict(tests, return_std=True, return_cov=True)
 
 
+def test_with_too_few_inducing_rows_the_noise_is_overstated_and_falls_as_they_double(rng):
+    x, y = curve(rng, 3000)
+    noises = [NetworkRegressor(inducing=m).fit(x, y).noise_variance_ for m in (20, 40, 80, 160)]
+    assert (np.diff(noises) < 0).all() and noises[-1] > 0.09
+
+
 def test_a_grid_search_over_the_settings_of_the_network(rng):
     x = rng.uniform(-2, 2, (60, 1))
     grid = {
