@@ -39,6 +39,7 @@ def advised_effort(caught):
         (wl.MLP([500, 500], activation="sign"), 2, "importance"),
     ],
 )
+@pytest.mark.slow
 def test_the_choice_of_method(net, rows, method):
     x, y, x_test = regression(rows)
     fitted = fit(net, x, y, effort=0.03 if len(x) == 2 else 0.3)

@@ -75,6 +75,7 @@ def test_the_oracle_reproduces_the_reference(case):
 @pytest.mark.parametrize(
     ("hidden", "method", "effort"), [((16, 16), "hmc", 0.3), ((2000, 3000), "first_order", 0.1)]
 )
+@pytest.mark.slow
 def test_the_linear_oracle_at_200_rows(hidden, method, effort):
     # With more features than rows, the data leave the tests uncertain, and the width matters.
     net, (x, y, x_test) = linear(*hidden), regression(200, features=210)
@@ -163,6 +164,7 @@ def test_several_outputs_and_reduced_layers_match_explicit_networks(activation, 
         )
 
 
+@pytest.mark.slow
 def test_the_correction_for_several_outputs_matches_sampling():
     net = wl.MLP([64, 64], activation="erf", weight_variance=3.0, bias_variance=0.1)
     x, y, x_test = regression(3, features=3)

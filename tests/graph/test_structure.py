@@ -89,6 +89,7 @@ def test_the_sampled_width_agrees_with_the_exact_one():
     assert found.guaranteed is None
 
 
+@pytest.mark.slow
 def test_a_residual_network_at_its_required_width_meets_the_tolerance():
     width = wl.required_width(RESNET, IMAGES, 0.05, rng=0).estimated
     wide = with_width(RESNET, lower(RESNET, IMAGES.shape[1:]), width)

@@ -57,6 +57,7 @@ def sent(client, monkeypatch):
         yield sizes
 
 
+@pytest.mark.slow
 def test_a_limits_factor_travels_once(client, sent, rng):
     net, x = wl.MLP([8]), rng.standard_normal((300, 5))
     drawn = wl.sample_limit(net, x, 20_000, rng=0, executor=client)

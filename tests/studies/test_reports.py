@@ -105,6 +105,7 @@ def test_other_laws_get_an_answer_and_no_time_goes_on_the_rest(monkeypatch, rng)
     assert "described for Gaussian weights" in repr(found)
 
 
+@pytest.mark.slow
 def test_a_target_adds_the_distances_of_the_rows_that_it_names(rng):
     net, x = wl.MLP([48], weight_variance=2, bias_variance=0.1), rng.normal(size=(12, 3))
     y = 5 + 3 * np.sin(x[:, 0])
