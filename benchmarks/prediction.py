@@ -138,7 +138,7 @@ def cell(name, model, folds, scores):
         found.append([*scores(truth, *predicted), seconds])
     first, second, seconds = np.mean(found, axis=0)
     error = np.std(found, axis=0, ddof=1)[0] / len(found) ** 0.5
-    return f"{first:.3f} ± {error:.3f}; {second:.3f}; {seconds:.2g} s"
+    return f"{first:.3f} ± {error:.3f}<br>{second:.3f}<br>{seconds:.2g} s"
 
 
 def main(folder, *names):

@@ -80,13 +80,14 @@ def find_header(
 def find_header_of_text(
     rows: Grid, outline: Outline, header: bool | None, names: Sequence[str], notices: list[str]
 ) -> tuple[int | None, int]:
-    """`find_header` where no column has numbers. Categories recur further down, and names do not."""
+    """`find_header` for a table with no numbers. Categories recur below, and names do not."""
     start = next(at for at, row in enumerate(rows) if filled_length(row.cells) >= outline.filled)
     cells = [cell.strip() for cell in rows[start].cells[: outline.filled]]
     if header is None and names:
         header = not set(map(folded, names)).isdisjoint(map(folded, cells))
     elif header is None:
-        below = {pair for row in rows[start + 1 : 1000] for pair in enumerate(map(str.strip, row.cells))}
+        later = (map(str.strip, row.cells) for row in rows[start + 1 : 1000])
+        below = {pair for each in later for pair in enumerate(each)}
         header = 2 * sum(pair in below for pair in enumerate(cells)) < len(cells)
         taken = "column names" if header else "data"
         notices.append(f"Took line {rows[start].line} for {taken}. {_HEADER_OPTIONS}")

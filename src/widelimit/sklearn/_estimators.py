@@ -1,153 +1,27 @@
-"""Infinitely wide networks as scikit-learn kernels and estimators. Needs the extra [sklearn]."""
+"""The regressor and the classifier."""
 
-import dataclasses
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.metrics import r2_score
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from widelimit import _inference
 from widelimit._activations import Activation
-from widelimit._graph import check_network
-from widelimit._graph.rescaling import mean_variances, with_variances
+from widelimit._graph.rescaling import with_variances
 from widelimit._inference.choice import SETTINGS, Choice, choose_network
 from widelimit._inference.fitting import labelled_rows
 from widelimit._inference.inducing import Inducing
 from widelimit._inference.training import checked_rows
-from widelimit._inference.tuning import at_depth
-from widelimit._kernels import kernel_diagonals, nngp, ntk
-from widelimit._networks import MLP, Network
+from widelimit._networks import Network
 from widelimit._support import checks
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError, import_extra, warn_accuracy
+from widelimit._support.errors import InputError, warn_accuracy
 from widelimit._support.parallel import Runner
-
-import_extra("sklearn", "sklearn")
-
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
-from sklearn.gaussian_process.kernels import Hyperparameter, Kernel  # noqa: E402
-from sklearn.metrics import r2_score  # noqa: E402
-from sklearn.utils.multiclass import check_classification_targets  # noqa: E402
-from sklearn.utils.validation import check_array, check_is_fitted, validate_data  # noqa: E402
-
-__all__ = ["NetworkClassifier", "NetworkKernel", "NetworkRegressor"]
-
-_DEFAULT_NET = MLP([256, 256], weight_variance=2.0, bias_variance=0.1)
-_KERNELS = {"nngp": nngp, "ntk": ntk}
-_LOG_STEP = 2e-5  # Central differences then err by about 1e-10 × depth².
-
-
-class NetworkKernel(Kernel):
-    """A network's kernel, for `GaussianProcessRegressor`, `SVC` and `KernelRidge`.
-
-    Parameters
-    ----------
-    net
-        An `MLP` or a `layers.Sequential`. By default two ReLU layers, with variances 2 and 0.1.
-    kernel
-        "nngp" or "ntk".
-    depth, activation
-        For an `MLP`, the number of hidden layers and the activation to use in place of its own.
-    weight_variance, bias_variance
-        The hyperparameters; by default those of `net`. If its layers differ, this is their mean,
-        and they keep their proportions. A variance of 0 is not tuned.
-    weight_variance_bounds, bias_variance_bounds
-        (lowest, highest), or "fixed".
-    image_shape
-        (rows, columns, channels), to read each row of X as an image.
-    workers
-        The number of threads; by default, all usable cores.
-    """
-
-    depth: int | None = None  # Pickles of version 1.0 have neither.
-    activation: str | Activation | None = None
-
-    def __init__(
-        self,
-        net: Network | None = None,
-        *,
-        kernel: str = "nngp",
-        depth: int | None = None,
-        activation: str | Activation | None = None,
-        weight_variance: float | None = None,
-        bias_variance: float | None = None,
-        weight_variance_bounds: tuple[float, float] | str = (1e-3, 1e2),
-        bias_variance_bounds: tuple[float, float] | str = (1e-5, 1e2),
-        image_shape: tuple[int, int, int] | None = None,
-        workers: int | None = None,
-    ) -> None:
-        self.net = net
-        self.kernel = kernel
-        self.depth = depth
-        self.activation = activation
-        self.weight_variance = weight_variance
-        self.bias_variance = bias_variance
-        self.weight_variance_bounds = weight_variance_bounds
-        self.bias_variance_bounds = bias_variance_bounds
-        self.image_shape = image_shape
-        self.workers = workers
-
-    @property
-    def hyperparameter_weight_variance(self) -> Hyperparameter:
-        return self._hyperparameter("weight_variance")
-
-    @property
-    def hyperparameter_bias_variance(self) -> Hyperparameter:
-        return self._hyperparameter("bias_variance")
-
-    @property
-    def theta(self) -> Array:
-        """The logarithms of the variances that are tuned: the bias's, then the weights'."""
-        return np.log([_variances(self)[name] for name in self._tuned])
-
-    @theta.setter
-    def theta(self, theta: Array) -> None:
-        self.set_params(**dict(zip(self._tuned, np.exp(theta).tolist(), strict=True)))
-
-    @property
-    def network(self) -> Network:
-        """`net` with the present variances, such as those that a fit has tuned."""
-        return with_variances(_architecture(self), *_variances(self).values())
-
-    def __call__(
-        self, X: ArrayLike, Y: ArrayLike | None = None, eval_gradient: bool = False
-    ) -> Any:
-        """The kernel matrix, and with `eval_gradient` its derivatives in `theta`."""
-        checks.same_order(Y, "Y", checks.column_names(X), "X")
-        x, x2 = _inputs(X, self.image_shape), None if Y is None else _inputs(Y, self.image_shape)
-        matrix = _KERNELS[self._kind](self.network, x, x2, workers=self.workers)
-        if not eval_gradient:
-            return matrix
-        gradient = np.empty((*matrix.shape, self.n_dims))
-        for index, step in enumerate(_LOG_STEP * np.eye(self.n_dims)):
-            above, below = (
-                self.clone_with_theta(self.theta + each)(x, x2) for each in (step, -step)
-            )
-            gradient[..., index] = (above - below) / (2 * _LOG_STEP)
-        return matrix, gradient
-
-    def diag(self, X: ArrayLike) -> Array:
-        """The diagonal of ``self(X)``, without the rest."""
-        x = _inputs(X, self.image_shape)
-        return kernel_diagonals(self.network, x, (self._kind,), Runner(self.workers))[0]
-
-    def is_stationary(self) -> bool:
-        return False
-
-    def __repr__(self) -> str:
-        return f"NetworkKernel({self.network!r}, kernel={self.kernel!r})"
-
-    @property
-    def _kind(self) -> str:
-        return checks.one_of(self.kernel, "kernel", _KERNELS)
-
-    @property
-    def _tuned(self) -> list[str]:
-        return [each.name for each in self.hyperparameters if not each.fixed]
-
-    def _hyperparameter(self, name: str) -> Hyperparameter:
-        bounds = getattr(self, f"{name}_bounds") if _variances(self)[name] else "fixed"
-        return Hyperparameter(name, "numeric", bounds)
+from widelimit.sklearn._settings import architecture, shaped_inputs, variances
 
 
 class _NetworkEstimator(BaseEstimator):
@@ -196,10 +70,10 @@ class _NetworkEstimator(BaseEstimator):
         return validate_data(self, X, y, allow_nd=True, **options)
 
     def _fitted(self, X: ArrayLike, y: ArrayLike, weights: Any, *, labels: bool) -> Any:
-        x, runner = _inputs(X, self.image_shape), Runner(self.workers)
-        net = _architecture(self)
+        x, runner = shaped_inputs(X, self.image_shape), Runner(self.workers)
+        net = architecture(self)
         if self.weight_variance is not None or self.bias_variance is not None:
-            net = with_variances(net, *_variances(self).values())
+            net = with_variances(net, *variances(self).values())
         choice = Choice(net)
         if not isinstance(self.tune, bool | np.bool_):
             raise InputError(f"tune must be True or False; got {self.tune!r}.")
@@ -211,7 +85,7 @@ class _NetworkEstimator(BaseEstimator):
         inducing = self.inducing
         if inducing is not None and not np.isscalar(inducing):
             checks.same_order(inducing, "inducing", tuple(getattr(self, "feature_names_in_", ())))
-            given = _inputs(checks.inputs(inducing, "inducing"), self.image_shape)
+            given = shaped_inputs(checks.inputs(inducing, "inducing"), self.image_shape)
             inducing = choice.inputs(checks.inputs_like(given, "inducing", x))
         options = {"noise_variance": self.noise_variance, "inducing": inducing, "weights": weights}
         fit: Any = _inference.fit_classifier if labels else _inference.fit_regressor
@@ -223,7 +97,7 @@ class _NetworkEstimator(BaseEstimator):
     def _tests(self, X: ArrayLike) -> tuple[Array, Runner]:
         check_is_fitted(self)
         checks.refuse_non_numbers(X, "X")
-        x = _inputs(validate_data(self, X, reset=False, allow_nd=True), self.image_shape)
+        x = shaped_inputs(validate_data(self, X, reset=False, allow_nd=True), self.image_shape)
         scales = getattr(self, "feature_scales_", None)
         return x if scales is None else x * scales, Runner(self.workers)
 
@@ -368,37 +242,3 @@ class NetworkClassifier(ClassifierMixin, _NetworkEstimator):
     def _scores(self, X: ArrayLike) -> Array:
         tests = self._tests(X)
         return self._model.scores.mean(*tests)
-
-
-def _architecture(owner: NetworkKernel | _NetworkEstimator) -> Network:
-    """The owner's `net`, with its `depth` and its `activation`."""
-    net = _DEFAULT_NET if owner.net is None else owner.net
-    check_network(net)
-    if owner.depth is None and owner.activation is None:
-        return net
-    if not isinstance(net, MLP):
-        raise InputError("depth and activation need an MLP. For other networks, search over net.")
-    if owner.depth is not None:
-        net = at_depth(net, owner.depth, "depth")
-    return dataclasses.replace(net, activation=owner.activation or net.activation)  # type: ignore[arg-type]
-
-
-def _variances(owner: NetworkKernel | _NetworkEstimator) -> dict[str, float]:
-    own = mean_variances(_architecture(owner))
-    given = {"weight_variance": owner.weight_variance, "bias_variance": owner.bias_variance}
-    return {
-        name: default if value is None else checks.real(value, name, minimum=0)
-        for (name, value), default in zip(given.items(), own, strict=True)
-    }
-
-
-def _inputs(X: ArrayLike, image_shape: tuple[int, int, int] | None) -> Array:
-    x = checks.inputs(X, "X")
-    if image_shape is None:
-        return x
-    if np.shape(image_shape) != (3,) or np.prod(image_shape) != x[0].size:
-        raise InputError(
-            f"image_shape must be (rows, columns, channels), with the {x[0].size} values of a row "
-            f"of X; got {image_shape!r}."
-        )
-    return x.reshape(len(x), *image_shape)
