@@ -33,17 +33,14 @@ def choose(
     net: Any, x: Any, data: "PredictionTables", kernel: str, flags: NetworkOptions, runner: "Runner"
 ) -> "Choice":
     from widelimit._inference.choice import choose_network
-    from widelimit._inference.fitting import labelled_rows
-    from widelimit._inference.training import checked_rows
     from widelimit._support.constancy import is_constant
     from widelimit._tables.records import quoted
 
     kept = {"depth" if name == "hidden" else name for name in flags.given}
     kept |= {"depth", "activation"} if flags.model else set()
     labels = data.task == "classification"
-    rows = (labelled_rows if labels else checked_rows)(net, x, data.targets)
-    choice = choose_network(net, rows, kernel, kept, runner, labels=labels)
-    if is_constant(rows.targets).all():
+    choice = choose_network(net, x, data.targets, runner, kernel=kernel, kept=kept, labels=labels)
+    if not labels and is_constant(data.targets):  # The reader refuses a single class.
         notice("The target is constant, so nothing was tuned, and the deviations mean nothing.")
         return choice
     notice(f"Chose {_described(choice.net)}, by leave-one-out error on {choice.rows:,} rows.")

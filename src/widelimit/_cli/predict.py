@@ -96,7 +96,7 @@ def predict(
         if auto:
             choice = automatic.choose(net, x, data, kind.value, network, runner)
             net, x, x_test = choice.net, choice.inputs(x), choice.inputs(x_test)
-            options |= {"least_noise": choice.least_noise} if choice.least_noise else {}
+            options["least_ratio"] = choice.least_ratio
         else:
             _notice_if_no_bias(net, network)
         fit: Any = fit_regressor if data.task == "regression" else fit_classifier

@@ -59,8 +59,10 @@ def fit_link(scores: Array, labels: NDArray[np.intp], weights: Array) -> Link:
             errors = special.softmax(power * logits, axis=1) - targets
             return float(weights @ (errors * logits).sum(axis=1))
 
-        if slope(_LEAST_POWER) >= 0 or slope(_MOST_POWER) <= 0:
-            power = _LEAST_POWER if slope(_LEAST_POWER) >= 0 else _MOST_POWER
+        if slope(_LEAST_POWER) >= 0:
+            power = _LEAST_POWER
+        elif slope(_MOST_POWER) <= 0:
+            power = _MOST_POWER
         else:
             power = optimize.brentq(slope, _LEAST_POWER, _MOST_POWER)
         losses = -(targets * special.log_softmax(power * logits, axis=1)).sum(axis=1)

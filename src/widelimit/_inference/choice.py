@@ -14,11 +14,19 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import linalg
 
 from widelimit._activations import activation
 from widelimit._graph.rescaling import mean_variances, with_gaussian_laws, with_variances
-from widelimit._inference.training import KERNELS, Rows, evidence_rows, random_rows
+from widelimit._inference.training import (
+    KERNELS,
+    Rows,
+    checked_rows,
+    evidence_rows,
+    labelled_rows,
+    random_rows,
+)
 from widelimit._inference.tuning import at_depth
 from widelimit._kernels import kernel_matrices
 from widelimit._networks import MLP, Network
@@ -50,21 +58,30 @@ class Choice:
     net: Network
     scales: Array | None = None
     rows: int = 0  # The number that it was chosen on.
-    least_noise: float = 0.0  # That the fit may choose, relative to the kernel's mean diagonal.
+    least_ratio: float = 0.0  # Of the noise that the fit may choose to the kernel's mean diagonal.
 
     def inputs(self, x: Array) -> Array:
         return x if self.scales is None else x * self.scales
 
 
 def choose_network(
-    net: Network, rows: Rows, kernel: str, kept: Collection[str], runner: Runner, *, labels: bool
+    net: Network,
+    x: ArrayLike,
+    y: ArrayLike,
+    runner: Runner,
+    *,
+    kernel: str,
+    kept: Collection[str],
+    labels: bool,
+    weights: ArrayLike | None = None,
 ) -> Choice:
     """`net` with the best `SETTINGS`, apart from those that must be `kept`."""
+    rows = labelled_rows(net, x, y, weights)[1] if labels else checked_rows(net, x, y, weights)
     kernel = checks.one_of(kernel, "kernel", KERNELS)
     rows = rows.take(random_rows(len(rows.x), 4 * _ROWS_TO_REFINE))
     flat = rows.x.reshape(len(rows.x), -1)
-    chosen, weights = evidence_rows(flat, rows, _ROWS_TO_REFINE, fewest_distinct=0.2)
-    rows = dataclasses.replace(rows.take(chosen), weights=weights)
+    chosen, counted = evidence_rows(flat, rows, _ROWS_TO_REFINE, fewest_distinct=0.2)
+    rows = dataclasses.replace(rows.take(chosen), weights=counted)
     few, nets = rows.take(slice(_ROWS_TO_COMPARE)), _families(net, kept)
     scaled = isinstance(net, MLP) and rows.x.shape[1] > 1
     point = np.concatenate([np.log(_FIRST_GUESS), np.zeros(rows.x.shape[1] * scaled)])

@@ -19,7 +19,7 @@ from widelimit._inference.training import (
     Rows,
     TrainingSet,
     checked_rows,
-    checked_weights,
+    labelled_rows,
     merged,
 )
 from widelimit._kernels import kernel_matrices
@@ -41,8 +41,8 @@ class _Settings(NamedTuple):
     noise_variance: ArrayLike | None
     inducing: Inducing
     runner: Runner
+    least_ratio: float
     pooled: bool  # Whether the targets share their scale.
-    least_noise: float = 0.0
 
 
 def fit_regressor(
@@ -55,10 +55,12 @@ def fit_regressor(
     noise_variance: ArrayLike | None = None,
     inducing: Inducing = None,
     weights: ArrayLike | None = None,
+    least_ratio: float = 0.0,
 ) -> Regressor | GroupedRegressor:
     """The posterior of the centred targets.
 
     Marginal likelihood chooses each target's scale, and its noise unless `noise_variance` is given.
+    A noise that it chooses is at least `least_ratio` times the kernel's mean diagonal.
     """
     rows = checked_rows(net, x, y, weights)
     y = rows.targets.reshape(-1, *rows.target_shape)
@@ -70,7 +72,7 @@ def fit_regressor(
     deviation = np.where(constant, 1, np.sqrt(variance))
     targets = np.where(constant, 0, (scaled - mean) / deviation).reshape(len(y), -1)
     offset, unit = np.ldexp(mean, exponent), np.where(constant, 1, np.ldexp(deviation, exponent))
-    settings = _Settings(net, kernel, noise_variance, inducing, runner, pooled=False)
+    settings = _Settings(net, kernel, noise_variance, inducing, runner, least_ratio, pooled=False)
     parts, columns = _fit(dataclasses.replace(rows, targets=targets), offset, unit, settings)
     return parts[0] if len(parts) == 1 else GroupedRegressor(tuple(parts), np.argsort(columns))
 
@@ -85,44 +87,19 @@ def fit_classifier(
     noise_variance: float | None = None,
     inducing: Inducing = None,
     weights: ArrayLike | None = None,
-    least_noise: float = 0.0,
+    least_ratio: float = 0.0,
 ) -> Classifier:
-    """A noise that is not given is at least `least_noise` times the kernel's mean diagonal."""
-    rows = labelled_rows(net, x, labels, weights)
-    classes = _classes(labels, weights)
+    """The options are those of `fit_regressor`."""
+    classes, rows = labelled_rows(net, x, labels, weights)
     if noise_variance is not None:
         noise_variance = checks.real(noise_variance, "noise_variance", minimum=0)
     unit = np.ones(len(classes))
-    settings = _Settings(net, kernel, noise_variance, inducing, runner, True, least_noise)
+    settings = _Settings(net, kernel, noise_variance, inducing, runner, least_ratio, pooled=True)
     (scores,), _ = _fit(rows, unit / len(classes), unit, settings)
     if scores.inducing is None:
         return Classifier(classes, scores)
     held_out = sparsely_held_out(scores.posterior, rows, float(scores.scale[0]), runner)
     return Classifier(classes, scores, held_out)
-
-
-def labelled_rows(
-    net: Network, x: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None
-) -> Rows:
-    """Rows whose targets are the one-hot labels less 1 / classes."""
-    x, labels = checks.inputs(x), np.asarray(labels)
-    if labels.shape != (len(x),):
-        raise InputError(f"Give one label for each of the {len(x)} inputs; got {labels.shape}.")
-    classes = _classes(labels, weights)
-    memory.require_memory(
-        24.0 * len(x) * len(classes),
-        f"{len(classes):,} classes on {len(x):,} rows",
-        "If the target is a quantity, use regression.",
-    )
-    one_hot = np.equal.outer(np.searchsorted(classes, labels), np.arange(len(classes)))
-    return checked_rows(net, x, one_hot - 1 / len(classes), weights)
-
-
-def _classes(labels: ArrayLike, weights: ArrayLike | None) -> NDArray[Any]:
-    """The sorted labels of the rows that have any weight."""
-    labels = np.asarray(labels)
-    weights = checked_weights(weights, len(labels))
-    return np.unique(labels if weights is None else labels[weights > 0])
 
 
 def _fit(
@@ -159,7 +136,7 @@ def _fit(
 def _exact_or_inducing(rows: Rows, settings: _Settings) -> TrainingSet | Array:
     """The training set of an exact fit, or else the inducing inputs of a sparse one."""
     net, inducing = settings.net, settings.inducing
-    if inducing is not None and (inputs := inducing_inputs(net, rows, inducing)) is not None:
+    if (inputs := inducing_inputs(net, rows, inducing)) is not None:
         return inputs
     data = merged(net, rows)
     if inducing is None:
@@ -186,7 +163,7 @@ def _exact_fits(
     net, kernel, runner = settings.net, settings.kernel, settings.runner
     (matrix,) = kernel_matrices(net, data.x, None, (kernel,), runner)
     modes = exact_modes(matrix, data.copies, rows)
-    groups = likeliest_groups(modes, noise, matrix.size, settings.pooled, settings.least_noise)
+    groups = likeliest_groups(modes, noise, matrix.size, settings.pooled, settings.least_ratio)
     data.require_room(len(groups) - 1)
     for group in groups:
         own = merged(net, _of_group(rows, group))
@@ -200,7 +177,7 @@ def _sparse_fits(
     net, kernel = settings.net, settings.kernel
     spectrum = spectrum_of(net, kernel, rows, inputs, settings.runner)
     modes = sparse_modes(spectrum)
-    for group in likeliest_groups(modes, noise, len(inputs), settings.pooled, settings.least_noise):
+    for group in likeliest_groups(modes, noise, len(inputs), settings.pooled, settings.least_ratio):
         own = dataclasses.replace(
             spectrum,
             products=spectrum.products[:, group.columns],

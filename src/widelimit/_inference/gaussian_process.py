@@ -161,7 +161,7 @@ def posterior(
     rows, runner = checked_rows(net, x, y), Runner(workers, executor, progress)
     kernel = checks.one_of(kernel, "kernel", KERNELS)
     noise_variance = checks.real(noise_variance, "noise_variance", minimum=0)
-    if inducing is not None and (inputs := inducing_inputs(net, rows, inducing)) is not None:
+    if (inputs := inducing_inputs(net, rows, inducing)) is not None:
         spectrum = spectrum_of(net, kernel, rows, inputs, runner)
         return sparsely_conditioned(net, kernel, spectrum, rows, noise_variance)
     data = merged(net, rows)

@@ -33,7 +33,7 @@ Inducing: TypeAlias = int | ArrayLike | None
 
 _REDUNDANT = 1e-12  # An inducing input goes if the others leave no more of its variance.
 # Of the pivots that are divided out after the sum. On 1 to 10 features, with ReLU, erf and rbf,
-# this moved the mean by at most 5e-8 of the targets.
+# this moved the mean by at most 6e-8 of the targets.
 _MILD_SPREAD = 1e5
 _LEAST_HEAD = 64  # The first features take the kernel's largest eigenvalues with them.
 _BLOCK_ROWS = 2048
@@ -61,7 +61,12 @@ class Spectrum:
 
 
 def inducing_inputs(net: Network, rows: Rows, inducing: Inducing) -> Array | None:
-    """Those given, or that many distinct rows at random. None if they cover every row."""
+    """Those given, or that many distinct rows at random. None where the fit is to be exact.
+
+    It is exact without `inducing`, and where the inputs would cover every row.
+    """
+    if inducing is None:
+        return None
     x = rows.x
     equal_rows_differ = has_noise_per_row(lower(net, x.shape[1:]))
     if not np.isscalar(inducing):
@@ -199,13 +204,12 @@ def _block_sums(basis: _Basis, sizes: Array, rows: Rows) -> _Sums:
 def _diagonalised(basis: _Basis, total: _Sums, sizes: Array) -> Spectrum:
     tail, gram = slice(basis.head, None), total.gram
     corner = basis.factor[tail, tail]
-    with one_blas_thread():
-        for rows in (gram, gram.T, total.products.T):
-            forward_solve(corner, rows[:, tail])
-        unexplained = max(total.variance - float(np.trace(gram)), 0)
-        eigenvalues, rotation = np.linalg.eigh(gram)
-        products = rotation.T @ total.products
-        to_features = (backward_solve(basis.factor, rotation.T) * basis.scales).T
+    for rows in (gram, gram.T, total.products.T):
+        forward_solve(corner, rows[:, tail])
+    unexplained = max(total.variance - float(np.trace(gram)), 0)
+    eigenvalues, rotation = np.linalg.eigh(gram)
+    products = rotation.T @ total.products
+    to_features = (backward_solve(basis.factor, rotation.T) * basis.scales).T
     return Spectrum(
         x=basis.x,
         to_features=to_features,

@@ -82,8 +82,26 @@ def checked_rows(
     columns, x = checks.column_names(x), checks.inputs(x)
     lower(net, x.shape[1:])  # A network that does not fit x is the first thing to say.
     y = checked_targets(y, len(x))
-    rows = Rows(x, y.shape[1:], columns, y.reshape(len(y), -1), checked_weights(weights, len(x)))
+    rows = Rows(x, y.shape[1:], columns, y.reshape(len(y), -1), _checked_weights(weights, len(x)))
     return rows if rows.weights is None or rows.weights.all() else rows.take(rows.weights > 0)
+
+
+def labelled_rows(
+    net: Network, x: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None
+) -> tuple[NDArray[Any], Rows]:
+    """The classes that have any weight, and rows whose targets are one-hot less 1 / classes."""
+    x, labels = checks.inputs(x), np.asarray(labels)
+    if labels.shape != (len(x),):
+        raise InputError(f"Give one label for each of the {len(x)} inputs; got {labels.shape}.")
+    weights = _checked_weights(weights, len(x))
+    classes = np.unique(labels if weights is None else labels[weights > 0])
+    require_memory(
+        24.0 * len(x) * len(classes),
+        f"{len(classes):,} classes on {len(x):,} rows",
+        "If the target is a quantity, use regression.",
+    )
+    one_hot = np.equal.outer(np.searchsorted(classes, labels), np.arange(len(classes)))
+    return classes, checked_rows(net, x, one_hot - 1 / len(classes), weights)
 
 
 def training_set(net: Network, x: ArrayLike, y: ArrayLike) -> TrainingSet:
@@ -134,7 +152,7 @@ def evidence_rows(
     return first[order], np.minimum(weights[order], 1)
 
 
-def checked_weights(weights: ArrayLike | None, rows: int) -> Array | None:
+def _checked_weights(weights: ArrayLike | None, rows: int) -> Array | None:
     if weights is None:
         return None
     found = checks.finite_array(weights, "sample_weight")

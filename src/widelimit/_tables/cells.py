@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from widelimit._support.parallel import spans
+
 _JOINT = "\0"  # No cell has one: it is removed from text, and a workbook cannot hold it.
 _BLOCK = 2**14  # The cells of a grid, or the characters of a column, that are split at a time.
 
@@ -79,9 +81,8 @@ class Grid(Sequence[Row]):
     def columns(self, width: int) -> list[Cells]:
         """Short rows are filled up with empty cells, and long ones are cut."""
         pieces: list[list[str]] = [[] for _ in range(width)]
-        step = max(16, _BLOCK // width)
-        for start in range(0, len(self), step):
-            block = self[start : start + step]
+        for span in spans(len(self), max(16, _BLOCK // width)):
+            block = self[span]
             texts = block.texts.tolist()
             for at in np.flatnonzero(block.lengths != width).tolist():
                 texts[at] = _JOINT.join((block[at].cells + [""] * width)[:width])

@@ -83,7 +83,7 @@ def _fault(column: Column, rows: Indices, sheet: Sheet) -> str | None:
         return "identifier" if is_id else None
     if column.doubt:  # Such as Parquet's lists.
         return "unreadable"
-    known = [label for label in _categories(column, rows[:: len(rows) // _SAMPLE + 1]) if label]
+    known = [label for label in categories(column, rows[:: len(rows) // _SAMPLE + 1]) if label]
     distinct = set(known)
     if known and all(map(_DATE.fullmatch, distinct)):
         return "date"
@@ -122,7 +122,7 @@ def encoded(train: Side, test: Side) -> _Features:
         if column.is_text:
             if doubt := column.doubt or (twin.is_text and twin.doubt):
                 raise InputError(doubt)
-            found = _categories(column, train.rows), _categories(twin, test.rows)
+            found = categories(column, train.rows), categories(twin, test.rows)
             blocks.append(_one_hot(column.name, *found, train.sheet.notices, test.sheet.notices))
             sizes.append(f"{quoted(column.name)} ({len(blocks[-1].columns)})")
     if sizes:
@@ -216,7 +216,7 @@ def _plain(label: str) -> str:
     return {"1": "true", "0": "false"}.get(label) or folded(label)
 
 
-def _categories(column: Column, rows: Indices) -> list[str]:
+def categories(column: Column, rows: Indices) -> list[str]:
     """The labels, with "" for every spelling of a missing one, which is a category too."""
     return ["" if label.lower() in MISSING_LABELS else label for label in as_text(column, rows)]
 

@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from widelimit._support.checks import Array, Flags
+from widelimit._support.parallel import spans
 from widelimit._tables.cells import Cells
 from widelimit._tables.records import Column, column_label, quoted
 
@@ -126,11 +127,8 @@ def _decimal_mark(cells: Cells) -> tuple[str | None, str | None]:
 def typed_column(name: str, cells: Sequence[str], mark: str) -> Column:
     values, words = np.empty(len(cells)), np.zeros(len(cells), bool)
     remaining, unread = iter(cells), 0
-    for start in range(0, len(cells), _BLOCK_ROWS):
-        block, at = (
-            list(itertools.islice(remaining, _BLOCK_ROWS)),
-            slice(start, start + _BLOCK_ROWS),
-        )
+    for at in spans(len(cells), _BLOCK_ROWS):
+        block = list(itertools.islice(remaining, _BLOCK_ROWS))
         values[at], words[at], count = _typed_block(block, mark)
         unread += count
     # Numbers in a form that is not read make an error, rather than a column that is left out.

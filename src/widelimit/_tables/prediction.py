@@ -12,8 +12,8 @@ from widelimit._support.checks import Array, Flags
 from widelimit._support.errors import InputError
 from widelimit._support.phrases import counted
 from widelimit._tables import scaling, selection
-from widelimit._tables.features import Side, as_text, encoded, usable_columns
-from widelimit._tables.numerals import MISSING_LABELS, typed_column
+from widelimit._tables.features import Side, as_text, categories, encoded, usable_columns
+from widelimit._tables.numerals import typed_column
 from widelimit._tables.reader import Table
 from widelimit._tables.records import Column, Options, Sheet, listed, quoted
 from widelimit._tables.selection import Columns, Indices, Rows
@@ -85,6 +85,8 @@ def _read_training(
         if task == "classification" and len(set(targets)) < 2:
             hint = " Cells such as NA count as missing." * bool(_as_labels(goal).missing.any())
             raise InputError(f"the rows in use have only one class in {quoted(goal.name)}.{hint}")
+        if options.categories:
+            selection.require_numbers(sheet, [each for each in chosen if not each.is_text], kept)
     return _Training(sheet, task, goal, chosen, kept, targets)
 
 
@@ -137,9 +139,6 @@ def read_prediction_tables(
     options = Options(**file_options, categories=encode)
     found = _read_training(train, target, task, columns, rows, drop_missing, options)
     sheet, task, goal, chosen, kept, targets = found
-    if encode:
-        with naming(train):
-            selection.require_numbers(sheet, [each for each in chosen if not each.is_text], kept)
 
     options.names = [column.name for column in sheet.columns if sheet.has_header]
     if len(chosen) == 1 and not chosen[0].is_text and sheet.delimiter not in (",", None):
@@ -222,7 +221,7 @@ def _checkable(columns: list[Column], kinds: list[Column]) -> list[Column]:
 
 def _as_labels(goal: Column) -> Column:
     """The column with 0 for each label, so that it is checked for gaps as numbers are."""
-    gaps = [label.lower() in MISSING_LABELS for label in as_text(goal, np.arange(len(goal.values)))]
+    gaps = [not label for label in categories(goal, np.arange(len(goal.values)))]
     return Column(
         goal.name,
         np.where(gaps, np.nan, 0),

@@ -13,9 +13,7 @@ from widelimit import _inference
 from widelimit._activations import Activation
 from widelimit._graph.rescaling import with_variances
 from widelimit._inference.choice import SETTINGS, Choice, choose_network
-from widelimit._inference.fitting import labelled_rows
 from widelimit._inference.inducing import Inducing
-from widelimit._inference.training import checked_rows
 from widelimit._networks import Network
 from widelimit._support import checks
 from widelimit._support.checks import Array
@@ -80,17 +78,26 @@ class _NetworkEstimator(BaseEstimator):
         if self.tune:
             kept = {name for name in SETTINGS if getattr(self, name) is not None}
             kept |= set() if self.net is None else {"depth", "activation"}
-            rows = (labelled_rows if labels else checked_rows)(net, x, y, weights)
-            choice = choose_network(net, rows, self.kernel, kept, runner, labels=labels)
+            choice = choose_network(
+                net, x, y, runner, kernel=self.kernel, kept=kept, labels=labels, weights=weights
+            )
         inducing = self.inducing
         if inducing is not None and not np.isscalar(inducing):
             checks.same_order(inducing, "inducing", tuple(getattr(self, "feature_names_in_", ())))
             given = shaped_inputs(checks.inputs(inducing, "inducing"), self.image_shape)
             inducing = choice.inputs(checks.inputs_like(given, "inducing", x))
-        options = {"noise_variance": self.noise_variance, "inducing": inducing, "weights": weights}
         fit: Any = _inference.fit_classifier if labels else _inference.fit_regressor
-        options |= {"least_noise": choice.least_noise} if labels else {}
-        model = fit(choice.net, choice.inputs(x), y, runner, kernel=self.kernel, **options)
+        model = fit(
+            choice.net,
+            choice.inputs(x),
+            y,
+            runner,
+            kernel=self.kernel,
+            noise_variance=self.noise_variance,
+            inducing=inducing,
+            weights=weights,
+            least_ratio=choice.least_ratio,
+        )
         self.net_, self.feature_scales_, self.inducing_ = choice.net, choice.scales, model.inducing
         return model
 
