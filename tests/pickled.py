@@ -7,6 +7,13 @@ from widelimit import layers
 
 X = np.array([[1.0, 1.0, 1.0], [1.0, -1.0, 0.5], [-0.5, 2.0, 0.0], [0.0, 1.0, -1.0]])
 IMAGES = np.sin(np.arange(3 * 4 * 6 * 2.0)).reshape(3, 4, 6, 2)
+GRAPHS = layers.graph_inputs(IMAGES[:, :, 0], np.ones((3, 4, 4)) - np.eye(4))
+
+
+def inputs_for(net):
+    if isinstance(net, layers.Sequential) and "Aggregate" in repr(net):
+        return GRAPHS
+    return IMAGES if isinstance(net, layers.Sequential) and "Conv" in repr(net) else X
 
 
 def behaviour(loaded):
@@ -14,8 +21,7 @@ def behaviour(loaded):
     found = {"type": type(loaded).__name__}
     if hasattr(loaded, "to_dict"):
         found["fields"] = loaded.to_dict()
-    net = getattr(loaded, "net", loaded)
-    x = IMAGES if isinstance(net, layers.Sequential) else X
+    x = inputs_for(getattr(loaded, "net", loaded))
     if isinstance(loaded, wl.Activation):
         found["values"] = [loaded(X).tolist(), loaded.derivative(X).tolist()]
         loaded = wl.MLP([8], activation=loaded)
@@ -25,6 +31,12 @@ def behaviour(loaded):
         found["prediction"] = loaded.predict(x / 2, full_covariance=True).to_dict()
     elif isinstance(loaded, wl.GradientFlow):
         found["predictions"] = [loaded.predict(x / 2, time=t).to_dict() for t in (3, np.inf)]
+    elif isinstance(loaded, wl.FinitePosterior):
+        found["prediction"] = loaded.predict(x / 2).to_dict()
+    elif found["type"] == "FiniteNetwork":
+        found["outputs"] = loaded(IMAGES).tolist()
+    elif isinstance(loaded, wl.TorchModel):
+        found["shape"] = list(wl.sample(loaded, x, 2, rng=0).shape)
     elif found["type"] == "NetworkKernel":
         found["kernel"] = loaded(x).tolist()
     elif found["type"] == "NetworkRegressor":

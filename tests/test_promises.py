@@ -87,20 +87,38 @@ def test_the_manual_lists_every_public_name():
     assert set(re.findall(r"^::: (\S+)", manual, re.MULTILINE)) == dict(public_objects()).keys()
 
 
-def test_a_sweep_of_schema_1_opens_whole_and_continues(tmp_path, monkeypatch):
-    sample = FORMATS / "sweep-1.jsonl"
-    path = shutil.copy(sample, tmp_path)
-    net, x = wl.MLP([8], bias_variance=0.1), [[1, 1, 1], [1, -1, 0.5]]
-    options = {"depths": [2], "draws": 50, "effort": 0.01, "output": path}
+RELU = layers.Nonlinearity("relu")
+JOURNALS = {
+    "sweep-1.jsonl": (wl.MLP([8], bias_variance=0.1), {"depths": [2], "draws": 50}),
+    "sweep-1-sequential.jsonl": (
+        layers.Sequential(
+            layers.Dense(8, bias_variance=0.1),
+            layers.Residual(RELU, layers.Dense(8)),
+            RELU,
+            layers.Dense(1),
+        ),
+        {},
+    ),
+    "sweep-1-converted.jsonl": (
+        joblib.load(FORMATS / "pickles-2" / "converted-mlp.pickle"),
+        {"of": "outputs"},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", JOURNALS)
+def test_a_sweep_of_schema_1_opens_whole_and_continues(name, tmp_path, monkeypatch):
+    sample, (net, options) = FORMATS / name, JOURNALS[name]
+    options = options | {"effort": 0.01, "output": shutil.copy(sample, tmp_path)}
     with monkeypatch.context() as patch:
         patch.setattr(sweeps, "_compute", pytest.fail)
-        points = wl.sweep(net, x, widths=[8, 16], **options).points
+        points = wl.sweep(net, X[:2], widths=[8, 16], **options).points
     for point, line in zip(points, sample.read_text().splitlines(), strict=True):
         stored = json.loads(line)
         assert point.to_dict() == {
             name: stored[name] for name in stored.keys() - {"schema", "settings"}
         }
-    assert wl.sweep(net, x, widths=[8, 16, 32], **options).points[:2] == points
+    assert wl.sweep(net, X[:2], widths=[8, 16, 32], **options).points[:2] == points
     assert (tmp_path / sample.name).read_bytes().startswith(sample.read_bytes())
 
 
@@ -148,8 +166,11 @@ def assert_keeps(found, stored):
         assert found == (pytest.approx(stored, rel=1e-8) if type(stored) is float else stored)
 
 
+@pytest.mark.filterwarnings("ignore:With these laws", "ignore:The NTK's term for learned gains")
 @pytest.mark.parametrize("name", PICKLES)
 def test_a_stored_pickle_loads_and_works(name):
+    if b"torch" in (FORMATS / name).read_bytes():
+        pytest.importorskip("torch")
     loaded = joblib.load(FORMATS / name)
     assert_keeps(behaviour(loaded), PICKLES[name])
     assert_keeps(behaviour(pickle.loads(pickle.dumps(loaded))), PICKLES[name])
