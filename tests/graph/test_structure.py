@@ -171,8 +171,30 @@ def test_widths_that_rounding_would_part_are_avoided():
     assert with_width(net, lower(net, (6,)), 6).layers[1] == Residual(Dense(24))
 
 
-def test_a_sequential_with_other_laws_says_that_it_took_them_as_gaussian():
-    uniform = Sequential(Dense(16, weights="uniform"), RELU, Dense(1, weights="uniform"))
-    found, twin = wl.distance(uniform, X[:1]), wl.distance(wl.MLP([16]), X[:1])
-    assert found.value == twin.value and "with Gaussian weights" in found.method
-    assert "with Gaussian weights" in wl.required_width(uniform, X[:1], 0.1).estimated_method
+UNIFORM = Dense(1, weights="uniform")
+OTHER_LAWS = {
+    "mlp": wl.MLP([16], weights="uniform"),
+    "stack": Sequential(Dense(16, weights="uniform"), RELU, UNIFORM),
+    "one layer": Sequential(Dense(16), RELU, UNIFORM),
+    "no hidden layer": Sequential(UNIFORM),
+    "biases": Sequential(Dense(16), RELU, Dense(1, bias_variance=1, biases="rademacher")),
+    "branch": Sequential(Dense(8), Residual(RELU, Dense(8, weights="uniform")), RELU, Dense(1)),
+}
+
+
+@pytest.mark.parametrize("net", OTHER_LAWS.values(), ids=OTHER_LAWS)
+def test_other_laws_have_no_joint_distance_however_they_are_written(net):
+    for ask in (
+        lambda: wl.distance(net, X[:1]),
+        lambda: wl.required_width(net, X, 0.1),
+        lambda: wl.sweep(net, X, widths=[8]),
+    ):
+        with pytest.raises(wl.NotCoveredError, match=r"Gaussian weights.*marginal_distance"):
+            ask()
+    assert wl.marginal_distance(net, X[:1], effort=0.005, rng=0).relative > 0
+
+
+def test_a_report_leaves_out_the_joint_distance_of_other_laws():
+    found = wl.report(OTHER_LAWS["stack"], X[:1], effort=0.005, rng=0)
+    assert list(found.answers) == ["outputs"]
+    assert found.distance is found.required_width is found.bound is None

@@ -150,3 +150,22 @@ def test_a_report_shows_itself_and_writes_its_page_even_from_version_1(tmp_path)
     for text in (stored._repr_html_(), (tmp_path / "page.html").read_text(encoding="utf-8")):
         assert verdict.percent(stored.distance.relative) in text and "data:image/png" in text
     assert "<html" not in stored._repr_html_()
+
+
+def test_a_stored_report_on_a_gaussian_twin_says_so(tmp_path):
+    stored = joblib.load(TESTS / "formats" / "pickles-2" / "report-gaussian-twin.pickle")
+    stored.write_html(tmp_path / "page.html")
+    for text in (repr(stored), (tmp_path / "page.html").read_text(encoding="utf-8")):
+        assert "All 4 rows together, if the weights were Gaussian" in text
+
+
+def test_a_torch_model_is_not_said_to_be_near_its_limit(tmp_path):
+    nn = pytest.importorskip("torch").nn
+    model = wl.TorchModel(
+        lambda n: nn.Sequential(nn.Linear(2, n), nn.ReLU(), nn.Linear(n, 1)), width=8
+    )
+    found = wl.report(model, np.eye(2), tolerance=0.5, effort=0.003, rng=0)
+    found.write_html(tmp_path / "page.html")
+    for text in (repr(found), (tmp_path / "page.html").read_text(encoding="utf-8")):
+        assert "Distance from a Gaussian" in text and "Its limit can be much farther" in text
+        assert not re.search("from (the|its) (Gaussian )?limit", text)

@@ -93,7 +93,7 @@ def _show(found: "wl.Report", example: str | None) -> None:
     console.print(verdict.verdict(found), style="bold")
     if advice := verdict.advice(found):
         console.print(advice)
-    console.print(verdict.MEANING, style="dim", end="\n\n")
+    console.print(verdict.meaning(found), style="dim", end="\n\n")
     network, inputs = wording.setting(found)
     show([network, inputs._replace(text=f"{inputs.text}, from {example}") if example else inputs])
     for title, lines in wording.sections(found):

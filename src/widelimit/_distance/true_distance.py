@@ -9,10 +9,8 @@ from numpy.typing import ArrayLike
 from widelimit._distance.bracket import Bracket, Problem, mlp_bracket, sampled_bracket
 from widelimit._distance.effort import least_effort
 from widelimit._graph import Graph, Node, as_mlp, check_network, is_gaussian, lower
-from widelimit._graph.patterns import input_shape
-from widelimit._graph.rescaling import with_gaussian_laws
 from widelimit._kernels import distinct_points, kernel_diagonals, kernel_matrices, limit_size
-from widelimit._networks import MLP, Network
+from widelimit._networks import Network
 from widelimit._networks.layers import Dense
 from widelimit._one_input import one_input_distance
 from widelimit._support import checks
@@ -23,10 +21,6 @@ from widelimit._support.streams import Seed, root_stream
 
 MAX_ROWS = 4000
 _MAX_EFFORT = 10_000
-TAKEN_AS_GAUSSIAN = (
-    "This is for the same network with Gaussian weights and biases, which can be several times "
-    "farther or nearer; marginal_distance keeps their law."
-)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -96,9 +90,9 @@ def distance(
     Parameters
     ----------
     net
-        Any network with Gaussian weights that ends in `Dense`. A `Sequential` that is a plain
-        stack of dense layers counts as the `MLP` that it is. A `Sequential` with other laws is
-        given Gaussian ones, and `method` says so. `marginal_distance` keeps the law.
+        Any network with Gaussian weights and biases that ends in `Dense`. A `Sequential` that is
+        a plain stack of dense layers counts as the `MLP` that it is. For other laws, use
+        `marginal_distance`.
     x
         Shape (inputs, features), or (inputs, rows, columns, channels). At most 4000 inputs.
     p
@@ -121,7 +115,7 @@ def distance(
     confidence = checks.real(confidence, "confidence", above=0, below=1)
     effort = checks.real(effort, "effort", above=0, below=_MAX_EFFORT)
     runner, stream = Runner(workers, executor, progress), root_stream(rng)
-    net, graph, caveat = gaussian_given_features(net, graph)
+    require_gaussian_given_features(graph)
     if mlp := as_mlp(graph):
         net, x = mlp, x.reshape(len(x), -1)
     is_linear, outputs = not graph.last.input_is_random, graph.last.channels
@@ -147,31 +141,22 @@ def distance(
         problem = Problem(distinct, copies, outputs, kernel, effort, stream, runner, confidence)
         found = mlp_bracket(mlp, problem) if mlp else sampled_bracket(graph, problem)
     relative = found.value / size if size else 0.0
-    found = dataclasses.replace(found, method=found.method + (caveat and f". {caveat}"))
     return Distance(**vars(found), relative=relative, p=p, confidence=confidence, limit_size=size)
 
 
-def gaussian_given_features(net: Network, graph: Graph[Node]) -> tuple[Network, Graph[Node], str]:
-    """Every method here rests on the outputs being Gaussian, given the last layer's input.
-
-    Returns such a network, its graph, and a sentence if it is not the one that was given.
-    """
+def require_gaussian_given_features(graph: Graph[Node]) -> None:
+    """Every method here rests on the outputs being Gaussian, given the last layer's input."""
     if not isinstance(graph.last.op, Dense):
         raise NotCoveredError(
             "The true distance needs a net that ends in a Dense layer, but it ends in "
             f"{graph.last.where}. Add a Dense layer, or use empirical_distance."
         )
-    if is_gaussian(graph):
-        return net, graph, ""
-    # Programs pass the Sequentials of from_torch here whatever their law, so those get an answer.
-    if isinstance(net, MLP):
+    if not is_gaussian(graph):
         raise NotCoveredError(
             "The distance of all rows together needs a net with Gaussian weights and biases. "
             "For other laws, use marginal_distance or empirical_distance, and give required_width "
-            'of="outputs".'
+            'or sweep of="outputs".'
         )
-    twin = with_gaussian_laws(net)
-    return twin, lower(twin, input_shape(graph)), TAKEN_AS_GAUSSIAN
 
 
 def require_bracket(rows: int, p: float) -> None:

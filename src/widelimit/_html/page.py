@@ -56,7 +56,7 @@ def _rendered(template: str, report: Report, **values: Any) -> str:
         scope=verdict.scope(report),
         verdict=verdict.verdict(report),
         advice=verdict.advice(report),
-        meaning=verdict.MEANING,
+        meaning=verdict.meaning(report),
         setting=wording.setting(report),
         **values,
     )

@@ -92,7 +92,7 @@ def pictures(report: Report, runner: Runner) -> Iterator[Picture]:
 
 
 def _distance_axes(ax: Axes, report: Report, xlabel: str) -> None:
-    axes(ax, xscale="log", yscale="log", xlabel=xlabel, ylabel="Distance from the limit")
+    axes(ax, xscale="log", yscale="log", xlabel=xlabel, ylabel=verdict.distance_heading(report))
     tolerance = verdict.tolerance(report)
     ax.axhline(
         tolerance,

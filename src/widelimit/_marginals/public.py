@@ -66,7 +66,8 @@ def marginal_distance(
     ----------
     net
         Any network that ends in `Dense`, or a `TorchModel`. A `TorchModel` has no known limit, so
-        it is compared with the Gaussian of its own mean and variance.
+        it is compared with the Gaussian of its own mean and variance. Its limit can be much
+        farther, since these may change with the width.
     x
         As for `sample`. Of many rows or pairs, a random sample is taken.
     of

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from widelimit._bounds import Spectra, bound_from, layer_spectra
 from widelimit._distance import Distance, distance, estimate_distance
-from widelimit._distance.true_distance import gaussian_given_features
+from widelimit._distance.true_distance import require_gaussian_given_features
 from widelimit._graph import as_mlp, check_network, lower
 from widelimit._kernels import kernel_diagonals, limit_size
 from widelimit._marginals.items import QUESTIONS
@@ -145,7 +145,7 @@ def plan_width(
     check_network(net)
     x = checks.inputs(x)
     graph = lower(net, x.shape[1:])
-    net, graph, caveat = gaussian_given_features(net, graph)
+    require_gaussian_given_features(graph)
     if mlp := as_mlp(graph):
         net, x = mlp, x.reshape(len(x), -1)
     tolerance = checks.real(tolerance, "tolerance", above=0)
@@ -183,8 +183,8 @@ def plan_width(
         estimated=estimated,
         guaranteed=guaranteed,
         tolerance=tolerance,
-        estimated_method=f"{found} {caveat}".strip(),
-        guaranteed_method=f"{proven} {caveat}".strip(),
+        estimated_method=found,
+        guaranteed_method=proven,
         estimated_range=_range(estimated, guaranteed, *bracket) if estimated else None,
     )
 

@@ -99,7 +99,9 @@ def report(
         parts |= {"empirical_distance": None, "_kernel": None}
         work.notes.append(
             "A TorchModel is known only by sampling, so each distance is from the Gaussian of its "
-            "own mean and variance. There is no kernel, bound or row for all inputs together."
+            "own mean and variance. Its limit can be much farther, since these may change with the "
+            "width, as they do with PyTorch's default biases. There is no kernel, bound or row for "
+            "all inputs together."
         )
     else:
         parts = _joint_parts(net, rows, work)

@@ -6,8 +6,7 @@ import numpy as np
 
 from widelimit._distance import estimate_distance
 from widelimit._distance.estimates import estimate_by_sampling
-from widelimit._graph import as_mlp, lower
-from widelimit._graph.rescaling import with_gaussian_laws
+from widelimit._graph import as_mlp, is_gaussian, lower
 from widelimit._kernels import limit_size
 from widelimit._studies.reports import Report
 from widelimit._support.errors import ConvergenceError, FloatRangeError, ResourceError
@@ -19,11 +18,12 @@ _MOST_SIZES = 5
 
 def joint_by_rows(report: Report, runner: Runner) -> dict[int, float]:
     """Estimates on nested random subsets, short of all the rows. Empty for a single row."""
-    found, kernel, x = report.distance, report._kernel, report._x
-    if found is None or kernel is None or len(x) < 2 or isinstance(report.network, TorchModel):
+    net, found, kernel, x = report.network, report.distance, report._kernel, report._x
+    if found is None or kernel is None or len(x) < 2 or isinstance(net, TorchModel):
         return {}
-    net = with_gaussian_laws(report.network)
     graph, curve = lower(net, x.shape[1:]), {}
+    if not is_gaussian(graph):  # Only a stored report has a joint distance then.
+        return {}
     mlp, order = as_mlp(graph), np.random.default_rng(report.seed).permutation(len(x))
     for count in sorted(
         {round(each) for each in np.geomspace(1, len(x), _MOST_SIZES + 1)} - {len(x)}

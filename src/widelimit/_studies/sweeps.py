@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from widelimit._bounds import Bound, bound
 from widelimit._distance import Distance, EmpiricalDistance, distance, empirical_distance
 from widelimit._distance.empirical import require_comparable
-from widelimit._distance.true_distance import gaussian_given_features, require_effort
+from widelimit._distance.true_distance import require_effort, require_gaussian_given_features
 from widelimit._graph import as_mlp, check_network, lower
 from widelimit._graph.default_biases import with_biases_following
 from widelimit._marginals.items import QUESTIONS
@@ -231,11 +231,12 @@ def _subject(net: Any, x: Any, of: str) -> tuple[Any, Array, str]:
         return net if isinstance(net, MLP) else question.net, x, caveat
     check_network(net)
     x = checks.inputs(x)
-    net, graph, caveat = gaussian_given_features(net, lower(net, x.shape[1:]))
+    graph = lower(net, x.shape[1:])
+    require_gaussian_given_features(graph)
     if mlp := as_mlp(graph):
         # An MLP's stored settings are spelled as it was given them.
         net, x = net if isinstance(net, MLP) else mlp, x.reshape(len(x), -1)
-    return net, x, caveat
+    return net, x, ""
 
 
 def _axis(values: Any, name: str, check: Callable[[Any, str], Value]) -> list[Value]:

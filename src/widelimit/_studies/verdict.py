@@ -2,17 +2,22 @@
 
 from typing import NamedTuple
 
-from widelimit._distance.true_distance import TAKEN_AS_GAUSSIAN
+from widelimit._graph import is_gaussian, lower
 from widelimit._marginals.items import QUESTIONS
 from widelimit._studies.answers import Answer, joint_answer
 from widelimit._studies.reports import Report, own_width
 from widelimit._studies.wording import down, number, plain_stack, setting, up
+from widelimit._torch import TorchModel
 
 TITLE = "Wide enough for what?"
-MEANING = (
+_MEANING = (
     "As its layers widen, a random network's outputs become a Gaussian process. A distance is how "
     "far they must be moved, in root mean square, to follow it exactly, as a share of their own "
     "size. Ranges hold at about 99%."
+)
+_MEANING_OF_SHAPE = (
+    "A distance is how far the outputs must be moved, in root mean square, to follow the Gaussian "
+    "of their own mean and variance, as a share of their size. Ranges hold at about 99%."
 )
 _LABELS = {
     "outputs": "One output",
@@ -40,6 +45,19 @@ def answers(report: Report) -> dict[str, Answer]:
     return report.answers or {}
 
 
+def _is_sampled_model(report: Report) -> bool:
+    """A `TorchModel` is compared with a Gaussian at its own width, which need not be its limit."""
+    return isinstance(report.network, TorchModel)
+
+
+def distance_heading(report: Report) -> str:
+    return "Distance from a Gaussian" if _is_sampled_model(report) else "Distance from the limit"
+
+
+def meaning(report: Report) -> str:
+    return _MEANING_OF_SHAPE if _is_sampled_model(report) else _MEANING
+
+
 def tolerance(report: Report) -> float:
     return report.tolerance or (report.required_width.tolerance if report.required_width else 0.01)
 
@@ -53,12 +71,14 @@ def label(report: Report, question: str) -> str:
         return _LABELS[question]
     rows = report.inputs.rows_used
     text = f"All {rows:,} rows together" if rows > 1 else "All outputs together"
-    return text + ", if Gaussian" * (TAKEN_AS_GAUSSIAN in answers(report)["joint"].method)
+    # A report stored by version 1.2 may hold the joint distance of the network's Gaussian twin.
+    graph = lower(report.network, report._x.shape[1:])
+    return text if is_gaussian(graph) else f"{text}, if the weights were Gaussian"
 
 
 def table(report: Report) -> list[Row]:
     """The headings, then a row for each question."""
-    rows = [Row("", "Distance from the limit", f"Width for {100 * tolerance(report):g}%")]
+    rows = [Row("", distance_heading(report), f"Width for {100 * tolerance(report):g}%")]
     for question, answer in answers(report).items():
         # On one row with one output, the joint distance is that of one output.
         if question != "joint" or not _repeats_one_output(report):
@@ -96,6 +116,11 @@ def scope(report: Report) -> str:
         return "These concern the network at initialisation, not training."
     counts = {"posterior": len(report.subset.conditioned), "trained": len(report.subset.trained)}
     uses = " and ".join(f"{_LABELS[name].split()[1]} uses {counts[name]}" for name in after)
+    if _is_sampled_model(report):
+        return (
+            f"Of the rows, {uses}, at random; that distance is from the model's own linearisation, "
+            "at other rows. The rest concern the network at initialisation."
+        )
     return (
         f"Of the rows, {uses}, at random; those distances are shares of the limit's remaining "
         "deviation at other rows. The rest concern the network at initialisation."
@@ -128,7 +153,8 @@ def _at_initialisation(report: Report) -> str:
         return "This network's outputs are exactly Gaussian, at any width."
     (name, first), *others = chosen.items()
     distance = f"{_about(first)}{percent(first.relative)}"
-    text = f"At initialisation, {_SUBJECTS[name]} is {distance} from its Gaussian limit"
+    gaussian = "a Gaussian" if _is_sampled_model(report) else "its Gaussian limit"
+    text = f"At initialisation, {_SUBJECTS[name]} is {distance} from {gaussian}"
     text += "".join(
         f", and a difference {_about(each)}{percent(each.relative)}" for _, each in others
     )
@@ -184,8 +210,6 @@ def remarks(report: Report) -> list[str]:
     said, found = verdict(report), answers(report)
     unmet = {name: each.width_method for name, each in found.items() if each.width is None}
     reasons = [f"{label(report, name)}: {why}" for name, why in unmet.items() if why not in said]
-    if "joint" in found and TAKEN_AS_GAUSSIAN in found["joint"].method:
-        reasons.append(f"{label(report, 'joint')}: {TAKEN_AS_GAUSSIAN}")
     return [*reasons, *report.notes]
 
 

@@ -65,7 +65,9 @@ def convergence(
             f"color must be a Matplotlib colour, such as 'red' or 'C1'; got {color!r}."
         )
     orders = {curve.p for curve in result.curves}
-    ax = distance_axes(ax, orders, against, relative, result.settings.get("of"))
+    # Only a TorchModel has no activation on record, and it is not compared with its limit.
+    reference = "the limit" if result.settings["activation"] else "a Gaussian"
+    ax = distance_axes(ax, orders, against, relative, result.settings.get("of"), reference)
     held = "depth" if against == "width" else "width"
     groups: dict[tuple[int, float], list[SweepPoint]] = {}
     for point in result.points:
@@ -109,10 +111,11 @@ def distance_axes(
     against: str = "width",
     relative: bool = False,
     of: str | None = None,
+    reference: str = "the limit",
 ) -> Axes:
     order = f"{min(orders):g}" if len(orders) == 1 else "p"
     quantity = ("Relative distance" if relative else "Distance") + _SUBJECTS.get(of or "", "")
-    ax = axes(ax, xlabel=_X_LABELS[against], ylabel=f"{quantity} to the limit, $W_{{{order}}}$")
+    ax = axes(ax, xlabel=_X_LABELS[against], ylabel=f"{quantity} to {reference}, $W_{{{order}}}$")
     ax.set_xscale("log", base=2)
     ax.set_yscale("log")
     ax.xaxis.set_major_formatter(lambda width, _: f"{width:g}")
