@@ -2,9 +2,14 @@ import errno
 import os
 import runpy
 import shutil
+import sys
 
 import numba
+import numpy as np
 import pytest
+from numba.core import caching
+
+from widelimit._support import compiled, loop_cache
 
 SOURCE = """
 from widelimit._support.compiled import compiled
@@ -69,3 +74,44 @@ def test_a_folder_that_becomes_unusable_is_done_without(source):
     shutil.rmtree(source.parent / "cache")
     (source.parent / "cache").touch()
     assert loop(1) == 2
+
+
+def renamed(attribute):
+    """numba's cache as it would be if it kept this attribute under another name."""
+
+    class Cache(caching.FunctionCache):
+        def __init__(self, function, original=caching.FunctionCache.__init__):
+            original(self, function)
+            vars(self)["_new_name"] = vars(self).pop(attribute)
+
+    return Cache
+
+
+CHANGES = {
+    "the module": lambda patch: patch.setitem(sys.modules, "numba.core.caching", None),
+    "the class": lambda patch: patch.delattr(caching, "FunctionCache"),
+    "its locator": lambda patch: patch.setattr(caching, "FunctionCache", renamed("_impl")),
+    "its files": lambda patch: patch.setattr(caching, "FunctionCache", renamed("_cache_file")),
+    "the call to load": lambda patch: patch.delattr(loop_cache._CheckedFiles, "load"),
+    "the call to save": lambda patch: patch.delattr(loop_cache._CheckedFiles, "save"),
+    "the serialiser": lambda patch: patch.setitem(sys.modules, "numba.core.serialize", None),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_in_numba_costs_only_the_cache(source, monkeypatch, change):
+    numba.njit(lambda: 0)()  # numba's own imports come first.
+    change(monkeypatch)
+    assert [call(source), call(source)] == [(2, False), (2, False)]
+
+
+def test_a_stretch_survives_a_change_in_numba(monkeypatch):
+    monkeypatch.setattr(compiled, "_uncounted_view", lambda context, *_: context.renamed)
+    stretch, values = compiled.stretch, np.zeros((2, 3))
+
+    @numba.njit
+    def mark(array):
+        stretch(array, 2, 3)[:] = 1
+
+    mark(values)
+    assert values.tolist() == [[0, 0, 1], [1, 1, 0]]

@@ -35,7 +35,7 @@ class _Library:
 
 def _library(found: Any) -> _Library:
     on_openmp = found.internal_api == "openblas" and found.threading_layer == "openmp"
-    if on_openmp and hasattr(found.dynlib, "omp_set_num_threads"):
+    if on_openmp and hasattr(getattr(found, "dynlib", None), "omp_set_num_threads"):
         # This build follows OpenMP's count, which threadpoolctl 3.5 does not read.
         return _Library(found.dynlib.omp_get_max_threads, found.dynlib.omp_set_num_threads)
     # In threadpoolctl 3.8 the first thread to call OpenBLAS's public setter comes to own it, and

@@ -1,14 +1,12 @@
 """The one way in which loops are compiled."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
 from numba import extending
-from numba.core import cgutils
 
-from widelimit._support.loop_cache import LoopCache
+from widelimit._support.loop_cache import keep_on_disk
 
 Loop = TypeVar("Loop", bound=Callable[..., Any])
 
@@ -57,27 +55,39 @@ def stretch(_context: Any, array: Any, start: Any, length: Any) -> Any:
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        whole = context.make_array(signature.args[0])(context, builder, arguments[0])
-        first, count = arguments[1:]
-        if context.enable_boundscheck:
-            last = builder.sub(builder.add(first, count), count.type(1))
-            with builder.if_then(builder.icmp_signed("!=", count, count.type(0))):
-                for index in (first, last):
-                    cgutils.do_boundscheck(context, builder, index, whole.nitems)
-        view = context.make_array(signature.return_type)(context, builder)
-        data, size = builder.gep(whole.data, [first]), whole.itemsize
-        context.populate_array(
-            view, data=data, shape=[count], strides=[size], itemsize=size, meminfo=None
-        )
-        return view._getvalue()
+        try:
+            return _uncounted_view(context, builder, signature, arguments)
+        except (AttributeError, ImportError, TypeError):  # numba has changed its internals.
+            return context.compile_internal(builder, _slice, signature, arguments)
 
     if array.layout != "C":
         return None
     return array.copy(ndim=1)(array, numba.intp, numba.intp), generate
 
 
+def _uncounted_view(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    whole = context.make_array(signature.args[0])(context, builder, arguments[0])
+    first, count = arguments[1:]
+    if context.enable_boundscheck:
+        from numba.core.cgutils import do_boundscheck
+
+        last, size = builder.sub(builder.add(first, count), count.type(1)), whole.nitems
+        with builder.if_then(builder.icmp_signed("!=", count, count.type(0))):
+            for index in (first, last):
+                do_boundscheck(context, builder, index, size)
+    view = context.make_array(signature.return_type)(context, builder)
+    data, size = builder.gep(whole.data, [first]), whole.itemsize
+    context.populate_array(
+        view, data=data, shape=[count], strides=[size], itemsize=size, meminfo=None
+    )
+    return view._getvalue()
+
+
+def _slice(array: Any, start: int, length: int) -> Any:
+    return array.ravel()[start : start + length]
+
+
 def _cached(loop: Loop, options: dict[str, Any]) -> Loop:
     dispatcher = numba.njit(**options)(loop)
-    with contextlib.suppress(RuntimeError, OSError):  # A read-only install, and no home folder.
-        dispatcher._cache = LoopCache(loop)
+    keep_on_disk(dispatcher, loop)
     return cast(Loop, dispatcher)

@@ -2,6 +2,8 @@
 
 numba's own files have no checksum, so it would run damaged machine code. It also writes its index
 before the code, so a full disk can leave the index pointing at the code of an older source.
+
+Our files replace those through private names of numba. A change in any of them costs the cache.
 """
 
 import contextlib
@@ -15,25 +17,47 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import caching, serialize
 
-from widelimit._support.errors import InputError
 from widelimit._support.files import atomic_output
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
-class LoopCache(caching.FunctionCache):
+def keep_on_disk(dispatcher: Any, loop: Callable[..., Any]) -> None:
+    """Gives a cache to the compiled `loop`, if numba's internals and a writable folder allow it."""
+    with contextlib.suppress(Exception):
+        dispatcher._cache = _Dispensable(_checked_cache(loop), dispatcher._cache)
+
+
+def _checked_cache(loop: Callable[..., Any]) -> Any:
     """numba chooses the folder and the keys, and `_CheckedFiles` stores the code."""
+    from numba.core.caching import FunctionCache
 
-    def __init__(self, loop: Callable[..., Any]) -> None:
-        super().__init__(loop)
-        stamp = self._impl.locator.get_source_stamp(), _imported_source(loop.__module__)
-        self._cache_file = _CheckedFiles(Path(self.cache_path), self._impl.filename_base, stamp)
+    cache: Any = FunctionCache(loop)
+    stamp = cache._impl.locator.get_source_stamp(), _imported_source(loop.__module__)
+    del cache._cache_file  # Were it renamed, numba would go on with its own, unchecked files.
+    cache._cache_file = _CheckedFiles(Path(cache.cache_path), cache._impl.filename_base, stamp)
+    return cache
 
-    def save_overload(self, signature: Any, code: Any) -> None:
-        with contextlib.suppress(OSError, InputError):
-            super().save_overload(signature, code)
+
+class _Dispensable:
+    """Passes numba's calls to `cache`. One that fails goes to `no_cache`, which stores nothing."""
+
+    def __init__(self, cache: Any, no_cache: Any) -> None:
+        self.cache, self.no_cache = cache, no_cache
+
+    def __getattr__(self, name: str) -> Any:
+        fallback = getattr(self.no_cache, name)
+        if not callable(fallback):
+            return getattr(self.cache, name, fallback)
+
+        def call(*arguments: Any, **options: Any) -> Any:
+            try:
+                return getattr(self.cache, name)(*arguments, **options)
+            except Exception:
+                return fallback(*arguments, **options)
+
+        return call
 
 
 @functools.cache
@@ -66,7 +90,9 @@ class _CheckedFiles:
         return pickle.loads(code) if checksum == self._checksum(key, code) else None
 
     def save(self, key: Any, data: Any) -> None:
-        code = serialize.dumps(data)
+        from numba.core.serialize import dumps
+
+        code = dumps(data)
         with atomic_output(self._path(key), "wb") as stream:
             stream.write(self._checksum(key, code) + code)
 
