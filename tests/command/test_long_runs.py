@@ -12,6 +12,7 @@ import sys
 import types
 from pathlib import Path
 
+import filelock
 import numpy as np
 import pytest
 from cases import TESTS, assert_agrees
@@ -20,7 +21,7 @@ import widelimit as wl
 from widelimit._graph import lower
 from widelimit._kernels import driver, duplicates, long_run, run_settings, tiling
 from widelimit._kernels.program import Program, build_program
-from widelimit._support import progress, unfinished
+from widelimit._support import files, progress, unfinished
 from widelimit._support.parallel import SERIAL, spans
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and limits")
@@ -86,7 +87,7 @@ def cut_out(start, stop):
 
 
 def fail(number):
-    def call(*_):
+    def call(*_, **__):
         raise OSError(number, os.strerror(number))
 
     return call
@@ -145,15 +146,17 @@ def test_ctrl_c_keeps_every_finished_tile(run, tiles, interrupt, monkeypatch, fl
     assert contents() == {"K.npy": expected}
 
 
-def test_any_number_of_tiles_can_be_skipped():
+def test_any_tiles_can_be_skipped(rng):
     cut = tiling.Tiling(build_program(lower(NET, (3,)), False), X, None, SERIAL)
     cut.left.panels = spans(5, 2)
-    places = [[str((each.rows, each.columns)) for each in cut.pairs(skip)] for skip in range(16)]
-    assert len(set(places[0])) == cut.count == 15
-    assert places == [places[0][skip:] for skip in range(16)]
+    places = np.array([str((each.rows, each.columns)) for each in cut.pairs()])
+    assert len(set(places)) == cut.count == 15
+    for chosen in rng.random((10, 15)) < np.linspace(0, 1, 10)[:, None]:
+        assert [str((each.rows, each.columns)) for each in cut.pairs(chosen)] == [*places[chosen]]
+        assert [str(place) for place in cut.places(chosen)] == [*places[chosen]]
 
 
-@pytest.mark.parametrize("place", [(driver, "spread"), (unfinished.files, "replace")])
+@pytest.mark.parametrize("place", [(driver, "spread"), (Path, "rename"), (Path, "replace")])
 def test_a_run_that_stops_after_its_last_tile(run, tiles, monkeypatch, place):
     def stop(*arguments):
         if place[1] == "spread":
@@ -261,7 +264,7 @@ def test_much_work_is_not_discarded_for_another_kernel(run, interrupt):
     interrupt(4)
     with unfinished.open_unfinished(OUTPUT) as file:
         file.array()
-        file.record(file.progress._replace(seconds=7200))
+        file.record(file.progress._replace(seconds=7200), file.checksums)
     interrupt(1, "--resume")
     before = contents()
     assert "holds 2.0 h of work" in run(*KERNEL, "--kind", "ntk", status=2).err
@@ -301,7 +304,7 @@ def test_outputs_that_cannot_be_resumed(run):
     with unfinished.open_unfinished(OUTPUT):
         assert "Another run is writing K.npy" in run(*KERNEL, status=2).err
         assert UNFINISHED.exists()
-    for text, message in (("notes", "in the way"), ("widelimit unfinished array 2\n", "version")):
+    for text, message in (("notes", "in the way"), ("widelimit unfinished array 3\n", "version")):
         UNFINISHED.write_text(text)
         assert message in run(*KERNEL, status=2).err
         assert contents() == {UNFINISHED.name: text.encode()}
@@ -318,13 +321,14 @@ def test_a_run_that_ends_while_another_starts_keeps_its_kernel(run, monkeypatch)
     assert contents() == {"K.npy": b"complete"}
 
 
-def test_links_long_names_and_disks_without_maps(run, monkeypatch):
+@pytest.mark.parametrize("refusal", [errno.ENODEV, errno.EINVAL, errno.EACCES, errno.ENOSYS])
+def test_links_long_names_and_disks_without_maps(run, monkeypatch, refusal):
     target, expected = Path("k" * 251 + ".npy"), saved(wl.nngp(NET, X))
     OUTPUT.symlink_to(target)
     run(*KERNEL)
     assert OUTPUT.is_symlink() and target.read_bytes() == expected
     OUTPUT.unlink()
-    monkeypatch.setattr(mmap, "mmap", fail(errno.ENODEV))
+    monkeypatch.setattr(mmap, "mmap", fail(refusal))
     assert "cannot be resumed" in run(*KERNEL).err
     assert contents() == {"K.npy": expected}
 
@@ -349,13 +353,143 @@ def test_the_time_left_follows_a_change_of_pace(monkeypatch):
     assert lines == ["Kernel: 0% done, about 16.6 h left.", "Kernel: 6% done, about 16 min left."]
 
 
-def test_an_unfinished_kernel_of_format_1_continues(run, tiles, monkeypatch):
-    shutil.copy(TESTS / "formats" / "kernel-1.npy.unfinished", UNFINISHED)
-    with unfinished.open_unfinished(OUTPUT) as file:
-        monkeypatch.setattr(run_settings, "versions", lambda: file.settings["versions"])
+@pytest.fixture
+def stored(monkeypatch):
+    """Puts the sample of a format in place. It holds 4 tiles, and keeps its widelimit version."""
+
+    def copy(number):
+        shutil.copyfile(TESTS / "formats" / f"kernel-{number}.npy.unfinished", UNFINISHED)
+        with unfinished.open_unfinished(OUTPUT) as file:
+            versions = file.settings["versions"] | {"widelimit": wl.__version__}
+        monkeypatch.setattr(run_settings, "versions", lambda: versions)
+
+    return copy
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_an_unfinished_kernel_of_each_format_continues(run, tiles, interrupt, stored, number):
+    stored(number)
+    assert "holds 6 of 15" in interrupt(2, "--resume").err
+    assert UNFINISHED.read_bytes().startswith(b"widelimit unfinished array 2")
+    assert "fail their check" not in run(*KERNEL, "--resume").err
+    assert len(tiles.done) == 9
+    assert_agrees(np.load(OUTPUT), wl.nngp(NET, X), 1e-12)
+
+
+def test_the_last_releases_work_is_continued(run, tiles, interrupt, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(wl, "__version__", "1.2.0")
+        interrupt(4)
     run(*KERNEL, "--resume")
     assert len(tiles.done) == 11
+
+
+def entry(row, column):
+    return 128 + 8 * (len(ROWS) * row + column)
+
+
+DAMAGE = {  # An offset, the bytes to write there, and how many tiles format 2 then lacks.
+    "a tile": (entry(0, 3), bytes(8), 12),
+    "a mirror image": (entry(3, 0) + 5, b"\x01", 12),
+    "the diagonal": (entry(1, 1) + 5, b"\x01", 12),
+    "both copies": (entry(0, 0), b"\x3f" * 8 * len(ROWS) ** 2, 15),
+    "a higher count": (32, b"\x09", 11),
+    "an impossible count": (32, b"\xff" * 8, 11),
+    "a count of zero": (32, b"\x00", 11),
+}
+
+
+@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize(("offset", "data", "missing"), DAMAGE.values(), ids=DAMAGE)
+def test_damage_is_computed_again(run, tiles, stored, number, offset, data, missing):
+    stored(number)
+    with UNFINISHED.open("r+b") as file:
+        file.seek(offset)
+        file.write(data)
+    run(*KERNEL, "--resume")
     assert_agrees(np.load(OUTPUT), wl.nngp(NET, X), 1e-12)
+    assert number == 1 or len(tiles.done) == missing + 15  # The expected kernel takes 15.
+
+
+@pytest.mark.parametrize("offset", [entry(13, 0), entry(13, 0) + 4 * 9])
+def test_a_damaged_checksum_costs_at_most_its_tile(run, tiles, interrupt, offset):
+    interrupt(4)
+    with UNFINISHED.open("r+b") as file:
+        file.seek(offset)
+        file.write(b"junk")
+    run(*KERNEL, "--resume")
+    assert len(tiles.done) in (11, 12)
+    assert contents() == {"K.npy": saved(wl.nngp(NET, X))}
+
+
+def ahead_of(monkeypatch, owner, name, action):
+    """Runs `action` once, just before the next call of `owner.name`."""
+    real = getattr(owner, name)
+
+    def call(*arguments):
+        monkeypatch.setattr(owner, name, real)
+        action()
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, call)
+
+
+@pytest.mark.parametrize("is_replaced", [True, False])
+@pytest.mark.parametrize("moment", [(long_run, "checksum"), (driver, "spread"), (Path, "rename")])
+def test_a_run_whose_file_is_deleted_touches_no_other(run, monkeypatch, moment, is_replaced):
+    expected = {"K.npy": b"older"} | ({UNFINISHED.name: b"another run's"} if is_replaced else {})
+
+    def delete():
+        UNFINISHED.unlink()
+        if is_replaced:
+            UNFINISHED.write_bytes(b"another run's")
+
+    OUTPUT.write_bytes(b"older")
+    ahead_of(monkeypatch, long_run, "_verified", lambda: ahead_of(monkeypatch, *moment, delete))
+    message = run(*KERNEL, status=2).err
+    assert "Cannot write K.npy" in message and "--resume" not in message
+    assert contents() == expected and not list(Path().glob(".K*"))
+
+
+def test_a_signal_removes_only_the_runs_own_draft():
+    with unfinished.open_unfinished(OUTPUT):
+        UNFINISHED.unlink()
+        UNFINISHED.write_bytes(b"another run's")
+        (draft,) = files.drafts
+        files.discard(draft)
+    assert contents() == {UNFINISHED.name: b"another run's"}
+
+
+def test_without_locks_two_runs_never_share_a_file(monkeypatch):
+    monkeypatch.setattr(filelock, "lock_descriptor", fail(errno.ENOLCK))
+    with unfinished.open_unfinished(OUTPUT) as first:
+        first.start({"shape": [2, 2], "steps": 1, "kind": "ntk"})
+        late = first.array()
+        with unfinished.open_unfinished(OUTPUT) as second:
+            second.start({"shape": [2, 2], "steps": 1, "kind": "nngp"})
+            second.array()[...] = 2
+            late[...] = 1
+            with pytest.raises(wl.InputError, match="deleted, moved or replaced"):
+                first.finish()
+            second.finish()
+    assert contents() == {"K.npy": saved(np.full((2, 2), 2.0))}
+
+
+@pytest.mark.parametrize("refusal", [errno.EPERM, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP])
+@pytest.mark.parametrize("was_public", [True, False])
+def test_a_folder_that_declines_calls(run, interrupt, monkeypatch, refusal, was_public):
+    """The unfinished file may date from before the output was private."""
+    for name in ("chmod", "fchmod", "chown", "fsync", "posix_fallocate", "setxattr", "statvfs"):
+        monkeypatch.setattr(os, name, fail(refusal))
+    monkeypatch.setattr(filelock, "lock_descriptor", fail(refusal))
+    if was_public:
+        interrupt(2)
+    OUTPUT.touch(0o600)
+    interrupt(2)
+    assert was_public or stat.S_IMODE(UNFINISHED.stat().st_mode) == 0o600
+    run(*KERNEL, "--resume")
+    assert contents() == {"K.npy": saved(wl.nngp(NET, X))}
+    assert stat.S_IMODE(OUTPUT.stat().st_mode) == 0o600
 
 
 def test_a_receipt_of_format_1_is_read(run, tiles):

@@ -72,6 +72,20 @@ def test_under_dropout_equal_rows_are_different_points(rng):
     assert found.limit_size == pytest.approx(8**0.5) and found.upper < 0.5
 
 
+@pytest.mark.parametrize("rate", [0, 0.5])
+def test_a_kernel_does_not_depend_on_which_object_x2_is(rate, rng):
+    net, a = Sequential(Dense(4), Dropout(rate), Dense(1)), rng.normal(size=(5, 3))
+    for factor, compute in [
+        (1, lambda x2: wl.nngp(net, a, x2)),
+        (2, lambda x2: wl.ntk(net, a, x2, out=np.empty((5, 5)))),
+        (2, lambda x2: wl.kernels(net, a, x2).ntk),
+        (1, lambda x2: wl.layer_kernels(net, a, x2)[-1].nngp),
+    ]:
+        assert_agrees(found := compute(a), factor * a @ a.T / 3, 1e-14)
+        assert all((compute(x2) == found).all() for x2 in (a[:], a.copy(), a.tolist()))
+        assert_agrees(compute(None).diagonal(), found.diagonal() / (1 - rate), 1e-14)
+
+
 def test_under_dropout_only_a_position_with_itself_shares_a_mask():
     net = Sequential(Dense(4), Dropout(0.5), Dense(1))
     kernel = wl.nngp(net, np.ones((2, 3, 1)), keep_positions=True)

@@ -13,9 +13,9 @@ from widelimit._activations import Tile, warn_if_inaccurate
 from widelimit._graph import lower
 from widelimit._kernels.duplicates import spread
 from widelimit._kernels.program import Block, Program, build_program
-from widelimit._kernels.tiling import Pair, Rows, Tiling, blocks_of
+from widelimit._kernels.tiling import Pair, Rows, Tiling, blocks_of, crossing
 from widelimit._networks import Network
-from widelimit._support.checks import Array
+from widelimit._support.checks import Array, Flags
 from widelimit._support.errors import warn_accuracy
 from widelimit._support.memory import keep_freed_pages, require_memory
 from widelimit._support.parallel import Runner
@@ -123,18 +123,19 @@ def fill_tiles(
     kinds: tuple[str, ...],
     runner: Runner,
     errors: Errors,
-    done: int = 0,
-) -> Generator[int]:
-    """Completes `outs`, which hold the first `done` tiles. Yields that number as it grows."""
+    missing: Flags | None = None,
+) -> Generator[tuple[Rows, Rows]]:
+    """Completes `outs`, which lack the `missing` tiles, or all. Yields each one's place in turn."""
     job = _Job(tiling.program, kinds, tiling.square, outs if runner.executor is None else None)
     compute = functools.partial(_compute, runner.share(job))
-    outcomes = runner.map(compute, tiling.pairs(done), "Kernel", tiling.count - done)
+    count = tiling.count if missing is None else int(missing.sum())
+    outcomes = runner.map(compute, tiling.pairs(missing), "Kernel", count)
     with contextlib.closing(outcomes):
-        for count, outcome in enumerate(outcomes, done + 1):
+        for outcome in outcomes:
             errors.note(outcome.errors)
             if outcome.values:
                 _store(outs, outcome)
-            yield count
+            yield outcome.rows, outcome.columns
     for out in outs:
         spread(out, tiling.left.place, tiling.right.place)
 
@@ -212,13 +213,7 @@ def _unscaled(
 
 def _store(outs: Sequence[Array], tile: _Outcome) -> None:
     for out, matrix in zip(outs, tile.values, strict=True):
-        out[_crossing(tile.rows, tile.columns)] = matrix
+        out[crossing(tile.rows, tile.columns)] = matrix
         if tile.mirrored:
             axes = np.arange(2, matrix.ndim).reshape(2, -1)  # Each input's positions, if kept.
-            out[_crossing(tile.columns, tile.rows)] = matrix.transpose(1, 0, *axes[::-1].flat)
-
-
-def _crossing(rows: Rows, columns: Rows) -> tuple[Rows, Rows]:
-    if isinstance(rows, slice) or isinstance(columns, slice):
-        return rows, columns
-    return rows[:, None], columns
+            out[crossing(tile.columns, tile.rows)] = matrix.transpose(1, 0, *axes[::-1].flat)

@@ -7,17 +7,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from widelimit._graph import lower
-from widelimit._kernels.driver import Errors, fill_tiles, require_tile_memory
+from widelimit._kernels.driver import Errors, fill_tiles, kernel_diagonals, require_tile_memory
 from widelimit._kernels.program import build_program
 from widelimit._kernels.public import checked_inputs
 from widelimit._kernels.run_settings import other_kernel, other_method, run_settings
+from widelimit._kernels.tile_checks import checksum, plausible_tiles, sound_tiles
 from widelimit._kernels.tiling import Tiling
 from widelimit._networks import Network
+from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
 from widelimit._support.parallel import Runner
 from widelimit._support.progress import duration, time_left
-from widelimit._support.unfinished import Progress, Settings, Unfinished, open_unfinished
+from widelimit._support.unfinished import Checksums, Progress, Settings, Unfinished, open_unfinished
 
 Notify = Callable[[str], None]
 
@@ -40,11 +44,16 @@ def write_kernel(
             return False
         if not _can_continue(file, settings, resume, notify):
             file.start(settings)
+        kernel = file.array()
+        if file.checksums is None:
+            (diagonal,) = kernel_diagonals(net, x, (kind,), runner, Errors())
+            file.write_trailer(plausible_tiles(kernel, tiling, file.progress.steps, diagonal))
         try:
-            _fill(file, tiling, kind, runner, notify)
+            _fill(file, kernel, tiling, kind, runner, notify)
+            del kernel  # Windows cannot rename a file that is mapped.
             file.finish()
         except BaseException:
-            if file.progress.steps:
+            if file.progress.steps and file.is_in_place:
                 notify(f"{_kept(file)}. To continue, repeat the command with --resume.")
             raise
     return True
@@ -67,18 +76,16 @@ def _can_continue(file: Unfinished, settings: Settings, resume: bool, notify: No
     """False if the file may be emptied. Raises if it may be neither continued nor emptied."""
     if file.is_empty:
         return False
-    before, (steps, seconds, _) = file.settings, file.progress
-    if before is None or steps > before["steps"]:
+    before, seconds = file.settings, file.progress.seconds
+    if before is None:
         problem, remedy = "is damaged", "Delete it to start again."
     elif cause := other_kernel(before, settings) or other_method(before, settings):
         problem = f"was started with {cause}"
         remedy = "Go back to that, choose another output, or delete the file to start again."
     else:
-        if steps:
-            notify(f"{_kept(file)}. Continuing from there.")
-            if before["probe"] != settings["probe"]:
-                notify("Warning: This machine rounds otherwise, so the last digits may differ.")
-        return bool(steps)
+        if before["probe"] != settings["probe"]:
+            notify("Warning: This machine rounds otherwise, so the last digits may differ.")
+        return True
     if resume:
         raise InputError(f"Cannot resume {file.output}: {file.path.name} {problem}. {remedy}")
     if seconds >= _PROTECTED_SECONDS:
@@ -95,29 +102,40 @@ def _kept(file: Unfinished) -> str:
     return f"{file.path.name} holds {file.progress.steps:,} of {file.settings['steps']:,} tiles"
 
 
-def _fill(file: Unfinished, tiling: Tiling, kind: str, runner: Runner, notify: Notify) -> None:
-    """Tiles end in a fixed order, so their number says which ones are done."""
-    done, earlier, errors = (
-        file.progress.steps,
-        file.progress.seconds,
-        Errors(*file.progress.errors),
-    )
+def _verified(file: Unfinished, kernel: Array, tiling: Tiling, notify: Notify) -> Checksums:
+    """The checksums of the tiles that can be kept. The file's own count of them is not trusted."""
+    assert file.checksums is not None
+    checksums, claimed = sound_tiles(kernel, tiling, file.checksums), file.progress.steps
+    file.progress = file.progress._replace(steps=int(np.count_nonzero(checksums)))
+    if file.progress.steps < claimed:
+        notify(f"Warning: Some tiles in {file.path.name} fail their check, and are computed again.")
+    if file.progress.steps:
+        notify(f"{_kept(file)}. Continuing from there.")
+    return checksums
+
+
+def _fill(
+    file: Unfinished, kernel: Array, tiling: Tiling, kind: str, runner: Runner, notify: Notify
+) -> None:
+    checksums = _verified(file, kernel, tiling, notify)
+    missing, errors = checksums == 0, Errors(*file.progress.errors)
+    done, earlier, numbers = file.progress.steps, file.progress.seconds, np.flatnonzero(missing)
     quiet = dataclasses.replace(runner, progress=False)
-    tiles = fill_tiles(tiling, [file.array()], (kind,), quiet, errors, done)
-    if runner.is_cluster and done < tiling.count:  # Hours in a batch queue are not work.
+    tiles = fill_tiles(tiling, [kernel], (kind,), quiet, errors, missing)
+    if runner.is_cluster and missing.any():  # Hours in a batch queue are not work.
         runner.executor.wait_for_workers(1)
     start = time.monotonic()
     due = start + _RECORD_SECONDS
 
     def record() -> None:
-        if done > file.progress.steps:
+        if (steps := int(np.count_nonzero(checksums))) > file.progress.steps:
             seconds = earlier + time.monotonic() - start
-            file.record(Progress(done, seconds, dataclasses.astuple(errors)))
+            file.record(Progress(steps, seconds, dataclasses.astuple(errors)), checksums)
 
     try:
         with contextlib.closing(tiles), time_left("Kernel", tiling.count, done, notify) as advance:
-            for count in tiles:
-                done = count
+            for place, number in zip(tiles, numbers, strict=True):
+                checksums[number] = checksum(kernel, *place)
                 advance()
                 if (now := time.monotonic()) >= due:
                     record()

@@ -67,7 +67,8 @@ def nngp(
         An `MLP` or a `layers.Sequential`. Its widths matter only to `Concatenate`.
     x, x2
         Vectors (inputs, features), or else (inputs, *positions, channels). Without `x2`,
-        the kernel of `x` with itself, which is exactly symmetric.
+        the kernel of `x` with itself, which is exactly symmetric. Under `Dropout`, `x2` has
+        masks of its own, even if it is `x`.
     out
         A float64 array or memory map to write into, for a kernel that exceeds memory.
     keep_positions
@@ -157,10 +158,9 @@ def layer_kernels(
 
 def checked_inputs(net: Network, x: Any, x2: Any) -> tuple[Array, Array | None]:
     check_network(net)
-    same = x2 is None or x2 is x
     checks.same_order(x2, "x2", checks.column_names(x))
     x = checks.inputs(x)
-    return x, None if same else checks.inputs_like(x2, "x2", x)
+    return x, None if x2 is None else checks.inputs_like(x2, "x2", x)
 
 
 def _checked(

@@ -16,6 +16,8 @@ from widelimit._support.unfinished import Settings
 _LIBRARIES = ("numpy", "scipy", "numba")
 _KEPT_CHARACTERS = 1500  # Even if JSON doubles each, the settings stay within 4 kB.
 _SHOWN_CHARACTERS = 200
+# Pairs of releases of which the later can continue the work of the earlier.
+_SAME_TILES = {("widelimit", earlier, "2.0.0") for earlier in ("1.0.0", "1.1.0", "1.2.0")}
 _ROUNDING = 1e-9  # Relative to the variances: what another processor may change.
 
 
@@ -91,7 +93,8 @@ def other_kernel(before: Settings, now: Settings) -> str | None:
 def other_method(before: Settings, now: Settings) -> str | None:
     """As `other_kernel`, for what changes only the rounding or the order of the tiles."""
     for name, number in now["versions"].items():
-        if (found := before.get("versions", {}).get(name)) != number:
+        found = before.get("versions", {}).get(name)
+        if found != number and (name, found, number) not in _SAME_TILES:
             return f"{name} {found}, not {number}"
     if any(before.get(name) != now[name] for name in ("tiling", "steps")):
         return "another tiling, by another build of widelimit"

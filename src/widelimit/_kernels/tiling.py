@@ -6,15 +6,17 @@ prepared at a time, and every tile between them is handed out before the next pa
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from widelimit._graph.patterns import has_noise_per_row
 from widelimit._kernels.duplicates import distinct_points, first_rows
 from widelimit._kernels.program import Program
-from widelimit._support.checks import Array
+from widelimit._support.checks import Array, Flags
 from widelimit._support.parallel import Runner, spans
 
 PANEL_BYTES = 2**26  # Of prepared blocks, on each side.
@@ -67,41 +69,56 @@ class Side:
         inputs = [self._inputs[number] for number in missing]
         blocks = self._runner.share_results(self._program.prepare, inputs, "Inputs")
         self._ready.update(zip(missing, blocks, strict=True))
-        return [(self._rows(number), self._ready.pop(number)) for number in numbers]
+        return [(self.rows(number), self._ready.pop(number)) for number in numbers]
 
-    def _rows(self, block: int) -> Rows:
+    def rows(self, block: int) -> Rows:
         rows = self._first[self.blocks[block]]
         start, stop = int(rows[0]), int(rows[-1]) + 1
         return slice(start, stop) if stop - start == len(rows) else rows
 
 
 class Tiling:
-    """The tiles between `x` and `x2`. Without `x2`, those of one triangle."""
+    """The tiles between `x` and `x2`. For a symmetric kernel, those of one triangle."""
 
     def __init__(self, program: Program, x: Array, x2: Array | None, runner: Runner) -> None:
+        # Under dropout `x2` has masks of its own, even if it equals `x`.
+        if x2 is not None and not has_noise_per_row(program.graph) and np.array_equal(x, x2):
+            x2 = None
         self.program, self.square = program, x2 is None
         self.left = Side(program, x, runner)
         self.right = self.left if x2 is None else Side(program, x2, runner)
-        self.count = _tiles(len(self.left.blocks), len(self.right.blocks), self.square)
+        blocks, blocks2 = len(self.left.blocks), len(self.right.blocks)
+        self.count = blocks * (blocks + 1) // 2 if self.square else blocks * blocks2
 
-    def pairs(self, skip: int = 0) -> Iterator[Pair]:
-        """Every tile but the first `skip`. Panels that only those need are not prepared."""
+    def places(self, chosen: Flags) -> Iterator[tuple[Rows, Rows]]:
+        """The rows and the columns of the `chosen` tiles."""
+        for _, _, block, block2 in itertools.compress(self._order(), chosen):
+            yield self.left.rows(block), self.right.rows(block2)
+
+    def pairs(self, chosen: Flags | None = None) -> Iterator[Pair]:
+        """The `chosen` tiles, or all. Panels that only the others need are not prepared."""
+        wanted = self._order() if chosen is None else itertools.compress(self._order(), chosen)
+        for panel, in_panel in itertools.groupby(wanted, operator.itemgetter(0)):
+            left = self.left.prepared(panel)
+            for other, tiles in itertools.groupby(in_panel, operator.itemgetter(1)):
+                right = left if self.square and other == panel else self.right.prepared(other)
+                for _, _, block, block2 in tiles:
+                    rows, first = left[block - panel.start]
+                    columns, second = right[block2 - other.start]
+                    yield Pair(rows, first, columns, second, self.square and block == block2)
+
+    def _order(self) -> Iterator[tuple[slice, slice, int, int]]:
+        """For each tile, its two panels and the numbers of its two blocks."""
         for number, panel in enumerate(self.left.panels):
-            left = None
             for other in self.right.panels[number if self.square else 0 :]:
-                triangle = self.square and other == panel
-                count = _tiles(panel.stop - panel.start, other.stop - other.start, triangle)
-                if skip < count:
-                    left = left or self.left.prepared(panel)
-                    found = (
-                        itertools.combinations_with_replacement(left, 2)
-                        if triangle
-                        else itertools.product(left, self.right.prepared(other))
-                    )
-                    for first, second in itertools.islice(found, skip, None):
-                        yield Pair(*first, *second, on_diagonal=first is second)
-                skip = max(0, skip - count)
+                for block in range(panel.start, panel.stop):
+                    start = max(other.start, block) if self.square else other.start
+                    for block2 in range(start, other.stop):
+                        yield panel, other, block, block2
 
 
-def _tiles(blocks: int, blocks2: int, triangle: bool) -> int:
-    return blocks * (blocks + 1) // 2 if triangle else blocks * blocks2
+def crossing(rows: Rows, columns: Rows) -> tuple[Rows, Rows]:
+    """The index of a tile in its kernel."""
+    if isinstance(rows, slice) or isinstance(columns, slice):
+        return rows, columns
+    return rows[:, None], columns

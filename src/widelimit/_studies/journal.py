@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from widelimit._support.errors import InputError
-from widelimit._support.files import is_stream
+from widelimit._support.files import if_supported, is_at, is_stream
 from widelimit._support.locks import locked
 from widelimit._support.memory import require_memory
 from widelimit._support.results import SCHEMA
@@ -35,14 +35,16 @@ def open_journal(output: str | os.PathLike[str]) -> Iterator["Journal"]:
             require_memory(_COPIES_IN_MEMORY * size, f"Reading {path}", "Choose another output.")
             file.seek(0)
             contents = file.readall()
-        yield Journal(path, file, contents)
+        yield (journal := Journal(path, file, contents))
+        journal.require_unchanged()
 
 
 class Journal:
     """The records in a file. Reading changes nothing, so a file that is refused stays whole."""
 
     def __init__(self, path: Path, file: io.FileIO, contents: bytes) -> None:
-        self.path, self._file = path, file
+        self.path, self._file, self._length = path, file, len(contents)
+        self._place = path.absolute()  # A user's model may change the working folder.
         *lines, last = contents.split(b"\n")
         self.records = [
             self._parse(line, number) for number, line in enumerate(lines, 1) if line.strip()
@@ -82,17 +84,31 @@ class Journal:
 
     def start_appending(self) -> Callable[[Record], None]:
         """Drops a half-written last line, and returns the function that adds a record."""
+        self.require_unchanged()
         with _explained(self.path):
-            self._file.truncate(self._sound_length)
-            self._file.write(self._separator)
+            if self._sound_length < self._length:
+                self._file.truncate(self._sound_length)
+            self._length = self._sound_length + self._file.write(self._separator)
         return self._append
+
+    def require_unchanged(self) -> None:
+        """The lock does not stop a deletion, and some file systems have no locks."""
+        with _explained(self.path):
+            status = os.fstat(self._file.fileno())
+            if not is_at(status, self._place) or status.st_size != self._length:
+                raise _unusable(
+                    self.path, "it was deleted, moved or changed during the sweep. Run it again"
+                )
 
     def _append(self, record: Record) -> None:
         line = json.dumps({"schema": SCHEMA} | record, allow_nan=False).encode() + b"\n"
+        self.require_unchanged()
+        self._length += len(line)
         with _explained(self.path):
             while line:
                 line = line[self._file.write(line) :]
-            os.fsync(self._file.fileno())
+            with if_supported():
+                os.fsync(self._file.fileno())
 
 
 def _is_cut_off(last: bytes) -> bool:

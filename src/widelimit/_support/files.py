@@ -5,8 +5,8 @@ import errno
 import io
 import os
 import secrets
-import shutil
-from collections.abc import Iterator
+import stat
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -15,8 +15,15 @@ from widelimit._support.errors import InputError
 # These stand for a stream that is already open, even when it leads to a regular file.
 _OPEN_STREAMS = ("/dev/stdin", "/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 
-drafts: set[Path] = set()
-"""Files in the making that a process must remove if it ends without unwinding."""
+# With these errors a file system declines a call, as network and shared folders do. Nothing failed.
+_DECLINED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY}
+_DECLINED |= {errno.ENODEV, errno.EPERM, errno.EACCES}
+
+drafts: dict[Path, os.stat_result | None] = {}
+"""Files in the making that a process must remove if it ends without unwinding.
+
+Where another run may reuse the name, the value identifies our own file.
+"""
 
 
 def is_stream(path: Path) -> bool:
@@ -41,17 +48,17 @@ def atomic_output(
             yield stream
         return
     target = writable_target(path)
-    # Unlike tempfile's private files, this one gets the usual permissions.
-    draft = target.parent / f".{target.name[:40]}.{secrets.token_hex(6)}.part"
-    drafts.add(draft)
+    draft = private_name(target)
+    drafts[draft] = None
     try:
-        file = _CheckedFile(draft, "x", path)
+        file = _CheckedFile(draft, "x", path, opener_for(target))
         with file.buffered(mode) as stream:
             yield stream
             stream.flush()
             file.sync()
         with explained(path):
-            replace(target, draft)
+            copy_permissions(target, draft)
+            draft.replace(target)
     finally:
         discard(draft)
 
@@ -65,26 +72,80 @@ def writable_target(path: Path) -> Path:
     return target
 
 
-def replace(target: Path, draft: Path) -> None:
-    """In one step, and keeping the permissions of an older `target`."""
-    if target.exists():
-        shutil.copymode(target, draft)
-    draft.replace(target)
+def private_name(target: Path) -> Path:
+    """A name beside `target` that no other run uses."""
+    return target.parent / f".{target.name[:40]}.{secrets.token_hex(6)}.part"
+
+
+def opener_for(target: Path) -> Callable[[str, int], int]:
+    """Creates files that nobody can read who cannot read `target`, so that no chmod is needed."""
+
+    def opener(path: str, flags: int) -> int:
+        mode = _for_any_group(target.stat().st_mode) | 0o600 if target.exists() else 0o666
+        return os.open(path, flags | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), mode)
+
+    return opener
+
+
+def copy_permissions(target: Path, draft: Path) -> bool:
+    """Gives `draft` the owner and mode of an older `target`, as far as the file system allows.
+
+    Returns False if that leaves `draft` readable by more people than `target`.
+    """
+    if not target.exists():
+        return True
+    old, new = target.stat(), draft.stat()
+    if new.st_gid != old.st_gid:
+        with contextlib.suppress(OSError):
+            os.chown(draft, -1, old.st_gid)
+    same_group = draft.stat().st_gid == old.st_gid
+    mode = stat.S_IMODE(old.st_mode) if same_group else _for_any_group(old.st_mode)
+    with contextlib.suppress(OSError):
+        draft.chmod(mode)
+    if new.st_uid != old.st_uid:
+        with contextlib.suppress(OSError):
+            os.chown(draft, old.st_uid, -1)
+    return not draft.stat().st_mode & ~mode & (stat.S_IRGRP | stat.S_IROTH)
+
+
+def _for_any_group(mode: int) -> int:
+    """`mode`, with only those rights for the group and for others that both of them have."""
+    shared = mode & mode >> 3 & stat.S_IRWXO
+    return mode & stat.S_IRWXU | shared << 3 | shared
+
+
+def is_at(status: os.stat_result, path: Path) -> bool:
+    """Whether `path` still leads to the open file that has this `status`."""
+    try:
+        return os.path.samestat(status, path.stat())
+    except FileNotFoundError:
+        return False
 
 
 def discard(draft: Path) -> None:
     with contextlib.suppress(OSError):
-        draft.unlink()
-    drafts.discard(draft)
+        if (own := drafts.get(draft)) is None or is_at(own, draft):
+            draft.unlink()
+    drafts.pop(draft, None)
+
+
+@contextlib.contextmanager
+def if_supported() -> Iterator[None]:
+    """Skips the rest of the block if the file system declines a call. Real failures are raised."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _DECLINED:
+            raise
 
 
 class _CheckedFile(io.FileIO):
     """A file whose every failed write raises an error that names `output`."""
 
-    def __init__(self, path: Path, mode: str, output: Path) -> None:
+    def __init__(self, path: Path, mode: str, output: Path, opener: Any = None) -> None:
         self.output = output
         with explained(output):
-            super().__init__(path, mode)
+            super().__init__(path, mode, opener=opener)
 
     def buffered(self, mode: str) -> IO[Any]:
         binary = io.BufferedWriter(self)
@@ -95,7 +156,7 @@ class _CheckedFile(io.FileIO):
             return super().write(data)
 
     def sync(self) -> None:
-        with explained(self.output):
+        with explained(self.output), if_supported():
             os.fsync(super().fileno())
 
     def fileno(self) -> int:
@@ -114,6 +175,7 @@ def explained(path: Path) -> Iterator[None]:
         advice = f"{error.strerror}. Choose another path."
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             advice = f"{error.strerror}. Make room, or choose another path."
-        if error.errno == errno.ENOENT:
-            advice = f"the folder {Path(os.path.realpath(path)).parent} does not exist. Create it."
+        folder = Path(os.path.realpath(path)).parent
+        if error.errno == errno.ENOENT and not folder.exists():
+            advice = f"the folder {folder} does not exist. Create it."
         raise InputError(f"Cannot write {path}: {advice}") from error

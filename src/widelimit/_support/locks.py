@@ -13,12 +13,16 @@ def locked(file: io.FileIO) -> Iterator[bool]:
     """Yields False at once if another thread or process has the file."""
     import filelock
 
+    def unlock() -> None:
+        with contextlib.suppress(OSError):  # Closing the file frees it too.
+            filelock.unlock_descriptor(file.fileno())
+
     with contextlib.ExitStack() as stack:
         _held.add(file)
         stack.callback(_held.discard, file)
         try:
             if free := filelock.lock_descriptor(file.fileno(), blocking=False):
-                stack.callback(filelock.unlock_descriptor, file.fileno())
+                stack.callback(unlock)
         except OSError:  # Some network file systems have no locks, and must stay usable.
             free = True
         yield free

@@ -1,17 +1,21 @@
 """A .npy file in the making, which outlives the process that writes it.
 
-Until it is complete, K.npy is written as K.npy.unfinished. In format 1, that holds:
+Until it is complete, K.npy is written as K.npy.unfinished. In format 2, that holds:
 
 - 128 bytes of `_HEADER`: the format's name, and the `Progress`. NumPy refuses such a file.
 - The array, as little-endian float64 in C order, where a .npy file has it.
+- For each step, 4 bytes: the checksum of its part of the array, or 0 if it is not done. Format 1
+  lacks these.
 - A newline, the settings as JSON, and another newline.
 
-To finish, NumPy's header replaces ours, the file is renamed, and the settings are cut off. They
-move to an extended attribute, the receipt, where the file system has those.
+To finish, NumPy's header replaces ours, the file is renamed, and all that follows the array is cut
+off. The settings move to an extended attribute, the receipt, where the file system has those.
+
+The user may delete the file during a run, and another run may then take its name. So a run checks
+that the name leads to its own file before it records, renames or removes anything.
 """
 
 import contextlib
-import errno
 import hashlib
 import io
 import json
@@ -25,6 +29,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 from rich.filesize import decimal
 
 from widelimit._support import files
@@ -33,10 +38,12 @@ from widelimit._support.errors import InputError, ResourceError
 from widelimit._support.locks import locked
 
 Settings: TypeAlias = dict[str, Any]
+Checksums: TypeAlias = NDArray[np.uint32]
 
 _SUFFIX = ".unfinished"
 _FAMILY = b"widelimit unfinished array "
-_FORMAT = _FAMILY + b"1\n"
+_OLD_FORMAT, _FORMAT = _FAMILY + b"1\n", _FAMILY + b"2\n"
+CHECKSUM = np.dtype("<u4")
 _HEADER = struct.Struct("<32sQd3d56x")  # Within one sector, so a power cut cannot tear it.
 _SETTINGS_BYTES = 2**12  # At most.
 _LONGEST_NAME = 255
@@ -59,82 +66,108 @@ def open_unfinished(output: Path) -> Iterator["Unfinished"]:
 
     Opening changes nothing in it. A file that this run leaves without finished steps is removed.
     """
-    target = files.writable_target(output)
     with contextlib.ExitStack() as holding:
-        with files.explained(output):
-            path = _beside(target)
-            if path.is_symlink() or files.is_stream(path):
-                raise _in_the_way(path, output)
-            file = holding.enter_context(io.FileIO(path, "r+", opener=_open_or_create))
-            # A run that ended since the opening has renamed the file, or removed it.
-            if not holding.enter_context(locked(file)) or not _is_at(file, path):
-                raise InputError(f"Another run is writing {output}. Wait, or choose another name.")
-            unfinished = Unfinished(output, target, file, holding)
+        unfinished = Unfinished(output, holding)
         try:
             yield unfinished
         finally:
-            if path in files.drafts:
-                unfinished.release_on_windows()
-                files.discard(path)
+            if unfinished.is_draft:
+                unfinished.remove()
 
 
 class Unfinished:
-    """`settings` and `progress` are those on disk. The settings are None if they are missing."""
+    """`settings`, `progress` and `checksums` are those on disk, or None if they are missing."""
 
-    def __init__(
-        self, output: Path, target: Path, file: io.FileIO, holding: contextlib.ExitStack
-    ) -> None:
-        self.output, self.path = output, _beside(target)
-        self._target, self._file, self._holding = target, file, holding
+    def __init__(self, output: Path, holding: contextlib.ExitStack) -> None:
+        self.output, self._target, self._holding = output, files.writable_target(output), holding
+        self.path = _beside(self._target)
         self._map: mmap.mmap | None = None
-        self._sound = True
-        header = file.read(_HEADER.size)
-        self.settings, self.progress = self._read_settings(), Progress()
-        if header.startswith(_FORMAT) and len(header) == _HEADER.size:
-            _, steps, seconds, *errors = _HEADER.unpack(header)
-            self.progress = Progress(steps, seconds, tuple(errors))
-        elif header.startswith(np.lib.format.MAGIC_PREFIX) and self.settings:
-            self.progress = Progress(self.settings["steps"])  # It was only not yet renamed.
-        elif header.startswith(_FAMILY) and not header.startswith(_FORMAT):
-            raise InputError(
-                f"{self.path} has the format of another version of widelimit. Finish it with "
-                "that version, or delete it."
-            )
-        elif not _FORMAT.startswith(header.rstrip(b"\0")):  # A crash can leave less, or zeros.
-            raise _in_the_way(self.path, output)
-        if self.is_empty:
-            files.drafts.add(self.path)
+        self._sound, self.is_draft = True, False
+        self.settings: Settings | None = None
+        self.checksums: Checksums | None = None
+        with files.explained(output):
+            self._open()
+            header = self._file.read(_HEADER.size)
+            self._read_trailer()
+        self.progress = self._progress_in(header)
+        self._mark_draft(self.is_empty)
 
-    @property
-    def is_empty(self) -> bool:
-        return self.settings is None and not self.progress.steps
+    def _open(self) -> None:
+        if self.path.is_symlink() or files.is_stream(self.path):
+            raise _in_the_way(self.path, self.output)
+        file = io.FileIO(self.path, "r+", opener=files.opener_for(self._target))
+        self._file, self._identity = self._holding.enter_context(file), os.fstat(file.fileno())
+        # A run that ended since the opening has renamed the file, or removed it.
+        if not self._holding.enter_context(locked(file)) or not self.is_in_place:
+            raise InputError(f"Another run is writing {self.output}. Wait, or choose another name.")
 
-    def _read_settings(self) -> Settings | None:
+    def _read_trailer(self) -> None:
         size = self._file.seek(0, os.SEEK_END)
         self._file.seek(max(0, size - _SETTINGS_BYTES))
         with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
             _, line, _ = self._file.readall().rsplit(b"\n", 2)
             settings = json.loads(line)
-            if _array_end(settings) + len(line) + 2 == size and type(settings["steps"]) is int:
-                return settings
-        return None
+            between, steps = size - len(line) - 2 - _array_end(settings), settings["steps"]
+            if type(steps) is int and between in (0, CHECKSUM.itemsize * steps):
+                self._file.seek(_array_end(settings))
+                if between:
+                    self.checksums = np.frombuffer(self._file.readall()[:between], CHECKSUM).copy()
+                self.settings = settings
+
+    def _progress_in(self, header: bytes) -> Progress:
+        if header.startswith((_FORMAT, _OLD_FORMAT)) and len(header) == _HEADER.size:
+            _, steps, seconds, *errors = _HEADER.unpack(header)
+            return Progress(steps, seconds, tuple(errors))
+        if header.startswith(np.lib.format.MAGIC_PREFIX) and self.settings:
+            return Progress(self.settings["steps"])  # It was only not yet renamed.
+        # A crash can leave less than a header, or zeros.
+        if any(each.startswith(header.rstrip(b"\0")) for each in (_FORMAT, _OLD_FORMAT)):
+            return Progress()
+        if header.startswith(_FAMILY) and not header.startswith((_FORMAT, _OLD_FORMAT)):
+            raise InputError(
+                f"{self.path} has the format of another version of widelimit. Finish it with "
+                "that version, or delete it."
+            )
+        raise _in_the_way(self.path, self.output)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.settings is None and not self.progress.steps
+
+    @property
+    def is_in_place(self) -> bool:
+        return files.is_at(self._identity, self.path)
 
     def start(self, settings: Settings) -> None:
-        """Empties the file for an array of `settings["shape"]`, made in `settings["steps"]`."""
-        files.drafts.add(self.path)
-        self.settings, self.progress = settings, Progress()
+        """Begins an array of `settings["shape"]`, which is made in `settings["steps"]`."""
         with files.explained(self.output):
-            self._file.truncate(0)
+            # Without locks another run may still write to this file, so it is never reused.
+            self._require_in_place()
+            self._release_on_windows()
+            self.path.unlink()
+            self._holding.close()
+            self._open()
+            self._mark_draft(True)
+            self.settings, self.progress = settings, Progress()
             self._write_progress(self.progress)
             end = _array_end(settings)
             # A disk that reports no size at all is left to refuse for itself.
-            if (disk := shutil.disk_usage(self.path)).total and end > disk.free:
-                raise ResourceError(
-                    f"Cannot write {self.output}: it needs {decimal(end)}, and the disk has "
-                    f"{decimal(disk.free)} free. Make room, or choose another path."
-                )
+            with files.if_supported():
+                if (disk := shutil.disk_usage(self.path)).total and end > disk.free:
+                    raise ResourceError(
+                        f"Cannot write {self.output}: it needs {decimal(end)}, and the disk has "
+                        f"{decimal(disk.free)} free. Make room, or choose another path."
+                    )
             _reserve(self._file, end)
-            self._write(end, b"\n" + json.dumps(settings, allow_nan=False).encode() + b"\n")
+        self.write_trailer(np.zeros(settings["steps"], CHECKSUM))
+
+    def write_trailer(self, checksums: Checksums) -> None:
+        """Writes all that follows the array. This also brings format 1 up to date."""
+        assert self.settings is not None
+        line = json.dumps(self.settings, allow_nan=False).encode()
+        with files.explained(self.output):
+            self._write(_array_end(self.settings), checksums.tobytes() + b"\n" + line + b"\n")
+        self.checksums = checksums.copy()
 
     def array(self) -> Array:
         """The array, as a memory map."""
@@ -142,56 +175,107 @@ class Unfinished:
         end = _array_end(self.settings)
         with files.explained(self.output):
             _reserve(self._file, end)  # A copy of the file may have holes.
-            try:
-                self._map = mmap.mmap(self._file.fileno(), end)
-            except OSError as error:
-                if error.errno != errno.ENODEV:
-                    raise
-                raise NoMemoryMapsError(
-                    f"The file system of {self.output} has no memory maps, so a run that writes "
-                    "there cannot be resumed."
-                ) from error
+        try:
+            self._map = mmap.mmap(self._file.fileno(), end)
+        except OSError as error:
+            raise NoMemoryMapsError(
+                f"The system refuses a memory map of {self.output} ({error.strerror}), so a run "
+                "that writes there cannot be resumed."
+            ) from error
         return np.frombuffer(self._map, "<f8", offset=_HEADER.size).reshape(self.settings["shape"])
 
-    def record(self, progress: Progress) -> None:
-        """Notes `progress`, once everything that the array holds so far is on disk."""
-        if self._sound:
-            self._sync()
-            with files.explained(self.output):
-                self._write_progress(progress)
-            self.progress = progress
-            files.drafts.discard(self.path)
+    def record(self, progress: Progress, checksums: Checksums) -> None:
+        """Notes the steps that are done, once everything that the array holds is on disk."""
+        assert self.settings is not None and self.checksums is not None
+        if not self._sound:
+            return
+        self._sync()
+        with files.explained(self.output):
+            self._require_in_place()
+            if len(changed := np.flatnonzero(checksums != self.checksums)):
+                offset = _array_end(self.settings) + CHECKSUM.itemsize * int(changed[0])
+                self._write(offset, checksums[changed[0] : changed[-1] + 1].tobytes())
+            self._write_progress(progress)
+        self.progress, self.checksums = progress, checksums.copy()
+        self._mark_draft(False)
 
     def finish(self) -> None:
         """Replaces the output. The array must be complete, and no longer in use."""
-        assert self.settings is not None
+        assert self.settings is not None and self._map is not None
         self._sync()
-        self._map = None
         header, layout = io.BytesIO(), {"descr": "<f8", "fortran_order": False}
         np.lib.format.write_array_header_1_0(
             header, layout | {"shape": tuple(self.settings["shape"])}
         )
         with files.explained(self.output):
+            self._require_in_place()
             self._write(0, header.getvalue())
-            os.fsync(self._file.fileno())
-            self.release_on_windows()
-            files.replace(self._target, self.path)
-            files.drafts.discard(self.path)
+            self._sync()
+            if files.copy_permissions(self._target, self.path):
+                return self._rename(_array_end(self.settings))
+        # The output is private, and this older file cannot be made so. A new file can.
+        with files.atomic_output(self.output, "wb") as stream:
+            stream.write(memoryview(self._map)[: _array_end(self.settings)])
+        self.remove()
+
+    def _rename(self, size: int) -> None:
+        """A rename takes whatever has the name by then, so the file is checked under another."""
+        aside, own = files.private_name(self._target), _ends(self._file)
+        self._release_on_windows()
+        try:
+            self.path.rename(aside)
+            with io.FileIO(aside) as moved:  # Some file systems give a renamed file a new identity.
+                if _ends(moved) != own:
+                    raise self._taken_away()
+            aside.replace(self._target)
+        finally:
+            if aside.exists():
+                aside.rename(self.path)
+        self._map = None
+        self._mark_draft(False)
+        with contextlib.suppress(OSError):  # NumPy ignores whatever follows the array.
             if self._file.closed:
-                os.truncate(self._target, _array_end(self.settings))
+                os.truncate(self._target, size)
             else:
-                self._file.truncate(_array_end(self.settings))
+                self._file.truncate(size)
                 _leave_receipt(self._file.fileno(), self.settings)
 
     def finished_settings(self) -> Settings | None:
         """Those of the run that wrote the output, if it has its receipt and is unchanged since."""
-        with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
-            receipt = json.loads(os.getxattr(self._target, _RECEIPT))  # Only Linux has this call.
-            if receipt["format"] == 1 and receipt["stamp"] == _stamp(self._target.stat()):
+        with (
+            contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError),
+            io.FileIO(self._target) as output,
+        ):
+            receipt = json.loads(os.getxattr(output.fileno(), _RECEIPT))  # Only Linux has this.
+            if receipt["format"] == 1 and receipt["stamp"] == _stamp(os.fstat(output.fileno())):
                 return dict(receipt["settings"])
         return None
 
-    def release_on_windows(self) -> None:
+    def remove(self) -> None:
+        self._mark_draft(True)
+        self._release_on_windows()
+        files.discard(self.path)
+        self.is_draft = False
+
+    def _mark_draft(self, is_draft: bool) -> None:
+        """A draft holds no work, and goes when the run ends."""
+        self.is_draft = is_draft
+        if is_draft:
+            files.drafts[self.path] = self._identity
+        else:
+            files.drafts.pop(self.path, None)
+
+    def _require_in_place(self) -> None:
+        if not self.is_in_place:
+            raise self._taken_away()
+
+    def _taken_away(self) -> InputError:
+        return InputError(
+            f"Cannot write {self.output}: {self.path.name} was deleted, moved or replaced during "
+            "the run. Unless another run has taken over, repeat the command."
+        )
+
+    def _release_on_windows(self) -> None:
         """There an open file can be neither renamed nor removed."""
         if os.name == "nt":
             self._map = None
@@ -202,8 +286,10 @@ class Unfinished:
         # After a failure the system may drop the pages, and report success the next time.
         try:
             with files.explained(self.output):
-                self._map.flush()
-                os.fsync(self._file.fileno())
+                with files.if_supported():
+                    self._map.flush()
+                with files.if_supported():
+                    os.fsync(self._file.fileno())
         except InputError:
             self._sound = False
             raise
@@ -224,12 +310,12 @@ def _beside(target: Path) -> Path:
     return target.with_name(name + _SUFFIX)
 
 
-def _open_or_create(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
-
-
-def _is_at(file: io.FileIO, path: Path) -> bool:
-    return path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat())
+def _ends(file: io.FileIO) -> bytes:
+    """The header and the settings, which tell a complete array from any other."""
+    file.seek(0)
+    header = file.read(_HEADER.size)
+    file.seek(max(0, file.seek(0, os.SEEK_END) - _SETTINGS_BYTES))
+    return header + file.readall()
 
 
 def _in_the_way(path: Path, output: Path) -> InputError:
@@ -246,16 +332,13 @@ def _array_end(settings: Settings) -> int:
 def _reserve(file: io.FileIO, size: int) -> None:
     """Claims the disk space now. Through a map, a write that finds the disk full is a SIGBUS."""
     if hasattr(os, "posix_fallocate"):
-        try:
+        with files.if_supported():
             return os.posix_fallocate(file.fileno(), 0, size)
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
-                raise
     while (end := file.seek(0, os.SEEK_END)) < size:
         file.write(bytes(min(2**22, size - end)))
 
 
-def _leave_receipt(descriptor: int, settings: Settings) -> None:
+def _leave_receipt(descriptor: int, settings: Settings | None) -> None:
     receipt = {"format": 1, "stamp": _stamp(os.fstat(descriptor)), "settings": settings}
     with contextlib.suppress(OSError, AttributeError):
         os.setxattr(descriptor, _RECEIPT, json.dumps(receipt).encode())
