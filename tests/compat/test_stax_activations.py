@@ -116,17 +116,42 @@ def test_approximate_gelu_changes_only_the_finite_network():
     assert approximate[2].network == exact[2].network
 
 
-def test_a_moment_that_differences_cannot_resolve_warns():
-    def relu_moment(covariance, variance, variance2):
-        scale = np.sqrt(variance * variance2)
-        angle = np.arccos(covariance / scale)
-        return scale * (np.sin(angle) + (np.pi - angle) * np.cos(angle)) / (2 * np.pi)
+def relu_moment(covariance, variance, variance2):
+    root = np.sqrt(np.maximum(variance * variance2 - covariance**2, 0))
+    return (root + (np.pi - np.arctan2(root, covariance)) * covariance) / (2 * np.pi)
 
-    kernel_fn = stax.serial(stax.Dense(8), stax.Elementwise(nngp_fn=relu_moment))[2]
-    assert_agrees(
-        kernel_fn(X, get="nngp"), stax.serial(stax.Dense(8), stax.Relu())[2](X).nngp, 1e-13
+
+def lifted_erf_moment(covariance, variance, variance2):
+    scale = np.sqrt((1 + 2 * variance) * (1 + 2 * variance2))
+    return 2 / np.pi * np.arcsin(2 * covariance / scale) + 0.25
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 10])
+@pytest.mark.parametrize(
+    ("given", "layer"), [(relu_moment, stax.Relu()), (lifted_erf_moment, stax.Erf(c=0.5))]
+)
+def test_differences_of_a_moment_hold_for_parallel_and_blank_inputs(given, layer, scale):
+    near = X[0] + np.outer(10.0 ** -np.arange(1, 9), X[1])
+    x, dense = scale * np.vstack([X, near, 0 * X[:2]]), stax.Dense(8, 1.4, 0.0, 0, -1, "standard")
+    found, expected = (
+        stax.serial(dense, each, dense, each, dense)[2](x, None, "ntk")
+        for each in (stax.Elementwise(nngp_fn=given), layer)
     )
-    with pytest.warns(wl.AccuracyWarning, match="Give d_nngp_fn"):
-        kernel_fn(X)
+    assert np.abs(found / expected - 1).max() < 1e-6  # As documented.
+
+
+@pytest.mark.parametrize("x", [X, X[:1]])
+def test_a_moment_that_differences_cannot_resolve_warns(x):
+    def sign_moment(covariance, variance, variance2):
+        return 2 / np.pi * np.arcsin(covariance / np.sqrt(variance * variance2))
+
+    def rounded_moment(*arguments):
+        return relu_moment(*arguments).astype(np.float32)
+
+    for given in (rounded_moment, sign_moment):
+        kernel_fn = stax.serial(stax.Dense(8), stax.Elementwise(nngp_fn=given))[2]
+        kernel_fn(x, get="nngp")
+        with pytest.warns(wl.AccuracyWarning, match="Give d_nngp_fn"):
+            kernel_fn(x)
     with pytest.raises(wl.InputError, match="moment is NaN"):
-        kernel_fn(0 * X)
+        kernel_fn(0 * x)

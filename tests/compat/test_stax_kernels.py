@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from cases import assert_agrees, reference_cases
+from scipy import stats
 
 import widelimit as wl
 import widelimit.compat as nt
@@ -15,7 +16,7 @@ from widelimit.compat.stax import Conv, Dense, FanInSum, FanOut, Identity, Relu,
 MLP = serial(Dense(16, 1.5, 0.5), Relu(), Dense(2, 1.5, 0.5))
 
 
-@pytest.mark.parametrize("case", reference_cases("stax"))
+@pytest.mark.parametrize("case", reference_cases("stax") + reference_cases("stax_zeros"))
 def test_reference_models(case):
     _, _, kernel_fn = eval(case["model"], dict(vars(stax)))
     for block, x2, edges in (("square", None, "pattern1"), ("cross", case["x2"], "pattern2")):
@@ -23,6 +24,35 @@ def test_reference_models(case):
         found = kernel_fn(case["x1"], x2, **options)
         assert_agrees(found.nngp, case[block]["nngp"], 1e-7)
         assert_agrees(found.ntk, case[block]["ntk"], 1e-6)
+
+
+@pytest.mark.parametrize("case", reference_cases("stax_outputs"))
+def test_reference_outputs(case):
+    _, apply_fn, _ = eval(case["model"], dict(vars(stax)))
+    params = [None if each is None else np.array(each) for each in case["params"]]
+    assert_agrees(apply_fn(params, case["x"]), case["outputs"], 1e-13)
+
+
+def test_a_singular_covariance_of_positions_needs_no_cholesky_factor():
+    init_fn, apply_fn, _ = stax.GlobalSelfAttention(
+        1, 1, 1, 1, pos_emb_type="SUM", val_pos_emb=True, pos_emb_decay_fn=np.ones_like
+    )
+    outputs = apply_fn(init_fn(0, (1, 4, 1))[1], np.zeros((1, 4, 1))).ravel()
+    assert outputs[0] != 0 and outputs == pytest.approx(outputs[0])
+
+
+def test_only_compat_takes_the_mean_slope_at_zero():
+    """At x = 0 only the biases have gradients: the last one's 1, and the slope for each layer."""
+    dense = Dense(32, 1.0, 0.0, parameterization="standard")
+    init_fn, apply_fn, kernel_fn = serial(dense, Relu(), dense, Relu(), dense)
+    x, expected = np.zeros((1, 2)), 1 + 1 / 4 + 1 / 16
+    assert kernel_fn(x, None, "ntk").item() == pytest.approx(expected)
+    assert wl.ntk(kernel_fn.network, x).item() == pytest.approx(1)
+    sampled = [
+        nt.monte_carlo_kernel_fn(init_fn, apply_fn, key, 4)(x, None, "ntk").item()
+        for key in range(20)
+    ]
+    assert abs(np.mean(sampled) - expected) < 4 * stats.sem(sampled) < 0.1
 
 
 def test_get_selects_fields_in_any_case_and_order(rng):

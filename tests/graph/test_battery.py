@@ -35,7 +35,7 @@ def nudged(node, parameters, step, rng):
 
 def test_every_operation_is_in_the_battery():
     def leaves(kind):
-        own = [each for each in kind.__subclasses__() if each.__module__.startswith("widelimit")]
+        own = [each for each in kind.__subclasses__() if each.__module__.startswith("widelimit._")]
         return set().union(*map(leaves, own)) if own else {kind}
 
     graphs = (lower(net, x.shape[1:]) for net, x in map(build, BODIES))

@@ -5,13 +5,14 @@ import inspect
 import itertools
 import math
 import numbers
+import sys
 from collections.abc import Collection, Iterable, Sized
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from widelimit._support.errors import InputError, ResourceError
+from widelimit._support.errors import InputError, NotCoveredError, ResourceError
 
 Array: TypeAlias = NDArray[np.float64]
 Flags: TypeAlias = NDArray[np.bool_]
@@ -23,6 +24,8 @@ _MOST_AXES = 6
 def finite_array(value: Any, name: str) -> Array:
     """A finite, C-ordered float64 array. It may share memory with `value`: never write to it."""
     if hasattr(type(value), "detach"):  # NumPy refuses tensors that track gradients, and bfloat16.
+        if not value.ndim:
+            refuse_non_numbers(value, name)
         value = value.detach()
         value = value.double() if value.is_floating_point() else value
     refuse_non_numbers(value, name)
@@ -45,13 +48,14 @@ def finite_array(value: Any, name: str) -> Array:
 
 
 def refuse_non_numbers(value: Any, name: str) -> None:
-    """Refuse what NumPy would turn into numbers without a word: masked entries, and dates."""
+    """Refuse what would lose its meaning as plain numbers: masks, dates and gradients."""
     level = [value]
     for _ in range(_MOST_AXES):  # A list may hold masked rows or entries, at any depth.
         kinds = set(map(type, level))
         has_masks = any(issubclass(kind, np.ma.MaskedArray) for kind in kinds)
         if has_masks and any(map(np.ma.is_masked, level)):
             raise InputError(f"{name} has masked entries. Fill them, or drop their rows.")
+        _refuse_gradients(level, kinds, name)
         if not any(issubclass(kind, list | tuple) for kind in kinds):
             break
         level = [item for each in level if isinstance(each, list | tuple) for item in each]
@@ -62,6 +66,32 @@ def refuse_non_numbers(value: Any, name: str) -> None:
                     f"{name} has dates or times in the column {column!r}. Leave it out, or convert "
                     "it to real numbers in a unit of your choice."
                 )
+
+
+def _refuse_gradients(values: list[Any], kinds: set[type], name: str) -> None:
+    """A derivative through our results would come out as 0."""
+    tracer = getattr(sys.modules.get("jax.core"), "Tracer", ())
+    if any(issubclass(kind, tracer) for kind in kinds):
+        raise NotCoveredError(
+            f"{name} is traced by JAX, but widelimit computes in NumPy and has no gradients. Call "
+            "it outside jax.grad, jax.jit and jax.vmap, and use finite differences."
+        )
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    if any(issubclass(kind, tensor) for kind in kinds) and any(
+        isinstance(each, tensor) and each.requires_grad for each in values
+    ):
+        raise NotCoveredError(
+            f"{name} requires a gradient, but widelimit computes in NumPy and has no gradients. "
+            "Call .detach() on the tensor, and use finite differences."
+        )
+
+
+def _scalar(value: Any, name: str) -> Any:
+    """The number in an array that has no axes. Any other `value` is returned as it is."""
+    if getattr(value, "ndim", None) != 0 or np.ma.is_masked(value):
+        return value
+    _refuse_gradients([value], {type(value)}, name)
+    return value.item()
 
 
 def inputs(value: Any, name: str = "x") -> Array:
@@ -118,6 +148,7 @@ def same_order(value: Any, name: str, columns: tuple[Any, ...], other: str = "x"
 
 def integer(value: Any, name: str, *, minimum: int = 1, maximum: int = _LARGEST_COUNT) -> int:
     """A whole number within limits; a float such as 1e6 counts."""
+    value = _scalar(value, name)
     whole = isinstance(value, numbers.Integral) or (
         isinstance(value, numbers.Real) and float(value).is_integer()
     )
@@ -137,8 +168,7 @@ def real(
     below: float | None = None,
 ) -> float:
     """A finite number with `minimum` <= value and `above` < value < `below`."""
-    if getattr(value, "ndim", None) == 0 and not np.ma.is_masked(value):
-        value = value.item()
+    value = _scalar(value, name)
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not _is_finite(value):
         raise InputError(f"{name} must be a finite number; got {value!r}.")
     number = float(value)

@@ -1,5 +1,6 @@
 """The self-attention of stax, wired from our layers."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
@@ -39,6 +40,17 @@ class _Decay:
         distances = (np.abs(places[:, :, None] - places[:, None]) ** self.power).sum(axis=0)
         values = checks.finite_array(self.function(distances), "The result of pos_emb_decay_fn")
         return np.broadcast_to(values, distances.shape)
+
+
+class _CholeskyPositions(layers.Positions):
+    """Every factor gives one law, but the same `params` must give neural-tangents' outputs."""
+
+    def _features(self, positions: Shape) -> Array:
+        if self.covariance is not None:
+            with contextlib.suppress(np.linalg.LinAlgError):  # It is singular.
+                factor = np.linalg.cholesky(self.covariance(positions))
+                return math.sqrt(len(factor)) * factor.astype(float)
+        return super()._features(positions)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,6 +144,8 @@ class _Attention(Leaf):
             inputs = [outputs[each] for each in sources]
             if isinstance(part, layers.Dense):
                 outputs.append(affine(part, *dense.pop(0), inputs[0]))
+            elif isinstance(part, layers.Positions):
+                outputs.append(forward(_CholeskyPositions(part.covariance), None, *inputs))
             else:
                 assert isinstance(part, Operation)
                 outputs.append(forward(part, None, *inputs))

@@ -16,6 +16,7 @@ from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
 from widelimit._support.parallel import Runner
+from widelimit.compat._at_zero import activated
 from widelimit.compat._blocks import Block, Extras, Leaf
 from widelimit.compat._kernel import FIELDS, Kernel, answer, paired, requested
 from widelimit.compat._left_out import left_out, refuse_keywords
@@ -64,7 +65,8 @@ class ApplyFn(_OfModel):
 
         def visit(leaf: Leaf, x: Any, own: Any) -> tuple[Array, Any]:
             leaf.output_shape([each.shape for each in x] if leaf.takes_list else x.shape)
-            return leaf.apply(own, x, extras), ()
+            apply = functools.partial(leaf.apply, own, extras=extras)
+            return activated(apply, x) if isinstance(leaf.op, layers.Nonlinearity) else apply(x), ()
 
         return self.model.walk(visit, _checked_arrays(inputs), params)[0]
 
@@ -93,12 +95,12 @@ class KernelFn(_OfModel):
         names = requested(get, FIELDS, FIELDS)
         x, other = input_pair(x1_or_kernel, x2)
         shape, _ = self.model.walk(lambda leaf, each, _: (leaf.output_shape(each), ()), x.shape)
-        net = network(self.model, x.shape[-1])
+        net = network(self.model, x.shape[-1], mean_slopes=True)
         self._check_pattern(pattern, "(adjacency1, adjacency2)")
         if pattern is not None:
             edges, edges2 = pattern_pair(pattern, x2 is None)
             x, other = layers.graph_inputs(x, edges), layers.graph_inputs(other, edges2)
-        same = np.array_equal(x, other)  # Equal batches share their dropout masks.
+        same = np.array_equal(x, other)  # In neural-tangents, equal batches share dropout masks.
         graph = lower(net, x.shape[1:], keep_positions=True)
         positions = len(shape) - 2
         layout = _Layout(net, positions, diagonal_batch is not False, bool(diagonal_spatial))

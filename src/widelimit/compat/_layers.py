@@ -77,6 +77,7 @@ def drawn(shapes: Sequence[Shape | None], generator: np.random.Generator) -> Any
 
 def checked_parameters(name: str, params: Any, shapes: Sequence[Shape | None]) -> list[Any]:
     given = params if isinstance(params, tuple | list) else [params]
+    checks.refuse_non_numbers(given, "params")
     found = [None if each is None else np.shape(each) for each in given]
     if found != list(shapes):
         raise InputError(
@@ -113,12 +114,14 @@ def _fixed(op: Operation, batch_axis: int, channel_axis: int) -> Triple:
 
 
 def _affine_options(W_std: Any, b_std: Any, parameterization: str, s: Any) -> dict[str, Any]:
+    checks.refuse_non_numbers(s, "s")
     if np.any(np.not_equal(s, 1)):
         raise left_out(f"the width scaling s={s}", "Give the layers their full widths.")
     return variances(W_std, b_std) | {"parameterization": str(parameterization).lower()}
 
 
 def _window(size: Any, strides: Any, padding: str) -> dict[str, Any]:
+    checks.refuse_non_numbers([size, strides], "A window")
     if np.ndim(size) != 1:
         raise InputError(f"A window needs one length for each axis, as in (3, 3); got {size!r}.")
     return {

@@ -16,6 +16,7 @@ from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
 from widelimit._support.streams import root_stream
+from widelimit.compat._at_zero import with_mean_slopes
 from widelimit.compat._blocks import arrays_in, with_arrays
 from widelimit.compat._functions import InitFn, batch, generator_of, input_pair, pattern_pair
 from widelimit.compat._kernel import answer, axes_of, requested
@@ -63,7 +64,7 @@ class MonteCarloKernelFn:
             generator = np.random.default_rng([*self.seed, count])
             _, params = self.init_fn(generator, inputs.shape)
             options = kwargs | {"rng": generator.integers(2**32, size=2, dtype=np.uint32)}
-            function = functools.partial(self._outputs, params, inputs, options)
+            function = with_mean_slopes(functools.partial(self._outputs, params, inputs, options))
             outputs = function(arrays := arrays_in(params))
             product = _Product.of(outputs.shape, sides, self.trace_axes, self.diagonal_axes)
             if "nngp" in kinds:
@@ -152,6 +153,6 @@ def monte_carlo_kernel_fn(
         if not (counts := tuple(checks.integer(each, "n_samples") for each in n_samples)):
             raise InputError("n_samples is empty. Give at least one number.")
     else:
-        counts = checks.integer(np.asarray(n_samples).item(), "n_samples")
+        counts = checks.integer(n_samples, "n_samples")
     seed = root_stream(generator_of(key)).entropy
     return MonteCarloKernelFn(init_fn, apply_fn, seed, counts, trace_axes, diagonal_axes)

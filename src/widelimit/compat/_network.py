@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from widelimit._networks import layers
+from widelimit.compat import _at_zero
 from widelimit.compat._blocks import Block, Leaf
 from widelimit.compat._left_out import left_out
 
@@ -22,8 +23,13 @@ class _Place(NamedTuple):
     path: tuple[_Step, ...] | None  # What leads here in series, if a `Sequential` can express it.
 
 
-def network(model: Block, channels: int | None = None) -> layers.Sequential:
-    """It uses the public layers, unless the branches overlap. `channels` are those of the input."""
+def network(
+    model: Block, channels: int | None = None, mean_slopes: bool = False
+) -> layers.Sequential:
+    """It uses the public layers, unless the branches overlap. `channels` are those of the input.
+
+    With `mean_slopes`, its kernels follow neural-tangents where a pre-activation is exactly 0.
+    """
     parts: list[layers.Layer] = []
     inputs: list[tuple[int, ...]] = []
 
@@ -40,7 +46,10 @@ def network(model: Block, channels: int | None = None) -> layers.Sequential:
             return _merged(leaf, place, number), ()
         if isinstance(leaf.op, layers.Identity):
             return place, ()
-        number = add(layer := leaf.layer(place.channels), place.number)
+        layer = leaf.layer(place.channels)
+        if mean_slopes and isinstance(layer, layers.Nonlinearity):
+            layer = _at_zero.Nonlinearity(layer.activation)
+        number = add(layer, place.number)
         path = None if place.path is None else (*place.path, _Step(layer, frozenset([number])))
         return _Place(number, units(leaf) or place.channels, path), ()
 

@@ -14,6 +14,7 @@ from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
 from widelimit.compat._blocks import Extras, Leaf
+from widelimit.compat._differences import DifferencedMoments
 from widelimit.compat._functions import Triple, triple
 
 _HIGHEST_DEGREE = 64
@@ -133,6 +134,7 @@ def RectifiedMonomial(degree: int) -> Triple:
 
 def Polynomial(coef: Sequence[float]) -> Triple:
     """Σ coef[k]·xᵏ."""
+    checks.refuse_non_numbers(coef, "coef")
     values = checks.finite_array(coef, "coef")
     if values.ndim != 1 or not 1 <= len(values) <= _HIGHEST_DEGREE + 1:
         raise InputError(
@@ -160,7 +162,8 @@ def Elementwise(
     if not all(each is None or callable(each) for each in (fn, nngp_fn, d_nngp_fn)):
         raise InputError("fn, nngp_fn and d_nngp_fn must be functions, or None.")
     if nngp_fn is not None:
-        return _layer(unlisted.GivenMoments(fn, nngp_fn, d_nngp_fn))
+        kind = DifferencedMoments if d_nngp_fn is None else unlisted.GivenMoments
+        return _layer(kind(fn, nngp_fn, d_nngp_fn))
     if fn is None or d_nngp_fn is not None:
         raise InputError("Elementwise needs nngp_fn, or else fn alone.")
     return _layer(custom_activation(fn))

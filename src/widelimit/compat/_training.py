@@ -39,6 +39,7 @@ def as_matrix(kernel: Any, name: str) -> Matrix:
 
 def checked_times(t: Any) -> Array:
     """`t` as an array, in which None is infinity."""
+    checks.refuse_non_numbers(t, "t")
     try:
         times = np.asarray(math.inf if t is None else t, dtype=float)
     except (TypeError, ValueError):

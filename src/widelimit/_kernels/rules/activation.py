@@ -2,10 +2,11 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
-from widelimit._activations import Activation, Tile
+from widelimit._activations import Activation, DiagonalMoments, Tile
 from widelimit._graph import Node
 from widelimit._kernels.diagonal import SMALLEST, STAND_IN, Diagonal, DiagonalPass, Wide
 from widelimit._kernels.rule import KernelRule, Tables, kernel_rules
@@ -36,23 +37,34 @@ class Activate(KernelRule):
         if old.has_tangent:
             moments[1] = old.moments[1] * ratio(moments[0], variance) * found.gain
         state.quadrature_error = max(state.quadrature_error, found.error)
-        if state.has_stand_ins and 0 in f.kinks:
-            return moments, (found.table, self._at_kink(old, moments))
+        if state.has_stand_ins and self.treats_zeros_apart:
+            return moments, (found.table, self._at_zeros(old, found, moments))
         return moments, (found.table,)
 
-    def _at_kink(self, old: Diagonal, moments: Wide) -> Array:
+    @property
+    def treats_zeros_apart(self) -> bool:
+        return 0 in self.activation.kinks
+
+    def _at_zeros(self, old: Diagonal, found: DiagonalMoments, moments: Wide) -> Array:
         """Corrects the `moments` of points that are exactly 0, and returns their table.
 
-        Their stand-in variance sees the mean of the two slopes at a kink, where autograd sees
-        f′(0). The table marks them, and holds the ratio of the two.
+        The table marks them as independent of all points, and holds the factor of their slope.
         """
-        at_zero = old.variance < math.sqrt(STAND_IN) * old.moments[1]
-        below, slope, above = self.activation.derivative(np.array([-SMALLEST, 0, SMALLEST]))
-        factor = 2 * slope / (below + above) if below + above else 0.0
-        moments[1][at_zero] = old.moments[1][at_zero] * (factor * (below + above) / 2) ** 2
-        if not self.activation(np.zeros(1)).any():  # A jump, as in sign, must not magnify them.
+        f, at_zero = self.activation, old.variance < math.sqrt(STAND_IN) * old.moments[1]
+        square, factor = self.slope_at_zero(old, found)
+        moments[1] = np.where(at_zero, old.moments[1] * square, moments[1])
+        if 0 in f.kinks and not f(np.zeros(1)).any():  # A jump, as in sign, must not magnify them.
             moments[0] = np.where(at_zero, np.minimum(moments[0], 1e20 * old.variance), moments[0])
         return np.stack([at_zero, np.where(at_zero, factor, 1.0)], axis=1)
+
+    def slope_at_zero(self, old: Diagonal, found: DiagonalMoments) -> tuple[Any, float]:
+        """Its square, and its ratio to the mean of the two slopes, which a stand-in variance sees.
+
+        It is f′(0), as in PyTorch.
+        """
+        below, slope, above = self.activation.derivative(np.array([-SMALLEST, 0, SMALLEST]))
+        factor = 2 * slope / (below + above) if below + above else 0.0
+        return (factor * (below + above) / 2) ** 2, factor
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         (tile,) = tiles

@@ -1,0 +1,77 @@
+"""Pre-activations that are exactly 0, as where zero biases meet blank pixels.
+
+At a kink, widelimit takes the slope that PyTorch takes, and neural-tangents takes the mean of the
+two slopes. That shows in the NTK of the standard parameterization, where such a point has a
+gradient.
+"""
+
+import contextvars
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from widelimit._activations import DiagonalMoments, Tile
+from widelimit._graph import Node
+from widelimit._kernels.diagonal import Diagonal
+from widelimit._kernels.rule import KernelRule, kernel_rules
+from widelimit._kernels.rules.activation import Activate
+from widelimit._networks import layers
+from widelimit._support.checks import Array, Flags
+from widelimit._support.ratios import ratio
+
+
+class Nonlinearity(layers.Nonlinearity):
+    """One whose kernels follow neural-tangents at 0."""
+
+
+class _ActivateWithMeanSlope(Activate):
+    treats_zeros_apart = True  # A user's activation does not declare its kinks.
+
+    def slope_at_zero(self, old: Diagonal, found: DiagonalMoments) -> tuple[Any, float]:
+        """The square of the mean slope is E f′(u) f′(v) for independent u and v."""
+        count = old.variance.size
+        table = np.moveaxis(found.table, 1, 2).reshape(count, found.table.shape[1], 1).copy()
+        tile = Tile(np.zeros((count, 1, 1)), np.ones((count, 1, 1)), np.ones((count, 1, 1)))
+        self.activation.map_correlations(tile, table, table)
+        dual_slope = tile.tangent.reshape(old.variance.shape)
+        return dual_slope * ratio(found.mean_square, old.variance), 1.0
+
+
+@kernel_rules.register
+def _(op: Nonlinearity, node: Node) -> list[KernelRule]:
+    return [_ActivateWithMeanSlope(op.activation)]
+
+
+# Given an activation's input, it says which entries were exactly 0 before the parameters moved.
+_zeros: contextvars.ContextVar[Callable[[Array], Flags] | None] = contextvars.ContextVar(
+    "zeros", default=None
+)
+
+
+def with_mean_slopes(function: Callable[[Any], Array]) -> Callable[[Any], Array]:
+    """For finite differences of a finite network around the parameters of the first call."""
+    masks: list[Flags] = []
+
+    def call(parameters: Any) -> Array:
+        numbers = itertools.count()
+
+        def zeros(x: Array) -> Flags:
+            if (number := next(numbers)) == len(masks):
+                masks.append(x == 0)
+            return masks[number]
+
+        context = contextvars.copy_context()
+        context.run(_zeros.set, zeros)
+        return context.run(function, parameters)
+
+    return call
+
+
+def activated(f: Callable[[Array], Array], x: Array) -> Array:
+    """f(x). Within `with_mean_slopes`, entries that started at 0 move with the mean slope."""
+    values, zeros = f(x), _zeros.get()
+    if zeros is None or not (at_zero := zeros(x)).any():
+        return values
+    return np.where(at_zero, f(0 * x) + (values - f(-x)) / 2, values)
