@@ -47,9 +47,11 @@ def test_a_missing_cell_in_the_first_row(gap, header, row, read):
     assert "Dropped 1 row of 3" in table.notices[0]
 
 
-def test_a_gap_in_aligned_text_is_a_missing_cell(read):
-    with pytest.raises(wl.InputError, match=r"row 2 .* 'b' is missing"):
-        read("  a    b  c\n1.5  2.5  3\n4.5       5\n6.5  7.5  8")
+def test_a_gap_in_aligned_text_must_be_written(read):
+    text = "  a    b  c\n1.5  2.5  3\n4.5   {}  5\n6.5  7.5  8"
+    with pytest.raises(wl.InputError, match=r"line 3 has 2 cells.*write NA"):
+        read(text.format("  "))
+    assert read(text.format("NA"), drop_missing=True).rows.tolist() == [1, 3]
 
 
 def test_skipped_lines_are_reported(read):
@@ -174,10 +176,8 @@ def test_a_hash_in_quotes_starts_a_label(header, gap, other, read):
 
 
 @pytest.mark.parametrize("header", ["", "tag,a,b\n"])
-def test_a_comment_that_could_be_a_row_is_reported(header, read):
-    table = read(f"{header}#rain,1,2\nsun,3,4")
-    assert table.values.tolist() == [[3, 4]]
-    assert table.columns == (("a", "b") if header else ("column 2", "column 3"))
-    assert "Skipped 1 comment (#)" in table.notices[0] and "needs quotes" in table.notices[1]
-    with pytest.raises(wl.InputError, match="starts with # needs quotes"):
-        read(f"{header}#rain,1,2\n#fog,3,4")
+def test_a_hash_starts_a_label_unless_it_comments_out_a_row(header, read):
+    assert read(f"{header}#rain,1,2\nsun,3,4").values.tolist() == [[1, 2], [3, 4]]
+    assert read(f"{header}#rain,1,2\n#fog,3,4").values.tolist() == [[1, 2], [3, 4]]
+    table = read(f"# run,7,8\n{header}sun,3,4\n#sun,1,2")
+    assert table.values.tolist() == [[3, 4]] and "comment" in " ".join(table.notices)

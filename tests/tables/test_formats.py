@@ -336,6 +336,6 @@ def test_a_table_of_many_blocks():
     np.testing.assert_array_equal(x.values, expected)
     assert np.flatnonzero(k.missing).tolist() == [11_000] and name.is_text
     assert list(map(list, zip(x.cells, name.cells, k.cells, strict=True))) == rows
-    assert (name.cells[0], name.cells[np.intp(8191)], name.cells[-1]) == ("é0", "é8191", "é11999")
+    assert (name.cell(0), name.cell(np.intp(8191))) == ("é0", "é8191")
     with pytest.raises(wl.InputError, match=r"row 10001 \(line 10002\), column 'x' has 'oops'"):
         wl.read_table(io.StringIO(text.replace("10000.5", "oops")))

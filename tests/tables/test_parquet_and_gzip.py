@@ -24,7 +24,7 @@ CSV = b"size,mass\n1.5,-20\n0.25,1234.5\n3,7\n"
 VALUES = [[1.5, -20.0], [0.25, 1234.5], [3.0, 7.0]]
 FRAME = pd.DataFrame(
     {
-        "name": ["wren", None, "NA", "finch"],
+        "name": ["wren", None, "", "finch"],
         "double": [0.1, 1 / 3, np.nan, 4e300],
         "single": np.array([0.1, 2.5, 3, 1e-7], np.float32),
         " body  mass": pd.array([1, None, 3, 2**53 + 2], "Int64"),
@@ -87,7 +87,7 @@ def test_class_labels(labels, expected):
     assert (tables.targets.tolist(), tables.features.tolist()) == (expected, [[0.5], [2.5]])
 
 
-@pytest.mark.parametrize(("name", "notice"), [(None, "unnamed pandas index"), ("id", ": 'id'")])
+@pytest.mark.parametrize(("name", "notice"), [(None, "pandas index"), ("id", ": 'id'")])
 def test_a_pandas_index_is_left_out(name, notice, read):
     table = read(pd.DataFrame(VALUES, pd.Index([7, 2, 4], name=name), ["a", "b"]).to_parquet())
     assert table.values.tolist() == VALUES and notice in table.notices[0]

@@ -30,7 +30,7 @@ def test_columns_match_by_position_without_a_header(test, scored):
 
 
 def test_text_labels_and_dropped_rows():
-    train = "x,y\n1,None\n2, cat\n3,NA\n"
+    train = "x,y\n1,None\n2, cat\n3,?\n"
     tables = prepared(train, "x,y\n1,cat\n?,cat\n3,dog\n", drop_missing=True)
     assert (tables.task, tables.targets.tolist()) == ("classification", ["None", "cat"])
     assert (tables.test_rows.tolist(), tables.test_targets.tolist()) == ([1, 3], ["cat", "dog"])
@@ -38,8 +38,8 @@ def test_text_labels_and_dropped_rows():
 
 def test_a_test_row_without_a_target_is_still_predicted():
     tables = prepared(TRAIN, "a,b,y\n1,2,\n3,4,5\n")
-    assert (len(tables.test_features), tables.test_targets) == (2, None)
-    assert "no score" in tables.notices[-1]
+    assert (tables.scored.tolist(), tables.test_targets.tolist()) == ([False, True], [5])
+    assert "score leaves out 1 row" in tables.notices[-1]
 
 
 def test_whole_numbers_as_classes():
@@ -100,7 +100,6 @@ def test_the_test_table_inherits_what_training_settled(train, test, values):
 def test_numbers_that_name_the_training_columns_name_the_test_columns():
     tables = prepared("0,1,2\n0.5,0.25,1.5\n1.5,2.5,2.5", "0,1\n3,4", target="2")
     assert tables.test_features.tolist() == [[3, 4]]
-    assert "as in the training table" in tables.notices[-1]
 
 
 def test_test_targets_inherit_the_decimal_mark():
@@ -111,7 +110,7 @@ def test_test_targets_inherit_the_decimal_mark():
 def test_a_change_of_convention_is_reported():
     tables = prepared("x;y\n850,5;1,5\n1.200;2,5", "x,y\n1.200,3")
     assert tables.test_features.tolist() == [[1.2]]
-    assert "'1.200' in 'x' with another decimal mark" in tables.notices[-1]
+    assert "'x' with another decimal mark" in tables.notices[-1]
 
 
 @pytest.mark.parametrize(
@@ -120,8 +119,8 @@ def test_a_change_of_convention_is_reported():
         ("1.1 1.10", "1.10", "1.1 1.10", "1.10", "'1.1', '1.10' for different classes"),
         ("007 7 8", "007", "007 7 8", "007", "'007', '7' for different classes"),
         ("1 1.0 2", "1.0", "1 1 2", "1", "'1', '1.0' for one class"),
-        ("007 008", "7", "007 008", "007", "'7' for the classes '007'"),
-        ("True False", "TRUE", "True False", "TRUE", "never seen in training: 'TRUE'"),
+        ("007 008", "7", "007 008", "007", "'7' in 'y' for '007'"),
+        ("True False", "TRUE", "True False", "True", "'TRUE' in 'y' for 'True'"),
         ("1 2", "3 other", "1 2", "3 other", "never seen in training: '3', 'other'"),
     ],
 )

@@ -134,6 +134,13 @@ class TableOptions:
     standardize: Annotated[
         bool, _table("Give each column mean 0 and variance 1.", "--standardize")
     ] = False
+    categories: Annotated[
+        str | None, _table("Columns of categories, like --columns; '' for none.", metavar="LIST")
+    ] = None
+    missing: Annotated[
+        str | None,
+        _table("What marks a missing cell: NA,-999; '' if NA is a label.", metavar="LIST"),
+    ] = None
     delimiter: Annotated[str | None, _table("A character, tab or space.", metavar="CHAR")] = None
     decimal: Annotated[str | None, _table("The decimal mark: . or ,", metavar="CHAR")] = None
     header: Annotated[bool | None, _table("Whether a row of names comes first.")] = None
@@ -183,7 +190,8 @@ def _array_with_positions(file: str) -> Any:
     with contextlib.suppress(OSError, ValueError, EOFError, RuntimeError):
         if (path := Path(file).expanduser()).suffix.lower() == ".npy" and path.is_file():
             array = np.lib.format.open_memmap(path, mode="r")
-            return array if array.ndim > 2 and array.size else None
+            is_alone = array.offset + array.nbytes == path.stat().st_size
+            return array if array.ndim > 2 and array.size and is_alone else None
     return None
 
 

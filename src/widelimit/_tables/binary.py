@@ -1,6 +1,6 @@
 """Reads .npy and .npz arrays, and .xlsx workbooks."""
 
-import functools
+import datetime
 import io
 import re
 import zipfile
@@ -15,88 +15,71 @@ from widelimit._support.phrases import counted
 from widelimit._tables.cells import Row
 from widelimit._tables.layout import lay_out
 from widelimit._tables.numerals import STORED, UNSAVED, is_number
-from widelimit._tables.records import Column, Options, Sheet, damaged, listed, quoted, require_room
+from widelimit._tables.records import Column, Options, Sheet, listed, quoted, require_room
 
-# The header of a .npy file names every field, and NumPy's own limit is passed at about 500.
-_load = functools.partial(np.load, allow_pickle=False, max_header_size=2**20)
 _WORKBOOK_TYPE = re.compile(rb"(spreadsheetml|ms-excel)\.[\w.]+\.main\+xml")
-_DIAGNOSES = {  # By words in NumPy's error.
-    "max_header_size": "its array has too many named fields. Save one with two dimensions.",
-    "allow_pickle": "it holds pickled objects, which are never loaded. Save array.astype(float).",
-}
 
 
-def read_binary(content: bytes, options: Options, notices: list[str]) -> Sheet:
-    try:
-        if not content.startswith(b"PK"):
-            return _array_sheet(_load(io.BytesIO(content)), notices)
-        archive = zipfile.ZipFile(io.BytesIO(content))
-        sizes = {member.filename: member.file_size for member in archive.infolist()}
-        require_memory(3 * sum(sizes.values()), "unpacking it", "Save fewer rows.")
-        if all(name.endswith(".npy") for name in sizes):
-            return _array_sheet(_archived_array(content, options.sheet, notices), notices)
-        types = "[Content_Types].xml"
-        if types not in sizes or not _WORKBOOK_TYPE.search(archive.read(types)):
-            raise InputError("it is a zip archive, but not .xlsx or .npz. Unpack it, or save CSV.")
-        if "_rels/.rels" in sizes and b"purl.oclc.org/ooxml" in archive.read("_rels/.rels"):
-            raise InputError(
-                "it is Strict Open XML. Save it as an ordinary .xlsx workbook, or CSV."
-            )
-        require_room(3 * sum(size for name, size in sizes.items() if name.endswith(".xml")))
-        rows = _workbook_rows(content, options, notices)
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:  # The parsers raise errors of many kinds on a damaged file.
-        known = (
-            InputError(message) for words, message in _DIAGNOSES.items() if words in str(error)
-        )
-        raise next(known, damaged(error)) from error
-    return lay_out(rows, None, options, notices)
+def read_binary(sheet: Sheet, content: bytes) -> None:
+    if not content.startswith(b"PK"):
+        return _read_array(sheet, _array(io.BytesIO(content)))
+    archive = zipfile.ZipFile(io.BytesIO(content))
+    sizes = {member.filename: member.file_size for member in archive.infolist()}
+    require_memory(3 * sum(sizes.values()), "unpacking it", "Save fewer rows.")
+    if all(name.endswith(".npy") for name in sizes):
+        arrays = {name.removesuffix(".npy"): archive.open(name) for name in sizes}
+        tables = [x for x in arrays if not sheet.options.sheet and _array(arrays[x]).ndim > 1]
+        return _read_array(sheet, _array(arrays[_chosen(sheet, "array", [*arrays], tables)]))
+    types = "[Content_Types].xml"
+    if types not in sizes or not _WORKBOOK_TYPE.search(archive.read(types)):
+        raise InputError("it is a zip archive, but not .xlsx or .npz. Unpack it, or save CSV.")
+    if "_rels/.rels" in sizes and b"purl.oclc.org/ooxml" in archive.read("_rels/.rels"):
+        raise InputError("it is Strict Open XML. Save it as an ordinary .xlsx workbook, or CSV.")
+    require_room(3 * sum(size for name, size in sizes.items() if name.endswith(".xml")))
+    return lay_out(sheet, _workbook_rows(sheet, content))
 
 
-def _chosen(
-    kind: str, names: list[str], usable: list[str], sheet: str | None, notices: list[str]
-) -> str:
-    if sheet is not None:
-        matches = [name for name in names if name.casefold() == str(sheet).casefold()]
+def _chosen(sheet: Sheet, kind: str, names: list[str], usable: list[str]) -> str:
+    if (wanted := sheet.options.sheet) is not None:
+        matches = [name for name in names if name.casefold() == str(wanted).casefold()]
         if not matches:
-            raise InputError(f"it has no {kind} {sheet!r}. Give --sheet one of: {listed(names)}.")
-        return sheet if sheet in matches else matches[0]
+            raise InputError(f"it has no {kind} {wanted!r}. Give --sheet one of: {listed(names)}.")
+        return wanted if wanted in matches else matches[0]
     usable = usable or names
     if len(usable) > 1:
         raise InputError(f"it has several {kind}s: {listed(usable)}. Choose one with --sheet.")
     if len(names) > 1:
-        notices.append(
-            f"Read the {kind} {quoted(usable[0])}, the only table among {listed(names)}."
-        )
+        sheet.note(f"Read the {kind} {quoted(usable[0])}, the only table in {listed(names)}.")
     return usable[0]
 
 
-def _archived_array(content: bytes, sheet: str | None, notices: list[str]) -> Any:
-    with _load(io.BytesIO(content)) as archive:
-        tables = [name for name in archive.files if sheet is None and archive[name].ndim > 1]
-        return archive[_chosen("array", archive.files, tables, sheet, notices)]
+def _array(stream: Any) -> Any:
+    stream.seek(0)
+    if re.search(rb"'\|O8?'", stream.read(256)):
+        raise InputError("it holds pickled objects, which are never loaded. Save real numbers.")
+    stream.seek(0)
+    # The header names every field, and NumPy's own limit is passed at about 500.
+    array = np.lib.format.read_array(stream, allow_pickle=False, max_header_size=2**20)
+    if stream.read(1):
+        raise InputError("more follows its first array. Save one array, or several with np.savez.")
+    return array
 
 
-def _array_sheet(array: Any, notices: list[str]) -> Sheet:
+def _read_array(sheet: Sheet, array: Any) -> None:
     fields = array.dtype.names or ()
     width = len(fields) or (array.shape[1] if array.ndim == 2 else 0)
     need = 64 * array.size * max(len(fields), 1) + 1200 * width + 2 * array.nbytes
     require_memory(need, "reading it", "Save fewer rows.")
-    if fields and array.ndim == 1 and all(array[name].ndim == 1 for name in fields):
-        return Sheet([_column(name, array[name]) for name in fields], len(array), True, notices)
-    if array.ndim == 1:
+    if fields and array.size and array.ndim == 1 and all(array[name].ndim == 1 for name in fields):
+        sheet.columns = [_column(name, array[name]) for name in fields]
+    elif array.ndim == 2 and array.size:
+        sheet.columns = [_column(f"column {at}", line) for at, line in enumerate(array.T, 1)]
+        sheet.has_header = False
+    else:
         raise InputError(
-            "its array is one-dimensional, which is ambiguous. Save array.reshape(1, -1) for one "
-            "input, or array.reshape(-1, 1) for many inputs with one feature each."
+            f"its array has shape {array.shape}, and a table has rows and columns. Save "
+            "array.reshape(-1, 1) for one feature, (1, -1) for one row, or (rows, -1) for images."
         )
-    if array.ndim != 2 or array.size == 0:
-        raise InputError(
-            f"its array has shape {array.shape}, and a table is (rows, columns), with at least one "
-            "of each. For images, save array.reshape(len(array), -1)."
-        )
-    columns = [_column(f"column {at}", line) for at, line in enumerate(array.T, 1)]
-    return Sheet(columns, len(array), False, notices)
 
 
 def _column(name: str, line: Any) -> Column:
@@ -104,8 +87,7 @@ def _column(name: str, line: Any) -> Column:
         return Column(name, line.astype(float), np.zeros(len(line), bool))
     if line.dtype.kind not in "USM" or name.startswith("column "):
         raise InputError(f"its array has the type {line.dtype}. Save real numbers.")
-    words = np.ones(len(line), bool)
-    return Column(name, np.full(len(line), np.nan), words, line.astype(str).tolist(), is_text=True)
+    return Column.of_text(name, line.astype(str).tolist())
 
 
 def _pages(content: bytes, *, formulas: bool) -> dict[str, Any]:
@@ -117,11 +99,11 @@ def _pages(content: bytes, *, formulas: bool) -> dict[str, Any]:
     return {page.title: page for page in workbook.worksheets}
 
 
-def _workbook_rows(content: bytes, options: Options, notices: list[str]) -> Iterator[Row]:
-    pages = _pages(content, formulas=False)
+def _workbook_rows(sheet: Sheet, content: bytes) -> Iterator[Row]:
+    pages, options = _pages(content, formulas=False), sheet.options
     visible = [title for title, page in pages.items() if page.sheet_state == "visible"]
     tables = [title for title in visible if len(pages) > 1 and _has_numbers(pages[title])]
-    title = _chosen("sheet", list(pages), tables, options.sheet, notices)
+    title = _chosen(sheet, "sheet", list(pages), tables)
     texts: dict[int, dict[int, str]] = {}  # By row and column, so that distance takes no memory.
     blank = set()
     for cell in _stored_cells(pages[title], options):
@@ -135,7 +117,7 @@ def _workbook_rows(content: bytes, options: Options, notices: list[str]) -> Iter
     for cell in unsaved:
         texts.setdefault(cell.row, {})[cell.column] = UNSAVED
     if unsaved:
-        notices.append(
+        sheet.note(
             f"Found no saved value for {counted(len(unsaved), 'formula')}, from cell "
             f"{unsaved[0].coordinate}. Open the workbook in a spreadsheet, and save it again."
         )
@@ -157,5 +139,6 @@ def _has_numbers(page: Any) -> bool:
 
 
 def _cell_text(value: Any, mark: str) -> str:
+    value = value.total_seconds() if isinstance(value, datetime.timedelta) else value
     text = "" if value is None else str(value)
     return text.replace(".", mark) + STORED if isinstance(value, float) else text

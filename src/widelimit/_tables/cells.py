@@ -2,7 +2,6 @@
 
 import array
 import dataclasses
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,35 +19,28 @@ class Row(NamedTuple):
     cells: list[str]
 
 
+def filled_length(cells: list[str]) -> int:
+    """The length without trailing empty cells."""
+    return next((at for at in range(len(cells), 0, -1) if cells[at - 1].strip()), 0)
+
+
 @dataclasses.dataclass(eq=False, slots=True)
-class Cells(Sequence[str]):
+class Cells:
     """The cells of a column."""
 
     text: str
     size: int
-    _starts: NDArray[np.intp] | None = None  # Found when a cell is first asked for by its row.
 
-    def __len__(self) -> int:
-        return self.size
+    @classmethod
+    def of(cls, cells: Iterable[str]) -> "Cells":
+        return cls(text := _JOINT.join(cells), text.count(_JOINT) + 1)
 
     def __iter__(self) -> Iterator[str]:
-        return itertools.chain.from_iterable(self._blocks())
-
-    def __getitem__(self, which: Any) -> Any:
-        rows = range(self.size)[which]
-        if isinstance(rows, range):
-            return [self[row] for row in rows]
-        if self._starts is None:
-            lengths = np.fromiter(map(len, self), np.intp, self.size)
-            self._starts = np.append(0, np.cumsum(lengths + 1))
-        return self.text[self._starts[rows] : self._starts[rows + 1] - 1]
-
-    def _blocks(self) -> Iterator[list[str]]:
         start = 0
         while (stop := self.text.find(_JOINT, start + _BLOCK)) >= 0:
-            yield self.text[start:stop].split(_JOINT)
+            yield from self.text[start:stop].split(_JOINT)
             start = stop + 1
-        yield self.text[start:].split(_JOINT)
+        yield from self.text[start:].split(_JOINT)
 
 
 @dataclasses.dataclass(eq=False)

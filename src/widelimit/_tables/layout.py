@@ -1,178 +1,291 @@
-"""Turns rows of cells into named columns: comments, titles, totals and the index go here."""
+"""Finds the table among rows of cells: its header and data, but not comments, titles or totals."""
 
+import collections
+import itertools
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from widelimit._support.errors import InputError
 from widelimit._support.phrases import counted
-from widelimit._tables.cells import Cells, Grid, Row
-from widelimit._tables.headers import Outline, filled_length, find_header, find_header_of_text
-from widelimit._tables.numerals import is_number, is_word, typed_columns
-from widelimit._tables.records import Options, Sheet, column_name, quoted, require_room
+from widelimit._tables import numerals
+from widelimit._tables.cells import Grid, Row, filled_length
+from widelimit._tables.numerals import is_number, is_word, split_amount, typed_columns
+from widelimit._tables.records import Column, Sheet, column_name, folded, quoted, require_room
 
-_SPREADSHEET_ERROR = re.compile(r"#([A-Z/0]+[!?]|N/A|#+)")
-_HASH_LABEL = re.compile(r"#(\d+|[0-9a-fA-F]{3}|[0-9a-fA-F]{6})")
+_SPREADSHEET_ERROR = re.compile(r"#([A-Z/0]+[!?]|N/A)")
 _SUMMARY = re.compile(r"((grand )?totals?|sum|summe|gesamt|average):?", re.IGNORECASE)
 _UNNAMED_INDEX = re.compile(r"|Unnamed: 0(\.\d+)?")
-_HASH_ROWS = "A row that starts with # needs quotes around its first cell."
+_TOP_ROWS = 1000
+_UNIT = re.compile(r"[(\[].*[)\]]|[kcmµμn]?[mglsLVAW]|k?(Hz|Pa)|min|°[CF]?|[h%€$£]|\w+/\w+|units?")
+_WHOLE = re.compile(r"\s*-?\d+\s*")
+_YEAR = re.compile(r"(19|20)\d\d")
+_HEADER_OPTIONS = "Add --header if it holds the column names, or --no-header if it holds data."
 
 
-def lay_out(
-    split: Iterable[Row],
-    delimiter: str | None,
-    options: Options,
-    notices: list[str],
-    unquoted: Container[int] = (),
-) -> Sheet:
-    """`unquoted` holds the lines that start with a # outside quotes."""
+class _Outline:
+    """The width of the table and its numeric columns, from rows spread over all of it."""
+
+    def __init__(self, rows: Grid) -> None:
+        wanted = max(5, min(200, 10_000 // len(rows[-1].cells)))
+        spread = [row.cells for row in rows[:: -max(1, len(rows) // wanted)]]
+        sample = numerals.rich_in_numbers(spread) or spread
+        lengths = collections.Counter(map(len, sample))
+        self.width = max(lengths, key=lambda length: (lengths[length], length))
+        self.filled = max(filled_length(cells) for cells in sample if len(cells) == self.width)
+        full = [cells for cells in spread if filled_length(cells) == self.filled]
+        sample = full if len(full) > 2 * len(sample) + 5 else sample  # Few labels are numbers.
+        columns = itertools.zip_longest(*sample, fillvalue="")
+        counts = ((sum(map(is_number, cells)), sum(map(is_word, cells))) for cells in columns)
+        self.numeric = [at for at, (numbers, words) in enumerate(counts) if numbers >= (words or 1)]
+
+    def numbers(self, row: Row) -> list[str]:
+        return [x for at in self.numeric for x in row.cells[at : at + 1] if is_number(x)]
+
+    def words(self, row: Row) -> list[str]:
+        return [x.strip() for at in self.numeric for x in row.cells[at : at + 1] if is_word(x)]
+
+    def is_complete(self, row: Row) -> bool:
+        if not self.numeric:
+            return filled_length(row.cells) >= self.filled
+        return len(row.cells) >= self.filled and bool(self.numbers(row)) and not self.words(row)
+
+
+def lay_out(sheet: Sheet, split: Iterable[Row]) -> None:
+    def report(lines: np.ndarray, noun: str, kind: str = "", text: str = "") -> None:
+        if len(lines):
+            sheet.note(f"Skipped {counted(len(lines), noun)}{kind}, from line {lines[0]}{text}.")
+
+    delimiter, options = sheet.delimiter, sheet.options
     # In a single column, "" is a missing value. In a wider table it is an empty row.
     grid = Grid.of(r if not delimiter or filled_length(r.cells) else Row(r.line, []) for r in split)
-    is_empty = grid.lengths == 0
-    rows, comments = _apart_from_comments(grid[~is_empty], unquoted)
-    hint = f" {_HASH_ROWS}" if comments else ""
-    if not rows:
-        raise InputError(f"it has no rows of data.{hint}")
-    outline = Outline(rows)
-    if not outline.numeric and not options.categories:
-        raise InputError(
-            f"it has only {'a header' if len(rows) == 1 else 'text'}, and no rows of numbers: line "
-            f"{rows[-1].line} starts with {quoted(rows[-1].cells[0])}. If there are numbers, name "
-            f"what parts them with --delimiter.{hint}"
-        )
-    like_data = np.array([_is_like_data(row, outline) for row in comments], bool)
-    above = comments[comments.lines < rows[0].line]
-    has_names = above and (options.header or not like_data[len(above) - 1])
-    commented = _commented_header(above[-1], outline) if has_names else None
-    header = None if options.header and commented else options.header
-    if header is None and not commented and _repeats_names(rows[0], options):
-        notices.append(f"Took line {rows[0].line} for column names, as in the training table.")
-        header = True
-    if outline.numeric:
-        found, start = find_header(rows, outline, header, delimiter == " ", notices)
-    else:
-        found, start = find_header_of_text(rows, outline, header, options.names, notices)
-    names = None if found is None else rows[found].cells
-    if names is None and options.header is not False:
-        names = commented
-    if skipped := rows[:start][np.arange(start) != found]:
-        notices.append(
-            f"Skipped {counted(len(skipped), 'line')} of titles or units above the data, from "
-            f"line {skipped[0].line}: {quoted(' '.join(skipped[0].cells).strip())}."
-        )
-    body = _without_totals(rows[start:], notices)
-    if not body:
-        raise InputError(f"it has a header, but no rows of data.{hint}")
-    if inside := comments[like_data | (comments.lines > rows[found or 0].line)]:
-        line = inside[0].line
-        notices.append(f"Skipped {counted(len(inside), 'comment')} (#), from line {line}.")
-        notices += [_HASH_ROWS] if like_data.any() and 0 not in outline.numeric else []
-    empty = grid.lines[is_empty]
+    rows = grid[grid.lengths > 0]
+    if not rows or not (body := rows[~(marked := _comments(rows))]):
+        raise InputError("it has no rows of data.")
+    outline, above = _Outline(body), rows[: marked.argmin()]
+    names = _commented_header(above[-1], outline, options.header) if above else None
+    header = options.header if not names else None if outline.numeric else False
+    found, start = _header(sheet, body, outline, header)
+    if titles := body[:start][np.arange(start) != found]:
+        report(titles.lines, "line", " of titles or units", f": {quoted(titles[0].cells[0])}")
+    report(rows.lines[marked][len(above) if names else 0 :], "comment", " (#)")
+    names, top = names if found is None else body[found].cells, body.lines[:start].max(initial=0)
+    if not (body := body[start:]):
+        raise InputError("it has only a header, and no rows of data.")
+    empty = grid.lines[grid.lengths == 0]
     # A workbook or a single column has no separators to show an empty row, only a gap.
     if not delimiter and (len(grid) < 3 or 1 in np.diff(grid.lines)):
         empty = np.setdiff1d(np.arange(rows[0].line, body[-1].line), grid.lines, assume_unique=True)
-    if len(empty := empty[empty > (rows[start - 1].line if start else 0)]):
-        notices.append(f"Skipped {counted(len(empty), 'empty row')}, from line {empty[0]}.")
-    titles, texts = _named_texts(names, _texts(body, outline.width, delimiter), outline, notices)
-    columns = list(typed_columns(titles, texts, options.decimal, delimiter))
-    sheet = Sheet(columns, len(body), names is not None, notices, body.lines, empty, delimiter)
-    if names is None and delimiter == "," and not (options.delimiter or options.decimal):
+    sheet.empty_lines = empty[empty > top]
+    report(sheet.empty_lines, "empty row")
+    if _ends_in_totals(sheet, body, outline.width):
+        report(body.lines[-1:], "row", " of totals")
+        body = body[:-1]
+    sheet.lines, sheet.has_header = body.lines, names is not None
+    sheet.columns = _columns(sheet, names or [], body, outline.width)
+    if not names and delimiter == "," and not (options.delimiter or options.decimal):
         _note_comma_pairs(sheet)
-    return sheet
 
 
-def _apart_from_comments(rows: Grid, unquoted: Container[int]) -> tuple[Grid, Grid]:
-    """A leading # may also belong to a cell: #DIV/0!, or a label such as #12 or "#rain"."""
+def _comments(rows: Grid) -> np.ndarray:
+    """A line that starts with # is a row if it has the table's shape, and # can start its label."""
     marked = np.array([text.lstrip().startswith("#") for text in rows.texts], bool)
-    plain = rows[~marked]
-    labelled = not any(is_number(row.cells[0]) for row in plain[-20:])
-    width = len((plain or rows)[-1].cells) if rows else 0
+    outline = _Outline(plain := rows[~marked] or rows)
+    labels = {row.cells[0].strip() for row in plain[-1000:]}
 
-    def is_comment(row: Row) -> bool:
-        first, *rest = row.cells
-        is_error = _SPREADSHEET_ERROR.fullmatch(first.strip()) and (rest or first[-1] != "#")
-        if row.line in unquoted:
-            is_label = labelled and _HASH_LABEL.fullmatch(first) and any(map(is_number, rest))
-        else:
-            has_values = any(cell.strip() and not is_word(cell) for cell in rest)
-            is_label = has_values and (labelled or is_word(first.lstrip("# ")))
-        return len(row.cells) != width or not (is_error or is_label)
+    def is_row(row: Row) -> bool:
+        first, *rest = map(str.strip, row.cells)
+        is_spaced, has_numbers = first.startswith("# "), any(map(is_number, rest))
+        label = first.lstrip("# ")  # If it fits the column, the row was commented out.
+        if len(row.cells) != outline.width or first == "#" or label in labels:
+            return False
+        if 0 in outline.numeric:
+            is_label = has_numbers and not is_spaced and is_word(label)
+            return is_label or bool(_SPREADSHEET_ERROR.fullmatch(first))
+        return has_numbers and row.line > plain[0].line if is_spaced else not outline.words(row)
 
-    marked[marked.copy()] = list(map(is_comment, rows[marked]))
-    return rows[~marked], rows[marked]
-
-
-def _is_like_data(comment: Row, outline: Outline) -> bool:
-    cells = [comment.cells[0].lstrip().lstrip("#"), *comment.cells[1:]]
-    row = Row(comment.line, cells[len(cells) > outline.width and not cells[0] :])
-    return len(row.cells) <= outline.width and bool(outline.numbers(row)) and not outline.words(row)
+    marked[marked.copy()] = [not is_row(row) for row in rows[marked]]
+    return marked
 
 
-def _repeats_names(row: Row, options: Options) -> bool:
-    """Whether it has numbers, which are the training table's names or all but one of them."""
-    names, cells = iter(options.names), [cell.strip() for cell in row.cells]
-    enough = len(cells) >= len(options.names) - 1 and any(map(is_number, cells))
-    return enough and all(cell in names for cell in cells)
-
-
-def _commented_header(comment: Row, outline: Outline) -> list[str] | None:
+def _commented_header(comment: Row, outline: _Outline, header: bool | None) -> list[str] | None:
     """The names in a comment just above the data, where numpy.savetxt puts them."""
     cells = [comment.cells[0].lstrip().lstrip("#"), *comment.cells[1:]]
     text = " ".join(cells)
     for names in (re.split("[,;]", text), cells, cells[not cells[0] :], text.split()):
-        if filled_length(names) == outline.filled and not all(map(is_number, names)):
-            return names
+        if filled_length(names) == outline.filled and (header or any(map(is_word, names))):
+            return None if header is False else names
     return None
 
 
-def _without_totals(body: Grid, notices: list[str]) -> Grid:
-    if len(body) > 2:
-        label = next((cell.strip() for cell in body[-1].cells if cell.strip()), "")
-        if _SUMMARY.fullmatch(label) and not any(label in row.cells for row in body[:-1]):
-            notices.append(f"Skipped the last row, {quoted(label)} on line {body[-1].line}.")
-            return body[:-1]
-    return body
+def _ends_in_totals(sheet: Sheet, body: Grid, width: int) -> bool:
+    """Whether the last row has a label such as Total, and the sums or means to go with it."""
+    label, training = next(filter(str.strip, body[-1].cells), ""), sheet.options.training
+    if not _SUMMARY.fullmatch(label.strip()) or any(label in row.cells for row in body[:-1]):
+        return False
+    agree = []
+    for column in typed_columns(sheet, [""] * width, body.columns(width)):
+        above, last = column.values[:-1][np.isfinite(column.values[:-1])], column.values[-1]
+        if len(above) > 1 and np.isfinite(last):
+            rounded = [round(x, digits) for x in (above.sum(), above.mean()) for digits in range(9)]
+            agree.append(np.isclose(rounded, last, rtol=1e-3, atol=0).any())
+    if 2 * sum(agree) >= max(1, len(agree)) and not (training and training.has_label(label)):
+        return True
+    sheet.note(f"Read the last row, {quoted(label)}, as data. Delete it if it is a summary.")
+    return False
 
 
-def _texts(body: Grid, width: int, delimiter: str | None) -> list[Cells]:
+def _columns(sheet: Sheet, names: list[str], body: Grid, width: int) -> list[Column]:
     for line, cells in body[body.lengths != width]:
         # With spaces between the cells, nothing shows which of them a short row lacks.
-        if filled_length(cells) > width or delimiter == " ":
+        if filled_length(cells) > width or sheet.delimiter == " ":
             raise InputError(
                 f"line {line} has {counted(len(cells), 'cell')}, but other rows have {width}. "
-                "Put quotes around a cell that contains the delimiter, and write NA for a missing "
-                "one; or name the delimiter with --delimiter."
+                "Quote a cell that holds the delimiter, write NA for a gap, or give --delimiter."
             )
     require_room(cells=len(body) * width - int(body.lengths.sum()))  # For filling up short rows.
-    return body.columns(width)
-
-
-def _named_texts(
-    names: list[str] | None, texts: list[Cells], outline: Outline, notices: list[str]
-) -> tuple[list[str], list[Cells]]:
-    width = outline.width
-    if names is not None and len(names) == outline.filled - 1:
-        names = ["", *names]
-    titles = [column_name(name) for name in names or []]
-    titles += [""] * (width - len(titles))
-    kept = [index for index in range(width) if titles[index] or any(map(str.strip, texts[index]))]
-    titles, texts = [titles[index] for index in kept], [texts[index] for index in kept]
-    while names and len(texts) > 1 and _UNNAMED_INDEX.fullmatch(titles[0]) and _is_index(texts[0]):
-        notices.append("Left out the unnamed first column, which labels the rows.")
-        del titles[0], texts[0]
-    return [title or f"column {position}" for position, title in enumerate(titles, 1)], texts
-
-
-def _is_index(cells: Cells) -> bool:
-    return all(cell.strip().isdecimal() or is_word(cell) for cell in cells)
+    texts, titles = body.columns(width), [*map(column_name, names), *[""] * width]
+    # In a test table that is matched by position, an empty column keeps its place.
+    training = sheet.options.training
+    whole = not names and training and not training.is_padded and training.layout(width)
+    kept = [at for at in range(width) if whole or titles[at] or any(map(str.strip, texts[at]))]
+    sheet.is_padded, kept = len(kept) < width, kept or [0]
+    while names and len(kept) > 1 and _UNNAMED_INDEX.fullmatch(titles[kept[0]]):
+        if not all(cell.strip().isdecimal() or is_word(cell) for cell in texts[kept[0]]):
+            break
+        sheet.note("Left out the unnamed first column, which labels the rows.")
+        del kept[0]
+    titles = [titles[at] or f"column {position}" for position, at in enumerate(kept, 1)]
+    return typed_columns(sheet, titles, [texts[at] for at in kept])
 
 
 def _note_comma_pairs(sheet: Sheet) -> None:
     whole, fractions = sheet.columns[0].values, len(sheet.columns) == 2 and sheet.columns[1].cells
-    if not fractions or not all(map(str.isdecimal, fractions)) or np.modf(whole)[0].any():
-        return
-    remedy = "Add --decimal , for one column with decimal commas"
-    if any(re.match(r"0\d", cell) for cell in fractions):
-        raise InputError(f"its commas can be read in two ways. {remedy}, or --delimiter , for two.")
-    sheet.notices.append(f"Read two columns of whole numbers. {remedy}.")
+    if fractions and all(map(str.isdecimal, fractions)) and not np.modf(whole)[0].any():
+        remedy = "Add --decimal , for one column with decimal commas, or --delimiter , for two."
+        if any(re.match(r"0\d", cell) for cell in fractions):
+            raise InputError(f"its commas can be read in two ways. {remedy}")
+        sheet.note(f"Read two columns of whole numbers. {remedy}")
+
+
+def _header(sheet: Sheet, rows: Grid, outline: _Outline, header: bool | None) -> tuple[Any, int]:
+    """The index of the header, or None, and that of the first row of data."""
+    training, top = sheet.options.training, rows[:_TOP_ROWS]
+    found = _training_header(top, training) if training and header is not False else None
+    if found is None and training and (layout := training.layout(outline.width)):
+        outline.numeric = [at for at, each in enumerate(layout) if not (each.is_text or each.unit)]
+    start = next((at for at, row in enumerate(top) if outline.is_complete(row)), len(top))
+    if found is None and header is not False and outline.numeric:
+        found = _best_header(top[:start], outline, header)
+    if found is not None:
+        sheet.has_units = found + 1 < start and _is_units(top[found + 1], outline, training)
+        return found, found + 1 + sheet.has_units
+    first = start
+    while first and _may_be_data(top[first - 1], outline, training):
+        first -= 1
+    if header is None and not outline.numeric and start < len(top):
+        header = _is_header_of_text(sheet, top[start:])
+    elif header is None and first < len(top):
+        if first and sheet.delimiter != " ":
+            _refuse_misfit_header(top[first - 1], top[first], outline)
+        if not training or training.has_header:
+            header = _is_numeric_header(sheet, top[first:], outline)
+    found = min(first if outline.numeric else start, len(top) - 1) if header else None
+    return found, first if found is None else found + 1
+
+
+def _training_header(top: Grid, training: Sheet) -> int | None:
+    """The row of a test table that names the training table's features."""
+    needed = {folded(column.name) for column in training.features}
+    for index, row in enumerate(top if training.has_header else ()):
+        if needed <= {*map(folded, row.cells)}:
+            return index if all(map(training.named, filter(is_number, row.cells))) else None
+        if not any(map(is_word, row.cells)):  # Names may be numbers, but do not follow the data.
+            break
+    return None
+
+
+def _best_header(top: Grid, outline: _Outline, header: bool | None) -> int | None:
+    """Of the rows with words where the data have numbers, the one that names most columns."""
+
+    def merit(index: int) -> tuple[bool, int, bool, int]:
+        row = top[index]
+        adjacent = top[-1].line - row.line == len(top) - 1 - index
+        # With one numeric column, the later row may be data with a stray word: keep it as data.
+        order = 2 * len(top) - index if adjacent and len(outline.numeric) == 1 else index
+        names = len({cell.strip() for cell in row.cells} - {""})
+        return not outline.numbers(row), names, not _is_units(row, outline, None), order
+
+    def fits(row: Row) -> bool:
+        named = min(2, outline.filled) <= filled_length(row.cells) <= outline.width
+        return named and len(row.cells) >= outline.filled and bool(outline.words(row))
+
+    found = max((index for index, row in enumerate(top) if fits(row)), key=merit, default=None)
+    if found is not None and not header:
+        words = outline.words(row := top[found])
+        if len(outline.numbers(row)) >= len(words):
+            raise InputError(
+                f"line {row.line} has numbers, but also {quoted(words[0])} in the numeric column "
+                f"{[*map(str.strip, row.cells)].index(words[0]) + 1}. {_HEADER_OPTIONS}"
+            )
+    return found
+
+
+def _is_units(row: Row, outline: _Outline, training: Sheet | None) -> bool:
+    known = [bool(_UNIT.fullmatch(word)) for word in outline.words(row)]
+    dashes = {*map(str.strip, row.cells)} <= {"", "-"} and (not training or training.has_units)
+    is_units = dashes or 0 < len(known) <= 2 * sum(known)
+    return is_units and len(outline.numeric) > 1 and not outline.numbers(row)
+
+
+def _may_be_data(row: Row, outline: _Outline, training: Sheet | None) -> bool:
+    """A title has another width than the table, or is a lone text where numbers belong."""
+    if len(row.cells) == outline.width:
+        return not (outline.width > 1 == filled_length(row.cells) and outline.words(row))
+    is_short_row = outline.numbers(row) and not outline.words(row)
+    return bool(is_short_row or (training and training.has_label(row.cells[0])))
+
+
+def _refuse_misfit_header(above: Row, first: Row, outline: _Outline) -> None:
+    names = filled_length(above.cells)
+    is_pair = len(first.cells) == 2 and all(map(_WHOLE.fullmatch, first.cells))  # 1,5 may be 1.5.
+    misfits = len(above.cells) != outline.width and (names > 1 or is_pair)
+    if misfits and above.line + 1 == first.line and outline.words(above):
+        raise InputError(
+            f"line {above.line} has {counted(names, 'name')}, but the rows below it have "
+            f"{counted(outline.width, 'cell')}. Give each column a name, or check --delimiter and "
+            f"--decimal. If that line is a title, add --skip-lines {above.line}."
+        )
+
+
+def _is_header_of_text(sheet: Sheet, rows: Grid) -> bool:
+    """For a table with no plain numbers. Categories recur below, and names do not."""
+    cells = [cell.strip() for cell in rows[0].cells[: filled_length(rows[0].cells)]]
+    if training := sheet.options.training:
+        return any(map(training.named, cells))
+    below = {(at, cell.strip()) for row in rows[1:] for at, cell in enumerate(row.cells)}
+    like_data = sum(pair in below or bool(split_amount(pair[1])) for pair in enumerate(cells))
+    is_header = 2 * like_data < len(cells)
+    taken = "column names" if is_header else "data"
+    sheet.note(f"Took line {rows[0].line} for {taken}. {_HEADER_OPTIONS}")
+    return is_header
+
+
+def _is_numeric_header(sheet: Sheet, rows: Grid, outline: _Outline) -> bool:
+    """Whether a first row of numbers is 0, 1, 2, ..., as pandas names an array's columns."""
+    line, numbers = rows[0].line, outline.numbers(rows[0])
+    cells = [cell.strip() for cell in rows[0].cells[: filled_length(rows[0].cells)]]
+    below = [cell for row in rows[1:6] for cell in outline.numbers(row)]
+    has_index = len(cells) > 1 and cells[0] == ""
+    if cells[has_index:] == list(map(str, range(len(cells) - has_index))) and below:
+        fractions_below = sum(not _WHOLE.fullmatch(cell) for cell in below) > 0.8 * len(below)
+        goes_on = len(cells) < 5 or below[0] == str(len(cells))
+        if has_index or (len(cells) > 2 and (fractions_below or not goes_on)):
+            sheet.note(f"Took line {line} for pandas' names. Add --no-header if it holds data.")
+            return True
+    years = len(numbers) > 1 and all(_YEAR.fullmatch(cell.strip()) for cell in numbers)
+    if years and below and not any(_YEAR.fullmatch(cell.strip()) for cell in below):
+        raise InputError(f"line {line} has years, unlike the rest. {_HEADER_OPTIONS}")
+    return False

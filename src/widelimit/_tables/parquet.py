@@ -1,5 +1,6 @@
 """Reads a Parquet file into the columns that the same table gives in CSV."""
 
+import base64
 import collections
 import functools
 import re
@@ -10,67 +11,60 @@ import numpy as np
 
 from widelimit._support.errors import InputError, import_extra
 from widelimit._support.memory import available_memory, require_memory
-from widelimit._tables.numerals import is_missing
-from widelimit._tables.records import Column, Sheet, column_name, damaged, listed, quoted
+from widelimit._tables.records import Column, Sheet, column_name, listed, quoted
 
 # These match the start of Arrow's name for a type.
-_NUMBER = re.compile(r"u?int\d|halffloat|float|double|decimal")
-_TEXT = re.compile(r"(dictionary<values=)?(large_)?string|bool|null|date|time|duration")
+_NUMBER = re.compile(r"u?int\d|halffloat|float|double|decimal|duration")
+_TEXT = re.compile(r"(dictionary<values=)?(large_)?string|bool|null|date|time")
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 
 
-def read_parquet(content: bytes, notices: list[str]) -> Sheet:
+def read_parquet(sheet: Sheet, content: bytes) -> None:
     arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
-    try:
-        metadata = parquet.read_metadata(arrow.BufferReader(content))
-        fields, rows = _fields(metadata.schema.to_arrow_schema(), notices), metadata.num_rows
-        if not rows or not fields:
-            raise InputError("it has no rows of data.")
-        groups = [metadata.row_group(at) for at in range(metadata.num_row_groups)]
-        size = sum(group.total_byte_size for group in groups)
-        need = 2 * size + (56 * len(fields) + 100) * rows + 4000 * len(fields)
-        require_memory(need, "unpacking it", "Save fewer rows.")
-        opened = functools.partial(
-            parquet.ParquetFile,
-            arrow.BufferReader(content),
-            metadata=metadata,
-            page_checksum_verification=True,
-        )
-        texts = {field.name for field in fields if _TEXT.match(str(field.type))}
-        deltas = _delta_sizes(opened(pre_buffer=True), groups, texts)
-        # Read as a dictionary, a string takes room only once, however often it is repeated.
-        file = opened(read_dictionary=texts - deltas.keys())
-        columns = []
-        for position, field in enumerate(fields, 1):
-            # Delta encoding does not allow that, and any one string may be as long as its column.
-            longest = deltas.get(field.name)
-            step = min(rows, 1 + available_memory() // (8 * longest)) if longest else rows
-            batches = file.iter_batches(step, columns=[field.name], use_threads=False)
-            name = column_name(field.name) or f"column {position}"
-            columns.append(_column(name, field, (each[field.name] for each in batches), rows))
-        if any(len(column.values) != rows for column in columns):
-            raise ValueError(f"a column does not have the {rows:,} rows that the file records")
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:  # Arrow raises errors of many kinds on a damaged file.
-        raise damaged(error) from error
+    metadata = parquet.read_metadata(source := arrow.BufferReader(content))
+    fields, rows = _fields(metadata.schema.to_arrow_schema(), sheet), metadata.num_rows
+    if not rows or not fields:
+        raise InputError("it has no rows of data.")
+    groups = [metadata.row_group(at) for at in range(metadata.num_row_groups)]
+    size = sum(group.total_byte_size for group in groups)
+    need = 2 * size + (56 * len(fields) + 100) * rows + 4000 * len(fields)
+    require_memory(need, "unpacking it", "Save fewer rows.")
+    opened = functools.partial(parquet.ParquetFile, source, page_checksum_verification=True)
+    texts = {field.name for field in fields if _TEXT.match(str(field.type))}
+    deltas = _delta_sizes(opened(pre_buffer=True), groups, texts)
+    # Read as a dictionary, a string takes room only once, however often it is repeated.
+    file = opened(read_dictionary=texts - deltas.keys())
+    columns, categories = [], _categories(arrow, metadata)
+    for position, field in enumerate(fields, 1):
+        # Delta encoding does not allow that, and any one string may be as long as its column.
+        longest = deltas.get(field.name)
+        step = min(rows, 1 + available_memory() // (8 * longest)) if longest else rows
+        batches = file.iter_batches(step, columns=[field.name], use_threads=False)
+        name = column_name(field.name) or f"column {position}"
+        columns.append(_column(name, field, (each[field.name] for each in batches), rows))
+        columns[-1].is_text |= field.name in categories
+    if any(len(column.values) != rows for column in columns):
+        raise ValueError(f"a column does not have the {rows:,} rows that the file records")
     arrow.default_memory_pool().release_unused()
-    return Sheet(columns, rows, True, notices)
+    sheet.columns = columns
 
 
-def _fields(schema: Any, notices: list[str]) -> list[Any]:
+def _fields(schema: Any, sheet: Sheet) -> list[Any]:
     """The columns, without the index that pandas stores among them."""
     if twice := [name for name, count in collections.Counter(schema.names).items() if count > 1]:
         raise InputError(f"several columns are named {listed(twice)}. Rename them.")
     recorded = (schema.pandas_metadata or {}).get("index_columns", [])
     index = [name for name in schema.names if name in recorded or _UNNAMED_INDEX.fullmatch(name)]
-    if named := [name for name in index if not _UNNAMED_INDEX.fullmatch(name)]:
-        notices.append(
-            f"Left out the pandas index: {listed(named)}. To use it, save frame.reset_index()."
-        )
-    elif index:
-        notices.append("Left out the unnamed pandas index, which labels the rows.")
+    if index:
+        sheet.note(f"Left out the pandas index: {listed(index)}. reset_index() would keep it.")
     return [field for field in schema if field.name not in index]
+
+
+def _categories(arrow: Any, metadata: Any) -> set[str]:
+    """The unordered ones. Parquet has no such type, so only the writer's own schema shows them."""
+    written = base64.b64decode((metadata.metadata or {}).get(b"ARROW:schema", b""))
+    schema = arrow.ipc.read_schema(arrow.py_buffer(written)) if written else ()
+    return {field.name for field in schema if getattr(field.type, "ordered", None) is False}
 
 
 def _delta_sizes(file: Any, groups: list[Any], names: set[str]) -> dict[str, int]:
@@ -95,25 +89,27 @@ def _column(name: str, field: Any, parts: Iterable[Any], rows: int) -> Column:
         return _text_column(name, parts)
     # It is never unpacked, and stays as a text column so that the others keep their positions.
     doubt = f"column {quoted(name)} has the type {quoted(kind)}. Choose others with --columns."
-    words = np.ones(rows, bool)
-    return Column(name, np.full(rows, np.nan), words, [kind] * rows, is_text=True, doubt=doubt)
+    return Column.of_text(name, [kind] * rows, doubt)
 
 
 def _number_column(name: str, parts: list[Any]) -> Column:
     kind = str(parts[0].type)
     if kind.startswith(("float", "decimal")):  # By way of text, a float32 0.1 is 0.1, as in CSV.
         parts = [part.cast("string").cast("double") for part in parts]
-    values = np.concatenate([part.to_numpy(zero_copy_only=False) for part in parts], dtype=float)
-    column = Column(name, values, np.zeros(len(values), bool))
+    values = np.concatenate([part.to_numpy(zero_copy_only=False) for part in parts])
+    values = values / np.timedelta64(1, "s") if "duration" in kind else values.astype(float)
+    column = Column(name, values, np.zeros(len(values), bool), stored=True)
     if "int" in kind and (np.abs(values) >= 2**53).any():  # Rounding would merge class labels.
         column.cells = _text_column(name, parts).cells
     return column
 
 
 def _text_column(name: str, parts: Iterable[Any]) -> Column:
-    cells, words, size = [], [], 0
+    cells, size = [], 0
     for part in parts:
         kind = str(part.type)
+        if "tz=" in kind:  # In UTC, since Arrow may lack the zone.
+            part = part.view(f"timestamp[{part.type.unit}]")
         coded = part if kind.startswith("dictionary") else part.cast("string").dictionary_encode()
         size += 6 * part.nbytes + 400 * len(coded.dictionary)
         require_memory(size, f"unpacking the text in {quoted(name)}", "Save fewer rows.")
@@ -125,5 +121,4 @@ def _text_column(name: str, parts: Iterable[Any]) -> Column:
         codes = coded.indices.cast("int64").fill_null(len(distinct)).to_numpy()
         distinct.append("")
         cells += np.array(distinct, object)[codes].tolist()
-        words.append(~np.array([is_missing(text) for text in distinct])[codes])
-    return Column(name, np.full(len(cells), np.nan), np.concatenate(words), cells, is_text=True)
+    return Column.of_text(name, cells)

@@ -1,6 +1,7 @@
 """The one reader of tables."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,7 @@ import numpy as np
 from widelimit._support.checks import Array
 from widelimit._support.results import Result
 from widelimit._tables import scaling, selection
-from widelimit._tables.records import Options, listed
-from widelimit._tables.selection import Columns, Indices, Rows
+from widelimit._tables.records import Columns, Indices, Options, Rows, Sheet, listed
 from widelimit._tables.sources import Source, naming, read_sheet
 
 
@@ -49,6 +49,8 @@ def read_table(
     rows: Rows = None,
     drop_missing: bool = False,
     standardize: bool = False,
+    categories: Columns = None,
+    missing: str | Iterable[str | float] | None = None,
     delimiter: str | None = None,
     decimal: str | None = None,
     header: bool | None = None,
@@ -56,13 +58,11 @@ def read_table(
     encoding: str | None = None,
     sheet: str | None = None,
 ) -> Table:
-    """Read the numeric columns of delimited text, .xlsx, Parquet, .npy or .npz.
-
-    Any of them may be compressed with gzip. Parquet needs the extra ``[parquet]``.
+    """Read the numeric columns of delimited text, .xlsx, Parquet, .npy or .npz, also in gzip.
 
     Text and date columns are left out, with a notice. A stray word or a missing cell in a column
     in use is an `InputError` that names its row and column. Messages spell options as the command
-    does: ``--drop-missing`` is ``drop_missing=True``, and ``--no-header`` is ``header=False``.
+    does: ``--drop-missing`` is ``drop_missing=True``. Parquet needs the extra ``[parquet]``.
 
     Parameters
     ----------
@@ -78,18 +78,26 @@ def read_table(
         Leave out rows with a missing cell in a column in use.
     standardize
         Give each column mean 0 and variance 1 over the rows in use. A constant column becomes 0.
+    categories
+        Columns whose numbers are codes, given like `columns`. They are left out, as text is.
+    missing
+        Further spellings of a missing cell, such as "unknown" or -999; a list, or with commas.
     delimiter, decimal, header, skip_lines, encoding, sheet
         For a file that leaves doubt: the character between cells (or "tab", or "space"); the
         decimal mark, "." or ","; whether there is a row of names; the number of lines to pass
         over at the top; a codec such as "cp1251"; the worksheet, or the array in a .npz.
     """
-    options = Options(delimiter, decimal, header, skip_lines, encoding, sheet)
+    choices = columns, rows, drop_missing, standardize, categories, missing
+    options = Options(*choices, delimiter, decimal, header, skip_lines, encoding, sheet)
     with naming(source):
-        whole = read_sheet(source, options)
-        chosen = selection.choose_columns(whole, columns)
-        kept = selection.choose_rows(whole, rows)
-        kept = selection.complete_rows(whole, chosen, kept, drop_missing)
-    values, names = selection.matrix(chosen, kept), tuple(column.name for column in chosen)
-    notices = *whole.notices, *scaling.scale_notices(values, names, standardize, columns is None)
-    values = scaling.standardized(values, values) if standardize else values
-    return Table(values=values, columns=names, rows=kept + 1, notices=notices)
+        whole = selection.apply_options(read_sheet(source, options))
+        selection.choose_columns(whole)
+        selection.check_cells(whole, whole.features, drop=drop_missing)
+    return numeric_table(whole)
+
+
+def numeric_table(sheet: Sheet) -> Table:
+    values, names = selection.matrix(sheet), tuple(column.name for column in sheet.features)
+    sheet.notices += scaling.scale_notices(values, names, sheet.options.standardize)
+    values = scaling.standardized(values) if sheet.options.standardize else values
+    return Table(values=values, columns=names, rows=sheet.rows + 1, notices=tuple(sheet.notices))

@@ -2,10 +2,10 @@
 
 import dataclasses
 import functools
-import re
+import itertools
 import unicodedata
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,40 +15,44 @@ from widelimit._support.checks import Array, Flags
 from widelimit._support.errors import InputError
 from widelimit._support.memory import require_memory
 
+Columns: TypeAlias = str | int | Iterable[str | int] | None
+Rows: TypeAlias = int | str | range | None
+Indices: TypeAlias = NDArray[np.intp]
+
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 _MOST_LISTED = 12
 
 
 @dataclasses.dataclass
 class Options:
-    """How to read a file, where the file itself leaves doubt. None means: work it out."""
+    """The options of `read_table`. None leaves the matter to the file."""
 
+    columns: Columns = None
+    rows: Rows = None
+    drop_missing: bool = False
+    standardize: bool = False
+    categories: Columns = None
+    missing: Any = None
     delimiter: str | None = None
     decimal: str | None = None
     header: bool | None = None
     skip_lines: int = 0
     encoding: str | None = None
     sheet: str | None = None
-    categories: bool = False  # Whether text is of use, so that a table needs no numbers.
-    # For a test table, from its training table: the names, and the feature if there is only one.
-    names: Sequence[str] = ()
-    lone_feature: "Column | None" = None
+    training: "Sheet | None" = None  # What a test table follows.
 
     def __post_init__(self) -> None:
+        self.gaps = {part.strip() for x in as_list(self.missing) for part in str(x).split(",")}
+        self.finds_codes = self.categories is None or bool(as_list(self.categories))
         self.skip_lines = checks.integer(self.skip_lines, "skip_lines", minimum=0)
         if self.decimal not in (None, ".", ","):
             raise InputError(f"decimal must be '.' or ','; got {self.decimal!r}.")
         if self.header is not None and not isinstance(self.header, bool):
-            raise InputError(
-                f"header must be True, False or None; got {self.header!r}. "
-                "To pass over lines at the top, use skip_lines."
-            )
-        if self.delimiter is not None:
-            self.delimiter = _DELIMITER_NAMES.get(str(self.delimiter), str(self.delimiter))
+            raise InputError("header must be True, False or None. To skip lines, use skip_lines.")
+        if (given := self.delimiter) is not None:
+            self.delimiter = _DELIMITER_NAMES.get(str(given), str(given))
             if len(self.delimiter) != 1 or self.delimiter in '"\r\n':
-                raise InputError(
-                    f"delimiter must be one character, 'tab' or 'space'; got {self.delimiter!r}."
-                )
+                raise InputError(f"delimiter must be one character, tab or space; got {given!r}.")
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -56,52 +60,79 @@ class Column:
     name: str
     values: Array  # NaN wherever there is no number.
     words: Flags  # The cells that are neither a number nor missing.
-    cells: Sequence[str] | None = None  # Stored numbers have no text.
+    cells: Any = None  # An iterable of strings. Stored numbers have none.
     is_text: bool = False
-    doubt: str | None = None  # Why its numbers cannot be used without an option.
+    doubt: str | None = None  # Why it cannot be used.
     mark: str | None = None  # The decimal mark, if the file shows it.
-    example: str | None = None  # A number that fits both marks, if no other in the column decides.
-    assumption: str | None = None  # The notice that its use calls for.
+    unit: str = ""  # The sign or unit that its numbers are written with.
+    stored: bool = False  # Whether the file records its type, and marks its gaps itself.
+    declared: bool = False  # Whether --categories names it.
+
+    @classmethod
+    def of_text(cls, name: str, cells: list[str], doubt: str | None = None) -> "Column":
+        words = np.fromiter(map(bool, cells), bool, len(cells))
+        return cls(name, np.full(len(cells), np.nan), words, cells, True, doubt, stored=True)
 
     @property
     def missing(self) -> Flags:
         return np.isnan(self.values) & ~self.words
 
-    def shown(self, row: int) -> str:
-        return quoted(str(self.values[row]) if self.cells is None else self.cells[row].strip())
+    def cell(self, row: int) -> str:
+        cells = map(str, self.values) if self.cells is None else self.cells
+        return next(itertools.islice(cells, row, None)).strip()
 
 
 @dataclasses.dataclass(eq=False)
 class Sheet:
-    """A whole file as columns, before any choice among them."""
+    """A whole file as columns, and the part of it that is in use. Each stage fills in its share."""
 
-    columns: list[Column]
-    size: int
-    has_header: bool
-    notices: list[str]
-    lines: NDArray[np.intc] | None = None
-    empty_lines: Any = ()  # Those of the rows with nothing in them, which `size` does not count.
+    options: Options
+    notices: list[str] = dataclasses.field(default_factory=list)
+    columns: list[Column] = dataclasses.field(init=False)
+    has_header: bool = True
+    lines: NDArray[np.intc] | None = None  # Of the rows.
+    empty_lines: Any = ()  # Those of the rows with nothing in them, which are not counted.
     delimiter: str | None = None
+    has_units: bool = False  # In a row below the header.
+    is_padded: bool = False  # With unnamed, empty columns.
+    rows: Indices = dataclasses.field(init=False)
+    features: list[Column] = dataclasses.field(init=False)
+    target: Column | None = None
+
+    def note(self, notice: str) -> None:
+        self.notices.append(notice)
 
     @functools.cached_property
     def _by_name(self) -> dict[str, list[Column]]:
-        groups: dict[str, list[Column]] = {}
-        for column in self.columns:
-            groups.setdefault(folded(column.name), []).append(column)
-        return groups
+        return grouped(self.columns, lambda column: folded(column.name))
 
     def named(self, name: str) -> Column | None:
         alike = self._by_name.get(folded(name), [])
         matches = [column for column in alike if column.name == name] or alike
         if len(matches) > 1:
-            raise InputError(
-                f"{len(matches)} columns are named {quoted(name)}. Rename them, or use a position."
-            )
+            raise InputError(f"several columns are named {quoted(name)}. Rename them.")
         return matches[0] if matches else None
 
-    def place(self, row: int, column: Column) -> str:
-        line = "" if self.lines is None else f" (line {self.lines[row]})"
-        return f"row {row + 1}{line}, column {column_label(column.name)}"
+    def layout(self, width: int) -> list[Column]:
+        """The columns that a test table with no header has, going by its `width`; else none."""
+        others = [column for column in self.columns if column is not self.target]
+        return next((x for x in (self.columns, others, self.features) if len(x) == width), [])
+
+    def has_label(self, cell: str) -> bool:
+        return any(cell.strip() in x.cells for x in self.columns if x.is_text and x.cells)
+
+
+def as_list(given: Any) -> list[Any]:
+    """The items of an option that takes one or several. None and "" are none."""
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    return list(given) if several else [] if given in (None, "") else [given]
+
+
+def grouped(items: Iterable[Any], key: Any) -> dict[Any, list[Any]]:
+    groups: dict[Any, list[Any]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def require_room(size: int = 0, rows: int = 0, columns: int = 0, cells: int = 0) -> None:
@@ -109,10 +140,6 @@ def require_room(size: int = 0, rows: int = 0, columns: int = 0, cells: int = 0)
     # Splitting the text and working on the numbers take their room one after the other.
     need = max(5 * size, size + 56 * cells) + 150 * rows + 1200 * columns
     require_memory(need, "reading it", "Save fewer rows, or use a .npy file, which takes less.")
-
-
-def damaged(error: Exception) -> InputError:
-    return InputError(f"it is damaged or incomplete ({str(error).strip()}). Save it again.")
 
 
 def column_name(written: str) -> str:
@@ -128,10 +155,7 @@ def quoted(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
-def column_label(name: str) -> str:
-    return match[1] if (match := re.fullmatch(r"column (\d+)", name)) else quoted(name)
-
-
-def listed(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_LISTED
-    return ", ".join(map(quoted, names[:_MOST_LISTED])) + (f" and {more} more" if more > 0 else "")
+def listed(items: Sequence[str | Column]) -> str:
+    names = (each if isinstance(each, str) else each.name for each in items[:_MOST_LISTED])
+    more = len(items) - _MOST_LISTED
+    return ", ".join(map(quoted, names)) + (f" and {more} more" if more > 0 else "")

@@ -1,7 +1,6 @@
-"""Standardises columns, and notices those that would decide the kernel alone."""
+"""Standardises columns, and finds the cells and columns that would decide the kernel alone."""
 
 import itertools
-import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -9,69 +8,67 @@ import numpy as np
 from widelimit._support.checks import Array
 from widelimit._support.constancy import is_constant
 from widelimit._support.phrases import counted
-from widelimit._tables.records import listed, quoted
-
-_IDENTIFIER = re.compile(r"(?i:(.*[ _.-])?(id|index|idx|number|no\.?|nr))|.*[a-z]I[Dd]")
-_DOMINANT_SHARE = 0.9
-_MOST_DOMINANT = 5
+from widelimit._tables.records import listed
 
 
-def standardized(values: Array, reference: Array) -> Array:
-    """`values` less the mean of each column of `reference`, over its deviation unless that is 0."""
+def standardized(values: Array, reference: Array | None = None) -> Array:
+    """`values` on the scale of the columns of `reference`, or their own. A constant one gives 0."""
+    reference = values if reference is None else reference
     constant = is_constant(reference)
     # A power of two scales exactly, and keeps sums and squares in range.
-    exponents = np.where(constant, 0, np.frexp(np.abs(reference).max(axis=0))[1])
+    exponents = np.frexp(np.abs(reference).max(axis=0))[1]
     origin = np.ldexp(reference[0], -exponents)
-    offsets = (np.ldexp(reference, -exponents) - origin) * ~constant
-    deviations = np.where(constant, 1, offsets.std(axis=0))
-    with np.errstate(over="ignore"):  # Only in other rows than the reference's: callers check.
-        scaled = (np.ldexp(values, -exponents) - origin - offsets.mean(axis=0)) / deviations
-    within_rounding = (reference.min(axis=0) <= values) & (values <= reference.max(axis=0))
-    scaled[constant & within_rounding] = 0
-    return scaled
+    offsets = np.ldexp(reference, -exponents) - origin
+    scaled = np.ldexp(values, -exponents) - origin - offsets.mean(axis=0)
+    return np.where(constant, 0, scaled / np.where(constant, 1, offsets.std(axis=0)))
 
 
-def scale_notices(values: Array, names: Sequence[str], scaled: bool, ids: bool) -> Iterator[str]:
+@np.errstate(over="ignore")
+def plausible_range(column: Array, outcomes: Array, *, trim: bool) -> tuple[float, float]:
+    """The range beyond which a cell of a training `column`, or of its test rows, is wild.
+
+    With `trim`, a few training cells are wild if they are 10 times as far from the median as all
+    the others, unless the standardised `outcomes` are extreme there too. A test cell may be 10
+    times as far out as the training cells, or 100 times in a column that the outcomes follow.
+    """
+    known = ~np.isnan(column)
+    values, outcomes = column[known], outcomes[known]
+    if not len(values):
+        return np.inf, -np.inf
+    median = np.quantile(values, 0.5, method="lower")
+    distances = np.abs(values - median)
+    away = np.sort(distances[distances > 0])
+    # Counted among the cells that differ from the median, so that a column may be mostly 0.
+    ratios, beyond = away[1:] / away[:-1], np.arange(len(away) - 1, 0, -1)
+    few = beyond <= np.minimum(np.where(ratios > 1000, 0.5, 0.1) * len(away), 0.2 * len(values))
+    limit = np.inf
+    if trim and len(jumps := np.flatnonzero((ratios > 10) & few)):
+        usual = distances <= away[jumps[0]]
+        swings = np.abs(outcomes - np.median(outcomes, axis=0)).max(axis=1)
+        if swings[~usual].max() <= 3 * swings[usual].max():
+            limit, away = away[jumps[0] + 1] / 2, away[: jumps[0] + 1]
+            values, outcomes = values[usual], outcomes[usual]
+    correlation = np.abs(standardized(values) @ standardized(outcomes)).max() / len(values)
+    factor = 100 if correlation > min(0.9, 4 / np.sqrt(len(values))) else 10
+    if factor == 10 and len(away) <= min(5, 0.1 * len(values)):  # Too few rows to show a slope.
+        factor = 1
+    reach = min(limit, factor * away.max(initial=0))
+    return min(median - reach, values.min()), max(median + reach, values.max())
+
+
+def scale_notices(values: Array, names: Sequence[str], scaled: bool) -> Iterator[str]:
     """What a user should know of the raw `values`, which are to be `scaled` or not."""
-    dominant, share = _dominant_columns(values)
     if scaled and (flat := list(itertools.compress(names, is_constant(values)))):
         yield f"Standardising set {counted(len(flat), 'constant column')} to 0: {listed(flat)}."
-    if dominant and not scaled:
-        yield (
-            f"The kernel is dominated by {listed([names[index] for index in dominant])}, with "
-            f"{share:.1%} of the inputs' squared length. Add --standardize to put the columns on "
-            "one scale."
-        )
-    for index, name in enumerate(names):
-        if ids and len(names) > 1 and is_identifier(name, values[:, index], index in dominant):
-            yield (
-                f"{quoted(name)} looks like an id, and the kernel counts it as a feature. Leave it "
-                "out with --columns."
-            )
-
-
-def _dominant_columns(values: Array) -> tuple[list[int], float]:
-    """The few columns, if any, that hold most of the squares and dwarf the typical other one."""
     squares = np.square(values / (np.abs(values).max() or 1)).sum(axis=0)
     order = np.argsort(-squares)
     shares = np.cumsum(squares[order]) / (squares.sum() or 1)
-    count = int(np.searchsorted(shares, _DOMINANT_SHARE)) + 1
+    count = int(np.searchsorted(shares, 0.9)) + 1
     others = np.intersect1d(order[count:], np.flatnonzero(values.any(axis=0)))
     dwarfs = len(others) and squares.max() >= 100 * np.median(squares[others])
-    if not dwarfs or count > _MOST_DOMINANT:
-        return [], 0.0
-    return order[:count].tolist(), float(shares[count - 1])
-
-
-def is_named_as_id(name: str) -> bool:
-    return _IDENTIFIER.fullmatch(name) is not None
-
-
-def is_identifier(name: str, values: Array, dominant: bool) -> bool:
-    named = is_named_as_id(name)
-    if (values % 1).any() or not (named or len(values) >= 10):
-        return False
-    counts_rows = (np.diff(values) == 1).mean() > 0.9 if len(values) > 1 else False
-    long_codes = dominant and np.median(values) >= 1e5
-    distinct = (named or long_codes) and len(np.unique(values)) >= 0.9 * len(values)
-    return bool(counts_rows or distinct)
+    if dwarfs and count <= 5 and not scaled:
+        yield (
+            f"The kernel is dominated by {listed([names[at] for at in order[:count]])}, with "
+            f"{shares[count - 1]:.1%} of the inputs' squared length. Add --standardize to put the "
+            "columns on one scale."
+        )

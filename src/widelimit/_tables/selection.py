@@ -3,26 +3,34 @@
 import difflib
 import numbers
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
 from widelimit._support.phrases import counted
-from widelimit._tables.numerals import is_number
-from widelimit._tables.records import Column, Sheet, column_label, folded, listed, quoted
+from widelimit._tables.numerals import is_number, number, split_amount
+from widelimit._tables.records import Column, Sheet, as_list, folded, grouped, listed, quoted
 
-Columns: TypeAlias = str | int | Iterable[str | int] | None
-Rows: TypeAlias = int | str | range | None
-Indices: TypeAlias = NDArray[np.intp]
-
+ID_NAME = re.compile(r"(?i:(.*[ _.-])?id)|.*[a-z]I[Dd]")
 _RANGE = re.compile(r"\s*(\d*)\s*[-:–]\s*(\d*)\s*")
 _DATE_NAME = re.compile(r"(?<![a-z])(date|datum|fecha)(?![a-z])", re.IGNORECASE)
 _DATE_RANGES = ((10_000, 80_000), (18_000_000, 22_000_000))
+
+
+def apply_options(sheet: Sheet) -> Sheet:
+    """Those that name missing values, categories and rows."""
+    options = sheet.options
+    if gaps := [value for gap in options.gaps if (value := number(gap, ".")) is not None]:
+        for column in sheet.columns:
+            column.values[np.isin(column.values, gaps)] = np.nan
+    for wanted in as_list(options.categories):
+        for column in find_columns(sheet, wanted, "--categories"):
+            column.is_text = column.declared = True
+    _choose_rows(sheet)
+    return sheet
 
 
 def find_columns(sheet: Sheet, wanted: str | int, flag: str) -> list[Column]:
@@ -42,129 +50,115 @@ def find_columns(sheet: Sheet, wanted: str | int, flag: str) -> list[Column]:
             raise InputError(f"{flag} has {text}, but positions run from 1 to {count}.")
         return sheet.columns[first - 1 : last]
     if not sheet.has_header:
-        raise InputError(
-            f"it has no header, so no column is named {quoted(text)}. Give {flag} positions from "
-            f"1 to {count}, or add --header."
-        )
+        raise InputError(f"it has no header. Give {flag} positions up to {count}, or add --header.")
     names = {folded(column.name): column.name for column in sheet.columns}
     close = difflib.get_close_matches(folded(text), names, n=1)
     hint = f" Did you mean {quoted(names[close[0]])}?" if close else ""
-    raise InputError(
-        f"it has no column {quoted(text)} for {flag}.{hint} It has: {listed(list(names.values()))}."
-    )
+    known = listed(sheet.columns)
+    raise InputError(f"it has no column {quoted(text)} for {flag}.{hint} It has: {known}.")
 
 
-def choose_columns(sheet: Sheet, columns: Columns, target: Column | None = None) -> list[Column]:
-    """The columns asked for, or else all that hold numbers; never the `target`."""
-    if columns is not None:
-        several = isinstance(columns, Iterable) and not isinstance(columns, str)
-        wanted: Any = columns if several else [columns]
-        found = [column for each in wanted for column in find_columns(sheet, each, "--columns")]
-        chosen = [column for column in found if column is not target]
-        if not chosen:
-            raise InputError("--columns leaves no features. Name at least one.")
-        return chosen
-    chosen, text, empty = (list[Column]() for _ in range(3))
-    for column in sheet.columns:
-        if column is not target:
-            is_text = column.is_text or holds_dates(column)
-            (empty if column.missing.all() else text if is_text else chosen).append(column)
-    for kind, group in (("text or date", text), ("empty", empty)):
-        if group:
-            names = listed([column.name for column in group])
-            sheet.notices.append(f"Left out {counted(len(group), f'{kind} column')}: {names}.")
-    if not chosen:
-        raise InputError("it has no column of numbers to use. Check --delimiter and --decimal.")
-    return chosen
+def choose_columns(sheet: Sheet, flaw: Callable[[Column], str | None] | None = None) -> None:
+    """The columns asked for, or else those with no `flaw`; by default, those that hold numbers."""
+    named, columns = sheet.options.columns is not None, sheet.columns
+    if named:
+        wanted = as_list(sheet.options.columns)
+        columns = [column for each in wanted for column in find_columns(sheet, each, "--columns")]
+    columns = [column for column in columns if column is not sheet.target]
+    groups = grouped(columns, flaw or _why_not_numeric)
+    sheet.features = columns if named else groups.pop(None, [])
+    kinds = ((counted(len(group), f"{why} column"), listed(group)) for why, group in groups.items())
+    reasons = [f"Left out {kind}: {names}." for kind, names in kinds]
+    if not sheet.features:
+        remedy = "Name at least one in --columns, or check --delimiter and --decimal."
+        raise InputError(" ".join(["it has no column to use.", *reasons, remedy]))
+    sheet.notices += [] if named else reasons
+    for column in sheet.features if len(sheet.features) > 1 and not named else ():
+        if _may_be_id(column, column.values[sheet.rows]):
+            sheet.note(f"{quoted(column.name)} looks like an id. --columns can leave it out.")
+
+
+def _why_not_numeric(column: Column) -> str | None:
+    is_text = column.is_text or holds_dates(column)
+    return "empty" if column.missing.all() else "text or date" if is_text else None
+
+
+def _may_be_id(column: Column, values: Array) -> bool:
+    """Whether they count the rows, or nearly all differ and are large or named as ids."""
+    if column.is_text or len(values) < 10 or not np.isfinite(values).all() or (values % 1).any():
+        return False
+    differ = len(np.unique(values)) >= 0.9 * len(values)
+    are_codes = differ and (np.median(values) >= 1e5 or ID_NAME.fullmatch(column.name))
+    return bool(are_codes or (np.diff(values) == 1).mean() > 0.9)
 
 
 def holds_dates(column: Column) -> bool:
     """Whether it is named a date, and holds a spreadsheet's day numbers or such as 20240131."""
-    if not _DATE_NAME.search(column.name):
-        return False
-    known = column.values[~np.isnan(column.values)]
-    return any(((low < known) & (known < high)).all() for low, high in _DATE_RANGES)
+    known = column.values[~np.isnan(column.values)] if _DATE_NAME.search(column.name) else None
+    return known is not None and any(((a < known) & (known < b)).all() for a, b in _DATE_RANGES)
 
 
-def choose_rows(sheet: Sheet, rows: Rows) -> Indices:
-    if rows is None:
-        return np.arange(sheet.size)
+def _choose_rows(sheet: Sheet) -> None:
+    rows, size = sheet.options.rows, len(sheet.columns[0].values)
     if isinstance(rows, str) and (span := _RANGE.fullmatch(rows)) and (span[1] or ":" in rows):
-        rows = range(int(span[1] or 1), int(span[2] or sheet.size) + 1)
+        rows = range(int(span[1] or 1), int(span[2] or size) + 1)
+    elif isinstance(rows, str) and not rows.strip().isdecimal():
+        raise InputError(f"--rows takes a count such as 100 or a range such as 5-20: {rows!r}.")
     elif not isinstance(rows, range):
-        if isinstance(rows, str) and not rows.strip().isdecimal():
-            raise InputError(f"--rows takes a count such as 100 or a range such as 5-20: {rows!r}.")
-        rows = range(1, checks.integer(int(rows) if isinstance(rows, str) else rows, "--rows") + 1)
-    if not rows or rows.step < 0 or not 1 <= rows.start <= sheet.size:
-        raise InputError(f"--rows must be a rising range that starts from 1 to {sheet.size:,}.")
-    chosen = np.arange(rows.start, min(rows.stop, sheet.size + 1), rows.step) - 1
-    if len(chosen) < sheet.size:
-        steps = f", in steps of {rows.step}" if rows.step > 1 else ""
-        sheet.notices.append(
-            f"Using rows {chosen[0] + 1} to {chosen[-1] + 1} of {sheet.size:,}{steps} (--rows)."
-        )
-    elif rows[-1] > sheet.size:
-        sheet.notices.append(f"Using all {counted(sheet.size, 'row')}, fewer than --rows asks for.")
-    return chosen
+        count = size if rows is None else int(rows) if isinstance(rows, str) else rows
+        rows = range(1, checks.integer(count, "--rows") + 1)
+    if not rows or rows.step < 0 or not 1 <= rows.start <= size:
+        raise InputError(f"--rows must be a rising range that starts from 1 to {size:,}.")
+    sheet.rows = np.arange(rows.start, min(rows.stop, size + 1), rows.step) - 1
+    if rows != range(1, size + 1):
+        used = counted(len(sheet.rows), "row")
+        sheet.note(f"Using {used} of {size:,}, from row {rows.start} (--rows).")
 
 
-def complete_rows(sheet: Sheet, columns: list[Column], rows: Indices, drop: bool) -> Indices:
-    """Those of `rows` with a number in each of `columns`."""
-    require_numbers(sheet, columns, rows)
-    gaps = [(column, column.missing[rows]) for column in columns]
-    incomplete = np.any([mask for _, mask in gaps], axis=0)
-    if not columns or not incomplete.any():
-        return rows
-    first, count = incomplete.argmax(), int(incomplete.sum())
-    culprits = listed([column.name for column, mask in gaps if mask.any()])
-    column = next(column for column, mask in gaps if mask[first])
-    if count == len(rows):
-        raise InputError(
-            f"{sheet.place(rows[first], column)} is missing, and --drop-missing would leave no "
-            f"rows. Use --columns to leave out some of: {culprits}."
-        )
-    if not drop:
-        raise InputError(
-            f"{sheet.place(rows[first], column)} is missing ({column.shown(rows[first])}). Add "
-            f"--drop-missing to leave out {counted(count, 'incomplete row')} of {len(rows):,}, or "
-            "choose other columns with --columns."
-        )
-    sheet.notices.append(
-        f"Dropped {counted(count, 'row')} of {len(rows):,} for missing cells in {culprits}."
-    )
-    return rows[~incomplete]
-
-
-def require_numbers(sheet: Sheet, columns: list[Column], rows: Indices) -> None:
-    """Refuse words and infinities. Cells may still be missing."""
+def check_cells(sheet: Sheet, columns: list[Column], *, drop: bool, fill: bool = False) -> None:
+    """Refuse words and infinities. Refuse gaps too, unless we `drop` their rows or `fill` them."""
+    rows = sheet.rows
     for column in columns:
-        _require_numbers(sheet, column, rows)
-    assumed = [column.assumption for column in columns if column.assumption][:1]
-    sheet.notices += [each for each in assumed if each not in sheet.notices]
-
-
-def _require_numbers(sheet: Sheet, column: Column, rows: Indices) -> None:
-    if column.doubt:
-        raise InputError(column.doubt)
-    faults = rows[column.words[rows] | np.isinf(column.values[rows])]
-    if not len(faults):
+        if column.doubt:
+            raise InputError(column.doubt)
+        if len(faults := rows[column.words[rows] | np.isinf(column.values[rows])]):
+            raise InputError(_not_a_number(sheet, column, faults[0]))
+    culprits = [column for column in columns if column.missing[rows].any()]
+    if not culprits or (fill and not drop):
         return
-    row = faults[0]
-    if column.is_text:
+    incomplete = np.any([column.missing[rows] for column in culprits], axis=0)
+    row, count = rows[incomplete.argmax()], counted(int(incomplete.sum()), "row")
+    column = next(column for column in culprits if column.missing[row])
+    if incomplete.all() or not drop:
+        effect = "would leave no rows" if incomplete.all() else f"drops {count} of {len(rows):,}"
         raise InputError(
-            f"column {column_label(column.name)} holds text, such as {column.shown(row)} in row "
-            f"{row + 1}. Choose numeric columns with --columns."
+            f"{_place(sheet, row, column)} is missing ({quoted(column.cell(row))}). "
+            f"--drop-missing {effect}, and --columns can leave out some of: {listed(culprits)}."
         )
-    remedy = "Correct it, or leave the column out with --columns."
-    if column.words[row] and column.cells and is_number(column.cells[row]):
+    sheet.note(f"Dropped {count} of {len(rows):,} for missing cells in {listed(culprits)}.")
+    sheet.rows = rows[~incomplete]
+
+
+def _not_a_number(sheet: Sheet, column: Column, row: int) -> str:
+    cell, name, is_word = column.cell(row), quoted(column.name), column.words[row]
+    remedy = f"Correct it or, if it marks a gap, add --missing {quoted(cell)}."
+    remedy += f" If the column holds labels, add --categories {name}."
+    if column.unit or split_amount(cell):
+        remedy = f"Amounts need one sign or unit throughout. {remedy}"
+    elif is_word and is_number(cell) and not column.stored:
         remedy = "Its decimal mark is not the column's: correct it, or check --decimal."
-    elif column.words[row] and row == 0 and sheet.lines is not None and sheet.has_header:
-        remedy += f" If the lines above are a title, add --skip-lines {sheet.lines[0] - 1}."
-    raise InputError(
-        f"{sheet.place(row, column)} has {column.shown(row)}, which is not a "
-        f"{'' if column.words[row] else 'finite '}number. {remedy}"
-    )
+    elif column.words[sheet.rows].mean() > 0.9 and not sheet.options.training:
+        other = "--task classification" if column is sheet.target else "other --columns"
+        remedy = f"{name} holds text, so choose {other}."
+    kind = "number" if is_word else "finite number"
+    return f"{_place(sheet, row, column)} has {quoted(cell)}, which is not a {kind}. {remedy}"
 
 
-def matrix(columns: Sequence[Column], rows: Indices) -> Array:
-    return np.ascontiguousarray(np.array([column.values[rows] for column in columns]).T)
+def _place(sheet: Sheet, row: int, column: Column) -> str:
+    line = "" if sheet.lines is None else f" (line {sheet.lines[row]})"
+    label = f"column {quoted(column.name)}" if sheet.has_header else column.name
+    return f"row {row + 1}{line}, {label}"
+
+
+def matrix(sheet: Sheet) -> Array:
+    return np.ascontiguousarray(np.array([each.values[sheet.rows] for each in sheet.features]).T)

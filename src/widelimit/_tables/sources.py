@@ -4,8 +4,8 @@ import contextlib
 import gzip
 import io
 import os
+import re
 import sys
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, TypeAlias
@@ -14,21 +14,23 @@ from rich.filesize import decimal
 
 from widelimit._support.errors import InputError
 from widelimit._support.memory import require_memory
-from widelimit._tables import binary
+from widelimit._tables.binary import read_binary
 from widelimit._tables.parquet import read_parquet
-from widelimit._tables.records import Options, Sheet, damaged, require_room
+from widelimit._tables.records import Options, Sheet, require_room
 from widelimit._tables.splitting import read_text
 
 Source: TypeAlias = str | os.PathLike[str] | IO[Any]
 
 _GZIP = b"\x1f\x8b"
-_OTHER_FORMATS: dict[bytes | tuple[bytes, ...], str] = {
-    b"\xd0\xcf\x11\xe0": "an .xls or password-protected workbook. Save it as plain .xlsx or CSV.",
-    _GZIP: "compressed with gzip twice. Unpack it first.",
-    b"\x89HDF": "an HDF5 file. Save it as CSV or .npy.",
-    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): (
-        "a pickle, and those are never loaded. Save it as CSV or .npy."
-    ),
+_OTHER_FORMATS = {  # By how the file starts.
+    rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\0*\Z": "empty, with no rows of data.",
+    rb"\xd0\xcf\x11\xe0": "an .xls or password-protected workbook. Save it as plain .xlsx or CSV.",
+    rb"\x1f\x8b": "compressed with gzip twice. Unpack it first.",
+    rb"(?s).{257}ustar( {2})?\0": "a tar archive. Unpack it first.",
+    rb"BZh\d1AY|\xfd7zXZ|\(\xb5/\xfd|\x04\x22M\x18": "compressed, not by gzip. Unpack it first.",
+    rb"7z\xbc\xaf|Rar!\x1a|PK\x05\x06": "an archive. Unpack it first.",
+    rb"\x89HDF|ARROW1\0|SQLite format 3\0": "HDF5, Feather or SQLite. Save it as CSV or .npy.",
+    rb"\x80[\x02-\x05]": "a pickle, and those are never loaded. Save it as CSV or .npy.",
 }
 
 
@@ -47,26 +49,37 @@ def naming(source: Source) -> Iterator[None]:
         raise type(error)(f"Cannot use {source_name(source)}: {error}") from error.__cause__
 
 
+@contextlib.contextmanager
+def _parsing() -> Iterator[None]:
+    try:
+        yield
+    except (InputError, MemoryError, ImportError):
+        raise
+    except Exception as error:  # The parsers raise errors of many kinds on a damaged file.
+        raise InputError(f"it is damaged ({str(error).strip()}). Save it again.") from error
+
+
 def read_sheet(source: Source, options: Options) -> Sheet:
-    content, notices = _content(source), list[str]()
+    content, sheet = _content(source), Sheet(options)
     if isinstance(content, bytes):
-        content = _unpacked(content) if content.startswith(_GZIP) else content
-        if content.startswith(b"PAR1\x15"):
-            return read_parquet(content, notices)
-        if content.startswith((b"\x93NUMPY", b"PK\x03\x04")):
-            return binary.read_binary(content, options, notices)
+        with _parsing():
+            content = _unpacked(content) if content.startswith(_GZIP) else content
+            if content.startswith((b"PAR1\x15", b"\x93NUMPY", b"PK\x03\x04")):
+                (read_parquet if content.startswith(b"PAR1") else read_binary)(sheet, content)
+                return sheet
         for signature, remedy in _OTHER_FORMATS.items():
-            if content.startswith(signature):
+            if re.match(signature, content):
                 raise InputError(f"it is {remedy}")
     # Handed over in a list, so that the text is freed as soon as it is split into lines.
-    texts = [_text(content, options, notices)]
+    texts = [_text(sheet, content)]
     del content
-    return read_text(texts.pop(), options, notices)
+    read_text(sheet, texts.pop())
+    return sheet
 
 
-def _text(content: bytes | str, options: Options, notices: list[str]) -> str:
+def _text(sheet: Sheet, content: bytes | str) -> str:
     require_room(len(content) * (1 if content.isascii() else 2))  # Decoding may widen it.
-    text = content if isinstance(content, str) else _decoded(content, options.encoding, notices)
+    text = content if isinstance(content, str) else _decoded(sheet, content)
     if text.count("\0") > len(text) / 4 or "\x01" in text[:1000]:
         raise InputError(
             "it is not text, .xlsx, Parquet, .npy or .npz. If it is UTF-16 with no byte-order "
@@ -96,22 +109,19 @@ def _content(source: Source) -> bytes | str:
 def _unpacked(content: bytes) -> bytes:
     """A first pass keeps nothing and finds the size, which gzip records only modulo 4 GB."""
     packed, size = io.BytesIO(content), 0
-    try:
-        with gzip.open(packed) as stream:
-            while stream.read(2**20):
-                size = stream.tell()
-                # Far into the file, the rate so far predicts the rest, which makes a refusal quick.
-                expected = size * len(content) / packed.tell() if size > 2**28 else size
-                what = f"judging by its first {decimal(size)}, unpacking and reading it"
-                require_memory(6 * expected, what, "Save fewer rows, or unpack it first.")
-            stream.seek(0)
-            return stream.read(size)
-    except (OSError, EOFError, zlib.error) as error:
-        raise damaged(error) from error
+    with gzip.open(packed) as stream:
+        while stream.read(2**20):
+            size = stream.tell()
+            # Far into the file, the rate so far predicts the rest, which makes a refusal quick.
+            expected = size * len(content) / packed.tell() if size > 2**28 else size
+            what = f"judging by its first {decimal(size)}, unpacking and reading it"
+            require_memory(6 * expected, what, "Save fewer rows, or unpack it first.")
+        stream.seek(0)
+        return stream.read(size)
 
 
-def _decoded(content: bytes, encoding: str | None, notices: list[str]) -> str:
-    if encoding is not None:
+def _decoded(sheet: Sheet, content: bytes) -> str:
+    if (encoding := sheet.options.encoding) is not None:
         try:
             return content.decode(encoding)
         except (LookupError, TypeError, UnicodeError) as error:
@@ -121,8 +131,5 @@ def _decoded(content: bytes, encoding: str | None, notices: list[str]) -> str:
     # Statistical detectors have too few letters to go on in a table of numbers.
     decoded = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252", "latin-1"])
     if not (decoded.original_encoding or "utf").startswith("utf"):
-        notices.append(
-            "Read the text as Western European. If names look wrong, give the code page, such as "
-            "--encoding cp1251."
-        )
+        sheet.note("Read the text as Western European. If names look wrong, give --encoding.")
     return decoded.unicode_markup or ""
