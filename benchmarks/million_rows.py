@@ -59,7 +59,7 @@ def main():
         subprocess.run([sys.executable, __file__, "write", name], check=True)
         for train in ("train.parquet", "train.csv"):
             files = folder / train, folder / "test.csv", "--output", folder / "out.csv"
-            measure(train, "-m", "widelimit", "predict", *files, "--target", "y", "--auto")
+            measure(train, "-m", "widelimit", "predict", *files, "--target", "y")
 
 
 if __name__ == "__main__":

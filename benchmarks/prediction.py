@@ -3,7 +3,7 @@
     python benchmarks/prediction.py FOLDER [NAME...]
 
 FOLDER holds the public tables named in `TABLES`. Every model gets the same five shuffled folds, and
-the features that `predict --auto` makes from each fold's training rows.
+the features that `widelimit predict` makes from each fold's training rows.
 """
 
 import io
@@ -76,12 +76,12 @@ def synthetic_folds():
 
 
 def ours(kind, x):
-    return kind(tune=True, inducing=2000 if len(x) > 20_000 else None)  # As --auto does.
+    return kind(tune=True, inducing=2000 if len(x) > 20_000 else None)  # As the command does.
 
 
 def our_regression(x, y, tests):
     model = ours(NetworkRegressor, x).fit(x, y)
-    mean, deviation = model.predict(tests, return_std=True, include_noise=True)
+    mean, deviation = model.predict(tests, return_std=True)
     return mean, mean - 1.96 * deviation, mean + 1.96 * deviation
 
 

@@ -15,7 +15,7 @@ train, test = np.split(np.random.default_rng(0).permutation(len(x)), [1000])
 
 net = wl.MLP([1024] * 20, weight_variance=1.45, bias_variance=0.28)
 centred_one_hot = np.eye(10)[digits[train]] - 0.1
-prediction = wl.posterior(net, x[train], centred_one_hot).predict(x[test])
+prediction = wl.posterior(net, x[train], centred_one_hot, noise_variance=0).predict(x[test])
 
 correct = prediction.mean.argmax(axis=1) == digits[test]
 surest = prediction.variance < np.median(prediction.variance)

@@ -40,7 +40,9 @@ def behaviour(loaded):
     elif found["type"] == "NetworkKernel":
         found["kernel"] = loaded(x).tolist()
     elif found["type"] == "NetworkRegressor":
-        found["prediction"] = np.array(loaded.predict(x / 2, return_std=True)).tolist()
+        found["prediction"] = np.array(
+            loaded.predict(x / 2, return_std=True, include_noise=False)
+        ).tolist()
         found["noise"] = np.asarray(loaded.noise_variance_).tolist()
     elif found["type"] == "NetworkClassifier":
         found["labels"] = loaded.predict(x / 2).tolist()

@@ -68,27 +68,57 @@ def r_squared(done):
     return float(re.search(r"R² (\S+),", done.err)[1])
 
 
-def test_a_network_without_bias_says_why_it_misses_a_parabola_and_both_remedies_work(run):
+def test_the_default_follows_a_parabola_and_no_auto_says_why_it_does_not(run):
     write("t.csv", x := np.linspace(-2, 2, 40), x**2 + 0.01 * np.cos(50 * x))
     arguments = "predict", "t.csv", "t.csv", "--target", "y"
-    plain = run(*arguments)
-    assert "has no bias" in plain.err and r_squared(plain) < 0.9
-    for remedy in (["--auto"], ["--bias-variance", "1"]):
+    plain = run(*arguments, "--no-auto")
+    assert "has no bias" in plain.err and "Chose" not in plain.err and r_squared(plain) < 0.9
+    for remedy in ([], ["--no-auto", "--bias-variance", "1"]):
         done = run(*arguments, *remedy)
         assert "has no bias" not in done.err and r_squared(done) > 0.999
+    assert run(*arguments, "--auto").out == run(*arguments).out
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-auto", "--bias-variance", "1"]])
+def test_the_probability_is_calibrated(run, rng, flags):
+    x = rng.choice([-1, 1], 300) * rng.uniform(1, 2, 300)
+    write("t.csv", x, (x > 0) ^ (rng.random(300) < 0.1))
+    out = run(
+        "predict", "t.csv", "t.csv", "--target", "y", "--activation", "erf", "--hidden", 8, *flags
+    ).out
+    found = np.loadtxt(io.StringIO(out), delimiter=",", skiprows=1)[:, 2]
+    assert np.sqrt(np.mean((found - 0.9) ** 2)) < 4 * (0.9 * 0.1 / 150) ** 0.5
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--noise-variance", "-1"], "--noise-variance must be at least 0"),
+        (["--noise-variance", "nan"], "must be a finite number"),
+        (["--noise-variance", "1e300"], "Lower it"),
+        (["--inducing", 2900], "inducing inputs would need"),
+        (["--inducing", 5000], "Use fewer inducing rows"),
+        (["--plot", "p.txt"], "--plot"),
+        (["--output", "absent/out.csv"], "absent"),
+        (["--workers", 0], "workers"),
+    ],
+)
+def test_bad_options_are_refused_before_the_search(run, monkeypatch, flags, message):
+    monkeypatch.setattr("widelimit._inference.fitting.choose_network", pytest.fail)
+    monkeypatch.setattr("widelimit._support.memory.available_memory", lambda: 0)
+    rows = 3000 if "--inducing" in flags else 5
+    write("t.csv", x := np.linspace(0, 1, rows), np.sin(x))
+    assert message in run("predict", "t.csv", "t.csv", "--target", "y", *flags, status=2).err
 
 
 def test_auto_keeps_the_network_options_that_are_given(run):
     write("t.csv", x := np.linspace(-2, 2, 20), np.sin(x))
     options = "--hidden", "8,8", "--activation", "erf", "--weight-variance", "1.25"
-    err = run("predict", "t.csv", "t.csv", "--target", "y", "--auto", *options).err
+    err = run("predict", "t.csv", "t.csv", "--target", "y", *options).err
     assert "Chose 2 hidden erf layers, with weight variance 1.25 and" in err
     options = "--weight-variance", "1,2,3", "--weights", "uniform"
     with warnings.catch_warnings(action="ignore"):  # Of the uniform law's kernel.
-        assert (
-            "Chose 2 hidden"
-            in run("predict", "t.csv", "t.csv", "--target", "y", "--auto", *options).err
-        )
+        assert "Chose 2 hidden" in run("predict", "t.csv", "t.csv", "--target", "y", *options).err
 
 
 def test_auto_is_the_tuned_estimator_and_turns_sparse_on_many_rows(run, rng, monkeypatch):
@@ -96,7 +126,7 @@ def test_auto_is_the_tuned_estimator_and_turns_sparse_on_many_rows(run, rng, mon
     monkeypatch.setattr("widelimit._inference.fitting.USUAL_INDUCING", 10)
     x = rng.normal(size=(60, 1))
     write("t.csv", x, labels := x[:, 0] + rng.normal(size=60) > 0)
-    done = run("predict", "t.csv", "t.csv", "--target", "y", "--auto")
+    done = run("predict", "t.csv", "t.csv", "--target", "y")
     assert "sparse approximation, with 10 inducing rows" in done.err
     x = (x - x.mean()) / x.std()
     expected = NetworkClassifier(tune=True, inducing=10).fit(x, labels).predict_proba(x)
@@ -110,6 +140,7 @@ def test_rows_past_the_memory_get_the_sparse_fit_that_the_flag_names(run, rng, m
     monkeypatch.setattr("widelimit._support.memory.available_memory", lambda: 0)
     write("t.csv", x := rng.normal(size=3000), np.sin(x) + 0.1 * rng.normal(size=3000))
     arguments = "predict", "t.csv", "t.csv", "--target", "y", "--bias-variance", 1, "--workers", 2
+    arguments += ("--no-auto",)
     done = run(*arguments)
     assert "with 500 inducing rows. For another number, give --inducing N." in done.err
     assert r_squared(done) > 0.95 and run(*arguments, "--inducing", 500).out == done.out
@@ -118,21 +149,24 @@ def test_rows_past_the_memory_get_the_sparse_fit_that_the_flag_names(run, rng, m
 def test_auto_plots_a_lone_feature_in_its_own_units_despite_gaps(run):
     write("t.csv", np.r_[np.nan, 1000:9001:1000], np.arange(10) / 4)
     arguments = "predict", "t.csv", "t.csv", "--target", "y"
-    assert "With --auto" in run(*arguments, status=2).err
-    run(*arguments, "--auto", "--plot", "p.svg")
+    assert "--drop-missing" in run(*arguments, "--no-auto", status=2).err
+    run(*arguments, "--plot", "p.svg")
     assert "<!-- 8000 -->" in Path("p.svg").read_text()
 
 
 def test_auto_claims_no_search_and_no_approximation_that_it_did_not_make(run, monkeypatch):
     monkeypatch.setattr("widelimit._cli.automatic._MOST_EXACT_ROWS", 5)
     write("t.csv", np.arange(20) % 3, np.full(20, 1.5))
-    err = run("predict", "t.csv", "t.csv", "--target", "y", "--auto").err
+    err = run("predict", "t.csv", "t.csv", "--target", "y").err
     assert "nothing was tuned" in err and "Chose" not in err and "sparse" not in err
 
 
-def test_auto_names_the_extra_that_it_needs(run, monkeypatch):
-    monkeypatch.setitem(sys.modules, "sklearn", None)
-    assert "[sklearn]" in run("predict", "x.csv", "x.csv", "--target", "b", "--auto", status=2).err
+def test_predict_needs_no_scikit_learn(run, monkeypatch):
+    for name in [name for name in sys.modules if name.split(".")[0] == "sklearn"]:
+        monkeypatch.setitem(sys.modules, name, None)
+    Path("t.csv").write_text("x,kind,y\n1,a,0.5\n,a,0.7\n3,b,2.5\n4,b,2.9\n2,a,0.6\n2,b,2.4\n")
+    done = run("predict", "t.csv", "t.csv", "--target", "y")
+    assert "'kind'" in done.err and r_squared(done) > 0.9
 
 
 def test_auto_uses_the_penguins_categories(run):
@@ -140,6 +174,6 @@ def test_auto_uses_the_penguins_categories(run):
     order = np.random.default_rng(0).permutation(rows)
     for name, part in (("train.csv", order[:200]), ("test.csv", order[200:])):
         Path(name).write_text("\n".join([header, *part]))
-    done = run("predict", "train.csv", "test.csv", "--target", "body_mass_g", "--auto")
+    done = run("predict", "train.csv", "test.csv", "--target", "body_mass_g")
     assert "'species' (3), 'island' (3), 'sex' (3)" in done.err
     assert r_squared(done) > 0.84 and len(done.out.splitlines()) == 145

@@ -8,7 +8,7 @@ from cases import assert_agrees
 from scipy import optimize
 
 import widelimit as wl
-from widelimit._inference import choice, fit_classifier
+from widelimit._inference import Settings, choice, fit_classifier
 from widelimit._inference.calibration import exactly_held_out
 from widelimit._inference.training import checked_rows
 from widelimit._support.parallel import SERIAL
@@ -45,10 +45,11 @@ def test_held_out_scores_are_those_of_refitting_without_one_copy(inducing, rng):
     x = rng.normal(size=(10, 2))[[*range(10), 0, 0, 1]]
     labels = np.array([0, 1, 2, 0, 1, 2, 0, 1, 2, 0, 0, 2, 1])
     z = inducing and rng.normal(size=(inducing, 2))
-    model = fit_classifier(NET, x, labels, SERIAL, inducing=z)
+    _, model = fit_classifier(NET, x, labels, Settings(inducing=z), SERIAL)
     fitted, scale = model.scores.posterior, model.scores.scale[0]
-    means, held_labels, weights = model.held_out or exactly_held_out(fitted, scale, SERIAL)
-    targets = (np.eye(3)[labels] - 1 / 3) / scale
+    shares = np.bincount(labels) / len(labels)
+    means, held_labels, weights = model.held_out or exactly_held_out(fitted, shares, scale, SERIAL)
+    targets = (np.eye(3)[labels] - shares) / scale
     options = {"noise_variance": fitted.noise_variance, "inducing": z}
     expected = [
         wl.posterior(NET, np.delete(x, row, 0), np.delete(targets, row, 0), **options)

@@ -1,5 +1,6 @@
 """`posterior`, against reference values, SciPy and mpmath."""
 
+import functools
 import io
 import json
 import math
@@ -80,11 +81,14 @@ def test_images(rng):
     assert_agrees(prediction.variance, np.diag(covariance), 1e-10)
 
 
+noiseless = functools.partial(wl.posterior, noise_variance=0)
+
+
 @given(seed=st.integers(0, 2**32), rows=st.integers(1, 12))
 def test_without_noise_it_interpolates_and_no_variance_is_negative(seed, rows):
     rng = np.random.default_rng(seed)
     x, y = rng.normal(size=(rows, 3)), rng.normal(size=rows)
-    prediction = wl.posterior(NET, x, y).predict(x)
+    prediction = noiseless(NET, x, y).predict(x)
     assert_agrees(prediction.mean, y, 1e-8)
     assert 0 <= prediction.variance.min() <= prediction.variance.max() < 1e-12
     assert prediction.covariance is None
@@ -92,18 +96,18 @@ def test_without_noise_it_interpolates_and_no_variance_is_negative(seed, rows):
 
 def test_contradictory_repeats_give_their_mean_and_no_likelihood():
     x = [[1, 0], [0, 1], [1, 0], [1, 0]]
-    fitted = wl.posterior(NET, x, [1, 5, 2, 6])
+    fitted = noiseless(NET, x, [1, 5, 2, 6])
     assert_agrees(fitted.predict(x).mean, [3, 5, 3, 3], 1e-13)
     assert fitted.log_marginal_likelihood == -math.inf
-    agreeing = wl.posterior(NET, x, [0.1, 5, 0.1, 0.1]).log_marginal_likelihood
-    assert agreeing == wl.posterior(NET, x[:2], [0.1, 5]).log_marginal_likelihood
+    agreeing = noiseless(NET, x, [0.1, 5, 0.1, 0.1]).log_marginal_likelihood
+    assert agreeing == noiseless(NET, x[:2], [0.1, 5]).log_marginal_likelihood
 
 
 def test_an_input_of_no_prior_variance_teaches_nothing():
     net, x = wl.MLP([8]), [[1, 2], [0, 0]]
-    alone = wl.posterior(net, x[:1], [3])
-    assert wl.posterior(net, x, [3, 0]).log_marginal_likelihood == alone.log_marginal_likelihood
-    fitted = wl.posterior(net, x, [3, 7])
+    alone = noiseless(net, x[:1], [3])
+    assert noiseless(net, x, [3, 0]).log_marginal_likelihood == alone.log_marginal_likelihood
+    fitted = noiseless(net, x, [3, 7])
     assert fitted.log_marginal_likelihood == -math.inf
     assert_agrees(fitted.predict([[2, 4], [0, 0]]).mean, [6, 0], 1e-14)
 
@@ -114,7 +118,7 @@ def test_a_singular_kernel_gives_least_squares_and_says_so(rows, misfit, rng):
     x, tests = rng.normal(size=(rows, 3)), rng.normal(size=(5, 3))
     y = x @ [1, -2, 0.5] + misfit * rng.normal(size=rows)
     with pytest.warns(wl.AccuracyWarning, match="regularization of"):
-        fitted = wl.posterior(wl.MLP([]), x, y)
+        fitted = noiseless(wl.MLP([]), x, y)
     assert 0 < fitted.regularization < 1e-7
     prediction = fitted.predict(tests)
     assert_agrees(prediction.mean, tests @ np.linalg.lstsq(x, y)[0], 1e-5)
@@ -124,7 +128,7 @@ def test_a_singular_kernel_gives_least_squares_and_says_so(rows, misfit, rng):
 def test_a_kernel_that_depth_made_constant_predicts_the_average():
     net = wl.MLP([8] * 300, activation="erf", weight_variance=0.8, bias_variance=0.5)
     with pytest.warns(wl.AccuracyWarning, match="singular"):
-        fitted = wl.posterior(net, [[-1], [0], [1], [2]], [1, 0, 1, 4])
+        fitted = noiseless(net, [[-1], [0], [1], [2]], [1, 0, 1, 4])
     assert_agrees(fitted.predict([[0.5]]).mean, [1.5], 1e-5)
 
 
@@ -142,7 +146,7 @@ def test_nearly_constant_kernels_against_mpmath(depth, recwarn):
             kernel = mpmath.matrix(angles) * 0.8 * 2 / mpmath.pi + 0.5
         mean = float((kernel[4, :4] * mpmath.lu_solve(kernel[:4, :4], y))[0])
     net = wl.MLP([8] * depth, activation="erf", weight_variance=0.8, bias_variance=0.5)
-    fitted = wl.posterior(net, np.c_[x[:4]], y)
+    fitted = noiseless(net, np.c_[x[:4]], y)
     assert abs(fitted.predict([[0.5]]).mean[0] - mean) < 4 * (1e-2 if recwarn else 1e-4)
 
 
@@ -150,14 +154,14 @@ def test_rows_of_very_different_scales(rng):
     net, scales = wl.MLP([8, 8]), np.array([1e-150, 1, 1e150, 1e-70])
     x, y, tests = rng.normal(size=(4, 3)), rng.normal(size=4), rng.normal(size=(2, 3))
     mean, covariance = textbook(net, x, y, tests, 0)
-    prediction = wl.posterior(net, x * scales[:, None], y * scales).predict(tests * 1e100)
+    prediction = noiseless(net, x * scales[:, None], y * scales).predict(tests * 1e100)
     assert_agrees(prediction.mean, mean * 1e100, 1e-10)
     assert_agrees(prediction.variance, np.diag(covariance) * 1e200, 1e-10)
 
 
 def test_draws_follow_the_posterior_and_pass_through_exact_data(rng):
     x, y = rng.normal(size=(5, 2)), rng.normal(size=(5, 2))
-    fitted, tests = wl.posterior(NET, x, y), np.vstack([rng.normal(size=(3, 2)), x])
+    fitted, tests = noiseless(NET, x, y), np.vstack([rng.normal(size=(3, 2)), x])
     draws = fitted.sample(tests, 20_000, rng=rng)
     assert np.abs(draws[:, 3:] - y).max() < 1e-9
     mean, covariance = textbook(NET, x, y, tests[:3], 0)
@@ -166,7 +170,7 @@ def test_draws_follow_the_posterior_and_pass_through_exact_data(rng):
     products = centred[:, :, None] * centred[:, None]
     error = products.mean(axis=0) - np.kron(covariance, np.eye(2))
     assert (np.abs(error) < 4 * stats.sem(products)).all()
-    assert wl.posterior(NET, x, y[:, 0]).sample(x, 7, rng=0).shape == (7, 5)
+    assert noiseless(NET, x, y[:, 0]).sample(x, 7, rng=0).shape == (7, 5)
 
 
 def test_a_posterior_keeps_its_own_data_and_pickles(rng):
@@ -199,7 +203,7 @@ def test_refusals(call, message):
         call()
 
 
-@pytest.mark.parametrize("fit", [wl.posterior, wl.gradient_flow])
+@pytest.mark.parametrize("fit", [noiseless, wl.gradient_flow])
 @pytest.mark.parametrize("tiny", [1e-16, 1e-100])
 def test_a_row_that_centring_left_nearly_zero_does_not_spoil_the_others(fit, tiny):
     x = [[1, 2], [3, -1], [tiny, tiny]]

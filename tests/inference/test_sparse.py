@@ -136,7 +136,8 @@ def test_a_count_finds_distinct_rows_among_repeats(rng):
 
 def test_without_noise_it_is_least_squares_and_the_bound_says_nothing(rng):
     x, y = rng.normal(size=(100, 3)), rng.normal(size=100)
-    fitted, cross = wl.posterior(NET, x, y, inducing=x[:10]), wl.nngp(NET, x, x[:10])
+    fitted = wl.posterior(NET, x, y, noise_variance=0, inducing=x[:10])
+    cross = wl.nngp(NET, x, x[:10])
     assert_agrees(fitted.predict(x).mean, cross @ np.linalg.lstsq(cross, y)[0], 1e-10)
     assert fitted.log_marginal_likelihood == -math.inf
     json.dumps(fitted.to_dict(), allow_nan=False)
@@ -145,7 +146,7 @@ def test_without_noise_it_is_least_squares_and_the_bound_says_nothing(rng):
 def test_more_inducing_inputs_than_noiseless_rows_are_regularised_with_a_warning(rng):
     x, z = rng.normal(size=(5, 3)), rng.normal(size=(40, 3))
     with pytest.warns(wl.AccuracyWarning, match="regularization"):
-        fitted = wl.posterior(NET, x, x[:, 0], inducing=z)
+        fitted = wl.posterior(NET, x, x[:, 0], noise_variance=0, inducing=z)
     assert 0 < fitted.regularization < 1e-10
     assert_agrees(fitted.predict(x).mean, x[:, 0], 1e-8)
 

@@ -6,9 +6,10 @@ from scipy import stats
 
 import widelimit as wl
 from widelimit._graph.rescaling import mean_variances, with_variances
-from widelimit._inference import fit_classifier, fit_regressor
+from widelimit._inference import Settings, fit_regressor
 from widelimit._support.parallel import SERIAL
 from widelimit.layers import Conv, Dense, Flatten, Nonlinearity, Residual, Sequential
+from widelimit.sklearn import NetworkClassifier
 
 TRUTH = wl.MLP([8] * 3, activation="erf", weight_variance=3, bias_variance=0.3, outputs=30)
 
@@ -84,7 +85,7 @@ def test_the_default_noise_and_scale_give_honest_intervals_despite_copied_rows(r
     net, x = wl.MLP([8], bias_variance=0.5), rng.normal(size=(1300, 3))
     y = 500 + 40 * observed(net, x, 0.04, rng)[:, 0]
     rows = np.r_[:300, :30]
-    regressor = fit_regressor(net, x[rows], y[rows], SERIAL)
+    _, regressor = fit_regressor(net, x[rows], y[rows], Settings(), SERIAL)
     assert abs(regressor.noise_deviation**2 / 64 - 1) < 4 * (2 / 300) ** 0.5
     mean, deviation = regressor.predict(x[300:], SERIAL)
     squares = (y[300:] - mean) ** 2 / (deviation**2 + regressor.noise_deviation**2)
@@ -93,7 +94,7 @@ def test_the_default_noise_and_scale_give_honest_intervals_despite_copied_rows(r
 
 def test_a_label_is_sure_far_from_the_boundary_and_even_on_it():
     x = np.c_[np.linspace(-2, 2, 40)]
-    classifier = fit_classifier(wl.MLP([8], bias_variance=1), x, np.repeat(["a", "b"], 20), SERIAL)
-    labels, probabilities = classifier.predict([[-1.5], [1.5], [0]], SERIAL)
-    assert labels[:2].tolist() == ["a", "b"]
-    np.testing.assert_allclose(probabilities, [1, 1, 0.5], atol=1e-3)
+    classifier = NetworkClassifier(wl.MLP([8], bias_variance=1)).fit(x, np.repeat(["a", "b"], 20))
+    found = classifier.predict_proba([[-1.5], [1.5], [0]])[:, 1]
+    assert found[0] < 0.05 and found[1] > 0.95  # Forty rows do not justify certainty.
+    assert found[2] == pytest.approx(0.5, abs=1e-3)

@@ -69,7 +69,8 @@ def test_scikit_learn_tunes_the_kernel_to_the_optimum_that_tune_finds(data):
 @pytest.mark.parametrize("noise", [0, 1e-6, 0.2])
 def test_a_given_noise_is_absolute_and_the_scale_is_the_likeliest(data, noise):
     x, y, tests = data
-    mean, deviation = NetworkRegressor(NET, noise_variance=noise).fit(x, y).predict(tests, True)
+    model = NetworkRegressor(NET, noise_variance=noise).fit(x, y)
+    mean, deviation = model.predict(tests, return_std=True, include_noise=False)
     kernel = ConstantKernel(1, (1e-6, 1e9)) * NetworkKernel(
         NET, weight_variance_bounds="fixed", bias_variance_bounds="fixed"
     )

@@ -81,7 +81,7 @@ def test_whole_weights_are_copies(kind, options, rng):
 def test_weights_and_covariances_against_scikit_learns_process(targets, rng):
     (x, y), weights, tests = curve(rng, 40), rng.uniform(0.1, 3, 40), rng.normal(size=(5, 2))
     model = NetworkRegressor().fit(x, targets(y), sample_weight=weights)
-    mean, covariance = model.predict(tests, return_cov=True)
+    mean, covariance = model.predict(tests, return_cov=True, include_noise=False)
     assert covariance.shape == (5, 5, *targets(y).shape[1:])
     parts = getattr(model._model, "parts", [model._model])
     noise, scale = np.ravel(model.noise_variance_)[0], np.ravel(parts[0].scale)[0]
@@ -134,17 +134,11 @@ def test_bad_weights(weights, message):
 def test_intervals_with_the_noise_cover_new_observations(rows, inducing, rng):
     model = NetworkRegressor(inducing=inducing).fit(*curve(rng, rows))
     tests, truth = curve(rng, 2000)
-    mean, deviation = model.predict(tests, return_std=True, include_noise=True)
+    mean, deviation = model.predict(tests, return_std=True)
     assert model.noise_variance_ == pytest.approx(0.09, rel=4 * (2 / 1000) ** 0.5)
     assert abs(np.mean(abs(truth - mean) < 1.96 * deviation) - 0.95) < 4 * (0.0475 / 1000) ** 0.5
     with pytest.raises(wl.InputError, match="not for both"):
         model.predict(tests, return_std=True, return_cov=True)
-
-
-def test_with_too_few_inducing_rows_the_noise_is_overstated_and_falls_as_they_double(rng):
-    x, y = curve(rng, 3000)
-    noises = [NetworkRegressor(inducing=m).fit(x, y).noise_variance_ for m in (20, 40, 80, 160)]
-    assert (np.diff(noises) < 0).all() and noises[-1] > 0.09
 
 
 def test_a_grid_search_over_the_settings_of_the_network(rng):

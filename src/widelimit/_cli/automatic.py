@@ -1,4 +1,4 @@
-"""The choices of predict --auto, each with its notice."""
+"""What predict chooses by itself, and the notice of each choice."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +8,6 @@ from widelimit._cli.terminal import notice
 
 if TYPE_CHECKING:
     from widelimit._inference.choice import Choice
-    from widelimit._support.parallel import Runner
     from widelimit._tables import PredictionTables
 
 _MOST_EXACT_ROWS = 20_000  # Their kernel takes 3.2 GB, and its factor about a minute.
@@ -29,20 +28,18 @@ def announce_if_sparse(model: Any, rows: int) -> None:
         )
 
 
-def choose(
-    net: Any, x: Any, data: "PredictionTables", kernel: str, flags: NetworkOptions, runner: "Runner"
-) -> "Choice":
-    from widelimit._inference.choice import choose_network
+def kept_settings(flags: NetworkOptions) -> set[str]:
+    kept = {"depth" if name == "hidden" else name for name in flags.given}
+    return kept | {"depth", "activation"} if flags.model else kept
+
+
+def announce_choice(choice: "Choice", data: "PredictionTables") -> None:
     from widelimit._support.constancy import is_constant
     from widelimit._tables.records import quoted
 
-    kept = {"depth" if name == "hidden" else name for name in flags.given}
-    kept |= {"depth", "activation"} if flags.model else set()
-    labels = data.task == "classification"
-    choice = choose_network(net, x, data.targets, runner, kernel=kernel, kept=kept, labels=labels)
-    if not labels and is_constant(data.targets):  # The reader refuses a single class.
+    if data.task == "regression" and is_constant(data.targets):  # A single class is refused.
         notice("The target is constant, so nothing was tuned, and the deviations mean nothing.")
-        return choice
+        return
     notice(f"Chose {_described(choice.net)}, by leave-one-out error on {choice.rows:,} rows.")
     if choice.scales is not None and choice.scales.max() > 1.2 * choice.scales.min():
         least, most = (
@@ -53,7 +50,6 @@ def choose(
             f"Scaled the features by factors from {least} to {most}. The fit can bend more along "
             "those with larger ones."
         )
-    return choice
 
 
 def _described(net: Any) -> str:

@@ -2,7 +2,6 @@
 
 import enum
 import math
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,13 +12,12 @@ from widelimit._cli import automatic, terminal
 from widelimit._cli.arrays import Kind
 from widelimit._cli.options import NetworkOptions, RunOptions, TableOptions
 from widelimit._cli.pictures import plotting
-from widelimit._support.errors import InputError, import_extra
+from widelimit._support.errors import InputError
 
 if TYPE_CHECKING:
     from widelimit._tables import PredictionTables
 
 _MOST_DRAWN = 50_000
-_MENDED_BY_AUTO = re.compile("text or date column|holds text, such as|only text|--drop-missing to")
 
 
 class Task(enum.StrEnum):
@@ -38,11 +36,11 @@ def predict(
     auto: Annotated[
         bool,
         typer.Option(
-            "--auto",
             help="Encode categories, impute, standardise, and tune the network, all from TRAIN. "
-            "Network options that you give are kept.",
+            "Network options that you give are kept. With --no-auto, the numeric columns and the "
+            "network are taken as they are.",
         ),
-    ] = False,
+    ] = True,
     task: Annotated[Task, typer.Option(help="auto goes by the target's values.")] = Task.auto,
     kind: Annotated[Kind, typer.Option(help="The kernel to predict with.")] = Kind.nngp,
     noise_variance: Annotated[
@@ -70,51 +68,52 @@ def predict(
     """Regression or classification by the infinitely wide network, with uncertainty."""
     import numpy as np
 
-    from widelimit._inference import fit_classifier, fit_regressor
+    from widelimit._inference import Settings, fit_classifier, fit_regressor
+    from widelimit._support import checks
     from widelimit._tables import read_prediction_tables, write_csv
 
-    if auto:
-        import_extra("sklearn", "sklearn")
+    if noise_variance is not None:
+        checks.real(noise_variance, "--noise-variance", minimum=0)
     model = network.load(run.seed)
     terminal.refuse_overwriting(output, train, test)
     terminal.refuse_overwriting(plot, train, test)
-    try:
-        data = read_prediction_tables(
-            train, test, target, task=task.value, encode=auto, **vars(table)
-        )
-    except InputError as error:
-        raise type(error)(_with_hint(str(error), auto)) from error.__cause__
+    data = read_prediction_tables(train, test, target, task=task.value, encode=auto, **vars(table))
     for message in data.notices:
-        terminal.notice(_with_hint(message, auto))
+        terminal.notice(message)
     if plot and data.task != "regression":
         raise InputError("--plot draws a regression, and this is a classification. Leave it out.")
     net, x, x_test = model.for_limit(data.features, data.test_features)
     switched = automatic.inducing_for(len(x)) if auto and inducing is None else None
-    options: dict[str, Any] = {"kernel": kind.value, "noise_variance": noise_variance}
-    options["inducing"] = switched or inducing
+    settings = Settings(
+        kernel=kind.value,
+        noise_variance=noise_variance,
+        inducing=switched or inducing,
+        tune=auto,
+        kept=automatic.kept_settings(network),
+    )
     with terminal.writing(output) as stream, plotting(plot) as ax, run.start() as runner:
+        fit: Any = fit_regressor if data.task == "regression" else fit_classifier
+        choice, fitted = fit(net, x, data.targets, settings, runner)
         if auto:
-            choice = automatic.choose(net, x, data, kind.value, network, runner)
-            net, x, x_test = choice.net, choice.inputs(x), choice.inputs(x_test)
-            options["least_ratio"] = choice.least_ratio
+            automatic.announce_choice(choice, data)
         else:
             _notice_if_no_bias(net, network)
-        fit: Any = fit_regressor if data.task == "regression" else fit_classifier
-        fitted = fit(net, x, data.targets, runner, **options)
         if switched:
             automatic.announce_if_sparse(fitted, len(x))
         if data.task == "regression":
-            predicted, deviation = fitted.predict(x_test, runner)
+            predicted, deviation = fitted.predict(choice.inputs(x_test), runner)
             with_noise = np.hypot(deviation, fitted.noise_deviation)
             columns = {"std": deviation, "std_with_noise": with_noise}
-            if auto:
-                terminal.notice(f"The noise has a deviation of {fitted.noise_deviation:.3g}.")
+            if noise_variance is None:
+                terminal.notice(
+                    f"The noise's deviation is estimated at {fitted.noise_deviation:.2g}."
+                )
             if ax:
                 _draw(ax, data, predicted, with_noise)
         else:
-            classify = fitted.predict_calibrated if auto else fitted.predict
-            predicted, probability = classify(x_test, runner)
-            columns = {"probability": probability}
+            probabilities = fitted.probabilities(choice.inputs(x_test), runner)
+            predicted = fitted.classes[probabilities.argmax(axis=1)]
+            columns = {"probability": probabilities.max(axis=1)}
         rows = zip(data.test_rows, predicted, *columns.values(), strict=True)
         write_csv(stream, rows, ["row", "prediction", *columns])
     if data.test_targets is not None:
@@ -123,22 +122,15 @@ def predict(
         (print if output else terminal.notice)(score)
 
 
-def _with_hint(message: str, auto: bool) -> str:
-    """The reader serves every command, and only this one has another remedy for gaps and text."""
-    if auto or not _MENDED_BY_AUTO.search(message):
-        return message
-    return f"{message} With --auto, categories are encoded and missing cells are imputed."
-
-
 def _notice_if_no_bias(net: Any, network: NetworkOptions) -> None:
     from widelimit._graph.rescaling import mean_variances
 
     if not mean_variances(net)[1]:
-        remedy = "give it biases" if network.model else "--bias-variance 1"
+        remedy = "Give it biases" if network.model else "Add --bias-variance 1"
         terminal.notice(
             "This network has no bias, so it may fit badly while its uncertainty looks small: with "
             "ReLU it is straight along every ray from the origin, and with tanh it is odd, so "
-            f"neither can follow a parabola. Try --auto, or {remedy}."
+            f"neither can follow a parabola. {remedy}."
         )
 
 

@@ -1,6 +1,6 @@
 """Prediction with the limit: posteriors, training curves and tuning."""
 
-from widelimit._inference.fitting import fit_classifier, fit_regressor
+from widelimit._inference.fitting import Settings, fit_classifier, fit_regressor
 from widelimit._inference.flow import GradientFlow, gradient_flow
 from widelimit._inference.gaussian_process import Posterior, posterior
 from widelimit._inference.learners import Classifier, Regressor

@@ -1,4 +1,4 @@
-"""Chooses a network for a table by its leave-one-out error: the search behind `--auto`.
+"""Chooses a network for a table by its leave-one-out error.
 
 `tune` maximises the marginal likelihood, which trusts the noise to be Gaussian. On class labels
 that chose networks which predicted worse than the default, and on quantities it did no better.
@@ -14,23 +14,15 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy import linalg
 
 from widelimit._activations import activation
 from widelimit._graph.rescaling import mean_variances, with_gaussian_laws, with_variances
-from widelimit._inference.training import (
-    KERNELS,
-    Rows,
-    checked_rows,
-    evidence_rows,
-    labelled_rows,
-    random_rows,
-)
+from widelimit._inference.subsets import counted_rows, whole_copies, with_rare_rows
+from widelimit._inference.training import Rows
 from widelimit._inference.tuning import at_depth
 from widelimit._kernels import kernel_matrices
 from widelimit._networks import MLP, Network
-from widelimit._support import checks
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
 from widelimit._support.constancy import is_constant
@@ -46,7 +38,8 @@ _LEAST_VARIANCES, _MOST_VARIANCE = (1e-2, 1e-3), 1e2
 _LEAST_NOISE, _LEAST_LABEL_NOISE = 1e-8, 1e-2
 _MOST_LOG_SCALE = 6.0
 _SCALE_SPREAD = 0.25  # The prior deviation of a feature's log scale. More overfits small tables.
-_ROWS_TO_COMPARE, _ROWS_TO_REFINE = 500, 1000
+_ROWS_TO_COMPARE, _ROWS_TO_REFINE, _ROWS_TO_SCREEN = 500, 1000, 4000
+_FEWEST_DISTINCT = 0.2  # If a smaller share of the rows differ, the features are discrete.
 _MOST_TRIALS = 30
 _STEP = 1e-6
 
@@ -65,24 +58,11 @@ class Choice:
 
 
 def choose_network(
-    net: Network,
-    x: ArrayLike,
-    y: ArrayLike,
-    runner: Runner,
-    *,
-    kernel: str,
-    kept: Collection[str],
-    labels: bool,
-    weights: ArrayLike | None = None,
+    net: Network, rows: Rows, runner: Runner, *, kernel: str, kept: Collection[str], labels: bool
 ) -> Choice:
     """`net` with the best `SETTINGS`, apart from those that must be `kept`."""
-    rows = labelled_rows(net, x, y, weights)[1] if labels else checked_rows(net, x, y, weights)
-    kernel = checks.one_of(kernel, "kernel", KERNELS)
-    rows = rows.take(random_rows(len(rows.x), 4 * _ROWS_TO_REFINE))
-    flat = rows.x.reshape(len(rows.x), -1)
-    chosen, counted = evidence_rows(flat, rows, _ROWS_TO_REFINE, fewest_distinct=0.2)
-    rows = dataclasses.replace(rows.take(chosen), weights=counted)
-    few, nets = rows.take(slice(_ROWS_TO_COMPARE)), _families(net, kept)
+    rows = _sample(_without_copies(_sample(rows, _ROWS_TO_SCREEN, labels)), _ROWS_TO_REFINE, labels)
+    few, nets = _sample(rows, _ROWS_TO_COMPARE, labels), _families(net, kept)
     scaled = isinstance(net, MLP) and rows.x.shape[1] > 1
     point = np.concatenate([np.log(_FIRST_GUESS), np.zeros(rows.x.shape[1] * scaled)])
     fixed = "weight_variance" in kept, "bias_variance" in kept
@@ -96,6 +76,28 @@ def choose_network(
         ).run()
     scales = np.exp(best.point[3:]) if scaled else None
     return Choice(best.net, scales, len(rows.x), least if labels else 0.0)
+
+
+def _sample(rows: Rows, most: int, labels: bool) -> Rows:
+    """Unusual targets are drawn more often, and weigh less in return.
+
+    A rare class keeps its weight: the search only has to learn what sets the class apart.
+    """
+    chosen, stands_for = with_rare_rows(rows.targets, rows.all_weights, most)
+    rows = rows.take(chosen)
+    if labels:
+        return rows
+    return dataclasses.replace(rows, weights=rows.all_weights * stands_for / stands_for.max())
+
+
+def _without_copies(rows: Rows) -> Rows:
+    """No weight is above 1. Rows that repeat by chance stand once for each observation."""
+    flat = rows.x.reshape(len(rows.x), -1)
+    chosen, weights = counted_rows(flat, rows, fewest_distinct=_FEWEST_DISTINCT)
+    ends = whole_copies(weights).cumsum()
+    drawn = np.random.default_rng(0).choice(ends[-1], min(_ROWS_TO_SCREEN, ends[-1]), replace=False)
+    order = np.searchsorted(ends, drawn, side="right")
+    return dataclasses.replace(rows.take(chosen[order]), weights=np.minimum(weights[order], 1))
 
 
 def _families(net: Network, kept: Collection[str]) -> list[Network]:

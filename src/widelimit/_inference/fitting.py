@@ -1,23 +1,30 @@
-"""Fits regressors and classifiers with ready defaults: exactly, or sparsely on many rows."""
+"""Checks, tunes and fits a regressor or a classifier, for the command and the estimators alike."""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from widelimit._inference.calibration import sparsely_held_out
+from widelimit._inference.calibration import rare_classes, sparsely_held_out
+from widelimit._inference.choice import Choice, choose_network
 from widelimit._inference.gaussian_process import Posterior, conditioned, sparsely_conditioned
-from widelimit._inference.inducing import Inducing, inducing_inputs, memory_needed, spectrum_of
+from widelimit._inference.inducing import (
+    Inducing,
+    inducing_inputs,
+    memory_needed,
+    require_room,
+    spectrum_of,
+)
 from widelimit._inference.learners import Classifier, GroupedRegressor, Regressor
+from widelimit._inference.remainder import missed_variances, noise_variances
 from widelimit._inference.scale_and_noise import Group, exact_modes, likeliest_groups, sparse_modes
 from widelimit._inference.sparse_system import least_noise
 from widelimit._inference.training import (
     KERNELS,
     Rows,
-    TrainingSet,
     checked_rows,
     labelled_rows,
     merged,
@@ -35,33 +42,47 @@ _FEWEST_INDUCING = 125
 _MOST_TYPICAL_WEIGHT = 5
 
 
-class _Settings(NamedTuple):
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Settings:
+    """Marginal likelihood chooses each target's scale, and its noise unless that is given."""
+
+    kernel: str = "nngp"
+    noise_variance: ArrayLike | None = None
+    inducing: Inducing = None
+    tune: bool = False
+    kept: Collection[str] = ()  # The network's settings that tuning must leave alone.
+
+
+class _Problem(NamedTuple):
+    """The rows' targets are y in standard units: y = offset + unit × targets."""
+
     net: Network
-    kernel: str
-    noise_variance: ArrayLike | None
-    inducing: Inducing
+    rows: Rows
+    offset: Array
+    unit: Array
+    labels: bool  # One-hot labels share their scale and their noise.
+    settings: Settings
     runner: Runner
-    least_ratio: float
-    pooled: bool  # Whether the targets share their scale.
+
+
+class _Part(NamedTuple):
+    """The fit of one group of targets. The last two fields are as in `Regressor`."""
+
+    group: Group
+    posterior: Posterior
+    noise: Array | None = None
+    missed: Array | None = None
 
 
 def fit_regressor(
     net: Network,
     x: ArrayLike,
     y: ArrayLike,
+    settings: Settings,
     runner: Runner,
-    *,
-    kernel: str = "nngp",
-    noise_variance: ArrayLike | None = None,
-    inducing: Inducing = None,
     weights: ArrayLike | None = None,
-    least_ratio: float = 0.0,
-) -> Regressor | GroupedRegressor:
-    """The posterior of the centred targets.
-
-    Marginal likelihood chooses each target's scale, and its noise unless `noise_variance` is given.
-    A noise that it chooses is at least `least_ratio` times the kernel's mean diagonal.
-    """
+) -> tuple[Choice, Regressor | GroupedRegressor]:
+    """The network in use, and the posterior of the centred targets on its inputs."""
     rows = checked_rows(net, x, y, weights)
     y = rows.targets.reshape(-1, *rows.target_shape)
     # A power of two scales exactly, and keeps sums and squares in range.
@@ -72,40 +93,38 @@ def fit_regressor(
     deviation = np.where(constant, 1, np.sqrt(variance))
     targets = np.where(constant, 0, (scaled - mean) / deviation).reshape(len(y), -1)
     offset, unit = np.ldexp(mean, exponent), np.where(constant, 1, np.ldexp(deviation, exponent))
-    settings = _Settings(net, kernel, noise_variance, inducing, runner, least_ratio, pooled=False)
-    parts, columns = _fit(dataclasses.replace(rows, targets=targets), offset, unit, settings)
-    return parts[0] if len(parts) == 1 else GroupedRegressor(tuple(parts), np.argsort(columns))
+    rows = dataclasses.replace(rows, targets=targets)
+    choice, parts, columns = _fit(_Problem(net, rows, offset, unit, False, settings, runner))
+    if len(parts) == 1:
+        return choice, parts[0]
+    return choice, GroupedRegressor(tuple(parts), np.argsort(columns))
 
 
 def fit_classifier(
     net: Network,
     x: ArrayLike,
     labels: ArrayLike,
+    settings: Settings,
     runner: Runner,
-    *,
-    kernel: str = "nngp",
-    noise_variance: float | None = None,
-    inducing: Inducing = None,
     weights: ArrayLike | None = None,
-    least_ratio: float = 0.0,
-) -> Classifier:
-    """The options are those of `fit_regressor`."""
+) -> tuple[Choice, Classifier]:
+    """The prior mean of a class's score is its share of the rows."""
     classes, rows = labelled_rows(net, x, labels, weights)
-    if noise_variance is not None:
-        noise_variance = checks.real(noise_variance, "noise_variance", minimum=0)
-    unit = np.ones(len(classes))
-    settings = _Settings(net, kernel, noise_variance, inducing, runner, least_ratio, pooled=True)
-    (scores,), _ = _fit(rows, unit / len(classes), unit, settings)
-    if scores.inducing is None:
-        return Classifier(classes, scores)
-    held_out = sparsely_held_out(scores.posterior, rows, float(scores.scale[0]), runner)
-    return Classifier(classes, scores, held_out)
+    if settings.noise_variance is not None:
+        checks.real(settings.noise_variance, "noise_variance", minimum=0)
+    shares, unit = np.average(rows.targets, axis=0, weights=rows.weights), np.ones(len(classes))
+    centred = dataclasses.replace(rows, targets=rows.targets - shares)
+    choice, (scores,), _ = _fit(_Problem(net, centred, shares, unit, True, settings, runner))
+    held_out = None
+    if scores.inducing is not None:
+        rows = dataclasses.replace(rows, x=choice.inputs(rows.x))
+        held_out = sparsely_held_out(scores.posterior, rows, shares, scores.scale[0], runner)
+    return choice, Classifier(classes, scores, held_out, rare_classes(rows))
 
 
-def _fit(
-    rows: Rows, offset: Array, unit: Array, settings: _Settings
-) -> tuple[list[Regressor], NDArray[np.intp]]:
-    """Regressors for y = offset + unit × the rows' targets, and the columns that they take."""
+def _fit(problem: _Problem) -> tuple[Choice, list[Regressor], NDArray[np.intp]]:
+    """The regressors, and the columns that they take. Every refusal comes before the search."""
+    net, rows, _, unit, labels, settings, runner = problem
     checks.one_of(settings.kernel, "kernel", KERNELS)
     given = settings.noise_variance
     noise = None if given is None else _relative_noise(given, unit)
@@ -115,36 +134,57 @@ def _fit(
             "so the fit may follow the noise. If the weights are relative, divide them by their "
             "mean."
         )
-    found = _exact_or_inducing(rows, settings)
-    if isinstance(found, TrainingSet):
-        fits = _exact_fits(rows, found, noise, settings)
+    inputs, choice = _inducing_unless_exact(problem), Choice(net)
+    if settings.tune:
+        choice = choose_network(
+            net, rows, runner, kernel=settings.kernel, kept=settings.kept, labels=labels
+        )
+    rows = dataclasses.replace(rows, x=choice.inputs(rows.x))
+    problem = problem._replace(net=choice.net, rows=rows)
+    if inputs is None:
+        parts = list(_exact_parts(problem, noise, choice.least_ratio))
     else:
-        fits = _sparse_fits(rows, found, noise, settings)
-    parts, columns = [], []
-    for group, fitted in fits:
-        # A single target has no axis of columns, and its predictions have none either.
-        chosen: Any = group.columns if rows.target_shape else ...
-        with np.errstate(over="ignore"):
-            scale = unit[chosen] * (group.amplitudes if rows.target_shape else group.amplitudes[0])
-        if not np.isfinite(scale).all():
-            raise FloatRangeError("y is too large for this kernel in float64. Scale y down.")
-        parts.append(Regressor(fitted, np.asarray(offset)[chosen], scale))
-        columns.append(group.columns)
-    return parts, np.concatenate(columns)
+        parts = list(_sparse_parts(problem, choice.inputs(inputs), noise, choice.least_ratio))
+    columns = np.concatenate([part.group.columns for part in parts])
+    return choice, [_regressor(part, problem) for part in parts], columns
 
 
-def _exact_or_inducing(rows: Rows, settings: _Settings) -> TrainingSet | Array:
-    """The training set of an exact fit, or else the inducing inputs of a sparse one."""
-    net, inducing = settings.net, settings.inducing
+def _regressor(part: _Part, problem: _Problem) -> Regressor:
+    # A single target has no axis of columns, and its predictions have none either.
+    shape = part.group.columns.shape if problem.rows.target_shape else ()
+    offset, unit = (
+        np.reshape(each, -1)[part.group.columns].reshape(shape)
+        for each in (problem.offset, problem.unit)
+    )
+    with np.errstate(over="ignore"):
+        scale = unit * part.group.amplitudes.reshape(shape)
+    if not np.isfinite(scale).all():
+        raise FloatRangeError("y is too large for this kernel in float64. Scale y down.")
+    if part.noise is None or part.missed is None:
+        return Regressor(part.posterior, offset, scale)
+    return Regressor(
+        part.posterior, offset, scale, part.noise.reshape(shape), part.missed.reshape(shape)
+    )
+
+
+def _inducing_unless_exact(problem: _Problem) -> Array | None:
+    """The inducing inputs of a sparse fit, or None if the fit is to be exact."""
+    net, rows, inducing, runner = (
+        problem.net,
+        problem.rows,
+        problem.settings.inducing,
+        problem.runner,
+    )
     if (inputs := inducing_inputs(net, rows, inducing)) is not None:
+        require_room(len(inputs), runner)
         return inputs
     data = merged(net, rows)
     if inducing is None:
         with contextlib.suppress(ResourceError):
             data.require_room(1.1)
-            return data
+            return None
         count = USUAL_INDUCING
-        while count > _FEWEST_INDUCING and not memory.fits(memory_needed(count, settings.runner)):
+        while count > _FEWEST_INDUCING and not memory.fits(memory_needed(count, runner)):
             count //= 2
         if (inputs := inducing_inputs(net, rows, count)) is not None:
             warn_accuracy(
@@ -154,38 +194,58 @@ def _exact_or_inducing(rows: Rows, settings: _Settings) -> TrainingSet | Array:
             )
             return inputs
     data.require_room(1.1, "Use fewer inducing rows.")
-    return data
+    return None
 
 
-def _exact_fits(
-    rows: Rows, data: TrainingSet, noise: Array | None, settings: _Settings
-) -> Iterator[tuple[Group, Posterior]]:
-    net, kernel, runner = settings.net, settings.kernel, settings.runner
+def _exact_parts(problem: _Problem, noise: Array | None, least_ratio: float) -> Iterator[_Part]:
+    net, rows, kernel, runner = problem.net, problem.rows, problem.settings.kernel, problem.runner
+    data = merged(net, rows)
     (matrix,) = kernel_matrices(net, data.x, None, (kernel,), runner)
-    modes = exact_modes(matrix, data.copies, rows)
-    groups = likeliest_groups(modes, noise, matrix.size, settings.pooled, settings.least_ratio)
+    modes = exact_modes(matrix, data, rows, runner)
+    groups = likeliest_groups(
+        modes, matrix.size, noise=noise, least_ratio=least_ratio, pooled=problem.labels
+    )
     data.require_room(len(groups) - 1)
     for group in groups:
         own = merged(net, _of_group(rows, group))
         factor = matrix if group is groups[-1] else matrix.copy()
-        yield group, conditioned(net, kernel, factor, own, float(group.ratio), runner)
+        yield _Part(group, conditioned(net, kernel, factor, own, float(group.ratio), runner))
 
 
-def _sparse_fits(
-    rows: Rows, inputs: Array, noise: Array | None, settings: _Settings
-) -> Iterator[tuple[Group, Posterior]]:
-    net, kernel = settings.net, settings.kernel
-    spectrum = spectrum_of(net, kernel, rows, inputs, settings.runner)
-    modes = sparse_modes(spectrum)
-    for group in likeliest_groups(modes, noise, len(inputs), settings.pooled, settings.least_ratio):
+def _sparse_parts(
+    problem: _Problem, inputs: Array, noise: Array | None, least_ratio: float
+) -> Iterator[_Part]:
+    """What the inducing inputs miss acts on the fit as more noise, so a quantity's given noise is
+    only a floor. A classifier states no deviation, so it need not tell the two apart."""
+    net, kernel, labels = problem.net, problem.settings.kernel, problem.labels
+    spectrum = spectrum_of(net, kernel, problem.rows, inputs, problem.runner)
+    fixed, floor = (noise, None) if labels else (None, noise)
+    groups = likeliest_groups(
+        sparse_modes(spectrum),
+        len(inputs),
+        noise=fixed,
+        least_noise=floor,
+        least_ratio=least_ratio,
+        pooled=labels,
+    )
+    for group in groups:
+        rows = _of_group(problem.rows, group)
         own = dataclasses.replace(
             spectrum,
             products=spectrum.products[:, group.columns],
             squares=spectrum.squares[group.columns],
             sizes=spectrum.sizes[group.columns] / group.amplitudes,
         )
-        ratio = float(max(group.ratio, least_noise(spectrum) if noise is None else 0))
-        yield group, sparsely_conditioned(net, kernel, own, _of_group(rows, group), ratio)
+        ridge = float(max(group.ratio, least_noise(spectrum) if fixed is None else 0))
+        fitted = sparsely_conditioned(net, kernel, own, rows, ridge)
+        if labels:
+            yield _Part(group, fitted)
+            continue
+        if noise is None:
+            true_noise = noise_variances(fitted.predict, net, rows, own, ridge, problem.runner)
+        else:
+            true_noise = noise[group.columns] / np.square(group.amplitudes)
+        yield _Part(group, fitted, true_noise, missed_variances(rows, own, ridge, true_noise))
 
 
 def _of_group(rows: Rows, group: Group) -> Rows:

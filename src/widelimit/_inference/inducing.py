@@ -78,7 +78,7 @@ def inducing_inputs(net: Network, rows: Rows, inducing: Inducing) -> Array | Non
     count = checks.integer(inducing, "inducing")
     if count >= len(x):
         return None
-    _require_room(count, SERIAL)
+    require_room(count, SERIAL)
     # The rows come in one order for every count, so that a larger count only adds inputs.
     rng, blocks, found = np.random.default_rng(0), spans(len(x), _BLOCK_ROWS), x[:0]
     draws = (x[rng.integers(len(x), size=_BLOCK_ROWS)] for _ in range(3 * len(blocks)))
@@ -95,13 +95,13 @@ def memory_needed(count: int, runner: Runner) -> float:
     return 8.0 * count * max(6 * count, 3 * count + threads * (3 * count + 2 * _BLOCK_ROWS))
 
 
-def _require_room(count: int, runner: Runner) -> None:
+def require_room(count: int, runner: Runner) -> None:
     what = f"A fit with {count:,} inducing inputs"
     require_memory(memory_needed(count, runner), what, "Use fewer, or fewer workers.")
 
 
 def spectrum_of(net: Network, kernel: str, rows: Rows, inputs: Array, runner: Runner) -> Spectrum:
-    _require_room(len(inputs), runner)
+    require_room(len(inputs), runner)
     basis = _basis(net, kernel, inputs, runner)
     sizes = np.maximum(rows.targets.max(axis=0), -rows.targets.min(axis=0))
     sizes[sizes == 0] = 1

@@ -1,16 +1,15 @@
 """The fitted regressors and classifier of the estimators and the command."""
 
 import dataclasses
-import math
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy import special
 
 from widelimit._inference.calibration import HeldOut, Link, exactly_held_out, fit_link
-from widelimit._inference.gaussian_process import Posterior, posterior_mean
+from widelimit._inference.gaussian_process import Posterior, posterior_mean, same_point
+from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError
 from widelimit._support.memory import require_memory
@@ -19,16 +18,23 @@ from widelimit._support.parallel import Runner
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Regressor:
-    """y = offset + scale × (the process of `posterior`)."""
+    """y = offset + scale × (the process of `posterior`).
+
+    A sparse posterior takes what it cannot express for noise. So for each target, and in the
+    posterior's units, `noise` holds the true noise variance and `missed` the function's share.
+    """
 
     posterior: Posterior
     offset: Array
     scale: Array
+    noise: Array | None = None
+    missed: Array | float = 0.0
 
     @property
     def noise_deviation(self) -> Array:
         """In the units of y, for each target. Its square may be beyond float64."""
-        return math.sqrt(self.posterior.noise_variance) * self.scale
+        noise = self.posterior.noise_variance if self.noise is None else self.noise
+        return np.sqrt(noise) * self.scale
 
     def mean(self, x_test: ArrayLike, runner: Runner) -> Array:
         return self.offset + self.scale * posterior_mean(self.posterior, x_test, runner)
@@ -36,7 +42,8 @@ class Regressor:
     def predict(self, x_test: ArrayLike, runner: Runner) -> tuple[Array, Array]:
         """The mean and the standard deviation without noise, both shaped like y."""
         prediction = self.posterior.predict(x_test, **vars(runner))
-        deviation = np.multiply.outer(np.sqrt(prediction.variance), self.scale)
+        missed = np.broadcast_to(self.missed, np.shape(self.scale))
+        deviation = np.sqrt(np.add.outer(prediction.variance, missed)) * self.scale
         return self.offset + self.scale * prediction.mean, deviation
 
     def predict_jointly(self, x_test: ArrayLike, runner: Runner) -> tuple[Array, Array]:
@@ -46,7 +53,11 @@ class Regressor:
         what = f"The covariance of {len(prediction.mean):,} tests for each target"
         require_memory(2.0 * prediction.covariance.nbytes * self.scale.size, what, "Use fewer.")
         with np.errstate(over="ignore"):
-            covariance = np.multiply.outer(prediction.covariance, self.scale) * self.scale
+            covariance = np.multiply.outer(prediction.covariance, self.scale)
+            if np.any(self.missed):
+                same = same_point(self.posterior.net, checks.inputs(x_test))
+                covariance += np.multiply.outer(same, self.missed * self.scale)
+            covariance *= self.scale
         if not np.isfinite(covariance).all():
             raise FloatRangeError("The covariance overflows float64. Scale y down.")
         return self.offset + self.scale * prediction.mean, covariance
@@ -94,34 +105,27 @@ class Classifier:
     classes: NDArray[Any]
     scores: Regressor
     held_out: HeldOut | None = None  # A sparse posterior does not keep the rows to find these from.
+    rare: tuple[int, ...] = ()  # The classes whose scores are calibrated before they compete.
 
     @property
     def inducing(self) -> int | None:
         return self.scores.inducing
 
-    def predict(self, x_test: ArrayLike, runner: Runner) -> tuple[NDArray[Any], Array]:
-        """The labels, and for each the model's probability that its noisy score is the highest."""
-        scores, deviation = self.scores.predict(x_test, runner)
-        count = len(self.classes)
-        # Scores sum to 0, which spreads their differences more than independent ones would.
-        spread = np.hypot(deviation, self.scores.noise_deviation)
-        spread *= math.sqrt(count / max(count - 1, 1))
-        margins = np.sort(scores.max(axis=1, keepdims=True) - scores)[:, 1:]
-        margins /= np.maximum(spread[:, 1:], 1e-100)
-        nodes, weights = special.roots_hermitenorm(48)
-        wins = np.array([special.ndtr(node + margins).prod(axis=1) for node in nodes])
-        return self.classes[scores.argmax(axis=1)], np.minimum(weights @ wins / weights.sum(), 1)
-
-    def predict_calibrated(self, x_test: ArrayLike, runner: Runner) -> tuple[NDArray[Any], Array]:
-        """The labels, and for each its calibrated probability."""
+    def decision_scores(self, x_test: ArrayLike, runner: Runner) -> Array:
+        """Of shape (tests, classes). The highest also has the highest probability."""
         scores = self.scores.mean(x_test, runner)
-        return self.classes[scores.argmax(axis=1)], self.probabilities(scores, runner).max(axis=1)
+        return self._calibration(runner).corrected(scores) if self.rare else scores
 
-    def probabilities(self, scores: Array, runner: Runner) -> Array:
-        """Of each class, calibrated. The first call calibrates, so that a fit need not."""
+    def probabilities(self, x_test: ArrayLike, runner: Runner) -> Array:
+        """Of each class, calibrated."""
+        return self._calibration(runner)(self.scores.mean(x_test, runner))
+
+    def _calibration(self, runner: Runner) -> Link:
+        """The first call calibrates, so that a fit need not."""
         if "_link" not in vars(self):
-            scale, fitted = float(self.scores.scale[0]), self.scores.posterior
-            means, labels, weights = self.held_out or exactly_held_out(fitted, scale, runner)
-            vars(self)["_link"] = fit_link(self.scores.offset + scale * means, labels, weights)
+            fitted, offset, scale = self.scores.posterior, self.scores.offset, self.scores.scale[0]
+            held_out = self.held_out or exactly_held_out(fitted, offset, scale, runner)
+            means, labels, weights = held_out
+            vars(self)["_link"] = fit_link(offset + scale * means, labels, weights, self.rare)
         link: Link = vars(self)["_link"]
-        return link(scores)
+        return link

@@ -2,6 +2,8 @@
 
 The model is y ~ N(0, a² (K + r I)), where K has a mean diagonal of 1. The noise variance is a² r,
 and r is called the noise ratio. One eigendecomposition of K serves every r and every target.
+On many rows that would cost far more than the fit, so the likelihood is the product of those of
+neighbourhoods. Every row still counts, and with its nearest neighbours.
 """
 
 import dataclasses
@@ -12,14 +14,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from widelimit._inference.inducing import Spectrum
-from widelimit._inference.training import Rows, evidence_rows
+from widelimit._inference.subsets import Indices, counted_rows, neighbourhoods, whole_copies
+from widelimit._inference.training import Rows, TrainingSet
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
-from widelimit._support.errors import warn_accuracy
+from widelimit._support.errors import FloatRangeError, warn_accuracy
+from widelimit._support.parallel import Runner
 
-_SUBSET = 1000
+_NEIGHBOURS = 1000
 _STEPS_PER_DECADE = 10
 _LOWEST_DECADE, _HIGHEST_DECADE = -10, 1  # Of the noise ratio.
+_ROWS_PER_RATIO = 100  # Many rows resolve a weak signal, so the highest ratio grows with them.
 _RATIO_IF_CONSTANT = 1e-6
 _RESOLVED = 1e-11  # Smaller eigenvalues of K are mostly rounding.
 _NEGLIGIBLE_NOISE = 1e-200  # Relative to a target's variance.
@@ -49,17 +54,38 @@ class Modes(NamedTuple):
         kept = self.eigenvalues > least
         return Modes(self.eigenvalues[kept], self.counts[kept], self.energies[kept], *self[3:])
 
+    @classmethod
+    def joined(cls, parts: list["Modes"]) -> "Modes":
+        """Those of independent groups of rows."""
+        counts = np.concatenate([part.counts for part in parts])
+        prior = sum(part.prior * (part.counts.sum() / counts.sum()) for part in parts) or 1.0
+        eigenvalues = np.concatenate([part.eigenvalues * (part.prior / prior) for part in parts])
+        return cls(eigenvalues, counts, np.vstack([part.energies for part in parts]), prior)
 
-def exact_modes(kernel: Array, copies: NDArray[np.intp], rows: Rows) -> Modes:
-    """For a subset of the `rows`, which lie at the `copies` of the kernel's rows."""
-    chosen, weights = evidence_rows(copies.astype(float), rows, _SUBSET)
-    roots = np.sqrt(weights)[:, None]
-    matrix = kernel[np.ix_(copies[chosen], copies[chosen])] * roots * roots.T
-    prior = float((matrix.diagonal() / len(chosen)).sum()) or 1.0
+
+def exact_modes(kernel: Array, data: TrainingSet, rows: Rows, runner: Runner) -> Modes:
+    """For the targets of `rows`, whose distinct inputs are those of `data` and of `kernel`."""
+    counted, weights = counted_rows(data.copies.astype(float), rows)
+    at, targets = data.copies[counted], rows.targets[counted]
+    totals, means = np.bincount(at, weights), np.zeros((len(data.x), targets.shape[1]))
+    np.add.at(means, at, targets * (weights / totals[at])[:, None])
+
+    def modes_of(inputs: Indices) -> Modes:
+        roots = np.sqrt(totals[inputs])[:, None]
+        matrix = kernel[np.ix_(inputs, inputs)] * roots * roots.T
+        prior = float((matrix.diagonal() / len(inputs)).sum())
+        eigenvalues, vectors = np.linalg.eigh(matrix / (prior or 1))
+        energies = np.square(vectors.T @ (roots * means[inputs]))
+        return Modes(np.maximum(eigenvalues, 0), np.ones(len(inputs)), energies, prior)
+
+    groups = neighbourhoods(data.x, _NEIGHBOURS)
     with one_blas_thread():
-        eigenvalues, vectors = np.linalg.eigh(matrix / prior)
-        energies = np.square(vectors.T @ (roots * rows.targets[chosen]))
-    return Modes(np.maximum(eigenvalues, 0), np.ones(len(chosen)), energies, prior)
+        parts = list(Runner(runner.workers).map(modes_of, groups, "Choosing the noise"))
+        # Targets at one input differ by noise alone, so their scatter has the eigenvalue 0.
+        if repeats := int(whole_copies(weights).sum()) - len(data.x):
+            scatter = weights @ np.square(targets - means[at])
+            parts.append(Modes(np.zeros(1), np.full(1, repeats), scatter[None], 0.0))
+    return Modes.joined(parts)
 
 
 def sparse_modes(spectrum: Spectrum) -> Modes:
@@ -79,17 +105,23 @@ def sparse_modes(spectrum: Spectrum) -> Modes:
 
 
 def likeliest_groups(
-    modes: Modes, noise: Array | None, entries: int, pooled: bool, least_ratio: float
+    modes: Modes,
+    entries: int,
+    *,
+    noise: Array | None,
+    least_noise: Array | None = None,
+    least_ratio: float,
+    pooled: bool,
 ) -> list[Group]:
-    """`noise` holds each target's known noise variance. `pooled` targets share their amplitude too.
+    """Each group will store that many `entries`. `pooled` targets share their amplitude too.
 
-    Each group will store that many `entries`.
+    `noise` holds each target's variance if it is known. Otherwise the two floors apply.
     """
     if pooled:
         modes.energies[:] = modes.energies.mean(axis=1, keepdims=True)
     with one_blas_thread():
         if noise is None:
-            ratios, squares, scores = _with_unknown_noise(modes)
+            ratios, squares, scores = _with_unknown_noise(modes, least_noise)
             scores[ratios < least_ratio] = -np.inf
         else:
             ratios, squares, scores = _with_noise(modes.above(_RESOLVED), noise)
@@ -100,8 +132,45 @@ def likeliest_groups(
     ]
 
 
+def noise_at_unit_scale(modes: Modes, unit: float) -> float:
+    """The one noise variance of all targets, where a = 1. The `modes` are those of y / `unit`."""
+    from scipy import optimize
+
+    with np.errstate(over="ignore", invalid="ignore"):
+        energies = modes.energies.mean(axis=1, keepdims=True) * np.square(
+            unit / np.sqrt(modes.prior)
+        )
+        most = float(energies.sum() + modes.unexplained + 1)  # No likelier ratio lies above this.
+        if not np.isfinite(most * modes.prior):
+            raise FloatRangeError("y is too large to choose its noise in float64. Scale y down.")
+    modes = modes._replace(energies=energies)
+
+    def loss(decade: float) -> float:
+        return -_log_likelihoods(modes, np.full(1, 10.0**decade), np.ones((1, 1))).item()
+
+    step = 1 / _STEPS_PER_DECADE
+    with one_blas_thread():
+        best = min(np.arange(_LOWEST_DECADE, math.log10(most) + step, step), key=loss)
+        found = optimize.minimize_scalar(loss, bounds=(best - step, best + step))
+    return float(10.0**found.x * modes.prior)
+
+
+def noise_at_free_scale(modes: Modes) -> tuple[Array, Array]:
+    """Each target's noise variance where its scale is free too, and the log posterior there.
+
+    In many dimensions the likelihood cannot tell a little noise from none, so a prior that is
+    proportional to the noise's deviation keeps the estimate away from 0.
+    """
+    with one_blas_thread():
+        ratios, squares, scores = _with_unknown_noise(modes)
+    scores += np.log(ratios / (1 + ratios))[:, None] / 2
+    best = scores.argmax(axis=0)
+    return ratios[best] * squares[best, np.arange(len(best))], scores.max(axis=0)
+
+
 def _ratios(lowest_decade: int, modes: Modes) -> Array:
-    highest = _HIGHEST_DECADE + math.ceil(math.log10(max(modes.unexplained, 1)))
+    reach = max(modes.unexplained, modes.counts.sum() / _ROWS_PER_RATIO, 1)
+    highest = _HIGHEST_DECADE + math.ceil(math.log10(reach))
     steps = np.arange(lowest_decade * _STEPS_PER_DECADE, highest * _STEPS_PER_DECADE + 1)
     return 10.0 ** (steps / _STEPS_PER_DECADE)
 
@@ -116,12 +185,14 @@ def _log_likelihoods(modes: Modes, ratios: Array, squares: Array) -> Array:
     return -(misfits + log_determinants + modes.counts.sum() * np.log(squares)) / 2
 
 
-def _with_unknown_noise(modes: Modes) -> tuple[Array, Array, Array]:
+def _with_unknown_noise(modes: Modes, least: Array | None = None) -> tuple[Array, Array, Array]:
     """The ratios tried, and for each ratio and target the best a² and its log likelihood."""
     ratios = _ratios(_LOWEST_DECADE, modes)
     misfits = (1 / (modes.eigenvalues + ratios[:, None])) @ modes.energies
     constant = ~modes.energies.any(axis=0)  # Such a target says nothing of either number.
     squares = np.where(constant, 1, misfits / modes.counts.sum())
+    if least is not None:
+        squares = np.maximum(squares, least / ratios[:, None])
     scores = _log_likelihoods(modes, ratios, squares)
     scores[:, constant] = -1e-3 * np.abs(np.log(ratios / _RATIO_IF_CONSTANT))[:, None]
     return ratios, squares, scores

@@ -17,8 +17,6 @@ from widelimit._support.memory import require_memory
 
 KERNELS = ("nngp", "ntk")
 _WEIGHT_RANGE = 1e100
-_MOST_COPIES = 10**9
-_DISPUTED_SHARE = 0.1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -89,7 +87,7 @@ def checked_rows(
 def labelled_rows(
     net: Network, x: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None
 ) -> tuple[NDArray[Any], Rows]:
-    """The classes that have any weight, and rows whose targets are one-hot less 1 / classes."""
+    """The classes that have any weight, and rows whose targets are one-hot labels."""
     x, labels = checks.inputs(x), np.asarray(labels)
     if labels.shape != (len(x),):
         raise InputError(f"Give one label for each of the {len(x)} inputs; got {labels.shape}.")
@@ -101,7 +99,7 @@ def labelled_rows(
         "If the target is a quantity, use regression.",
     )
     one_hot = np.equal.outer(np.searchsorted(classes, labels), np.arange(len(classes)))
-    return classes, checked_rows(net, x, one_hot - 1 / len(classes), weights)
+    return classes, checked_rows(net, x, one_hot.astype(float), weights)
 
 
 def training_set(net: Network, x: ArrayLike, y: ArrayLike) -> TrainingSet:
@@ -119,37 +117,6 @@ def merged(net: Network, rows: Rows) -> TrainingSet:
     return TrainingSet(
         distinct.copy(), rows.target_shape, rows.columns, means, counts, copies, scatter
     )
-
-
-def random_rows(count: int, most: int) -> NDArray[np.intp]:
-    """All rows in order, or `most` of them at random. The choice is the same in every call."""
-    rng = np.random.default_rng(0)
-    return np.arange(count) if count <= most else rng.choice(count, most, replace=False)
-
-
-def evidence_rows(
-    inputs: Array, rows: Rows, most: int, *, fewest_distinct: float = 0.0
-) -> tuple[NDArray[np.intp], Array]:
-    """At most `most` rows on which to choose settings, in random order, and their weights.
-
-    A copied record would look like proof that there is no noise, so rows with equal targets and
-    equal `inputs` count once, and so does a weight above 1. But discrete features repeat by chance,
-    and their frequencies are the evidence. That is assumed where repeated inputs often disagree,
-    or where the share of distinct rows is below `fewest_distinct`.
-    """
-    table = np.column_stack([inputs, rows.targets])
-    table, first, place = np.unique(table, axis=0, return_index=True, return_inverse=True)
-    weights, rng = np.bincount(place.reshape(-1), rows.all_weights), np.random.default_rng(0)
-    copies = np.clip(weights.round(), 1, _MOST_COPIES).astype(np.int64)
-    at = np.unique(table[:, : -rows.targets.shape[1]], axis=0, return_inverse=True)[1].reshape(-1)
-    repeated, disputed = (np.bincount(at, copies) > 1).sum(), (np.bincount(at) > 1).sum()
-    by_chance = disputed > _DISPUTED_SHARE * repeated or len(first) < fewest_distinct * copies.sum()
-    if by_chance and copies.max() > 1:
-        drawn = rng.choice(copies.sum(), min(most, copies.sum()), replace=False)
-        order = np.searchsorted(copies.cumsum(), drawn, side="right")
-    else:
-        order = rng.permutation(len(first))[:most]
-    return first[order], np.minimum(weights[order], 1)
 
 
 def _checked_weights(weights: ArrayLike | None, rows: int) -> Array | None:

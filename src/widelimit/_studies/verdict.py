@@ -72,6 +72,7 @@ def label(report: Report, question: str) -> str:
     rows = report.inputs.rows_used
     text = f"All {rows:,} rows together" if rows > 1 else "All outputs together"
     # A report stored by version 1.2 may hold the joint distance of the network's Gaussian twin.
+    assert not isinstance(report.network, TorchModel)
     graph = lower(report.network, report._x.shape[1:])
     return text if is_gaussian(graph) else f"{text}, if the weights were Gaussian"
 

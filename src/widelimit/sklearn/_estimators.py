@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from widelimit import _inference
 from widelimit._activations import Activation
 from widelimit._graph.rescaling import with_variances
-from widelimit._inference.choice import SETTINGS, Choice, choose_network
+from widelimit._inference.choice import SETTINGS
 from widelimit._inference.inducing import Inducing
 from widelimit._networks import Network
 from widelimit._support import checks
@@ -72,32 +72,23 @@ class _NetworkEstimator(BaseEstimator):
         net = architecture(self)
         if self.weight_variance is not None or self.bias_variance is not None:
             net = with_variances(net, *variances(self).values())
-        choice = Choice(net)
         if not isinstance(self.tune, bool | np.bool_):
             raise InputError(f"tune must be True or False; got {self.tune!r}.")
-        if self.tune:
-            kept = {name for name in SETTINGS if getattr(self, name) is not None}
-            kept |= set() if self.net is None else {"depth", "activation"}
-            choice = choose_network(
-                net, x, y, runner, kernel=self.kernel, kept=kept, labels=labels, weights=weights
-            )
+        kept = {name for name in SETTINGS if getattr(self, name) is not None}
+        kept |= set() if self.net is None else {"depth", "activation"}
         inducing = self.inducing
         if inducing is not None and not np.isscalar(inducing):
             checks.same_order(inducing, "inducing", tuple(getattr(self, "feature_names_in_", ())))
-            given = shaped_inputs(checks.inputs(inducing, "inducing"), self.image_shape)
-            inducing = choice.inputs(checks.inputs_like(given, "inducing", x))
-        fit: Any = _inference.fit_classifier if labels else _inference.fit_regressor
-        model = fit(
-            choice.net,
-            choice.inputs(x),
-            y,
-            runner,
+            inducing = shaped_inputs(checks.inputs(inducing, "inducing"), self.image_shape)
+        settings = _inference.Settings(
             kernel=self.kernel,
             noise_variance=self.noise_variance,
             inducing=inducing,
-            weights=weights,
-            least_ratio=choice.least_ratio,
+            tune=bool(self.tune),
+            kept=kept,
         )
+        fit: Any = _inference.fit_classifier if labels else _inference.fit_regressor
+        choice, model = fit(net, x, y, settings, runner, weights)
         self.net_, self.feature_scales_, self.inducing_ = choice.net, choice.scales, model.inducing
         return model
 
@@ -163,12 +154,13 @@ class NetworkRegressor(RegressorMixin, _NetworkEstimator):
         return_std: bool = False,
         return_cov: bool = False,
         *,
-        include_noise: bool = False,
+        include_noise: bool = True,
     ) -> Any:
         """The mean, and either the standard deviation or the covariance if you ask for one.
 
-        Both are those of the function. For intervals that cover new observations of weight 1, add
-        `include_noise`. The covariance has the shape (tests, tests), or (tests, tests, targets).
+        Both are those of new observations of weight 1, so they include the noise. For those of the
+        function alone, give ``include_noise=False``. The covariance has the shape (tests, tests),
+        or (tests, tests, targets).
         """
         if return_std and return_cov:
             raise InputError("Ask for return_std or for return_cov, not for both.")
@@ -201,7 +193,7 @@ class NetworkRegressor(RegressorMixin, _NetworkEstimator):
 
 
 class NetworkClassifier(ClassifierMixin, _NetworkEstimator):
-    """Regression on one-hot labels less 1 / classes, as in Lee et al. (2018).
+    """Regression on centred one-hot labels, as in Lee et al. (2018).
 
     The parameters are those of `NetworkRegressor`.
 
@@ -243,9 +235,9 @@ class NetworkClassifier(ClassifierMixin, _NetworkEstimator):
 
     def predict_proba(self, X: ArrayLike) -> Array:
         """The probability of each of `classes_`, calibrated on leave-one-out scores."""
-        scores = self._scores(X)
-        return self._model.probabilities(scores, Runner(self.workers))
+        tests = self._tests(X)
+        return self._model.probabilities(*tests)
 
     def _scores(self, X: ArrayLike) -> Array:
         tests = self._tests(X)
-        return self._model.scores.mean(*tests)
+        return self._model.decision_scores(*tests)

@@ -1,0 +1,99 @@
+"""Tells the noise from the part of the function that a sparse fit misses.
+
+Inducing inputs cannot express every detail, and Titsias's bound calls the rest noise. But what is
+missed is smooth, so the residuals of neighbouring rows agree, whereas noise is independent.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from widelimit._inference.inducing import Spectrum
+from widelimit._inference.prediction import Prediction
+from widelimit._inference.scale_and_noise import Modes, exact_modes, noise_at_free_scale
+from widelimit._inference.subsets import neighbourhoods
+from widelimit._inference.training import Rows, merged
+from widelimit._networks import Network
+from widelimit._support.checks import Array
+from widelimit._support.parallel import SERIAL, Runner
+from widelimit._support.ratios import ratio
+
+# With fewer neighbourhoods, noise that varies from place to place is misjudged.
+_NEIGHBOURHOODS, _NEIGHBOURS = 16, 500
+# Residuals beyond this multiple of the neighbourhoods' come from a few outliers elsewhere.
+_MOST_EXTRAPOLATION = 2.0
+# A tuned kernel is often smoother than what it misses. A power of its eigenvalues below 1 makes it
+# rougher, and so more like noise, which is why such a power must earn this much log likelihood.
+_POWERS, _ROUGHNESS_PENALTY = (1.0, 0.7, 0.5, 0.35), 2.0
+
+
+class _Residuals(NamedTuple):
+    variance: Array  # For each target, of a row of weight 1.
+    freedom: float  # The fit's effective number of parameters.
+
+
+def _residuals(spectrum: Spectrum, ridge: float) -> _Residuals:
+    """Those of all rows, in the fit that took `ridge` for the noise variance."""
+    relative = ridge / spectrum.unit
+    totals = spectrum.eigenvalues + relative
+    explained = ((totals + relative) / totals) @ (np.square(spectrum.products) / totals[:, None])
+    squares = np.maximum(spectrum.squares - explained, 0) * np.square(spectrum.sizes)
+    freedom = float((spectrum.eigenvalues / totals).sum())
+    return _Residuals(squares / max(spectrum.rows - freedom, 1), freedom)
+
+
+def noise_variances(
+    predict: Callable[..., Prediction],
+    net: Network,
+    rows: Rows,
+    spectrum: Spectrum,
+    ridge: float,
+    runner: Runner,
+) -> Array:
+    """Each target's true noise variance, for the sparse posterior that `predict` belongs to.
+
+    Within a neighbourhood, the residuals are taken for noise plus a multiple of the posterior's own
+    process, and their likelihood gives the share of each.
+    """
+
+    def modes_of(near: Rows) -> Modes:
+        data = merged(net, near)
+        found = predict(data.x, full_covariance=True, workers=1)
+        assert found.covariance is not None
+        residuals = near.targets - found.mean.reshape(len(data.x), -1)[data.copies]
+        return exact_modes(
+            found.covariance, data, dataclasses.replace(near, targets=residuals), SERIAL
+        )
+
+    groups = neighbourhoods(rows.x, _NEIGHBOURS)
+    some = [rows.take(each) for each in groups[:: max(len(groups) // _NEIGHBOURHOODS, 1)]]
+    modes = Modes.joined(list(Runner(runner.workers).map(modes_of, some, "Measuring the noise")))
+    everywhere = _residuals(spectrum, ridge).variance
+    nearby = modes.energies.sum(axis=0) / modes.counts.sum()
+    smooth_share = 1 - np.minimum(ratio(_noise_nearby(modes), nearby), 1)
+    smooth = smooth_share * np.minimum(everywhere, _MOST_EXTRAPOLATION * nearby)
+    return np.minimum(everywhere - smooth, ridge)
+
+
+def _noise_nearby(modes: Modes) -> Array:
+    noises, scores = [], []
+    for power in _POWERS:
+        eigenvalues = modes.eigenvalues**power
+        eigenvalues /= np.average(eigenvalues, weights=modes.counts) or 1
+        noise, score = noise_at_free_scale(modes._replace(eigenvalues=eigenvalues))
+        noises.append(noise)
+        scores.append(score - _ROUGHNESS_PENALTY * (power < 1))
+    return np.choose(np.argmax(scores, axis=0), noises)
+
+
+def missed_variances(rows: Rows, spectrum: Spectrum, ridge: float, noise: Array | float) -> Array:
+    """What must be added to the posterior's variance, for it and the `noise` to explain the errors.
+
+    The errors are those at new rows, which exceed the residuals by the fit's own variance.
+    """
+    variance, freedom = _residuals(spectrum, ridge)
+    errors = variance * (spectrum.rows + freedom)
+    stated = spectrum.unexplained * spectrum.unit + ridge * freedom
+    return np.maximum(errors - spectrum.rows * noise - stated, 0) / rows.all_weights.sum()
