@@ -115,9 +115,8 @@ def test_a_sweep_of_schema_1_opens_whole_and_continues(name, tmp_path, monkeypat
         points = wl.sweep(net, X[:2], widths=[8, 16], **options).points
     for point, line in zip(points, sample.read_text().splitlines(), strict=True):
         stored = json.loads(line)
-        assert point.to_dict() == {
-            name: stored[name] for name in stored.keys() - {"schema", "settings"}
-        }
+        del stored["schema"], stored["settings"]
+        assert_keeps(point.to_dict(), stored, rel=0)
     assert wl.sweep(net, X[:2], widths=[8, 16, 32], **options).points[:2] == points
     assert (tmp_path / sample.name).read_bytes().startswith(sample.read_bytes())
 
@@ -154,16 +153,16 @@ PICKLES = {
 }
 
 
-def assert_keeps(found, stored):
+def assert_keeps(found, stored, rel=1e-8):
     """Fields may be added. Numbers may move by the kernels' documented error."""
     if isinstance(stored, dict):
         for name, item in stored.items():
-            assert_keeps(found[name], item)
+            assert_keeps(found[name], item, rel)
     elif isinstance(stored, list):
         for each, item in zip(found, stored, strict=True):
-            assert_keeps(each, item)
+            assert_keeps(each, item, rel)
     else:
-        assert found == (pytest.approx(stored, rel=1e-8) if type(stored) is float else stored)
+        assert found == (pytest.approx(stored, rel=rel) if type(stored) is float else stored)
 
 
 @pytest.mark.filterwarnings("ignore:With these laws", "ignore:The NTK's term for learned gains")

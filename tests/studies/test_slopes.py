@@ -14,14 +14,14 @@ from widelimit._studies.slopes import distance_slope
 X, WIDTHS = [[1, 1, 1], [1, -1, 0.5]], [8, 32, 512]
 
 
-def bracket(value, lower, upper, method="lower: a; upper: b; value: c (estimate)"):
+def bracket(value, lower, upper, kind="extrapolated"):
     rest = {"relative": value, "p": 2, "confidence": 0.99, "limit_size": 1, "row_range": None}
-    return wl.Distance(value=value, lower=lower, upper=upper, method=method, **rest)
+    return wl.Distance(value=value, lower=lower, upper=upper, kind=kind, method="", **rest)
 
 
 def test_the_range_is_that_of_all_values_in_the_brackets():
     ends = [(0.1, 0.3), (0.02, 0.09), (0.001, 0.004)]
-    slope = distance_slope(WIDTHS, [bracket(1.5 * low, low, high) for low, high in ends])
+    slope = distance_slope(WIDTHS, [bracket(1.5 * low, low, high) for low, high in ends], "joint")
     corners = [np.polyfit(np.log(WIDTHS), np.log(each), 1)[0] for each in itertools.product(*ends)]
     assert slope.true_range == pytest.approx((min(corners), max(corners)))
     least, greatest = map(float, slope.brief().replace("−", "-").split()[2::2])
@@ -29,10 +29,12 @@ def test_the_range_is_that_of_all_values_in_the_brackets():
 
 
 def test_an_open_bracket_says_nothing_of_the_true_slope():
-    slope = distance_slope(WIDTHS, [bracket(1 / width, 0, 1) for width in WIDTHS])
+    slope = distance_slope(WIDTHS, [bracket(1 / width, 0, 1) for width in WIDTHS], "joint")
     assert (slope.value, slope.true_range) == (pytest.approx(-1), None)
     assert slope.brief() == "true slope unknown"
-    sampled = distance_slope(WIDTHS, [bracket(1 / n, 0, 1, "sampled: so") for n in WIDTHS])
+    sampled = distance_slope(
+        WIDTHS, [bracket(1 / n, 0, 1, "unresolved") for n in WIDTHS], "outputs"
+    )
     assert sampled.explained() == "slope −1.000 ± 0.000, from sampled distances"
 
 

@@ -20,7 +20,12 @@ from widelimit._conditioning.estimates import (
 )
 from widelimit._conditioning.first_order import FirstOrder, widened
 from widelimit._conditioning.likelihood import layer_variances
-from widelimit._conditioning.results import FinitePrediction, LogEvidence, PosteriorDistance
+from widelimit._conditioning.results import (
+    FinitePrediction,
+    LogEvidence,
+    PosteriorDistance,
+    posterior_kind,
+)
 from widelimit._graph import as_mlp, is_gaussian, lower
 from widelimit._inference import Posterior, Prediction
 from widelimit._inference.gaussian_process import conditioned
@@ -124,6 +129,7 @@ class FinitePosterior(Result):
         parameter = self.expansion_parameter or 0.0
         rows, overall = widened(rows, parameter), widened(overall, parameter)
         value, least, most = (rows * tests.deviation).reshape(3, *limit.mean.shape)
+        verdict, is_expansion = self._verdict(diagnostics), self.expansion_parameter is not None
         return PosteriorDistance(
             value=value,
             lower=least,
@@ -133,8 +139,9 @@ class FinitePosterior(Result):
             rms=float(overall[0]),
             rms_lower=float(overall[1]),
             rms_upper=float(overall[2]),
+            kind=posterior_kind(overall[1], overall[2], is_expansion, verdict["converged"]),
             confidence=confidence,
-            **self._verdict(diagnostics),
+            **verdict,
         )
 
     def evidence(

@@ -1,11 +1,13 @@
 """What a finite posterior returns."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
 from widelimit._inference import Prediction
 from widelimit._support.checks import Array
+from widelimit._support.estimate import DistanceResult, Kind, unless_unresolved
 from widelimit._support.results import Result
 
 
@@ -45,7 +47,7 @@ class FinitePrediction(Result):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class PosteriorDistance(Result):
+class PosteriorDistance(DistanceResult):
     """W₂ between the finite network's posterior and the limit's, at each test input alone.
 
     Attributes
@@ -62,6 +64,11 @@ class PosteriorDistance(Result):
     rms, rms_lower, rms_upper
         The root mean square of the relative distance over all tests and targets, and its interval.
         Tests at which the limit is certain are left out.
+    relative_range
+        That interval of `rms`, as a pair.
+    kind
+        "sampled"; "extrapolated", for the method "first_order"; "exact", if there is nothing to
+        sample; or "unresolved", if the interval reaches 0 or the method did not converge.
     confidence
         The approximate probability with which each interval holds.
     method, converged, r_hat, effective_samples
@@ -76,11 +83,25 @@ class PosteriorDistance(Result):
     rms: float
     rms_lower: float
     rms_upper: float
+    kind: Kind
     confidence: float
     method: str
     converged: bool
     r_hat: float | None
     effective_samples: float | None
+
+    @property
+    def relative_range(self) -> tuple[float, float]:
+        return self.rms_lower, self.rms_upper
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "kind" not in state:  # Stored by version 1.
+            ends, is_expansion = (
+                (state["rms_lower"], state["rms_upper"]),
+                state["method"] == "first_order",
+            )
+            state["kind"] = posterior_kind(*ends, is_expansion, state["converged"])
+        vars(self).update(state)
 
     def __repr__(self) -> str:
         return (
@@ -111,6 +132,14 @@ class LogEvidence(Result):
     limit: float
     method: str
     converged: bool
+
+
+def posterior_kind(lower: float, upper: float, is_expansion: bool, converged: bool) -> Kind:
+    if not converged:
+        return "unresolved"
+    if not upper:
+        return "exact"
+    return unless_unresolved("extrapolated" if is_expansion else "sampled", lower)
 
 
 def _short(values: Array) -> str:

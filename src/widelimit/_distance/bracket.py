@@ -17,19 +17,11 @@ from widelimit._networks import MLP
 from widelimit._one_input import row_distances
 from widelimit._support.checks import Array
 from widelimit._support.errors import ConvergenceError, FloatRangeError, ResourceError
+from widelimit._support.estimate import CONFIDENCE, Estimate
 from widelimit._support.parallel import Runner
 
 _TIGHT = 1.05  # A proven bracket that sampling would not improve.
 _ESTIMATE = "first order in 1/width"
-
-
-@dataclasses.dataclass(frozen=True)
-class Bracket:
-    value: float
-    lower: float
-    upper: float
-    method: str
-    row_range: tuple[float, float] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +35,7 @@ class Problem:
     effort: float
     stream: np.random.SeedSequence
     runner: Runner
-    confidence: float = 0.99
+    confidence: float = CONFIDENCE
 
     @property
     def roots(self) -> Array:
@@ -63,7 +55,8 @@ class Problem:
         return sampled_bounds(networks, pilot, self.confidence, self.stream, self.runner)
 
 
-def mlp_bracket(net: MLP, problem: Problem) -> Bracket:
+def mlp_bracket(net: MLP, problem: Problem) -> tuple[Estimate, tuple[float, float]]:
+    """Also the least and the greatest distance of one row alone."""
     x, variances = problem.x[problem.copies], problem.kernel.diagonal()[problem.copies]
     runner = problem.runner
     rows, errors = row_distances(net, x, 2, runner)
@@ -85,10 +78,10 @@ def mlp_bracket(net: MLP, problem: Problem) -> Bracket:
         sampled = _sampled_if_possible(net, problem, basis, value, lowers[0].value, own)
         lowers, uppers, note = [*lowers, *sampled.lowers], [*uppers, *sampled.uppers], sampled.note
     bracket = _best(value, f"{_ESTIMATE}, calibrated on single rows", lowers, uppers, note)
-    return dataclasses.replace(bracket, row_range=(float(rows.min()), float(rows.max())))
+    return bracket, (float(rows.min()), float(rows.max()))
 
 
-def sampled_bracket(graph: Graph[Node], problem: Problem) -> Bracket:
+def sampled_bracket(graph: Graph[Node], problem: Problem) -> Estimate:
     """Only what follows from the output being Gaussian given the last features."""
     basis = problem.basis()
     networks = problem.networks(graph, basis)
@@ -122,7 +115,7 @@ def _sampled_if_possible(
         return Sampled(note=f"sampling failed: {error}")
 
 
-def _best(value: float, source: str, lowers: list[End], uppers: list[End], note: str) -> Bracket:
+def _best(value: float, source: str, lowers: list[End], uppers: list[End], note: str) -> Estimate:
     """The first of `lowers` is certain. A sampled end that contradicts another is passed over."""
     upper = min((end for end in uppers if end.value >= lowers[0].value), key=lambda end: end.value)
     lower = max((end for end in lowers if end.value <= upper.value), key=lambda end: end.value)
@@ -133,4 +126,6 @@ def _best(value: float, source: str, lowers: list[End], uppers: list[End], note:
         note,
     ]
     kept = min(max(value, lower.value), upper.value)
-    return Bracket(kept, lower.value, upper.value, "; ".join(filter(None, parts)))
+    return Estimate.between(
+        kept, lower.value, upper.value, "extrapolated", "; ".join(filter(None, parts))
+    )

@@ -13,17 +13,20 @@ from widelimit._sampling import draw_nanoseconds, sample, sample_limit
 from widelimit._sampling.tasks import require_feasible
 from widelimit._support import checks
 from widelimit._support.checks import Array
+from widelimit._support.estimate import DistanceResult, Kind, unless_unresolved
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner
-from widelimit._support.results import Result
 from widelimit._support.streams import Seed, root_stream
 from widelimit._transport import require_solvable, wasserstein
 
 _SAMPLES_HELD = 9  # Three samples, and the solver's scaled and sorted copies.
+# Each sample is about one floor from its law. In one dimension the floor is itself noisy, and this
+# multiple held the exact distance in 98.5% to 100% of seeds, where 2 held it in as few as 95.5%.
+_FLOORS = 3.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class EmpiricalDistance(Result):
+class EmpiricalDistance(DistanceResult):
     """A noisy estimate of W_p, biased upwards. It means little unless well above its floor.
 
     Attributes
@@ -34,6 +37,11 @@ class EmpiricalDistance(Result):
         W_p between two samples of the limit: what a perfect network would score.
     relative
         `value` divided by the size of the limit, √(outputs · tr K).
+    relative_range
+        `relative`, give or take three times the floor. The floor has an error of its own, so this
+        is rough, and it can be too low where rare large outputs carry the distance.
+    kind
+        "sampled", or "unresolved" if that range reaches 0.
     draws
         The size of each sample.
     p
@@ -45,6 +53,15 @@ class EmpiricalDistance(Result):
     relative: float
     draws: int
     p: float
+
+    @property
+    def relative_range(self) -> tuple[float, float]:
+        margin = _FLOORS * self.noise_floor * (self.relative / self.value if self.value else 0.0)
+        return max(self.relative - margin, 0.0), self.relative + margin
+
+    @property
+    def kind(self) -> Kind:
+        return unless_unresolved("sampled", self.relative_range[0])
 
     def __repr__(self) -> str:
         return (

@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from widelimit._distance.bracket import Bracket, Problem, mlp_bracket, sampled_bracket
+from widelimit._distance.bracket import Problem, mlp_bracket, sampled_bracket
 from widelimit._distance.effort import least_effort
 from widelimit._graph import Graph, Node, as_mlp, check_network, is_gaussian, lower
 from widelimit._kernels import distinct_points, kernel_diagonals, kernel_matrices, limit_size
@@ -15,8 +15,8 @@ from widelimit._networks.layers import Dense
 from widelimit._one_input import one_input_distance
 from widelimit._support import checks
 from widelimit._support.errors import NotCoveredError, ResourceError
+from widelimit._support.estimate import DistanceResult, Estimate, Kind, stored_kind
 from widelimit._support.parallel import Runner
-from widelimit._support.results import Result
 from widelimit._support.streams import Seed, root_stream
 
 MAX_ROWS = 4000
@@ -24,7 +24,7 @@ _MAX_EFFORT = 10_000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class Distance(Result):
+class Distance(DistanceResult):
     """W_p between a finite network's outputs and their limit, with a bracket around it.
 
     Attributes
@@ -36,6 +36,11 @@ class Distance(Result):
         `upper` is infinite if nothing bounds the distance.
     relative
         `value` divided by `limit_size`.
+    relative_range
+        `lower` and `upper`, divided likewise.
+    kind
+        "exact", or "extrapolated" for a `value` of first order in 1/width. The bracket does not
+        rest on that rate. In a sweep of outputs or differences it is as in `MarginalDistance`.
     method
         What produced each number, and whether it is exact, proven, sampled or an estimate.
     p
@@ -52,11 +57,22 @@ class Distance(Result):
     lower: float
     upper: float
     relative: float
+    kind: Kind
     method: str
     p: float
     confidence: float
     limit_size: float
     row_range: tuple[float, float] | None
+
+    @property
+    def relative_range(self) -> tuple[float, float]:
+        size = self.limit_size or 1.0
+        return self.lower / size, self.upper / size
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "kind" not in state:  # Stored by version 1.
+            state["kind"] = stored_kind(state["method"], state["lower"])
+        vars(self).update(state)
 
     def __repr__(self) -> str:
         return (
@@ -132,16 +148,28 @@ def distance(
     size = limit_size(variances, outputs)
     if is_linear or size == 0:
         reason = "with no hidden layer the output is Gaussian" if size else "the output is zero"
-        found = Bracket(0.0, 0.0, 0.0, f"exact: {reason}", (0.0, 0.0) if mlp else None)
+        found, row_range = Estimate.exact(0.0, 0.0, reason), (0.0, 0.0) if mlp else None
     elif mlp and len(x) == 1:
         value, error = map(float, one_input_distance(mlp, x[0], p))
-        method = "exact: quadrature over the law of the output's variance, with no sampling"
-        found = Bracket(value, max(value - error, 0.0), value + error, method, (value, value))
+        method = "quadrature over the law of the output's variance, with no sampling"
+        found, row_range = Estimate.exact(value, error, method), (value, value)
     else:
         problem = Problem(distinct, copies, outputs, kernel, effort, stream, runner, confidence)
-        found = mlp_bracket(mlp, problem) if mlp else sampled_bracket(graph, problem)
-    relative = found.value / size if size else 0.0
-    return Distance(**vars(found), relative=relative, p=p, confidence=confidence, limit_size=size)
+        found, row_range = (
+            mlp_bracket(mlp, problem) if mlp else (sampled_bracket(graph, problem), None)
+        )
+    return Distance(
+        value=found.value,
+        lower=found.lower,
+        upper=found.upper,
+        relative=found.value / size if size else 0.0,
+        kind=found.kind,
+        method=found.method,
+        p=p,
+        confidence=confidence,
+        limit_size=size,
+        row_range=row_range,
+    )
 
 
 def require_gaussian_given_features(graph: Graph[Node]) -> None:

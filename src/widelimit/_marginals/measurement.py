@@ -2,7 +2,6 @@
 
 For a law of variance σ² whose shape costs w², the squared distance to the standard normal is
 (σ − 1)² + σ w². Sampling noise biases any square upwards, and the jackknife takes that out.
-Arrays of replicates hold the whole sample first, and then the sample without each batch.
 """
 
 import dataclasses
@@ -14,23 +13,19 @@ import numpy as np
 
 from widelimit._marginals import shape
 from widelimit._marginals.items import Items
-from widelimit._marginals.tally import Tally
+from widelimit._marginals.tally import BATCHES, Tally
 from widelimit._networks.affine import Laws
 from widelimit._networks.laws import LAWS
 from widelimit._support.checks import Array
 from widelimit._support.errors import warn_accuracy
+from widelimit._support.estimate import Estimate, Kind
+from widelimit._support.jackknife import debiased, replicated_sums, standard_error
 from widelimit._support.parallel import checkpoint
 from widelimit._support.ratios import ratio
 
-RANGE = 2.95  # Standard errors for 99% confidence, by Student's law for 16 batches.
 _SIGNIFICANT = 4.0  # Standard errors.
 _PRECISE = 0.02  # A relative error of w² that leaves the series nothing to gain.
 _LEAST_EFFECTIVE_DRAWS = 100
-
-
-class Estimate(NamedTuple):
-    relative: float
-    standard_error: float
 
 
 class Drift(NamedTuple):
@@ -42,14 +37,9 @@ class Drift(NamedTuple):
     spread: float  # Var(v) / E(v)² at `width`. Terms of second order are in proportion to it.
 
 
-def replicates(batches: Array) -> Array:
-    total = batches.sum(axis=0, keepdims=True)
-    return np.concatenate([total, total - batches])
-
-
 def mean_variances(tally: Tally) -> Array:
     """Of the sum over the weights, as (replicates, items)."""
-    sums = replicates(tally.moments[..., :2].sum(axis=2))
+    sums = replicated_sums(tally.moments[..., :2].sum(axis=2))
     return ratio(sums[..., 1], sums[..., 0])
 
 
@@ -58,15 +48,6 @@ def spreads(tally: Tally) -> Array:
     count, second, fourth, _ = tally.moments.sum(axis=(0, 2)).T
     between = ratio(tally.moments.sum(axis=0)[..., 1] ** 2, tally.moments.sum(axis=0)[..., 0])
     return np.maximum(ratio(np.maximum(between.sum(axis=1), fourth / 3) * count, second**2) - 1, 0)
-
-
-def _jackknife(values: Array) -> tuple[Array, Array]:
-    """The estimate without its bias of order 1 / draws, and its variance."""
-    whole, left_out = values[0], values[1:]
-    batches = len(left_out)
-    return whole + (batches - 1) * (whole - left_out.mean(axis=0)), (batches - 1) * left_out.var(
-        axis=0
-    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -83,22 +64,25 @@ class Measurement:
     bias_deviation: float = 0.0  # A module's, in the units of its outputs.
     bias_shrinks: bool = False  # Its variance falls as 1 / width.
 
-    def at(self, width: int, *, with_error: bool = True) -> Estimate:
-        """For a `width` that is at least the sampled one. Without the error it is quicker."""
-        if not with_error:
-            whole = float(self.items.mean(np.add(*self._squares(width, slice(1)))[0]))
-            return Estimate(math.sqrt(max(whole, 0.0)) * self._debiasing, 0.0)
+    def value_at(self, width: int) -> float:
+        """The value of `at`, sooner."""
+        whole = float(self.items.mean(np.add(*self._squares(width, slice(1)))[0]))
+        return math.sqrt(max(whole, 0.0)) * self._debiasing
+
+    def at(self, width: int) -> Estimate:
+        """For a `width` that is at least the sampled one."""
         of_scale, of_shape = self._squares(width, slice(None))
-        mean, variance = _jackknife(self.items.mean(of_scale + of_shape))
+        squares = self.items.mean(of_scale + of_shape)
+        variance = standard_error(squares) ** 2
         variance += self.items.sampling_variance((of_scale + of_shape)[0])
         # Each squared term has twice the relative error of its root.
         scale_error, shape_error = self._model_errors(width)
         variance += 4 * self.items.mean(scale_error * of_scale[0] + shape_error * of_shape[0]) ** 2
-        square, error = max(float(mean), 0.0), math.sqrt(variance)
+        square, error = max(float(debiased(squares)), 0.0), math.sqrt(variance)
         above, below = math.sqrt(square + error), math.sqrt(max(square - error, 0.0))
-        return Estimate(
-            math.sqrt(square), max(above - math.sqrt(square), math.sqrt(square) - below)
-        )
+        value = math.sqrt(square)
+        kind: Kind = "sampled" if width == self.width or self.by_channel else "extrapolated"
+        return Estimate.sampled(value, max(above - value, value - below), BATCHES, kind)
 
     def warn_of_heavy_tails(self) -> None:
         draws = self.tally.moments[..., 0].sum(axis=(0, 2))
@@ -113,7 +97,7 @@ class Measurement:
     def _debiasing(self) -> float:
         """The jackknife's estimate over the plain one, which hardly varies with the width."""
         squares = self.items.mean(np.add(*self._squares(self.width, slice(None))))
-        return math.sqrt(max(float(ratio(_jackknife(squares)[0], squares[0])), 0.0))
+        return math.sqrt(max(float(ratio(debiased(squares), squares[0])), 0.0))
 
     def _squares(self, width: int, chosen: slice) -> tuple[Array, Array]:
         """The two terms of the squared distance, for these replicates of each item."""
@@ -129,7 +113,7 @@ class Measurement:
 
     @functools.cached_property
     def _moments(self) -> Array:
-        return replicates(self.tally.moments)
+        return replicated_sums(self.tally.moments)
 
     @functools.cached_property
     def _spread(self) -> float:
@@ -165,14 +149,11 @@ class Measurement:
         The inversion has no noise floor, but rests on series that fail in very narrow layers.
         """
         by_item = self.tally.counts.swapaxes(0, 1)
-        direct = np.column_stack([shape.histogram_cost(replicates(each)) for each in by_item])
+        direct = np.column_stack([shape.histogram_cost(replicated_sums(each)) for each in by_item])
         missed = direct - self._inverted
-        (value, variance), (gap, gap_variance) = (
-            _jackknife(self.items.mean(each)) for each in (direct, missed)
-        )
-        is_better = (
-            math.sqrt(variance) < _PRECISE * value or gap**2 > _SIGNIFICANT**2 * gap_variance
-        )
+        value, gap = self.items.mean(direct), self.items.mean(missed)
+        is_precise = standard_error(value) < _PRECISE * debiased(value)
+        is_better = is_precise or abs(debiased(gap)) > _SIGNIFICANT * standard_error(gap)
         return missed * (is_better or self.laws is None)
 
     def _model_errors(self, width: int) -> tuple[float, float]:

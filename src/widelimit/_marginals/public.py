@@ -5,16 +5,17 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from widelimit._marginals.question import Found, Question
+from widelimit._marginals.question import Question
+from widelimit._marginals.tally import BATCHES
 from widelimit._networks import Network
+from widelimit._support.estimate import DistanceResult, Estimate, Kind, stored_kind
 from widelimit._support.parallel import Runner
-from widelimit._support.results import Result
 from widelimit._support.streams import Seed, whole_seed
 from widelimit._torch import TorchModel
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class MarginalDistance(Result):
+class MarginalDistance(DistanceResult):
     """What `marginal_distance` found.
 
     Attributes
@@ -24,6 +25,11 @@ class MarginalDistance(Result):
     standard_error
         That of sampling networks and rows, with an allowance for a change of width. For an exact
         value, its numerical error.
+    relative_range
+        Its range at 99%.
+    kind
+        "exact"; "sampled"; "extrapolated", from narrower networks by the rate 1/width; or
+        "unresolved", if the range reaches 0.
     of
         "outputs" or "differences".
     method
@@ -32,8 +38,19 @@ class MarginalDistance(Result):
 
     relative: float
     standard_error: float
+    relative_range: tuple[float, float]
+    kind: Kind
     of: str
     method: str
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "kind" not in state:  # Stored by version 1.
+            value, error = state["relative"], state["standard_error"]
+            found = Estimate.sampled(value, error, BATCHES)
+            kind = stored_kind(state["method"], found.lower)
+            found = Estimate.exact(value, error, "") if kind == "exact" else found
+            state |= {"relative_range": (found.lower, found.upper), "kind": kind}
+        vars(self).update(state)
 
     def __repr__(self) -> str:
         return (
@@ -80,9 +97,12 @@ def marginal_distance(
         The number of threads, an executor or Dask client to use instead, and a progress bar.
     """
     runner = Runner(workers, executor, progress)
-    return as_result(Question.checked(net, x, of, effort, whole_seed(rng), runner).answer(), of)
-
-
-def as_result(found: Found, of: str) -> MarginalDistance:
-    relative, error = found.estimate
-    return MarginalDistance(relative=relative, standard_error=error, of=of, method=found.method)
+    found = Question.checked(net, x, of, effort, whole_seed(rng), runner).answer().estimate
+    return MarginalDistance(
+        relative=found.value,
+        standard_error=found.standard_error,
+        relative_range=(found.lower, found.upper),
+        kind=found.kind,
+        of=of,
+        method=found.method,
+    )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from widelimit._graph.rescaling import next_fitting_width, with_width
 from widelimit._kernels import kernel_diagonals
 from widelimit._marginals.items import QUESTIONS
 from widelimit._marginals.levels import own_width
-from widelimit._marginals.measurement import RANGE, Estimate, Measurement
+from widelimit._marginals.measurement import Measurement
 from widelimit._marginals.modules import measure_model
 from widelimit._marginals.networks import measure_network
 from widelimit._networks import MLP, Network, layers
@@ -20,26 +20,17 @@ from widelimit._one_input import row_distances
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import NotCoveredError
+from widelimit._support.estimate import Estimate
 from widelimit._support.parallel import Runner
 from widelimit._support.phrases import counted
 from widelimit._torch import TorchModel
 
 _MAX_EFFORT = 10_000
-CARRIED = "by the rate 1/width"
 
 
-@dataclasses.dataclass(frozen=True)
-class Found:
+class Found(NamedTuple):
     estimate: Estimate
-    method: str
     measurement: Measurement | None = None  # None if the estimate is exact.
-
-    @property
-    def range(self) -> tuple[float, float]:
-        """At 99%, or within the numerical error."""
-        relative, error = self.estimate
-        margin = error * (RANGE if self.measurement else 1)
-        return max(relative - margin, 0.0), relative + margin
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,32 +104,29 @@ class Question:
             graph = lower(net, x.shape[1:])
             if is_gaussian(graph) and not graph.last.input_is_random:
                 return Found(
-                    Estimate(0.0, 0.0), "exact: with no hidden layer the output is Gaussian"
+                    Estimate.exact(0.0, 0.0, "with no hidden layer the output is Gaussian")
                 )
             if isinstance(net, MLP) and net.is_gaussian and self.of == "outputs":
                 return _exact(net, x, self.runner)
             measurement, sampled = measure_network(net, graph, x, *options)
         if measurement is None:
-            return Found(Estimate(0.0, 0.0), f"exact: the {self.of} do not vary")
+            return Found(Estimate.exact(0.0, 0.0, f"the {self.of} do not vary"))
         measurement.warn_of_heavy_tails()
         if measurement.width != self.width:
-            how = "with independent channels" if measurement.by_channel else CARRIED
+            how = "with independent channels" if measurement.by_channel else "by the rate 1/width"
             sampled += f", then at width {self.width:,} {how}"
-        return Found(measurement.at(self.width), f"sampled: {sampled}", measurement)
+        return Found(measurement.at(self.width)._replace(method=f"sampled: {sampled}"), measurement)
 
 
 def _exact(net: MLP, x: Array, runner: Runner) -> Found:
     net = dataclasses.replace(net, outputs=1)
     (variances,) = kernel_diagonals(net, x, ("nngp",), runner)
     if not (varying := variances > 0).any():
-        return Found(Estimate(0.0, 0.0), "exact: the outputs do not vary")
+        return Found(Estimate.exact(0.0, 0.0, "the outputs do not vary"))
     deviations, count = np.sqrt(variances[varying]), int(varying.sum())
     value, error = (
         math.hypot(*(each / deviations)) / math.sqrt(count)
         for each in row_distances(net, x[varying], 2, runner)
     )
-    rows = counted(count, "row")
-    return Found(
-        Estimate(value, error),
-        f"exact: quadrature over the law of the output's variance, on {rows}",
-    )
+    method = f"quadrature over the law of the output's variance, on {counted(count, 'row')}"
+    return Found(Estimate.exact(value, error, method))

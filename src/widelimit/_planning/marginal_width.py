@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from widelimit._marginals.measurement import RANGE, Measurement
+from widelimit._marginals.measurement import Measurement
 from widelimit._marginals.question import Found, Question
 from widelimit._networks import MLP
 from widelimit._networks.layers import MAX_WIDTH
@@ -25,14 +25,14 @@ def marginal_width(question: Question, tolerance: float, own: Found | None = Non
     if isinstance(question.net, MLP) and len(set(question.net.hidden)) > 1:
         question, own = question.at_width(question.width), None
     own = own or question.answer()
-    if not own.measurement and not own.estimate.relative:
+    if not own.measurement and not own.estimate.value:
         return Width(1, (1, 1), "The distance is 0 at any width.")
     if not own.measurement:
         return _exact(question, tolerance, own)
     if isinstance(question.net, TorchModel):
         return model_width(question, tolerance, own.measurement)
     if not question.has_width:
-        if own.estimate.relative <= tolerance:
+        if own.estimate.value <= tolerance:
             return Width(1, (1, 1), "The network has no hidden layer, and meets the tolerance.")
         return Width(None, None, "The network has no hidden layer to widen.")
     if question.has_default_biases:
@@ -41,18 +41,16 @@ def marginal_width(question: Question, tolerance: float, own: Found | None = Non
 
 
 def _exact(question: Question, tolerance: float, own: Found) -> Width:
-    known = {question.width: own.estimate.relative}
+    known = {question.width: own.estimate.value}
 
     def relative(width: int) -> float:
         if width not in known:
-            known[width] = question.at_width(width).answer().estimate.relative
+            known[width] = question.at_width(width).answer().estimate.value
         return known[width]
 
     # Many rows take many quadratures, so their search stops a little sooner.
     slack = _SLACK * (len(question.x) > 1)
-    width = least_width(
-        relative, tolerance, question.width * own.estimate.relative / tolerance, slack
-    )
+    width = least_width(relative, tolerance, question.width * own.estimate.value / tolerance, slack)
     curve = tuple(sorted(known.items()))
     if width is None:
         return Width(None, None, _out_of_reach(relative(MAX_WIDTH)), curve[:-1])
@@ -76,9 +74,7 @@ def _sampled(question: Question, tolerance: float, measured: Measurement) -> Wid
 
     def relative(width: int) -> float:
         level = nearest(width)
-        return level.at(max(width, level.width), with_error=False).relative * max(
-            level.width / width, 1
-        )
+        return level.value_at(max(width, level.width)) * max(level.width / width, 1)
 
     def solve(target: float) -> int | None:
         if relative(MAX_WIDTH) > target:
@@ -93,15 +89,16 @@ def _sampled(question: Question, tolerance: float, measured: Measurement) -> Wid
                 None, None, _floor(measured, relative(MAX_WIDTH)), _curve(relative, own, 64 * own)
             )
         level = nearest(width)
-        value, error = level.at(max(width, level.width))
+        found = level.at(max(width, level.width))
         again = question.fitting(max(width * 3 // 4, 1))
-        is_far = width > 2 * level.width and error > _GOOD_ERROR * value and width > max(asked)
+        is_rough = found.standard_error > _GOOD_ERROR * found.value
+        is_far = width > 2 * level.width and is_rough and width > max(asked)
         if again in asked or not (width < level.width or (is_far and len(asked) == 1)):
             break
         asked.add(again)
         levels.append(question.at_width(again).answer().measurement or level)
     assert width
-    margin = RANGE * error / max(value, 1e-300) + _SLACK
+    margin = (found.upper - found.value) / max(found.value, 1e-300) + _SLACK
     ends = solve(tolerance * (1 + margin)) or 1, solve(tolerance / (1 + margin))
     method = (
         f"From the law of networks sampled at width {level.width:,}, with the weight and bias "
@@ -122,28 +119,28 @@ def _searched(question: Question, tolerance: float, own: Found) -> Width:
     def relative(width: int) -> float:
         if (width := question.fitting(width)) not in known:
             known[width] = trial.at_width(width).answer().estimate
-        return known[width].relative
+        return known[width].value
 
     far = question.fitting(min(_FAR * question.width, MAX_WIDTH))
     slack = float(
-        np.clip(2 * own.estimate.standard_error / max(own.estimate.relative, tolerance), 0.05, 0.3)
+        np.clip(2 * own.estimate.standard_error / max(own.estimate.value, tolerance), 0.05, 0.3)
     )
     if (width := least_width(relative, tolerance, far * relative(far) / tolerance, slack)) is None:
         return Width(None, None, _out_of_reach(relative(MAX_WIDTH)))
-    value, error = known[width := question.fitting(width)]
+    found = known[width := question.fitting(width)]
     # Near the dip the distance can fall more slowly than 1 / width, which widens the range.
-    others = [each for each in known if known[each].relative and not 0.7 < each / width < 1.4]
+    others = [each for each in known if known[each].value and not 0.7 < each / width < 1.4]
     other = min(others, key=lambda each: abs(math.log(each / width)), default=None)
-    rate = (
-        math.log(known[other].relative / value) / math.log(width / other) if other and value else 1
-    )
-    ends = (max(value + sign * RANGE * error, 0) / tolerance for sign in (-1, 1))
+    rate = 1.0
+    if other and found.value:
+        rate = math.log(known[other].value / found.value) / math.log(width / other)
+    ends = found.lower / tolerance, found.upper / tolerance
     low, high = (width * each ** (1 / min(max(rate, 0.3), 1)) for each in ends)
     method = (
         "By sampling at several widths, with biases that shrink with the width as PyTorch's "
         "default ones do; not a bound."
     )
-    curve = tuple(sorted((each, found.relative) for each, found in known.items() if each != far))
+    curve = tuple(sorted((each, known[each].value) for each in known if each != far))
     return Width(width, around(width, max(math.floor(low), 1), math.ceil(high)), method, curve)
 
 

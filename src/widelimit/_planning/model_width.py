@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from widelimit._marginals.measurement import RANGE, Measurement
+from widelimit._marginals.measurement import Measurement
 from widelimit._marginals.modules import affordable_draws
 from widelimit._marginals.question import Question
 from widelimit._networks.layers import MAX_WIDTH
@@ -26,31 +26,29 @@ def model_width(question: Question, tolerance: float, own: Measurement) -> Width
             break
         levels[-1:] = [_with_bias_rate(levels[-1], found), _with_bias_rate(found, levels[-1])]
     points = {each.width: each.at(each.width) for each in levels}
-    curve = tuple(sorted((width, each.relative) for width, each in points.items()))
+    curve = tuple(sorted((width, each.value) for width, each in points.items()))
     resolved = [
-        each
-        for each in levels
-        if points[each.width].relative > 2 * points[each.width].standard_error
+        each for each in levels if points[each.width].value > 2 * points[each.width].standard_error
     ]
     if not resolved:
-        met = [n for n, (value, error) in points.items() if value + RANGE * error <= tolerance]
+        met = [width for width, each in points.items() if each.upper <= tolerance]
         if met:
             return Width(min(met), (1, min(met)), "The least width sampled, which meets it.", curve)
         return Width(None, None, "The distance is lost in the sampling noise. Raise effort.", curve)
 
     wanted = _wanted(resolved[-1], tolerance)
     resolved.sort(key=lambda each: abs(math.log(each.width / wanted)))
-    level, (value, error) = resolved[0], points[resolved[0].width]
+    level, nearest = resolved[0], points[resolved[0].width]
     # How much the distance grew with each doubling of the width, beyond what was predicted.
     drift = 0.0
     if len(resolved) > 1:
         narrow, wide = sorted(resolved[:2], key=lambda each: each.width)
-        gap = math.log(points[wide.width].relative / _predicted(narrow, wide.width))
+        gap = math.log(points[wide.width].value / _predicted(narrow, wide.width))
         noise = math.hypot(
-            *(points[n].standard_error / points[n].relative for n in (narrow.width, wide.width))
+            *(points[n].standard_error / points[n].value for n in (narrow.width, wide.width))
         )
         drift = gap / math.log2(wide.width / narrow.width) * (abs(gap) > 2 * noise)
-        if drift > (1 - _LEAST_RATE) * math.log(2) and points[wide.width].relative > tolerance:
+        if drift > (1 - _LEAST_RATE) * math.log(2) and points[wide.width].value > tolerance:
             reason = f"The distance hardly falls from width {narrow.width:,} to {wide.width:,}."
             return Width(None, None, reason, curve)
 
@@ -60,7 +58,7 @@ def model_width(question: Question, tolerance: float, own: Measurement) -> Width
     # A drift may be passing, or may last: the estimate takes half of it, and the range both.
     if (width := solve(1, drift / 2)) is None:
         return Width(None, None, "No width is predicted to meet the tolerance.", curve)
-    margin = 1 + RANGE * error / value
+    margin = nearest.upper / nearest.value
     drifts = min(drift, 0) - _DRIFT, max(drift, 0) + _DRIFT
     ends = [solve(factor, each) for factor in (margin, 1 / margin) for each in drifts]
     known = [each for each in ends if each]
@@ -82,7 +80,7 @@ def _with_bias_rate(level: Measurement, other: Measurement | None) -> Measuremen
 
 
 def _predicted(level: Measurement, width: int) -> float:
-    relative = level.at(max(width, level.width), with_error=False).relative
+    relative = level.value_at(max(width, level.width))
     return max(relative * max(level.width / width, 1), 1e-300)
 
 
@@ -100,10 +98,10 @@ def _solve(level: Measurement, target: float, drift: float = 0.0) -> int | None:
 
 def _wanted(level: Measurement, tolerance: float) -> int:
     """Where to sample next. A distance that is lost in the noise is easier to see lower down."""
-    value, error = level.at(level.width)
-    return (
-        (_solve(level, tolerance) or MAX_WIDTH) if value > 2 * error else max(level.width // 8, 1)
-    )
+    found = level.at(level.width)
+    if found.value <= 2 * found.standard_error:
+        return max(level.width // 8, 1)
+    return _solve(level, tolerance) or MAX_WIDTH
 
 
 def _next_level(question: Question, levels: list[Measurement], wanted: int) -> Measurement | None:

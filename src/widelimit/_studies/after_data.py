@@ -16,6 +16,7 @@ from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.constancy import is_constant
 from widelimit._support.errors import InputError, NotCoveredError
+from widelimit._support.estimate import Estimate
 from widelimit._support.parallel import Runner
 from widelimit._support.ratios import ratio
 from widelimit._support.results import Result
@@ -25,7 +26,6 @@ from widelimit._training import safe_learning_rate, trained_distance
 _CONDITIONED_ROWS, _TRAINED_ROWS, _TEST_ROWS = 32, 16, 10
 _NOISE_VARIANCE, _STEPS = 0.1, 100
 _POSTERIOR_EFFORT, _LEAST_POSTERIOR_EFFORT = 0.4, 0.25  # Shorter chains seldom converge.
-_WIDER = 2.576 / 1.960  # From an interval at 95% to one at 99%.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -151,7 +151,8 @@ class AfterData:
                 needed.caveat or "From the correction of order 1/width; not a bound.",
                 tuple(sorted((each, value) for each, value in points.items() if each)),
             )
-        return Answer.of(found.rms, (found.rms_lower, found.rms_upper), method, planned)
+        estimate = Estimate.between(found.rms, *found.relative_range, found.kind, method)
+        return Answer.of(estimate, planned)
 
     def trained(self) -> Answer:
         x, y, tests, phrase = self._rows(self.subset.trained)
@@ -173,13 +174,11 @@ class AfterData:
         )
         if isinstance(self.net, TorchModel):
             method += ", against the model's own linearisation"
-        low, high = (
-            found.relative + _WIDER * (end - found.relative) for end in (found.lower, found.upper)
-        )
         needed = found.width
         assert needed
         points = zip(needed.widths, needed.distances, strict=True)
         curve = tuple(sorted(each for each in points if math.isfinite(each[1])))
         # No rate is assumed, so there is a range and no single width.
         planned = Width(None, (needed.lower, needed.upper), needed.method, curve)
-        return Answer.of(found.relative, (low, high), method, planned)
+        estimate = Estimate.between(found.relative, *found.relative_range, found.kind, method)
+        return Answer.of(estimate, planned)

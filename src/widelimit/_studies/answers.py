@@ -1,6 +1,7 @@
 """The rows of a report's opening table: for each question, a distance and a width."""
 
 import dataclasses
+from typing import Any
 
 from widelimit._distance import Distance
 from widelimit._marginals.question import Question
@@ -8,6 +9,7 @@ from widelimit._planning import RequiredWidth
 from widelimit._planning.marginal_width import marginal_width
 from widelimit._planning.search import Width
 from widelimit._support.errors import NotCoveredError, ResourceError
+from widelimit._support.estimate import Estimate, Kind, stored_kind
 from widelimit._support.results import Result
 
 
@@ -17,18 +19,25 @@ class Answer(Result):
 
     relative: float
     relative_range: tuple[float, float]
+    kind: Kind
     method: str
     width: int | None
     width_range: tuple[int, int | None] | None
     width_method: str
     _curve: tuple[tuple[int, float], ...] = ()  # As in `Width`. The page draws it.
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "kind" not in state:  # Stored by version 1.
+            state["kind"] = stored_kind(state["method"], state["relative_range"][0])
+        vars(self).update(state)
+
     @classmethod
-    def of(cls, relative: float, ends: tuple[float, float], method: str, width: Width) -> "Answer":
+    def of(cls, found: Estimate, width: Width) -> "Answer":
         return cls(
-            relative=relative,
-            relative_range=(max(ends[0], 0.0), ends[1]),
-            method=method,
+            relative=found.value,
+            relative_range=(found.lower, found.upper),
+            kind=found.kind,
+            method=found.method,
             width=width.estimated,
             width_range=width.range,
             width_method=width.method,
@@ -42,7 +51,7 @@ def marginal_answer(question: Question, tolerance: float) -> Answer:
         width = marginal_width(question, tolerance, found)
     except (NotCoveredError, ResourceError) as reason:
         width = Width(None, None, str(reason))
-    return Answer.of(found.estimate.relative, found.range, found.method, width)
+    return Answer.of(found.estimate, width)
 
 
 def joint_answer(found: Distance, required: RequiredWidth | None, own: int | None = None) -> Answer:
@@ -54,5 +63,5 @@ def joint_answer(found: Distance, required: RequiredWidth | None, own: int | Non
         width = Width(
             required.estimated, required.estimated_range, required.estimated_method, points
         )
-    size = found.limit_size or 1.0
-    return Answer.of(found.relative, (found.lower / size, found.upper / size), found.method, width)
+    estimate = Estimate.between(found.relative, *found.relative_range, found.kind, found.method)
+    return Answer.of(estimate, width)

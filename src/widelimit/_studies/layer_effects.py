@@ -74,7 +74,8 @@ def layer_effects(
 
     def sampled(each: Any) -> tuple[float, float]:
         share = effort * min(1.5 / (len(groups) + 1), 0.5)
-        return Question.checked(each, rows, question, share, seed, runner).answer().estimate
+        found = Question.checked(each, rows, question, share, seed, runner).answer().estimate
+        return found.value, found.standard_error
 
     measure: Callable[[Any], tuple[float, float]] = estimated if is_estimated else sampled
     if not (base := measure(net)[0]):

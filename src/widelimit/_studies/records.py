@@ -10,6 +10,7 @@ import typing
 from typing import Any, TypeVar
 
 from widelimit._studies.journal import Journal
+from widelimit._support.estimate import stored_kind
 from widelimit._support.results import Result
 
 Point = TypeVar("Point", bound=Result)
@@ -37,10 +38,18 @@ def stored_points(journal: Journal, kind: type[Point]) -> list[Point]:
     points = []
     for number, record in enumerate(journal.records, 1):
         try:
-            points.append(_result(kind, record, ""))
+            points.append(_result(kind, _with_kind(record), ""))
         except _Damaged as error:
             raise journal.refusal(f"record {number} is damaged ({error})") from None
     return points
+
+
+def _with_kind(record: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 of the package stored no kind. A damaged record is left for `_result` to name."""
+    match record.get("distance"):
+        case {"method": str(method), "lower": int(lower) | float(lower)}:
+            return record | {"distance": {"kind": stored_kind(method, lower)} | record["distance"]}
+    return record
 
 
 def _result(kind: Any, record: dict[str, Any], prefix: str) -> Any:
@@ -59,6 +68,10 @@ def _value(kind: Any, value: Any, name: str) -> Any:
         return math.inf
     if isinstance(kind, types.UnionType):  # Always `something | None`.
         return None if value is None else _value(typing.get_args(kind)[0], value, name)
+    if typing.get_origin(kind) is typing.Literal:
+        if value not in typing.get_args(kind):
+            raise _Damaged(name, value, f"not one of {', '.join(typing.get_args(kind))}")
+        return value
     if dataclasses.is_dataclass(kind):
         if not isinstance(value, dict):
             raise _Damaged(name, value, "not an object")

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from widelimit._distance import Distance
-from widelimit._marginals.question import CARRIED
 from widelimit._support.results import Result
 
 
@@ -65,22 +64,21 @@ def fit_slope(widths: Sequence[int], distances: Sequence[float]) -> Slope | None
 
 def kind_of(distances: Sequence[Distance]) -> str:
     """What the least trustworthy of their values is: "exact", "sampled" or "estimate"."""
-    if all(each.method.startswith("exact") for each in distances):
-        return "exact"
-    known = all(each.method.startswith(("exact", "sampled")) for each in distances)
-    return (
-        "sampled" if known and not any(CARRIED in each.method for each in distances) else "estimate"
-    )
+    kinds = {each.kind for each in distances}
+    if "extrapolated" in kinds:
+        return "estimate"
+    return "exact" if kinds <= {"exact"} else "sampled"
 
 
-def distance_slope(widths: Sequence[int], distances: Sequence[Distance]) -> Slope | None:
-    """`fit_slope`, with what the distances' methods and brackets say of it."""
+def distance_slope(widths: Sequence[int], distances: Sequence[Distance], of: str) -> Slope | None:
+    """`fit_slope`, with what the distances' kinds and ranges say of it."""
     slope = fit_slope(widths, [each.value for each in distances])
     if slope is None:
         return None
     ends, true_range = np.array([(each.lower, each.upper) for each in distances]), None
-    is_carried = any(CARRIED in each.method for each in distances)
-    if ends.min() > 0 and ends.max() < math.inf and not is_carried:
+    # A joint distance is bracketed without the rate 1/width, but any other range may rest on it.
+    assumes_rate = of != "joint" and kind_of(distances) == "estimate"
+    if ends.min() > 0 and ends.max() < math.inf and not assumes_rate:
         # The fitted slope is linear in the logarithms, so its extremes are at the brackets' ends.
         centred = np.log(np.array(widths, dtype=float))
         centred -= centred.mean()

@@ -29,6 +29,7 @@ from widelimit._studies.sweep_settings import network_settings, own_depth, resiz
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, InputError, NotCoveredError, ResourceError
+from widelimit._support.estimate import CONFIDENCE
 from widelimit._support.parallel import SERIAL, Runner
 from widelimit._support.results import Result
 from widelimit._support.streams import Seed, whole_seed
@@ -70,8 +71,8 @@ class Curve(Result):
         return self.slope.explained() if self.slope else "a slope needs two positive distances"
 
 
-def slope_of(points: Sequence[SweepPoint]) -> Slope | None:
-    return distance_slope([each.width for each in points], [each.distance for each in points])
+def slope_of(points: Sequence[SweepPoint], of: str = "joint") -> Slope | None:
+    return distance_slope([each.width for each in points], [each.distance for each in points], of)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -217,7 +218,7 @@ def sweep(
     curves = []
     for (depth, order), group in itertools.groupby(places, key=lambda place: place[1:]):
         points = tuple(done[place] for place in group)
-        curves.append(Curve(depth=depth, p=order, slope=slope_of(points), points=points))
+        curves.append(Curve(depth=depth, p=order, slope=slope_of(points, of), points=points))
     return Sweep(settings=settings, curves=tuple(curves))
 
 
@@ -311,16 +312,16 @@ def _compute(job: _Job, place: Place) -> SweepPoint:
 
 
 def _marginal(question: Question) -> Distance:
-    found = question.answer()
-    value, (low, high) = found.estimate.relative, found.range
+    found = question.answer().estimate
     return Distance(
-        value=value,
-        lower=low,
-        upper=high,
-        relative=value,
+        value=found.value,
+        lower=found.lower,
+        upper=found.upper,
+        relative=found.value,
+        kind=found.kind,
         method=found.method,
         p=2.0,
-        confidence=0.99,
+        confidence=CONFIDENCE,
         limit_size=1.0,
         row_range=None,
     )

@@ -95,7 +95,7 @@ def _repeats_one_output(report: Report) -> bool:
 
 def _is_exact(answer: Answer) -> bool:
     low, high = answer.relative_range
-    return high - low <= 1e-3 * answer.relative and not answer.method.startswith("sampled")
+    return high - low <= 1e-3 * answer.relative and answer.kind != "sampled"
 
 
 def _distance(answer: Answer) -> str:

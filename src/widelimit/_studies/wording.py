@@ -153,7 +153,7 @@ def _limit(report: Report) -> Iterator[Line]:
 def _sampling(report: Report) -> Iterator[Line]:
     if (sampled := report.empirical_distance) is None:
         return
-    is_clear = sampled.value > 2 * sampled.noise_floor
+    is_clear = sampled.kind != "unresolved"
     meaning = f": {'it stands clear' if is_clear else 'it is mostly noise'}" * bool(sampled.value)
     yield Line(
         "Two samples",

@@ -15,13 +15,14 @@ import numpy as np
 
 from widelimit._support.checks import Array, Flags
 from widelimit._support.errors import ConvergenceError
+from widelimit._support.jackknife import standard_error
 from widelimit._support.parallel import Runner
 from widelimit._support.phrases import counted
 from widelimit._training import quantiles
 from widelimit._training.descent import Descent, require_in_range
 from widelimit._training.effort import Counts, plan_counts, require_feasible
 from widelimit._training.limit import Limit, Starts
-from widelimit._training.quantiles import GROUPS, Summary, standard_error, summarise
+from widelimit._training.quantiles import GROUPS, Summary, summarise
 from widelimit._training.results import TrainedDistance
 from widelimit._training.runs import Predictions, Trained, joined
 from widelimit._training.subjects import Subject

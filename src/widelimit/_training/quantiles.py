@@ -14,11 +14,12 @@ import numpy as np
 from scipy import special
 
 from widelimit._support.checks import Array, Flags
+from widelimit._support.estimate import Estimate, student_reach, unless_unresolved
 from widelimit._support.parallel import checkpoint
 
 GROUPS = 32
 TERMS = 6
-_REACH = float(special.stdtrit(GROUPS - 1, 0.975))  # Standard errors to the ends of an interval.
+INTERVAL = 0.95  # The confidence of `TrainedDistance.lower` and `upper`.
 
 
 class Summary(NamedTuple):
@@ -77,26 +78,19 @@ def means(values: Array, kept: Flags) -> Array:
     return shares @ values[kept] / shares.sum(axis=1, keepdims=True)
 
 
-def standard_error(replicates: Array) -> Array:
-    """The jackknife's, for values laid out as in a `Summary`."""
-    return math.sqrt(GROUPS - 1) * replicates[1:].std(axis=0)
-
-
-class Estimate(NamedTuple):
-    value: float
-    standard_error: float
-    lower: float  # The ends of a 95% interval.
-    upper: float
-
-
 def root_mean_square(differences: Array) -> Estimate:
-    """√(mean over columns of Σ_j a_j²), from replicates (1 + GROUPS, columns, TERMS) of the a_j."""
+    """√(mean over columns of Σ_j a_j²), from replicates (1 + GROUPS, columns, TERMS) of the a_j.
+
+    The range holds at `INTERVAL`.
+    """
     flat = differences.reshape(1 + GROUPS, -1) / math.sqrt(differences.shape[1])
     # Scaled so that its Gram matrix noiseᵀ noise is the jackknife's covariance.
     noise = (flat[1:] - flat[1:].mean(axis=0)) * math.sqrt((GROUPS - 1) / GROUPS)
     square = max(float(flat[0] @ flat[0] - (noise**2).sum()), 0)
     # This is 4 aᵀΣa + 4 tr Σ² on average. The true variance has 2 tr Σ², which is also its floor.
     variance = max(4 * ((noise @ flat[0]) ** 2).sum(), 2 * ((noise @ noise.T) ** 2).sum())
-    reach, value = _REACH * math.sqrt(variance), math.sqrt(square)
+    errors, value = student_reach(GROUPS, INTERVAL), math.sqrt(square)
+    reach = errors * math.sqrt(variance)
     lower, upper = math.sqrt(max(square - reach, 0)), math.sqrt(square + reach)
-    return Estimate(value, max(value - lower, upper - value) / _REACH, lower, upper)
+    error = max(value - lower, upper - value) / errors
+    return Estimate(value, lower, upper, error, unless_unresolved("sampled", lower))

@@ -1,9 +1,12 @@
 """What `trained_distance` returns."""
 
 import dataclasses
+import math
 
 from widelimit._support.checks import Array
+from widelimit._support.estimate import DistanceResult, Kind, student_reach, unless_unresolved
 from widelimit._support.results import Result
+from widelimit._training.quantiles import GROUPS, INTERVAL
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -41,7 +44,7 @@ class WidthRange(Result):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class TrainedDistance(Result):
+class TrainedDistance(DistanceResult):
     """Finite networks after gradient descent, beside their limit after the same steps.
 
     Everything about finite networks is a sampled estimate. A relative number is taken at each test
@@ -54,6 +57,8 @@ class TrainedDistance(Result):
     ----------
     relative, standard_error, lower, upper
         The relative W₂ between a trained output's law and the limit's, and a 95% interval for it.
+    relative_range, kind
+        Its range at 99%; and "sampled", or "unresolved" if that reaches 0.
     mean, variance, mean_error, variance_error
         The trained outputs' moments over initialisations, and the standard errors of those.
     limit_mean, limit_variance
@@ -112,6 +117,17 @@ class TrainedDistance(Result):
     compared_with: str
     method: str
     width: WidthRange | None = None
+
+    @property
+    def relative_range(self) -> tuple[float, float]:
+        """Both intervals are symmetric about the squared distance."""
+        square = self.relative**2
+        reach = (self.upper**2 - square) * student_reach(GROUPS) / student_reach(GROUPS, INTERVAL)
+        return math.sqrt(max(square - reach, 0)), math.sqrt(square + reach)
+
+    @property
+    def kind(self) -> Kind:
+        return unless_unresolved("sampled", self.relative_range[0])
 
     def __repr__(self) -> str:
         notes = f", diverged={self.diverged}" if self.diverged else ""

@@ -67,7 +67,8 @@ def convergence(
     orders = {curve.p for curve in result.curves}
     # Only a TorchModel has no activation on record, and it is not compared with its limit.
     reference = "the limit" if result.settings["activation"] else "a Gaussian"
-    ax = distance_axes(ax, orders, against, relative, result.settings.get("of"), reference)
+    of = result.settings.get("of") or "joint"
+    ax = distance_axes(ax, orders, against, relative, of, reference)
     held = "depth" if against == "width" else "width"
     groups: dict[tuple[int, float], list[SweepPoint]] = {}
     for point in result.points:
@@ -81,7 +82,7 @@ def convergence(
         parts += [f"p = {order:g}"] * (len(orders) > 1)
         if not parts or kind_of([each.distance for each in points]) == "estimate":
             parts.append("estimate" if parts else value_name(points))
-        slope = slope_of(points) if against == "width" else None
+        slope = slope_of(points, of) if against == "width" else None
         name = ", ".join(parts) + (f"; {slope.brief()}" if slope else "")
         own = None if is_alone else CYCLE[index % len(CYCLE)]
         curves.draw(points, name, own if color is None else color, MARKERS[index % len(MARKERS)])
