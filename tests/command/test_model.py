@@ -3,6 +3,7 @@
 import io
 import json
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -142,3 +143,71 @@ def test_pytorch_models_take_their_own_layout(run):
     assert "sample take any module" in run("sample", *flags, "--limit", status=2).err
     wrong = run("kernel", "images.csv", "--shape", "3,4,2", "--model", "my_modules:cnn", status=2)
     assert "Check --columns and --shape" in wrong.err
+
+
+UNRULY = """
+import atexit, ctypes, os, sys
+import numpy as np
+import widelimit as wl
+def misbehave():
+    print("from print")
+    sys.__stdout__.write("from Python's own stream\\n")
+    os.write(1, b"from the descriptor\\n")
+    os.chdir(os.path.join(os.path.dirname(__file__), "elsewhere"))
+def f(z):
+    misbehave()
+    return np.tanh(z)
+def make(width):
+    misbehave()
+    return wl.MLP([width], activation=wl.custom_activation(f, lipschitz=1), bias_variance=0.1)
+def module(width):
+    from torch import nn
+    layers = nn.Sequential(nn.Linear(2, width), nn.ReLU(), nn.Linear(width, 1))
+    layers.register_forward_hook(lambda *_: misbehave())
+    return layers
+misbehave()
+if "--hidden=3" in sys.argv and os.name == "posix":
+    atexit.register(print, "at exit")
+    ctypes.CDLL(None).printf(b"from C")
+"""
+
+
+@pytest.fixture
+def unruly():
+    Path("unruly.py").write_text(UNRULY)
+    Path("elsewhere").mkdir()
+    yield
+    sys.modules.pop("unruly", None)
+    assert not list(Path("elsewhere").iterdir())
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "kernel x.csv",
+        "kernel x.csv --output out.npy",
+        "sample x.csv --draws 2",
+        "sample x.csv --draws 2 --output out.csv",
+        "report x.csv --rows 1 --effort 0.01 --json",
+        "sweep x.csv --rows 1 --widths 4 --effort 0.01 --output out.jsonl",
+        "predict x.csv x.csv --target label --output out.csv",
+    ],
+)
+def test_a_model_may_print_and_change_directory(run, unruly, command):
+    found = run(*command.split(), "--model", "unruly.py:make")
+    assert "from print" in found.err and "from print" not in found.out
+    assert Path(command.split()[-1]).is_file() if "--output" in command else found.out
+
+
+@pytest.mark.parametrize("name", ["make", pytest.param("module", marks=pytest.mark.slow)])
+def test_nothing_else_reaches_the_descriptor_of_the_results(unruly, name):
+    if name == "module":
+        pytest.importorskip("torch")
+    command = [sys.executable, "-c", "from widelimit._cli import main; main()", "kernel", "x.csv"]
+    command += ["--model", f"unruly.py:{name}", "--hidden=3"]
+    if name == "make" and sys.platform == "linux":
+        Path("link.csv").symlink_to("/dev/stdout")
+        command += ["--output", "link.csv"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert np.loadtxt(io.StringIO(done.stdout), delimiter=",").shape == (3, 3)
+    assert "from the descriptor" in done.stderr and "own stream" in done.stderr

@@ -32,7 +32,7 @@ for command in (
     reproduce.reproduce,
     predict.predict,
 ):
-    app.command()(with_option_groups(command))
+    app.command()(user_code.shielded(with_option_groups(command)))
 
 
 def _show_version(wanted: bool) -> None:

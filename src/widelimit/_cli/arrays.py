@@ -1,8 +1,6 @@
 """widelimit kernel, and widelimit sample"""
 
-import contextlib
 import enum
-import sys
 from pathlib import Path
 from typing import IO, Annotated, Any
 
@@ -83,9 +81,7 @@ def sample(
     net, inputs = model.for_limit(rows) if limit else model.for_sampling(rows)
     with terminal.writing(output, "wb" if binary else "w") as stream, run.start() as runner:
         draw = wl.sample_limit if limit else wl.sample
-        with contextlib.redirect_stdout(sys.stderr):  # A user's module may print.
-            values = draw(net, inputs, draws, rng=run.seed, **vars(runner))
-        _write(stream, values, binary)
+        _write(stream, draw(net, inputs, draws, rng=run.seed, **vars(runner)), binary)
 
 
 def _is_binary(output: Path | None) -> bool:

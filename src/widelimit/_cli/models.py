@@ -145,7 +145,7 @@ def _is_module(value: Any) -> bool:
 
 
 def _require_fit(module: Any, x: Any) -> None:
-    """A network takes any number of features, so only the module can tell that x is wrong."""
+    """Otherwise inputs of the wrong size would be taken for a module without a limit."""
     from widelimit._torch import calls
     from widelimit._torch.global_state import borrowed
 

@@ -48,7 +48,7 @@ def report(
             net, x, target=y, tolerance=tolerance, effort=effort, rng=run.seed, **vars(runner)
         )
         if json:
-            print(terminal.as_json(found.to_dict()))
+            print(terminal.as_json(found.to_dict()), file=terminal.results())
         else:
             _show(found, source if file is None else None)
         if stream:

@@ -1,16 +1,20 @@
-"""Standard streams that are closed, full, or no longer read."""
+"""Standard streams that are closed, full, no longer read, or written to by users' code."""
 
 import contextlib
 import errno
 import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any
 
 from widelimit._support import files
 from widelimit._support.errors import InputError
 
 _READER_LEFT = 1
+_TEXT: Any = {"encoding": "utf-8", "errors": "backslashreplace"}
+_STDOUT, _STDERR = 1, 2
+_STDOUT_PATHS = ("/dev/stdout", "/dev/fd/1", "/proc/self/fd/1")
 
 
 class _Notices:
@@ -52,19 +56,59 @@ class _Results(_Notices):
             raise InputError(f"Cannot write to standard output: {reason}.")
 
 
+_results: list[Any] = []  # The stream of each command that is running.
+
+
+def results() -> Any:
+    """Where a command prints its results. `sys.stdout` may lead elsewhere."""
+    return _results[-1] if _results else sys.stdout
+
+
 @contextlib.contextmanager
 def guarded_streams() -> Iterator[None]:
     _replace_closed_streams()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-    results: Any = _Results(sys.stdout)
+            stream.reconfigure(**_TEXT)
+    _results.append(_Results(sys.stdout))
     notices: Any = _Notices(sys.stderr)
-    with contextlib.redirect_stdout(results), contextlib.redirect_stderr(notices):
+    with contextlib.redirect_stdout(results()), contextlib.redirect_stderr(notices):
         try:
             yield
         finally:
-            _Notices(results.stream).flush()  # After an error, a second one would add nothing.
+            # After an error, a second one would add nothing.
+            _Notices(_results.pop().stream).flush()
+
+
+@contextlib.contextmanager
+def reserved_stdout(for_good: bool) -> Iterator[None]:
+    """Whatever else is written to standard output, by Python or by C, goes to standard error.
+
+    C's buffers and `atexit` still write as the process ends, hence `for_good`.
+    """
+    ours, original = results(), results().stream
+    with contextlib.ExitStack() as restore:
+        ours.flush()
+        duplicate = restore.enter_context(open(os.dup(_STDOUT), "w", **_TEXT))  # noqa: PTH123
+        if original is sys.__stdout__:
+            ours.stream = duplicate
+            restore.callback(setattr, ours, "stream", original)
+        if not for_good:
+            restore.callback(os.dup2, duplicate.fileno(), _STDOUT)
+        restore.callback(_Notices(original).flush)
+        restore.callback(_Notices(duplicate).flush)
+        os.dup2(_STDERR, _STDOUT)
+        restore.enter_context(contextlib.redirect_stdout(sys.stderr))
+        yield
+        ours.flush()
+
+
+def redirected(output: Path) -> Path:
+    """`output`, or if that names standard output, where `reserved_stdout` has moved it."""
+    names = {str(output), str(output.readlink() if os.path.islink(output) else output)}  # noqa: PTH114
+    if names.isdisjoint(_STDOUT_PATHS) or sys.stdout is results():
+        return output
+    return Path(f"/dev/fd/{results().fileno()}")
 
 
 def _replace_closed_streams() -> None:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import widelimit as wl
-from widelimit._cli import models, paths, terminal
+from widelimit._cli import models, paths, streams, terminal
 from widelimit._cli.options import (
     FILE_HELP,
     Effort,
@@ -64,7 +64,7 @@ def sweep(
             p=numbers(p, "--p"),
             draws=draws,
             effort=effort,
-            output=output,
+            output=output and streams.redirected(output),
             rng=run.seed,
             **vars(runner),
         )

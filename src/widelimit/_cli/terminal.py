@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any, Literal, cast
 
 from widelimit._cli import paths
+from widelimit._cli.streams import redirected, results
 from widelimit._support.errors import InputError
 from widelimit._support.files import atomic_output
 
@@ -35,7 +36,7 @@ def console() -> Any:
         def render_str(self, text: str, **options: Any) -> Any:
             return super().render_str(printable(text), **options)
 
-    return PlainConsole(markup=False, highlight=False, emoji=False)
+    return PlainConsole(file=results(), markup=False, highlight=False, emoji=False)
 
 
 def as_json(value: Any) -> str:
@@ -60,11 +61,11 @@ def refuse_overwriting(output: Path | None, *sources: str | None) -> None:
 def writing(path: Path | None, mode: Literal["w", "wb"] = "w") -> Iterator[IO[Any]]:
     """Standard output, or a file that appears only when complete. Enter it before the work."""
     if path is None:
-        screen = types.SimpleNamespace(write=lambda text: sys.stdout.write(printable(text)))
-        yield cast(IO[str], screen) if sys.stdout.isatty() else sys.stdout
+        screen = types.SimpleNamespace(write=lambda text: results().write(printable(text)))
+        yield cast(IO[str], screen) if results().isatty() else results()
         return
     paths.claim_output(path)
-    with atomic_output(path, mode) as stream:
+    with atomic_output(redirected(path), mode) as stream:
         yield stream
     notice(f"Wrote {path}")
 

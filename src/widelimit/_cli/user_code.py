@@ -1,17 +1,18 @@
-"""Imports what --model names, and reports errors in that code in one line."""
+"""Imports what --model names, keeps it apart from the command, and reports its errors."""
 
 import contextlib
 import functools
 import importlib
 import importlib.util
+import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from widelimit._cli import paths
+from widelimit._cli import paths, streams
 from widelimit._support.errors import InputError, WidelimitError
 
 _files: set[str] = set()  # Those that --model has imported.
@@ -19,6 +20,31 @@ _files: set[str] = set()  # Those that --model has imported.
 
 def forget() -> None:
     _files.clear()
+
+
+def shielded(command: Callable[..., None]) -> Callable[..., None]:
+    """With --model, that code may print and change directory at any time, from any thread.
+
+    So before it is imported, the command's paths become absolute, and its results get a stream of
+    their own.
+    """
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        if values.get("model") is None:
+            return command(**values)
+        context = values["context"]
+        files = {each.name for each in context.command.params if each.param_type_name == "argument"}
+        is_whole_process = context.obj == sys.argv[1:]
+        with contextlib.chdir(Path.cwd()), streams.reserved_stdout(for_good=is_whole_process):
+            for name, value in values.items():
+                if isinstance(value, Path):
+                    values[name] = value.absolute()
+                elif name in files and value not in (None, "-"):
+                    values[name] = str(Path(os.path.expanduser(value)).absolute())  # noqa: PTH111
+            return command(**values)
+
+    return run
 
 
 def find(reference: str) -> Any:
@@ -37,10 +63,9 @@ def find(reference: str) -> Any:
 
 @contextlib.contextmanager
 def running(what: str) -> Iterator[None]:
-    """What users' code prints goes to standard error, and what it raises becomes a message."""
+    """What users' code raises becomes a message."""
     try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
+        yield
     except SystemExit:
         raise InputError(
             f'{what} tried to end the program. Put its work under if __name__ == "__main__".'
