@@ -126,7 +126,7 @@ def test_modules_take_the_steps_of_autograd(make, entries, monkeypatch):
     recorder, _ = subject.comparison(descent)
     with borrowed():
         torch.manual_seed(0)
-        module = make(5)
+        module = make(5).double()
         expected = by_autograd(module, descent)
         assert_matches(
             subject.ensemble(descent).record(recorder, True, module, X), recorder, expected

@@ -77,6 +77,52 @@ class TwoSlopes(Unlisted, Homogeneous):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
+class _WithSlopeAtZero(Unlisted):
+    """The activation `of`, with another convention for the derivative at its kink at 0."""
+
+    name = "with_slope_at_zero"
+    of: Any
+    slope: float
+
+    def __call__(self, z: Array) -> Array:
+        return self.of(z)
+
+    def derivative(self, z: Array) -> Array:
+        return np.where(np.equal(z, 0), self.slope, self.of.derivative(z))
+
+    def __str__(self) -> str:
+        settings = [*self.of._settings(), f"slope_at_zero={self.slope:g}"]
+        return f"{self.of.name}({', '.join(settings)})"
+
+
+class HomogeneousWithSlope(_WithSlopeAtZero, Homogeneous):
+    @property
+    def below(self) -> float:
+        return self.of.below
+
+
+class IntegratedWithSlope(_WithSlopeAtZero, IntegratedActivation):
+    @property
+    def lipschitz(self) -> float | None:
+        return self.of.lipschitz
+
+    @property
+    def kinks(self) -> tuple[float, ...]:
+        return self.of.kinks
+
+    @property
+    def breakpoints(self) -> tuple[float, ...]:
+        return self.of.breakpoints
+
+
+def with_slope_at_zero(f: Activation, slope: float) -> Activation:
+    """The slope matters to the NTK where a pre-activation is exactly 0, as at a blank input."""
+    if math.isclose(f.derivative(np.zeros(1))[0], slope):
+        return f
+    return (HomogeneousWithSlope if isinstance(f, Homogeneous) else IntegratedWithSlope)(f, slope)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
 class Polynomial(Unlisted, ClosedFormActivation):
     """f(z) = Σ coefficients[k]·zᵏ."""
 

@@ -92,6 +92,14 @@ def lower(
     return Graph(tuple(nodes))
 
 
+def vector_shape(net: Network) -> Shape:
+    """A shape of input for `net`, if it takes vectors at all."""
+    sizes = (getattr(each, "_input_size", None) for each in (net, *outline(net._as_layers())))
+    return next(
+        ((each.size,) for each in sizes if each and each.of in ("features", "values")), (1,)
+    )
+
+
 def _passes_on(node: Node) -> bool:
     return isinstance(node.op, layers.Identity | layers.Flatten) and node.shape == node.input_shape
 
@@ -106,6 +114,9 @@ def _numbers(prefix: str) -> Iterator[str]:
 
 def _append(nodes: list[Node], op: Operation, inputs: tuple[Signal, ...], where: str) -> Signal:
     try:
+        # Within a larger network, what was made for the raw inputs may read a hidden layer.
+        if op._input_size and (op._input_size.of == "positions" or not inputs[0].sources):
+            op._input_size.check(inputs[0].shape)
         signal = op._output(*inputs)
     except InputError as reason:
         raise _refusal(where, reason) from None

@@ -164,6 +164,8 @@ def with_affine_layers(net: layers.Sequential, change: Callable[[Any], Any]) -> 
     def join(shell: Shell, parts: list[Any]) -> Any:
         if shell.kind not in (layers.Sequential, layers.Residual):
             return shell.filled(parts)
+        if shell.kind is layers.Sequential and isinstance(parts[0], layers.Sequential):
+            shell = shell._replace(input_size=shell.input_size or parts[0]._input_size)
         return shell.filled([each for part in parts for each in getattr(part, "layers", [part])])
 
     return fold(

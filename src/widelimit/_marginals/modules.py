@@ -130,7 +130,7 @@ def _affordable(
         try:
             last_layer.read_features(name, single, module, x)
             running /= last_layer.SINGLE_PRECISION_GAIN
-        except InputError:  # It holds float64 tensors that it does not register.
+        except InputError:  # It holds a part that works in float64 only.
             single = False
     draws = min(_BUDGET / (building + running), _MOST_DRAWS)
     if max(effort, 1) * draws * _OVERRUN < _LEAST_DRAWS:

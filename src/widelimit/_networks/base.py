@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
+from widelimit._networks.input_size import InputSize, with_input_size
 from widelimit._support.errors import InputError
 from widelimit._support.results import Result, plain
 
@@ -13,6 +14,8 @@ Value = TypeVar("Value")
 @dataclasses.dataclass(frozen=True)
 class Layer(Result):
     """Base of all layers."""
+
+    _input_size: ClassVar[InputSize | None] = None  # See `with_input_size`.
 
     def to_dict(self) -> dict[str, Any]:
         """The layer's type and settings as plain Python values."""
@@ -25,11 +28,12 @@ class Shell(NamedTuple):
     kind: type["Composite"]
     size: int
     settings: dict[str, Any]
+    input_size: InputSize | None = None
 
     def filled(self, parts: Sequence[Layer]) -> "Composite":
         composite = object.__new__(self.kind)
         vars(composite).update({self.kind._parts_field: tuple(parts)} | self.settings)
-        return composite
+        return with_input_size(composite, self.input_size)
 
 
 class Composite(Layer):
@@ -76,7 +80,7 @@ class Composite(Layer):
         return str(fold(outline(self), lambda layer: cast(Any, layer), join))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Composite) and outline(self) == outline(other)
+        return isinstance(other, Composite) and _compared(self) == _compared(other)
 
     def __hash__(self) -> int:
         return hash(tuple(each for each in outline(self) if isinstance(each, Layer)))
@@ -93,10 +97,16 @@ def outline(layer: Layer) -> list[Layer | Shell]:
         if isinstance(layer := pending.pop(), Composite):
             settings = dict(vars(layer))
             pending.extend(parts := settings.pop(layer._parts_field))
-            entries.append(Shell(type(layer), len(parts), settings))
+            input_size = settings.pop("_input_size", None)
+            entries.append(Shell(type(layer), len(parts), settings, input_size))
         else:
             entries.append(layer)
     return entries[::-1]
+
+
+def _compared(layer: Layer) -> list[Layer | Shell]:
+    entries = outline(layer)
+    return [each._replace(input_size=None) if isinstance(each, Shell) else each for each in entries]
 
 
 def fold(

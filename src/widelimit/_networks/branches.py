@@ -45,6 +45,8 @@ class Sequential(Composite):
                 f"net takes inputs with {self.input_channels} channel(s), but each one in x has "
                 f"shape {shape}. Channels come last: for PyTorch's layout, pass x.permute({axes})."
             )
+        if self._input_size:
+            self._input_size.check(shape)
 
     def _wire(self, signal: Signal) -> Wiring:
         if not signal.node:  # As a part of another network, it may still read the inputs.

@@ -7,6 +7,7 @@ from typing import Any
 
 from widelimit._activations import Activation, as_activation
 from widelimit._networks.affine import PARAMETERIZATIONS, Trainable, checked_trainable
+from widelimit._networks.input_size import InputSize, with_input_size
 from widelimit._networks.laws import LAWS
 from widelimit._networks.layers import MAX_WIDTH, Dense, Nonlinearity, Sequential
 from widelimit._networks.operation import Call, Shape, Signal, Wiring
@@ -40,6 +41,9 @@ class MLP(Result):
     parameterization, trainable
         What gradient descent moves, as for `layers.Dense`. Only the NTK depends on them.
         `trainable` may be a list, with one entry for each affine layer.
+    input_features
+        If given, inputs with another number of features are refused. `from_torch` sets it. It is
+        only a check, so it is not printed, and networks that differ in nothing else are equal.
     """
 
     hidden: tuple[int, ...]
@@ -51,6 +55,7 @@ class MLP(Result):
     biases: str | None
     parameterization: str = "ntk"
     trainable: Trainable | tuple[Trainable, ...] = True
+    input_features: int | None = dataclasses.field(default=None, compare=False)
 
     def __init__(
         self,
@@ -64,7 +69,10 @@ class MLP(Result):
         biases: str | None = None,
         parameterization: str = "ntk",
         trainable: Trainable | Sequence[Trainable] = True,
+        input_features: int | None = None,
     ) -> None:
+        if input_features is not None:
+            input_features = checks.integer(input_features, "input_features")
         widths, variance = _widths(hidden), functools.partial(checks.real, minimum=0)
         layers = len(widths) + 1
         vars(self).update(
@@ -77,7 +85,18 @@ class MLP(Result):
             biases=None if biases is None else checks.one_of(biases, "biases", LAWS),
             parameterization=checks.one_of(parameterization, "parameterization", PARAMETERIZATIONS),
             trainable=_per_layer(trainable, "trainable", layers, checked_trainable),
+            input_features=input_features,
         )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The network's settings as plain Python values."""
+        settings = super().to_dict()
+        del settings["input_features"]
+        return settings
+
+    @property
+    def _input_size(self) -> InputSize | None:
+        return InputSize("features", self.input_features) if self.input_features else None
 
     @property
     def weight_variances(self) -> tuple[float, ...]:
@@ -114,7 +133,8 @@ class MLP(Result):
         settings = self.weight_variances, self.bias_variances, self._for_each_layer(self.trainable)
         affine = map(dense, (*self.hidden, self.outputs), *settings)
         nonlinearity = Nonlinearity(self.activation)
-        return Sequential(*[each for layer in affine for each in (layer, nonlinearity)][:-1])
+        chain = [each for layer in affine for each in (layer, nonlinearity)][:-1]
+        return with_input_size(Sequential(*chain), self._input_size)
 
     def _check_input(self, shape: Shape) -> None:
         if len(shape) != 1:
@@ -122,6 +142,8 @@ class MLP(Result):
                 "An MLP takes x of shape (inputs, features), not images. Use "
                 "x.reshape(len(x), -1), or build a convolutional network from widelimit.layers."
             )
+        if self._input_size:
+            self._input_size.check(shape)
 
     def _wire(self, signal: Signal) -> Wiring:
         """An affine layer and its activation share one number."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,8 @@ _CUSTOM = {
     "hardswish": (-3, 3),
     "hardsigmoid": (-3, 3),
 }
-NAMES = (*_SAME_NAME, *_CUSTOM, "leaky_relu", "elu", "hardtanh", "relu6", "softplus", "clamp")
+_CLAMPS = ("clamp", "clip", "clamp_min")
+NAMES = (*_SAME_NAME, *_CUSTOM, *_CLAMPS, "leaky_relu", "elu", "hardtanh", "relu6", "softplus")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +44,7 @@ class TorchFunction:
         return self.name
 
     def __call__(self, z: Array) -> Array:
-        return self._apply(torch.tensor(z)).numpy()
+        return self._apply(torch.tensor(z, device="cpu")).numpy()
 
     def _apply(self, z: Any) -> Any:
         return getattr(functional, self.name)(z, **dict(self.options))
@@ -52,7 +54,7 @@ class TorchFunction:
 class TorchDerivative(TorchFunction):
     def __call__(self, z: Array) -> Array:
         with torch.inference_mode(False), torch.enable_grad():
-            points = torch.tensor(z, requires_grad=True)
+            points = torch.tensor(z, device="cpu", requires_grad=True)
             return torch.autograd.grad(self._apply(points).sum(), points)[0].numpy()
 
 
@@ -61,8 +63,16 @@ def activate(call: Call, value: Value) -> Value:
     if call.name == "gelu" and call.bind(approximate="none") != ["none"]:
         note = f"{call.where} is the exact GELU, which is within 5e-4 of it."
         exact = TorchFunction("gelu", (("approximate", "tanh"),))
-    layer = layers.Nonlinearity(_activation(call))
-    return value.through(value.step.channelwise(layer, call.where, note=note, exact=exact))
+    f = _activation(call)
+    slope = slope_at_zero(call.on, call.result) if 0 in f.kinks else None
+    settings = {"note": note, "exact": exact, "slope_at_zero": slope}
+    return value.through(value.step.channelwise(layers.Nonlinearity(f), call.where, **settings))
+
+
+def slope_at_zero(function: Callable[[Any], Any], like: Any) -> float:
+    """What autograd takes for it. `function` acts on each entry of a tensor, maybe in place."""
+    zeros = torch.zeros_like(like, requires_grad=True)
+    return float(torch.autograd.grad(function(zeros.clone()).sum(), zeros)[0].flatten()[0])
 
 
 def _activation(call: Call) -> Activation:
@@ -76,9 +86,9 @@ def _activation(call: Call) -> Activation:
         case "hardtanh":
             low, high = call.bind(min_val=-1.0, max_val=1.0)
             return activation("hardtanh", low=low, high=high)
-        case "clamp":
+        case name if name in _CLAMPS:
             low, high = call.bind(min=None, max=None)
-            if low == 0 and high is None:
+            if np.isscalar(low) and low == 0 and high is None:
                 return activation("relu")
             require(np.isscalar(low) and np.isscalar(high), "min=0 alone, or with two numbers")
             return activation("hardtanh", low=low, high=high)

@@ -69,7 +69,7 @@ def _side_by_side(merge: Any, branches: list[list[Any]]) -> Any:
     return kind(*first.branches, second) if isinstance(first, kind) else kind(first, second)
 
 
-def as_mlp(chain: list[Any], measured: Measured) -> MLP | None:
+def as_mlp(chain: list[Any], measured: Measured, features: int) -> MLP | None:
     dense = [layer for layer in chain[::2] if isinstance(layer, layers.Dense)]
     activations = {getattr(layer, "activation", None) for layer in chain[1::2]}
     if len(chain) != 2 * len(dense) - 1 or len(activations) > 1 or None in activations:
@@ -85,4 +85,5 @@ def as_mlp(chain: list[Any], measured: Measured) -> MLP | None:
         biases=None if measured.biases == measured.weights else measured.biases,
         parameterization=dense[0].parameterization,
         trainable=trainable[0] if len(set(trainable)) == 1 else trainable,
+        input_features=features,
     )

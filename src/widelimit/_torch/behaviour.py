@@ -1,6 +1,7 @@
 """Checks a conversion against what the module does."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from widelimit._sampling.forward import forward
 from widelimit._sampling.parameters import AffineParameters
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
-from widelimit._torch.copies import tensors_in
+from widelimit._torch.precision import tensors_in
 from widelimit._torch.replica import Replica
 from widelimit._torch.steps import Step, Value
 from widelimit._torch.tracing import Trace
@@ -55,9 +56,16 @@ class Activations:
 
 
 def our_outputs(
-    net: layers.Sequential, found: dict[Step, Any], x: Array, seen: Activations
+    net: layers.Sequential,
+    found: dict[Step, Any],
+    x: Array,
+    seen: Activations,
+    on_affine: Callable[[Step, Array], None] | None = None,
 ) -> Array | None:
-    """Those of `net` with the module's own parameters, or None if it cannot take `x`."""
+    """Those of `net` with the module's own parameters, or None if it cannot take `x`.
+
+    `on_affine` is shown each affine step with its input.
+    """
     steps = {id(layer): step for step, layer in found.items()}
     try:
         graph = lower(net, x.shape[1:], keep_positions=True, gaussian_inputs=True)
@@ -76,6 +84,8 @@ def our_outputs(
 
     def apply(place: int, *values: Array) -> Array:
         op = nodes[place].op
+        if on_affine and parameters[place]:
+            on_affine(steps[id(op)], values[0])
         # Where a layer's difference from the module is known, and has been noted, it is left out.
         exact = getattr(steps.get(id(op)), "exact", None)
         found = exact(*values) if exact else forward(op, parameters[place], *values)

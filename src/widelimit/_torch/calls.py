@@ -9,11 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from widelimit._support import checks
+from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, InputError, ResourceError, WidelimitError
+from widelimit._support.parallel import checkpoint
 from widelimit._torch.global_state import import_torch
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+LOST_GRADIENTS = (
+    "The module's gradients cannot be followed in a copy. It uses a tensor that was computed from "
+    "its parameters before the call, or a closure hands them to compiled code or a custom "
+    "autograd.Function. Read them from self in forward."
+)
 _TRIAL_ROWS = 8
+_WRONG_TYPE = ("Long", "long int", "Bool", "bool")  # In PyTorch's messages.
 
 
 def summary(error: BaseException) -> str:
@@ -38,44 +46,50 @@ def explained(what: str, advice: str = "") -> Iterator[None]:
 
 
 def checked_inputs(value: Any, name: str = "x") -> NDArray[Any]:
-    """A finite array of any rank. Integers stay integers, since they may be indices."""
+    """A finite array of any rank. Integers and Booleans stay so: they may be indices and masks."""
     array = checks.finite_array(value, name)
     if array.ndim == 0 or array.size == 0:
         raise InputError(f"{name} has shape {array.shape}. Give at least one input.")
     if hasattr(type(value), "detach") and value.is_floating_point():
         return array
     given = np.asarray(value)
+    if given.dtype == bool:
+        return given
     return given.astype(np.int64) if given.dtype.kind in "iu" else array
 
 
-def in_accepted_type(module: Any, x: NDArray[Any]) -> NDArray[Any]:
-    """`x` as it is, or else in the other of float64 and int64, if only that suits `module`.
+def trial_batches(x: NDArray[Any]) -> list[NDArray[Any]]:
+    """A few rows will do for a trial, unless the module depends on their number."""
+    return [x[:_TRIAL_ROWS], x] if len(x) > _TRIAL_ROWS else [x]
 
-    Whole numbers may be features or token ids, and their type does not always tell which.
+
+def in_accepted_type(module: Any, x: NDArray[Any]) -> NDArray[Any]:
+    """`x` as it is, or else as floats, integers or Booleans, if only that suits `module`.
+
+    Whole numbers may be features, token ids or masks, and their type does not always tell which.
     """
-    candidates = [x]
-    if x.dtype.kind == "i":
-        candidates.append(x.astype(float))
-    elif (x == np.rint(x)).all() and np.abs(x).max() < 2**53:
-        candidates.append(x.astype(np.int64))
+    with np.errstate(invalid="ignore"):
+        others = (x.astype(kind) for kind in (float, np.int64, bool) if kind != x.dtype)
+        candidates = [x, *(each for each in others if (each == x).all())]
     errors: list[InputError] = []
-    # A few rows will do, unless the module depends on their number.
-    for rows in sorted({min(_TRIAL_ROWS, len(x)), len(x)}):
+    for rows in map(len, trial_batches(x)):
         errors.clear()
         for candidate in candidates:
             try:
-                with import_torch().no_grad():
-                    run(module, candidate[:rows])
+                run(module, candidate[:rows])
             except InputError as error:
                 errors.append(error)
             else:
                 return candidate
     # Where one type is simply the wrong one, the other's error says more.
-    raise min(errors, key=lambda error: any(word in str(error) for word in ("Long", "long int")))
+    raise min(errors, key=lambda error: any(word in str(error) for word in _WRONG_TYPE))
 
 
 def run(module: Any, x: NDArray[Any]) -> Any:
-    """The outputs, as a tensor of shape (inputs, outputs)."""
+    """The outputs, as a tensor of shape (inputs, outputs).
+
+    Call it with gradients enabled, even if none are wanted: a forward pass may take derivatives.
+    """
     torch = import_torch()
     advice = "It runs in float64, and takes x in its own layout."
     with explained(f"The module, on inputs of shape {x.shape},", advice):
@@ -95,22 +109,60 @@ def run(module: Any, x: NDArray[Any]) -> Any:
     return outputs.double().reshape(len(x), -1)
 
 
+def outputs_of(module: Any, x: NDArray[Any]) -> Array:
+    return run(module, x).detach().numpy()
+
+
+def real_size(parameter: Any) -> int:
+    """Gradient descent moves the real and the imaginary part of a complex number separately."""
+    return parameter.numel() * (2 if parameter.is_complex() else 1)
+
+
+def flat_gradient(value: Any, parameters: list[Any], out: Any = None) -> Any:
+    """That of one number, with all parameters in a row of real numbers."""
+    checkpoint()
+    torch = import_torch()
+    gradients = [None] * len(parameters)
+    if value.requires_grad:
+        gradients = torch.autograd.grad(value, parameters, retain_graph=True, allow_unused=True)
+
+    def flat(parameter: Any, gradient: Any) -> Any:
+        if gradient is None:
+            return torch.zeros(real_size(parameter), dtype=torch.float64)
+        dense = gradient.to_dense().resolve_conj()
+        return (torch.view_as_real(dense) if dense.is_complex() else dense).double().reshape(-1)
+
+    return torch.cat(list(map(flat, parameters, gradients)), out=out)
+
+
+def graph_nodes(output: Any) -> Iterator[Any]:
+    """Each step of the backward pass from `output`."""
+    pending, seen = [output.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending.extend(each for each, _ in node.next_functions)
+            yield node
+
+
+def operations(module: Any, x: NDArray[Any]) -> float:
+    """The floating-point operations of a forward pass, roughly."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    try:
+        with FlopCounterMode(display=False) as counter:
+            run(module, x)
+    except InputError:  # The counter's hooks rule out derivatives within a forward pass.
+        return 6.0 * len(x) * sum(map(real_size, module.parameters()))
+    return float(counter.get_total_flops())
+
+
 def require_finite(values: NDArray[Any], what: str) -> None:
     if not np.isfinite(values).all():
         raise FloatRangeError(
             f"The module's {what} are NaN, or overflow float64. Scale x down, and check the "
             "initialisation and that every function is defined where it is used."
         )
-
-
-def to_float64(module: Any) -> Any:
-    """In place, including the tensors that a module holds without registering them."""
-    kind = import_torch().Tensor
-    for part in module.cpu().double().modules():
-        for name, value in vars(part).items():
-            if isinstance(value, kind) and value.is_floating_point():
-                vars(part)[name] = value.cpu().double()
-    return module
 
 
 def float64_copy(module: Any) -> Any:

@@ -2,23 +2,31 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from widelimit._graph import lower
 from widelimit._networks import Network, layers
+from widelimit._networks.input_size import InputSize, with_input_size
 from widelimit._networks.operation import Shape
+from widelimit._support.checks import Array
 from widelimit._support.errors import InputError, NotCoveredError
 from widelimit._torch import assembly, behaviour, probes
+from widelimit._torch.fidelity import require_faithful_copy
+from widelimit._torch.global_state import borrowed
 from widelimit._torch.layouts import Layout, plain_layouts, reshaped_layouts
 from widelimit._torch.measure import Measured, measure
 from widelimit._torch.reader import Reader
 from widelimit._torch.refusals import refusal, summary
 from widelimit._torch.replica import Replica
+from widelimit._torch.sizes import fix_sizes
 from widelimit._torch.steps import Step, Value, leading_to
 from widelimit._torch.tracing import Trace, trace
+from widelimit._torch.training_traces import PROBE_ROWS, trace_of_training
 
 _SHAPES_TRIED = 4
 _NO_WEIGHTS = "module has no weights. It needs a Linear layer or a convolution."
@@ -50,7 +58,7 @@ def convert(
     module: Any, shape: Shape | None, parameterization: str, may_be_part: bool
 ) -> Conversion:
     """`shape` is that of the example's inputs."""
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+    with borrowed():
         replica = Replica(module)
         if not any(each.is_floating_point() for each in replica.originals):
             raise InputError(_NO_WEIGHTS)
@@ -62,15 +70,20 @@ def convert(
         if not affine:
             raise InputError(_NO_WEIGHTS)
         measured = measure(steps, parameterization)
-        _require_limit(measured, start.shape, may_be_part)
+        is_whole = _require_limit(measured, start.shape, may_be_part)
         chain = assembly.in_series(measured.layers)
         is_convolution = affine[0].weights and affine[0].weights.values.ndim > 2
         channels = start.shape[-1] if is_convolution and start.positions else None
         net = layers.Sequential(*chain, input_channels=channels)
-        _check(replica, reading, net, measured, has_example=bool(shape))
+        takes_other_sizes = _check(replica, reading, net, measured, has_example=bool(shape))
         if parameterization == "standard":
             _check_gradients(replica, reading)
-    mlp = None if start.positions else assembly.as_mlp(chain, measured)
+        require_faithful_copy(module, probes.probe(reading.shape).numpy())
+    _require_untrained(net, measured, start.shape)
+    if is_whole:
+        size = fix_sizes(measured.layers)
+        with_input_size(net, size if takes_other_sizes else InputSize("shape", start.shape))
+    mlp = None if start.positions else assembly.as_mlp(chain, measured, start.shape[-1])
     notes = [
         *measured.notes,
         *_law_notes(measured, bool(mlp)),
@@ -96,8 +109,8 @@ def _read(replica: Replica, shapes: Iterable[Shape]) -> _Reading:
     raise max(failures, key=lambda failure: failure[0])[1]
 
 
-def _require_limit(measured: Measured, shape: Shape, may_be_part: bool) -> None:
-    """A chain that begins with an activation has a limit as a later part of another network."""
+def _require_limit(measured: Measured, shape: Shape, may_be_part: bool) -> bool:
+    """False for a chain that begins with an activation, and has a limit within another network."""
     net = layers.Sequential(assembly.wired(measured.layers))
     try:
         lower(net, shape, keep_positions=True)
@@ -106,17 +119,21 @@ def _require_limit(measured: Measured, shape: Shape, may_be_part: bool) -> None:
             with contextlib.suppress(InputError):
                 lower(net, shape, keep_positions=True, gaussian_inputs=True)
                 measured.notes.append(_PART)
-                return
+                return False
         message = str(reason).replace("No kernel rule for", "Cannot convert", 1)
         if "TorchModel" not in message:
             message += " The module can still be sampled, as a TorchModel."
         raise NotCoveredError(message) from None
+    return True
 
 
 def _check(
     replica: Replica, reading: _Reading, net: Any, measured: Measured, has_example: bool
-) -> None:
-    """Compares outputs on a probe that the trace has not seen, and then on one of another size."""
+) -> bool:
+    """Compares outputs on a probe that the trace has not seen, and then on one of another size.
+
+    Returns False if `net` holds for the example's size only.
+    """
 
     def agrees(shape: Shape) -> bool:
         # Watching every tensor is slow, and is needed only where rounding is amplified.
@@ -148,6 +165,23 @@ def _check(
                 "input. Pass a batch of inputs as example=."
             )
         measured.notes.append(f"Each input has the example's shape, {reading.shape}, and no other.")
+        return False
+    return True
+
+
+def _require_untrained(net: Any, measured: Measured, shape: Shape) -> None:
+    def inspect(step: Step, features: Array) -> None:
+        if sign := trace_of_training(step, features):
+            raise refusal(
+                step.where,
+                f"its weights {sign}, as after training. The limit describes a module at "
+                "initialisation, so pass a new one. For the NTK of this one, use empirical_ntk.",
+            )
+
+    positions = max(math.prod(step.positions) for step in measured.layers)
+    rows = max(2, PROBE_ROWS // math.isqrt(positions) // (1 + positions // 256))
+    x = np.random.default_rng(2).standard_normal((rows, *shape))
+    behaviour.our_outputs(net, measured.layers, x, behaviour.Activations(), inspect)
 
 
 def _resized(reading: _Reading) -> Iterator[Shape]:

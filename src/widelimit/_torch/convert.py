@@ -18,8 +18,9 @@ def from_torch(
 ) -> Network:
     """The network that a freshly initialised PyTorch module was drawn from.
 
-    A copy of the module is traced with torch.fx, and the result is checked against that copy's
-    outputs and gradients. The module and PyTorch's random state are left as they were.
+    A float64 copy of the module is traced with torch.fx. The result is checked against that copy,
+    and the copy against the module's outputs and gradients in its own precision. The module and
+    PyTorch's random state are left as they were.
 
     Each layer's ``weight_variance`` is its fan-in times the mean square of its weights, and its
     ``bias_variance`` the mean square of its biases, so any centred, independent initialisation is
@@ -44,14 +45,14 @@ def from_torch(
     Returns
     -------
     An `MLP` if Linear layers alternate with one activation, and otherwise a `layers.Sequential`.
-    Both keep the law of the weights. Images have their **channels last**: pass
-    ``x.permute(0, 2, 3, 1)``.
+    Both keep the law of the weights, and refuse inputs of a size that the module does not take.
+    Images have their **channels last**: pass ``x.permute(0, 2, 3, 1)``.
 
     Raises
     ------
     NotCoveredError
-        If the module has no known limit. The message gives the position. `TorchModel` can still
-        sample such a module.
+        If the module has no known limit, or its weights show that it was trained. The message
+        gives the position. `TorchModel` can still sample a module that has no known limit.
     """
     nn = import_extra("torch", "torch").nn
     if not isinstance(module, nn.Module):

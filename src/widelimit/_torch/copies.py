@@ -8,29 +8,15 @@ Importing this file imports PyTorch.
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from widelimit._support.errors import InputError
-
-
-def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """`value`, with `function` applied to everything in its tuples, lists and dictionaries."""
-    if type(value) in (tuple, list):
-        return type(value)(mapped(function, each) for each in value)
-    if type(value) is dict:
-        return {key: mapped(function, each) for key, each in value.items()}
-    return function(value)
-
-
-def tensors_in(value: Any) -> list[Any]:
-    if isinstance(value, tuple | list | dict):
-        parts = value.values() if isinstance(value, dict) else value
-        return [tensor for part in parts for tensor in tensors_in(part)]
-    return [value] if isinstance(value, torch.Tensor) else []
+from widelimit._torch.calls import LOST_GRADIENTS, graph_nodes
+from widelimit._torch.precision import Precision, is_inexact, labelled, real_type, tensors_in
 
 
 def members_of(module: Any) -> Iterator[tuple[str, Any]]:
@@ -53,26 +39,42 @@ def tensors_of(member: Any) -> list[Any]:
     return tensors_in(list(vars(member).values()))
 
 
+def _parameters_of(members: Iterable[tuple[str, Any]]) -> Iterator[Any]:
+    for _, member in members:
+        if isinstance(member, torch.jit.ScriptModule):
+            yield from member.parameters()
+        else:
+            yield from (each for each in member._parameters.values() if each is not None)
+
+
+def inexact_types(module: Any) -> list[Any]:
+    """The real types that its inputs may have: those of its parameters, then the default."""
+    parameters = _parameters_of(members_of(module))
+    types = [real_type(each.dtype) for each in parameters if is_inexact(each)]
+    return list(dict.fromkeys([*types, torch.get_default_dtype()]))
+
+
 class Copy:
     """The copy, with its hooks and replaced methods. Run it by calling this object."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, precision: Precision | None = None) -> None:
+        self.precision = precision = precision or Precision(inexact_types(module)[0])
         self.originals: dict[Any, Any] = {}  # The user's tensor, for each one of the copy.
-        self.refers_back = False  # Whether a run has met one of the user's tensors.
-        self._copies: dict[int, Any] = {}  # By the id of the user's tensor.
         members = list(members_of(module))
         scripts = {id(each) for _, each in members if isinstance(each, torch.jit.ScriptModule)}
         self._users = [member for _, member in members if id(member) not in scripts]
         for tensor in tensors_in([tensors_of(each) for each in self._users]):
-            if id(tensor) not in self._copies and not nn.parameter.is_lazy(tensor):
-                self._copies[id(tensor)] = twin = _twin(tensor)
+            if id(tensor) not in precision.twins and not nn.parameter.is_lazy(tensor):
+                precision.twins[id(tensor)] = twin = _twin(tensor, precision)
                 self.originals[twin] = tensor
         # Every submodule has its empty shell beforehand, so that copying does not recurse.
         shells = {
-            id(each): _copied_script(each) if id(each) in scripts else object.__new__(type(each))
+            id(each): _copied_script(each, precision)
+            if id(each) in scripts
+            else object.__new__(type(each))
             for _, each in members
         }
-        memo = self._copies | shells
+        memo = precision.twins | shells
         for member in self._users:
             state = {name: _copied(value, memo) for name, value in vars(member).items()}
             vars(shells[id(member)]).update(state, _compiled_call_impl=None)
@@ -81,16 +83,12 @@ class Copy:
 
     def __call__(self, x: Any, observer: Callable[..., None] | None = None) -> Any:
         """The module's output. `observer` is told the name and arguments of every operation."""
-        with _attributes_kept(self._users), _InFloat64(self, observer):
+        self.precision.observer = observer
+        with _attributes_kept(self._users), self.precision:
             return self.module(x)
 
-    def own(self, value: Any) -> Any:
-        """The copy's tensor in place of the user's, and any other one in float64."""
-        if not isinstance(value, torch.Tensor):
-            return value
-        if id(value) in self._copies:
-            value, self.refers_back = self._copies[id(value)], True
-        return value.double() if value.is_floating_point() else value
+    def parameters_in_order(self) -> list[Any]:
+        return list(dict.fromkeys(_parameters_of(self.members)))
 
 
 class CopiedModule(nn.Module):
@@ -109,59 +107,74 @@ class CopiedModule(nn.Module):
 
     @property
     def refers_back(self) -> bool:
-        return self.copy.refers_back
+        """Whether a run has met one of the user's tensors."""
+        return self.copy.precision.has_swapped
 
     def forward(self, x: Any) -> Any:
         output = self.copy(x)
         if not self._has_been_checked and getattr(output, "grad_fn", None):
             self._has_been_checked = True
-            if any(id(leaf) in self._dead_ends for leaf in _leaves(output)):
-                raise InputError(
-                    "The module's gradients cannot be followed in a copy. It uses a tensor that "
-                    "was computed from its parameters before the call, or a closure hands them to "
-                    "compiled code or a custom autograd.Function. Read them from self in forward."
-                )
+            leaves = (getattr(node, "variable", None) for node in graph_nodes(output))
+            if any(id(leaf) in self._dead_ends for leaf in leaves):
+                raise InputError(LOST_GRADIENTS)
         return output
 
 
-class _InFloat64(torch.overrides.TorchFunctionMode):
-    """Keeps every operation of this thread in float64, and on the copy's tensors."""
+class WidenedModule(nn.Module):
+    """A module that is ours to change, so that it goes to float64 without a copy."""
 
-    def __init__(self, owner: Copy, observer: Callable[..., None] | None) -> None:
+    def __init__(self, module: Any) -> None:
         super().__init__()
-        self.owner, self.observer = owner, observer
+        self.module, self.precision = module, Precision(inexact_types(module)[0])
+        _convert(module, self.precision)
 
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = mapped(self.owner.own, (args, kwargs or {}))
-        name = getattr(function, "__name__", "")
-        if self.observer:
-            self.observer(name, args, kwargs)
-        if name == "as_tensor" and args and isinstance(args[0], torch.fx.Proxy):
-            # PyTorch would read the proxy as a nested list.
-            return args[0].to(kwargs.get("dtype") or (*args, args[0].dtype)[1])
-        result = function(*args, **kwargs)
-        if isinstance(result, torch.Tensor) and result.is_floating_point():
-            rounds = name in ("float", "to", "type") and args[0].is_floating_point()
-            return args[0] if rounds else result.double()
-        return result
+    def forward(self, x: Any) -> Any:
+        with self.precision:
+            return getattr(self.module, "_orig_mod", self.module)(x)  # As before torch.compile.
+
+    def to_float32(self) -> None:
+        self.precision.working = torch.float32
+        self.module.float()
+
+    def __repr__(self) -> str:
+        return repr(self.module)  # It identifies the journals of sweeps.
 
 
-def _twin(tensor: Any) -> Any:
-    dtype = torch.float64 if tensor.is_floating_point() else tensor.dtype
-    twin = tensor.detach().to("cpu", dtype, copy=True)
+def _convert(module: Any, precision: Precision) -> None:
+    """In place, including the tensors that a module holds without registering them."""
+
+    def converted(tensor: Any) -> Any:
+        if nn.parameter.is_lazy(tensor):
+            return tensor.to("cpu", precision.working_type(tensor.dtype))
+        return labelled(precision.carried(tensor), tensor.dtype)
+
+    types = [each.dtype for each in module.parameters()]
+    for part in module._apply(converted).modules():
+        for name, value in vars(part).items():
+            if isinstance(value, torch.Tensor) and isinstance(value._base, nn.Parameter):
+                view = value._base.as_strided(value.shape, value.stride(), value.storage_offset())
+                vars(part)[name] = labelled(view, value.dtype)
+            elif isinstance(value, torch.Tensor) and not value.requires_grad:
+                vars(part)[name] = converted(value)
+    for parameter, kind in zip(module.parameters(), types, strict=False):
+        labelled(parameter, kind)
+
+
+def _twin(tensor: Any, precision: Precision) -> Any:
+    twin = precision.carried(tensor)
     if not isinstance(tensor, nn.Parameter):
-        return twin
+        return labelled(twin, tensor.dtype)
     twin = twin.contiguous() if twin.layout == torch.strided else twin
     twin = nn.Parameter(twin, tensor.requires_grad)
     if tensor.requires_grad:
         for hook in (tensor._backward_hooks or {}).values():
             twin.register_hook(hook)
-    return twin
+    return labelled(twin, tensor.dtype)
 
 
-def _copied_script(script: Any) -> Any:
+def _copied_script(script: Any, precision: Precision) -> Any:
     with torch.no_grad():  # Otherwise its parameters would be functions of the user's.
-        twin = copy.deepcopy(script).cpu().double()
+        twin = copy.deepcopy(script)._apply(precision.carried)
     for ours, theirs in zip(twin.parameters(), script.parameters(), strict=True):
         ours.requires_grad_(theirs.requires_grad)
     return twin
@@ -189,14 +202,3 @@ def _attributes_kept(modules: list[Any]) -> Iterator[None]:
             for name in table.keys() - before.keys():
                 del table[name]
             table.update(before)
-
-
-def _leaves(output: Any) -> Iterator[Any]:
-    """The tensors in which the gradients of `output` end."""
-    pending, seen = [output.grad_fn], set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending.extend(each for each, _ in node.next_functions)
-            if hasattr(node, "variable"):
-                yield node.variable

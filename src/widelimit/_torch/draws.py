@@ -12,7 +12,7 @@ from widelimit._sampling import tasks
 from widelimit._sampling.kernels import require_time
 from widelimit._support.errors import InputError
 from widelimit._support.parallel import SERIAL, Runner, checkpoint, spans
-from widelimit._torch.global_state import SEEDS, borrowed, seed_generators
+from widelimit._torch.global_state import SEEDS, borrowed, import_torch, seed_generators
 
 Outcome = TypeVar("Outcome")
 
@@ -27,10 +27,11 @@ class _Job(Generic[Outcome]):
     x: NDArray[Any]
     first_seed: int
     step: int
+    default_type: Any  # The caller's, which another process would not have.
 
     def __call__(self, span: slice) -> list[Outcome]:
         outcomes = []
-        with borrowed(one_thread=True):
+        with borrowed(one_thread=True, default_type=self.default_type):
             for draw in range(span.start, span.stop):
                 checkpoint()
                 # Among 2³² seeds, random ones would repeat within 10⁵ draws. An odd step cannot.
@@ -53,7 +54,8 @@ def measure_draws(
     that time: it only sizes the tasks, and refuses work that would take hours.
     """
     first_seed, step = stream.generate_state(2).tolist()
-    job, times = _Job(build, measure, x, first_seed, step | 1), []
+    default_type = import_torch().get_default_dtype()
+    job, times = _Job(build, measure, x, first_seed, step | 1, default_type), []
     for span in spans(min(draws, 2), 1):
         with borrowed():  # Waiting for another thread is no part of the cost.
             start = time.perf_counter_ns()

@@ -1,7 +1,7 @@
 """Borrows the settings that PyTorch keeps for the whole process, and puts them back.
 
-Modules draw their weights and masks from a global generator, and create tensors in a global
-default type. Only one thread at a time can have those to itself, hence the lock.
+Modules draw their weights and masks from a global generator, which only one thread at a time can
+have to itself, hence the lock.
 """
 
 import contextlib
@@ -25,8 +25,8 @@ def import_torch() -> Any:
 
 
 @contextlib.contextmanager
-def borrowed(*, one_thread: bool = False) -> Iterator[Any]:
-    """Yields torch, with float64 as the default type and with gradients enabled.
+def borrowed(*, one_thread: bool = False, default_type: Any = None) -> Iterator[Any]:
+    """Yields torch, with the CPU as the default device and with gradients enabled.
 
     Rounding depends on the number of threads, so a seeded result needs `one_thread`.
     """
@@ -36,8 +36,11 @@ def borrowed(*, one_thread: bool = False) -> Iterator[Any]:
             checkpoint()
         restore.callback(lock.release)
         restore.enter_context(saved_generators())
-        restore.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float64)
+        if default_type:
+            restore.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(default_type)
+        if not torch.empty(0).is_cpu:  # Naming a device slows every operation.
+            restore.enter_context(torch.device("cpu"))
         if one_thread:
             restore.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)

@@ -16,7 +16,15 @@ from numpy.typing import NDArray
 from widelimit._kernels import distinct_rows
 from widelimit._support.errors import InputError
 from widelimit._support.parallel import checkpoint, spans
-from widelimit._torch.calls import HOOKS, require_finite, run
+from widelimit._torch.calls import (
+    HOOKS,
+    LOST_GRADIENTS,
+    flat_gradient,
+    graph_nodes,
+    real_size,
+    require_finite,
+    run,
+)
 from widelimit._torch.global_state import import_torch
 
 Jacobian: TypeAlias = Callable[[slice, slice, Any], None]
@@ -49,7 +57,7 @@ def plan_for(module: Any, x: NDArray[Any]) -> Plan:
     except InputError:  # It needs all its rows, as when they are the nodes of one graph.
         few = x
         outputs, activations = _measured(module, x)
-    size = sum(each.numel() for each in trained(module).values())
+    size = sum(map(real_size, trained(module).values()))
     plan = Plan("together", outputs.shape[1], size, activations // len(few))
     normalises = any(
         isinstance(part, torch.nn.modules.batchnorm._BatchNorm)
@@ -69,10 +77,10 @@ def plan_for(module: Any, x: NDArray[Any]) -> Plan:
         return plan
     if _reaches_outside(module):
         return plan._replace(method="singly")
-    trials = torch.empty(2, 1, 1, size)
-    _singly(module, few, plan)(slice(0, 1), slice(0, 1), trials[0])
+    trials = torch.empty(2, len(few), 1, size, dtype=torch.float64)
+    _singly(module, few, plan)(slice(0, len(few)), slice(0, 1), trials[0])
     try:
-        _vectorised(module, few, plan)(slice(0, 1), slice(0, 1), trials[1])
+        _vectorised(module, few, plan)(slice(0, len(few)), slice(0, 1), trials[1])
     except Exception:  # vmap refuses branches on values and many operations, in as many ways.
         return plan._replace(method="singly")
     return plan._replace(method="vectorised" if _agree(*trials) else "singly")
@@ -99,16 +107,32 @@ def trained(module: Any) -> dict[str, Any]:
 
 def _measured(module: Any, x: NDArray[Any]) -> tuple[Any, int]:
     """The outputs, and the number of entries other than parameters that their graph keeps."""
-    parameters = {each.untyped_storage().data_ptr() for each in module.parameters()}
-    sizes = [x.size]
+    outputs, torch = run(module, x), import_torch()
 
-    def count(tensor: Any) -> Any:
-        if not tensor.is_sparse and tensor.untyped_storage().data_ptr() not in parameters:
-            sizes.append(tensor.numel())
-        return tensor.detach()
+    def storages(tensors: Any) -> list[tuple[int, int]]:
+        dense = (each for each in tensors if getattr(each, "layout", None) == torch.strided)
+        return [(each.untyped_storage().data_ptr(), each.numel()) for each in dense]
 
-    with import_torch().autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        return run(module, x), sum(sizes)
+    parameters, entries = dict(storages(module.parameters())), x.size
+    # Hooks on saved tensors would be simpler, but torch.func refuses to run under them.
+    for node in graph_nodes(outputs):
+        if _is_stale(node):
+            raise InputError(LOST_GRADIENTS)
+        for name in dir(node):
+            if name.startswith("_saved_") or name == "saved_tensors":
+                with contextlib.suppress(RuntimeError):  # It was freed, or changed in place.
+                    saved = getattr(node, name)
+                    found = storages(saved if isinstance(saved, tuple) else [saved])
+                    entries += sum(size for place, size in found if place not in parameters)
+    return outputs, entries
+
+
+def _is_stale(node: Any) -> bool:
+    """Whether the backward pass ends here in a parameter as it was before it went to float64."""
+    torch, leaf = import_torch(), getattr(node, "variable", None)
+    if leaf is None or leaf.layout != torch.strided or not leaf.requires_grad:
+        return False
+    return node is not torch.autograd.graph.get_gradient_edge(leaf).node
 
 
 def _agree(first: Any, second: Any) -> bool:
@@ -116,17 +140,7 @@ def _agree(first: Any, second: Any) -> bool:
 
 
 def _gradient(module: Any, value: Any, out: Any = None) -> Any:
-    """That of one number, with all parameters in a row."""
-    checkpoint()
-    torch, parameters = import_torch(), list(trained(module).values())
-    gradients = [None] * len(parameters)
-    if value.requires_grad:
-        gradients = torch.autograd.grad(value, parameters, retain_graph=True, allow_unused=True)
-    parts = [
-        torch.zeros(parameter.numel()) if gradient is None else gradient.to_dense().reshape(-1)
-        for parameter, gradient in zip(parameters, gradients, strict=True)
-    ]
-    return torch.cat(parts, out=out)
+    return flat_gradient(value, list(trained(module).values()), out)
 
 
 def _fill_row(module: Any, values: Any, out: Any) -> None:
@@ -169,12 +183,12 @@ def _vectorised(module: Any, x: NDArray[Any], plan: Plan) -> Jacobian:
         entries = out.shape[1] * (plan.parameters + plan.activations)
         for span in spans(len(out), max(1, _VECTORISED_ENTRIES // entries)):
             checkpoint()
-            with torch.no_grad(), _without_speed_warnings():
+            with _without_speed_warnings():
                 batch = torch.tensor(x[rows][span])
                 found, values = torch.func.vmap(one_row, in_dims=(None, 0))(parameters, batch)
-            require_finite(values.numpy(), "outputs")
+            require_finite(values.detach().numpy(), "outputs")
             for part, name in zip(out[span].split(sizes, dim=2), parameters, strict=True):
-                part.view(found[name].shape).copy_(found[name])
+                part.view(found[name].shape).copy_(found[name].detach())
 
     return fill
 

@@ -78,16 +78,9 @@ def _are_independent(weights: Array, law: str) -> bool:
 
 def read_features(name: str | None, single: bool, module: Any, x: NDArray[Any]) -> Array:
     """For each input what the first output's unit reads, or without a `name`, that output."""
-    torch = import_torch()
     if single:
-        torch.set_default_dtype(torch.float32)
-        module, x = module.float(), x.astype(np.float32) if x.dtype.kind == "f" else x
-    try:
-        outputs, seen = readout._watched(
-            module, x, {name: module.get_submodule(name)} if name else {}
-        )
-    finally:
-        torch.set_default_dtype(torch.float64)
+        module.to_float32()
+    outputs, seen = readout._watched(module, x, {name: module.get_submodule(name)} if name else {})
     if not name:
         return outputs[:, :1].numpy()
     features = seen[0][1]
@@ -96,18 +89,17 @@ def read_features(name: str | None, single: bool, module: Any, x: NDArray[Any]) 
 
 def draw_nanoseconds(module: Any, x: NDArray[Any]) -> tuple[float, float]:
     """The rough costs of building the module and of running it, counted and not timed."""
-    from torch.utils.flop_counter import FlopCounterMode
-
     torch, values = import_torch(), []
 
     def count(part: Any, arguments: Any, output: Any) -> None:
         values.append(output.numel() if isinstance(output, torch.Tensor) else 0)
 
-    parts = [part for part in module.modules() if not isinstance(part, torch.jit.ScriptModule)]
+    parts = [
+        part for part in module.module.modules() if not isinstance(part, torch.jit.ScriptModule)
+    ]
     hooks = [part.register_forward_hook(count) for part in parts]
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        calls.run(module, x)
+    calls.run(module, x)
     for hook in hooks:
         hook.remove()
     building = _SUBMODULE * len(parts) + _PARAMETER * sum(p.numel() for p in module.parameters())
-    return building, _OPERATION * counter.get_total_flops() + _VALUE * sum(values)
+    return building, _OPERATION * calls.operations(module, x) + _VALUE * sum(values)

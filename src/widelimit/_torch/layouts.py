@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from widelimit._networks.operation import Shape
+from widelimit._torch.precision import CASTS
 from widelimit._torch.probes import BATCH
 from widelimit._torch.steps import in_order
 from widelimit._torch.tracing import Trace
@@ -59,7 +60,7 @@ def reshaped_layouts(recorded: Trace) -> Iterator[Layout]:
     for call in recorded.calls:
         if not call.args or id(call.args[0]) not in views:
             continue
-        if call.name in (*_RESHAPES, "flatten", "contiguous", "clone", "float", "to"):
+        if call.name in (*_RESHAPES, "flatten", "contiguous", "clone", *CASTS):
             views.add(id(call.result))
         if call.name in _RESHAPES and call.result.ndim > 2 and len(call.result) == BATCH:
             shape = tuple(call.result.shape[1:])

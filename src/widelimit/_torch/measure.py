@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from widelimit._activations.unlisted import with_slope_at_zero
 from widelimit._networks import layers
 from widelimit._networks.affine import Trainable
 from widelimit._support.checks import Array
@@ -37,8 +38,11 @@ def measure(steps: list[Step], parameterization: str) -> Measured:
         (step.biases.values for step in affine if step.biases), expected=weights
     )
     measured = Measured({}, [], weights, biases, mixed or mixed_biases)
+    kinks_matter = _reaches_a_kink(steps)
     for step in steps:
         settings: dict[str, Any] = {}
+        if kinks_matter and step.slope_at_zero is not None:
+            settings["activation"] = with_slope_at_zero(step.layer.activation, step.slope_at_zero)
         if isinstance(step.layer, layers.Affine):
             settings = _affine_settings(step, measured) | {"parameterization": parameterization}
         if parameterization == "standard" and (step.weights or step.biases):
@@ -47,6 +51,20 @@ def measure(steps: list[Step], parameterization: str) -> Measured:
         if step.note and step.note not in measured.notes:
             measured.notes.append(step.note)
     return measured
+
+
+def _reaches_a_kink(steps: list[Step]) -> bool:
+    """Whether some input can put a unit exactly on a kink at 0. A random bias rules that out."""
+    shifted: set[Step] = set()
+    for step in steps:
+        if isinstance(step.layer, layers.Affine):
+            is_shifted = bool(step.biases and step.biases.values.any())
+        else:
+            keeps_shift = isinstance(step.layer, layers.Scale | layers.LayerNorm | layers.Add)
+            is_shifted = keeps_shift and any(each in shifted for each in step.inputs)
+        if is_shifted:
+            shifted.add(step)
+    return any(step.slope_at_zero is not None and step.inputs[0] not in shifted for step in steps)
 
 
 def _check_parameters(steps: list[Step]) -> None:

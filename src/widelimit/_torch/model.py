@@ -30,11 +30,14 @@ class TorchModel(SampledModel):
     """A network that is known only by sampling.
 
     `marginal_distance`, `trained_distance`, `report`, `sample` and `sample_kernels` take it, and
-    so do `required_width` and `sweep` for outputs and differences.
+    so do `required_width` and `sweep` for outputs and differences. At initialisation, its distance
+    is that from the Gaussian of the model's own mean and variance. That is not the distance from
+    the limit, which can be far larger. `from_torch` gives a network that has a limit.
 
     It suits modules with no known limit, such as those with BatchNorm in training mode, max
-    pooling or softmax attention. They run in float64, in the mode that `make` leaves them in, with
-    all of `x` as one batch in their own layout. Further axes of the output are flattened.
+    pooling or softmax attention. They run in the mode that `make` leaves them in, with all of `x`
+    as one batch in their own layout. Further axes of the output are flattened. The arithmetic is
+    done in float64, and is checked against one module in its own precision.
 
     The global generators of PyTorch, NumPy and Python are seeded for each draw, and put back
     afterwards. So one process draws one module at a time, and other threads should not use them
@@ -69,13 +72,13 @@ class TorchModel(SampledModel):
 
     def _outputs(self, x: Any, draws: int, stream: np.random.SeedSequence, runner: Runner) -> Array:
         with self._trial(x) as (module, x):
-            rows, outputs = _outputs_of(module, x).shape
+            rows, outputs = calls.outputs_of(module, x).shape
         require_memory(
             8.0 * draws * rows * outputs,
             f"A sample of {draws:,} draws × {rows:,} inputs × {outputs:,} outputs",
             "Ask for fewer draws, inputs or outputs.",
         )
-        found = measure_draws(self._module, _outputs_of, x, draws, stream, runner)
+        found = measure_draws(self._module, calls.outputs_of, x, draws, stream, runner)
         return stacked(found, draws, (rows, outputs))
 
     def _covariances(
@@ -116,13 +119,18 @@ class TorchModel(SampledModel):
 
     def _module(self) -> Any:
         """A new one in float64, from the global generators. Call it within `borrowed`."""
-        return calls.to_float64(self._made())
+        from widelimit._torch.copies import WidenedModule  # It imports PyTorch.
+
+        return WidenedModule(self._made())
 
     @contextlib.contextmanager
     def _trial(self, x: Any) -> Iterator[tuple[Any, NDArray[Any]]]:
         """Checks `make` and `x`. Yields a module to inspect, and `x` in the type that it takes."""
         x = calls.checked_inputs(x)
         with borrowed(one_thread=True) as torch, within_memory():
+            from widelimit._torch.copies import WidenedModule
+            from widelimit._torch.fidelity import require_faithful_copy
+
             modules, states = [], []
             for seed in range(2):
                 seed_generators(seed)
@@ -135,9 +143,9 @@ class TorchModel(SampledModel):
                     "make returned the same module, or the same parameters, twice. Build every "
                     "layer inside it, so that each call draws new weights."
                 )
-            module = calls.to_float64(modules.pop(0))
-            modules.clear()
+            module = WidenedModule(modules.pop(0))
             x = calls.in_accepted_type(module, x)
+            require_faithful_copy(modules.pop(), x)
             if torch.equal(*states) or not self._weights_vary(x):
                 raise InputError(
                     "make returned the same weights twice. It must draw new ones in each call: "
@@ -151,17 +159,21 @@ class TorchModel(SampledModel):
             seed_generators(seed)
             module = self._module()
             if any(map(torch.nn.parameter.is_lazy, module.parameters())):
-                _outputs_of(module, x)
-            weights = [*module.parameters(), *module.buffers()]
+                calls.outputs_of(module, x)
+            weights = _values(module)
             first = weights if first is None else first
             if not all(map(torch.equal, first, weights)):
                 return True
         return False
 
 
-def _outputs_of(module: Any, x: NDArray[Any]) -> Array:
-    with import_torch().no_grad():
-        return calls.run(module, x).detach().numpy()
+def _values(module: Any) -> list[Any]:
+    """Its parameters and buffers, or the stored entries of those that are sparse."""
+    strided, tensors = import_torch().strided, [*module.parameters(), *module.buffers()]
+    return [
+        each if each.layout == strided else each.detach().to_sparse_coo().coalesce().values()
+        for each in tensors
+    ]
 
 
 @contextlib.contextmanager

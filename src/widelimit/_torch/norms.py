@@ -5,11 +5,11 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 
 from widelimit._networks import layers
 from widelimit._support.checks import Array
 from widelimit._torch.ownership import drawn
+from widelimit._torch.precision import rms_norm_eps
 from widelimit._torch.refusals import Unsupported, require
 from widelimit._torch.replica import Replica
 from widelimit._torch.steps import Step, Value, ending_in, vectors
@@ -59,11 +59,9 @@ def layer_norm(replica: Replica, call: Call, value: Value) -> Value:
     note, exact = "", None
     if call.name == "rms_norm":
         note = f"{call.where} is a LayerNorm, which has the same limit."
-        exact = functools.partial(
-            _rms_norm, over, torch.finfo(torch.float64).eps if eps is None else eps
-        )
-        if eps is None:  # PyTorch's default depends on the precision that the module runs in.
-            eps = torch.finfo(next(iter(replica.originals.values())).dtype).eps
+        if eps is None:
+            eps = rms_norm_eps(replica.precision.nominal_type(call.args[0]))
+        exact = functools.partial(_rms_norm, over, eps)
     step = step.then(layers.LayerNorm(over=over, eps=eps), call.where, note=note, exact=exact)
     return value.through(_gain_and_shift(replica, step, gain, shift, call.where))
 

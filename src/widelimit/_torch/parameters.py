@@ -29,16 +29,43 @@ def fault(values: Array) -> str | None:
     if 2 * special.stdtr(values.size - 1, -score) < _FALSE_ALARM:
         return f"are not centred: their mean is {values.mean():.3g}, deviation {values.std():.3g}"
     if values.ndim > 1:
-        return _dependence(values.reshape(len(values), -1) / _root_mean_square(values))
+        return _dependence(
+            values.reshape(len(values), -1) / _root_mean_square(values), resolution(values)
+        )
     return None
 
 
-def _dependence(matrix: Array) -> str | None:
+def resolution(values: Array) -> float:
+    """The eps of the coarsest type that holds `values`, which may have passed through it."""
+    with np.errstate(over="ignore"):
+        single, half = values.astype(np.float32), values.astype(np.float16)
+    if not (single == values).all():
+        return 2.0**-52
+    if not (single.view(np.uint32) & 0xFFFF).any():  # bfloat16 is the upper half of float32.
+        return 2.0**-7
+    return 2.0**-10 if (half == values).all() else 2.0**-23
+
+
+def _is_orthogonal(matrix: Array, eps: float) -> bool:
+    """Whether its rows' products are far closer to the identity than those of independent rows."""
+    rows, columns = matrix.shape
+    is_discrete = len(np.unique(np.abs(matrix[:, :64]))) <= 2
+    if rows < (8 if is_discrete else 2) or matrix.size <= 8:  # These can be so by chance.
+        return False
+    errors = matrix @ matrix.T / columns - np.eye(rows)
+    # For independent entries this is chi-squared. Rows of ±1 all have one length.
+    statistic = columns * np.square(np.triu(errors)).sum()
+    freedom = rows * (rows - 1) // 2 + (0 if is_discrete else rows - 1)
+    is_rounding = statistic < freedom * max(eps, 1e-5) ** 2
+    return bool(is_rounding or special.chdtr(freedom, statistic) < _FALSE_ALARM)
+
+
+def _dependence(matrix: Array, eps: float) -> str | None:
     matrix = matrix if len(matrix) <= matrix.shape[1] else matrix.T
     rows, columns = matrix.shape
-    gram = matrix[:64] @ matrix[:64].T / columns
-    if rows > 1 and matrix.size > 8 and np.abs(gram - np.eye(len(gram))).max() < 1e-4:
+    if _is_orthogonal(matrix[:64], eps):
         return "are orthogonal, and so not independent"
+    matrix = matrix.clip(-4, 4)  # One huge entry of a heavy-tailed law is no correlation.
     vector = np.random.default_rng(0).standard_normal(rows)
     for _ in range(20):
         vector = matrix @ (vector / np.linalg.norm(vector) @ matrix)

@@ -10,7 +10,7 @@ import torch
 
 from widelimit._networks.operation import Shape
 from widelimit._support.errors import InputError
-from widelimit._torch.copies import tensors_in
+from widelimit._torch.precision import tensors_in
 from widelimit._torch.refusals import refusal, summary
 from widelimit._torch.replica import Replica
 

@@ -11,9 +11,9 @@ import torch
 
 from widelimit._networks import layers
 from widelimit._support.errors import InputError
-from widelimit._torch import activations, norms, spatial
-from widelimit._torch.copies import tensors_in
+from widelimit._torch import activations, norms, rectifiers, spatial
 from widelimit._torch.ownership import Drawn, drawn
+from widelimit._torch.precision import CASTS, tensors_in
 from widelimit._torch.probes import BATCH
 from widelimit._torch.refusals import Unsupported, refusal, require
 from widelimit._torch.replica import Replica
@@ -26,7 +26,7 @@ _REARRANGEMENTS = _RESHAPES | {
     *("permute", "transpose", "t", "swapaxes", "swapdims", "movedim", "moveaxis", "getattr"),
     *("chunk", "split", "tensor_split", "unbind"),
 }
-_IDENTITIES = {"contiguous", "clone", "detach", "to", "type", "type_as", "float", "double", "cpu"}
+_IDENTITIES = {"contiguous", "clone", "detach", "cpu", *CASTS}
 
 
 class Reader:
@@ -44,11 +44,14 @@ class Reader:
 
     def output(self) -> Value:
         refused = False
-        for call in self.trace.calls:
+        for number, call in enumerate(self.trace.calls):
             results = tensors_in(call.result)
             entries = [self._values.get(id(each)) for each in tensors_in([call.args, call.kwargs])]
             found: Any = next((each for each in entries if isinstance(each, InputError)), None)
             try:
+                # The comparison in one of these has been refused, since it is no layer alone.
+                if call.name in rectifiers.NAMES and (not found or call.name == "where"):
+                    found = rectifiers.rectify(call, self.trace.calls[:number], self._value)
                 found = found or self._read(call)
             except (Unsupported, InputError) as reason:
                 found, refused = refusal(call.where, reason), True
@@ -260,7 +263,8 @@ class Reader:
             return _merged(layers.Multiply(), first, second, call.where)
         value, constant = (first, right) if first else (second, left)
         if isinstance(constant, torch.Tensor):
-            require(not self._drawn(constant).trainable, "a factor that is not trained")
+            is_trained = constant.requires_grad and self._drawn(constant).trainable
+            require(not is_trained, "a factor that is not trained")
             constant = constant.detach().unique()
             constant = constant.item() if len(constant) == 1 else None
         one_number = isinstance(constant, numbers.Real) and call.result.shape == value.index.shape

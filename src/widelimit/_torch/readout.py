@@ -31,6 +31,8 @@ def find_readout(module: Any, x: NDArray[Any]) -> str | None:
     uses = sum(each is layer.weight for _, each in module.named_parameters(remove_duplicate=False))
     if uses > 1 or sum(each == name for each, _ in seen) > 1:
         return None
+    if features is None or layer.weight.is_complex() or layer.weight.layout != torch.strided:
+        return None
     if parameters.fault(layer.weight.detach().numpy()):
         return None
     expected = torch.nn.functional.linear(features, layer.weight, layer.bias)
@@ -60,12 +62,14 @@ def _watched(module: Any, x: NDArray[Any], parts: dict[str, Any]) -> tuple[Any, 
     seen, names = [], {part: name for name, part in parts.items()}
 
     def record(part: Any, arguments: tuple[Any, ...], options: dict[str, Any], _: Any) -> None:
-        seen.append((names[part], (*arguments, *options.values())[0]))
+        features = (*arguments, *options.values())[0]
+        # The tensors of a torch.func transform do not outlive it.
+        is_transformed = import_torch()._C._functorch.is_functorch_wrapped_tensor(features)
+        seen.append((names[part], None if is_transformed else features.detach()))
 
     hooks = [part.register_forward_hook(record, with_kwargs=True) for part in parts.values()]
     try:
-        with import_torch().no_grad():
-            return run(module, x), seen
+        return run(module, x).detach(), seen
     finally:
         for hook in hooks:
             hook.remove()

@@ -9,7 +9,8 @@ from torch import nn
 
 from widelimit._support.errors import InputError
 from widelimit._torch.calls import HOOKS
-from widelimit._torch.copies import Copy, members_of, tensors_in, tensors_of
+from widelimit._torch.copies import Copy, members_of, tensors_of
+from widelimit._torch.precision import tensors_in
 from widelimit._torch.refusals import refusal
 
 

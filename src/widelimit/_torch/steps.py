@@ -31,6 +31,7 @@ class Step:
     weights: Drawn | None = None  # (channels, *window, input channels), or the gains of a Scale.
     biases: Drawn | None = None
     note: str = ""
+    slope_at_zero: float | None = None  # Autograd's, for an activation that has a kink there.
     # The module's own function, where the layer equals it only nearly or only in the limit.
     exact: Callable[[Array], Array] | None = None
 

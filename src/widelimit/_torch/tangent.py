@@ -26,9 +26,11 @@ _GROUP_ENTRIES = 2**21  # Outputs are taken together only while one input's shar
 def empirical_ntk(module: Any, x: ArrayLike, x2: ArrayLike | None = None) -> Array:
     """The NTK of one `nn.Module`, trained or not: the mean over outputs f of ∇f(x) · ∇f(x′).
 
-    Gradients are taken in the parameters that have ``requires_grad``. The work is done on a
-    float64 copy, so the module stays as it is. Gradients are held in two blocks of 270 MB at most,
-    or of one input's gradient if that is larger.
+    Gradients are taken in the parameters that have ``requires_grad``, and a complex one counts as
+    two real ones. The work is done on a float64 copy, so the module stays as it is. On a few
+    inputs, the copy must give the outputs and gradients that the module gives in its own precision.
+    Gradients are held in two blocks of 270 MB at most, or of one input's gradient if that is
+    larger.
 
     The module runs in the mode that it is in. If inputs interact, as in BatchNorm in training mode,
     `x` is one batch and `x2` another, and gradients pass through the batch's statistics. Dropout
@@ -54,6 +56,8 @@ def empirical_ntk(module: Any, x: ArrayLike, x2: ArrayLike | None = None) -> Arr
         )
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise InputError("module has lazy parameters that are not yet drawn. Call it once first.")
+    from widelimit._torch.fidelity import require_faithful_copy  # It imports PyTorch.
+
     batches = [calls.checked_inputs(x)]
     if x2 is not None:
         batches.append(calls.checked_inputs(x2, "x2"))
@@ -63,6 +67,7 @@ def empirical_ntk(module: Any, x: ArrayLike, x2: ArrayLike | None = None) -> Arr
         with calls.explained("Differentiating the module"):
             plan = plan_for(trial, max(batches, key=len))
         del trial
+        require_faithful_copy(module, max(batches, key=len))
     sizes = [len(each) for each in batches]
     require_room(plan, *sizes)
     require_time(nanoseconds(plan, *sizes), "This kernel", "Use fewer inputs or outputs.", SERIAL)
@@ -97,8 +102,7 @@ def sampled_tangent_kernels(
 def _materialised(build: Callable[[], Any], x: NDArray[Any]) -> Any:
     """Lazy layers draw their weights when they are first called."""
     module = build()
-    with import_torch().no_grad():
-        calls.run(module, x)
+    calls.run(module, x)
     return module
 
 
@@ -112,7 +116,7 @@ def tangent_kernel(
         return kernel
     height, group = _block_shape(plan, max(kernel.shape))
     # Both are allocated once, and the second takes no memory unless it is written.
-    stores = torch.empty(2, height * group * plan.parameters)
+    stores = torch.empty(2, height * group * plan.parameters, dtype=torch.float64)
 
     def block(side: int, rows: slice, outputs: slice) -> Any:
         shape = rows.stop - rows.start, outputs.stop - outputs.start, plan.parameters

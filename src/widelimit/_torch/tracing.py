@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from widelimit._torch.copies import mapped, tensors_in
+from widelimit._torch.precision import mapped, tensors_in
 from widelimit._torch.refusals import Unsupported, refusal, summary
 from widelimit._torch.replica import Replica
 
 _QUERIES = {"dim", "ndimension", "numel", "is_contiguous", "is_floating_point", "is_complex"}
+_QUERIES |= {"zeros_like", "new_zeros"}  # Their results do not depend on the values either.
 _RESHAPES_IN_PLACE = ("squeeze_", "unsqueeze_", "transpose_", "swapaxes_", "swapdims_", "t_")
 _DATA_DEPENDENT = "it turns a tensor's values into Python's, as control flow on the data does."
 
@@ -44,7 +45,7 @@ class Call(NamedTuple):
 
     def on(self, tensor: Any) -> Any:
         """The result with another first argument."""
-        return _evaluate(self.target, (tensor, *self.args[1:]), self.kwargs)
+        return _function(self.target)(tensor, *self.args[1:], **self.kwargs)
 
 
 class Trace(NamedTuple):
@@ -72,10 +73,8 @@ def trace(replica: Replica, probe: Any) -> Trace:
     return Trace(x, calls, output.node.meta["value"])
 
 
-def _evaluate(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if isinstance(target, str):
-        return getattr(args[0], target)(*args[1:], **kwargs)
-    return target(*args, **kwargs)
+def _function(target: Any) -> Any:
+    return getattr(torch.Tensor, target) if isinstance(target, str) else target
 
 
 class _Tracer(fx.proxy.GraphAppendingTracer):
@@ -95,24 +94,35 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
     def create_proxy(
         self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any
     ) -> Any:
+        with self.replica.precision.paused():
+            return self._recorded(kind, target, args, kwargs)
+
+    def _recorded(self, kind: str, target: Any, args: Any, kwargs: Any) -> Any:
+        precision = self.replica.precision
+
         def value_of(each: Any) -> Any:
-            return each.node.meta["value"] if isinstance(each, _Proxy) else self.replica.own(each)
+            return each.node.meta["value"] if isinstance(each, _Proxy) else precision.own(each)
 
         if not args and "input" in kwargs:
             kwargs = dict(kwargs)
             args = (kwargs.pop("input"),)
         values, options = mapped(value_of, (tuple(args), dict(kwargs)))
-        name = (target if isinstance(target, str) else target.__name__).strip("_")
+        spelling = target if isinstance(target, str) else target.__name__
+        name, function = spelling.strip("_"), _function(target)
         if target in _RESHAPES_IN_PLACE:
             # Earlier calls keep their tensors, whose shapes must not change.
             args[0].node = self.create_proxy(kind, name, args, kwargs).node
             return args[0]
         # The trace keeps every gradient, so that a module which stops some differs from it.
         with torch.enable_grad():
-            result = values[0] if name == "detach" else _evaluate(target, values, options)
+            result = (
+                values[0]
+                if name == "detach"
+                else precision.apply(spelling, function, values, options)
+            )
         if name == "size":
             return Length(result) if isinstance(result, int) else torch.Size(map(Length, result))
-        if name in _QUERIES:
+        if name in _QUERIES or isinstance(result, str):  # x.type() is a name.
             return result
         if not tensors_in(result):
             raise Unsupported(_DATA_DEPENDENT)

@@ -6,7 +6,6 @@ throughout, as the limit's NTK assumes, so that a module is one function of its 
 
 import dataclasses
 import functools
-import importlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -59,11 +58,9 @@ class Architecture:
                 build = functools.partial(tangent._materialised, build, x)
                 module = build()
             plan = jacobians.plan_for(module, x)
-            counting = importlib.import_module("torch.utils.flop_counter")
-            with counting.FlopCounterMode(display=False) as counter:
-                calls.run(module, x)
+            operations = calls.operations(module, x)
         parts = len([*module.modules(), *module.parameters()])
-        return cls(build, plan, counter.get_total_flops() / len(x), parts)
+        return cls(build, plan, operations / len(x), parts)
 
     def mean_tangent(self, x: NDArray[Any]) -> Array:
         """The NTK between all outputs, averaged over a few modules with fixed seeds."""
@@ -98,7 +95,8 @@ class Architecture:
         kernels = [np.zeros((len(each.x), plan.outputs, rows, plan.outputs)) for each in batches]
 
         def block(jacobian: jacobians.Jacobian, span: slice) -> Any:
-            gradients = import_torch().empty(span.stop - span.start, plan.outputs, plan.parameters)
+            shape, torch = (span.stop - span.start, plan.outputs, plan.parameters), import_torch()
+            gradients = torch.empty(shape, dtype=torch.float64)
             jacobian(span, slice(0, plan.outputs), gradients)
             return gradients.flatten(0, 1)
 
@@ -167,8 +165,7 @@ class Modules(Ensemble):
         torch = import_torch()
         seeds = torch.randint(SEEDS, (2,)).tolist()
         batches = [_Batch(*each) for each in zip((x, self.descent.x_test), seeds, strict=True)]
-        with torch.no_grad():
-            outputs = torch.cat([calls.run(module, each.seeded()) for each in batches]).numpy()
+        outputs = np.concatenate([calls.outputs_of(module, each.seeded()) for each in batches])
         start = Start(outputs[None], self.architecture.tangents(module, batches)[None])
         with np.errstate(all="ignore"):
             if not trained:
@@ -196,8 +193,7 @@ class Modules(Ensemble):
                         for parameter, gradient in zip(parameters, gradients, strict=True):
                             if gradient is not None:
                                 parameter.sub_(gradient, alpha=descent.learning_rate)
-            with torch.no_grad():
-                outputs = calls.run(module, tests.seeded()).numpy()
+            outputs = calls.outputs_of(module, tests.seeded())
             kernel = tangent.tangent_kernel(self.architecture.plan, module, rows.seeded())
         except FloatRangeError:  # It was finite at the start, so training made it diverge.
             losses[:] = np.inf

@@ -156,7 +156,9 @@ class _Model(Subject):
     def checked_tests(self, x_test: Any) -> NDArray[Any]:
         tests = calls.checked_inputs(x_test, "x_test")
         # Indices must stay integers and features must be floats, but nothing is rounded.
-        return tests.astype(self.x.dtype) if (tests == np.rint(tests)).all() else tests
+        with np.errstate(invalid="ignore"):
+            alike = tests.astype(self.x.dtype)
+        return alike if (alike == tests).all() else tests
 
     def ensemble(self, descent: Descent) -> Ensemble:
         return Modules(self.architecture, descent)
