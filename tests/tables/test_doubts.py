@@ -282,6 +282,12 @@ def test_text_alone_is_not_split_at_spaces(labels):
     assert tables.test_features.tolist() == tables.features[:2].tolist()
 
 
+def test_a_first_row_of_labels_is_no_header():
+    rows = "".join(f"{label},{'yn'[len(label) - 1]}\n" for label in cycle("3+", "0", "1"))
+    assert len(prepared(rows, target=2).targets) == 30
+    assert prepared(saved(a=cycle("y", "n"), y=Y), "y\nn").test_rows.tolist() == [1, 2]
+
+
 def archive(kind):
     stream, table = io.BytesIO(), saved(x=X, y=Y) * 100
     if kind == "zip":

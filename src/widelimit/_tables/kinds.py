@@ -5,6 +5,7 @@ import itertools
 import re
 
 import numpy as np
+from scipy.special import fdtrc
 
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
@@ -42,6 +43,8 @@ def settle_target(sheet: Sheet, goal: Column, task: str) -> None:
             f"The target {name} has {count} different whole numbers, and was taken for {taken}. "
             f"Add {remedy} if that is wrong."
         )
+    if goal.is_text and count and goal.words.any() and not goal.declared:
+        sheet.note(f"Took {quoted(goal.cell(int(goal.words.argmax())))} for a class among numbers.")
     if goal.is_text:
         _settle_labels(sheet, goal)
 
@@ -69,26 +72,26 @@ def settle_features(sheet: Sheet) -> None:
 
 
 def order_is_arbitrary(codes: Array, outcomes: Array) -> bool:
-    """Whether the columns of `outcomes` depend on repeated whole `codes`, but not on their order.
+    """Whether standardised `outcomes` depend on repeated whole `codes`, but not on their order.
 
     An analysis of variance finds the columns whose means differ between codes. Along a quantity,
     neighbouring means are then far closer than any two; among codes they are not (von Neumann).
     """
-    from scipy.special import fdtrc
-
     _, groups, counts = np.unique(codes, return_inverse=True, return_counts=True, equal_nan=False)
     used = counts[groups] >= 3
     _, groups, counts = np.unique(codes[used], return_inverse=True, return_counts=True)
-    if len(counts) < 5 or not _are_repeated(codes):
+    if len(counts) < 8 or not _are_repeated(codes):
         return False
-    outcomes = outcomes[used] - outcomes[used].mean(axis=0)
+    outcomes = outcomes[used].clip(-2, 2)  # Or a rare category would pass for a jump.
     means = np.array([np.bincount(groups, each) / counts for each in outcomes.T]).T
     freedom = len(counts) - 1, len(groups) - len(counts)
-    between = counts @ np.square(means) / freedom[0]
+    between = counts @ np.square(means - outcomes.mean(axis=0)) / freedom[0]
     within = np.square(outcomes - means[groups]).sum(axis=0) / freedom[1] + 1e-12
-    steps = 1 / (1 / counts[1:] + 1 / counts[:-1]) @ np.square(np.diff(means, axis=0)) / freedom[0]
-    differ = (fdtrc(*freedom, between / within) < 1e-4) & (between > 2 * within)
-    return bool((steps - within)[differ].sum() > 0.5 * (between - within)[differ].sum())
+    differ = (fdtrc(*freedom, between / within) < 1e-8) & (between > 3 * within)
+    steps = np.square(np.diff(means, axis=0)).mean(axis=0) / 2
+    parts = steps, means.var(axis=0, ddof=1), within * np.mean(1 / counts)
+    near, apart, noise = (each[differ].sum() for each in parts)
+    return bool(near - noise > max(noise, 0.5 * (apart - noise)))
 
 
 def _are_repeated(values: Array) -> bool:
@@ -103,7 +106,7 @@ def _settle_kind(sheet: Sheet, column: Column) -> str | None:
     labels = _labels(sheet, column) if column.words.any() else []
     distinct = set(labels)
     if labels and not column.stored:
-        figures = [x for x in distinct if is_number(x) or split_amount(x.lstrip("<>~≤≥"))]
+        figures = [x for x in distinct if is_number(x.strip("<>~≤≥()-")) or split_amount(x)]
         words, fractions = len(distinct) - len(figures), re.search(r"\d[.,]\d", " ".join(figures))
         # A few values that recur are labels, as in 0, 1, 2, 3+. Among many, a word is a slip.
         recur = column.words[sheet.rows].sum() > max(words, 1)
@@ -117,9 +120,9 @@ def _settle_kind(sheet: Sheet, column: Column) -> str | None:
     known = column.values[sheet.rows][~column.missing[sheet.rows]]
     if not len(known) or selection.holds_dates(column):
         return "date" if len(known) else "empty"
-    numbers_rows = len(np.unique(known)) == len(known) > np.ptp(known) / 2 and not (known % 1).any()
-    is_id = numbers_rows and selection.ID_NAME.fullmatch(column.name) and len(sheet.columns) > 2
-    return "identifier" if is_id else None
+    is_named = selection.ID_NAME.fullmatch(column.name) and len(sheet.columns) > 2
+    numbers_rows = is_named and len(np.unique(known)) == len(known) > np.ptp(known) / 2
+    return "identifier" if numbers_rows and not (known % 1).any() else None
 
 
 def _labels(sheet: Sheet, column: Column) -> list[str]:

@@ -40,12 +40,15 @@ class _Outline:
         columns = itertools.zip_longest(*sample, fillvalue="")
         counts = ((sum(map(is_number, cells)), sum(map(is_word, cells))) for cells in columns)
         self.numeric = [at for at, (numbers, words) in enumerate(counts) if numbers >= (words or 1)]
+        self.seen = collections.Counter(pair for cells in spread for pair in enumerate(cells))
 
     def numbers(self, row: Row) -> list[str]:
         return [x for at in self.numeric for x in row.cells[at : at + 1] if is_number(x)]
 
     def words(self, row: Row) -> list[str]:
-        return [x.strip() for at in self.numeric for x in row.cells[at : at + 1] if is_word(x)]
+        """Those where numbers belong. One that recurs, such as 3+, is no sign of a header."""
+        cells = ((at, cell) for at in self.numeric for cell in row.cells[at : at + 1])
+        return [cell.strip() for at, cell in cells if is_word(cell) and self.seen[at, cell] < 3]
 
     def is_complete(self, row: Row) -> bool:
         if not self.numeric:
@@ -264,7 +267,7 @@ def _is_header_of_text(sheet: Sheet, rows: Grid) -> bool:
     """For a table with no plain numbers. Categories recur below, and names do not."""
     cells = [cell.strip() for cell in rows[0].cells[: filled_length(rows[0].cells)]]
     if training := sheet.options.training:
-        return any(map(training.named, cells))
+        return any(training.named(cell) and not training.has_label(cell) for cell in cells)
     below = {(at, cell.strip()) for row in rows[1:] for at, cell in enumerate(row.cells)}
     like_data = sum(pair in below or bool(split_amount(pair[1])) for pair in enumerate(cells))
     is_header = 2 * like_data < len(cells)

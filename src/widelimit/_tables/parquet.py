@@ -16,7 +16,6 @@ from widelimit._tables.records import Column, Sheet, column_name, listed, quoted
 # These match the start of Arrow's name for a type.
 _NUMBER = re.compile(r"u?int\d|halffloat|float|double|decimal|duration")
 _TEXT = re.compile(r"(dictionary<values=)?(large_)?string|bool|null|date|time")
-_UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 
 
 def read_parquet(sheet: Sheet, content: bytes) -> None:
@@ -54,7 +53,7 @@ def _fields(schema: Any, sheet: Sheet) -> list[Any]:
     if twice := [name for name, count in collections.Counter(schema.names).items() if count > 1]:
         raise InputError(f"several columns are named {listed(twice)}. Rename them.")
     recorded = (schema.pandas_metadata or {}).get("index_columns", [])
-    index = [name for name in schema.names if name in recorded or _UNNAMED_INDEX.fullmatch(name)]
+    index = [name for name in schema.names if name in recorded or name.startswith("__index_")]
     if index:
         sheet.note(f"Left out the pandas index: {listed(index)}. reset_index() would keep it.")
     return [field for field in schema if field.name not in index]

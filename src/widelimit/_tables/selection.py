@@ -1,7 +1,6 @@
 """Chooses the columns and rows in use, and checks each cell among them."""
 
 import difflib
-import numbers
 import re
 from collections.abc import Callable
 
@@ -37,8 +36,6 @@ def find_columns(sheet: Sheet, wanted: str | int, flag: str) -> list[Column]:
     """A column by name or position, a range of positions, or several of these with commas."""
     if isinstance(wanted, str) and (column := sheet.named(wanted)):
         return [column]
-    if not isinstance(wanted, str | numbers.Integral):
-        raise InputError(f"{flag} takes names or positions; got {wanted!r}.")
     text, count = str(wanted).strip(), len(sheet.columns)
     if "," in text:
         parts = filter(str.strip, text.split(","))
