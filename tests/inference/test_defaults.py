@@ -59,18 +59,40 @@ def test_data_without_noise_are_still_interpolated(rng):
     assert_agrees(wl.posterior(NET, x, y).predict(x).mean, y, 1e-2)
 
 
-@pytest.mark.parametrize("inducing", [None, 10])
-def test_targets_beyond_the_prior_warn_and_both_remedies_work(inducing, rng):
-    x = rng.normal(size=(50, 1))
-    y = 1000 * x[:, 0]
-    with pytest.warns(wl.AccuracyWarning, match="Standardise x and y, or use NetworkRegressor"):
-        wl.posterior(NET, x, y, inducing=inducing)
-    assert_agrees(
-        wl.posterior(NET, x, y / y.std(), inducing=inducing).predict(x).mean, y / y.std(), 0.05
+@pytest.mark.parametrize("inducing", [None, 100])
+@pytest.mark.parametrize(
+    ("frequency", "size", "noise"), [(6, 1, 0.1), (6, 1, 0), (2, 1000, 0.1), (2, 0.001, 0.1)]
+)
+def test_a_prior_of_the_wrong_scale_is_rescaled(frequency, size, noise, inducing, rng, caplog):
+    x, tests = rng.uniform(-2, 2, (400, 1)), np.linspace(-2, 2, 500)[:, None]
+    y = size * (np.sin(frequency * x[:, 0]) + noise * rng.normal(size=400))
+    fitted = wl.posterior(NET, x, y, inducing=inducing)
+    found = fitted.predict(tests)
+    errors = found.mean - size * np.sin(frequency * tests[:, 0])
+    assert np.std(errors) < 0.05 * size and np.mean(errors**2 < 1.96**2 * found.variance) > 0.8
+    assert fitted.noise_variance**0.5 == pytest.approx(noise * size, abs=0.02 * size)
+    assert ("multiplied the kernel" in caplog.text) == (fitted.kernel_scale != 1)
+
+
+def test_a_rescaled_posterior_against_the_textbook(rng):
+    x, tests = rng.normal(size=(30, 2)), rng.normal(size=(3, 2))
+    y = 1000 * (np.sin(x) + 0.1 * rng.normal(size=(30, 2)))
+    fitted = wl.posterior(NET, x, y)
+    kernel = fitted.kernel_scale * wl.nngp(NET, np.r_[x, tests])
+    noisy = kernel[:30, :30] + fitted.noise_variance * np.eye(30)
+    weights, found = (
+        np.linalg.solve(noisy, kernel[:30, 30:]).T,
+        fitted.predict(tests, full_covariance=True),
     )
-    assert_agrees(NetworkRegressor(NET, inducing=inducing).fit(x, y).predict(x), y, 0.05)
+    assert fitted.kernel_scale > 1e4
+    assert_agrees(found.mean, weights @ y, 1e-6)
+    assert_agrees(found.covariance, kernel[30:, 30:] - weights @ kernel[:30, 30:], 1e-6)
+    likelihood = stats.multivariate_normal(cov=noisy).logpdf(y.T).sum()
+    assert fitted.log_marginal_likelihood == pytest.approx(likelihood, rel=1e-6)
+    draws = fitted.sample(tests, 4000, rng=0)
+    assert draws.var(axis=0)[:, 0] == pytest.approx(found.variance, rel=4 * (2 / 4000) ** 0.5)
     with pytest.raises(wl.FloatRangeError, match="Scale y down"):
-        wl.posterior(NET, x, 1e200 * y, inducing=inducing)
+        wl.posterior(NET, x, 1e200 * y)
 
 
 @pytest.mark.parametrize("y", [0, 1e-200, 1])
@@ -134,6 +156,17 @@ def test_a_sparse_posterior_does_so_too(rng):
     draws = fitted.sample(tests[[0, 0]], 4000, rng=0)
     assert (draws[:, 0] == draws[:, 1]).all()
     assert draws.var() == pytest.approx(found.variance[0], rel=4 * (2 / 4000) ** 0.5)
+
+
+@pytest.mark.parametrize("seed", [1, 3])
+@pytest.mark.parametrize("rate", [0.0004, 0.02])
+def test_rare_large_targets_do_not_pass_for_missed_detail(rate, seed):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(40_000, 3))
+    y = np.exp(x[:, 0] / 2) * (np.arange(len(x)) < rate * len(x))
+    model = NetworkRegressor(inducing=100).fit(x, y)
+    assert model.noise_variance_ == pytest.approx(y.var(), rel=0.05)
+    assert np.median(model.predict(x[:99], return_std=True, include_noise=False)[1]) < 0.1 * y.std()
 
 
 def test_a_sparse_fit_that_misses_nothing_stays_sure(rng):

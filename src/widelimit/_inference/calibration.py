@@ -30,6 +30,9 @@ _MOST_ROWS = 2000
 _MOST_SCREENED_ROWS = 30_000  # A sparse fit scores this many, to find the telling ones among them.
 _RARE_SHARE = 0.1  # Of the commonest class's weight.
 _FEWEST_RARE_ROWS = 5  # Fewer held-out scores say too little about a class.
+# Beside a rare class's own slope and shift, a smaller power only opens a long, flat valley.
+_LEAST_CORRECTED_POWER = 0.5
+_STEPS_TO_COMPARE, _STEPS_TO_REFINE = 15, 60
 _LEAST_STRETCH = 1e-3  # In softnesses for each deviation of the scores. It keeps their order.
 _SOFTNESSES = 10.0 ** np.linspace(-2, 0.5, 11)
 _LEAST_POWER, _MOST_POWER = 1e-4, 1e3
@@ -76,10 +79,12 @@ def fit_link(
     targets = (rows * np.equal.outer(labels, np.arange(classes)) + 1) / (rows + classes)
     loss = _LogLoss(scores, targets, weights / weights.sum())
     with one_blas_thread():
-        links = [loss.best_power(float(softness)) for softness in _SOFTNESSES]
+        softnesses = _SOFTNESSES[::2] if rare else _SOFTNESSES
+        links = [loss.best_power(float(softness)) for softness in softnesses]
         if rare:
-            links = [loss.best_correction(link, list(rare)) for link in links]
-        return min(links, key=lambda link: round(loss.of(link), 9))
+            links = [loss.corrected(link, list(rare), _STEPS_TO_COMPARE) for link in links]
+        best = min(links, key=lambda link: round(loss.of(link), 9))
+        return loss.corrected(best, list(rare), _STEPS_TO_REFINE) if rare else best
 
 
 class _LogLoss(NamedTuple):
@@ -108,19 +113,22 @@ class _LogLoss(NamedTuple):
             return Link(softness, _MOST_POWER)
         return Link(softness, optimize.brentq(slope, _LEAST_POWER, _MOST_POWER))
 
-    def best_correction(self, start: Link, rare: list[int]) -> Link:
-        """The best power, and the best slope and shift for each `rare` class, at one softness."""
+    def corrected(self, start: Link, rare: list[int], steps: int) -> Link:
+        """`start` with a better power, and a better slope and shift for each `rare` class."""
         from scipy import optimize
 
         centres = self.weights @ self.scores[:, rare]
         spreads = np.sqrt(self.weights @ np.square(self.scores[:, rare] - centres))
         spreads[spreads == 0] = 1
         standard = (self.scores[:, rare] - centres) / spreads
-        arguments = self.scores / start.softness
-        # In units of the rarest class's share, the gradients are of order 1.
-        weights = self.weights[:, None] / (self.weights @ self.targets).min()
+        arguments, weights = self.scores / start.softness, self.weights[:, None]
+        # The loss's curvature in a class's parameters is about its share, which sets their units.
+        shares = (self.weights @ self.targets)[rare]
+        share_of_others = 1 - (self.weights @ self.targets).max()
+        units = np.sqrt(share_of_others / np.r_[share_of_others, shares, shares])
 
         def loss(point: Array) -> tuple[float, Array]:
+            point = point * units
             power, (stretches, levels) = point[0], point[1:].reshape(2, -1)
             arguments[:, rare] = stretches * standard + levels
             logits = _log_softplus(arguments)
@@ -130,14 +138,27 @@ class _LogLoss(NamedTuple):
             by_argument = power * errors[:, rare] * slopes
             by_stretch, by_level = (by_argument * standard).sum(axis=0), by_argument.sum(axis=0)
             gradient = np.r_[(errors * logits).sum(), by_stretch, by_level]
-            return -float((weights * self.targets * logs).sum()), gradient
+            value = -float((weights * self.targets * logs).sum())
+            return value / share_of_others, gradient * units / share_of_others
 
-        bounds = [(_LEAST_POWER, _MOST_POWER)]
-        bounds += [(_LEAST_STRETCH, np.inf)] * len(rare) + [(-np.inf, np.inf)] * len(rare)
-        first = np.r_[start.power, np.r_[spreads, centres] / start.softness]
-        found = optimize.minimize(loss, first, jac=True, method="L-BFGS-B", bounds=bounds).x
+        slopes, shifts = (
+            np.broadcast_to(each, self.scores.shape[1]).copy()
+            for each in (start.slopes, start.shifts)
+        )
+        own = np.r_[slopes[rare] * spreads, slopes[rare] * centres + shifts[rare]] / start.softness
+        lowest = np.r_[_LEAST_CORRECTED_POWER, np.repeat([_LEAST_STRETCH, -np.inf], len(rare))]
+        found = (
+            units
+            * optimize.minimize(
+                loss,
+                np.maximum(np.r_[start.power, own], lowest) / units,
+                jac=True,
+                method="L-BFGS-B",
+                bounds=optimize.Bounds(lowest / units, np.inf),
+                options={"maxfun": steps},
+            ).x
+        )
         stretches, levels = found[1:].reshape(2, -1) * start.softness
-        slopes, shifts = np.ones(self.scores.shape[1]), np.zeros(self.scores.shape[1])
         slopes[rare], shifts[rare] = stretches / spreads, levels - stretches / spreads * centres
         return Link(start.softness, float(found[0]), slopes, shifts)
 

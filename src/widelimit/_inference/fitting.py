@@ -119,7 +119,10 @@ def fit_classifier(
     if scores.inducing is not None:
         rows = dataclasses.replace(rows, x=choice.inputs(rows.x))
         held_out = sparsely_held_out(scores.posterior, rows, shares, scores.scale[0], runner)
-    return choice, Classifier(classes, scores, held_out, rare_classes(rows))
+    classifier = Classifier(classes, scores, held_out, rare_classes(rows))
+    if classifier.rare:  # Every prediction will need it.
+        classifier.calibration(runner)
+    return choice, classifier
 
 
 def _fit(problem: _Problem) -> tuple[Choice, list[Regressor], NDArray[np.intp]]:

@@ -114,13 +114,13 @@ class Classifier:
     def decision_scores(self, x_test: ArrayLike, runner: Runner) -> Array:
         """Of shape (tests, classes). The highest also has the highest probability."""
         scores = self.scores.mean(x_test, runner)
-        return self._calibration(runner).corrected(scores) if self.rare else scores
+        return self.calibration(runner).corrected(scores) if self.rare else scores
 
     def probabilities(self, x_test: ArrayLike, runner: Runner) -> Array:
         """Of each class, calibrated."""
-        return self._calibration(runner)(self.scores.mean(x_test, runner))
+        return self.calibration(runner)(self.scores.mean(x_test, runner))
 
-    def _calibration(self, runner: Runner) -> Link:
+    def calibration(self, runner: Runner) -> Link:
         """The first call calibrates, so that a fit need not."""
         if "_link" not in vars(self):
             fitted, offset, scale = self.scores.posterior, self.scores.offset, self.scores.scale[0]

@@ -27,6 +27,10 @@ _MOST_EXTRAPOLATION = 2.0
 # A tuned kernel is often smoother than what it misses. A power of its eigenvalues below 1 makes it
 # rougher, and so more like noise, which is why such a power must earn this much log likelihood.
 _POWERS, _ROUGHNESS_PENALTY = (1.0, 0.7, 0.5, 0.35), 2.0
+# The likelihood takes the noise for Gaussian, so a few outliers can pass for a smooth bump. The
+# products of neighbours' residuals make no such assumption, and must confirm what it finds. In many
+# dimensions they fell short of the truth by up to this factor.
+_NEAREST, _SIGNIFICANT, _MOST_SHORTFALL = 12, 3.0, 5.0
 
 
 class _Residuals(NamedTuple):
@@ -58,23 +62,49 @@ def noise_variances(
     process, and their likelihood gives the share of each.
     """
 
-    def modes_of(near: Rows) -> Modes:
+    def examined(near: Rows) -> tuple[Modes, Array]:
         data = merged(net, near)
         found = predict(data.x, full_covariance=True, workers=1)
         assert found.covariance is not None
         residuals = near.targets - found.mean.reshape(len(data.x), -1)[data.copies]
-        return exact_modes(
-            found.covariance, data, dataclasses.replace(near, targets=residuals), SERIAL
-        )
+        near = dataclasses.replace(near, targets=residuals)
+        covariance = found.covariance[np.ix_(data.copies, data.copies)]
+        return exact_modes(found.covariance, data, near, SERIAL), _agreement(covariance, near)
 
     groups = neighbourhoods(rows.x, _NEIGHBOURS)
     some = [rows.take(each) for each in groups[:: max(len(groups) // _NEIGHBOURHOODS, 1)]]
-    modes = Modes.joined(list(Runner(runner.workers).map(modes_of, some, "Measuring the noise")))
+    parts, sums = zip(
+        *Runner(runner.workers).map(examined, some, "Measuring the noise"), strict=True
+    )
+    modes, (products, squares, weight) = Modes.joined(list(parts)), np.sum(sums, axis=0)
+    confirmed = ratio(products, weight) * (products > _SIGNIFICANT * np.sqrt(squares))
     everywhere = _residuals(spectrum, ridge).variance
     nearby = modes.energies.sum(axis=0) / modes.counts.sum()
     smooth_share = 1 - np.minimum(ratio(_noise_nearby(modes), nearby), 1)
     smooth = smooth_share * np.minimum(everywhere, _MOST_EXTRAPOLATION * nearby)
-    return np.minimum(everywhere - smooth, ridge)
+    return np.minimum(everywhere - np.minimum(smooth, _MOST_SHORTFALL * confirmed), ridge)
+
+
+def _agreement(covariance: Array, residuals: Rows) -> Array:
+    """For each target, Σ c r r′, Σ (c r r′)² and Σ c², over near pairs of rows of correlation c.
+
+    Whatever the law of independent noise, the first sum over the third estimates the variance of
+    the smooth part, and without such a part the second estimates the first's variance.
+    """
+    inverse = ratio(1.0, np.sqrt(covariance.diagonal()))
+    correlation = covariance * inverse * inverse[:, None]
+    np.fill_diagonal(correlation, 0)
+    is_near = np.zeros(correlation.shape, bool)
+    np.put_along_axis(is_near, correlation.argsort(axis=1)[:, -_NEAREST:], True, axis=1)
+    first, second = np.nonzero(np.triu(is_near | is_near.T, 1))
+    values, near = (
+        residuals.targets * np.sqrt(residuals.all_weights)[:, None],
+        correlation[first, second],
+    )
+    terms = near[:, None] * values[first] * values[second]
+    return np.stack(
+        np.broadcast_arrays(terms.sum(axis=0), np.square(terms).sum(axis=0), near @ near)
+    )
 
 
 def _noise_nearby(modes: Modes) -> Array:

@@ -29,6 +29,10 @@ _RATIO_IF_CONSTANT = 1e-6
 _RESOLVED = 1e-11  # Smaller eigenvalues of K are mostly rounding.
 _NEGLIGIBLE_NOISE = 1e-200  # Relative to a target's variance.
 _FACTOR_ENTRIES = 2**28  # In the Cholesky factors of all groups together.
+_DECISIVE_GAIN = 5.0  # Of log likelihood, for a free scale. By chance, once in 600 data sets.
+_MISJUDGED = 4.0  # A ratio of noise variances.
+_FAR_SCALE = 100.0  # With a² this far from 1, even the right noise smooths by the wrong amount.
+_UNNOTICED_NOISE = 1e-6  # Relative to the targets' mean square.
 _HARMLESS_LOSS = 2.0  # Of log likelihood, for a target that shares its ratio with others.
 
 
@@ -132,8 +136,12 @@ def likeliest_groups(
     ]
 
 
-def noise_at_unit_scale(modes: Modes, unit: float) -> float:
-    """The one noise variance of all targets, where a = 1. The `modes` are those of y / `unit`."""
+def noise_and_kernel_scale(modes: Modes, unit: float) -> tuple[float, float]:
+    """One noise variance and one a² for all targets, from the `modes` of y / `unit`.
+
+    a² is 1, unless the data reject it and it would misjudge the noise. A prior that is too small
+    takes signal for noise, and one that is too large takes noise for signal.
+    """
     from scipy import optimize
 
     with np.errstate(over="ignore", invalid="ignore"):
@@ -143,16 +151,25 @@ def noise_at_unit_scale(modes: Modes, unit: float) -> float:
         most = float(energies.sum() + modes.unexplained + 1)  # No likelier ratio lies above this.
         if not np.isfinite(most * modes.prior):
             raise FloatRangeError("y is too large to choose its noise in float64. Scale y down.")
-    modes = modes._replace(energies=energies)
+    targets, modes = modes.energies.shape[1], modes._replace(energies=energies)
 
     def loss(decade: float) -> float:
         return -_log_likelihoods(modes, np.full(1, 10.0**decade), np.ones((1, 1))).item()
 
     step = 1 / _STEPS_PER_DECADE
     with one_blas_thread():
-        best = min(np.arange(_LOWEST_DECADE, math.log10(most) + step, step), key=loss)
-        found = optimize.minimize_scalar(loss, bounds=(best - step, best + step))
-    return float(10.0**found.x * modes.prior)
+        start = min(np.arange(_LOWEST_DECADE, math.log10(most) + step, step), key=loss)
+        found = optimize.minimize_scalar(loss, bounds=(start - step, start + step))
+        ratios, squares, scores = _with_unknown_noise(modes)
+    best, own = scores.argmax(), float(10.0**found.x)
+    scale, free = float(squares[best, 0]), float(ratios[best] * squares[best, 0])
+    is_rejected = energies.any() and targets * (scores.max() + found.fun) > _DECISIVE_GAIN
+    unnoticed = _UNNOTICED_NOISE * float(energies.sum() / modes.counts.sum())
+    low, high = sorted((own, free))
+    is_misjudged = high > _MISJUDGED * low or not 1 / _FAR_SCALE < scale < _FAR_SCALE
+    if is_rejected and is_misjudged and high > unnoticed:
+        return free * modes.prior, scale
+    return own * modes.prior, 1.0
 
 
 def noise_at_free_scale(modes: Modes) -> tuple[Array, Array]:
