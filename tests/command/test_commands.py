@@ -145,6 +145,16 @@ def test_bad_input_exits_with_2_and_writes_nothing(run, arguments, message):
     assert [path.read_bytes() for path in Path().iterdir()] == [before]
 
 
+def test_the_flags_that_settle_a_tables_doubts(run):
+    Path("t.csv").write_text("shop,x,y\n1,1.5,EU\n2,-999,NA\n3,2,NA\n1,0,EU\n")
+    flags = "--categories", "shop", "--missing", "-999", "--drop-missing", "--hidden", ""
+    kernel = np.loadtxt(io.StringIO(run("kernel", "t.csv", *flags).out), delimiter=",")
+    np.testing.assert_allclose(kernel, np.outer([1.5, 2, 0], [1.5, 2, 0]))
+    arguments = "predict", "t.csv", "t.csv", "--target", "y", "--no-auto"
+    assert "--missing ''" in run(*arguments, status=2).err
+    assert "of 4 test rows" in run(*arguments, "--missing", "").err
+
+
 def test_sweep_prints_its_table_and_slope(run):
     out = run("sweep", "--widths", "1024,2048,4096", "--depths", "1", "--plot", "s.svg").out
     assert "0.000264" in out  # W₂ at width 4096 is 2.6392882e-4.

@@ -84,6 +84,15 @@ def test_a_rare_spelling_that_the_numbers_use_too_is_a_gap():
     assert set(prepared(table, missing="").targets) == {"a", "b", "NA"}
 
 
+def test_drop_missing_drops_a_rare_na_among_categories_and_asks_about_a_common_one():
+    assert (
+        len(prepared(saved(a=["NA", *cycle("u", "v")[1:]], y=Y), drop_missing=True).targets) == 29
+    )
+    table = saved(a=cycle("u", "v", "NA"), y=Y)
+    answers = advice(table, drop_missing=True)
+    assert [len(prepared(table, drop_missing=True, **x).targets) for x in answers] == [20, 30]
+
+
 @pytest.mark.parametrize("kind", ["csv", "parquet"])
 def test_missing_names_words_and_numbers(kind, read):
     table = read(saved(kind, x=[1.5, -999, 2, 0]), missing=-999, drop_missing=True)

@@ -179,11 +179,11 @@ def _is_gap(text: str, count: int, column: Column, sheet: Sheet) -> bool:
         return is_certain
     numeric = (each for each in sheet.columns if not (each.is_text or each.missing.all()))
     gaps = (cell.strip() for x in numeric for cell in itertools.compress(x.cells, x.missing))
-    among_numbers = text in gaps
-    if among_numbers and count <= _MOST_GAPS * len(column.values) + 1:
+    among_numbers, is_target, drops = text in gaps, column is sheet.target, options.drop_missing
+    is_rare = count <= _MOST_GAPS * len(column.values) + 1
+    if is_rare and (among_numbers or (abbreviated and drops and not is_target)):
         return True
-    is_doubtful = abbreviated or among_numbers or not column.words.any()
-    if is_doubtful and (column is sheet.target or options.drop_missing):
+    if (abbreviated or among_numbers or not column.words.any()) and (is_target or drops):
         raise InputError(
             f"{quoted(text)} fills {count:,} of the rows of {quoted(column.name)}. If it marks a "
             f"missing cell, add --missing {quoted(text)}. If it is a label, add --missing ''."

@@ -118,7 +118,7 @@ def _read_test(source: Source, train: Sheet, goal: Column, encode: bool) -> Shee
     """Each column is of the kind that it has in training."""
     options = dataclasses.replace(train.options, rows=None, categories=None, training=train)
     sheet = selection.apply_options(read_sheet(source, options))
-    twins = _matched(train, [*train.features, goal], sheet)
+    twins = _matched(train, dict.fromkeys([*train.features, goal]), sheet)
     sheet.features, sheet.target = [twins[x] for x in train.features], twins.get(goal)
     for column, twin in twins.items():
         has_numbers = np.nan_to_num(twin.values).any()
@@ -134,7 +134,7 @@ def _read_test(source: Source, train: Sheet, goal: Column, encode: bool) -> Shee
     return sheet
 
 
-def _matched(train: Sheet, wanted: list[Column], test: Sheet) -> dict[Column, Column]:
+def _matched(train: Sheet, wanted: dict[Column, None], test: Sheet) -> dict[Column, Column]:
     """The test table's columns for those `wanted`. Only the target may be absent."""
     if train.has_header and test.has_header:
         twins = {column: twin for column in wanted if (twin := test.named(column.name))}
