@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -90,9 +91,10 @@ def reserved_stdout(for_good: bool) -> Iterator[None]:
     with contextlib.ExitStack() as restore:
         ours.flush()
         duplicate = restore.enter_context(open(os.dup(_STDOUT), "w", **_TEXT))  # noqa: PTH123
-        if original is sys.__stdout__:
-            ours.stream = duplicate
-            restore.callback(setattr, ours, "stream", original)
+        with contextlib.suppress(io.UnsupportedOperation):  # A caller may keep results in memory.
+            if original.fileno() == _STDOUT:
+                ours.stream = duplicate
+                restore.callback(setattr, ours, "stream", original)
         if not for_good:
             restore.callback(os.dup2, duplicate.fileno(), _STDOUT)
         restore.callback(_Notices(original).flush)

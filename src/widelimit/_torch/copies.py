@@ -68,12 +68,7 @@ class Copy:
                 precision.twins[id(tensor)] = twin = _twin(tensor, precision)
                 self.originals[twin] = tensor
         # Every submodule has its empty shell beforehand, so that copying does not recurse.
-        shells = {
-            id(each): _copied_script(each, precision)
-            if id(each) in scripts
-            else object.__new__(type(each))
-            for _, each in members
-        }
+        shells = {id(each): _shell(each, precision) for _, each in members}
         memo = precision.twins | shells
         for member in self._users:
             state = {name: _copied(value, memo) for name, value in vars(member).items()}
@@ -113,10 +108,10 @@ class CopiedModule(nn.Module):
     def forward(self, x: Any) -> Any:
         output = self.copy(x)
         if not self._has_been_checked and getattr(output, "grad_fn", None):
-            self._has_been_checked = True
             leaves = (getattr(node, "variable", None) for node in graph_nodes(output))
             if any(id(leaf) in self._dead_ends for leaf in leaves):
                 raise InputError(LOST_GRADIENTS)
+            self._has_been_checked = True
         return output
 
 
@@ -172,10 +167,13 @@ def _twin(tensor: Any, precision: Precision) -> Any:
     return labelled(twin, tensor.dtype)
 
 
-def _copied_script(script: Any, precision: Precision) -> Any:
+def _shell(member: Any, precision: Precision) -> Any:
+    """An empty module of its class. TorchScript can only be copied whole."""
+    if not isinstance(member, torch.jit.ScriptModule):
+        return object.__new__(type(member))
     with torch.no_grad():  # Otherwise its parameters would be functions of the user's.
-        twin = copy.deepcopy(script)._apply(precision.carried)
-    for ours, theirs in zip(twin.parameters(), script.parameters(), strict=True):
+        twin = copy.deepcopy(member)._apply(precision.carried)
+    for ours, theirs in zip(twin.parameters(), member.parameters(), strict=True):
         ours.requires_grad_(theirs.requires_grad)
     return twin
 
