@@ -136,9 +136,10 @@ def _likeliest_delimiter(sample: list[str], options: Options) -> str | None:
 
 def _score(sample: list[str], delimiter: str) -> tuple[int, ...] | None:
     """What speaks for a delimiter, the weightiest first."""
-    # Titles have no say if the last line shows that the data have digits.
-    data = [x for x in sample if re.search(r"\d", x) or not re.search(r"\d", sample[-1])]
-    rows = [cells for line in data if len(cells := _cells(line, delimiter)) > 1]
+    split = [_cells(line, delimiter) for line in sample]
+    # Titles have no say if the last line shows that the data have numbers.
+    data = [x for x in split if any(map(is_number, x)) or not any(map(is_number, split[-1]))]
+    rows = [cells for cells in data if len(cells) > 1]
     in_numbers = sum(len(cell.strip()) for cells in rows for cell in cells if is_number(cell))
     if 2 * len(rows) <= len(data) or (delimiter == " " and not in_numbers):
         return None
@@ -146,8 +147,7 @@ def _score(sample: list[str], delimiter: str) -> tuple[int, ...] | None:
     width = statistics.mode(widths)
     words = ([cell for cell in cells if is_word(cell) and not split_amount(cell)] for cells in rows)
     unsplit = sum(any(others & {*cell} or _is_glued(cell) for cell in cells) for cells in words)
-    unsplit += sum("\t" in line for line in data if delimiter == " ")
+    unsplit += sum("\t" in line for line in sample if delimiter == " ")
     rows_alike = widths.count(width) >= 0.6 * len(rows)
-    split = (_cells(line, delimiter) for line in sample)
     header_fits = any(len(cells) == width and not any(map(is_number, cells)) for cells in split)
     return rows_alike, 2 * unsplit < len(rows), header_fits, delimiter != " ", in_numbers
