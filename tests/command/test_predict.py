@@ -177,3 +177,20 @@ def test_auto_uses_the_penguins_categories(run):
     done = run("predict", "train.csv", "test.csv", "--target", "body_mass_g")
     assert "'species' (3), 'island' (3), 'sex' (3)" in done.err
     assert r_squared(done) > 0.84 and len(done.out.splitlines()) == 145
+
+
+def test_a_converted_module_is_tuned_and_its_score_stays_on_standard_output(run, rng):
+    pytest.importorskip("torch")
+    Path("m.py").write_text(
+        "from torch import nn\n"
+        "def make(n):\n"
+        "    net = nn.Sequential(nn.Linear(2, n, False), nn.ReLU(), nn.Linear(n, 1, False))\n"
+        "    for weight in net.parameters():\n"
+        "        nn.init.kaiming_normal_(weight)\n"
+        "    return net\n"
+    )
+    x = rng.normal(size=(30, 2))
+    np.savetxt("t.csv", np.c_[x, x[:, 0] ** 2], delimiter=",", header="a,b,y", comments="")
+    flags = "--target", "y", "--model", "m.py:make", "--output", "out.csv"
+    done = run("predict", "t.csv", "t.csv", *flags)
+    assert "Scaled the features" in done.err and float(re.search(r"R² (\S+),", done.out)[1]) > 0.9

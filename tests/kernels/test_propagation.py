@@ -159,3 +159,16 @@ def test_which_networks_it_takes():
             wl.signal_propagation(net)
     with pytest.raises(wl.InputError, match="input_variance"):
         propagated("erf", 1, 1, input_variance=0)
+
+
+def test_a_converted_stack_may_begin_by_flattening():
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    stack = torch.nn.Linear(6, 256), torch.nn.ReLU(), torch.nn.Linear(256, 256)
+    for weight in (stack[0].weight, stack[2].weight):
+        torch.nn.init.kaiming_normal_(weight)
+    for bias in (stack[0].bias, stack[2].bias):
+        torch.nn.init.zeros_(bias)
+    module = torch.nn.Sequential(torch.nn.Flatten(), *stack)
+    found = wl.signal_propagation(wl.from_torch(module, example=torch.ones(1, 2, 3), quiet=True))
+    assert found.chi_1 == pytest.approx(1, rel=4 * (2 / 1536) ** 0.5)

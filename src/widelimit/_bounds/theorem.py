@@ -15,6 +15,7 @@ from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError
 from widelimit._support.parallel import Runner
+from widelimit._support.phrases import option
 from widelimit._support.results import Result
 
 _METHODS = ("sharpest", "paper")
@@ -126,7 +127,11 @@ def bound_from(
         raise FloatRangeError(
             f"The bound overflows float64 at layer {by_layer.index(math.inf) + 1}, since every "
             "layer multiplies it by Lip σ · √weight_variance. Use "
-            + ("a lower weight_variance or fewer layers." if sharp else 'method="sharpest".')
+            + (
+                f"a lower {option('weight_variance')} or fewer layers."
+                if sharp
+                else 'method="sharpest".'
+            )
         )
 
     value, trivial = by_layer[-1], math.sqrt(net.outputs) * float(spectra.trivial[-1])

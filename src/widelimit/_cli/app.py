@@ -15,6 +15,7 @@ from widelimit._cli.signals import tidy_termination
 from widelimit._cli.streams import guarded_streams
 from widelimit._cli.terminal import notice
 from widelimit._support.errors import WidelimitError
+from widelimit._support.phrases import options_as_flags
 
 _REFUSED = 2
 
@@ -63,7 +64,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         os.environ.setdefault(f"POT_BACKEND_DISABLE_{framework}", "1")
     paths.forget()
     user_code.forget()
-    with guarded_streams(), tidy_termination(), warnings.catch_warnings():
+    with guarded_streams(), tidy_termination(), options_as_flags(), warnings.catch_warnings():
         warnings.showwarning = _show_warning  # type: ignore[assignment]
         try:
             _run(arguments)

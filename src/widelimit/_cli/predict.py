@@ -119,7 +119,10 @@ def predict(
     if data.test_targets is not None:
         # Standard output holds one thing: the CSV if it goes there, and otherwise the score.
         score = _score(data.task, data.test_targets, predicted[data.scored])
-        (print if output else terminal.notice)(score)
+        if output:
+            print(score, file=terminal.results())
+        else:
+            terminal.notice(score)
 
 
 def _notice_if_no_bias(net: Any, network: NetworkOptions) -> None:

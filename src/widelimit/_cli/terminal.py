@@ -14,8 +14,6 @@ from widelimit._cli.streams import redirected, results
 from widelimit._support.errors import InputError
 from widelimit._support.files import atomic_output
 
-# The library names its arguments; here the user knows them as flags.
-_ARGUMENT = re.compile(r"(?<![\w'\"/.-])(weight|bias|noise)_variance(?![\w=(]|\.\w)")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -25,7 +23,6 @@ def printable(text: str) -> str:
 
 
 def notice(message: str) -> None:
-    message = _ARGUMENT.sub(r"--\1-variance", message).replace("give inducing=", "give --inducing ")
     print(printable(message), file=sys.stderr, flush=True)
 
 

@@ -18,6 +18,7 @@ from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
 from widelimit._support.errors import ConvergenceError
 from widelimit._support.parallel import Runner, checkpoint, spans
+from widelimit._support.phrases import option
 from widelimit._support.ratios import ratio
 
 _PARTS = 3  # The flow, the Bures coupling and the quartic share the risk equally.
@@ -64,7 +65,8 @@ class Networks:
             if np.abs(factors).max() > _WILD * self.basis.unit:
                 raise ConvergenceError(
                     f"Some finite networks are over {_WILD:,.0f} times the size of their limit, so "
-                    "the distance may be infinite. Scale x down, or lower weight_variance."
+                    "the distance may be infinite. Scale x down, or lower "
+                    f"{option('weight_variance')}."
                 )
             yield span.start, factors
 

@@ -42,11 +42,17 @@ def check_network(net: Any) -> None:
 
 
 def lower(
-    net: Network, shape: Shape, *, keep_positions: bool = False, gaussian_inputs: bool = False
+    net: Network,
+    shape: Shape,
+    *,
+    keep_positions: bool = False,
+    gaussian_inputs: bool = False,
+    refusal: str = "No kernel rule for",
 ) -> Graph[Node]:
     """The graph of `net` on inputs of `shape` (that of one input), or the reason it has none.
 
     With `gaussian_inputs`, the inputs count as Gaussian, like the outputs of an earlier layer.
+    The message for a layer that has no limit begins with `refusal`.
     """
     check_network(net)
     if isinstance(net, Composite) and layers.Aggregate() in outline(net):
@@ -66,13 +72,16 @@ def lower(
             scopes.pop()
             continue
         except InputError as reason:
-            raise _refusal(scope.where, reason) from None
+            raise _refused(refusal, scope.where, reason) from None
         numbers = scope.numbers  # The layers of a nested Sequential count as its parent's own.
         if where is None and not isinstance(layer, layers.Sequential):
             number = next(numbers)
             where, numbers = f"layer {number} ({type(layer).__name__})", _numbers(f"{number}.")
         if isinstance(layer, Operation):
-            signal = _append(nodes, layer, inputs, where or scope.where)
+            try:
+                signal = _append(nodes, layer, inputs, where or scope.where)
+            except InputError as reason:
+                raise _refused(refusal, where or scope.where, reason) from None
         elif isinstance(layer, Composite):
             scopes.append(_Scope(layer._wire(*inputs), numbers, where or scope.where))
             signal = None
@@ -104,8 +113,8 @@ def _passes_on(node: Node) -> bool:
     return isinstance(node.op, layers.Identity | layers.Flatten) and node.shape == node.input_shape
 
 
-def _refusal(where: str, reason: InputError) -> InputError:
-    return type(reason)(f"No kernel rule for {where}: {reason}")
+def _refused(refusal: str, where: str, reason: InputError) -> InputError:
+    return type(reason)(f"{refusal} {where}: {reason}")
 
 
 def _numbers(prefix: str) -> Iterator[str]:
@@ -113,13 +122,10 @@ def _numbers(prefix: str) -> Iterator[str]:
 
 
 def _append(nodes: list[Node], op: Operation, inputs: tuple[Signal, ...], where: str) -> Signal:
-    try:
-        # Within a larger network, what was made for the raw inputs may read a hidden layer.
-        if op._input_size and (op._input_size.of == "positions" or not inputs[0].sources):
-            op._input_size.check(inputs[0].shape)
-        signal = op._output(*inputs)
-    except InputError as reason:
-        raise _refusal(where, reason) from None
+    # Within a larger network, what was made for the raw inputs may read a hidden layer.
+    if op._input_size and (op._input_size.of == "positions" or not inputs[0].sources):
+        op._input_size.check(inputs[0].shape)
+    signal = op._output(*inputs)
     index, edges = len(nodes), tuple(each.node for each in inputs)
     sources = frozenset([index]) if op._is_source else signal.sources
     shapes = inputs[0].shape, signal.shape

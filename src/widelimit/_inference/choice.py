@@ -169,9 +169,10 @@ class _Search:
             x, x2 = (stretch * each for each in sides)
         x2 = None if extra[0] == extra[1] else x2
         # Other laws have nearly the same kernel, at a far higher cost.
-        (matrix,) = kernel_matrices(
-            with_gaussian_laws(self._net(point)), x, x2, (self.kernel,), self.runner
-        )
+        net = with_gaussian_laws(self._net(point))
+        if isinstance(net, MLP):  # It must take the extra feature.
+            net = dataclasses.replace(net, input_features=None)
+        (matrix,) = kernel_matrices(net, x, x2, (self.kernel,), self.runner)
         return matrix
 
     def _loss(self, point: Array, targets: Array) -> tuple[float, Array]:

@@ -36,6 +36,7 @@ from widelimit._support.checks import Array
 from widelimit._support.constancy import is_constant
 from widelimit._support.errors import FloatRangeError, InputError, ResourceError, warn_accuracy
 from widelimit._support.parallel import Runner
+from widelimit._support.phrases import option
 
 USUAL_INDUCING = 2000
 _FEWEST_INDUCING = 125
@@ -193,7 +194,7 @@ def _inducing_unless_exact(problem: _Problem) -> Array | None:
             warn_accuracy(
                 f"An exact fit on {len(data.x):,} distinct rows would not fit in memory, so this "
                 f"is the sparse approximation, with {count:,} inducing rows. For another "
-                "number, give inducing=N."
+                f"number, give {option('inducing', 'N')}."
             )
             return inputs
     data.require_room(1.1, "Use fewer inducing rows.")
@@ -270,5 +271,7 @@ def _relative_noise(noise_variance: ArrayLike, unit: Array) -> Array:
     with np.errstate(over="ignore"):
         relative = np.square(np.sqrt(noise) / unit)
     if relative.max() > 1e200:
-        raise FloatRangeError("noise_variance is over 1e200 times the variance of y. Lower it.")
+        raise FloatRangeError(
+            f"{option('noise_variance')} is over 1e200 times the variance of y. Lower it."
+        )
     return relative

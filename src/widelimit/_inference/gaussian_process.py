@@ -21,6 +21,7 @@ from widelimit._support.checks import Array, Flags
 from widelimit._support.errors import warn_accuracy
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner
+from widelimit._support.phrases import option
 from widelimit._support.results import Result
 from widelimit._support.streams import Seed, root_stream
 
@@ -169,7 +170,7 @@ def sparsely_conditioned(
 def _posterior(
     net: Network, kernel: str, noise_variance: float, data: Anchors, system: System | SparseSystem
 ) -> Posterior:
-    if caveat := system.caveat("noise_variance"):
+    if caveat := system.caveat(option("noise_variance")):
         warn_accuracy(caveat)
     return Posterior(
         net=net,

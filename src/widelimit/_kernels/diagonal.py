@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from widelimit._activations import Activation, DiagonalMoments, Tile
 from widelimit._support.checks import Array, Flags
 from widelimit._support.errors import FloatRangeError
+from widelimit._support.phrases import option
 
 # Where the platform has extended precision, a variance may leave float64's range and come back.
 Wide: TypeAlias = NDArray[np.longdouble]
@@ -101,6 +102,6 @@ class DiagonalPass:
 def range_error(fault: str, where: str) -> FloatRangeError:
     remedy = "Lower" if fault == "overflows" else "Raise"
     return FloatRangeError(
-        f"The kernel {fault} float64 at {where}. {remedy} weight_variance (see "
+        f"The kernel {fault} float64 at {where}. {remedy} {option('weight_variance')} (see "
         "critical_weight_variance), use fewer layers, or rescale the inputs."
     )

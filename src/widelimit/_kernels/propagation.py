@@ -7,6 +7,7 @@ import numpy as np
 
 from widelimit._activations import Activation, Tile, warn_if_inaccurate
 from widelimit._graph import as_mlp, check_network, lower
+from widelimit._graph.lowering import vector_shape
 from widelimit._kernels.variance_map import (
     UNBOUNDED,
     VANISHED,
@@ -173,7 +174,7 @@ def phase_grid(
 def plain_stack(net: Network) -> MLP:
     check_network(net)
     try:
-        mlp = net if isinstance(net, MLP) else as_mlp(lower(net, (1,)))
+        mlp = net if isinstance(net, MLP) else as_mlp(lower(net, vector_shape(net)))
     except InputError:  # It takes no vectors.
         mlp = None
     if mlp is None or not mlp.hidden:

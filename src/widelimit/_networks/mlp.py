@@ -13,6 +13,7 @@ from widelimit._networks.layers import MAX_WIDTH, Dense, Nonlinearity, Sequentia
 from widelimit._networks.operation import Call, Shape, Signal, Wiring
 from widelimit._support import checks
 from widelimit._support.errors import InputError
+from widelimit._support.phrases import option
 from widelimit._support.results import Result
 
 MAX_DEPTH = 100_000
@@ -79,8 +80,10 @@ class MLP(Result):
             hidden=widths,
             outputs=checks.integer(outputs, "outputs", maximum=MAX_WIDTH),
             activation=as_activation(activation),
-            weight_variance=_per_layer(weight_variance, "weight_variance", layers, variance),
-            bias_variance=_per_layer(bias_variance, "bias_variance", layers, variance),
+            weight_variance=_per_layer(
+                weight_variance, option("weight_variance"), layers, variance
+            ),
+            bias_variance=_per_layer(bias_variance, option("bias_variance"), layers, variance),
             weights=checks.one_of(weights, "weights", LAWS),
             biases=None if biases is None else checks.one_of(biases, "biases", LAWS),
             parameterization=checks.one_of(parameterization, "parameterization", PARAMETERIZATIONS),

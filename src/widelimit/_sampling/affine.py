@@ -16,6 +16,7 @@ from widelimit._sampling.parameters import variates
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError
 from widelimit._support.parallel import checkpoint, spans
+from widelimit._support.phrases import option
 
 CACHED = 2**17  # Entries in an array that should stay in cache.
 BLOCK = 2**21  # Entries in a block of weights or features, at most.
@@ -91,7 +92,8 @@ def require_finite(values: Array, where: str) -> None:
     if not np.isfinite(values).all():
         raise FloatRangeError(
             f"The sampled values overflow float64, or are NaN, at {where}. Scale x down, lower "
-            "weight_variance or the depth, and check that the activation is defined everywhere."
+            f"{option('weight_variance')} or the depth, and check that the activation is "
+            "defined everywhere."
         )
 
 
@@ -110,7 +112,7 @@ def scale(values: Array, node: Node) -> Array:
             if ((peaks > 0) & (peaks * deviation < _SMALLEST)).any():
                 raise FloatRangeError(
                     f"The sampled values underflow float64 at {node.where}. Scale x up, raise "
-                    "weight_variance or the widths, or lower the depth."
+                    f"{option('weight_variance')} or the widths, or lower the depth."
                 )
     values *= deviation
     require_finite(values, node.where)

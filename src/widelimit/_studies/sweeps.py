@@ -31,6 +31,7 @@ from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, InputError, NotCoveredError, ResourceError
 from widelimit._support.estimate import CONFIDENCE
 from widelimit._support.parallel import SERIAL, Runner
+from widelimit._support.phrases import option
 from widelimit._support.results import Result
 from widelimit._support.streams import Seed, whole_seed
 from widelimit._torch import TorchModel, calls
@@ -269,7 +270,7 @@ def _grid(net: Any, rows: int, widths: Any, depths: Any, p: Any) -> list[Place]:
     ]:
         raise InputError(
             "With a variance for each layer the depth is fixed. Leave out depths, or give one "
-            "weight_variance and one bias_variance."
+            f"{option('weight_variance')} and one {option('bias_variance')}."
         )
     return [(width, depth, order) for depth in depths for order in orders for width in widths]
 

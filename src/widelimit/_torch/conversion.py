@@ -113,17 +113,18 @@ def _require_limit(measured: Measured, shape: Shape, may_be_part: bool) -> bool:
     """False for a chain that begins with an activation, and has a limit within another network."""
     net = layers.Sequential(assembly.wired(measured.layers))
     try:
-        lower(net, shape, keep_positions=True)
+        lower(net, shape, keep_positions=True, refusal="Cannot convert")
     except InputError as reason:
         if may_be_part and all(len(step.inputs) == 1 for step in measured.layers):
             with contextlib.suppress(InputError):
                 lower(net, shape, keep_positions=True, gaussian_inputs=True)
                 measured.notes.append(_PART)
                 return False
-        message = str(reason).replace("No kernel rule for", "Cannot convert", 1)
-        if "TorchModel" not in message:
-            message += " The module can still be sampled, as a TorchModel."
-        raise NotCoveredError(message) from None
+        if isinstance(reason, NotCoveredError):  # It has the remedy already.
+            raise
+        raise NotCoveredError(
+            f"{reason} The module can still be sampled, as a TorchModel."
+        ) from None
     return True
 
 
