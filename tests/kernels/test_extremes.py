@@ -49,7 +49,7 @@ def test_diagonals_are_exact_at_any_depth(rng):
     x = rng.integers(-5, 6, (20, 4))
     sign = wl.MLP([8] * 500, activation="sign", weight_variance=1.5, bias_variance=0.25)
     assert (np.diag(wl.nngp(sign, x)) == 1.75).all()
-    np.testing.assert_allclose(np.diag(wl.nngp(sign, x, x.copy())), 1.75, rtol=4e-16)
+    np.testing.assert_allclose(np.diag(wl.nngp(sign, x, x[:-1])), 1.75, rtol=4e-16)
     relu = wl.MLP([8] * 500, weight_variance=2)
     assert (np.diag(wl.ntk(relu, x)) == 501 * (x**2).sum(axis=1) / 2).all()
 

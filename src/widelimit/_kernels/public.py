@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit._graph import check_network, lower
+from widelimit._graph.patterns import has_noise_per_row
 from widelimit._kernels.driver import KINDS, kernel_matrices
 from widelimit._kernels.layerwise import layer_matrices
 from widelimit._networks import Network
@@ -160,7 +161,15 @@ def checked_inputs(net: Network, x: Any, x2: Any) -> tuple[Array, Array | None]:
     check_network(net)
     checks.same_order(x2, "x2", checks.column_names(x))
     x = checks.inputs(x)
-    return x, None if x2 is None else checks.inputs_like(x2, "x2", x)
+    if x2 is None:
+        return x, None
+    x2 = checks.inputs_like(x2, "x2", x)
+    # A symmetric kernel takes half the work. But under dropout, x2 has masks of its own.
+    if np.array_equal(x, x2) and not has_noise_per_row(
+        lower(net, x.shape[1:], keep_positions=True)
+    ):
+        return x, None
+    return x, x2
 
 
 def _checked(
