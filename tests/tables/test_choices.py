@@ -44,7 +44,7 @@ def test_a_missing_cell_in_the_first_row(gap, header, row, read):
         read(text)
     table = read(text, drop_missing=True)
     assert (table.values.tolist(), table.rows.tolist()) == ([[3.5, 4], [5, 6]], [2, 3])
-    assert "Dropped 1 row of 3" in table.notices[0]
+    assert "Dropped 1 row of 3" in table.notices[-1]
 
 
 def test_a_gap_in_aligned_text_must_be_written(read):
@@ -176,8 +176,11 @@ def test_a_hash_in_quotes_starts_a_label(header, gap, other, read):
 
 
 @pytest.mark.parametrize("header", ["", "tag,a,b\n"])
-def test_a_hash_starts_a_label_unless_it_comments_out_a_row(header, read):
+def test_a_hash_starts_a_label_in_a_row_of_the_tables_shape(header, read):
     assert read(f"{header}#rain,1,2\nsun,3,4").values.tolist() == [[1, 2], [3, 4]]
     assert read(f"{header}#rain,1,2\n#fog,3,4").values.tolist() == [[1, 2], [3, 4]]
-    table = read(f"# run,7,8\n{header}sun,3,4\n#sun,1,2")
-    assert table.values.tolist() == [[3, 4]] and "comment" in " ".join(table.notices)
+    table = read(f"# run,7,8\n{header}sun,3,4\n#sun,1,2\n#,5,6\n# fog,7,8\n# a, b, c")
+    assert table.values.tolist() == [[3, 4], [1, 2], [5, 6], [7, 8]]
+    assert all(x in " ".join(table.notices) for x in ("3 lines with # as data", "1 comment"))
+    with pytest.raises(wl.InputError, match=r"row 2 .* is missing"):
+        read(f"{header}sun,3,4\n# fog,NA,NA\nsun,5,6")

@@ -143,6 +143,12 @@ def test_a_last_row_goes_only_if_it_sums_up_the_others(last, kept, read):
     assert len(read(f"name,x\na,1\nb,2\nc,6\n{last}").values) == kept
 
 
+@pytest.mark.parametrize(("last", "kept"), [("2,7.33", 3), ("2,9", 4), ("2,7", 4), ("6,22", 4)])
+def test_a_row_labelled_average_must_meet_every_mean(last, kept):
+    table = f"grade,x,z,y\nA,1,2,1.5\nB,2,9,2.5\nC,3,11,3.5\nAverage,{last},NA"
+    assert len(prepared(table.replace("Average", "D"), table).test_rows) == kept
+
+
 @pytest.mark.parametrize("name", ["Reynolds number", "index", "No.", "sensor_id", "ID"])
 def test_a_name_alone_drops_no_column(name):
     assert name in prepared(saved(**{name: 900 + 37 * ROWS}, x=X, y=Y)).columns
@@ -170,6 +176,19 @@ def test_whole_quantities_stay_quantities(law, rng):
     dose = np.arange(200) % 20
     table = saved(dose=dose, y=law(dose) + 0.1 * rng.normal(size=200))
     assert prepared(table).columns == ("dose",)
+
+
+@pytest.mark.parametrize("rows", [150, 400, 800])
+def test_pixels_stay_quantities(rows, rng):
+    digits = pytest.importorskip("sklearn.datasets").load_digits(as_frame=True).frame
+    digits = digits.iloc[rng.permutation(len(digits))[:rows]]
+    assert len(prepared(saved(**digits), target="target").columns) == 64
+
+
+def test_a_column_that_is_mostly_zero_is_no_code_for_differing_there(rng):
+    ink = np.where(np.arange(600) < 120, rng.integers(1, 30, 600), 0)
+    labels = np.where(rng.random(600) < np.where(ink, 0.5, 0.01), "lit", "dark")
+    assert prepared(saved(ink=ink, y=labels)).columns == ("ink",)
 
 
 def test_a_target_of_codes_is_asked_about_and_one_of_counts_is_not(rng):
@@ -230,6 +249,14 @@ def test_a_target_of_text_that_hardly_repeats_is_asked_about():
     assert len(set(prepared(table, **advice(table)[0]).targets)) == 30
 
 
+@pytest.mark.parametrize(
+    ("kind", "form"), [("csv", "Rs. {}.30"), ("csv", "CAD {},50"), ("parquet", "${}")]
+)
+def test_prices_that_are_not_read_as_numbers_do_not_become_classes(kind, form):
+    table = saved(kind, x=X, y=[form.format(100 + row % 12) for row in ROWS])
+    assert len(set(prepared(table, **advice(table)[0]).targets)) == 12
+
+
 def test_labels_that_differ_in_case_or_spacing_are_one():
     labels = cycle("not yet", "Not  Yet", "not yet ", "yes", "YES", "yes")
     table = saved(x=labels, y=labels)
@@ -254,6 +281,13 @@ def test_a_few_numbers_and_words_are_labels():
     tables = prepared(saved(x=labels, y=labels), "3+,3+\n1,1")
     assert (len(tables.columns), tables.test_targets.tolist()) == (4, ["3+", "1"])
     assert tables.test_features.tolist() == tables.features[[3, 1]].tolist()
+
+
+@pytest.mark.parametrize("bound", ["12+", ">11", "12 or more"])
+@pytest.mark.parametrize("count", [1, 3])
+def test_counts_with_an_open_end_are_labels(bound, count):
+    labels = [row % 12 for row in ROWS[count:]] + [bound] * count
+    assert prepared(saved(children=labels, y=Y)).columns == ("children",) * 13
 
 
 @pytest.mark.parametrize("count", [1, 18])
@@ -375,7 +409,7 @@ def test_wild_cells_count_as_gaps(x, wild):
 
     found, expected = prepared(table(wild)), prepared(table(None))
     assert found.features.tolist() == expected.features.tolist() == found.test_features.tolist()
-    assert "2 cells of 'x' far outside" in " ".join(found.notices)
+    assert "2 had a wild value" in " ".join(found.notices)
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,8 @@ from widelimit._support.checks import Array
 from widelimit._support.memory import require_memory
 from widelimit._support.phrases import counted
 from widelimit._tables import scaling
-from widelimit._tables.kinds import order_is_arbitrary
+from widelimit._tables.kinds import MOST_CATEGORIES, order_is_arbitrary
 from widelimit._tables.records import Sheet, listed, quoted
-
-_MOST_CATEGORIES = 50  # In one column. The rarer ones share a feature.
 
 
 class Features(NamedTuple):
@@ -48,10 +46,12 @@ def encoded(train: Sheet, test: Sheet, targets: Array, *, clean: bool) -> Featur
     if sizes := [f"{quoted(x.columns[0])} ({len(x.columns)})" for x in blocks[len(numeric) :]]:
         train.note(f"One-hot encoded the categories of {', '.join(sizes)}.")
     for sheet in (train, test):
-        gaps = {x.name: x.missing[sheet.rows].sum() for x in sheet.features if not x.is_text}
-        if names := listed([name for name in gaps if gaps[name]]):
-            cells = counted(int(sum(gaps.values())), "missing cell")
-            sheet.note(f"Imputed {cells} in {names} with the training median.")
+        cells = np.concatenate([[], *sheet.imputed.values()])
+        if names := listed([name for name, each in sheet.imputed.items() if len(each)]):
+            count = counted(len(cells), "missing cell")
+            sheet.note(f"Imputed {count} in {names} with the training median.")
+        if len(wild := cells[~np.isnan(cells)]):
+            sheet.note(f"Of those, {len(wild):,} had a wild value, such as {wild[0]:g}.")
     features, test_features, origins = zip(*blocks, strict=True)
     return Features(np.hstack(features), np.hstack(test_features), sum(origins, ()))
 
@@ -62,12 +62,7 @@ def _scaled(train: Sheet, test: Sheet, at: int, outcomes: Array, trim: bool) -> 
     cells = [sheet.features[at].values[sheet.rows] for sheet in (train, test)]
     low, high = scaling.plausible_range(cells[0], outcomes, trim=trim)
     gaps = [~((low <= each) & (each <= high)) for each in cells]
-    for sheet, values, gap in zip((train, test), cells, gaps, strict=True):
-        if len(wild := values[gap & ~np.isnan(values)]):
-            sheet.note(
-                f"Took the training median for {counted(len(wild), 'cell')} of {quoted(name)} far "
-                f"outside its usual values, such as {wild[0]:g}."
-            )
+    train.imputed[name], test.imputed[name] = cells[0][gaps[0]], cells[1][gaps[1]]
     median = 0.0 if gaps[0].all() else np.quantile(cells[0][~gaps[0]], 0.5)
     filled = [np.where(gap, median, each)[:, None] for gap, each in zip(gaps, cells, strict=True)]
     own, new = (scaling.standardized(each, filled[0]) for each in filled)
@@ -82,7 +77,7 @@ def _one_hot(train: Sheet, test: Sheet, at: int) -> Features:
     texts = ((x.cells if is_text else x.values.astype(str), rows) for x, rows in columns)
     known, new = ([str(cells[row]) for row in rows] for cells, rows in texts)
     counts = collections.Counter(known)
-    common = sorted(label for label, _ in counts.most_common(_MOST_CATEGORIES))
+    common = sorted(label for label, _ in counts.most_common(MOST_CATEGORIES))
     places = dict.fromkeys(counts, len(common)) | {label: i for i, label in enumerate(common)}
     width = max(places.values()) + 1
     require_memory(32 * len(known + new) * width, f"encoding {name}", "Use other --columns.")

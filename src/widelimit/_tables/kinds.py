@@ -17,7 +17,11 @@ _DATE = re.compile(
     r"(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d\d?[- ][A-Z][a-z]+[- ]\d{2,4}|[A-Z][a-z]+ \d\d?, \d{4})"
     r"([ T].*)?"
 )
+# Whatever its currency, a price has two decimals or a familiar sign.
+_PRICE = re.compile(r"\D*\d[\d., ]*[.,]\d\d\D*|-?[$€£¥].*\d|\d.*[$€£¥%]")
+_BOUND = re.compile(r"([<>]=?|[≤≥]) ?\d+|\d+ ?\+|\d+ or (more|less|fewer)")  # Such as 3+.
 _FEW_LABELS = 10
+MOST_CATEGORIES = 50  # In one column. The rarer ones share a feature.
 _ROWS_PER_CLASS = 5
 _MOST_GAPS = 0.1  # A spelling such as NA that fills more of a column may well be a label.
 
@@ -28,12 +32,13 @@ def settle_target(sheet: Sheet, goal: Column, task: str) -> None:
     count, flaw = len(np.unique(known)), _settle_kind(sheet, goal)
     repeats = count == 2 or len(known) >= _ROWS_PER_CLASS * count
     are_whole = count > 1 and not (known % 1).any() and not re.search(r"\W", goal.unit)
+    labels = set(_labels(sheet, goal)) if goal.is_text and not goal.declared else ()
     if task in ("regression", "classification"):
         goal.is_text = task == "classification"
-    elif goal.is_text and flaw and len({*_labels(sheet, goal)}) > _FEW_LABELS:
+    elif len(labels) > _FEW_LABELS and (flaw or all(map(_PRICE.fullmatch, labels))):
         raise InputError(
-            f"the target {name} holds text that hardly repeats, such as {quoted(goal.cell(0))}. "
-            f"Save it as numbers or, for classes, add --categories {name}."
+            f"the target {name} holds amounts as text, or text that hardly repeats, such as "
+            f"{quoted(min(labels))}. Save plain numbers or, for classes, add --categories {name}."
         )
     elif not goal.is_text and are_whole and (repeats or count <= _FEW_LABELS):
         goal.is_text = task == "auto" and repeats and count <= _FEW_LABELS
@@ -77,21 +82,24 @@ def order_is_arbitrary(codes: Array, outcomes: Array) -> bool:
     An analysis of variance finds the columns whose means differ between codes. Along a quantity,
     neighbouring means are then far closer than any two; among codes they are not (von Neumann).
     """
-    _, groups, counts = np.unique(codes, return_inverse=True, return_counts=True, equal_nan=False)
-    used = counts[groups] >= 3
+    _, groups, counts = np.unique(codes, return_inverse=True, return_counts=True)
+    used, distinct = (counts[groups] >= 3) & ~np.isnan(codes), len(counts)
     _, groups, counts = np.unique(codes[used], return_inverse=True, return_counts=True)
-    if len(counts) < 8 or not _are_repeated(codes):
+    if len(counts) < max(8, distinct / 3) or not _are_repeated(codes):
         return False
     outcomes = outcomes[used].clip(-2, 2)  # Or a rare category would pass for a jump.
     means = np.array([np.bincount(groups, each) / counts for each in outcomes.T]).T
-    freedom = len(counts) - 1, len(groups) - len(counts)
-    between = counts @ np.square(means - outcomes.mean(axis=0)) / freedom[0]
-    within = np.square(outcomes - means[groups]).sum(axis=0) / freedom[1] + 1e-12
-    differ = (fdtrc(*freedom, between / within) < 1e-8) & (between > 3 * within)
-    steps = np.square(np.diff(means, axis=0)).mean(axis=0) / 2
-    parts = steps, means.var(axis=0, ddof=1), within * np.mean(1 / counts)
-    near, apart, noise = (each[differ].sum() for each in parts)
-    return bool(near - noise > max(noise, 0.5 * (apart - noise)))
+    squares = np.square(outcomes - means[groups]) + 1e-12
+    # A mean's squared error, by the pooled variance or, if that is more, by each value's own.
+    pooled = squares.sum(axis=0) / (len(groups) - len(counts)) * np.mean(1 / counts)
+    noise = np.maximum(pooled, 1 / (counts * (counts - 1))[groups] @ squares / len(counts))
+    apart = means.var(axis=0, ddof=1)
+    chance = fdtrc(len(counts) - 1, len(groups) - len(counts), apart / noise)
+    differ = (chance < 1e-8) & (apart > 3 * noise)
+    steps = np.square(np.diff(means[:, differ], axis=0)).sum(axis=1) / 2
+    near = np.sort(steps)[: -(len(steps) // 5)].mean()  # A quantity may jump too, but seldom.
+    apart, noise = apart[differ].sum(), noise[differ].sum()
+    return bool(near - noise > max(2 * noise, 0.2 * (apart - noise)))
 
 
 def _are_repeated(values: Array) -> bool:
@@ -109,8 +117,10 @@ def _settle_kind(sheet: Sheet, column: Column) -> str | None:
         figures = [x for x in distinct if is_number(x.strip("<>~≤≥()-")) or split_amount(x)]
         words, fractions = len(distinct) - len(figures), re.search(r"\d[.,]\d", " ".join(figures))
         # A few values that recur are labels, as in 0, 1, 2, 3+. Among many, a word is a slip.
-        recur = column.words[sheet.rows].sum() > max(words, 1)
-        few = recur and len(distinct) <= min(_FEW_LABELS, len(labels) / 2)
+        are_bounded = all(x.isdecimal() or _BOUND.fullmatch(x) for x in distinct)
+        recur = are_bounded or column.words[sheet.rows].sum() > max(words, 1)
+        most = MOST_CATEGORIES if are_bounded else _FEW_LABELS
+        few = recur and len(distinct) <= min(most, len(labels) / 2)
         column.is_text = few or len(figures) <= words or (words > _FEW_LABELS and not fractions)
     if column.is_text:
         few_labels = 2 if len(distinct) == len(sheet.rows) else _FEW_LABELS

@@ -65,7 +65,7 @@ def lay_out(sheet: Sheet, split: Iterable[Row]) -> None:
     # In a single column, "" is a missing value. In a wider table it is an empty row.
     grid = Grid.of(r if not delimiter or filled_length(r.cells) else Row(r.line, []) for r in split)
     rows = grid[grid.lengths > 0]
-    if not rows or not (body := rows[~(marked := _comments(rows))]):
+    if not rows or not (body := rows[~(marked := _comments(sheet, rows))]):
         raise InputError("it has no rows of data.")
     outline, above = _Outline(body), rows[: marked.argmin()]
     names = _commented_header(above[-1], outline, options.header) if above else None
@@ -92,25 +92,23 @@ def lay_out(sheet: Sheet, split: Iterable[Row]) -> None:
         _note_comma_pairs(sheet)
 
 
-def _comments(rows: Grid) -> np.ndarray:
+def _comments(sheet: Sheet, rows: Grid) -> np.ndarray:
     """A line that starts with # is a row if it has the table's shape, and # can start its label."""
     marked = np.array([text.lstrip().startswith("#") for text in rows.texts], bool)
     outline = _Outline(plain := rows[~marked] or rows)
-    labels = {row.cells[0].strip() for row in plain[-1000:]}
 
     def is_row(row: Row) -> bool:
         first, *rest = map(str.strip, row.cells)
-        is_spaced, has_numbers = first.startswith("# "), any(map(is_number, rest))
-        label = first.lstrip("# ")  # If it fits the column, the row was commented out.
-        if len(row.cells) != outline.width or first == "#" or label in labels:
-            return False
-        if 0 in outline.numeric:
-            is_label = has_numbers and not is_spaced and is_word(label)
+        is_spaced = first == "#" or first.startswith("# ")
+        if 0 in outline.numeric:  # Here #1 is a row that was commented out.
+            is_label = any(map(is_number, rest)) and not is_spaced and is_word(first[1:])
             return is_label or bool(_SPREADSHEET_ERROR.fullmatch(first))
-        return has_numbers and row.line > plain[0].line if is_spaced else not outline.words(row)
+        may_be_prose = is_spaced and (row.line <= plain[0].line or not rest)
+        return not (may_be_prose or outline.words(row))
 
-    marked[marked.copy()] = [not is_row(row) for row in rows[marked]]
-    return marked
+    if kept := [row.line for row in rows[marked & (rows.lengths == outline.width)] if is_row(row)]:
+        sheet.note(f"Read {counted(len(kept), 'line')} with # as data, from line {kept[0]}.")
+    return marked & ~np.isin(rows.lines, kept)
 
 
 def _commented_header(comment: Row, outline: _Outline, header: bool | None) -> list[str] | None:
@@ -128,13 +126,15 @@ def _ends_in_totals(sheet: Sheet, body: Grid, width: int) -> bool:
     label, training = next(filter(str.strip, body[-1].cells), ""), sheet.options.training
     if not _SUMMARY.fullmatch(label.strip()) or any(label in row.cells for row in body[:-1]):
         return False
+    # An ordinary row may well meet a mean or two. Ratios in a row of totals are not sums.
+    summarize, share = (np.mean, 1) if "average" in label.lower() else (np.sum, 0.5)
     agree = []
     for column in typed_columns(sheet, [""] * width, body.columns(width)):
         above, last = column.values[:-1][np.isfinite(column.values[:-1])], column.values[-1]
         if len(above) > 1 and np.isfinite(last):
-            rounded = [round(x, digits) for x in (above.sum(), above.mean()) for digits in range(9)]
+            rounded = [round(summarize(above), digits) for digits in range(1, 9)]
             agree.append(np.isclose(rounded, last, rtol=1e-3, atol=0).any())
-    if 2 * sum(agree) >= max(1, len(agree)) and not (training and training.has_label(label)):
+    if agree and np.mean(agree) >= share and not (training and training.has_label(label)):
         return True
     sheet.note(f"Read the last row, {quoted(label)}, as data. Delete it if it is a summary.")
     return False

@@ -98,6 +98,7 @@ class Sheet:
     rows: Indices = dataclasses.field(init=False)
     features: list[Column] = dataclasses.field(init=False)
     target: Column | None = None
+    imputed: dict[str, Array] = dataclasses.field(default_factory=dict)  # What each column had.
 
     def note(self, notice: str) -> None:
         self.notices.append(notice)

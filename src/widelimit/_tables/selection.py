@@ -144,7 +144,7 @@ def _not_a_number(sheet: Sheet, column: Column, row: int) -> str:
         remedy = f"Amounts need one sign or unit throughout. {remedy}"
     elif is_word and is_number(cell) and not column.stored:
         remedy = "Its decimal mark is not the column's: correct it, or check --decimal."
-    elif column.words[sheet.rows].mean() > 0.9 and not sheet.options.training:
+    elif column.words[sheet.rows].mean() > 0.9 and (column.stored or not sheet.options.training):
         other = "--task classification" if column is sheet.target else "other --columns"
         remedy = f"{name} holds text, so choose {other}."
     kind = "number" if is_word else "finite number"

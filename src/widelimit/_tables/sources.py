@@ -21,7 +21,6 @@ from widelimit._tables.splitting import read_text
 
 Source: TypeAlias = str | os.PathLike[str] | IO[Any]
 
-_GZIP = b"\x1f\x8b"
 _OTHER_FORMATS = {  # By how the file starts.
     rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\0*\Z": "empty, with no rows of data.",
     rb"\xd0\xcf\x11\xe0": "an .xls or password-protected workbook. Save it as plain .xlsx or CSV.",
@@ -49,24 +48,18 @@ def naming(source: Source) -> Iterator[None]:
         raise type(error)(f"Cannot use {source_name(source)}: {error}") from error.__cause__
 
 
-@contextlib.contextmanager
-def _parsing() -> Iterator[None]:
-    try:
-        yield
-    except (InputError, MemoryError, ImportError):
-        raise
-    except Exception as error:  # The parsers raise errors of many kinds on a damaged file.
-        raise InputError(f"it is damaged ({str(error).strip()}). Save it again.") from error
-
-
 def read_sheet(source: Source, options: Options) -> Sheet:
     content, sheet = _content(source), Sheet(options)
     if isinstance(content, bytes):
-        with _parsing():
-            content = _unpacked(content) if content.startswith(_GZIP) else content
+        try:
+            content = _unpacked(content) if content.startswith(b"\x1f\x8b") else content
             if content.startswith((b"PAR1\x15", b"\x93NUMPY", b"PK\x03\x04")):
                 (read_parquet if content.startswith(b"PAR1") else read_binary)(sheet, content)
                 return sheet
+        except (InputError, MemoryError, ImportError):
+            raise
+        except Exception as error:  # The parsers raise errors of many kinds on a damaged file.
+            raise InputError(f"it is damaged ({str(error).strip()}). Save it again.") from error
         for signature, remedy in _OTHER_FORMATS.items():
             if re.match(signature, content):
                 raise InputError(f"it is {remedy}")
