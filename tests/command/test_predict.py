@@ -194,3 +194,27 @@ def test_a_converted_module_is_tuned_and_its_score_stays_on_standard_output(run,
     flags = "--target", "y", "--model", "m.py:make", "--output", "out.csv"
     done = run("predict", "t.csv", "t.csv", *flags)
     assert "Scaled the features" in done.err and float(re.search(r"R² (\S+),", done.out)[1]) > 0.9
+
+
+def test_a_model_of_fixed_shape_gets_its_columns_or_the_reason_why_not(run, rng):
+    Path("m.py").write_text(
+        "from widelimit.layers import *\n"
+        "net = Sequential(Conv(4, 1, bias_variance=1), Nonlinearity('relu'), Flatten(), Dense(1))\n"
+    )
+    rows = [f"{row % 3},{row / 7:.2f},{row % 3 + row / 7:.2f}" for row in range(12)]
+    arguments = (
+        "predict",
+        "t.csv",
+        "t.csv",
+        "--target",
+        "y",
+        "--model",
+        "m.py:net",
+        "--shape",
+        "2,1,1",
+    )
+    Path("t.csv").write_text("\n".join(["cell_id,b,y", *rows]))
+    assert r_squared(run(*arguments)) > 0.99
+    Path("t.csv").write_text("\n".join(["cell_id,b,y", *rows, "1,,2.5"]))
+    assert "--no-auto adds none" in run(*arguments, status=2).err
+    run(*arguments, "--no-auto", "--drop-missing")

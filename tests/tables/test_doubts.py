@@ -412,6 +412,12 @@ def test_wild_cells_count_as_gaps(x, wild):
     assert "2 had a wild value" in " ".join(found.notices)
 
 
+def test_a_marker_far_enough_out_may_fill_more_rows():
+    x = np.sin(ROWS)
+    found = prepared(saved(x=[-999] * 5 + [*x[5:]], y=x + 0.5))
+    assert "5 had a wild value" in " ".join(found.notices)
+
+
 @pytest.mark.parametrize(
     "x", [1.5**ROWS, ROWS == 3, np.where(ROWS < 27, 0, 20.0 ** (ROWS - 27)), [*X[1:], 5000]]
 )

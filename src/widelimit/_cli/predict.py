@@ -1,5 +1,6 @@
 """widelimit predict"""
 
+import dataclasses
 import enum
 import math
 from pathlib import Path
@@ -77,12 +78,21 @@ def predict(
     model = network.load(run.seed)
     terminal.refuse_overwriting(output, train, test)
     terminal.refuse_overwriting(plot, train, test)
+    if model.shape and table.categories is None:  # Pixels are not codes.
+        table = dataclasses.replace(table, categories="")
     data = read_prediction_tables(train, test, target, task=task.value, encode=auto, **vars(table))
     for message in data.notices:
         terminal.notice(message)
     if plot and data.task != "regression":
         raise InputError("--plot draws a regression, and this is a classification. Leave it out.")
-    net, x, x_test = model.for_limit(data.features, data.test_features)
+    try:
+        net, x, x_test = model.for_limit(data.features, data.test_features)
+    except InputError as error:
+        if len(data.columns) == len(set(data.columns)):
+            raise
+        raise InputError(
+            f"{error} Categories or gaps became features of their own; --no-auto adds none."
+        ) from error
     switched = automatic.inducing_for(len(x)) if auto and inducing is None else None
     settings = Settings(
         kernel=kind.value,

@@ -40,7 +40,7 @@ def plausible_range(column: Array, outcomes: Array, *, trim: bool) -> tuple[floa
     away = np.sort(distances[distances > 0])
     # Counted among the cells that differ from the median, so that a column may be mostly 0.
     ratios, beyond = away[1:] / away[:-1], np.arange(len(away) - 1, 0, -1)
-    few = beyond <= np.minimum(np.where(ratios > 1000, 0.5, 0.1) * len(away), 0.2 * len(values))
+    few = beyond <= np.minimum(np.where(ratios > 100, 0.5, 0.1) * len(away), 0.2 * len(values))
     limit = np.inf
     if trim and len(jumps := np.flatnonzero((ratios > 10) & few)):
         usual = distances <= away[jumps[0]]
