@@ -190,6 +190,25 @@ def test_amplified_rounding_is_no_reason_to_refuse(dtype):
         assert_agrees(wl.empirical_ntk(module, X), expected, 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("head", "biases"), [(nn.Tanh(), [9, 9]), (nn.Sigmoid(), [18, 18]), (nn.Softmax(1), [18, 0])]
+)
+def test_a_slope_that_rounds_to_zero_is_no_reason_to_refuse(head, biases):
+    module = nn.Sequential(nn.Linear(3, 2), head)
+    module[0].bias.data = torch.tensor(biases).float()
+    module[0].weight.data /= 10
+    expected = own_ntk(copy.deepcopy(module).double(), torch.tensor(X))
+    assert_agrees(wl.empirical_ntk(module, X), expected, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_rounding_within_a_backward_pass_is_no_reason_to_refuse(dtype):
+    for _ in range(10):  # On two rows BatchNorm gives about ±1, so its gradient all but cancels.
+        module = nn.Sequential(nn.Linear(3, 1), nn.BatchNorm1d(1, affine=False)).to(dtype)
+        expected = own_ntk(copy.deepcopy(module).double(), torch.tensor(X[:2]))
+        assert_agrees(wl.empirical_ntk(module, X[:2]), expected, 1e-6)
+
+
 def by_autograd(m, x):
     x = x.requires_grad_()
     return torch.autograd.grad(m.u(x).sum(), x, create_graph=True)[0]
@@ -277,6 +296,32 @@ def test_unusual_modules_have_their_own_outputs_and_ntk(make, x):
     assert_agrees(found, own_ntk(module, x), 1e-5)
     if make is not UNUSUAL["csr"][0]:  # PyTorch cannot deep-copy that layout.
         assert_samples_are_the_modules(make, x)
+
+
+def test_draws_keep_gradients_only_if_their_outputs_depend_on_them():
+    enabled = []
+
+    def plain(m, z):
+        enabled.append(torch.is_grad_enabled())
+        return z
+
+    def guarded(m, z):
+        return torch.autograd.grad(z.sin().sum(), z, create_graph=True)[0] if z.grad_fn else z
+
+    for draw in (wl.sample, wl.sample_kernels):
+        draw(wl.TorchModel(functools.partial(around, plain), width=4), X, 5, rng=0)
+        assert not any(enabled[-5:])
+    assert_samples_are_the_modules(functools.partial(around, guarded), torch.tensor(X).float())
+
+
+def test_a_model_may_have_lazy_buffers_alone():
+    def make(norm):
+        return wl.TorchModel(lambda n: nn.Sequential(nn.Linear(3, n), norm()), width=4)
+
+    lazy = make(lambda: nn.LazyBatchNorm1d(affine=False))
+    plain = make(lambda: nn.BatchNorm1d(4, affine=False))
+    for draw in (wl.sample, functools.partial(wl.sample_kernels, kind="ntk")):
+        assert_agrees(draw(lazy, X, 2, rng=0), draw(plain, X, 2, rng=0), 1e-12)
 
 
 def test_masks_may_come_as_numbers():

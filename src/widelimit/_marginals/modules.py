@@ -40,6 +40,7 @@ def measure_model(
     with model._trial(batch) as (module, batch):
         name = readout.find_readout(module, batch)
         draws, single = _affordable(module, batch, name, effort, may_round)
+        build = model._more_like(module)
     rows = np.arange(len(batch))
     if of == "differences":
         rows = np.unique(distinct_rows(batch.astype(float))[1], return_index=True)[1]
@@ -48,7 +49,7 @@ def measure_model(
         items = items.among(math.comb(len(given), items.rows.shape[1]))
 
     def measure(read: Any, count: int) -> Any:
-        return measure_draws(model._module, read, batch, count, stream.spawn(1)[0], runner)
+        return measure_draws(build, read, batch, count, stream.spawn(1)[0], runner)
 
     layer = None
     if name:

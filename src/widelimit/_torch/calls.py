@@ -12,7 +12,7 @@ from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, InputError, ResourceError, WidelimitError
 from widelimit._support.parallel import checkpoint
-from widelimit._torch.global_state import import_torch
+from widelimit._torch.global_state import import_torch, seed_generators
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 LOST_GRADIENTS = (
@@ -85,10 +85,30 @@ def in_accepted_type(module: Any, x: NDArray[Any]) -> NDArray[Any]:
     raise min(errors, key=lambda error: any(word in str(error) for word in _WRONG_TYPE))
 
 
+def is_lazy(module: Any) -> bool:
+    """Whether it has tensors that only its first call will create."""
+    tensors = [*module.parameters(), *module.buffers()]
+    return any(map(import_torch().nn.parameter.is_lazy, tensors))
+
+
+def needs_gradients(module: Any, x: NDArray[Any]) -> bool:
+    """Whether its outputs change without them, as when its forward pass takes derivatives."""
+
+    def outputs(rows: NDArray[Any], with_gradients: bool) -> Array:
+        seed_generators(0)
+        with import_torch().set_grad_enabled(with_gradients):
+            return outputs_of(module, rows)
+
+    for rows in trial_batches(x):
+        with contextlib.suppress(InputError):
+            return not np.array_equal(outputs(rows, False), outputs(rows, True))
+    return True
+
+
 def run(module: Any, x: NDArray[Any]) -> Any:
     """The outputs, as a tensor of shape (inputs, outputs).
 
-    Call it with gradients enabled, even if none are wanted: a forward pass may take derivatives.
+    Call it with gradients enabled, unless `needs_gradients` says otherwise.
     """
     torch = import_torch()
     advice = "It runs in float64, and takes x in its own layout."

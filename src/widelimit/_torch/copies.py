@@ -116,15 +116,20 @@ class CopiedModule(nn.Module):
 
 
 class WidenedModule(nn.Module):
-    """A module that is ours to change, so that it goes to float64 without a copy."""
+    """A module that is ours to change, so that it goes to float64 without a copy.
 
-    def __init__(self, module: Any) -> None:
+    Unless it runs `with_gradients`, it keeps no graph for a backward pass, which saves memory.
+    """
+
+    def __init__(self, module: Any, with_gradients: bool = True) -> None:
         super().__init__()
+        self.with_gradients = with_gradients
         self.module, self.precision = module, Precision(inexact_types(module)[0])
         _convert(module, self.precision)
 
     def forward(self, x: Any) -> Any:
-        with self.precision:
+        mode = contextlib.nullcontext() if self.with_gradients else torch.no_grad()
+        with mode, self.precision:
             return getattr(self.module, "_orig_mod", self.module)(x)  # As before torch.compile.
 
     def to_float32(self) -> None:

@@ -2,8 +2,8 @@
 
 The reference is the module in its own precision, with none of its operations changed. It runs on
 copies of its tensors, since a forward pass may change them. The two runs differ by rounding, which
-some modules amplify a great deal. So a difference is judged against how far the float64 run moves
-when errors of that size are put into it.
+some modules amplify a great deal. So a difference is judged against how far either run moves when
+errors of that size are put into it.
 
 Importing this file imports PyTorch.
 """
@@ -27,7 +27,7 @@ from widelimit._torch.precision import Precision, is_inexact, tensors_in
 # disturbed run too.
 _LEAST_ERROR = 2.0**-15
 _MARGIN = 4
-_DISTURBED_RUNS = 24
+_DISTURBED_RUNS = 24  # Of each kind.
 
 
 class _Run(NamedTuple):
@@ -37,14 +37,13 @@ class _Run(NamedTuple):
 
 def require_faithful_copy(module: Any, x: NDArray[Any]) -> None:
     """Call it within `borrowed`. A module that only runs in float64 has nothing to differ from."""
-    is_lazy = any(map(torch.nn.parameter.is_lazy, module.parameters()))
     for rows in calls.trial_batches(x):
         for kind in inexact_types(module):
             batch = torch.from_numpy(rows.copy())
             batch = batch.to(kind) if batch.is_floating_point() else batch
             as_written = _AsWritten(kind)
             try:
-                if is_lazy:  # Only a TorchModel's own module can be. Both runs need its weights.
+                if calls.is_lazy(module):  # Only a TorchModel's own module can be.
                     module(batch.clone())
                 theirs = _run(module, as_written, batch)
             except Exception:  # It takes another type, or more rows.
@@ -81,15 +80,17 @@ def _perturbed_pairs(
     module: Any, batch: Any, ours: _Run, theirs: _Run, as_written: "_AsWritten"
 ) -> Iterator[tuple[_Run, _Run]]:
     """Runs that differ by no more than rounding could do."""
-    # These two differ if the module has a state or a generator that no copy holds.
-    yield theirs, _run(module, _AsWritten(as_written.usual), batch)
-    for seed in range(_DISTURBED_RUNS):
-        disturbed = _Disturbed(as_written.usual, as_written.coarsest, seed)
-        try:
-            run = _run(module, disturbed, batch)
-        except Exception:  # An index may have been computed from floats.
-            continue
-        yield ours, run
+    usual, generator = as_written.usual, np.random.default_rng(0)
+    for _ in range(_DISTURBED_RUNS):
+        for run, precision in (
+            (ours, _Disturbed(usual, as_written.coarsest, generator)),
+            (theirs, _Nudged(usual, generator)),
+        ):
+            try:
+                other = _run(module, precision, batch)
+            except Exception:  # An index may have been computed from floats.
+                continue
+            yield run, other
 
 
 def _distance(first: Any, second: Any) -> float:
@@ -128,12 +129,31 @@ class _AsWritten(Precision):
         return result
 
 
+class _Nudged(_AsWritten):
+    """Changes the last bits of the module's tensors, so that everything is rounded anew.
+
+    That shows the rounding within one operation, such as BatchNorm's backward pass. It also shows a
+    state or a generator that no copy holds.
+    """
+
+    def __init__(self, usual: Any, generator: np.random.Generator) -> None:
+        super().__init__(usual)
+        self.generator = generator
+
+    def carried(self, tensor: Any) -> Any:
+        tensor = super().carried(tensor)
+        if not _is_roundable(tensor):
+            return tensor
+        errors = _errors(tensor, torch.finfo(tensor.dtype).eps, self.generator)
+        return (tensor * (1 + errors)).to(tensor.dtype)
+
+
 class _Disturbed(Precision):
     """Adds a random rounding error to the module's tensors, and to each new one made of them."""
 
-    def __init__(self, usual: Any, coarsest: Any, seed: int) -> None:
+    def __init__(self, usual: Any, coarsest: Any, generator: np.random.Generator) -> None:
         super().__init__(usual)
-        self.limits, self.generator = torch.finfo(coarsest), np.random.default_rng(seed)
+        self.limits, self.generator = torch.finfo(coarsest), generator
 
     def carried(self, tensor: Any) -> Any:
         return self._disturbed(super().carried(tensor))
@@ -146,11 +166,23 @@ class _Disturbed(Precision):
         return self._disturbed(result) if is_new else result
 
     def _disturbed(self, tensor: Any) -> Any:
-        if not is_inexact(tensor) or tensor.layout != torch.strided:
+        if not _is_roundable(tensor):
             return tensor
         relative, absolute = (
-            torch.from_numpy(np.asarray(self.generator.uniform(-size, size, tensor.shape)))
+            _errors(tensor, size, self.generator)
             for size in (max(self.limits.eps, _LEAST_ERROR), self.limits.tiny * self.limits.eps)
         )
+        if tensor.grad_fn:
+            # A backward pass may read the rounded result: tanh's slope is 0 once it rounds to 1.
+            tensor.data.mul_(1 + _errors(tensor, self.limits.eps, self.generator))
         # The absolute error stands for underflow. The product also disturbs the backward pass.
         return super().apply("addcmul", torch.addcmul, (absolute, tensor, 1 + relative), {})
+
+
+def _is_roundable(tensor: Any) -> bool:
+    return is_inexact(tensor) and tensor.layout == torch.strided
+
+
+def _errors(tensor: Any, size: float, generator: np.random.Generator) -> Any:
+    """One for each entry of `tensor`, uniform within ±size."""
+    return torch.from_numpy(np.asarray(generator.uniform(-size, size, tensor.shape)))

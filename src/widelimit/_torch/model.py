@@ -78,7 +78,7 @@ class TorchModel(SampledModel):
             f"A sample of {draws:,} draws × {rows:,} inputs × {outputs:,} outputs",
             "Ask for fewer draws, inputs or outputs.",
         )
-        found = measure_draws(self._module, calls.outputs_of, x, draws, stream, runner)
+        found = measure_draws(self._more_like(module), calls.outputs_of, x, draws, stream, runner)
         return stacked(found, draws, (rows, outputs))
 
     def _covariances(
@@ -90,7 +90,7 @@ class TorchModel(SampledModel):
         kernels, squares = np.empty((draws, len(x), len(x))), np.empty((2, draws))
         with np.errstate(all="ignore"):
             for draw, found in enumerate(
-                measure_draws(self._module, read, x, draws, stream, runner)
+                measure_draws(self._more_like(module), read, x, draws, stream, runner)
             ):
                 kernels[draw] = symmetric(found.products)
                 squares[:, draw] = found.weight_square, found.bias_square
@@ -117,15 +117,22 @@ class TorchModel(SampledModel):
             )
         return module
 
-    def _module(self) -> Any:
+    def _module(self, with_gradients: bool = True) -> Any:
         """A new one in float64, from the global generators. Call it within `borrowed`."""
         from widelimit._torch.copies import WidenedModule  # It imports PyTorch.
 
-        return WidenedModule(self._made())
+        return WidenedModule(self._made(), with_gradients)
+
+    def _more_like(self, trial: Any) -> Callable[[], Any]:
+        """What builds modules like that of `_trial`, for work that needs no backward pass."""
+        return functools.partial(self._module, trial.with_gradients)
 
     @contextlib.contextmanager
     def _trial(self, x: Any) -> Iterator[tuple[Any, NDArray[Any]]]:
-        """Checks `make` and `x`. Yields a module to inspect, and `x` in the type that it takes."""
+        """Checks `make` and `x`. Yields a module to inspect, and `x` in the type that it takes.
+
+        That module runs without gradients, unless its forward pass needs them.
+        """
         x = calls.checked_inputs(x)
         with borrowed(one_thread=True) as torch, within_memory():
             from widelimit._torch.copies import WidenedModule
@@ -151,6 +158,7 @@ class TorchModel(SampledModel):
                     "make returned the same weights twice. It must draw new ones in each call: "
                     "remove any manual_seed or loading of weights, and pass rng= when you sample."
                 )
+            module.with_gradients = calls.needs_gradients(module, x)
             yield module, x
 
     def _weights_vary(self, x: NDArray[Any]) -> bool:
@@ -158,7 +166,7 @@ class TorchModel(SampledModel):
         for seed in range(_TRIES):
             seed_generators(seed)
             module = self._module()
-            if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+            if calls.is_lazy(module):
                 calls.outputs_of(module, x)
             weights = _values(module)
             first = weights if first is None else first

@@ -54,8 +54,10 @@ def empirical_ntk(module: Any, x: ArrayLike, x2: ArrayLike | None = None) -> Arr
             f"module must be a torch.nn.Module; got a {type(module).__name__}. Draw one from a "
             "network with to_torch, or use sample_kernels for the NTKs of many."
         )
-    if any(map(nn.parameter.is_lazy, module.parameters())):
-        raise InputError("module has lazy parameters that are not yet drawn. Call it once first.")
+    if calls.is_lazy(module):
+        raise InputError(
+            "module has lazy parameters or buffers that are not yet made. Call it once first."
+        )
     from widelimit._torch.fidelity import require_faithful_copy  # It imports PyTorch.
 
     batches = [calls.checked_inputs(x)]
@@ -85,11 +87,7 @@ def sampled_tangent_kernels(
     """The NTKs of float64 modules that `build` draws from the global generators."""
     require_room_for_kernels(draws, len(x))
     with borrowed(one_thread=True), calls.explained("Differentiating the module"):
-        seed_generators(0)
-        module = build()
-        if any(map(import_torch().nn.parameter.is_lazy, module.parameters())):
-            build = functools.partial(_materialised, build, x)
-            module = build()
+        build, module = materialising(build, x)
         plan = plan_for(module, x)
         del module
     require_room(plan, len(x))
@@ -97,6 +95,15 @@ def sampled_tangent_kernels(
     require_time(draws * nanoseconds(plan, len(x)), what, REMEDY, runner)
     found = measure_draws(build, functools.partial(tangent_kernel, plan), x, draws, stream, runner)
     return stacked(found, draws, (len(x), len(x)))
+
+
+def materialising(build: Callable[[], Any], x: NDArray[Any]) -> tuple[Callable[[], Any], Any]:
+    """A `build` whose modules have all their weights, and one such module, from a fixed seed."""
+    seed_generators(0)
+    if calls.is_lazy(module := build()):
+        build = functools.partial(_materialised, build, x)
+        module = build()
+    return build, module
 
 
 def _materialised(build: Callable[[], Any], x: NDArray[Any]) -> Any:

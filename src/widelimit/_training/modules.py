@@ -51,12 +51,8 @@ class Architecture:
 
     @classmethod
     def of(cls, build: Callable[[], Any], x: NDArray[Any]) -> "Architecture":
-        with borrowed(one_thread=True) as torch, calls.explained("Differentiating the module"):
-            seed_generators(0)
-            module = build()
-            if any(map(torch.nn.parameter.is_lazy, module.parameters())):
-                build = functools.partial(tangent._materialised, build, x)
-                module = build()
+        with borrowed(one_thread=True), calls.explained("Differentiating the module"):
+            build, module = tangent.materialising(build, x)
             plan = jacobians.plan_for(module, x)
             operations = calls.operations(module, x)
         parts = len([*module.modules(), *module.parameters()])
