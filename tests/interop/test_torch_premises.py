@@ -246,3 +246,11 @@ def test_the_p_values_of_fresh_weights_are_honest(law, rng):
         for _ in range(draws)
     ]
     assert (np.less(found, level).mean(axis=0) < level + 3 * np.sqrt(level / draws)).all()
+
+
+def test_one_huge_weight_is_no_alignment(rng):
+    from widelimit._torch.training_traces import alignment_probability
+
+    features, draws = rng.normal(size=(40, 3)) * [10, 1, 1], 300
+    found = [alignment_probability(rng.standard_cauchy((16, 3)), features) for _ in range(draws)]
+    assert min(found) > 1e-3 / draws

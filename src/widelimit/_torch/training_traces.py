@@ -24,7 +24,8 @@ from widelimit._torch.steps import Step
 PROBE_ROWS = 128
 _FALSE_ALARM = 1e-7  # For each test of each layer.
 _DIRECTIONS = (1, 4, 16, 64)
-_CLIP = 3.0  # In root mean squares. A few huge weights of a heavy-tailed law must not decide.
+# A few huge weights of a heavy-tailed law must not decide, so sizes are cut at this many medians.
+_CLIP = 4.5  # For Gaussian weights, that is three deviations.
 _EDGE_RANKS = np.array([4, 16, 64])
 _FLAT_KURTOSIS = 2.3  # The uniform law has 1.8, and a normal cut at two deviations 2.37.
 _KURTOSIS_REACH = 18  # That of m Gaussian values stays above 3 − this / √m.
@@ -70,7 +71,7 @@ def alignment_probability(weights: Array, features: Array) -> float:
     matrices = [taps.reshape(-1, width), taps.sum(axis=1)][: 1 + (taps.shape[1] > 1)]
     probabilities = []
     for matrix in filter(np.any, matrices):
-        limit = _CLIP * math.sqrt(np.square(matrix).mean())
+        limit = _CLIP * np.median(np.abs(matrix[matrix != 0]))
         clipped, rows = matrix.clip(-limit, limit), len(matrix)
         shares = np.square(clipped @ directions).sum(axis=0).cumsum() / np.square(clipped).sum()
         rest = np.maximum(1 - shares[counts - 1], 0)
