@@ -62,6 +62,19 @@ def test_pytorch_may_give_a_number_but_not_ask_for_its_gradient(call):
         call(value)
 
 
+@pytest.mark.parametrize("number", [lambda value: value, float], ids=["arrays", "numbers"])
+def test_a_tracer_that_a_moment_captures_is_refused(number):
+    jax = pytest.importorskip("jax")
+
+    def kernel(scale):
+        layer = stax.Elementwise(nngp_fn=lambda covariance, *_: scale * number(covariance))
+        return stax.serial(stax.Dense(1), layer)[2](X, None, "nngp").sum()
+
+    assert kernel(jax.numpy.array(2.0)) == pytest.approx((X @ X.T).sum())
+    with pytest.raises(wl.NotCoveredError, match="traced by JAX"):
+        jax.grad(kernel)(2.0)
+
+
 def test_a_concrete_jax_scalar_keeps_its_value():
     jnp = pytest.importorskip("jax").numpy
     kernel_fn = stax.Dense(jnp.array(3), jnp.array(2.0), jnp.array(0.5))[2]

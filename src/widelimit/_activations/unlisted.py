@@ -20,6 +20,7 @@ from widelimit._activations.closed_forms import _outer
 from widelimit._activations.custom import Function, _evaluate
 from widelimit._activations.homogeneous import Homogeneous, _no_table
 from widelimit._activations.tile import Tile
+from widelimit._support import checks
 from widelimit._support.checks import Array, Flags
 from widelimit._support.errors import InputError, NotCoveredError, warn_accuracy
 from widelimit._support.ratios import ratio
@@ -330,13 +331,18 @@ def _given(moment: Moment, correlation: Array, deviation: Array, deviation2: Arr
     # The root of the product is what formulas divide by, so their correlation stays within ±1.
     covariance = correlation * np.sqrt(variance * variance2)
     arguments = np.broadcast_arrays(covariance, variance, variance2)
+
+    def checked(*place: Any) -> Any:
+        checks.refuse_non_numbers(value := moment(*place), "The activation's moment")
+        return value
+
     with np.errstate(all="ignore"):
         try:
-            values = np.asarray(moment(*map(np.array, arguments)), dtype=float)
+            values = np.asarray(checked(*map(np.array, arguments)), dtype=float)
         except (TypeError, ValueError):  # It was written for numbers, not for arrays.
             values = np.empty(0)
         if values.shape != covariance.shape:
-            values = np.vectorize(moment, otypes=[float])(*arguments)
+            values = np.vectorize(checked, otypes=[float])(*arguments)
     if np.isnan(values).any():
         place = tuple(each[np.isnan(values)][0].item() for each in arguments)
         raise InputError(
