@@ -159,13 +159,19 @@ def test_a_stored_report_on_a_gaussian_twin_says_so(tmp_path):
         assert "All 4 rows together, if the weights were Gaussian" in text
 
 
-def test_a_torch_model_is_not_said_to_be_near_its_limit(tmp_path):
-    nn = pytest.importorskip("torch").nn
-    model = wl.TorchModel(
-        lambda n: nn.Sequential(nn.Linear(2, n), nn.ReLU(), nn.Linear(n, 1)), width=8
-    )
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_default_module_is_not_said_to_be_near_its_limit(converted, tmp_path):
+    torch = pytest.importorskip("torch")
+
+    def make(width):
+        return torch.nn.Sequential(
+            torch.nn.Linear(2, width), torch.nn.ReLU(), torch.nn.Linear(width, 1)
+        )
+
+    torch.manual_seed(0)
+    model = wl.from_torch(make(32), quiet=True) if converted else wl.TorchModel(make, width=8)
     found = wl.report(model, np.eye(2), tolerance=0.5, effort=0.003, rng=0)
     found.write_html(tmp_path / "page.html")
     for text in (repr(found), (tmp_path / "page.html").read_text(encoding="utf-8")):
-        assert "Distance from a Gaussian" in text and "Its limit can be much farther" in text
+        assert "Distance from a Gaussian" in text and "limit can be much farther" in text
         assert not re.search("from (the|its) (Gaussian )?limit", text)

@@ -42,6 +42,8 @@ def test_one_seed_gives_one_result_for_any_network(net, shape, rng):
         "value",
         "noise_floor",
         "relative",
+        "relative_range",
+        "kind",
         "draws",
         "p",
     }

@@ -85,7 +85,7 @@ def pictures(report: Report, runner: Runner) -> Iterator[Picture]:
         caption = (
             f"{verdict.label(report, effects.question)}, with each hidden layer doubled in turn."
         )
-        yield _picture(caption, functools.partial(_layers, effects))
+        yield _picture(caption, functools.partial(_layers, report, effects))
     if report._kernel is not None and report._kernel.any():
         yield from _kernel_pictures(report._kernel)
         yield from _sample_pictures(report, report._kernel, runner)
@@ -157,8 +157,8 @@ def _against_rows(
     _finish(ax)
 
 
-def _layers(effects: LayerEffects, ax: Axes) -> None:
-    axes(ax, xlabel="Distance from the limit", ylabel="Layer doubled")
+def _layers(report: Report, effects: LayerEffects, ax: Axes) -> None:
+    axes(ax, xlabel=verdict.distance_heading(report), ylabel="Layer doubled")
     doubled = effects.doubled
     ax.barh(
         range(len(doubled) + 1),

@@ -11,11 +11,7 @@ from numpy.typing import ArrayLike
 from widelimit._inference.gaussian_process import Posterior, conditioned, sparsely_conditioned
 from widelimit._inference.inducing import Inducing, Spectrum, inducing_inputs, spectrum_of
 from widelimit._inference.remainder import missed_variances, noise_variances
-from widelimit._inference.scale_and_noise import (
-    exact_modes,
-    noise_and_kernel_scale,
-    sparse_modes,
-)
+from widelimit._inference.scale_and_noise import exact_modes, noise_and_kernel_scale, sparse_modes
 from widelimit._inference.sparse_system import least_noise
 from widelimit._inference.training import KERNELS, Rows, checked_rows, merged
 from widelimit._kernels import kernel_matrices
@@ -72,9 +68,9 @@ def posterior(
     """
     rows, runner = checked_rows(net, x, y), Runner(workers, executor, progress)
     kernel = checks.one_of(kernel, "kernel", KERNELS)
-    noise = (
-        None if noise_variance is None else checks.real(noise_variance, "noise_variance", minimum=0)
-    )
+    noise = noise_variance
+    if noise is not None:
+        noise = checks.real(noise, "noise_variance", minimum=0)
     if (inputs := inducing_inputs(net, rows, inducing)) is not None:
         spectrum = spectrum_of(net, kernel, rows, inputs, runner)
         if noise is None:

@@ -97,14 +97,11 @@ def _agreement(covariance: Array, residuals: Rows) -> Array:
     is_near = np.zeros(correlation.shape, bool)
     np.put_along_axis(is_near, correlation.argsort(axis=1)[:, -_NEAREST:], True, axis=1)
     first, second = np.nonzero(np.triu(is_near | is_near.T, 1))
-    values, near = (
-        residuals.targets * np.sqrt(residuals.all_weights)[:, None],
-        correlation[first, second],
-    )
+    values = residuals.targets * np.sqrt(residuals.all_weights)[:, None]
+    near = correlation[first, second]
     terms = near[:, None] * values[first] * values[second]
-    return np.stack(
-        np.broadcast_arrays(terms.sum(axis=0), np.square(terms).sum(axis=0), near @ near)
-    )
+    sums = terms.sum(axis=0), np.square(terms).sum(axis=0), near @ near
+    return np.stack(np.broadcast_arrays(*sums))
 
 
 def _noise_nearby(modes: Modes) -> Array:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from widelimit._bounds import bound_from, layer_spectra
 from widelimit._distance import distance, empirical_distance
 from widelimit._graph import as_mlp, is_gaussian, lower
+from widelimit._graph.default_biases import has_default_biases
 from widelimit._graph.rescaling import with_gaussian_laws
 from widelimit._kernels import distinct_rows, kernel_matrices, limit_size
 from widelimit._marginals.items import QUESTIONS
@@ -182,6 +183,12 @@ def _joint_parts(net: Network, rows: Array, work: _Work) -> dict[str, Any]:
     """The fields of a `Report` that concern all rows together."""
     graph, runner = lower(net, rows.shape[1:]), work.runner
     options: dict[str, Any] = {"rng": work.seed, **vars(runner)}
+    if has_default_biases(graph):
+        work.notes.append(
+            "These are PyTorch's default biases, which vanish as the model widens. Each distance "
+            "is from the Gaussian process with this width's variances, and the model's limit can "
+            "be much farther."
+        )
     is_slow = not is_gaussian(graph) and len(rows) > _ROWS_WITH_OTHER_LAWS
     (kernel,) = kernel_matrices(
         with_gaussian_laws(net) if is_slow else net, rows, None, ("nngp",), runner

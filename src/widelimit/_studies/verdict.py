@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from widelimit._graph import is_gaussian, lower
+from widelimit._graph.default_biases import has_default_biases
 from widelimit._marginals.items import QUESTIONS
 from widelimit._studies.answers import Answer, joint_answer
 from widelimit._studies.reports import Report, own_width
@@ -17,7 +18,7 @@ _MEANING = (
 )
 _MEANING_OF_SHAPE = (
     "A distance is how far the outputs must be moved, in root mean square, to follow the Gaussian "
-    "of their own mean and variance, as a share of their size. Ranges hold at about 99%."
+    "that has this width's variances, as a share of their size. Ranges hold at about 99%."
 )
 _LABELS = {
     "outputs": "One output",
@@ -45,17 +46,18 @@ def answers(report: Report) -> dict[str, Answer]:
     return report.answers or {}
 
 
-def _is_sampled_model(report: Report) -> bool:
-    """A `TorchModel` is compared with a Gaussian at its own width, which need not be its limit."""
-    return isinstance(report.network, TorchModel)
+def _is_from_limit(report: Report) -> bool:
+    """Otherwise the Gaussian of comparison has this width's variances, and the limit has others."""
+    net = report.network
+    return not (isinstance(net, TorchModel) or has_default_biases(lower(net, report._x.shape[1:])))
 
 
 def distance_heading(report: Report) -> str:
-    return "Distance from a Gaussian" if _is_sampled_model(report) else "Distance from the limit"
+    return "Distance from the limit" if _is_from_limit(report) else "Distance from a Gaussian"
 
 
 def meaning(report: Report) -> str:
-    return _MEANING_OF_SHAPE if _is_sampled_model(report) else _MEANING
+    return _MEANING if _is_from_limit(report) else _MEANING_OF_SHAPE
 
 
 def tolerance(report: Report) -> float:
@@ -117,7 +119,7 @@ def scope(report: Report) -> str:
         return "These concern the network at initialisation, not training."
     counts = {"posterior": len(report.subset.conditioned), "trained": len(report.subset.trained)}
     uses = " and ".join(f"{_LABELS[name].split()[1]} uses {counts[name]}" for name in after)
-    if _is_sampled_model(report):
+    if report.limit is None:
         return (
             f"Of the rows, {uses}, at random; that distance is from the model's own linearisation, "
             "at other rows. The rest concern the network at initialisation."
@@ -154,7 +156,7 @@ def _at_initialisation(report: Report) -> str:
         return "This network's outputs are exactly Gaussian, at any width."
     (name, first), *others = chosen.items()
     distance = f"{_about(first)}{percent(first.relative)}"
-    gaussian = "a Gaussian" if _is_sampled_model(report) else "its Gaussian limit"
+    gaussian = "its Gaussian limit" if _is_from_limit(report) else "a Gaussian"
     text = f"At initialisation, {_SUBJECTS[name]} is {distance} from {gaussian}"
     text += "".join(
         f", and a difference {_about(each)}{percent(each.relative)}" for _, each in others

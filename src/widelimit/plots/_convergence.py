@@ -11,7 +11,7 @@ from matplotlib.ticker import LogFormatter, MaxNLocator, NullLocator, PercentFor
 
 from widelimit._bounds import Bound
 from widelimit._studies.slopes import kind_of
-from widelimit._studies.sweeps import Sweep, SweepPoint, slope_of
+from widelimit._studies.sweeps import Sweep, SweepPoint
 from widelimit._support import checks
 from widelimit._support.errors import InputError
 from widelimit.plots._legends import add_legend
@@ -67,8 +67,8 @@ def convergence(
     orders = {curve.p for curve in result.curves}
     # Only a TorchModel has no activation on record, and it is not compared with its limit.
     reference = "the limit" if result.settings["activation"] else "a Gaussian"
-    of = result.settings.get("of") or "joint"
-    ax = distance_axes(ax, orders, against, relative, of, reference)
+    ax = distance_axes(ax, orders, against, relative, result.settings.get("of"), reference)
+    slopes = {(curve.depth, curve.p): curve.slope for curve in result.curves}
     held = "depth" if against == "width" else "width"
     groups: dict[tuple[int, float], list[SweepPoint]] = {}
     for point in result.points:
@@ -82,7 +82,7 @@ def convergence(
         parts += [f"p = {order:g}"] * (len(orders) > 1)
         if not parts or kind_of([each.distance for each in points]) == "estimate":
             parts.append("estimate" if parts else value_name(points))
-        slope = slope_of(points, of) if against == "width" else None
+        slope = slopes[level, order] if against == "width" else None
         name = ", ".join(parts) + (f"; {slope.brief()}" if slope else "")
         own = None if is_alone else CYCLE[index % len(CYCLE)]
         curves.draw(points, name, own if color is None else color, MARKERS[index % len(MARKERS)])
