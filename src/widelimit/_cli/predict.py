@@ -116,7 +116,7 @@ def predict(
             columns = {"std": deviation, "std_with_noise": with_noise}
             if noise_variance is None:
                 terminal.notice(
-                    f"The noise's deviation is estimated at {fitted.noise_deviation:.2g}."
+                    f"The noise's deviation is estimated at {fitted.noise_deviation:.3g}."
                 )
             if ax:
                 _draw(ax, data, predicted, with_noise)

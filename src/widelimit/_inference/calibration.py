@@ -94,9 +94,8 @@ class _LogLoss(NamedTuple):
 
     def of(self, link: Link) -> float:
         logits = link.power * _log_softplus(link.corrected(self.scores) / link.softness)
-        return -float(
-            self.weights @ (self.targets * special.log_softmax(logits, axis=1)).sum(axis=1)
-        )
+        losses = -(self.targets * special.log_softmax(logits, axis=1)).sum(axis=1)
+        return float(self.weights @ losses)
 
     def best_power(self, softness: float) -> Link:
         from scipy import optimize
@@ -147,17 +146,12 @@ class _LogLoss(NamedTuple):
         )
         own = np.r_[slopes[rare] * spreads, slopes[rare] * centres + shifts[rare]] / start.softness
         lowest = np.r_[_LEAST_CORRECTED_POWER, np.repeat([_LEAST_STRETCH, -np.inf], len(rare))]
-        found = (
-            units
-            * optimize.minimize(
-                loss,
-                np.maximum(np.r_[start.power, own], lowest) / units,
-                jac=True,
-                method="L-BFGS-B",
-                bounds=optimize.Bounds(lowest / units, np.inf),
-                options={"maxfun": steps},
-            ).x
+        first = np.maximum(np.r_[start.power, own], lowest) / units
+        bounds, options = optimize.Bounds(lowest / units, np.inf), {"maxfun": steps}
+        result = optimize.minimize(
+            loss, first, jac=True, method="L-BFGS-B", bounds=bounds, options=options
         )
+        found = result.x * units
         stretches, levels = found[1:].reshape(2, -1) * start.softness
         slopes[rare], shifts[rare] = stretches / spreads, levels - stretches / spreads * centres
         return Link(start.softness, float(found[0]), slopes, shifts)

@@ -173,12 +173,8 @@ def _regressor(part: _Part, problem: _Problem) -> Regressor:
 
 def _inducing_unless_exact(problem: _Problem) -> Array | None:
     """The inducing inputs of a sparse fit, or None if the fit is to be exact."""
-    net, rows, inducing, runner = (
-        problem.net,
-        problem.rows,
-        problem.settings.inducing,
-        problem.runner,
-    )
+    net, rows, runner = problem.net, problem.rows, problem.runner
+    inducing = problem.settings.inducing
     if (inputs := inducing_inputs(net, rows, inducing)) is not None:
         require_room(len(inputs), runner)
         return inputs
