@@ -18,19 +18,17 @@ from widelimit._activations.base_closed_form import ClosedFormActivation, Moment
 from widelimit._activations.base_integrated import IntegratedActivation
 from widelimit._activations.closed_forms import _outer
 from widelimit._activations.custom import Function, _evaluate
+from widelimit._activations.differences import differenced_slopes
 from widelimit._activations.homogeneous import Homogeneous, _no_table
 from widelimit._activations.tile import Tile
 from widelimit._support import checks
 from widelimit._support.checks import Array, Flags
 from widelimit._support.errors import InputError, NotCoveredError, warn_accuracy
-from widelimit._support.ratios import ratio
 
 # E f(u) f(v), or E f′(u) f′(v), from the covariance and the two variances.
 Moment: TypeAlias = Callable[[Any, Any, Any], Any]
 
-_ONE_SIDED = np.array([-25, 48, -36, 16, -3]) / 12  # A fourth-order difference, at offsets 0…4.
-_STEP = 1e-4  # In ρ.
-_SLOPE_ERROR = 1e-6
+_SLOPE_ERROR = 1e-6  # Finite differences with a larger relative error give a warning.
 
 
 class Unlisted(Activation):
@@ -299,29 +297,28 @@ class GivenMoments(_KernelOnly):
     def __str__(self) -> str:
         return f"{self.name}({getattr(self.moment, '__name__', type(self.moment).__name__)})"
 
+    def diagonal_moments(self, variance: NDArray[np.floating], tangent: bool) -> DiagonalMoments:
+        # The base class takes the diagonal's slopes without checking their error.
+        if tangent and self.slope_moment is None:
+            deviation = np.sqrt(variance).astype(float).reshape(-1, 1)
+            ones = np.ones((len(deviation), 1, 1))
+            self.moments(Tile(ones, 0 * ones, ones), deviation, deviation, deviation >= 0)
+        return super().diagonal_moments(variance, tangent)
+
     def moments(self, tile: Tile, left: Array, right: Array, with_slope: Flags) -> MomentAndSlope:
         left, right = _outer(left, right)
         rho = tile.correlation
         moment = _given(self.moment, rho, left, right)
         if self.slope_moment is not None:
             return moment, left * right * _given(self.slope_moment, rho, left, right)
-        if not with_slope.any():
-            return moment, np.zeros(rho.shape)
-
-        def difference(step: float) -> Array:
-            steps = -np.copysign(step, rho)  # Towards 0, since the moment ends at ρ = ±1.
-            rises = (
-                _given(self.moment, rho + k * steps, left, right) - moment for k in range(1, 5)
-            )
-            return sum(map(np.multiply, _ONE_SIDED[1:], rises)) / steps
-
-        slope = difference(_STEP)
+        given = functools.partial(_given, self.moment)
+        slope, error = differenced_slopes(given, tile, left, right, with_slope)
         if tile.tangent.size:
-            error = ratio(np.abs(slope - difference(2 * _STEP)).max(), np.abs(slope).max())
-            if error > _SLOPE_ERROR:
+            worst, size = (np.abs(each * tile.tangent).max() for each in (error, slope))
+            if worst > _SLOPE_ERROR * size:
                 warn_accuracy(
                     f"The NTK of {self} takes finite differences of nngp_fn, which may be off by "
-                    f"about {error:.0e}, relative. Give d_nngp_fn."
+                    f"about {worst / max(size, worst):.0e}, relative. Give d_nngp_fn."
                 )
         return moment, slope
 

@@ -14,7 +14,6 @@ from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
 from widelimit.compat._blocks import Extras, Leaf
-from widelimit.compat._differences import DifferencedMoments
 from widelimit.compat._functions import Triple, triple
 
 _HIGHEST_DEGREE = 64
@@ -162,8 +161,7 @@ def Elementwise(
     if not all(each is None or callable(each) for each in (fn, nngp_fn, d_nngp_fn)):
         raise InputError("fn, nngp_fn and d_nngp_fn must be functions, or None.")
     if nngp_fn is not None:
-        kind = DifferencedMoments if d_nngp_fn is None else unlisted.GivenMoments
-        return _layer(kind(fn, nngp_fn, d_nngp_fn))
+        return _layer(unlisted.GivenMoments(fn, nngp_fn, d_nngp_fn))
     if fn is None or d_nngp_fn is not None:
         raise InputError("Elementwise needs nngp_fn, or else fn alone.")
     return _layer(custom_activation(fn))
