@@ -31,8 +31,10 @@ def waves(rng, rows):
 def test_the_posterior_takes_the_likeliest_noise(shape, rng):
     x = rng.uniform(-2, 2, (40, 1))
     x[:8] = x[8:16]
-    y = (np.sin(2 * x[:, 0]) + 0.1 * rng.normal(size=shape).T).T
+    functions = wl.sample_limit(NET, x, np.prod(shape) // 40, rng=rng)  # So its scale is kept.
+    y = functions.T.reshape(shape) + 0.1 * rng.normal(size=shape)
     fitted, kernel = wl.posterior(NET, x, y), wl.nngp(NET, x)
+    assert fitted.kernel_scale == 1
 
     def likelihood(noise):
         return stats.multivariate_normal(cov=kernel + noise * np.eye(40)).logpdf(y.T).sum()
@@ -51,6 +53,18 @@ def test_the_default_posterior_covers_functions_of_its_prior(rng):
         found = wl.posterior(NET, x[1:], function[1:] + 0.1 * rng.normal(size=40)).predict(x[:1])
         scores.append((found.mean[0] - function[0]) ** 2 / found.variance[0])
     assert abs(np.mean(scores) - 1) < 4 * (2 / 40) ** 0.5
+
+
+@pytest.mark.parametrize("activation", ["relu", "erf", "tanh"])
+def test_the_default_band_covers_a_noisy_sine(activation, rng):
+    net, covered = wl.MLP([8, 8], activation=activation, weight_variance=2, bias_variance=0.5), []
+    for _ in range(25):
+        x, tests = rng.uniform(-2, 2, (40, 1)), rng.uniform(-2, 2, (100, 1))
+        found = wl.posterior(net, x, np.sin(2 * x[:, 0]) + 0.1 * rng.normal(size=40)).predict(tests)
+        covered.append(
+            np.mean((found.mean - np.sin(2 * tests[:, 0])) ** 2 < 1.96**2 * found.variance)
+        )
+    assert np.mean(covered) > max(0.95 - 4 * stats.sem(covered), 0.85)
 
 
 def test_data_without_noise_are_still_interpolated(rng):

@@ -38,7 +38,7 @@ class Posterior(Result):
         As given, or as it was chosen.
     kernel_scale
         The prior's covariance is this times the network's kernel. It is 1, unless the noise was
-        chosen and the network's own scale would have misjudged it.
+        chosen and the data rejected the network's own scale.
     regularization
         What was added to `noise_variance` because the kernel was singular in float64. Usually 0.
     log_marginal_likelihood

@@ -55,7 +55,7 @@ def posterior(
     noise_variance
         The variance of the observation noise: absolute, in the squared units of `y`. By default
         the one of highest marginal likelihood, for all targets together. Give 0 to interpolate.
-        Where the network's own scale would misjudge that noise, the kernel is rescaled too, and
+        Where the data plainly reject the network's own scale, the kernel is rescaled too, and
         `Posterior.kernel_scale` and the logger "widelimit" say by how much.
     inducing
         For more rows than an exact fit can hold: a count of rows to choose at random, the same
@@ -97,8 +97,8 @@ def _rescaled(fitted: Posterior, scale: float, rows: Rows) -> Posterior:
     if scale == 1:
         return fitted
     logging.getLogger("widelimit").warning(
-        "posterior multiplied the kernel by %.3g, since at the network's own scale it would "
-        "mistake signal and noise for each other. To keep that scale, give noise_variance.",
+        "posterior multiplied the kernel by %.3g, since the data reject the network's own scale. "
+        "To keep that scale, give noise_variance.",
         scale,
     )
     variances = "noise_variance", "regularization", "unexplained_variance", "missed_variance"

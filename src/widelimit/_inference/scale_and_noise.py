@@ -29,9 +29,10 @@ _RATIO_IF_CONSTANT = 1e-6
 _RESOLVED = 1e-11  # Smaller eigenvalues of K are mostly rounding.
 _NEGLIGIBLE_NOISE = 1e-200  # Relative to a target's variance.
 _FACTOR_ENTRIES = 2**28  # In the Cholesky factors of all groups together.
-_DECISIVE_GAIN = 5.0  # Of log likelihood, for a free scale. By chance, once in 600 data sets.
-_MISJUDGED = 4.0  # A ratio of noise variances.
-_FAR_SCALE = 100.0  # With a² this far from 1, even the right noise smooths by the wrong amount.
+# Gains in log likelihood for a free scale. The first arises by chance once in 600 data sets. Beyond
+# the second, the band at the network's own scale covered 63% to 83% of a noisy sine.
+_SIGNIFICANT_GAIN, _DECISIVE_GAIN = 5.0, 10.0
+_MISJUDGED = 4.0  # With noise variances this far apart, a significant gain is enough.
 _UNNOTICED_NOISE = 1e-6  # Relative to the targets' mean square.
 _HARMLESS_LOSS = 2.0  # Of log likelihood, for a target that shares its ratio with others.
 
@@ -139,8 +140,8 @@ def likeliest_groups(
 def noise_and_kernel_scale(modes: Modes, unit: float) -> tuple[float, float]:
     """One noise variance and one a² for all targets, from the `modes` of y / `unit`.
 
-    a² is 1, unless the data reject it and it would misjudge the noise. A prior that is too small
-    takes signal for noise, and one that is too large takes noise for signal.
+    a² is 1, unless the data plainly reject it. A prior that is too small takes signal for noise and
+    gives too narrow a band, and one that is too large takes noise for signal.
     """
     from scipy import optimize
 
@@ -163,11 +164,11 @@ def noise_and_kernel_scale(modes: Modes, unit: float) -> tuple[float, float]:
         ratios, squares, scores = _with_unknown_noise(modes)
     best, own = scores.argmax(), float(10.0**found.x)
     scale, free = float(squares[best, 0]), float(ratios[best] * squares[best, 0])
-    is_rejected = energies.any() and targets * (scores.max() + found.fun) > _DECISIVE_GAIN
+    gain = targets * (scores.max() + found.fun) if energies.any() else 0.0
     unnoticed = _UNNOTICED_NOISE * float(energies.sum() / modes.counts.sum())
     low, high = sorted((own, free))
-    is_misjudged = high > _MISJUDGED * low or not 1 / _FAR_SCALE < scale < _FAR_SCALE
-    if is_rejected and is_misjudged and high > unnoticed:
+    needed = _SIGNIFICANT_GAIN if high > _MISJUDGED * low else _DECISIVE_GAIN
+    if gain > needed and high > unnoticed:
         return free * modes.prior, scale
     return own * modes.prior, 1.0
 
