@@ -15,7 +15,7 @@ from rich.table import Table
 from sklearn.datasets import load_iris
 
 import widelimit as wl
-from widelimit._graph.patterns import stacks_unrecognised
+from widelimit._networks.graph.patterns import stacks_unrecognised
 
 INPUTS = np.array([(1, 1, 1), (1, -1, 0.5), (-0.5, 2, 0), (0, 1, -1), (2, 0.5, -1), (-1, -1, 1.5)])
 DEFAULT = wl.MLP([256, 256])

@@ -19,9 +19,9 @@ from speed import JOBS
 from tornado.iostream import IOStream
 
 import widelimit as wl
-from widelimit._graph import lower
-from widelimit._kernels import tiling
-from widelimit._kernels.program import Program, build_program
+from widelimit._limit.kernels import tiling
+from widelimit._limit.kernels.program import Program, build_program
+from widelimit._networks.graph import lower
 from widelimit._support.blas import one_blas_thread
 
 IMAGES, SHAPE = 50_000, (32, 32, 3)

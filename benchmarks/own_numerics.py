@@ -20,16 +20,16 @@ import psutil
 from scipy import linalg, optimize, special, stats
 
 import widelimit as wl
-from widelimit._activations import arcs
-from widelimit._inference.cholesky import factor_in_place
-from widelimit._one_input import chi_square, radial
-from widelimit._sampling import compression
-from widelimit._sampling.normals import standard_normal
-from widelimit._sampling.pivoted import pivoted_cholesky
+from widelimit._distance.one_input import chi_square, radial
+from widelimit._distance.transport.auction import auction_plan
+from widelimit._distance.transport.entropic import entropic_cost
+from widelimit._finite.sampling import compression
+from widelimit._limit.inference.cholesky import factor_in_place
+from widelimit._limit.pivoted_cholesky import pivoted_cholesky
+from widelimit._networks.activations import arcs
 from widelimit._support.blas import one_blas_thread
+from widelimit._support.normals import standard_normal
 from widelimit._support.parallel import SERIAL
-from widelimit._transport.auction import auction_plan
-from widelimit._transport.entropic import entropic_cost
 
 RNG = np.random.default_rng(0)
 

@@ -17,7 +17,7 @@ import numpy as np
 from run import show
 
 import widelimit as wl
-from widelimit._conditioning import diagnostics, hmc
+from widelimit._finite.conditioning import diagnostics, hmc
 from widelimit._support.parallel import Runner
 
 NETWORK = {"hidden": [256, 256], "weight_variance": 2.0, "bias_variance": 0.1}

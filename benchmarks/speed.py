@@ -17,7 +17,7 @@ from scipy import linalg, stats
 
 import widelimit as wl
 from widelimit import layers
-from widelimit._sampling import standard_normal
+from widelimit._support.normals import standard_normal
 from widelimit._support.parallel import usable_cores
 from widelimit.compat import stax
 

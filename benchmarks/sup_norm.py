@@ -18,7 +18,7 @@ import numpy as np
 import threadpoolctl
 
 import widelimit as wl
-from widelimit._bounds.sup_norm import from_mean_square, log_jacobian_norms
+from widelimit._distance.bounds.sup_norm import from_mean_square, log_jacobian_norms
 
 SEGMENT, SQUARE = ([1, -1], [1, 1]), ([-1, -1], [1, 1])
 CASES = [

@@ -1,4 +1,4 @@
-"""Prints the polynomial tables of src/widelimit/_activations/arcs.py.
+"""Prints the polynomial tables of src/widelimit/_networks/activations/arcs.py.
 
     python scripts/fit_arcs.py
 

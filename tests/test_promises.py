@@ -18,7 +18,7 @@ from sklearn.base import clone
 import widelimit as wl
 from widelimit import layers
 from widelimit._cli.app import app
-from widelimit._studies import sweeps
+from widelimit._distance.sweeps import public as sweeps
 
 FORMATS = TESTS / "formats"
 

@@ -7,7 +7,7 @@ import mpmath
 import numpy as np
 import pytest
 
-from widelimit._activations import arcs
+from widelimit._networks.activations import arcs
 
 FIT_ARCS = runpy.run_path(str(Path(__file__).parent.parent / "scripts" / "fit_arcs.py"))
 

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import widelimit as wl
 from widelimit import layers
-from widelimit._studies import after_data, reporting, verdict, wording
+from widelimit._studies.report import after_data, verdict, wording
+from widelimit._studies.report import public as reporting
 from widelimit._support.errors import import_extra
 
 

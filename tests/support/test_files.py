@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import widelimit as wl
-from widelimit._studies.journal import open_journal
+from widelimit._distance.sweeps.journal import open_journal
 from widelimit._support.files import atomic_output
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX permissions")

@@ -52,7 +52,7 @@ def _write_mapped(
     net: Any, inputs: Any, kind: Kind, output: Path, resume: bool, run: RunOptions
 ) -> bool:
     """False if the file system has no memory maps."""
-    from widelimit._kernels.long_run import write_kernel
+    from widelimit._limit.kernels.long_run import write_kernel
     from widelimit._support.unfinished import NoMemoryMapsError
 
     paths.require_unclaimed(output)

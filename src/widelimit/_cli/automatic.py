@@ -7,14 +7,14 @@ from widelimit._cli.options import NetworkOptions
 from widelimit._cli.terminal import notice
 
 if TYPE_CHECKING:
-    from widelimit._inference.choice import Choice
+    from widelimit._limit.inference.choice import Choice
     from widelimit._tables import PredictionTables
 
 _MOST_EXACT_ROWS = 20_000  # Their kernel takes 3.2 GB, and its factor about a minute.
 
 
 def inducing_for(rows: int) -> int | None:
-    from widelimit._inference.fitting import USUAL_INDUCING
+    from widelimit._limit.inference.fitting import USUAL_INDUCING
 
     return USUAL_INDUCING if rows > _MOST_EXACT_ROWS else None
 
@@ -53,7 +53,7 @@ def announce_choice(choice: "Choice", data: "PredictionTables") -> None:
 
 
 def _described(net: Any) -> str:
-    from widelimit._graph.rescaling import mean_variances
+    from widelimit._networks.graph.rescaling import mean_variances
     from widelimit._support.phrases import counted
 
     variances = "weight variance {:.3g} and bias variance {:.3g}".format(*mean_variances(net))

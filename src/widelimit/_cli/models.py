@@ -70,7 +70,7 @@ class Model:
     def _converted(self, x: Any) -> Any:
         import numpy as np
 
-        from widelimit._torch.convert import announce, converted
+        from widelimit._torch.reading.public import announce, converted
 
         try:
             found = converted(self.made, np.shape(x)[1:])
@@ -128,8 +128,8 @@ def _seeded(seed: int) -> Iterator[None]:
     A module may be built as its file is imported, so PyTorch is seeded first, if it is installed.
     Layers that cannot fit in memory are refused meanwhile.
     """
-    from widelimit._torch.global_state import SEEDS, saved_generators, seed_generators
-    from widelimit._torch.model import within_memory
+    from widelimit._torch.running.global_state import SEEDS, saved_generators, seed_generators
+    from widelimit._torch.running.model import within_memory
 
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(ImportError):
@@ -146,8 +146,8 @@ def _is_module(value: Any) -> bool:
 
 def _require_fit(module: Any, x: Any) -> None:
     """Otherwise inputs of the wrong size would be taken for a module without a limit."""
-    from widelimit._torch import calls
-    from widelimit._torch.global_state import borrowed
+    from widelimit._torch.running import calls
+    from widelimit._torch.running.global_state import borrowed
 
     rows = calls.checked_inputs(x)[:2]
     try:

@@ -69,7 +69,7 @@ def predict(
     """Regression or classification by the infinitely wide network, with uncertainty."""
     import numpy as np
 
-    from widelimit._inference import Settings, fit_classifier, fit_regressor
+    from widelimit._limit.inference import Settings, fit_classifier, fit_regressor
     from widelimit._support import checks
     from widelimit._tables import read_prediction_tables, write_csv
 
@@ -136,7 +136,7 @@ def predict(
 
 
 def _notice_if_no_bias(net: Any, network: NetworkOptions) -> None:
-    from widelimit._graph.rescaling import mean_variances
+    from widelimit._networks.graph.rescaling import mean_variances
 
     if not mean_variances(net)[1]:
         remedy = "Give it biases" if network.model else "Add --bias-variance 1"

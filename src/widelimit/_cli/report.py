@@ -52,7 +52,7 @@ def report(
         else:
             _show(found, source if file is None else None)
         if stream:
-            from widelimit._html import render_page
+            from widelimit._studies.report.page import render_page
 
             settings = {
                 "Command": shlex.join(["widelimit", *context.obj]),
@@ -69,7 +69,7 @@ def _show(found: "wl.Report", example: str | None) -> None:
     from rich.padding import Padding
     from rich.table import Table
 
-    from widelimit._studies import verdict, wording
+    from widelimit._studies.report import verdict, wording
 
     console = terminal.console()
 

@@ -19,11 +19,11 @@ def reproduce(
     draws: Annotated[int, typer.Option(help="N for Figure 3's panels with several inputs.")] = 3000,
 ) -> None:
     """The figures of the paper and the lecture, each with its numbers."""
-    from widelimit._studies.paper import Experiment
+    from widelimit._distance.transport import require_solvable
+    from widelimit._studies.reproductions.figures import FIGURES
+    from widelimit._studies.reproductions.paper import Experiment
     from widelimit._support import checks
     from widelimit._support.results import SCHEMA, plain
-    from widelimit._transport import require_solvable
-    from widelimit.plots._reproductions import FIGURES
 
     chosen = [checks.one_of(name, "figure", FIGURES) for name in dict.fromkeys(names or FIGURES)]
     draws = checks.integer(draws, "--draws")

@@ -79,8 +79,8 @@ def _show(found: "wl.Sweep") -> None:
     from rich import box
     from rich.table import Table
 
-    from widelimit._studies.slopes import kind_of
-    from widelimit._studies.wording import down, number, up
+    from widelimit._distance.sweeps.slopes import kind_of
+    from widelimit._studies.report.wording import down, number, up
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1))
     is_estimate = kind_of([point.distance for point in found.points]) == "estimate"

@@ -85,7 +85,7 @@ def blame(error: Exception) -> str | None:
 
 def _described(error: Exception) -> str:
     """With the innermost line of the imported code, or of a module that was being imported."""
-    from widelimit._torch.calls import summary
+    from widelimit._torch.running.calls import summary
 
     frames = traceback.extract_tb(error.__traceback__)
     frames[:] = [each for each in frames if each.filename in _files or each.name == "<module>"]

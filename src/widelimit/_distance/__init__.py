@@ -1,5 +1,1 @@
-"""How far a finite network is from its limit: exactly, within a bracket, or from two samples."""
-
-from widelimit._distance.empirical import EmpiricalDistance, empirical_distance
-from widelimit._distance.estimates import estimate_distance
-from widelimit._distance.true_distance import Distance, distance
+"""How far a finite network is from its limit, and the width that brings it close."""

@@ -11,6 +11,7 @@ from widelimit._networks.operation import Operation, Signal, added_field
 from widelimit._networks.windows import PADDED, Padding, Sizes, Taps, Windowed, per_axis
 from widelimit._support import checks
 from widelimit._support.errors import InputError
+from widelimit.stored import stored_by_name
 
 MAX_WIDTH = 10**15
 PARAMETERIZATIONS = ("ntk", "standard")
@@ -18,6 +19,7 @@ PARAMETERIZATIONS = ("ntk", "standard")
 Trainable: TypeAlias = bool | str
 
 
+@stored_by_name
 class Laws(NamedTuple):
     weights: str
     biases: str

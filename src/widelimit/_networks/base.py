@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 from widelimit._networks.input_size import InputSize, with_input_size
 from widelimit._support.errors import InputError
 from widelimit._support.results import Result, plain
+from widelimit.stored import stored_by_name
 
 Value = TypeVar("Value")
 
@@ -22,6 +23,7 @@ class Layer(Result):
         return {"type": type(self).__name__} | super().to_dict()
 
 
+@stored_by_name
 class Shell(NamedTuple):
     """A `Composite` without its parts."""
 
@@ -125,5 +127,5 @@ def fold(
 
 
 def from_outline(entries: list[Layer | Shell]) -> Layer:
-    """Pickles name this function, so it must stay importable from here."""
+    """Pickles know this function by its name."""
     return fold(entries, lambda layer: layer, Shell.filled)

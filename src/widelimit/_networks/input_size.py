@@ -8,10 +8,12 @@ import math
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from widelimit._support.errors import InputError
+from widelimit.stored import stored_by_name
 
 Sized = TypeVar("Sized")
 
 
+@stored_by_name
 class InputSize(NamedTuple):
     """What is fixed of one input's shape: its last axis, all other axes together, or all axes."""
 

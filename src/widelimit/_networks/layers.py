@@ -1,4 +1,4 @@
-"""Every layer, in one place. Released pickles name this module, so its names must stay."""
+"""Every layer, in one place. Pickles find them here."""
 
 from widelimit._networks.affine import MAX_WIDTH, Affine, Conv, ConvTranspose, Dense
 from widelimit._networks.attention import Attend, PositionalEmbedding, Positions, SelfAttention

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from widelimit._activations import Activation, as_activation
+from widelimit._networks.activations import Activation, as_activation
 from widelimit._networks.affine import PARAMETERIZATIONS, Trainable, checked_trainable
 from widelimit._networks.input_size import InputSize, with_input_size
 from widelimit._networks.laws import LAWS

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from widelimit._activations import Activation, as_activation
+from widelimit._networks.activations import Activation, as_activation
 from widelimit._networks.affine import Trainable, checked_trainable
 from widelimit._networks.operation import Fixed, Signal, no_limit
 from widelimit._support import checks

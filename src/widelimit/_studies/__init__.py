@@ -1,5 +1,1 @@
-"""Reports, sweeps and reproductions. They compute and return data; others draw and print it."""
-
-from widelimit._studies.reporting import report
-from widelimit._studies.reports import Report
-from widelimit._studies.sweeps import Sweep, sweep
+"""What is assembled from many answers: a report, and the reproductions of published figures."""

@@ -5,7 +5,10 @@ import inspect
 import warnings
 from types import ModuleType
 
+from widelimit.stored import stored_by_name
 
+
+@stored_by_name
 class WidelimitError(Exception):
     """Base of every error that widelimit raises on purpose."""
 
@@ -34,6 +37,7 @@ class MissingExtraError(WidelimitError, ImportError):
     """An optional dependency is not installed."""
 
 
+@stored_by_name
 class AccuracyWarning(UserWarning):
     """A result is less accurate than the documentation states."""
 

@@ -16,6 +16,7 @@ from widelimit._support import checks, cluster
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.errors import InputError
 from widelimit._support.progress import progress_bar
+from widelimit.stored import stored_by_name
 
 Task = TypeVar("Task")
 Outcome = TypeVar("Outcome")
@@ -48,6 +49,7 @@ def _run(
         _stops.reset(token)
 
 
+@stored_by_name
 @dataclasses.dataclass(frozen=True)
 class Runner:
     """Where tasks run: the `workers`, `executor` and `progress` options of public functions."""

@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from widelimit.stored import stored_by_name
+
 SCHEMA = 1  # The version of every JSON format that the package writes.
 
 
+@stored_by_name
 @dataclasses.dataclass(frozen=True, eq=False)
 class Result:
     """A frozen record that converts to strict JSON."""

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from widelimit._activations import DiagonalMoments, Tile
-from widelimit._graph import Node
-from widelimit._kernels.diagonal import Diagonal
-from widelimit._kernels.rule import KernelRule, kernel_rules
-from widelimit._kernels.rules.activation import Activate
+from widelimit._limit.kernels.diagonal import Diagonal
+from widelimit._limit.kernels.rule import KernelRule, kernel_rules
+from widelimit._limit.kernels.rules.activation import Activate
 from widelimit._networks import layers
+from widelimit._networks.activations import DiagonalMoments, Tile
+from widelimit._networks.graph import Node
 from widelimit._support.checks import Array, Flags
 from widelimit._support.ratios import ratio
 

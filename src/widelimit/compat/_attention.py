@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from widelimit._networks import layers
+from widelimit._networks.graph.forward import forward
 from widelimit._networks.operation import Operation, Shape
 from widelimit._networks.windows import require_positions
-from widelimit._sampling.forward import forward
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError

@@ -12,8 +12,8 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import numpy as np
 
 from widelimit._networks import layers
+from widelimit._networks.graph.forward import forward
 from widelimit._networks.operation import Operation, Shape, Signal
-from widelimit._sampling.forward import forward
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
 from widelimit.compat._left_out import left_out

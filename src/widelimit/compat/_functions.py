@@ -7,10 +7,10 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from widelimit._graph import lower
-from widelimit._kernels import kernel_diagonals, kernel_matrices
-from widelimit._kernels.driver import KINDS
+from widelimit._limit.kernels import kernel_diagonals, kernel_matrices
+from widelimit._limit.kernels.driver import KINDS
 from widelimit._networks import layers
+from widelimit._networks.graph import lower
 from widelimit._networks.operation import Shape
 from widelimit._support import checks
 from widelimit._support.checks import Array

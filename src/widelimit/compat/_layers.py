@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from widelimit._networks import layers
+from widelimit._networks.graph.forward import forward
+from widelimit._networks.graph.parameters import AffineParameters
 from widelimit._networks.operation import Operation, Shape
-from widelimit._sampling import standard_normal
-from widelimit._sampling.forward import forward
-from widelimit._sampling.parameters import AffineParameters
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
+from widelimit._support.normals import standard_normal
 from widelimit.compat._blocks import CHANNELS_LAST, Extras, Leaf
 from widelimit.compat._functions import Triple, triple
 from widelimit.compat._left_out import left_out

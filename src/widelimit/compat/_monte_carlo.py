@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from widelimit._kernels.driver import KINDS
+from widelimit._finite.sampling.directions import derivatives, directions_needed, has_jump
+from widelimit._limit.kernels.driver import KINDS
 from widelimit._networks import layers
-from widelimit._sampling.directions import derivatives, directions_needed, has_jump
 from widelimit._support import checks
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array

@@ -7,9 +7,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from widelimit._activations import Activation, activation, custom_activation, unlisted
-from widelimit._activations.custom import Function
 from widelimit._networks import layers
+from widelimit._networks.activations import Activation, activation, custom_activation, unlisted
+from widelimit._networks.activations.custom import Function
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from widelimit._inference.matrix_flow import MatrixFlow
+from widelimit._limit.inference.matrix_flow import MatrixFlow
 from widelimit._networks.operation import Shape
 from widelimit._support import checks
 from widelimit._support.checks import Array

@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from widelimit._inference.matrix_flow import largest_learning_rate
-from widelimit._kernels.driver import KINDS
+from widelimit._limit.inference.matrix_flow import largest_learning_rate
+from widelimit._limit.kernels.driver import KINDS
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError

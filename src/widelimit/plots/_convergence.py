@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import is_color_like
 from matplotlib.ticker import LogFormatter, MaxNLocator, NullLocator, PercentFormatter
 
-from widelimit._bounds import Bound
-from widelimit._studies.slopes import kind_of
-from widelimit._studies.sweeps import Sweep, SweepPoint
+from widelimit._distance.bounds import Bound
+from widelimit._distance.sweeps.public import Sweep, SweepPoint
+from widelimit._distance.sweeps.slopes import kind_of
 from widelimit._support import checks
 from widelimit._support.errors import InputError
 from widelimit.plots._legends import add_legend

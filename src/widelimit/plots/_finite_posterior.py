@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from widelimit._conditioning import FinitePrediction
+from widelimit._finite.conditioning import FinitePrediction
 from widelimit._support import checks
 from widelimit.plots._outputs import _positions
 from widelimit.plots._style import BLACK, BLUE, VERMILION, axes, require

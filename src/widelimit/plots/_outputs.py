@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
-from widelimit._inference import Prediction
-from widelimit._kernels import Kernels
+from widelimit._limit.inference import Prediction
+from widelimit._limit.kernels import Kernels
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError

@@ -9,10 +9,10 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import NullLocator
 
-from widelimit._activations import Activation, as_activation
-from widelimit._kernels import phase_grid, signal_propagation
-from widelimit._kernels.propagation import LARGEST_VARIANCE, plain_stack
+from widelimit._limit.kernels import phase_grid, signal_propagation
+from widelimit._limit.kernels.propagation import LARGEST_VARIANCE, plain_stack
 from widelimit._networks import Network
+from widelimit._networks.activations import Activation, as_activation
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError

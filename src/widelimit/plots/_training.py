@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from widelimit._training import TrainedDistance
+from widelimit._distance.trained import TrainedDistance
 from widelimit.plots._style import BLUE, SKY, VERMILION, axes, require
 
 

@@ -9,17 +9,18 @@ from sklearn.metrics import r2_score
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from widelimit import _inference
-from widelimit._activations import Activation
-from widelimit._graph.rescaling import with_variances
-from widelimit._inference.choice import SETTINGS
-from widelimit._inference.inducing import Inducing
+from widelimit._limit import inference
+from widelimit._limit.inference.choice import SETTINGS
+from widelimit._limit.inference.inducing import Inducing
 from widelimit._networks import Network
+from widelimit._networks.activations import Activation
+from widelimit._networks.graph.rescaling import with_variances
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError, warn_accuracy
 from widelimit._support.parallel import Runner
 from widelimit.sklearn._settings import architecture, shaped_inputs, variances
+from widelimit.stored import stored_by_name
 
 
 class _NetworkEstimator(BaseEstimator):
@@ -80,14 +81,14 @@ class _NetworkEstimator(BaseEstimator):
         if inducing is not None and not np.isscalar(inducing):
             checks.same_order(inducing, "inducing", tuple(getattr(self, "feature_names_in_", ())))
             inducing = shaped_inputs(checks.inputs(inducing, "inducing"), self.image_shape)
-        settings = _inference.Settings(
+        settings = inference.Settings(
             kernel=self.kernel,
             noise_variance=self.noise_variance,
             inducing=inducing,
             tune=bool(self.tune),
             kept=kept,
         )
-        fit: Any = _inference.fit_classifier if labels else _inference.fit_regressor
+        fit: Any = inference.fit_classifier if labels else inference.fit_regressor
         choice, model = fit(net, x, y, settings, runner, weights)
         self.net_, self.feature_scales_, self.inducing_ = choice.net, choice.scales, model.inducing
         return model
@@ -100,6 +101,7 @@ class _NetworkEstimator(BaseEstimator):
         return x if scales is None else x * scales, Runner(self.workers)
 
 
+@stored_by_name
 class NetworkRegressor(RegressorMixin, _NetworkEstimator):
     """The posterior of an infinitely wide network, on centred targets.
 
@@ -192,6 +194,7 @@ class NetworkRegressor(RegressorMixin, _NetworkEstimator):
         return tags
 
 
+@stored_by_name
 class NetworkClassifier(ClassifierMixin, _NetworkEstimator):
     """Regression on centred one-hot labels, as in Lee et al. (2018).
 

@@ -6,19 +6,21 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.gaussian_process.kernels import Hyperparameter, Kernel
 
-from widelimit._activations import Activation
-from widelimit._graph.rescaling import with_variances
-from widelimit._kernels import kernel_diagonals, nngp, ntk
+from widelimit._limit.kernels import kernel_diagonals, nngp, ntk
 from widelimit._networks import Network
+from widelimit._networks.activations import Activation
+from widelimit._networks.graph.rescaling import with_variances
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.parallel import Runner
 from widelimit.sklearn._settings import architecture, shaped_inputs, variances
+from widelimit.stored import stored_by_name
 
 _KERNELS = {"nngp": nngp, "ntk": ntk}
 _LOG_STEP = 2e-5  # Central differences then err by about 1e-10 × depth².
 
 
+@stored_by_name
 class NetworkKernel(Kernel):
     """A network's kernel, for `GaussianProcessRegressor`, `SVC` and `KernelRidge`.
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._graph import check_network
-from widelimit._graph.rescaling import mean_variances
-from widelimit._inference.tuning import at_depth
+from widelimit._limit.inference.tuning import at_depth
 from widelimit._networks import MLP, Network
+from widelimit._networks.graph import check_network
+from widelimit._networks.graph.rescaling import mean_variances
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError

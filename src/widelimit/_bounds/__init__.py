@@ -1,5 +1,0 @@
-"""Proven upper bounds on the distance between a network and its limit."""
-
-from widelimit._bounds.spectra import Spectra, layer_spectra
-from widelimit._bounds.sup_norm import SupNormBound, sup_norm_bound
-from widelimit._bounds.theorem import Bound, bound, bound_from

@@ -1,0 +1,194 @@
+"""All that the bounds need to know of a network and its inputs. None of it depends on a width."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from widelimit._distance.bounds.fourth_moments import norm_fourth_moment, weighted_outer_moment
+from widelimit._distance.bounds.trivial import mean_square_ceilings
+from widelimit._networks import MLP
+from widelimit._networks.activations import Activation, moment_matrix
+from widelimit._networks.graph import as_mlp, check_network, lower
+from widelimit._networks.operation import Shape
+from widelimit._support import checks
+from widelimit._support.checks import Array
+from widelimit._support.errors import NotCoveredError, ResourceError
+from widelimit._support.interrupts import interruptibly
+from widelimit._support.memory import require_memory
+from widelimit._support.parallel import Runner, checkpoint
+from widelimit._support.ranges import check_deviation
+
+MAX_ROWS = 4000
+_MAX_WORK = 3e12  # Hidden layers times rows cubed: about a quarter of an hour.
+_ROWS_WORTH_SHARING = 64
+_ROUNDING, _QUADRATURE = 4e-15, 1e-11  # The relative error of a moment.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Spectra:
+    """A row for each hidden layer. K⁰ is the next layer's kernel before its bias, in the measure.
+
+    Each layer has its own `unit`, √tr K⁰, so that nothing under- or overflows.
+    """
+
+    net: MLP
+    unit: Array
+    error: Array  # Of an eigenvalue, of `variance` and of `directional`, over the unit's power.
+    variance: Array  # v = Σᵢⱼ Var(c_w sᵢsⱼ), over unit⁴.
+    eigenvalues: Array  # (layers, 2, rows): of K⁰ and of K, ascending, over unit².
+    directional: Array | None  # Like `eigenvalues`: the part of `variance` along each eigenvector.
+    size: float  # √tr K at the output.
+    trivial: Array  # √(tr EA + tr K) or more, at each affine layer.
+
+
+class _Layer(NamedTuple):
+    activation: Activation
+    mass: Array
+    covariance: Array  # Of the pre-activations; rescaled, if the activation is homogeneous.
+    moments: Array  # E ssᵀ under `covariance`.
+    bias_ratio: float  # The next layer's bias variance over tr K⁰.
+
+
+def covered_mlp(net: Any, shape: Shape) -> MLP:
+    """The MLP that `net` is on inputs of `shape`, or the reason that the theorem does not apply."""
+    if not (mlp := as_mlp(lower(net, shape))):
+        raise NotCoveredError(
+            "The theorem covers fully connected networks only: Dense layers with one activation "
+            "between them. Use distance or empirical_distance."
+        )
+    if not mlp.is_gaussian:
+        raise NotCoveredError(
+            f"The theorem needs Gaussian weights and biases, and net has {mlp.weights} weights and "
+            f"{mlp.biases or mlp.weights} biases. Measure the distance with marginal_distance or "
+            "empirical_distance."
+        )
+    if mlp.activation.lipschitz is None:
+        raise NotCoveredError(
+            f"The theorem needs a Lipschitz activation, and {mlp.activation} has no Lipschitz "
+            "constant. If it does have one, give it with custom_activation(lipschitz=...); "
+            "otherwise use distance."
+        )
+    return mlp
+
+
+def layer_spectra(net: Any, x: Any, measure: Any, runner: Runner) -> Spectra:
+    """Check the arguments, and do the costly part of every bound on them."""
+    check_network(net)
+    x = checks.inputs(x)
+    net, x = covered_mlp(net, x.shape[1:]), x.reshape(len(x), -1)
+    mass = np.ones(len(x)) if measure is None else checks.probabilities(measure, "measure", len(x))
+    # Equal rows are one row with their joint mass: this removes zero eigenvalues exactly.
+    x, row_of = np.unique(x[mass > 0] + 0.0, axis=0, return_inverse=True)
+    mass = np.bincount(row_of.ravel(), mass[mass > 0]).astype(float)
+    depth = len(net.hidden)
+    _check_size(len(x), depth, runner)
+
+    if len(x) < _ROWS_WORTH_SHARING:
+        runner = Runner(workers=1, progress=runner.progress)
+    units: list[float] = []
+    sizes: list[float] = []
+    layers = _layers(net, x, mass, units, sizes)
+    variance = np.zeros(depth)
+    eigenvalues, directional = np.zeros((2, depth, 2, len(x)))
+    for index, summary in enumerate(runner.map(_summary, layers, "Proven bound", depth)):
+        variance[index], eigenvalues[index], directional[index] = summary
+    homogeneous = net.activation.slopes is not None
+    return Spectra(
+        net=net,
+        unit=np.array(units),
+        error=_ROUNDING * np.sqrt(np.arange(1, depth + 1)) + (0 if homogeneous else _QUADRATURE),
+        variance=variance,
+        eigenvalues=eigenvalues,
+        directional=directional if homogeneous else None,
+        size=sizes[-1],
+        trivial=np.hypot(sizes, mean_square_ceilings(net, sizes, float(mass.sum()))),
+    )
+
+
+def _check_size(rows: int, depth: int, runner: Runner) -> None:
+    if rows > MAX_ROWS:
+        raise ResourceError(
+            f"x has {rows:,} distinct rows, and the bound takes at most {MAX_ROWS:,}, since it "
+            "needs all eigenvalues of each layer's kernel. Use a sample of the rows."
+        )
+    if depth * rows**3 > _MAX_WORK:
+        raise ResourceError(
+            f"The bound on {rows:,} rows and {depth:,} hidden layers would take too long. Use at "
+            f"most {int((_MAX_WORK / depth) ** (1 / 3)):,} rows at this depth."
+        )
+    matrices = 12 * min(depth, runner.threads) + 2 * min(depth, 4 * runner.threads)
+    require_memory(8 * matrices * rows**2, f"The bound on {rows:,} rows", "Use fewer rows.")
+
+
+def _layers(
+    net: MLP, x: Array, mass: Array, units: list[float], sizes: list[float]
+) -> Iterator[_Layer]:
+    """The hidden layers in turn. Appends √tr K⁰ to `units`, and every √tr K to `sizes`."""
+    f, largest = net.activation, float(np.abs(x).max())
+    x = x / (largest or 1)
+    scale = largest * math.sqrt(net.weight_variances[0] / x.shape[1])
+    kernel, scale = _with_bias(x @ x.T, scale, net.bias_variances[0], 1)
+    sizes.append(scale * math.sqrt(mass @ np.diagonal(kernel)))
+    affine = zip(net.weight_variances[1:], net.bias_variances[1:], strict=True)
+    for number, (weight, bias) in enumerate(affine, 2):
+        if f.slopes is None:
+            check_deviation(scale or 1.0, 1e153, number - 1)
+            kernel, scale = kernel * scale**2, 1.0
+        moments = moment_matrix(f, kernel)
+        scale *= math.sqrt(weight)
+        units.append(scale * math.sqrt(moments.diagonal().max()) * _relative_size(moments, mass))
+        root = math.sqrt(bias) / units[-1] if units[-1] else 0.0
+        yield _Layer(f, mass, kernel, moments, root * root)
+        kernel, scale = _with_bias(moments, scale, bias, number)
+        sizes.append(scale * math.sqrt(mass @ np.diagonal(kernel)))
+
+
+def _relative_size(matrix: Array, mass: Array) -> float:
+    """√tr over the root of the largest diagonal entry."""
+    return math.sqrt(mass @ (matrix.diagonal() / (matrix.diagonal().max() or 1)))
+
+
+def _with_bias(matrix: Array, scale: float, bias: float, layer: int) -> tuple[Array, float]:
+    """scale²·matrix + bias, as a matrix with entries up to 1 and its own scale."""
+    peak = float(matrix.diagonal().max())
+    signal = scale * math.sqrt(peak)
+    total = math.hypot(signal, math.sqrt(bias))
+    if not total:
+        return np.zeros_like(matrix), 0.0
+    check_deviation(total, 1e290, layer)
+    return matrix / (peak or 1) * (signal / total) ** 2 + (math.sqrt(bias) / total) ** 2, total
+
+
+def _solve(solver: Callable[[Array], Any], matrix: Array) -> Any:
+    return interruptibly(solver, matrix) if len(matrix) > 1000 else solver(matrix)
+
+
+def _summary(layer: _Layer) -> tuple[float, Array, Array]:
+    """One row each of `variance`, `eigenvalues` and `directional`."""
+    f, mass, covariance, moments, bias_ratio = layer
+    eigenvalues, directional = np.zeros((2, 2, len(mass)))
+    unit = math.sqrt(moments.diagonal().max()) * _relative_size(moments, mass)
+    if not unit:
+        return 0.0, eigenvalues, directional
+    root = np.sqrt(mass)
+    kernel = moments * (root / unit)[:, None] * (root / unit)
+    if f.slopes is not None:
+        spread = weighted_outer_moment(f.slopes, covariance / unit**2, mass) - kernel.T @ kernel
+        variance = float(np.trace(spread))
+    else:
+        variance = norm_fourth_moment(f, covariance, mass, unit) - float(np.sum(kernel**2))
+
+    # Beside a far larger bias, rounding would leave nothing of the small eigenvalues.
+    shifts = (0.0, bias_ratio) if 0 < bias_ratio * float(mass.sum()) < 1e6 else (0.0,)
+    for index, shift in enumerate(shifts):
+        checkpoint()
+        matrix = kernel + shift * np.outer(root, root)
+        if f.slopes is None:
+            eigenvalues[index:] = _solve(np.linalg.eigvalsh, matrix)
+        else:
+            eigenvalues[index:], vectors = _solve(np.linalg.eigh, matrix)
+            directional[index:] = np.einsum("ia,ia->a", vectors, spread @ vectors)
+    return max(variance, 0.0), np.maximum(eigenvalues, 0), np.maximum(directional, 0)

@@ -1,0 +1,125 @@
+"""The central estimate: W₂ to first order in 1/width. Not a bound; see docs/methods/bracket.md."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from widelimit._distance.joint.eigenbasis import (
+    Eigenbasis,
+    fluctuation,
+    hermite_cost,
+    second_moments,
+)
+from widelimit._distance.one_input import one_input_distance
+from widelimit._finite.expansion.fluctuations import fluctuations
+from widelimit._networks import MLP
+from widelimit._support.blas import one_blas_thread
+from widelimit._support.checks import Array
+from widelimit._support.parallel import checkpoint, spans
+from widelimit._support.ratios import ratio
+
+_MOST_ROWS = 32  # The moments have four indices.
+_WORK = 2**23  # Entries of fluctuations, over all layers.
+_LEAST_COUNT, _MOST_COUNT = 64, 16384
+_LEAST_SPREAD = 1e-5  # Below this variance of A/K, first order is as good as exact.
+_PARALLEL = 1e-4  # Keeps the growth finite when the chosen rows are parallel.
+_LEAST_SHARE = 0.02  # Single rows that carry less of W² than this cannot calibrate the rest.
+
+
+def mlp_estimate(
+    net: MLP,
+    x: Array,
+    variances: Array,
+    spectrum: Array,
+    rows: Array,
+    generator: np.random.Generator,
+) -> float:
+    """The first-order formula, times the ratio of the exact distances `rows` to its own for them.
+
+    `variances` is the diagonal of K, and `spectrum` its eigenvalues over their sum.
+    """
+    depth = len(net.hidden)
+    most = min(max(math.isqrt(_WORK // (_LEAST_COUNT * depth)), 4), _MOST_ROWS)
+    chosen, masses = _representatives(variances, most)
+    count = min(max(_WORK // (depth * len(chosen) ** 2), _LEAST_COUNT), _MOST_COUNT)
+    with one_blas_thread():
+        found = fluctuations(net, x[chosen], count, generator)
+        roots = np.sqrt(masses)
+        basis = Eigenbasis.of(found.correlation * roots * roots[:, None])
+        whitener = roots[:, None] * basis.whitener(basis.rank)
+        mean, sample = (whitener.T @ each @ whitener for each in (found.mean, found.sample))
+        values = basis.unit**2 * basis.values[: basis.rank]
+        seen = _squared_distance(values, (mean, mean), sample, net.outputs)
+
+    # The same formula on each row alone, from the same sample: most of their noise cancels.
+    first, second = (each.mean(axis=0) for each in _halves(found.sample.diagonal(0, 1, 2) ** 2))
+    shifts = found.mean.diagonal() ** 2 / 4
+    alone = net.outputs * masses @ (shifts + (net.outputs + 2) * first * second / 32)
+    # From the chosen rows to all: empirically, W² − `alone` is proportional to `_pair_sum` − ½.
+    growth = (_pair_sum(spectrum) - 0.5 + _PARALLEL) / (_pair_sum(values) - 0.5 + _PARALLEL)
+    total = alone + max(seen - alone, 0) * growth
+    size = math.hypot(*np.sqrt(variances))
+    if alone > _LEAST_SHARE * seen:
+        estimate = math.hypot(*rows) * math.sqrt(total / alone)
+    else:
+        estimate = size * math.sqrt(total)
+    # At small widths the formula overshoots, so cap it by the cost of independent draws.
+    limit = math.sqrt(net.outputs) * size
+    return max(min(estimate, math.hypot(limit, limit + math.hypot(*rows))), math.hypot(*rows))
+
+
+def sampled_estimate(basis: Eigenbasis, pilot: Array, outputs: int) -> float:
+    """The first-order formula with the moments of sampled networks."""
+    rank = min(pilot.shape[-1], _MOST_ROWS)
+    sample = fluctuation(pilot[:, :rank, :rank])
+    values, means = basis.values[:rank], [each.mean(axis=0) for each in _halves(sample)]
+    with one_blas_thread():
+        total = _squared_distance(values, means, sample, outputs)
+    if rank < basis.rank:
+        # Take the other directions to be Wishart, with the entry variance of the last one sampled.
+        variance = np.square(sample[:, -1, rank // 2 : -1]).mean()
+        unseen = _pair_sum(basis.values) - _pair_sum(values)
+        total += outputs * (outputs + 1) / 8 * variance**2 * unseen
+    # Calibrate on a linear network with the same Var(A/K) = 2/width, whose distance is exact.
+    width = max(round(2 / max(np.square(sample[:, 0, 0]).mean(), _LEAST_SPREAD)), 1)
+    linear = MLP([width], outputs=outputs, activation="identity")
+    first_order = math.sqrt(outputs * (outputs + 2) / 8) / width
+    calibration = one_input_distance(linear, np.ones(1), 2)[0] / first_order
+    return calibration * basis.unit * math.sqrt(total)
+
+
+def _representatives(variances: Array, most: int) -> tuple[NDArray[np.intp], Array]:
+    """At most `most` rows, and masses with which they stand for tr K."""
+    shares = variances / variances.max()
+    shares /= shares.sum()
+    if len(shares) <= most:
+        return np.arange(len(shares)), shares
+    order = np.argsort(shares, kind="stable")
+    picks = np.searchsorted(np.cumsum(shares[order]), (np.arange(most) + 0.5) / most)
+    chosen, repeats = np.unique(order[picks], return_counts=True)
+    return chosen, repeats / most
+
+
+def _halves(sample: Array) -> list[Array]:
+    """Independent halves. A product of their means has no bias, as the square of one has."""
+    return np.array_split(sample, 2)
+
+
+def _squared_distance(values: Array, means: Sequence[Array], sample: Array, outputs: int) -> float:
+    """W² of the directions with eigenvalues `values`, from two independent `means` of D."""
+    first, second = map(second_moments, _halves(sample))
+    paired = first * (outputs * second + 2 * second.transpose(0, 2, 1, 3))
+    shift = max(float(np.vdot(means[0] * means[1], hermite_cost(values, 2))), 0)
+    spread = max(float(np.vdot(paired, hermite_cost(values, 4))), 0)
+    return outputs * (shift / 2 + spread / 8)
+
+
+def _pair_sum(values: Array) -> float:
+    """Σ λ_a λ_b / (λ_a + λ_b)."""
+    total = 0.0
+    for span in spans(len(values), 256):
+        checkpoint()
+        total += values[span] @ ratio(values, values[span, None] + values).sum(axis=1)
+    return total

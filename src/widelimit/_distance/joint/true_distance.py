@@ -1,0 +1,209 @@
+"""The Wasserstein distance between a finite network and its Gaussian limit."""
+
+import dataclasses
+import math
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from widelimit._distance.joint.bracket import Problem, mlp_bracket, sampled_bracket
+from widelimit._distance.joint.effort import least_effort
+from widelimit._distance.one_input import one_input_distance
+from widelimit._limit.kernels import distinct_points, kernel_diagonals, kernel_matrices, limit_size
+from widelimit._networks import Network
+from widelimit._networks.graph import Graph, Node, as_mlp, check_network, is_gaussian, lower
+from widelimit._networks.layers import Dense
+from widelimit._support import checks
+from widelimit._support.errors import NotCoveredError, ResourceError
+from widelimit._support.estimate import DistanceResult, Estimate, Kind, stored_kind
+from widelimit._support.parallel import Runner
+from widelimit._support.streams import Seed, root_stream
+
+MAX_ROWS = 4000
+_MAX_EFFORT = 10_000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Distance(DistanceResult):
+    """W_p between a finite network's outputs and their limit, with a bracket around it.
+
+    Attributes
+    ----------
+    value
+        Exact for a plain stack on one input. Otherwise an estimate, kept inside the bracket.
+    lower, upper
+        The true distance lies between them. For an exact value they carry its numerical error.
+        `upper` is infinite if nothing bounds the distance.
+    relative
+        `value` divided by `limit_size`.
+    relative_range
+        `lower` and `upper`, divided likewise.
+    kind
+        "exact", or "extrapolated" for a `value` of first order in 1/width. The bracket does not
+        rest on that rate. In a sweep of outputs or differences it is as in `MarginalDistance`.
+    method
+        What produced each number, and whether it is exact, proven, sampled or an estimate.
+    p
+        The order of the distance.
+    confidence
+        The probability with which sampled ends hold, all together.
+    limit_size
+        The root mean square norm of the limit, √(outputs · tr K).
+    row_range
+        The least and the greatest exact distance of one row alone. None but for a plain stack.
+    """
+
+    value: float
+    lower: float
+    upper: float
+    relative: float
+    kind: Kind
+    method: str
+    p: float
+    confidence: float
+    limit_size: float
+    row_range: tuple[float, float] | None
+
+    @property
+    def relative_range(self) -> tuple[float, float]:
+        size = self.limit_size or 1.0
+        return self.lower / size, self.upper / size
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "kind" not in state:  # Stored by version 1.
+            state["kind"] = stored_kind(state["method"], state["lower"])
+        vars(self).update(state)
+
+    def __repr__(self) -> str:
+        return (
+            f"Distance(value={self.value:.4g}, lower={self.lower:.4g}, upper={self.upper:.4g}, "
+            f"relative={self.relative:.4g}, p={self.p:g}, method={self.method!r})"
+        )
+
+
+def distance(
+    net: Network,
+    x: ArrayLike,
+    *,
+    p: float = 2,
+    confidence: float = 0.99,
+    effort: float = 1.0,
+    rng: Seed = None,
+    workers: int | None = None,
+    executor: Any = None,
+    progress: bool = False,
+) -> Distance:
+    """The true Wasserstein distance from a finite network to its limit, with no noise floor.
+
+    It is W_p(F, G) = min (E ‖F − G‖^p)^(1/p) over couplings of the network's outputs F on all of
+    `x` with the limit's, G. For an MLP on one input it is computed exactly. Otherwise W₂ is
+    bracketed. The lower end is the better of the rows' exact distances and a quartic test
+    function (Kantorovich duality). The upper end is the best of an averaged flow (Benamou and
+    Brenier, 2000), the Bures coupling and `bound`. For an MLP on rows that spread over many
+    directions, Markov chains along the heat path take the flow's place, and norms of blocks of
+    directions add to the test function.
+
+    Parameters
+    ----------
+    net
+        Any network with Gaussian weights and biases that ends in `Dense`. A `Sequential` that is
+        a plain stack of dense layers counts as the `MLP` that it is. For other laws, use
+        `marginal_distance`.
+    x
+        Shape (inputs, features), or (inputs, rows, columns, channels). At most 4000 inputs.
+    p
+        Any order from 1 up for an MLP on one input. Otherwise 2.
+    confidence
+        The probability with which the bracket holds. Sampled ends are Student limits over
+        independent batches, so it is approximate.
+    effort
+        Scales the amount of sampling. More takes longer, and narrows the bracket. At 1, a large
+        table takes up to about a minute of CPU time. Up to 0.1 no chains are run.
+    rng
+        A seed or a NumPy generator. One seed gives one result, whatever the workers.
+    workers, executor, progress
+        The number of threads, an executor or Dask client to use instead, and a progress bar.
+    """
+    check_network(net)
+    x = checks.inputs(x)
+    graph = lower(net, x.shape[1:])
+    p = checks.real(p, "p", minimum=1)
+    confidence = checks.real(confidence, "confidence", above=0, below=1)
+    effort = checks.real(effort, "effort", above=0, below=_MAX_EFFORT)
+    runner, stream = Runner(workers, executor, progress), root_stream(rng)
+    require_gaussian_given_features(graph)
+    if mlp := as_mlp(graph):
+        net, x = mlp, x.reshape(len(x), -1)
+    is_linear, outputs = not graph.last.input_is_random, graph.last.channels
+    if is_linear:  # Any number of rows will do, since the whole kernel is never needed.
+        (variances,) = kernel_diagonals(net, x, ("nngp",), runner)
+    else:
+        if not (mlp and len(x) == 1):
+            require_bracket(len(x), p)
+        distinct, copies = distinct_points(graph, x)
+        if not mlp:
+            require_effort(graph, len(distinct), effort)
+        (kernel,) = kernel_matrices(net, distinct, None, ("nngp",), runner)
+        variances = kernel.diagonal()[copies]
+    size = limit_size(variances, outputs)
+    if is_linear or size == 0:
+        reason = "with no hidden layer the output is Gaussian" if size else "the output is zero"
+        found, row_range = Estimate.exact(0.0, 0.0, reason), (0.0, 0.0) if mlp else None
+    elif mlp and len(x) == 1:
+        value, error = map(float, one_input_distance(mlp, x[0], p))
+        method = "quadrature over the law of the output's variance, with no sampling"
+        found, row_range = Estimate.exact(value, error, method), (value, value)
+    else:
+        problem = Problem(distinct, copies, outputs, kernel, effort, stream, runner, confidence)
+        found, row_range = (
+            mlp_bracket(mlp, problem) if mlp else (sampled_bracket(graph, problem), None)
+        )
+    return Distance(
+        value=found.value,
+        lower=found.lower,
+        upper=found.upper,
+        relative=found.value / size if size else 0.0,
+        kind=found.kind,
+        method=found.method,
+        p=p,
+        confidence=confidence,
+        limit_size=size,
+        row_range=row_range,
+    )
+
+
+def require_gaussian_given_features(graph: Graph[Node]) -> None:
+    """Every method here rests on the outputs being Gaussian, given the last layer's input."""
+    if not isinstance(graph.last.op, Dense):
+        raise NotCoveredError(
+            "The true distance needs a net that ends in a Dense layer, but it ends in "
+            f"{graph.last.where}. Add a Dense layer, or use empirical_distance."
+        )
+    if not is_gaussian(graph):
+        raise NotCoveredError(
+            "The distance of all rows together needs a net with Gaussian weights and biases. "
+            "For other laws, use marginal_distance or empirical_distance, and give required_width "
+            'or sweep of="outputs".'
+        )
+
+
+def require_bracket(rows: int, p: float) -> None:
+    if p != 2:
+        raise NotCoveredError(
+            f"p={p:g} is known only for an MLP on one input. Use p=2, give an MLP one row of x "
+            "at a time, or use empirical_distance."
+        )
+    if rows > MAX_ROWS:
+        raise ResourceError(
+            f"x has {rows:,} rows, and distance takes at most {MAX_ROWS:,}. Give it a random "
+            "subset of them."
+        )
+
+
+def require_effort(graph: Graph[Node], rows: int, effort: float) -> None:
+    if effort < (needed := least_effort(graph, rows)):
+        remedy = f", or raise effort to {math.ceil(needed)}" if needed + 1 < _MAX_EFFORT else ""
+        raise ResourceError(
+            "The distance of any network but a plain stack comes from sampling, and this one is "
+            f"too large for that at effort={effort:g}. Use fewer inputs or narrower layers{remedy}."
+        )

@@ -1,0 +1,167 @@
+"""From the tally at one width to the distance at that width and at wider ones, with its error.
+
+For a law of variance σ² whose shape costs w², the squared distance to the standard normal is
+(σ − 1)² + σ w². Sampling noise biases any square upwards, and the jackknife takes that out.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from widelimit._distance.marginals import shape
+from widelimit._distance.marginals.items import Items
+from widelimit._distance.marginals.tally import BATCHES, Tally
+from widelimit._networks.affine import Laws
+from widelimit._networks.laws import LAWS
+from widelimit._support.checks import Array
+from widelimit._support.errors import warn_accuracy
+from widelimit._support.estimate import Estimate, Kind
+from widelimit._support.jackknife import debiased, replicated_sums, standard_error
+from widelimit._support.parallel import checkpoint
+from widelimit._support.ratios import ratio
+
+_SIGNIFICANT = 4.0  # Standard errors.
+_PRECISE = 0.02  # A relative error of w² that leaves the series nothing to gain.
+_LEAST_EFFECTIVE_DRAWS = 100
+
+
+class Drift(NamedTuple):
+    """n · log(Var u at width n / Var u in the limit), which tends to a constant."""
+
+    replicates: Array  # (replicates, items)
+    width: int  # Where it was measured.
+    reference: float  # The width that stood for the limit, or infinity.
+    spread: float  # Var(v) / E(v)² at `width`. Terms of second order are in proportion to it.
+
+
+def mean_variances(tally: Tally) -> Array:
+    """Of the sum over the weights, as (replicates, items)."""
+    sums = replicated_sums(tally.moments[..., :2].sum(axis=2))
+    return ratio(sums[..., 1], sums[..., 0])
+
+
+def spreads(tally: Tally) -> Array:
+    """For each item about Var(v) / E(v)², the relative variance of its conditional variance."""
+    count, second, fourth, _ = tally.moments.sum(axis=(0, 2)).T
+    between = ratio(tally.moments.sum(axis=0)[..., 1] ** 2, tally.moments.sum(axis=0)[..., 0])
+    return np.maximum(ratio(np.maximum(between.sum(axis=1), fourth / 3) * count, second**2) - 1, 0)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Measurement:
+    tally: Tally  # A stack of batches.
+    items: Items
+    width: int  # Of the sampled networks.
+    laws: Laws | None  # Of the last layer. None if only the outputs could be read.
+    bias: Array  # Its deviation, for each item.
+    depth: int  # The number of hidden layers that make v fluctuate.
+    by_channel: bool = False  # The moments are those of single channels, which are independent.
+    drift: Drift | None = None  # None where the variance is the limit's at any width.
+    shape_error: float = 0.0  # Relative, beyond that of sampling.
+    bias_deviation: float = 0.0  # A module's, in the units of its outputs.
+    bias_shrinks: bool = False  # Its variance falls as 1 / width.
+
+    def value_at(self, width: int) -> float:
+        """The value of `at`, sooner."""
+        whole = float(self.items.mean(np.add(*self._squares(width, slice(1)))[0]))
+        return math.sqrt(max(whole, 0.0)) * self._debiasing
+
+    def at(self, width: int) -> Estimate:
+        """For a `width` that is at least the sampled one."""
+        of_scale, of_shape = self._squares(width, slice(None))
+        squares = self.items.mean(of_scale + of_shape)
+        variance = standard_error(squares) ** 2
+        variance += self.items.sampling_variance((of_scale + of_shape)[0])
+        # Each squared term has twice the relative error of its root.
+        scale_error, shape_error = self._model_errors(width)
+        variance += 4 * self.items.mean(scale_error * of_scale[0] + shape_error * of_shape[0]) ** 2
+        square, error = max(float(debiased(squares)), 0.0), math.sqrt(variance)
+        above, below = math.sqrt(square + error), math.sqrt(max(square - error, 0.0))
+        value = math.sqrt(square)
+        kind: Kind = "sampled" if width == self.width or self.by_channel else "extrapolated"
+        return Estimate.sampled(value, max(above - value, value - below), BATCHES, kind)
+
+    def warn_of_heavy_tails(self) -> None:
+        draws = self.tally.moments[..., 0].sum(axis=(0, 2))
+        effective = draws / (1 + spreads(self.tally))
+        if (effective < np.minimum(_LEAST_EFFECTIVE_DRAWS, draws / 20)).mean() > 0.25:
+            warn_accuracy(
+                "A few of the sampled networks carry most of the variance, so the distance and "
+                "its standard error may both be too small. The network is far from Gaussian."
+            )
+
+    @functools.cached_property
+    def _debiasing(self) -> float:
+        """The jackknife's estimate over the plain one, which hardly varies with the width."""
+        squares = self.items.mean(np.add(*self._squares(self.width, slice(None))))
+        return math.sqrt(max(float(ratio(debiased(squares), squares[0])), 0.0))
+
+    def _squares(self, width: int, chosen: slice) -> tuple[Array, Array]:
+        """The two terms of the squared distance, for these replicates of each item."""
+        fraction = self.width / width
+        costs = self._inverted[chosen] if fraction == 1 else self._inversion(width, chosen)
+        # What the series misses falls fast with the width, except for a lattice's 1 / √width.
+        is_slow = self.laws is not None and self.laws.weights == "rademacher"
+        costs = costs + self._missed[chosen] * fraction ** (1 if is_slow else 3 if self.laws else 2)
+        if self.drift is None:
+            return np.zeros_like(costs), costs
+        growth = np.expm1(self.drift.replicates[chosen] / (2 * width))
+        return growth**2, (1 + growth) * costs
+
+    @functools.cached_property
+    def _moments(self) -> Array:
+        return replicated_sums(self.tally.moments)
+
+    @functools.cached_property
+    def _spread(self) -> float:
+        return 0.0 if self.by_channel else float(np.median(spreads(self.tally)))
+
+    def _inversion(self, width: int, chosen: slice) -> Array:
+        moments, terms = self._moments[chosen], width / self.width
+        if self.laws is None:
+            return np.zeros(moments.shape[:2])
+        if self.by_channel:
+            terms = width
+        elif self._spread > 1e-9:
+            # Layers multiply their fluctuations, so 1 + spread is about (1 + c / width)^depth.
+            each = math.expm1(math.log1p(self._spread) / self.depth) / terms
+            terms = max(self._spread / math.expm1(self.depth * math.log1p(each)), 1.0)
+        costs = np.empty(moments.shape[:2])
+        biases = self.bias * math.sqrt(self.width / width) if self.bias_shrinks else self.bias
+        for item, bias in enumerate(biases):
+            checkpoint()
+            costs[:, item] = shape.inverted_cost(
+                moments[:, item], bias, LAWS[self.laws.biases], terms
+            )
+        return costs
+
+    @functools.cached_property
+    def _inverted(self) -> Array:
+        return self._inversion(self.width, slice(None))
+
+    @functools.cached_property
+    def _missed(self) -> Array:
+        """What the histograms add to the inversion, where they are precise or plainly differ.
+
+        The inversion has no noise floor, but rests on series that fail in very narrow layers.
+        """
+        by_item = self.tally.counts.swapaxes(0, 1)
+        direct = np.column_stack([shape.histogram_cost(replicated_sums(each)) for each in by_item])
+        missed = direct - self._inverted
+        value, gap = self.items.mean(direct), self.items.mean(missed)
+        is_precise = standard_error(value) < _PRECISE * debiased(value)
+        is_better = is_precise or abs(debiased(gap)) > _SIGNIFICANT * standard_error(gap)
+        return missed * (is_better or self.laws is None)
+
+    def _model_errors(self, width: int) -> tuple[float, float]:
+        """The relative size of the terms of second order that a change of width leaves out."""
+        of_scale, of_shape = 0.0, self.shape_error
+        if not self.by_channel:
+            of_shape += min(self._spread / 4 + 1 / self.width, 1) * (1 - self.width / width)
+        if drift := self.drift:
+            reach = abs(1 - drift.width / width) + drift.width / drift.reference
+            of_scale = min(drift.spread / 2 + 1 / drift.width, 1) * reach
+        return of_scale, of_shape

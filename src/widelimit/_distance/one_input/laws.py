@@ -1,0 +1,145 @@
+"""Laws on the line as weighted points, kept small by a Gauss rule on each panel."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from widelimit._distance.one_input.resolution import Resolution
+from widelimit._networks.activations.panels import gauss
+from widelimit._support.checks import Array
+from widelimit._support.parallel import checkpoint
+
+Indices: TypeAlias = NDArray[np.intp]
+
+
+class Laws(NamedTuple):
+    """Several discrete laws in flat arrays, each in one segment of consecutive points."""
+
+    segment: Indices  # The number of the law that each point belongs to.
+    value: Array
+    log_weight: Array  # A logarithm, because tails go below 1e-308.
+
+    def take(self, index: NDArray) -> "Laws":
+        return Laws(self.segment[index], self.value[index], self.log_weight[index])
+
+    def log_mean(self, log_factor: Array | float = 0.0) -> Array:
+        """At each point, log E exp(`log_factor`) under the law that it belongs to."""
+        starts, sizes = _runs(self.segment)
+        logs = self.log_weight + log_factor
+        peak = np.maximum.reduceat(logs, starts)
+        sums = np.add.reduceat(np.exp(logs - peak.repeat(sizes)), starts)
+        return np.repeat(peak + np.log(sums), sizes)
+
+    def pruned(self, log_tilt: Array, margin: float) -> "Laws":
+        """Drops points with less than exp(−margin) of both the mass and E exp(`log_tilt`)."""
+        tilted = self.log_weight + log_tilt - self.log_mean(log_tilt)
+        kept = self.take(np.maximum(self.log_weight, tilted) > -margin)
+        return kept._replace(log_weight=kept.log_weight - kept.log_mean())
+
+    def centred(self, excess: Array) -> "Laws":
+        """Laws of log X, shifted so that E X = 1. `excess` is X − 1 at each point."""
+        drift = np.bincount(self.segment, np.exp(self.log_weight) * excess)
+        return self._replace(value=self.value - np.log1p(np.maximum(drift, -0.5))[self.segment])
+
+
+def one_law(value: Array, log_weight: Array) -> Laws:
+    return Laws(np.zeros(value.size, np.intp), value.ravel(), log_weight.ravel())
+
+
+def legendre_panels(left: Array, right: Array, order: int) -> tuple[Array, Array]:
+    """Gauss-Legendre nodes and weights on each interval, along a new last axis."""
+    nodes, weights = gauss(order)
+    half = (right - left)[..., None] / 2
+    return left[..., None] + half * (1 + nodes), half * weights
+
+
+def ranges(starts: Indices, counts: Indices) -> tuple[Indices, Indices]:
+    """All of several ranges in one array: the number of each entry's range, and the entry."""
+    which = np.repeat(np.arange(len(counts)), counts)
+    return which, np.arange(len(which)) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
+
+
+def independent_sums(first: Laws, second: Laws, resolution: Resolution) -> Laws:
+    """The law of X + Y in each segment, with a point for every pair."""
+    starts, sizes = _runs(second.segment)
+    if first is second:  # Each unordered pair once.
+        begin = np.arange(len(first.segment))
+        counts = (starts + sizes)[first.segment] - begin
+    else:
+        begin, counts = starts[first.segment], sizes[first.segment]
+    resolution.spend(counts.sum())
+    i, j = ranges(begin, counts)
+    log_weight = first.log_weight[i] + second.log_weight[j]
+    if first is second:
+        log_weight += math.log(2) * (i != j)
+    return Laws(first.segment[i], first.value[i] + second.value[j], log_weight)
+
+
+def repeated_sums(
+    term: Laws, count: int, shrink: Callable[[Laws], Laws], resolution: Resolution
+) -> Laws:
+    """The laws of sums of `count` independent copies, by binary doubling."""
+    total = term
+    for bit in f"{count:b}"[1:]:
+        total = shrink(independent_sums(total, total, resolution))
+        if bit == "1":
+            total = shrink(independent_sums(total, term, resolution))
+    return total
+
+
+def compress(laws: Laws, panel: Array, points: int) -> Laws:
+    """Replace each law's points with one `panel` number by a Gauss rule (Golub and Welsch, 1969).
+
+    The first 2·`points` moments of every panel survive, and all weights stay positive, so even
+    the far tails keep their relative accuracy.
+    """
+    checkpoint()
+    index = (panel - panel.min()).astype(np.intp)
+    key = laws.segment * (index.max() + 1) + index
+    order = np.argsort(key.astype(np.min_scalar_type(key.max())), kind="stable")
+    segment, value, log_weight = laws.take(order)
+    starts, sizes = _runs(key[order])
+
+    low, high = np.minimum.reduceat(value, starts), np.maximum.reduceat(value, starts)
+    centre, radius = (low + high) / 2, (high - low) / 2
+    t = (value - np.repeat(centre, sizes)) / np.repeat(np.where(radius > 0, radius, 1), sizes)
+    peak = np.maximum.reduceat(log_weight, starts)
+    vector = np.exp((log_weight - np.repeat(peak, sizes)) / 2)
+    mass = np.add.reduceat(vector * vector, starts)
+    vector /= np.repeat(np.sqrt(mass), sizes)
+
+    nodes, vectors = np.linalg.eigh(_jacobi_matrices(t, vector, starts, sizes, points))
+    share = vectors[:, 0] ** 2
+    rule, node = np.nonzero(share > 1e-28)  # Anything less is rounding.
+    return Laws(
+        segment[starts][rule],
+        np.clip(centre[rule] + radius[rule] * nodes[rule, node], low[rule], high[rule]),
+        peak[rule] + np.log(mass[rule] * share[rule, node]),
+    )
+
+
+def _jacobi_matrices(t: Array, vector: Array, starts: Indices, sizes: Indices, size: int) -> Array:
+    """Lanczos's recurrence on all panels at once, from √weights. It fills the lower triangles."""
+    matrices = np.zeros((len(starts), size, size))
+    behind: Array | float = 0.0
+    for k in range(size):
+        following = t * vector - behind
+        matrices[:, k, k] = np.add.reduceat(following * vector, starts)
+        if k + 1 == size:
+            break
+        following -= matrices[:, k, k].repeat(sizes) * vector
+        norm = np.sqrt(np.add.reduceat(following * following, starts))
+        alive = norm > 1e-13  # Otherwise the panel has run out of points.
+        matrices[:, k + 1, k] = norm * alive
+        behind = matrices[:, k + 1, k].repeat(sizes) * vector
+        vector = following * (alive / np.maximum(norm, 1e-13)).repeat(sizes)
+    return matrices
+
+
+def _runs(key: Indices) -> tuple[Indices, Indices]:
+    """The start and the length of each run of equal keys."""
+    edges = np.concatenate([[0], np.flatnonzero(key[1:] != key[:-1]) + 1, [len(key)]])
+    return edges[:-1], edges[1:] - edges[:-1]

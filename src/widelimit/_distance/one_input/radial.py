@@ -1,0 +1,139 @@
+"""W_p between a scale mixture of Gaussians and one Gaussian, by the quantiles of their norms.
+
+The variable is t = log(|F|² / (outputs·K)), the sum of log(A/K) and log(χ²/outputs). The
+optimal map T takes t to the limit's point of equal rank, and the shift is T(t) − t.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from widelimit._distance.one_input.chi_square import log_chi_square
+from widelimit._distance.one_input.laws import Laws, legendre_panels
+from widelimit._distance.one_input.resolution import Resolution
+from widelimit._support.checks import Array
+from widelimit._support.parallel import checkpoint, spans
+
+_NEGLIGIBLE = -56.0  # Below this t, the norm is under 1e-12 of the limit's and counts as 0.
+_POINTS_AT_ONCE = 128
+_AFAR = 1e4  # A distance in t at which χ²'s distribution function is exactly 0 or 1.
+
+
+def log_relative_distance(law: Laws, resolution: Resolution) -> float:
+    """The logarithm of W_p / √(outputs·K), given the law of log(A/K) in ascending order."""
+    if np.abs(law.value).max() < 1e-15:
+        return -math.inf
+    mixture, p = _Mixture(law, resolution), resolution.p
+    step = mixture.step
+    first_cell = math.ceil(_NEGLIGIBLE / step)
+    offsets = np.arange((mixture.high - mixture.low) / step + 2)
+    cells = np.unique(np.unique(np.floor((law.value + mixture.low) / step))[:, None] + offsets)
+    cells = cells[cells >= first_cell]
+
+    parts = [mixture.log_cost_of_zeros(first_cell * step)]
+    if len(cells):  # Integrate only around the cells whose midpoint shows a cost that counts.
+        scan = mixture.log_cost((cells + 0.5) * step)[0]
+        significant = cells[scan >= max(scan.max(), parts[0]) - 12 - 2 * resolution.points]
+        cells = np.intersect1d(cells, significant[:, None] + [-1, 0, 1])
+    if len(cells):
+        parts.append(_log_integral(mixture, cells * step, (cells + 1) * step))
+    return float(np.logaddexp.reduce(parts)) / p
+
+
+def _log_integral(mixture: "_Mixture", left: Array, right: Array) -> float:
+    order, p = mixture.resolution.points + 2, mixture.resolution.p
+    t, weights = legendre_panels(left, right, order)
+    cost, shift = mixture.log_cost(t.ravel())
+    terms = cost.reshape(t.shape) + np.log(weights)
+    if p % 2 == 0:
+        return float(_log_sum(terms.ravel()))
+    # |shift|^p is not smooth where the shift changes sign: panels end there, and shrink towards it.
+    roots = _roots(mixture, t.ravel(), shift)
+    grades = np.zeros(1) if p % 1 == 0 else np.array([0, 1, -1, 4, -4, 16, -16]) / 64
+    cuts = (roots[:, None] + grades * (right[0] - left[0])).ravel()
+    cut = ((left[:, None] < cuts) & (cuts < right[:, None])).any(axis=1)
+    if not cut.any():
+        return float(_log_sum(terms.ravel()))
+    edges = np.unique(np.concatenate([left[cut], right[cut], cuts]))
+    inside = ((left[cut, None] <= edges[:-1]) & (edges[1:] <= right[cut, None])).any(axis=0)
+    t, weights = legendre_panels(edges[:-1][inside], edges[1:][inside], order)
+    pieces = mixture.log_cost(t.ravel())[0] + np.log(weights.ravel())
+    return float(_log_sum(np.concatenate([terms[~cut].ravel(), pieces])))
+
+
+def _roots(mixture: "_Mixture", t: Array, shift: Array) -> Array:
+    """Where the shift changes sign, by false position."""
+    at = np.flatnonzero((shift[:-1] * shift[1:] < 0) & (np.abs(np.diff(shift)) > 1e-14))
+    low, high, shift_low, shift_high = t[at], t[at + 1], shift[at], shift[at + 1]
+    roots = low
+    for _ in range(4 if len(at) else 0):
+        roots = low + (high - low) * shift_low / (shift_low - shift_high)
+        found = mixture.transport(roots) - roots
+        beyond = found * shift_low > 0
+        low, shift_low = np.where(beyond, roots, low), np.where(beyond, found, shift_low)
+        high, shift_high = np.where(beyond, high, roots), np.where(beyond, shift_high, found)
+    return roots
+
+
+class _Mixture:
+    def __init__(self, law: Laws, resolution: Resolution) -> None:
+        self.law, self.resolution = law, resolution
+        self.mass_before = np.logaddexp.accumulate(np.append(-np.inf, law.log_weight))
+        self.mass_from = np.logaddexp.accumulate(np.append(-np.inf, law.log_weight[::-1]))[::-1]
+        self.step = 2 / math.sqrt(resolution.outputs / 2 + 1.5 * resolution.p + 2)  # Cell width.
+        self.limit = log_chi_square(resolution.outputs)
+        rare = np.array([-resolution.margin])
+        self.low = max(float(self.limit.from_below(rare)[0]), 2 * _NEGLIGIBLE)
+        self.high = float(self.limit.from_above(rare)[0])
+
+    def _log_mean(self, log_function: Callable[[Array], Array], t: Array) -> Array:
+        logs = np.empty(len(t))
+        for span in spans(len(t), _POINTS_AT_ONCE):
+            checkpoint()
+            u, log_weight = self._near(t[span])
+            self.resolution.work += len(u) * _POINTS_AT_ONCE
+            logs[span] = _log_sum(log_function(t[span, None] - u) + log_weight)
+        return logs
+
+    def _near(self, t: Array) -> tuple[Array, Array]:
+        """The law's points within χ²'s range of t, and one far point for the mass on each side."""
+        u, log_weight = self.law.value, self.law.log_weight
+        spare = 3 * self.step  # Whole cells extend a little beyond a point's range.
+        start, stop = np.searchsorted(u, [t.min() - self.high - spare, t.max() - self.low + spare])
+        far = [t.min() - _AFAR, t.max() + _AFAR]
+        outside = [self.mass_before[start], self.mass_from[stop]]
+        return np.append(u[start:stop], far), np.append(log_weight[start:stop], outside)
+
+    def transport(self, t: Array) -> Array:
+        """T(t). Each rank is taken from the smaller tail, which keeps its digits."""
+        below = self._log_mean(lambda s: self.limit.log_tail(s, upper=False), t)
+        upper = below > math.log(0.7)
+        above = self._log_mean(lambda s: self.limit.log_tail(s, upper=True), t[upper])
+        image = np.empty(len(t))
+        image[~upper] = self.limit.from_below(below[~upper])
+        image[upper] = self.limit.from_above(above)
+        return image
+
+    def log_cost(self, t: Array) -> tuple[Array, Array]:
+        """The log of the density times |norm at t − norm at T(t)|^p, and the shift."""
+        shift = self.transport(t) - t
+        moved = np.log(np.maximum(-np.expm1(-np.abs(shift) / 2), 1e-300))
+        moved += (t + np.maximum(shift, 0)) / 2
+        return self.resolution.p * moved + self._log_mean(self.limit.log_density, t), shift
+
+    def log_cost_of_zeros(self, t: float) -> float:
+        """The cost of moving all mass below t, taken to be at 0, to the limit's lowest ranks."""
+        top = min(float(self.transport(np.array([t]))[0]), self.high)
+        if top <= max(self.low, t + 4):
+            return -math.inf
+        edges = np.linspace(self.low, top, math.ceil((top - self.low) / self.step) + 1)
+        nodes, weights = legendre_panels(edges[:-1], edges[1:], self.resolution.points + 2)
+        terms = self.resolution.p / 2 * nodes + self.limit.log_density(nodes) + np.log(weights)
+        return float(_log_sum(terms.ravel()))
+
+
+def _log_sum(logs: Array) -> Array:
+    """On the last axis. SciPy's logsumexp is 4 to 10 times slower (benchmarks/own_numerics.py)."""
+    peak = logs.max(axis=-1)
+    return peak + np.log(np.exp(logs - peak[..., None]).sum(axis=-1))

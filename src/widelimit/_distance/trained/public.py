@@ -1,0 +1,113 @@
+"""`trained_distance`: checks its arguments, and says what to be wary of."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from widelimit._distance.trained.effort import MAX_EFFORT, require_feasible
+from widelimit._distance.trained.measure import measure
+from widelimit._distance.trained.results import TrainedDistance
+from widelimit._distance.trained.subjects import as_subject
+from widelimit._distance.trained.widths import unmeasured, width_range
+from widelimit._finite.training.descent import Descent, require_stable, safe_rate
+from widelimit._limit.inference.training import checked_targets
+from widelimit._networks import Network
+from widelimit._support import checks
+from widelimit._support.blas import one_blas_thread
+from widelimit._support.errors import InputError, warn_accuracy
+from widelimit._support.parallel import SERIAL, Runner
+from widelimit._support.phrases import counted
+from widelimit._support.streams import Seed, root_stream
+from widelimit._torch import TorchModel
+
+_SHAPED_LIKE_Y = (
+    *("mean", "mean_error", "variance", "variance_error", "limit_mean", "limit_variance"),
+    *("row_coupling", "row_coupling_error"),
+)
+
+
+def trained_distance(
+    net: Network | TorchModel,
+    x: ArrayLike,
+    y: ArrayLike,
+    x_test: ArrayLike,
+    *,
+    steps: int,
+    learning_rate: float,
+    tolerance: float | None = None,
+    effort: float = 1.0,
+    rng: Seed = None,
+    workers: int | None = None,
+    executor: Any = None,
+    progress: bool = False,
+) -> TrainedDistance:
+    """How far finite networks are from their limit after training.
+
+    Independent networks take `steps` steps of full-batch gradient descent on half the mean squared
+    error, over rows and outputs, as in `gradient_flow`. The limit takes the same discrete steps.
+    The distance is W₂ between the two laws of an output at one test row, over the limit's deviation
+    there, as a root mean square over test rows and outputs.
+
+    Parameters
+    ----------
+    net
+        An `MLP` or a `layers.Sequential`; only a plain stack of dense layers needs no PyTorch. Or
+        a `TorchModel`, which is compared with its own linearisation at initialisation.
+    x, y
+        The training inputs, and targets of shape (inputs,) or (inputs, outputs of `net`).
+    x_test
+        The inputs at which to compare.
+    steps, learning_rate
+        A learning rate at which the limit diverges is refused, with the largest that will do.
+        Finite networks that diverge anyway are counted and left out, with an `AccuracyWarning`.
+    tolerance
+        A relative distance, such as 0.05. Up to three more widths are then measured, each at half
+        the effort, and the result's `width` is a range for the width that meets it.
+    effort
+        Scales the number of networks. At 1 they take up to about 25 seconds of one core, or what
+        it takes to train 64 of them.
+    rng
+        A seed or a NumPy generator. One seed gives one result, whatever the workers.
+    workers, executor, progress
+        The number of threads, an executor or Dask client to use instead, and progress bars.
+        PyTorch's modules use several cores only through an executor of processes.
+    """
+    steps = checks.integer(steps, "steps", minimum=0)
+    learning_rate = checks.real(learning_rate, "learning_rate", above=0)
+    effort = checks.real(effort, "effort", above=0, below=MAX_EFFORT)
+    if tolerance is not None:
+        tolerance = checks.real(tolerance, "tolerance", above=0)
+    runner, streams = Runner(workers, executor, progress), root_stream(rng).spawn(2)
+    checks.same_order(x_test, "x_test", checks.column_names(x))
+    subject = as_subject(net, x, runner)
+    y, tests = checked_targets(y, len(subject.x)), subject.checked_tests(x_test)
+    descent = Descent(subject.x, y.reshape(len(y), -1), tests, steps, learning_rate)
+    if (targets := descent.y.shape[1]) != subject.outputs:
+        raise InputError(
+            f"y has {counted(targets, 'column')}, but net has "
+            f"{counted(subject.outputs, 'output')}. Give net one output for each column of y."
+        )
+    changes: dict[str, Any] = {}
+    with one_blas_thread(), np.errstate(over="ignore", invalid="ignore"):  # Ranges are checked.
+        require_feasible(subject.ensemble(descent), descent, effort, runner)
+        require_stable(learning_rate, subject.sharpness, subject.kernel_name)
+        result, caveats, is_floored = measure(subject, descent, effort, streams[0], runner)
+        if tolerance is not None and is_floored:
+            changes["width"] = unmeasured(tolerance, None, "No test row has any variance left.")
+        elif tolerance is not None:
+            changes["width"] = width_range(
+                subject, descent, result, tolerance, effort, streams[1], runner
+            )
+    for caveat in caveats:
+        warn_accuracy(caveat)
+    for name in _SHAPED_LIKE_Y:
+        changes[name] = getattr(result, name).reshape(len(tests), *y.shape[1:])
+    return dataclasses.replace(result, **changes)
+
+
+def safe_learning_rate(net: Network | TorchModel, x: ArrayLike, runner: Runner = SERIAL) -> float:
+    """A quarter of the rate at which training on `x` diverges, rounded down to two digits."""
+    with one_blas_thread():
+        return safe_rate(as_subject(net, x, runner).sharpness)

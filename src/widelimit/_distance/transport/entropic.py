@@ -1,0 +1,148 @@
+"""The cost of entropy-regularised transport (Cuturi, 2013), converged or refused.
+
+Sinkhorn's iterations stall at small ε, so Newton's method finishes them (Brauer et al., 2017). On
+100 points at ε = 0.01, each of POT's four solvers, log-domain and ε-scaling included, still has
+1e-5 of the mass misplaced after 4 to 200 times our time for 1e-9 (benchmarks/own_numerics.py).
+"""
+
+import math
+
+import numpy as np
+
+from widelimit._distance.transport.clouds import EPS, row_blocks, weighted_median
+from widelimit._support.checks import Array
+from widelimit._support.errors import ConvergenceError
+from widelimit._support.interrupts import interruptibly
+from widelimit._support.parallel import checkpoint
+
+BYTES_PER_PAIR = 48
+
+_EPSILON_STEP = 4  # The ratio of ε from one stage to the next.
+_ITERATIONS = 20  # Of Sinkhorn's, at the start of a stage.
+_MAX_NEWTON_STEPS, _MAX_GRADIENT_STEPS = 200, 1000
+_MAX_FACTORED = 3000  # Up to here, a step that conjugate gradients find hard is solved directly.
+_WARM_ERROR = 1e-4  # Misplaced mass allowed on the way down to the real regularisation,
+_FINAL_ERROR = 1e-9  # and at it. The error of the cost is of second order in this.
+_UNCONVERGED = (
+    "The Sinkhorn divergence did not converge: regularization is too small beside the squared "
+    "distances. Raise it, or use wasserstein, whose square is the limit at 0."
+)
+
+
+def entropic_cost(a: Array, b: Array, costs: Array, regularization: float, scale: float) -> float:
+    """min ⟨P, C⟩ + ε KL(P ‖ a ⊗ b) over couplings P, through its dual.
+
+    ε is lowered in stages from the largest cost (Schmitzer, 2019). Errors far below `scale` do not
+    matter: the caller subtracts the result from a number of that size.
+    """
+    g = np.zeros(len(b))
+    epsilon = float(costs.max())
+    while True:
+        epsilon = max(epsilon / _EPSILON_STEP, regularization)
+        last = epsilon == regularization
+        dual = _Dual(a, b, costs, epsilon)
+        if dual.is_solved_by(np.zeros(len(b)), _WARM_ERROR):
+            # Clusters that exchange no mass keep large offsets in g, which would cost digits.
+            g = np.zeros(len(b))
+        elif not dual.is_solved_by(g, _WARM_ERROR):
+            g = dual.iterated(g)
+        g, value, rounding = dual.maximum(g, _FINAL_ERROR if last else _WARM_ERROR)
+        if last:
+            if rounding > 1e-9 * max(value, scale, epsilon):
+                raise ConvergenceError(_UNCONVERGED)
+            return value
+        if epsilon * math.log(len(b) + 1) < 1e-11 * max(value, scale):
+            # The entropy term is at most ε log(points), so a lower ε would change no digit.
+            regularization = epsilon
+
+
+class _Dual:
+    """The concave function a·f + b·g of the potential g, where f is the soft minimum of C − g."""
+
+    def __init__(self, a: Array, b: Array, costs: Array, epsilon: float) -> None:
+        self.a, self.b, self.costs, self.epsilon = a, b, costs, epsilon
+        self.conditional = np.empty_like(costs)  # Each row of the plan, divided by its mass.
+
+    def soft_minimum(self, g: Array) -> Array:
+        """The best f for this g. It leaves their plan in `conditional`."""
+        f = np.empty(len(self.a))
+        for rows in row_blocks(*self.costs.shape):
+            block = g - self.costs[rows]
+            best = block.max(axis=1)
+            block -= best[:, None]
+            # Subnormal numbers are slow, and a quotient could overflow.
+            np.maximum(block, -500 * self.epsilon, out=block)
+            block /= self.epsilon
+            conditional = np.multiply(np.exp(block), self.b, out=self.conditional[rows])
+            totals = conditional.sum(axis=1)
+            conditional /= totals[:, None]
+            nearly_flat = block.min() > -1
+            # At large ε every total is near 1, and its plain logarithm would lose the digits.
+            logs = np.log1p(np.expm1(block) @ self.b) if nearly_flat else np.log(totals)
+            f[rows] = -best - self.epsilon * logs
+        return f
+
+    def is_solved_by(self, g: Array, error: float) -> bool:
+        self.soft_minimum(g)
+        return bool(np.abs(self.a @ self.conditional - self.b).sum() <= error)
+
+    def iterated(self, g: Array) -> Array:
+        """g after POT's iterations. Their kernel is the present plan, so nothing underflows."""
+        import ot
+
+        neg_log_plan = np.empty_like(self.conditional)
+        for rows in row_blocks(*neg_log_plan.shape):
+            plan = self.a[rows, None] * self.conditional[rows]
+            neg_log_plan[rows] = -np.log(np.maximum(plan, 1e-100))
+        a, b = np.maximum(self.a, 1e-50), np.maximum(self.b, 1e-50)
+        solve = ot.bregman.sinkhorn_knopp
+        _, log = interruptibly(solve, a, b, neg_log_plan, 1.0, _ITERATIONS, log=True, warn=False)
+        return g + self.epsilon * np.log(log["v"])
+
+    def maximum(self, g: Array, error: float) -> tuple[Array, float, float]:
+        """The best g by damped Newton steps, the value there, and its rounding error."""
+        g = g - weighted_median(g, self.b)
+        f = self.soft_minimum(g)
+        for _ in range(_MAX_NEWTON_STEPS):
+            value = float(self.a @ f + self.b @ g)
+            rounding = 8 * EPS * float(self.a @ np.abs(f) + self.b @ np.abs(g))
+            gradient = self.b - self.a @ self.conditional
+            if np.abs(gradient).sum() <= max(error, rounding / self.epsilon):
+                return g, value, rounding
+            step = self.epsilon * self._newton_step(gradient)
+            for _ in range(40):  # Backtracking, until Armijo's condition holds up to rounding.
+                f = self.soft_minimum(g + step)
+                rise = self.a @ f + self.b @ (g + step) - value
+                if rise >= 0.1 * (gradient @ step) - rounding - 8 * EPS * self.epsilon:
+                    break
+                step /= 2
+            else:
+                break
+            g = g + step
+        raise ConvergenceError(_UNCONVERGED)
+
+    def _newton_step(self, gradient: Array) -> Array:
+        from scipy.sparse.linalg import LinearOperator, cg
+
+        # A plan with disconnected blocks has a singular Hessian, so damp it by the present error.
+        marginal = self.b - gradient
+        diagonal = marginal + 0.1 * np.abs(gradient).sum() * self.b + np.abs(gradient) / 10
+        scales = 1 / np.sqrt(diagonal)
+
+        def hessian_times(vector: Array) -> Array:
+            checkpoint()
+            row_means = self.conditional @ (scales * vector)
+            return vector - scales * ((self.a * row_means) @ self.conditional)
+
+        size = len(gradient)
+        most_steps = _MAX_GRADIENT_STEPS if size > _MAX_FACTORED else size // 16 + 10
+        hessian = LinearOperator((size, size), hessian_times, dtype=float)
+        step, unfinished = cg(hessian, scales * gradient, rtol=1e-2, maxiter=most_steps)
+        if unfinished and size <= _MAX_FACTORED:
+            step = interruptibly(self._factored_step, scales, scales * gradient)
+        return scales * step
+
+    def _factored_step(self, scales: Array, gradient: Array) -> Array:
+        root = self.conditional * np.sqrt(self.a)[:, None] * scales
+        root[root < 1e-100] = 0  # Subnormal products are slow.
+        return np.asarray(np.linalg.solve(np.eye(len(scales)) - root.T @ root, gradient), float)

@@ -1,0 +1,1 @@
+"""Networks at their own width: at initialisation, to order 1/width, and after data."""

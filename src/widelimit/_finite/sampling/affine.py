@@ -1,0 +1,119 @@
+"""One affine layer, on many networks at once.
+
+Features come in blocks of shape (draws, points, terms) that split the fan-in, so that a wide layer
+need never be held whole. A point is an input, or one position of an image. A block that all
+networks share has 1 in place of draws.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from widelimit._finite.sampling.compression import compress
+from widelimit._networks.graph import Node
+from widelimit._networks.graph.parameters import variates
+from widelimit._support.checks import Array
+from widelimit._support.errors import FloatRangeError
+from widelimit._support.parallel import checkpoint, spans
+from widelimit._support.phrases import option
+
+CACHED = 2**17  # Entries in an array that should stay in cache.
+BLOCK = 2**21  # Entries in a block of weights or features, at most.
+_EFFICIENT_UNITS = 256  # Products with fewer are bound by memory.
+_SMALLEST = np.finfo(np.float64).tiny
+
+
+def unit_blocks(
+    factor: Array, units: int, draws: int, generator: np.random.Generator, law: str = "gaussian"
+) -> Iterator[Array]:
+    """`factor` times a new (terms, units) matrix for each network, in blocks of units."""
+    _, points, terms = factor.shape
+    entries = draws * max(points, terms)
+    size = max(1, min(BLOCK // entries, max(CACHED // entries, _EFFICIENT_UNITS)))
+    for start in range(0, units, size):
+        checkpoint()
+        yield factor @ variates(generator, law, (draws, terms, min(size, units - start)))
+
+
+def weighted_sums(
+    blocks: Iterable[Array],
+    shape: tuple[int, int, int],
+    generator: np.random.Generator,
+    law: str = "gaussian",
+) -> Array:
+    """Features times explicit weights of variance 1, with `shape` (draws, points, units)."""
+    draws, _, units = shape
+    sums = np.zeros(shape)
+    for block in blocks:
+        start = 0
+        for part in unit_blocks(block, units, draws, generator, law):
+            sums[..., start : start + part.shape[-1]] += part
+            start += part.shape[-1]
+    return sums
+
+
+def explicit_layer(
+    blocks: Iterable[Array], node: Node, shape: tuple[int, int, int], generator: np.random.Generator
+) -> Array:
+    """The node's outputs, of `shape`, with weights and biases drawn from their laws."""
+    laws = node.op._laws
+    outputs = scale(weighted_sums(blocks, shape, generator, laws.weights), node)
+    if node.op.bias_variance:
+        biases = variates(generator, laws.biases, (shape[0], 1, shape[2]))
+        outputs += math.sqrt(node.op.bias_variance) * biases
+    return outputs
+
+
+def layer_factor(blocks: Iterable[Array], node: Node, *, compressed: bool) -> Array:
+    """F with F Fᵀ the covariance of one unit of a Gaussian layer. `blocks` are overwritten."""
+    held: list[Array] = []
+    for block in blocks:
+        held.append(block)
+        if compressed and sum(each.shape[-1] for each in held) > 3 * block.shape[1]:
+            held = [compress(_joined(held))]
+    factor = scale(_joined(held), node)
+    if node.op.bias_variance:
+        factor = _joined(
+            [factor, np.full((*factor.shape[:2], 1), math.sqrt(node.op.bias_variance))]
+        )
+    return compress(factor) if compressed else factor
+
+
+def copied_blocks(features: Array) -> Iterator[Array]:
+    """`features` as blocks that may be overwritten."""
+    draws, points, terms = features.shape
+    for span in spans(terms, max(1, BLOCK // (draws * points))):
+        checkpoint()
+        yield features[..., span].copy()
+
+
+def require_finite(values: Array, where: str) -> None:
+    if not np.isfinite(values).all():
+        raise FloatRangeError(
+            f"The sampled values overflow float64, or are NaN, at {where}. Scale x down, lower "
+            f"{option('weight_variance')} or the depth, and check that the activation is "
+            "defined everywhere."
+        )
+
+
+def _joined(blocks: list[Array]) -> Array:
+    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=-1)
+
+
+def scale(values: Array, node: Node) -> Array:
+    """Multiply in place by the deviation of a weight, unless that leaves the range of float64."""
+    deviation = math.sqrt(node.op.weight_variance) / math.sqrt(node.fan_in)
+    # A single unlucky network may round to 0. A point at which all of them do is an error.
+    if deviation and not node.op.bias_variance:
+        suspects = np.abs(values[0, :, 0]) * deviation < _SMALLEST
+        if suspects.any():
+            peaks = np.abs(values[:, suspects]).max(axis=(0, 2))
+            if ((peaks > 0) & (peaks * deviation < _SMALLEST)).any():
+                raise FloatRangeError(
+                    f"The sampled values underflow float64 at {node.where}. Scale x up, raise "
+                    f"{option('weight_variance')} or the widths, or lower the depth."
+                )
+    values *= deviation
+    require_finite(values, node.where)
+    return values

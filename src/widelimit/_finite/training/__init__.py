@@ -1,0 +1,1 @@
+"""Gradient descent on finite networks, and the limit's after the same steps."""

@@ -1,0 +1,163 @@
+"""What is recorded of each finite network, whatever trains it."""
+
+import abc
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from widelimit._finite.training.descent import Descent, is_unstable, require_in_range
+from widelimit._finite.training.limit import Limit
+from widelimit._networks.graph import costs
+from widelimit._support.checks import Array, Flags
+from widelimit._support.parallel import Runner
+
+CURVES = 16  # Single networks' training curves that are kept.
+# A network has diverged if its loss ever exceeds the first of these multiples of its `loss_scale`,
+# or ends above the second. In between are those that overshoot and recover.
+BLOW_UP, _FINAL_GROWTH = 1e12, 100.0
+# Nanoseconds for a symmetric eigenproblem of order n: the coefficients of n² and of n³.
+_EIGEN_SQUARE, _EIGEN_CUBE = 120.0, 0.25
+
+
+class Start(NamedTuple):
+    """Networks before training. Points are the training rows, then the tests."""
+
+    outputs: Array  # (draws, points, outputs)
+    tangents: Array  # The NTK between all outputs: (draws, points × outputs, rows × outputs).
+
+
+class End(NamedTuple):
+    """The same networks after training. For one that blew up, only the infinite losses count."""
+
+    outputs: Array  # (draws, tests, outputs)
+    tangents: Array  # Averaged over the outputs: (draws, rows, rows).
+    losses: Array  # (draws, steps + 1)
+
+
+class Predictions(NamedTuple):
+    """Linear predictions, as (draws, signs, tests, outputs).
+
+    The second sign, if there is one, is for the same network with its last layer negated.
+    """
+
+    own: Array  # h, under the network's initial NTK.
+    shared: Array  # g, under the limit's NTK. Without a limit it is h again.
+
+
+class Trained(NamedTuple):
+    """Fields with an entry for each network, then totals over networks."""
+
+    own: Array
+    shared: Array
+    outputs: Array  # f
+    diverged: Flags
+    unstable: Flags  # Whether descent under its initial NTK would diverge.
+    errors: Array  # The initial NTK's squared distance from the reference, over its squared norm.
+    drifts: Array  # Likewise for the NTK's change in training.
+    curves: Array  # The losses of a few that did not diverge.
+    total_loss: Array  # Of those that did not diverge.
+    total_linear_loss: Array
+    total_error: Array  # Of the matrices whose squared norms are `errors`.
+
+
+_FIRST_TOTAL = Trained._fields.index("curves")
+
+
+@dataclasses.dataclass(frozen=True)
+class Recorder:
+    """Reduces networks to their record, within the task that drew them."""
+
+    descent: Descent
+    limit: Limit | None
+    reference: Array  # The limit's NTK on the training rows, or an estimate of the mean one.
+
+    def loss_scale(self, initial: Array) -> Array:
+        """A network that happens to start well is not held to its own first loss."""
+        usual = self.limit.losses[0] if self.limit else np.mean(self.descent.y**2) / 2
+        return np.maximum(initial, usual)
+
+    def untrained(self, start: Start, signs: int) -> Predictions:
+        return self._linear(start, signs)[0]
+
+    def trained(self, start: Start, end: End, signs: int) -> Trained:
+        rows, outputs = self.descent.y.shape
+        predictions, rates, squares = self._linear(start, signs)
+        kept = end.losses[:, -1] <= _FINAL_GROWTH * self.loss_scale(end.losses[:, 0])
+        kept &= np.isfinite(end.outputs).all(axis=(1, 2))
+        blocks = start.tangents[:, : rows * outputs].reshape(-1, rows, outputs, rows, outputs)
+        tangents = np.trace(blocks, axis1=2, axis2=4) / outputs
+        norm = np.hypot.reduce(self.reference, axis=None) or 1.0
+        errors, drifts = (tangents - self.reference) / norm, (end.tangents - tangents) / norm
+        return Trained(
+            *predictions,
+            outputs=end.outputs,
+            diverged=~kept,
+            unstable=is_unstable(rates[:, -1]),
+            errors=(errors**2).sum(axis=(1, 2)),
+            drifts=(drifts**2).sum(axis=(1, 2)),
+            curves=end.losses[kept][:CURVES],
+            total_loss=end.losses[kept].sum(axis=0),
+            total_linear_loss=np.zeros(0) if self.limit else self.descent.losses(rates, squares),
+            total_error=errors.sum(axis=0),
+        )
+
+    def _linear(self, start: Start, signs: int) -> tuple[Predictions, Array, Array]:
+        """Also each mode's rate and squared initial residual."""
+        y, draws = self.descent.y, len(start.outputs)
+        require_in_range(*start)
+        initial = start.outputs[:, None] * np.array([1.0, -1.0])[:signs, None, None]
+        eigenvalues, modes = np.linalg.eigh(start.tangents[:, : y.size])
+        rates = self.descent.rates(eigenvalues)
+        residuals = (y - initial[:, :, : len(y)]).reshape(draws, signs, -1) @ modes
+        weights = (residuals * self.descent.gains(rates)[:, None]) @ modes.mT
+        moves = (weights @ start.tangents[:, y.size :].mT).reshape(draws, signs, -1, y.shape[1])
+        own = initial[:, :, len(y) :] + moves
+        shared = self.limit.mean + self.limit.shift(initial) if self.limit else own
+        return Predictions(own, shared), rates, residuals[:, 0] ** 2
+
+
+def linear_nanoseconds(descent: Descent) -> float:
+    """The rough cost of recording one network's linear predictions."""
+    order, tests = descent.y.size, len(descent.x_test) * descent.y.shape[1]
+    return _EIGEN_SQUARE * order**2 + _EIGEN_CUBE * order**3 + costs.ENTRY * order * tests
+
+
+def joined(parts: Iterable[Trained]) -> Trained:
+    """One record of them all. Only the totals so far are held."""
+    singles: list[tuple[NDArray, ...]] = []
+    totals: list[NDArray] = []
+    for part in parts:
+        singles.append(part[:_FIRST_TOTAL])
+        curves, sums = part.curves, list(part[_FIRST_TOTAL + 1 :])
+        if totals:
+            curves = np.concatenate([totals[0], curves])[:CURVES]
+            sums = list(map(np.add, totals[1:], sums))
+        totals = [curves, *sums]
+    return Trained(*map(np.concatenate, zip(*singles, strict=True)), *totals)
+
+
+class Ensemble(abc.ABC):
+    """Independent finite networks of one architecture, on the data of one `Descent`."""
+
+    signs: ClassVar[int] = 1
+
+    @abc.abstractmethod
+    def nanoseconds(self, trained: bool) -> float:
+        """The rough cost of one network. It is never timed, so that a seed gives one result."""
+
+    @abc.abstractmethod
+    def require_room(self, runner: Runner) -> None: ...
+
+    @abc.abstractmethod
+    def records(
+        self,
+        recorder: Recorder,
+        trained: bool,
+        draws: int,
+        stream: np.random.SeedSequence,
+        runner: Runner,
+    ) -> Iterator:
+        """`Trained` records if `trained`, and otherwise `Predictions`, each of some networks."""

@@ -1,9 +1,0 @@
-"""The kernel engine: the NNGP kernel and the NTK of any network."""
-
-from widelimit._kernels import rules  # Fills the table of rules.
-from widelimit._kernels.criticality import critical_weight_variance
-from widelimit._kernels.driver import kernel_diagonals, kernel_matrices
-from widelimit._kernels.duplicates import distinct_points, distinct_rows
-from widelimit._kernels.layerwise import layer_matrices
-from widelimit._kernels.propagation import SignalPropagation, phase_grid, signal_propagation
-from widelimit._kernels.public import Kernels, kernels, layer_kernels, limit_size, nngp, ntk

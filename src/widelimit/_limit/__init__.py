@@ -1,0 +1,1 @@
+"""The infinitely wide network: its kernels, draws from it, and its predictions."""

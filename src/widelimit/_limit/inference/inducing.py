@@ -1,0 +1,223 @@
+"""One pass over the training rows, which reduces them to their moments on a few inducing inputs.
+
+Let L Lᵀ be the kernel of the inducing inputs z. A row x has the features φ = L⁻¹ K(z, x), and
+Q = φᵀφ′ is the part of the kernel that z explains. The sparse posterior needs only the sums of
+φ φᵀ, φ y, y² and K − Q over the rows, so blocks of rows can be summed anywhere and then dropped.
+"""
+
+import dataclasses
+import functools
+import itertools
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import linalg
+
+from widelimit._limit.inference.cholesky import backward_solve, forward_solve
+from widelimit._limit.inference.training import Rows
+from widelimit._limit.kernels import distinct_rows, kernel_diagonals, kernel_matrices
+from widelimit._limit.kernels.driver import Errors
+from widelimit._networks import Network
+from widelimit._networks.graph import lower
+from widelimit._networks.graph.patterns import has_noise_per_row
+from widelimit._support import checks
+from widelimit._support.blas import one_blas_thread
+from widelimit._support.checks import Array
+from widelimit._support.errors import FloatRangeError
+from widelimit._support.interrupts import interruptibly
+from widelimit._support.memory import require_memory
+from widelimit._support.parallel import SERIAL, Runner, checkpoint, spans
+
+Inducing: TypeAlias = int | ArrayLike | None
+
+_REDUNDANT = 1e-12  # An inducing input goes if the others leave no more of its variance.
+# Of the pivots that are divided out after the sum. On 1 to 10 features, with ReLU, erf and rbf,
+# this moved the mean by at most 6e-8 of the targets.
+_MILD_SPREAD = 1e5
+_LEAST_HEAD = 64  # The first features take the kernel's largest eigenvalues with them.
+_BLOCK_ROWS = 2048
+_MOST_BLOCKS, _MOST_TASK_BYTES = 16, 2**25  # In one task.
+_FEWEST_TASKS = 16
+_MOST_DRAWS = 32  # Blocks of random rows. If they hold too few distinct ones, all are searched.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Spectrum:
+    """The rows' moments, for features that are rotated to make Σ w φ φᵀ diagonal.
+
+    The kernel is in units of `unit`, and each target in units of its `sizes` entry.
+    """
+
+    x: Array  # The inducing inputs in use.
+    to_features: Array  # φ = K(row, x) @ to_features
+    eigenvalues: Array  # Σ w φ²
+    products: Array  # Σ w φ y, of shape (features, targets)
+    squares: Array  # Σ w y²
+    unexplained: float  # Σ w (K − Q)
+    rows: float  # A row of weight w > 1 counts w times.
+    unit: float
+    sizes: Array
+
+
+def inducing_inputs(net: Network, rows: Rows, inducing: Inducing) -> Array | None:
+    """Those given, or that many distinct rows at random. None where the fit is to be exact.
+
+    It is exact without `inducing`, and where the inputs would cover every row.
+    """
+    if inducing is None:
+        return None
+    x = rows.x
+    equal_rows_differ = has_noise_per_row(lower(net, x.shape[1:]))
+    if not np.isscalar(inducing):
+        checks.same_order(inducing, "inducing", rows.columns)
+        given = checks.inputs_like(inducing, "inducing", x)
+        known = {row.tobytes() for row in given}
+        covered = not equal_rows_differ and all(row.tobytes() in known for row in x)
+        return None if covered else given
+    count = checks.integer(inducing, "inducing")
+    if count >= len(x):
+        return None
+    require_room(count, SERIAL)
+    # The rows come in one order for every count, so that a larger count only adds inputs.
+    rng, blocks, found = np.random.default_rng(0), spans(len(x), _BLOCK_ROWS), x[:0]
+    draws = (x[rng.integers(len(x), size=_BLOCK_ROWS)] for _ in range(3 * len(blocks)))
+    for more in itertools.chain(itertools.islice(draws, _MOST_DRAWS), (x[at] for at in blocks)):
+        found = distinct_rows(np.concatenate([found, more]))[0]
+        if len(found) > count:
+            break
+    return found[:count] if len(found) > count or equal_rows_differ else None
+
+
+def memory_needed(count: int, runner: Runner) -> float:
+    """The peak in bytes, for `count` inducing inputs and any number of rows."""
+    threads = 1 if runner.is_cluster else runner.threads
+    return 8.0 * count * max(6 * count, 3 * count + threads * (3 * count + 2 * _BLOCK_ROWS))
+
+
+def require_room(count: int, runner: Runner) -> None:
+    what = f"A fit with {count:,} inducing inputs"
+    require_memory(memory_needed(count, runner), what, "Use fewer, or fewer workers.")
+
+
+def spectrum_of(net: Network, kernel: str, rows: Rows, inputs: Array, runner: Runner) -> Spectrum:
+    require_room(len(inputs), runner)
+    basis = _basis(net, kernel, inputs, runner)
+    sizes = np.maximum(rows.targets.max(axis=0), -rows.targets.min(axis=0))
+    sizes[sizes == 0] = 1
+    # The tasks ignore the number of workers, so rounding does too.
+    most = min(_MOST_BLOCKS, _MOST_TASK_BYTES // (_BLOCK_ROWS * rows.x[0].nbytes))
+    blocks = max(1, min(most, len(rows.x) // (_FEWEST_TASKS * _BLOCK_ROWS)))
+    parts = spans(len(rows.x), blocks * _BLOCK_ROWS)
+    task = functools.partial(_sums, runner.share(basis), sizes)
+    total = _Sums.empty(len(basis.x), len(sizes))
+    for sums in runner.map(task, map(rows.take, parts), "Summing rows", len(parts)):
+        total.add(sums)
+    total.errors.warn()
+    if not np.isfinite(total.gram).all() or not np.isfinite(total.variance):
+        raise FloatRangeError(
+            "Some rows are too large beside the inducing inputs for float64. Standardise x."
+        )
+    return interruptibly(_diagonalised, basis, total, sizes)
+
+
+class _Basis(NamedTuple):
+    net: Network
+    kernel: str
+    x: Array
+    unit: float
+    scales: Array  # Of the kernel's columns, for a `factor` with rows of length 1.
+    factor: Array
+    head: int  # The number of features that are formed before the sum.
+
+
+def _basis(net: Network, kernel: str, inputs: Array, runner: Runner) -> _Basis:
+    """Cholesky with pivoting drops redundant inputs, so that no jitter is needed.
+
+    Summing K(z, x) K(x, z) and dividing by L afterwards would halve the work, and square the
+    condition number. The first pivots are the large ones, so only they are divided out beforehand.
+    """
+    (matrix,) = kernel_matrices(net, inputs, None, (kernel,), runner)
+    variances = matrix.diagonal().copy()
+    unit = float((variances / len(variances)).sum()) or 1.0
+    deviations = np.sqrt(np.where(variances > 0, variances, unit))
+    matrix /= deviations
+    matrix /= deviations[:, None]
+    if not variances.any():  # Every feature is then 0, whatever it is divided by.
+        matrix[0, 0] = 1
+    with one_blas_thread():
+        factor, order, rank, _ = linalg.lapack.dpstrf(matrix.T, _REDUNDANT, overwrite_a=True)
+    factor, kept = np.tril(factor.T[:rank, :rank]), order[:rank] - 1
+    pivots = factor.diagonal() ** 2
+    head = max(int((pivots > _MILD_SPREAD * pivots[-1]).sum()), min(_LEAST_HEAD, rank))
+    scales = 1 / deviations[kept] / np.sqrt(unit)
+    return _Basis(net, kernel, inputs[kept], unit, scales, factor, head)
+
+
+@dataclasses.dataclass(eq=False)
+class _Sums:
+    gram: Array
+    products: Array
+    squares: Array
+    variance: float = 0.0
+    rows: float = 0.0
+    errors: Errors = dataclasses.field(default_factory=Errors)
+
+    @classmethod
+    def empty(cls, features: int, targets: int) -> "_Sums":
+        return cls(np.zeros((features, features)), np.zeros((features, targets)), np.zeros(targets))
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def add(self, other: "_Sums") -> None:
+        self.gram += other.gram
+        self.products += other.products
+        self.squares += other.squares
+        self.variance += other.variance
+        self.rows += other.rows
+        self.errors.note(other.errors)
+
+
+def _sums(basis: _Basis, sizes: Array, rows: Rows) -> _Sums:
+    total = _Sums.empty(len(basis.x), len(sizes))
+    for span in spans(len(rows.x), _BLOCK_ROWS):
+        checkpoint()
+        total.add(_block_sums(basis, sizes, rows.take(span)))
+    return total
+
+
+def _block_sums(basis: _Basis, sizes: Array, rows: Rows) -> _Sums:
+    head, kinds, weights, errors = basis.head, (basis.kernel,), rows.all_weights, Errors()
+    (cross,) = kernel_matrices(basis.net, rows.x, basis.x, kinds, SERIAL, errors=errors)
+    (variances,) = kernel_diagonals(basis.net, rows.x, kinds, SERIAL, errors=errors)
+    targets = rows.targets / sizes * np.sqrt(weights)[:, None]
+    with np.errstate(over="ignore", invalid="ignore"):  # The sums are checked at the end.
+        cross *= basis.scales
+        if rows.weights is not None:
+            cross *= np.sqrt(weights)[:, None]
+        forward_solve(basis.factor[:head, :head], cross[:, :head])
+        cross[:, head:] -= cross[:, :head] @ basis.factor[head:, :head].T
+        variance = float(weights @ (variances / basis.unit))
+        squares, count = np.square(targets).sum(axis=0), float(np.maximum(weights, 1).sum())
+        return _Sums(cross.T @ cross, cross.T @ targets, squares, variance, count, errors)
+
+
+def _diagonalised(basis: _Basis, total: _Sums, sizes: Array) -> Spectrum:
+    tail, gram = slice(basis.head, None), total.gram
+    corner = basis.factor[tail, tail]
+    for rows in (gram, gram.T, total.products.T):
+        forward_solve(corner, rows[:, tail])
+    unexplained = max(total.variance - float(np.trace(gram)), 0)
+    eigenvalues, rotation = np.linalg.eigh(gram)
+    products = rotation.T @ total.products
+    to_features = (backward_solve(basis.factor, rotation.T) * basis.scales).T
+    return Spectrum(
+        x=basis.x,
+        to_features=to_features,
+        eigenvalues=np.maximum(eigenvalues, 0),
+        products=products,
+        squares=total.squares,
+        unexplained=unexplained,
+        rows=total.rows,
+        unit=basis.unit,
+        sizes=sizes,
+    )

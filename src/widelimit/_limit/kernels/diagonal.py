@@ -1,0 +1,107 @@
+"""Each input's kernel with itself on its way through a network, and the watch on its range."""
+
+import dataclasses
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from widelimit._networks.activations import Activation, DiagonalMoments, Tile
+from widelimit._support.checks import Array, Flags
+from widelimit._support.errors import FloatRangeError
+from widelimit._support.phrases import option
+
+# Where the platform has extended precision, a variance may leave float64's range and come back.
+Wide: TypeAlias = NDArray[np.longdouble]
+SMALLEST, LARGEST = np.finfo(float).tiny, np.finfo(float).max
+_MOMENTS_KEPT = 32
+# Tiles hold the NTK over the deviations. In the standard parameterization a point can have an NTK
+# but no variance, as where zero biases meet blank pixels. It then gets this much of its NTK as a
+# variance, which changes no digit of a result that is not 0.
+STAND_IN = 1e-100
+
+
+class Diagonal(NamedTuple):
+    """A block of inputs at one node. A vector counts as an image with one position."""
+
+    moments: Wide  # (kinds, positions, inputs): the NNGP's diagonal, then perhaps the NTK's.
+    own: Tile | None = None  # Each image with itself, where all pairs of positions are needed.
+
+    @property
+    def variance(self) -> Wide:
+        return self.moments[0]
+
+    @property
+    def has_tangent(self) -> bool:
+        return len(self.moments) > 1
+
+
+@dataclasses.dataclass
+class DiagonalPass:
+    """What all rules share while the diagonal of one block of inputs is computed."""
+
+    x: Array
+    adjacency: Array | None
+    round_up: bool  # See `bracket`.
+    underflow: str | None = None  # The first place where a variance lost its digits.
+    has_stand_ins: bool = False
+    quadrature_error: float = 0.0
+    law_error: float = 0.0
+    gain_error: float = 0.0
+    _known: dict[tuple[Activation, bytes], Any] = dataclasses.field(default_factory=dict)
+    # For each input that is out of range now: where it left, and how.
+    _strayed: dict[int, tuple[str, str]] = dataclasses.field(default_factory=dict)
+
+    def moments_of(self, f: Activation, variance: Wide, tangent: bool) -> DiagonalMoments:
+        """Deep networks settle on a few variances, so recent results are often wanted again."""
+        if f.scale_free:
+            return f.diagonal_moments(variance, tangent)
+        rounded = variance.astype(float)
+        key = f, rounded.tobytes()
+        if key not in self._known:
+            if len(self._known) == _MOMENTS_KEPT:
+                self._known.clear()
+            self._known[key] = f.diagonal_moments(rounded, tangent)
+        return self._known[key]
+
+    def bracket(self, variance: Wide, lost: Flags, limit: Any, where: str) -> None:
+        """Where `variance` is known only to lie between 0 and `limit`, set it to one of those ends.
+
+        A result is trusted only if both ends give the same one.
+        """
+        if lost.any():
+            self.underflow = self.underflow or where
+            variance[lost] = limit / 2 * self.round_up
+
+    def watch_product(self, variance: Wide, positive: Flags, where: str) -> None:
+        """`bracket`, for a product that should be `positive` but may have underflowed."""
+        limit = np.finfo(variance.dtype).tiny
+        self.bracket(variance, positive & (variance < limit), limit, where)
+
+    def watch_range(self, moments: Wide, where: str) -> None:
+        """Notes the inputs whose `moments` left float64's range at `where`, or came back."""
+        highest = moments.max()
+        if highest <= LARGEST and moments[0].min() >= SMALLEST:
+            self._strayed.clear()
+            return
+        largest = moments[0].max(axis=0)
+        above = ~(moments.max(axis=(0, 1)) <= LARGEST)
+        inside = ~above & (largest >= SMALLEST)
+        self._strayed = {index: how for index, how in self._strayed.items() if not inside[index]}
+        for index in np.flatnonzero(~inside & (above | (largest > 0))).tolist():
+            self._strayed.setdefault(index, (where, "overflows" if above[index] else "underflows"))
+        if not np.isfinite(highest):
+            self.require_range("overflows")
+
+    def require_range(self, *faults: str) -> None:
+        for where, fault in self._strayed.values():
+            if fault in faults:
+                raise range_error(fault, where)
+
+
+def range_error(fault: str, where: str) -> FloatRangeError:
+    remedy = "Lower" if fault == "overflows" else "Raise"
+    return FloatRangeError(
+        f"The kernel {fault} float64 at {where}. {remedy} {option('weight_variance')} (see "
+        "critical_weight_variance), use fewer layers, or rescale the inputs."
+    )

@@ -1,0 +1,90 @@
+"""A rewrite of the steps that takes a run of (Dense, ReLU-like) pairs through one loop."""
+
+import dataclasses
+
+import numpy as np
+
+from widelimit._limit.kernels.diagonal import LARGEST, SMALLEST, Diagonal, DiagonalPass, Wide
+from widelimit._limit.kernels.rule import KernelRule, Tables
+from widelimit._limit.kernels.rules.activation import Activate
+from widelimit._limit.kernels.rules.affine import Affine
+from widelimit._limit.kernels.rules.sums import root_shares
+from widelimit._networks.activations import Tile, arcs
+from widelimit._networks.activations.homogeneous import Homogeneous
+
+_LONGEST_CHAIN = 64  # Python gets control back, and can see Ctrl-C, after this many layers.
+
+
+@dataclasses.dataclass(frozen=True)
+class ReluChain(KernelRule):
+    """Pairs of layers on vectors. The loop needs correlations that are not negative."""
+
+    pairs: tuple[tuple[Affine, Activate], ...]
+
+    def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
+        (diagonal,), shares = inputs, []
+        if found := self._within_range(diagonal):
+            return found
+        for affine, activate in self.pairs:
+            diagonal, tables = affine.prepare(state, diagonal)
+            shares += tables
+            diagonal, _ = activate.prepare(state, diagonal)
+        return diagonal.moments, (np.concatenate(shares),)
+
+    def _within_range(self, old: Diagonal) -> tuple[Wide, Tables] | None:
+        """The same recursion with one check for all layers, or None if it leaves float64's range.
+
+        On few inputs, the layers' own checks cost several times as much as their arithmetic.
+        """
+        if any(type(affine) is not Affine for affine, _ in self.pairs):  # They may do more.
+            return None
+        activations = {id(activate.activation): activate.activation for _, activate in self.pairs}
+        factors = {
+            key: f.diagonal_moments(np.ones((1, 1)), False).mean_square.item()
+            for key, f in activations.items()
+        }
+        moments, weighted, before, after = old.moments, [], [], []
+        for affine, activate in self.pairs:
+            moments = moments * affine.weight_variance
+            weighted.append(moments[0].copy())
+            moments[0] += affine.bias_variance
+            if old.has_tangent:
+                moments[1] += moments[0]
+            before.append(moments)
+            after.append(moments := moments * factors[id(activate.activation)])
+        met = np.array(before + after)
+        if not (met.min() >= SMALLEST and met.max() <= LARGEST):
+            return None
+        biases = np.array([[affine.bias_variance] for affine, _ in self.pairs], np.longdouble)
+        return moments, (root_shares(np.concatenate(weighted), biases, met[: len(before), 0, 0]),)
+
+    def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
+        (tile,), (shares,), (shares2,) = tiles, left, right
+        relu_shares = np.array([_relu_share(activate) for _, activate in self.pairs])
+        arrays = tile.correlation, tile.gap, tile.tangent
+        arcs.map_relu_chain(arrays, shares, shares2, relu_shares, left is right)
+        return tile
+
+
+def _relu_share(rule: KernelRule) -> float:
+    """ReLU's share in the dual of an activation that leaves no correlation negative, or else 0."""
+    if isinstance(rule, Activate) and isinstance(f := rule.activation, Homogeneous):
+        return 1 - f.linear_share if f.linear_share <= 0 else 0.0
+    return 0.0
+
+
+def fused(rules: list[KernelRule]) -> list[KernelRule]:
+    """For rules on vectors that follow one another, with no branch between them."""
+    result: list[KernelRule] = []
+    for rule in rules:
+        match [*result[-2:], rule]:
+            case [before, Affine() as affine, Activate() as activate] if _relu_share(activate):
+                pairs = ((affine, activate),)
+                if isinstance(before, ReluChain) and len(before.pairs) < _LONGEST_CHAIN:
+                    result[-2:] = [ReluChain(before.pairs + pairs, where=rule.where)]
+                    continue
+                if isinstance(before, ReluChain) or _relu_share(before):
+                    result[-1] = ReluChain(pairs, where=rule.where)
+                    continue
+        result.append(rule)
+    return result

@@ -1,0 +1,121 @@
+"""The kernels after each affine layer, from the engine that gives those of the output.
+
+Each chosen layer is copied into a branch that nothing reads, so no rewrite of the steps can hide
+it. One last step gathers the ends of these branches into the layers of one tile.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Wide
+from widelimit._limit.kernels.driver import fill_kernels
+from widelimit._limit.kernels.program import TILE_ENTRIES, Program, Step, build_program
+from widelimit._limit.kernels.rule import KernelRule, Tables
+from widelimit._networks import Network, layers
+from widelimit._networks.activations import Tile
+from widelimit._networks.graph import Graph, Node, is_gaussian, lower
+from widelimit._networks.graph.patterns import split_inputs
+from widelimit._support.checks import Array
+from widelimit._support.memory import require_memory
+from widelimit._support.parallel import Runner
+
+_TILE_COPIES = 6  # A tile's three arrays, before and after they are gathered.
+
+
+@dataclasses.dataclass(frozen=True)
+class Gather(KernelRule):
+    """Stacks the kernels of vectors along the axis that otherwise holds positions."""
+
+    names: tuple[str, ...]
+
+    def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
+        for name, diagonal in zip(self.names, inputs, strict=True):
+            state.watch_range(diagonal.moments, name)
+            state.require_range("overflows", "underflows")
+        return np.concatenate([each.moments for each in inputs], axis=1), ()
+
+    def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
+        arrays = zip(*((each.correlation, each.gap, each.tangent) for each in tiles), strict=True)
+        correlation, gap, tangent = map(np.concatenate, arrays)
+        return Tile(correlation, gap, tangent, max(each.error for each in tiles))
+
+
+def layer_matrices(
+    net: Network,
+    x: Array,
+    x2: Array | None,
+    kinds: tuple[str, ...],
+    runner: Runner,
+    keep_positions: bool = False,
+) -> list[tuple[str, list[Array]]]:
+    """Each affine layer's name, and a matrix for each of `kinds`, from inputs that are checked."""
+    graph = lower(net, x.shape[1:], keep_positions=True)
+    affine = [place for place, node in enumerate(graph.nodes) if isinstance(node.op, layers.Affine)]
+    pairs = len(x), len(x if x2 is None else x2)
+    shapes = [
+        (*pairs, *graph.nodes[place].shape[:-1] * 2 * bool(keep_positions)) for place in affine
+    ]
+    tiles = min(math.prod(pairs), TILE_ENTRIES * runner.threads) * len(affine)
+    require_memory(
+        8 * (len(kinds) * sum(map(math.prod, shapes)) + _TILE_COPIES * tiles),
+        f"The kernels of {len(affine):,} layers on {pairs[0]:,} × {pairs[1]:,} inputs",
+        "Use fewer rows.",
+    )
+    outs = {
+        place: [np.empty(shape) for _ in kinds] for place, shape in zip(affine, shapes, strict=True)
+    }
+    # Only a network's end keeps its positions, and a branch would split the runs of layers that
+    # the rules for other laws need whole. In both cases each layer is made the end in turn.
+    together = is_gaussian(graph) and not keep_positions
+
+    def runs() -> Iterator[tuple[Program, Array, Array | None, Sequence[Array]]]:
+        for chosen in [affine] if together and affine else [[place] for place in affine]:
+            branched = _branched(graph, chosen, keep_positions)
+            program = build_program(branched, tangent="ntk" in kinds)
+            if len(chosen) > 1:
+                program = _gathered(program, tuple(graph.nodes[place].where for place in chosen))
+            arrays = [out for place in chosen for out in outs[place]]
+            other = None if x2 is None else _inputs_of(branched, graph, x2)
+            yield program, _inputs_of(branched, graph, x), other, arrays
+
+    fill_kernels(runs(), kinds, runner)
+    return [(graph.nodes[place].where, outs[place]) for place in affine]
+
+
+def _branched(graph: Graph[Node], chosen: list[int], keep_positions: bool) -> Graph[Node]:
+    """A branch for each `chosen` node, with only those other nodes that the branches need."""
+    ends, needed = set(chosen), {0}
+    for place in reversed(range(len(graph.nodes))):
+        if place in ends or place in needed:
+            needed.update(graph.nodes[place].inputs)
+    nodes: list[Node] = []
+    places: dict[int, int] = {}
+    for place in sorted(ends | needed):
+        node = graph.nodes[place]
+        node = node._replace(inputs=tuple(places[each] for each in node.inputs))
+        if place in ends:
+            nodes.append(node)
+            if len(node.shape) > 1 and not keep_positions:
+                shapes = node.shape, (math.prod(node.shape),)
+                nodes.append(
+                    Node(layers.Flatten(), (len(nodes) - 1,), *shapes, True, False, node.where)
+                )
+        if place in needed:
+            places[place] = len(nodes)
+            nodes.append(node)
+    return Graph(tuple(nodes))
+
+
+def _gathered(program: Program, names: tuple[str, ...]) -> Program:
+    ends = tuple(place for place, readers in enumerate(program.steps.readers) if not readers)
+    last = Step(Gather(names, where=names[-1]), ends)
+    return dataclasses.replace(program, steps=Graph((*program.steps.nodes, last)))
+
+
+def _inputs_of(part: Graph[Node], whole: Graph[Node], x: Array) -> Array:
+    """Inputs that are graphs lose their edges, for a `part` that ends before any are used."""
+    uses_edges = split_inputs(part, x)[1] is not None
+    return x if uses_edges else split_inputs(whole, x)[0]

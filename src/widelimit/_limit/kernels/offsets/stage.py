@@ -1,0 +1,102 @@
+"""A stage as compiled loops see it: instructions, and the memory that they work on.
+
+A slab is flat, in the order (rows, columns, lanes). The columns are the image's last axis, and the
+rows are all its others. It holds covariances over both images' units, and the NTK has a second one.
+A *field* is a number for each position of an image, and a *factor* one for the whole image. Both
+are laid out like slabs, so that every innermost loop runs along contiguous memory.
+"""
+
+import enum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from widelimit._limit.kernels.offsets.geometry import Runs
+from widelimit._networks.activations import arcs
+from widelimit._support.checks import Array
+
+
+class Op(enum.IntEnum):
+    LOAD, WINDOW, POOL, COPY, ADD = range(5)  # These treat both kernels alike.
+    AFFINE = 5
+    SOURCE, SCALE, ACTIVATE = range(6, 9)  # These read fields.
+
+
+INSTRUCTION = np.dtype(
+    [
+        ("op", np.intp),
+        ("step", np.intp),  # Its place in the stage, for its runs.
+        ("target", np.intp),  # The register that it writes, and if it is pointwise, reads.
+        ("source", np.intp),  # Another that it reads.
+        ("width", np.intp),  # The columns of the target.
+        ("source_width", np.intp),
+        ("size", np.intp),  # The positions of the target.
+        ("first_field", np.intp),  # In positions.
+        ("fields", np.intp),
+        ("first_factor", np.intp),
+        ("factors", np.intp),
+        ("form", np.intp),
+        ("constants", float, 2),
+    ],
+    align=True,
+)
+
+
+class Stage(NamedTuple):
+    instructions: Any  # An array of `INSTRUCTION`.
+    rows: Runs
+    columns: Runs
+    registers: int
+    size: int  # The positions of its largest slab.
+    width: int  # The columns of its widest.
+    pooled: tuple[int, int]  # The rows and columns of its result.
+    rounding: float  # A smaller gap is taken as 0.
+    relu_tables: tuple = arcs.RELU_TABLES
+
+    @property
+    def offsets(self) -> int:
+        return self.rows.bounds.shape[1] * self.columns.bounds.shape[1]
+
+
+class Side(NamedTuple):
+    """What a stage needs to know of some images."""
+
+    fields: Array  # (fields × positions, images)
+    factors: Array  # (factors, images): numbers that scale whole images.
+
+
+class Workspace(NamedTuple):
+    fields: Array  # (2, fields × positions × lanes)
+    factors: Array  # (factors, a row): the products of both images'.
+    slabs: Array  # (registers × kinds, a slab)
+    by_row: Array  # (kinds, pooled rows × a row): one column offset, with only its rows pooled.
+    spare: Array  # (6, a row)
+
+
+def workspace(stage: Stage, side: Side, kinds: int, lanes: int) -> Workspace:
+    row = stage.width * lanes
+    return Workspace(
+        _aligned(2, len(side.fields) * lanes),
+        _aligned(len(side.factors), row),
+        _aligned(stage.registers * kinds, stage.size * lanes),
+        _aligned(kinds, stage.pooled[0] * row),
+        _aligned(6, max(row, stage.instructions[0]["source_width"] * lanes)),
+    )
+
+
+def _aligned(count: int, length: int) -> Array:
+    """Rows of zeros that start on cache lines, and not all in the same set of the cache."""
+    length += -length % 8 + 40
+    flat = np.zeros(count * length + 8)
+    return flat[-flat.ctypes.data // 8 % 8 :][: count * length].reshape(count, length)
+
+
+class Slabs(NamedTuple):
+    """What one instruction needs of one offset."""
+
+    each: Any  # The instruction.
+    rows: Any  # Runs.
+    columns: Any
+    lanes: int
+    values: Array  # The target.
+    tangents: Array  # Empty without an NTK.

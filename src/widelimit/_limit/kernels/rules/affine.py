@@ -1,0 +1,114 @@
+"""Dense and convolutional layers (Lee et al., 2018; Jacot et al., 2018; Novak et al., 2019)."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from widelimit._limit.kernels.diagonal import STAND_IN, Diagonal, DiagonalPass, Wide
+from widelimit._limit.kernels.rule import KernelRule, Tables, kernel_rules
+from widelimit._limit.kernels.rules import sums
+from widelimit._limit.kernels.rules.spatial import PatchMean
+from widelimit._networks import layers
+from widelimit._networks.activations import Tile
+from widelimit._networks.activations.tile import NO_TANGENT
+from widelimit._networks.affine import Laws, trains
+from widelimit._networks.graph import Node
+from widelimit._networks.windows import Windowed
+from widelimit._support.checks import Array
+from widelimit._support.ratios import ratio
+
+
+class Gains(NamedTuple):
+    """A layer's own parameters add weights·K + biases to the NTK, for the K of its input."""
+
+    weights: float
+    biases: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Affine(KernelRule):
+    """K ← w K + b, and T ← w T + `gains`. In the NTK parameterization those add the new K."""
+
+    weight_variance: float
+    bias_variance: float
+    gains: Gains
+    laws: Laws = Laws("gaussian", "gaussian")
+    raw_fan_in: int = 0  # The number of values that it reads, if no weights come before it.
+
+    @property
+    def adds_own_kernel(self) -> bool:
+        return self.gains == (self.weight_variance, self.bias_variance)
+
+    @property
+    def has_other_law(self) -> bool:
+        """Whether its output is not Gaussian in the limit."""
+        weights, biases = self.laws
+        return biases != "gaussian" or (self.raw_fan_in > 0 and weights != "gaussian")
+
+    def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
+        (old,) = inputs
+        moments = old.moments * self.weight_variance
+        if self.weight_variance and not self.bias_variance:
+            state.watch_product(moments[0], old.variance > 0, self.where)
+        weighted = moments[0].copy()
+        moments[0] += self.bias_variance
+        if self.adds_own_kernel or not old.has_tangent:
+            moments[1:] += moments[0]
+            return moments, (sums.root_shares(weighted, self.bias_variance, moments[0]),)
+        moments[1] += self.gains.weights * old.variance + self.gains.biases
+        stand_in = STAND_IN * moments[1] * (moments[0] == 0)
+        state.has_stand_ins |= bool(stand_in.any())
+        moments[0] += stand_in
+        shares = sums.root_shares(weighted, self.bias_variance + stand_in, moments[0])
+        return moments, (shares, self.tangent_shares(old.variance, moments[0]))
+
+    def tangent_shares(self, variance: Wide, new_variance: Wide) -> Array:
+        """The roots of the factors of the old T, of the old K and of 1, over the new variance."""
+        parts = self.weight_variance * variance, self.gains.weights * variance, self.gains.biases
+        return np.sqrt(np.stack([ratio(part, new_variance) for part in parts], 1)).astype(float)
+
+    def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
+        (tile,) = tiles
+        if len(left) > 1:
+            sums.add_gradients(tile.correlation, tile.tangent, left[1], right[1])
+            sums.add_bias(tile.correlation, tile.gap, NO_TANGENT, left[0], right[0])
+        elif self.bias_variance:
+            sums.add_bias(tile.correlation, tile.gap, tile.tangent, left[0], right[0])
+        elif tile.tangent.size:
+            tile.tangent += tile.correlation
+        return tile
+
+
+@dataclasses.dataclass(frozen=True)
+class Rescale(Affine):
+    """A gain and a shift for each channel. Unlike a sum over weights, they keep a signal's law.
+
+    The gains' term takes the gradient to be independent of the signal that they multiply. That is
+    `approximate` if the gradient has come through an activation of that signal.
+    """
+
+    approximate: bool = False
+
+    def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
+        moments, tables = super().update_diagonal(state, *inputs)
+        if self.approximate:
+            share = ratio(inputs[0].variance.sum(axis=0), moments[1].sum(axis=0))
+            state.gain_error = max(state.gain_error, float(share.max()))
+        return moments, tables
+
+
+@kernel_rules.register
+def _(op: layers.Affine, node: Node) -> list[KernelRule]:
+    weights, biases = op._rates(node.fan_in)
+    # The fan-in is multiplied back exactly, so that the NTK parameterization is recognised.
+    is_own = weights == op.weight_variance / node.fan_in
+    gains = Gains(op.weight_variance if is_own else weights * node.fan_in, biases)
+    raw_fan_in = 0 if node.input_is_random else node.fan_in
+    affine = Affine(op.weight_variance, op.bias_variance, gains, op._laws, raw_fan_in)
+    return [PatchMean.of(node), affine] if isinstance(op, Windowed) else [affine]
+
+
+@kernel_rules.register
+def _(op: layers.Scale, node: Node) -> list[KernelRule]:
+    return [Rescale(op.factor**2, 0.0, Gains(*map(float, trains(op.trainable))))]

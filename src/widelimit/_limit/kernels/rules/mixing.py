@@ -1,0 +1,119 @@
+"""Attention and graphs, where each input mixes its positions with a matrix of its own."""
+
+import abc
+import dataclasses
+
+import numpy as np
+
+from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Wide
+from widelimit._limit.kernels.rule import KernelRule, Tables, kernel_rules
+from widelimit._networks import layers
+from widelimit._networks.activations import Tile
+from widelimit._networks.activations.tile import NO_TANGENT
+from widelimit._networks.attention import MECHANISMS
+from widelimit._networks.graph import Node
+from widelimit._support.checks import Array
+from widelimit._support.ratios import ratio
+
+
+class Mix(KernelRule):
+    """K(x, y) ← M(x) K(x, y) M(y)ᵀ, and the same for T. Its one table is (inputs, new, old)."""
+
+    paired_inputs = slice(1)
+
+    @abc.abstractmethod
+    def _matrices(self, state: DiagonalPass, *inputs: Diagonal) -> Array:
+        """M for each input."""
+
+    def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
+        old, matrices = inputs[0], self._matrices(state, *inputs)
+        assert old.own is not None
+        # Scales are divided out, since the products below are taken in float64.
+        largest, peak = old.variance.max(axis=0), np.abs(matrices).max(axis=(1, 2))
+        deviation = np.sqrt(ratio(old.variance, largest).T).astype(float)
+        matrices = ratio(matrices, peak[:, None, None]) * deviation[:, None, :]
+        kernels = (old.own.correlation, old.own.tangent)[: len(old.moments)]
+        mixed = np.maximum([((matrices @ own) * matrices).sum(axis=-1) for own in kernels], 0)
+        moments = mixed.mT * (largest * peak * peak)
+        return moments, (ratio(matrices, np.sqrt(mixed[0])[..., None]),)
+
+    def _by_image(self, table: Array) -> Array:
+        return table
+
+    def _across_positions(self, table: Array) -> Array:
+        return table
+
+    def update_own(self, tables: Tables, *tiles: Tile) -> Tile:
+        (matrices,) = tables
+        return tiles[0].mapped(lambda values: matrices @ values @ matrices.mT)
+
+    def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
+        def mixed(values: Array) -> Array:
+            if not values[0, 0, 0] and not values.any():  # The NTK, before the first weights.
+                return values
+            # Each half-step mixes the rows' positions and transposes, so two give M K Mᵀ.
+            for (matrices,) in (left, right):
+                count, _, positions = matrices.shape
+                rows = matrices @ values.reshape(positions, count, -1).transpose(1, 0, 2)
+                values = np.ascontiguousarray(rows.transpose(2, 1, 0))
+            return values.reshape(1, len(values), -1)
+
+        return tiles[0].mapped(mixed)
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention(Mix):
+    """In the limit, the logits are the keys' kernel of the input with itself (Hron et al., 2020).
+
+    Training moves them by an amount that vanishes with the width, so they add nothing to T.
+    """
+
+    mechanism: str
+
+    def _matrices(self, state: DiagonalPass, *inputs: Diagonal) -> Array:
+        keys = inputs[1]
+        assert keys.own is not None
+        state.watch_range(keys.moments, self.where)
+        state.require_range("overflows")
+        deviation = np.sqrt(keys.variance.T).astype(float)
+        logits = keys.own.correlation * deviation[:, :, None] * deviation[:, None, :]
+        return MECHANISMS[self.mechanism](logits)
+
+
+class Edges(Mix):
+    def _matrices(self, state: DiagonalPass, *inputs: Diagonal) -> Array:
+        assert state.adjacency is not None
+        return state.adjacency.mT
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PositionKernel(KernelRule):
+    """Features of the positions alone: one K for every pair of inputs, and T = 0."""
+
+    features: Array
+
+    def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
+        moments, squares = np.zeros_like(inputs[0].moments), np.square(self.features).sum(axis=1)
+        moments[0] = squares[:, None] / len(squares)
+        directions = ratio(self.features, np.sqrt(squares)[:, None])
+        return moments, (np.repeat(directions[..., None], len(state.x), axis=2),)
+
+    def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
+        correlation = left[0].mT @ right[0]
+        tangent = np.zeros(correlation.shape) if tiles[0].tangent.size else NO_TANGENT
+        return Tile.from_correlation(correlation, tangent)
+
+
+@kernel_rules.register
+def _(op: layers.Attend, node: Node) -> list[KernelRule]:
+    return [Attention(op.mechanism)]
+
+
+@kernel_rules.register
+def _(op: layers.Aggregate, node: Node) -> list[KernelRule]:
+    return [Edges()]
+
+
+@kernel_rules.register
+def _(op: layers.Positions, node: Node) -> list[KernelRule]:
+    return [PositionKernel(op._features(node.shape[:-1]))]

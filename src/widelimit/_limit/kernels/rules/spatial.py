@@ -1,0 +1,223 @@
+"""The rules of layers that combine positions (Novak et al., 2019): pooling and flattening."""
+
+import abc
+import dataclasses
+import math
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Wide
+from widelimit._limit.kernels.rule import KernelRule, Tables, kernel_rules
+from widelimit._networks import layers
+from widelimit._networks.activations import Tile
+from widelimit._networks.graph import Node
+from widelimit._networks.operation import Shape
+from widelimit._networks.pooling import GlobalPool, WindowPool
+from widelimit._networks.windows import PADDED, Taps, Windowed
+from widelimit._support.checks import Array
+from widelimit._support.compiled import compiled
+from widelimit._support.ratios import ratio
+
+
+@compiled
+def _sum_taps(source: Array, taps: Taps, taps2: Taps) -> Array:
+    """out[a, p, b, q, c] = Σₜ source[a, taps[p, t], b, taps2[q, t], c], padding left out."""
+    outer, _, middle, _, inner = source.shape
+    out = np.zeros((outer, len(taps), middle, len(taps2), inner))
+    for a in range(outer):
+        for p in range(len(taps)):
+            for b in range(middle):
+                sums = out[a, p, b]
+                for t in range(taps.shape[1]):
+                    if taps[p, t] == PADDED:
+                        continue
+                    terms = source[a, taps[p, t], b]
+                    for q in range(len(taps2)):
+                        read = taps2[q, t]
+                        if read != PADDED:
+                            for c in range(inner):
+                                sums[q, c] += terms[read, c]
+    return out
+
+
+@compiled
+def _rescale(values: Array, left: Array, right: Array) -> None:
+    for batch in range(values.shape[0]):
+        factors = right[batch, 0]
+        for i in range(values.shape[1]):
+            factor, row = left[batch, 0, i], values[batch, i]
+            for j in range(len(row)):
+                row[j] *= factor * factors[j]
+
+
+def _unmoved(length: int, like: Taps) -> Taps:
+    """Taps, as many as in `like`, that all read the position itself."""
+    return np.repeat(np.arange(length)[:, None], like.shape[1], axis=1)
+
+
+class _Deviations(NamedTuple):
+    """Of each point, relative to the largest in its image before the window."""
+
+    before: Array
+    inverse_after: Array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Window(KernelRule):
+    """A linear map of positions, one axis after the other.
+
+    Covariances add where correlations do not, so a tile is scaled by its points' deviations
+    before the sum, and divided by the new ones after it.
+    """
+
+    positions: Shape
+    taps: tuple[Taps, ...]
+    stride: tuple[int, ...]
+    divisor: float | Array  # Of each new variance: a number, or (new positions, 1).
+
+    @classmethod
+    def of(cls, node: Node) -> Self:
+        """With the node's own window, or else with one that covers all positions."""
+        positions = node.input_shape[:-1]
+        taps, stride = tuple(np.arange(length)[None] for length in positions), positions
+        if isinstance(node.op, Windowed):
+            taps, stride = node.op._taps(positions), node.op.stride
+        divisor: float | Array = math.prod(each.shape[1] for each in taps)
+        if isinstance(node.op, GlobalPool | WindowPool):
+            divisor = np.square(np.reshape(node.op._divisor(positions), (-1, 1)))
+        return cls(positions, taps, stride, divisor)
+
+    @abc.abstractmethod
+    def _sum_pairs(self, values: Array, taps: Taps) -> Array:
+        """Sums an array (·, position, ·, position, ·) along one axis of both images."""
+
+    @abc.abstractmethod
+    def _relative_moments(self, own: Tile | None, relative: Array) -> Array:
+        """The new moments from the `relative` old ones, before the division."""
+
+    def _sum(self, values: Array, all_pairs: bool) -> Array:
+        batch, points, points2 = values.shape
+        count, count2 = (each // math.prod(self.positions) for each in (points, points2))
+        done = 1  # The number of new positions along the axes before this one.
+        for axis, (length, taps) in enumerate(zip(self.positions, self.taps, strict=True)):
+            if all_pairs:
+                inner = math.prod(self.positions[axis + 1 :]) * count2
+                values = self._sum_pairs(
+                    values.reshape(batch * done, length, -1, length, inner), taps
+                )
+            else:
+                values = _sum_taps(values.reshape(done, length, 1, 1, -1), taps, _unmoved(1, taps))
+            done *= len(taps)
+        if all_pairs:
+            return values.reshape(batch, done * count, done * count2)
+        return values.reshape(done, points, points2)
+
+    def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
+        (old,) = inputs
+        largest = old.variance.max(axis=0)
+        relative = ratio(old.moments, largest).astype(float)
+        summed = self._relative_moments(old.own, relative)
+        tables = _Deviations(np.sqrt(relative[0])[:, None], ratio(1.0, np.sqrt(summed[0]))[:, None])
+        return summed * largest / self.divisor, tables
+
+    def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
+        def summed(values: Array) -> Array:
+            _rescale(values, left.before, right.before)
+            values = self._sum(values, self.all_pairs)
+            _rescale(values, left.inverse_after, right.inverse_after)
+            return values
+
+        return tiles[0].mapped(summed)
+
+
+class PatchMean(Window):
+    """Each tap has weights of its own, so only equal offsets pair: Conv, and Flatten."""
+
+    def _sum_pairs(self, values: Array, taps: Taps) -> Array:
+        return _sum_taps(values, taps, taps)
+
+    def _relative_moments(self, own: Tile | None, relative: Array) -> Array:
+        summed = [self._sum(each[..., None], all_pairs=False)[..., 0] for each in relative]
+        return np.stack(summed)
+
+
+class Pool(Window):
+    """Every offset of one window pairs with every offset of the other."""
+
+    def _sum_pairs(self, values: Array, taps: Taps) -> Array:
+        values = _sum_taps(values, taps, _unmoved(values.shape[3], taps))
+        return _sum_taps(values, _unmoved(len(taps), taps), taps)
+
+    def _relative_moments(self, own: Tile | None, relative: Array) -> Array:
+        assert own is not None
+        deviation = np.sqrt(relative[0].T)
+        scale = deviation[:, :, None] * deviation[:, None, :]
+        summed = [
+            np.diagonal(self._sum(values * scale, all_pairs=True), axis1=1, axis2=2).T
+            for values in (own.correlation, own.tangent)[: len(relative)]
+        ]
+        return np.maximum(np.ascontiguousarray(summed), 0)
+
+
+@compiled
+def _sum_all(values: Array, left: Array, right: Array, positions: int) -> Array:
+    """Σ left[p, i] values[p, i, q, j] right[q, j] over both positions, in one pass."""
+    count, count2 = len(left) // positions, len(right) // positions
+    out, sums = np.zeros((1, count, count2)), np.empty(len(right))
+    for i in range(count):
+        sums[:] = 0
+        for p in range(positions):
+            factor, row = left[p * count + i], values[p * count + i]
+            for j in range(len(row)):
+                sums[j] += factor * row[j]
+        for q in range(positions):
+            for j in range(count2):
+                out[0, i, j] += sums[q * count2 + j] * right[q * count2 + j]
+    return out
+
+
+class PoolAll(Pool):
+    """The window that covers every position."""
+
+    def update_own(self, tables: Tables, *tiles: Tile) -> Tile:
+        return super().update_pairs(tables, tables, *tiles)
+
+    def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
+        def summed(values: Array) -> Array:
+            factors = left.before.reshape(-1), right.before.reshape(-1)
+            values = _sum_all(values[0], *factors, math.prod(self.positions))
+            _rescale(values, left.inverse_after, right.inverse_after)
+            return values
+
+        return tiles[0].mapped(summed)
+
+
+@dataclasses.dataclass(frozen=True)
+class KeepSamePositions(KernelRule):
+    """After the last pooling, covariances between different positions are not needed."""
+
+    positions: int
+
+    def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
+        return inputs[0].moments, ()
+
+    def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
+        def kept(values: Array) -> Array:
+            if not values.size:
+                return values
+            count2 = values.shape[2] // self.positions
+            blocks = values.reshape(self.positions, -1, self.positions, count2)
+            return np.einsum("pipj->pij", blocks).copy()
+
+        (old,) = tiles
+        return Tile(kept(old.correlation), kept(old.gap), kept(old.tangent), old.error)
+
+
+@kernel_rules.register
+def _(op: WindowPool | GlobalPool | layers.Flatten, node: Node) -> list[KernelRule]:
+    if len(node.input_shape) == 1:  # Vectors are flat already.
+        return []
+    if isinstance(op, GlobalPool):
+        return [PoolAll.of(node)]
+    return [(Pool if op._mixes_positions else PatchMean).of(node)]

@@ -1,0 +1,108 @@
+"""Compiled loops for sums of independent signals: a bias, or two branches.
+
+A sum over its deviation is a·(first part) + b·(second part), where each part has variance 1 and
+a² + b² = 1. So for two points, 1 − ρ = a a′ (1 − ρ₁) + b b′ (1 − ρ₂) + ((a − a′)² + (b − b′)²) / 2.
+No term is negative, so a small gap keeps its digits.
+"""
+
+import numpy as np
+
+from widelimit._limit.kernels.diagonal import Wide
+from widelimit._support.checks import Array
+from widelimit._support.compiled import compiled, inlined
+
+_NEAR = 1e-2  # A larger gap keeps 14 digits in a subtraction.
+
+
+def root_shares(first: Wide, second: Wide | float, total: Wide) -> Array:
+    """The table (positions, 2, inputs) for a `total` variance with these two parts."""
+    shares = np.zeros((len(total), 2, total.shape[1]))
+    shares[:, 0] = 1  # A point without variance keeps its old direction, which is as good as any.
+    positive = total > 0
+    np.divide(first, total, out=shares[:, 0], where=positive)
+    np.divide(second, total, out=shares[:, 1], where=positive)
+    return np.sqrt(shares, out=shares)
+
+
+@inlined
+def _ends(correlation: float, gap: float) -> tuple[float, float]:
+    """1 − correlation and 1 + correlation."""
+    return (gap, 1 + correlation) if correlation >= 0 else (1 - correlation, gap)
+
+
+@inlined
+def _combine(
+    rho: float, gap: float, rho2: float, gap2: float, a: float, a2: float, b: float, b2: float
+) -> tuple[float, float]:
+    below, above = _ends(rho, gap)
+    below2, above2 = _ends(rho2, gap2)
+    shift = ((a - a2) ** 2 + (b - b2) ** 2) / 2
+    below = a * a2 * below + b * b2 * below2 + shift
+    above = a * a2 * above + b * b2 * above2 + shift
+    rho = a * a2 * rho + b * b2 * rho2
+    rho = 1 - below if below < 0.25 else above - 1 if above < 0.25 else rho
+    return rho, min(below, above)
+
+
+@compiled
+def add_bias(correlation: Array, gap: Array, tangent: Array, left: Array, right: Array) -> None:
+    """An affine layer. Its own parameters add the new NNGP to the NTK."""
+    for batch in range(gap.shape[0]):
+        a2, b2 = right[batch, 0], right[batch, 1]
+        for i in range(gap.shape[1]):
+            a, b = left[batch, 0, i], left[batch, 1, i]
+            rho, g = correlation[batch, i], gap[batch, i]
+            near = 0
+            for j in range(len(g)):
+                near += abs(a * a2[j] * rho[j] + b * b2[j]) > 1 - _NEAR
+            if near:
+                for j in range(len(g)):
+                    rho[j], g[j] = _combine(rho[j], g[j], 1.0, 0.0, a, a2[j], b, b2[j])
+            else:
+                for j in range(len(g)):
+                    rho[j] = a * a2[j] * rho[j] + b * b2[j]
+                    g[j] = 1 - abs(rho[j])
+            if len(tangent):
+                tangents = tangent[batch, i]
+                for j in range(len(g)):
+                    tangents[j] = a * a2[j] * tangents[j] + rho[j]
+
+
+@compiled
+def add_gradients(correlation: Array, tangent: Array, left: Array, right: Array) -> None:
+    """An affine layer's NTK in any parameterization, from the correlation of its input."""
+    for batch in range(tangent.shape[0]):
+        old2, weights2, biases2 = right[batch, 0], right[batch, 1], right[batch, 2]
+        for i in range(tangent.shape[1]):
+            old, weights, biases = left[batch, 0, i], left[batch, 1, i], left[batch, 2, i]
+            rho, tangents = correlation[batch, i], tangent[batch, i]
+            for j in range(len(rho)):
+                own = weights * weights2[j] * rho[j] + biases * biases2[j]
+                tangents[j] = old * old2[j] * tangents[j] + own
+
+
+@compiled
+def add_branch(
+    skip: tuple[Array, Array, Array], branch: tuple[Array, Array, Array], left: Array, right: Array
+) -> None:
+    """Adds the tile `branch` to the tile `skip`; each is (correlation, gap, tangent)."""
+    for batch in range(skip[0].shape[0]):
+        a2, b2 = right[batch, 0], right[batch, 1]
+        for i in range(skip[0].shape[1]):
+            a, b = left[batch, 0, i], left[batch, 1, i]
+            rho, g = skip[0][batch, i], skip[1][batch, i]
+            rho2, g2 = branch[0][batch, i], branch[1][batch, i]
+            near = 0
+            for j in range(len(g)):
+                near += abs(a * a2[j] * rho[j] + b * b2[j] * rho2[j]) > 1 - _NEAR
+            if near:
+                for j in range(len(g)):
+                    rho[j], g[j] = _combine(rho[j], g[j], rho2[j], g2[j], a, a2[j], b, b2[j])
+            else:
+                for j in range(len(g)):
+                    rho[j] = a * a2[j] * rho[j] + b * b2[j] * rho2[j]
+                    g[j] = 1 - abs(rho[j])
+            if len(skip[2]):
+                tangents, tangents2 = skip[2][batch, i], branch[2][batch, i]
+                for j in range(len(g)):
+                    tangents[j] = a * a2[j] * tangents[j] + b * b2[j] * tangents2[j]

@@ -1,0 +1,124 @@
+"""Cuts a kernel into tiles, in an order that never depends on the workers.
+
+The distinct inputs are cut into blocks, and consecutive blocks form a panel. Two panels are
+prepared at a time, and every tile between them is handed out before the next panel's.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from widelimit._limit.kernels.duplicates import distinct_points, first_rows
+from widelimit._limit.kernels.program import Program
+from widelimit._networks.graph.patterns import has_noise_per_row
+from widelimit._support.checks import Array, Flags
+from widelimit._support.parallel import Runner, spans
+
+PANEL_BYTES = 2**26  # Of prepared blocks, on each side.
+
+Rows: TypeAlias = slice | NDArray[np.intp]
+
+
+class Pair(NamedTuple):
+    """A tile's place in the kernel, and its two `Block`s, which a cluster holds by handles."""
+
+    rows: Rows
+    left: Any
+    columns: Rows
+    right: Any
+    on_diagonal: bool
+
+
+def blocks_of(program: Program, count: int) -> list[slice]:
+    """Never a function of the workers, which would change the rounding."""
+    # Enough tiles to share out, but few enough that preparing their blocks costs little.
+    most = count // program.smallest_block
+    blocks = max(math.ceil(count / program.largest_block), min(most, 2), min(most // 2, 6))
+    return spans(count, math.ceil(count / blocks))
+
+
+class Side:
+    """The inputs along one side of a kernel."""
+
+    def __init__(self, program: Program, x: Array, runner: Runner) -> None:
+        self._program, self._runner = program, runner
+        self._distinct, self.place = distinct_points(program.graph, x)
+        self._first = first_rows(self.place)
+        self.blocks = blocks_of(program, len(self._distinct))
+        self._inputs: dict[int, Any] = {}
+        # The first block's size decides the panels. Idle threads prepare the next ones meanwhile.
+        early = self.blocks[: 1 if runner.is_cluster else runner.threads]
+        inputs = [self._distinct[rows] for rows in early]
+        self._ready = dict(enumerate(Runner(runner.workers).map(program.prepare, inputs, "Inputs")))
+        self.panels = spans(len(self.blocks), max(1, PANEL_BYTES // (self._ready[0].nbytes + 1)))
+        if runner.is_cluster:
+            self._ready.clear()
+
+    def prepared(self, panel: slice) -> list[tuple[Rows, Any]]:
+        """Each block of `panel`, after the rows at which its inputs first appear."""
+        numbers = range(panel.start, panel.stop)
+        missing = [number for number in numbers if number not in self._ready]
+        for number in missing:
+            if number not in self._inputs:  # A panel is prepared many times, and sent once.
+                self._inputs[number] = self._runner.share(self._distinct[self.blocks[number]])
+        inputs = [self._inputs[number] for number in missing]
+        blocks = self._runner.share_results(self._program.prepare, inputs, "Inputs")
+        self._ready.update(zip(missing, blocks, strict=True))
+        return [(self.rows(number), self._ready.pop(number)) for number in numbers]
+
+    def rows(self, block: int) -> Rows:
+        rows = self._first[self.blocks[block]]
+        start, stop = int(rows[0]), int(rows[-1]) + 1
+        return slice(start, stop) if stop - start == len(rows) else rows
+
+
+class Tiling:
+    """The tiles between `x` and `x2`. For a symmetric kernel, those of one triangle."""
+
+    def __init__(self, program: Program, x: Array, x2: Array | None, runner: Runner) -> None:
+        # Under dropout `x2` has masks of its own, even if it equals `x`.
+        if x2 is not None and not has_noise_per_row(program.graph) and np.array_equal(x, x2):
+            x2 = None
+        self.program, self.square = program, x2 is None
+        self.left = Side(program, x, runner)
+        self.right = self.left if x2 is None else Side(program, x2, runner)
+        blocks, blocks2 = len(self.left.blocks), len(self.right.blocks)
+        self.count = blocks * (blocks + 1) // 2 if self.square else blocks * blocks2
+
+    def places(self, chosen: Flags) -> Iterator[tuple[Rows, Rows]]:
+        """The rows and the columns of the `chosen` tiles."""
+        for _, _, block, block2 in itertools.compress(self._order(), chosen):
+            yield self.left.rows(block), self.right.rows(block2)
+
+    def pairs(self, chosen: Flags | None = None) -> Iterator[Pair]:
+        """The `chosen` tiles, or all. Panels that only the others need are not prepared."""
+        wanted = self._order() if chosen is None else itertools.compress(self._order(), chosen)
+        for panel, in_panel in itertools.groupby(wanted, operator.itemgetter(0)):
+            left = self.left.prepared(panel)
+            for other, tiles in itertools.groupby(in_panel, operator.itemgetter(1)):
+                right = left if self.square and other == panel else self.right.prepared(other)
+                for _, _, block, block2 in tiles:
+                    rows, first = left[block - panel.start]
+                    columns, second = right[block2 - other.start]
+                    yield Pair(rows, first, columns, second, self.square and block == block2)
+
+    def _order(self) -> Iterator[tuple[slice, slice, int, int]]:
+        """For each tile, its two panels and the numbers of its two blocks."""
+        for number, panel in enumerate(self.left.panels):
+            for other in self.right.panels[number if self.square else 0 :]:
+                for block in range(panel.start, panel.stop):
+                    start = max(other.start, block) if self.square else other.start
+                    for block2 in range(start, other.stop):
+                        yield panel, other, block, block2
+
+
+def crossing(rows: Rows, columns: Rows) -> tuple[Rows, Rows]:
+    """The index of a tile in its kernel."""
+    if isinstance(rows, slice) or isinstance(columns, slice):
+        return rows, columns
+    return rows[:, None], columns

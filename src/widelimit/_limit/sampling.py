@@ -1,0 +1,91 @@
+"""Draws from the Gaussian process that a network tends to."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from widelimit._limit.kernels import distinct_points, kernel_matrices
+from widelimit._limit.pivoted_cholesky import pivoted_cholesky
+from widelimit._networks import Network
+from widelimit._networks.graph import Graph, Node, check_network, costs, lower
+from widelimit._support import checks, tasks
+from widelimit._support.checks import Array
+from widelimit._support.errors import NotCoveredError
+from widelimit._support.memory import require_memory
+from widelimit._support.normals import standard_normal
+from widelimit._support.parallel import Runner
+from widelimit._support.streams import Seed, root_stream
+
+
+def sample_limit(
+    net: Network,
+    x: ArrayLike,
+    draws: int,
+    *,
+    rng: Seed = None,
+    workers: int | None = None,
+    executor: Any = None,
+    progress: bool = False,
+) -> Array:
+    """Draws from the infinite-width limit: each output is N(0, K), K = ``nngp(net, x)``.
+
+    K may be singular: the draws then lie in its range, and no jitter is added.
+    The arguments are those of `sample`.
+
+    Returns
+    -------
+    Shape (draws, inputs, outputs). Equal inputs have exactly equal outputs.
+    """
+    check_network(net)
+    x, draws = checks.inputs(x), checks.integer(draws, "draws")
+    runner, stream = Runner(workers, executor, progress), root_stream(rng)
+    graph = lower(net, x.shape[1:])
+    require_gaussian_limit(graph)
+    distinct, copies = distinct_points(graph, x)
+    count, outputs = len(distinct), graph.last.channels
+    shape = (draws, len(x), outputs)
+    tasks.require_feasible(shape, costs.product(count, count, outputs), runner)
+    require_memory(32.0 * count**2, f"Factoring the kernel of {count:,} inputs", "Use fewer.")
+    (kernel,) = kernel_matrices(net, distinct, None, ("nngp",), runner)
+    return sample_gaussian(kernel, kernel.diagonal(), shape, copies, stream, runner)
+
+
+def require_gaussian_limit(graph: Graph[Node]) -> None:
+    if not graph.last.gaussian:
+        raise NotCoveredError(
+            f"The outputs of {graph.last.where} do not tend to independent Gaussian processes. "
+            "End net in a Dense layer."
+        )
+
+
+def sample_gaussian(
+    covariance: Array,
+    scales: Array,
+    shape: tuple[int, int, int],
+    copies: NDArray[np.intp],
+    stream: np.random.SeedSequence,
+    runner: Runner,
+) -> Array:
+    """A sample of `shape` whose outputs are N(0, `covariance`) on the distinct inputs.
+
+    `covariance` is overwritten. Its rounding is relative to the variances `scales`, and the rank
+    is judged in those units, so that a small input is not lost beside a large one.
+    """
+    deviations = np.sqrt(scales)
+    divisors = np.where(deviations > 0, deviations, 1)
+    covariance /= divisors
+    covariance /= divisors[:, None]
+    factor = pivoted_cholesky(covariance, runner)
+    factor *= deviations
+    rank, count = factor.shape
+    draw = functools.partial(_draws, factor, shape[2])
+    nanoseconds = costs.product(count, rank, shape[2]) + shape[1] * shape[2]
+    size = tasks.task_size(nanoseconds, overhead=factor.size)  # Each task reads the whole factor.
+    return tasks.collect(draw, shape, copies, size, stream, runner)
+
+
+def _draws(factor: Array, outputs: int, draws: int, generator: np.random.Generator) -> Array:
+    values = standard_normal(generator, (draws * outputs, len(factor))) @ factor
+    return values.reshape(draws, outputs, -1).mT

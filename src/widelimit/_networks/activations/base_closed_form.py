@@ -1,0 +1,113 @@
+"""The base class of smooth activations whose E f(u) f(v) has a closed form."""
+
+import abc
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from widelimit._networks.activations.base import Activation, DiagonalMoments
+from widelimit._networks.activations.tile import NO_TANGENT, Tile
+from widelimit._support.checks import Array, Flags
+from widelimit._support.compiled import compiled
+from widelimit._support.ratios import ratio
+
+_STEP = 5e-5  # In log deviation; it balances truncation and rounding at about 1e-8.
+_ROUNDING = 2e-15
+_NEAR = 1e-4  # A larger gap keeps 12 digits in a subtraction.
+DEVIATION, INVERSE_RMS, _GAIN, _CURVATURE = range(4)  # The fields of a point's table.
+
+MomentAndSlope: TypeAlias = tuple[Array, Array]
+
+
+class ClosedFormActivation(Activation):
+    @abc.abstractmethod
+    def moments(self, tile: Tile, left: Array, right: Array, with_slope: Flags) -> MomentAndSlope:
+        """E f(u) f(v) and its derivative in ρ, for standard deviations (batch, points).
+
+        The slope is read only in the rows marked in `with_slope`, of shape (batch, left points).
+        """
+
+    def diagonal_moments(self, variance: NDArray[np.floating], tangent: bool) -> DiagonalMoments:
+        deviation = np.sqrt(variance).astype(float)
+        # At ρ = 1, deviations d and d′ leave a gap of curvature·log(d/d′)². To find the curvature,
+        # take four pairs: (d, d), (smaller, smaller), (larger, larger) and (smaller, larger).
+        steps = np.exp(_STEP * np.array([[0, -1, 1, -1], [0, -1, 1, 1]]))
+        left, right = np.multiply.outer(steps, deviation).reshape(2, -1, 1)
+        parallel = Tile(np.ones((len(left), 1, 1)), np.zeros((len(left), 1, 1)), NO_TANGENT)
+        with np.errstate(all="ignore"):  # The caller names the layer where a moment overflows.
+            moment, slope = self.moments(parallel, left, right, left >= 0)
+            mean_square, smaller, larger, between = moment.reshape(4, *variance.shape)
+            gain = ratio(slope.reshape(4, *variance.shape)[0], mean_square)
+            gap = 1 - ratio(between, np.sqrt(smaller) * np.sqrt(larger))
+            curvature = np.fmax(gap, 0) / (2 * _STEP) ** 2
+            table = np.stack([deviation, ratio(1.0, np.sqrt(mean_square)), gain, curvature], axis=1)
+        return DiagonalMoments(mean_square, gain, table)
+
+    def map_correlations(self, tile: Tile, left: Array, right: Array) -> None:
+        with_slope = _rows_with_near_pairs(tile.gap) | bool(tile.tangent.size)
+        with np.errstate(over="ignore"):  # Exponents may reach −inf, which gives the right 0.
+            moments = self.moments(tile, left[:, DEVIATION], right[:, DEVIATION], with_slope)
+        _normalise(
+            tile.correlation, tile.gap, tile.tangent, *moments, with_slope, left, right, self.odd
+        )
+
+
+@compiled
+def _rows_with_near_pairs(gap: Array) -> Flags:
+    """Compiled, because NumPy's `any` adds a sixth to the time of erf's kernel."""
+    found = np.empty(gap.shape[:2], np.bool_)
+    for batch in range(gap.shape[0]):
+        for i in range(gap.shape[1]):
+            row, count = gap[batch, i], 0
+            for j in range(len(row)):
+                count += row[j] < _NEAR
+            found[batch, i] = count > 0
+    return found
+
+
+@compiled
+def _normalise(
+    correlation: Array,
+    gap: Array,
+    tangent: Array,
+    moment: Array,
+    slope: Array,
+    with_slope: Flags,
+    left: Array,
+    right: Array,
+    odd: bool,
+) -> None:
+    """Overwrites a tile's arrays with the dual activation, given its unnormalised moments.
+
+    1 − |dual| loses the digits of a small gap, and a chaotic network amplifies that error. So
+    where it agrees to rounding with Taylor's expansion about equal points, the expansion is used:
+    the old gap times the dual's mean slope between ρ and 1, plus curvature·log(d/d′)².
+    """
+    for batch in range(gap.shape[0]):
+        deviation2, inverse2 = right[batch, DEVIATION], right[batch, INVERSE_RMS]
+        gain2, curvature2 = right[batch, _GAIN], right[batch, _CURVATURE]
+        for i in range(gap.shape[1]):
+            deviation, inverse = left[batch, DEVIATION, i], left[batch, INVERSE_RMS, i]
+            gain, curvature = left[batch, _GAIN, i], left[batch, _CURVATURE, i]
+            rho, g = correlation[batch, i], gap[batch, i]
+            moments, slopes = moment[batch, i], slope[batch, i]
+            if len(tangent):
+                tangents = tangent[batch, i]
+                for j in range(len(g)):
+                    tangents[j] *= slopes[j] * inverse * inverse2[j]
+            if not with_slope[batch, i]:
+                for j in range(len(g)):
+                    rho[j] = min(max(moments[j] * inverse * inverse2[j], -1.0), 1.0)
+                    g[j] = 1 - abs(rho[j])
+                continue
+            for j in range(len(g)):
+                mapped = moments[j] * inverse * inverse2[j]
+                subtracted = max(1 - abs(mapped), 0.0)
+                log_ratio = 2 * (deviation - deviation2[j]) / (deviation + deviation2[j] + 1e-300)
+                mean_slope = (gain + gain2[j]) / 4 + slopes[j] * inverse * inverse2[j] / 2
+                expanded = abs(g[j] * mean_slope) + (curvature + curvature2[j]) / 2 * log_ratio**2
+                same = (g[j] == 0) & (log_ratio == 0) & (inverse > 0) & (odd | (rho[j] > 0))
+                near = same | ((abs(expanded - subtracted) < _ROUNDING) & (subtracted < _NEAR))
+                g[j] = expanded if near else subtracted
+                rho[j] = np.copysign(1 - expanded, mapped) if near else mapped

@@ -1,0 +1,121 @@
+"""Activations whose effect on a correlation does not depend on the variances."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from widelimit._networks.activations import arcs
+from widelimit._networks.activations.base import Activation, DiagonalMoments, built_in
+from widelimit._networks.activations.tile import Tile
+from widelimit._support.checks import Array
+
+
+def _no_table(variance: NDArray[np.floating]) -> Array:
+    return np.empty((len(variance), 0, variance.shape[1]))
+
+
+class Homogeneous(Activation):
+    """f(z) = z above 0, and `below`·z under it."""
+
+    scale_free = True
+    breakpoints = (0.0,)
+
+    @property
+    def below(self) -> float:
+        return 0.0
+
+    def __call__(self, z: Array) -> Array:
+        choose = np.maximum if self.below <= 1 else np.minimum
+        return choose(z, np.multiply(self.below, z)) + 0.0  # The sum turns −0.0 into 0.0.
+
+    def derivative(self, z: Array) -> Array:
+        return np.where(np.greater(z, 0), 1.0, self.below)
+
+    @property
+    def slopes(self) -> tuple[float, float]:
+        return self.below, 1.0
+
+    @property
+    def lipschitz(self) -> float:
+        return max(1.0, abs(self.below))
+
+    @property
+    def symmetric_lipschitz(self) -> float:
+        return math.sqrt((1 + self.below**2) / 2)
+
+    @property
+    def odd(self) -> bool:
+        return self.below == 1
+
+    @property
+    def kinks(self) -> tuple[float, ...]:
+        return () if self.odd else (0.0,)
+
+    @property
+    def linear_share(self) -> float:
+        """s = 2ab / (a² + b²) for slopes a and b. The dual of f is s·ρ + (1 − s)·ReLU's dual."""
+        return 2 * self.below / (1 + self.below**2)
+
+    def diagonal_moments(self, variance: NDArray[np.floating], tangent: bool) -> DiagonalMoments:
+        mean_square = variance * ((1 + self.below**2) / 2)
+        return DiagonalMoments(mean_square, np.ones(variance.shape), _no_table(variance))
+
+    def map_correlations(self, tile: Tile, left: Array, right: Array) -> None:
+        correlation, gap = tile.correlation.reshape(-1), tile.gap.reshape(-1)
+        arcs.map_homogeneous(correlation, gap, tile.tangent.reshape(-1), self.linear_share)
+
+
+@built_in
+class Relu(Homogeneous):
+    name = "relu"
+
+    def __call__(self, z: Array) -> Array:
+        return np.maximum(z, 0.0)
+
+    def derivative(self, z: Array) -> Array:
+        return np.greater(z, 0) * 1.0  # np.where branches, and is several times slower.
+
+
+@built_in
+class LeakyRelu(Homogeneous):
+    name = "leaky_relu"
+    slope: float = 0.01
+
+    @property
+    def below(self) -> float:
+        return self.slope
+
+
+@built_in
+class Abs(Homogeneous):
+    name = "abs"
+    below = -1.0
+
+
+@built_in
+class Linear(Homogeneous):
+    name = "identity"
+    below = 1.0
+
+
+@built_in
+class Sign(Activation):
+    """Its derivative is taken as 0, so the NTK equals the NNGP kernel."""
+
+    name = "sign"
+    odd = scale_free = True
+    kinks = breakpoints = (0.0,)
+
+    def __call__(self, z: Array) -> Array:
+        return np.sign(z) * 1.0
+
+    def derivative(self, z: Array) -> Array:
+        return np.zeros(np.shape(z))
+
+    def diagonal_moments(self, variance: NDArray[np.floating], tangent: bool) -> DiagonalMoments:
+        return DiagonalMoments(np.sign(variance), np.zeros(variance.shape), _no_table(variance))
+
+    def map_correlations(self, tile: Tile, left: Array, right: Array) -> None:
+        arcs.map_sign(tile.correlation.reshape(-1), tile.gap.reshape(-1))
+        tile.tangent[...] = 0

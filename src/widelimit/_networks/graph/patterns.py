@@ -1,0 +1,92 @@
+"""What kind of network a graph is. Every theory asks here, and none asks which class built it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from widelimit._networks import MLP, layers
+from widelimit._networks.graph.graph import Graph, Node
+from widelimit._networks.mlp import MAX_DEPTH
+from widelimit._support.checks import Array
+
+_recognise_stacks = True
+
+
+@contextlib.contextmanager
+def stacks_unrecognised() -> Iterator[None]:
+    """For tests and benchmarks, which check the sampled path where the exact answer is known."""
+    global _recognise_stacks
+    _recognise_stacks = False
+    try:
+        yield
+    finally:
+        _recognise_stacks = True
+
+
+def affine_nodes(graph: Graph[Node]) -> list[Any]:
+    return [node for node in graph.nodes if isinstance(node.op, layers.Affine)]
+
+
+def is_gaussian(graph: Graph[Node]) -> bool:
+    """Whether every weight and bias is Gaussian."""
+    return all(node.op._is_gaussian for node in affine_nodes(graph))
+
+
+def has_noise_per_row(graph: Graph[Node]) -> bool:
+    return any(node.op._noise_per_row for node in graph.nodes)
+
+
+def split_inputs(graph: Graph[Node], x: Array) -> tuple[Array, Array | None]:
+    """The features in `x`, and the adjacency matrices that follow them if the inputs are graphs."""
+    if not any(isinstance(node.op, layers.Aggregate) for node in graph.nodes):
+        return x, None
+    return x[..., : -x.shape[-2]], x[..., -x.shape[-2] :]
+
+
+def input_shape(graph: Graph[Node]) -> tuple[int, ...]:
+    """That of one row of x, with its adjacency matrix if it has one."""
+    *positions, channels = graph.nodes[0].shape
+    has_edges = any(isinstance(node.op, layers.Aggregate) for node in graph.nodes)
+    return (*positions, channels + positions[0]) if has_edges else (*positions, channels)
+
+
+def without_leading_flatten(graph: Graph[Node]) -> Graph[Node]:
+    """The graph for inputs that are flattened beforehand, if it begins by flattening them."""
+    while isinstance(graph.nodes[1].op, layers.Flatten) and graph.readers[0] == [1]:
+        start, flatten, *rest = graph.nodes
+        rest = [node._replace(inputs=tuple(each - 1 for each in node.inputs)) for node in rest]
+        graph = Graph((start._replace(shape=flatten.shape), *rest))
+    return graph
+
+
+def as_mlp(graph: Graph[Node]) -> MLP | None:
+    """The MLP that `graph` is on flattened inputs: dense layers, with one activation between."""
+    if not _recognise_stacks or any(len(node.inputs) > 1 for node in graph.nodes):
+        return None
+    nodes = [
+        node
+        for node in graph.nodes[1:]
+        if not isinstance(node.op, layers.Flatten | layers.Identity)
+    ]
+    dense: list[Any] = [node.op for node in nodes[::2] if len(node.shape) == 1]
+    activations = {getattr(node.op, "activation", None) for node in nodes[1::2]}
+    alternate = len(nodes) == 2 * len(dense) - 1 and None not in activations
+    if not alternate or not all(isinstance(each, layers.Dense) for each in dense):
+        return None
+    weights = {each.weights for each in dense}
+    biases = {each._laws[1] for each in dense if each.bias_variance} or weights
+    if max(map(len, (activations, weights, biases))) > 1 or len(dense) > MAX_DEPTH + 1:
+        return None
+
+    def shared(values: list[float]) -> float | list[float]:
+        return values[0] if len(set(values)) == 1 else values
+
+    return MLP(
+        [each.width for each in dense[:-1]],
+        outputs=dense[-1].width,
+        activation=next(iter(activations), None) or "relu",
+        weight_variance=shared([each.weight_variance for each in dense]),
+        bias_variance=shared([each.bias_variance for each in dense]),
+        weights=min(weights),
+        biases=None if biases == weights else min(biases),
+    )

@@ -1,4 +1,0 @@
-"""The exact distance between a network and its limit at one input."""
-
-from widelimit._one_input.exact import one_input_distance
-from widelimit._one_input.rows import row_distances

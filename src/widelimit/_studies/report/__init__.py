@@ -1,0 +1,4 @@
+"""Every question about one network, as data, as text and as a page."""
+
+from widelimit._studies.report.findings import Report
+from widelimit._studies.report.public import report

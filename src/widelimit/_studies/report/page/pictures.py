@@ -1,0 +1,231 @@
+"""The pictures of a report's page, most useful first."""
+
+import base64
+import contextlib
+import functools
+import io
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, NullFormatter
+
+from widelimit import plots
+from widelimit._finite.sampling import sample
+from widelimit._studies.report import Report, verdict
+from widelimit._studies.report.answers import Answer
+from widelimit._studies.report.findings import own_width
+from widelimit._studies.report.layer_effects import LayerEffects
+from widelimit._studies.report.public import affordable_draws
+from widelimit._studies.report.row_counts import joint_by_rows
+from widelimit._studies.report.wording import plain_stack
+from widelimit._support.blas import one_blas_thread
+from widelimit._support.checks import Array
+from widelimit._support.errors import FloatRangeError, ResourceError
+from widelimit._support.interrupts import interruptibly
+from widelimit._support.parallel import Runner
+from widelimit._support.ratios import ratio
+from widelimit._torch import TorchModel
+from widelimit.plots._style import (
+    BLACK,
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PURPLE,
+    SKY,
+    VERMILION,
+    axes,
+    canvas,
+)
+
+_PAIRED = 4
+_COLOURS = {
+    "outputs": BLUE,
+    "differences": VERMILION,
+    "joint": GREEN,
+    "posterior": PURPLE,
+    "trained": ORANGE,
+}
+_BEYOND = 3  # Curves are carried this many times beyond the widths at which they are known.
+_MOST_ROWS_DRAWN = 400
+
+
+class Picture(NamedTuple):
+    caption: str
+    png: str
+
+
+def _picture(caption: str, draw: Callable[[Axes], object]) -> Picture:
+    figure, png = canvas(5.4, 4.2), io.BytesIO()
+    draw(figure.subplots())
+    figure.savefig(png, format="png", metadata={"Software": None})
+    return Picture(caption, base64.b64encode(png.getvalue()).decode())
+
+
+def pictures(report: Report, runner: Runner) -> Iterator[Picture]:
+    found = {name: each for name, each in verdict.answers(report).items() if each.relative}
+    if found and (width := own_width(report.network, report._x)):
+        caption = (
+            "Distance against width. Dots with ranges are this network. Dotted lines carry the "
+            "curves on as 1/width."
+        )
+        if (stack := plain_stack(report)) and len(set(stack.hidden)) > 1:
+            caption += " The curves are for equal layers, and the dots stand at the narrowest."
+        yield _picture(caption, functools.partial(_against_width, report, found, width))
+    if "joint" in found and (curve := joint_by_rows(report, runner)):
+        caption = (
+            "Distance against the number of rows. The line estimates the joint distance on random "
+            "subsets, and the dot with a range is that of all rows."
+        )
+        yield _picture(caption, functools.partial(_against_rows, report, found, curve))
+    if effects := report.layer_effects:
+        caption = (
+            f"{verdict.label(report, effects.question)}, with each hidden layer doubled in turn."
+        )
+        yield _picture(caption, functools.partial(_layers, report, effects))
+    if report._kernel is not None and report._kernel.any():
+        yield from _kernel_pictures(report._kernel)
+        yield from _sample_pictures(report, report._kernel, runner)
+
+
+def _distance_axes(ax: Axes, report: Report, xlabel: str) -> None:
+    axes(ax, xscale="log", yscale="log", xlabel=xlabel, ylabel=verdict.distance_heading(report))
+    tolerance = verdict.tolerance(report)
+    ax.axhline(
+        tolerance,
+        color=BLACK,
+        linewidth=0.8,
+        linestyle="--",
+        label=f"tolerance, {100 * tolerance:g}%",
+    )
+
+
+def _finish(ax: Axes) -> None:
+    """Plain numbers on both axes, and the legend below, where it covers nothing."""
+    for axis, (low, high) in ((ax.xaxis, ax.get_xlim()), (ax.yaxis, ax.get_ylim())):
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+        axis.set_minor_formatter(NullFormatter())
+    ax.xaxis.set_major_formatter(
+        lambda value, _: f"{value:,.0f}" if 1 <= value < 1e7 else f"{value:g}"
+    )
+    ax.yaxis.set_major_formatter(lambda value, _: f"{100 * value:.3g}%")
+    ax.figure.legend(loc="outside lower center", ncols=2, fontsize="small", frameon=False)
+
+
+def _with_range(ax: Axes, place: float, answer: Answer, colour: str) -> None:
+    """A range that reaches 0 or infinity would stretch the axis, so it is cut at a factor of 30."""
+    value, (low, high) = answer.relative, answer.relative_range
+    reach = [[value - max(low, value / 30)], [min(high, 30 * value) - value]]
+    ax.errorbar(
+        [place], [value], yerr=np.maximum(reach, 0), fmt="o", color=colour, capsize=3, markersize=5
+    )
+
+
+def _against_width(report: Report, found: dict[str, Answer], own: int, ax: Axes) -> None:
+    _distance_axes(ax, report, "Width")
+    ax.axvline(own, color=GREY, linewidth=0.8, label=f"this network, width {own:,}")
+    # Curves often coincide, so each is thinner than the one that it may cover.
+    for (name, answer), thickness in zip(found.items(), (4.5, 2.8, 1.3, 1.8, 1.8), strict=False):
+        colour = _COLOURS[name]
+        curve = [each for each in answer._curve if each[1]] or [(own, answer.relative)]
+        ax.plot(
+            *zip(*curve, strict=True),
+            color=colour,
+            linewidth=thickness,
+            label=verdict.label(report, name),
+        )
+        if name in ("outputs", "differences", "joint") and answer.width:  # Others may fall slower.
+            (first, above), (last, below) = curve[0], curve[-1]
+            least = max(first / _BEYOND, 1)
+            ax.plot([least, first], [above * first / least, above], ":", color=colour)
+            ax.plot([last, last * _BEYOND], [below, below / _BEYOND], ":", color=colour)
+        _with_range(ax, own, answer, colour)
+    _finish(ax)
+
+
+def _against_rows(
+    report: Report, found: dict[str, Answer], curve: dict[int, float], ax: Axes
+) -> None:
+    _distance_axes(ax, report, "Rows")
+    for name in [each for each in ("outputs", "differences") if each in found]:
+        ax.axhline(found[name].relative, color=_COLOURS[name], label=verdict.label(report, name))
+    ax.plot([*curve], [*curve.values()], ".-", color=_COLOURS["joint"], label="These rows together")
+    _with_range(ax, report.inputs.rows_used, found["joint"], _COLOURS["joint"])
+    _finish(ax)
+
+
+def _layers(report: Report, effects: LayerEffects, ax: Axes) -> None:
+    axes(ax, xlabel=verdict.distance_heading(report), ylabel="Layer doubled")
+    doubled = effects.doubled
+    ax.barh(
+        range(len(doubled) + 1),
+        [effects.relative, *(each.relative for each in doubled)],
+        xerr=[math.nan, *(each.standard_error or math.nan for each in doubled)]
+        if doubled[0].standard_error
+        else None,
+        color=[GREY, *(BLUE if each.layers == effects.best else SKY for each in doubled)],
+    )
+    names = ["none", *(verdict.named(each.layers) for each in doubled)]
+    ax.set_yticks(range(len(names)), names, parse_math=False)
+    ax.invert_yaxis()
+    ax.xaxis.set_major_formatter(lambda value, _: f"{100 * value:.3g}%")
+
+
+def _kernel_pictures(kernel: Array) -> Iterator[Picture]:
+    if len(kernel) < 2:
+        return
+    with one_blas_thread():
+        values = interruptibly(np.linalg.eigvalsh, kernel / kernel.max())[::-1]
+    caption = "The kernel's spectrum: the share of the limit's variance in each direction."
+    yield _picture(
+        caption, functools.partial(_spectrum, values[values > 1e-13 * values[0]] / values.sum())
+    )
+
+    step = math.ceil(len(kernel) / _MOST_ROWS_DRAWN)
+    inverse = ratio(1.0, np.sqrt(kernel.diagonal()[::step]))
+    correlation = kernel[::step, ::step] * inverse * inverse[:, None]
+    caption = "The limit's correlation between each pair of rows."
+    if len(correlation) > 16:
+        # The first direction is common to all rows, and the second is what sets them apart.
+        order = np.linalg.eigh(correlation)[1][:, -2].argsort()
+        correlation = correlation[np.ix_(order, order)]
+        some = f"{len(correlation)} of the rows" if step > 1 else "the rows"
+        caption = f"The limit's correlation between {some}, with similar ones side by side."
+    yield _picture(caption, functools.partial(_correlation, correlation))
+
+
+def _spectrum(shares: Array, ax: Axes) -> None:
+    axes(
+        ax,
+        xscale="log",
+        yscale="log",
+        xlabel="Direction, largest first",
+        ylabel="Share of the variance",
+    )
+    ax.plot(np.arange(1, len(shares) + 1), shares, ".-", color=BLUE, markersize=4, linewidth=1)
+    ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if len(shares) < 300 else (1,)))
+    ax.xaxis.set_major_formatter(lambda value, _: f"{value:,.0f}")
+    ax.xaxis.set_minor_formatter(NullFormatter())
+
+
+def _correlation(correlation: Array, ax: Axes) -> None:
+    image: Any = plots.kernel_heat_map(correlation, ax).images[0]
+    image.colorbar.set_label("Correlation")
+
+
+def _sample_pictures(report: Report, kernel: Array, runner: Runner) -> Iterator[Picture]:
+    net, rows = report.network, np.flatnonzero(kernel.diagonal())[:_PAIRED]
+    assert not isinstance(net, TorchModel)
+    x, block = report._x[rows], kernel[np.ix_(rows, rows)]
+    # If sampling is too slow or leaves the range, the notes already say so.
+    with contextlib.suppress(ResourceError, FloatRangeError):
+        count = affordable_draws(net, x, 20_000)
+        draws = sample(net, x, count, rng=report.seed, workers=runner.workers)
+        caption = f"Outputs of random networks at row {rows[0] + 1}, against the limit's density."
+        yield _picture(caption, lambda ax: plots.output_density(draws, block, ax))
+        if len(rows) > 1:
+            caption = f"Outputs at rows {', '.join(map(str, rows + 1))}, two at a time."
+            yield _picture(caption, lambda ax: plots.pairs(draws[:1500], block, ax))

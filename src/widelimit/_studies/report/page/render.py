@@ -1,0 +1,62 @@
+"""Fills the page's templates. Pictures are embedded, so the page works offline."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jinja2
+
+import widelimit
+from widelimit._studies.report import Report, verdict, wording
+from widelimit._studies.report.page.pictures import pictures
+from widelimit._support.parallel import Runner
+
+
+def render_page(
+    report: Report,
+    *,
+    source: str = "",
+    notices: Sequence[str] = (),
+    settings: Mapping[str, str] | None = None,
+    workers: int | None = None,
+) -> str:
+    own = {
+        "Network": repr(report.network),
+        "Seed": str(report.seed),
+        "Tolerance": f"{verdict.tolerance(report):g}",
+        "Effort": f"{report._effort:g}",
+    }
+    return _rendered(
+        "report.html.jinja",
+        report,
+        source=source,
+        notes=[*verdict.remarks(report), *notices],
+        pictures=list(pictures(report, Runner(workers))),
+        sections=wording.sections(report),
+        settings={**(settings or {}), **own},
+        version=widelimit.__version__,
+    )
+
+
+def render_summary(report: Report) -> str:
+    """The page's opening and its first picture, which needs no further computing."""
+    first = list(itertools.islice(pictures(report, Runner()), bool(verdict.answers(report))))
+    return _rendered("notebook.html.jinja", report, notes=verdict.remarks(report), pictures=first)
+
+
+def _rendered(template: str, report: Report, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    return environment.get_template(template).render(
+        title=verdict.TITLE,
+        rows=verdict.table(report),
+        scope=verdict.scope(report),
+        verdict=verdict.verdict(report),
+        advice=verdict.advice(report),
+        meaning=verdict.meaning(report),
+        setting=wording.setting(report),
+        **values,
+    )

@@ -1,0 +1,162 @@
+"""The body of a report in words, for the terminal and the page alike."""
+
+import decimal
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from widelimit._distance.bounds import Bound
+from widelimit._networks import MLP
+from widelimit._networks.graph import as_mlp, lower
+from widelimit._studies.report.findings import Report
+from widelimit._support.phrases import counted
+from widelimit._torch import TorchModel
+
+_MOST_LAYERS_LISTED = 8
+
+
+class Line(NamedTuple):
+    label: str
+    text: str
+
+
+class Section(NamedTuple):
+    title: str
+    lines: list[Line]
+
+
+def number(value: float, rounding: str = decimal.ROUND_HALF_EVEN) -> str:
+    """Three digits. A bound is rounded outwards, so that it stays one."""
+    if math.isinf(value):
+        return "∞"
+    rounded = float(decimal.Context(prec=3, rounding=rounding).create_decimal(f"{value:.14g}"))
+    return f"{rounded:,.0f}" if 1000 <= rounded < 1e7 else f"{rounded:.3g}"
+
+
+def up(value: float) -> str:
+    return number(value, decimal.ROUND_CEILING)
+
+
+def down(value: float) -> str:
+    return number(value, decimal.ROUND_FLOOR)
+
+
+def _span(ends: tuple[float, float]) -> str:
+    return " to ".join(dict.fromkeys(map(number, ends)))
+
+
+def _listed(values: tuple[float, ...], style: str) -> str:
+    shown = [format(value, style) for value in values[:_MOST_LAYERS_LISTED]]
+    return ", ".join(shown + ["…"] * (len(values) > len(shown)))
+
+
+def plain_stack(report: Report) -> MLP | None:
+    net = report.network
+    return None if isinstance(net, TorchModel) else as_mlp(lower(net, report._x.shape[1:]))
+
+
+def _describe(report: Report) -> str:
+    if not (net := plain_stack(report)):
+        return repr(report.network)
+    widths, weights, biases = (
+        values[:1] if len(set(values)) == 1 else values
+        for values in (net.hidden, net.weight_variances, net.bias_variances)
+    )
+    shape = "no hidden layer"
+    if net.hidden:
+        layers = counted(len(net.hidden), f"hidden {net.activation} layer")
+        shape = f"{layers} of width {_listed(widths, 'd')}"
+    law = "" if net.weights == "gaussian" else f"{net.weights} weights, "
+    return (
+        f"{shape}; {counted(net.outputs, 'output')}; {law}"
+        f"weight variance {_listed(weights, '.4g')}, bias variance {_listed(biases, '.4g')}"
+    )
+
+
+def setting(report: Report) -> list[Line]:
+    inputs = report.inputs
+    used = f"; a random {inputs.rows_used:,} used" if inputs.rows_used < inputs.rows else ""
+    rows = f"{counted(inputs.rows, 'row')} of {counted(inputs.features, 'feature')}{used}"
+    return [Line("Network", _describe(report)), Line("Inputs", rows)]
+
+
+def _is_exact(report: Report) -> bool:
+    found = report.distance
+    return found is not None and found.upper - found.lower <= 1e-4 * found.value
+
+
+def sections(report: Report) -> list[Section]:
+    parts = (
+        ("How the table was computed", _methods),
+        ("All rows together (Wasserstein W₂, in the units of the outputs)", _distance),
+        ("Proven upper bounds (Theorem 3.1 is that of Basteri and Trevisan)", _bounds),
+        ("The limit: a centred Gaussian process", _limit),
+        ("Sampling alone (the paper's estimate)", _sampling),
+    )
+    return [Section(title, lines) for title, part in parts if (lines := list(part(report)))]
+
+
+def _methods(report: Report) -> Iterator[Line]:
+    for question, answer in (report.answers or {}).items():
+        yield Line(question.capitalize(), answer.method)
+
+
+def _distance(report: Report) -> Iterator[Line]:
+    if (found := report.distance) is None:
+        return
+    relative = f"{number(100 * found.relative)}% of the limit's size"
+    if _is_exact(report):
+        yield Line("Value", f"{found.value:.5g}, or {relative}")
+    else:
+        yield Line("Estimate", f"{number(found.value)}, or {relative}")
+        bracket = f"{down(found.lower)} to {up(found.upper)}"
+        yield Line("Bracket", f"{bracket}, at {100 * found.confidence:g}% confidence")
+    if found.row_range and report.inputs.rows_used > 1:
+        yield Line("Single rows", f"{_span(found.row_range)}, exact")
+
+
+def _bound(bound: Bound) -> str:
+    text = f"{up(bound.value)} ({up(100 * bound.relative)}%)"
+    return text if bound.informative else f"{text}: no better than the trivial {up(bound.trivial)}"
+
+
+def _bounds(report: Report) -> Iterator[Line]:
+    for label, bound in (("Sharpest", report.bound), ("Theorem 3.1", report.paper_bound)):
+        if bound is not None:
+            yield Line(label, _bound(bound))
+    if report.bound and (width := report.required_width):
+        goal = f"a distance of {100 * width.tolerance:g}%"
+        text = (
+            f"{goal} at width {width.guaranteed:,}" if width.guaranteed else width.guaranteed_method
+        )
+        yield Line("Guaranteed", text)
+
+
+def _limit(report: Report) -> Iterator[Line]:
+    if (limit := report.limit) is None:
+        return
+    rows = report.inputs.rows_used
+    yield Line("Size", f"{number(limit.size)}, the root mean square length of all outputs together")
+    yield Line("Each output", f"standard deviation {_span(limit.deviation_range)}")
+    if limit.correlation_range:
+        yield Line("Two rows", f"correlation {_span(limit.correlation_range)}")
+        repeats = (
+            f" ({counted(limit.repeated_rows, 'repeated row')})" if limit.repeated_rows else ""
+        )
+        yield Line(
+            "Kernel",
+            f"rank {limit.rank:,} of {rows:,}{repeats}; 99% of the variance lies in "
+            f"{counted(limit.leading_directions, 'direction')}",
+        )
+
+
+def _sampling(report: Report) -> Iterator[Line]:
+    if (sampled := report.empirical_distance) is None:
+        return
+    is_clear = sampled.kind != "unresolved"
+    meaning = f": {'it stands clear' if is_clear else 'it is mostly noise'}" * bool(sampled.value)
+    yield Line(
+        "Two samples",
+        f"{number(sampled.value)} from {sampled.draws:,} draws, over a noise floor of "
+        f"{number(sampled.noise_floor)}{meaning}",
+    )

@@ -1,0 +1,1 @@
+"""The experiments of the paper and of the lecture, and their figures."""

@@ -1,0 +1,113 @@
+"""Which free parameters a tensor of weights consists of, and that none serves twice."""
+
+import hashlib
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from widelimit._support.checks import Array
+from widelimit._torch.reading.refusals import Unsupported
+from widelimit._torch.reading.replica import Replica
+
+_DERIVED = (
+    "its weights are not free parameters, but computed from others, as under weight_norm, "
+    "spectral_norm or pruning. Remove that, for instance with remove_parametrizations."
+)
+
+
+class Drawn(NamedTuple):
+    """A tensor that the module uses is `factor` times these `values`."""
+
+    values: Array
+    factor: float
+    trainable: bool
+    storage: Any  # Names the memory that holds the values in the user's module.
+    offsets: Any  # The place of each value in that memory.
+
+    def rearranged(self, change: Any) -> "Drawn":
+        return self._replace(values=change(self.values), offsets=change(self.offsets))
+
+
+def drawn(replica: Replica, tensor: Any) -> Drawn:
+    if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point():
+        raise Unsupported("it is supported only with real parameters.")
+    values = tensor.detach().numpy()
+    if tensor in replica.originals:
+        original = replica.originals[tensor]
+        if original.requires_grad and not original.is_leaf:
+            raise Unsupported(_DERIVED)
+        trainable = tensor.requires_grad and original.requires_grad
+        return Drawn(values, 1.0, trainable, *_memory(original))
+    if tensor.requires_grad:
+        return _by_gradient(replica, tensor)
+    storage, offsets = _memory(tensor)
+    for twin, original in replica.originals.items():  # It may be a detached view.
+        if twin.layout == torch.strided and twin.is_contiguous() and _storage(twin) == storage:
+            storage, places = _memory(original)
+            return Drawn(values, 1.0, False, storage, places.ravel()[offsets])
+    return Drawn(values, 1.0, False, storage, offsets)
+
+
+def _by_gradient(replica: Replica, tensor: Any) -> Drawn:
+    """If each entry is c times a parameter of its own, then the gradient of Σ k · (entry k) holds
+    each of c, 2c, 3c, ... once, and so tells which parameter is where."""
+    labels = torch.arange(1, tensor.numel() + 1, dtype=torch.float64)
+    gradients = torch.autograd.grad(
+        tensor, replica.parameters, labels.view(tensor.shape), retain_graph=True, allow_unused=True
+    )
+    reached = [(p, g) for p, g in zip(replica.parameters, gradients, strict=True) if g is not None]
+    if len(reached) != 1:
+        raise Unsupported(_DERIVED)
+    parameter, gradient = reached[0][0], reached[0][1].numpy().ravel()
+    places = np.flatnonzero(gradient)
+    places = places[np.argsort(np.abs(gradient[places]))]
+    if len(places) != len(labels):
+        raise Unsupported(_DERIVED)
+    factor, places = float(gradient[places[0]]), places.reshape(tensor.shape)
+    values = parameter.detach().numpy().ravel()[places]
+    pairs = (gradient[places].ravel(), labels.numpy()), (tensor.detach().numpy(), values)
+    if not all(np.allclose(got, factor * each, rtol=1e-12, atol=0) for got, each in pairs):
+        raise Unsupported(_DERIVED)
+    original = replica.originals[parameter]
+    storage, offsets = _memory(original)
+    return Drawn(values, factor, original.requires_grad, storage, offsets.ravel()[places])
+
+
+def _storage(tensor: Any) -> tuple[Any, int]:
+    return tensor.device, tensor.untyped_storage().data_ptr()
+
+
+def _memory(tensor: Any) -> tuple[Any, Any]:
+    grids = np.indices(tensor.shape, sparse=True)
+    steps = (grid * stride for grid, stride in zip(grids, tensor.stride(), strict=True))
+    return _storage(tensor), sum(steps, np.array(tensor.storage_offset()))
+
+
+class Ledger:
+    """Which layer has used each parameter."""
+
+    def __init__(self) -> None:
+        self._by_storage: dict[Any, list[tuple[Any, str]]] = {}
+        self._by_values: dict[bytes, str] = {}
+
+    def claim(self, parameters: Drawn, where: str) -> str | None:
+        """Enters them as those of `where`. Returns their earlier user, if they have one."""
+        offsets = np.unique(parameters.offsets)
+        if offsets.size < parameters.values.size:
+            return where
+        users = self._by_storage.setdefault(parameters.storage, [])
+        for taken, user in users:
+            if np.isin(offsets, taken, assume_unique=True).any():
+                return user
+        users.append((offsets, where))
+        # A copy has memory of its own. Sorting finds a transposed one, but would also confuse
+        # independent draws from a law of few values.
+        values = np.sort(parameters.values, axis=None)
+        distinct = 1 + np.count_nonzero(np.diff(values))
+        if distinct == 1 or (distinct == 2 and values[0] == -values[-1] and values.size < 32):
+            return None
+        digest = hashlib.sha256((values if distinct > 3 else parameters.values).tobytes()).digest()
+        earlier = self._by_values.get(digest)
+        self._by_values[digest] = where
+        return earlier

@@ -1,0 +1,1 @@
+"""Runs users' modules as they are: their outputs, features and gradients."""

@@ -1,0 +1,193 @@
+"""Calls users' modules: what goes in, what must come out, and what is said when they fail."""
+
+import contextlib
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from widelimit._support import checks
+from widelimit._support.checks import Array
+from widelimit._support.errors import FloatRangeError, InputError, ResourceError, WidelimitError
+from widelimit._support.parallel import checkpoint
+from widelimit._torch.running.global_state import import_torch, seed_generators
+
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+LOST_GRADIENTS = (
+    "The module's gradients cannot be followed in a copy. It uses a tensor that was computed from "
+    "its parameters before the call, or a closure hands them to compiled code or a custom "
+    "autograd.Function. Read them from self in forward."
+)
+_TRIAL_ROWS = 8
+_WRONG_TYPE = ("Long", "long int", "Bool", "bool")  # In PyTorch's messages.
+
+
+def summary(error: BaseException) -> str:
+    """The error's type and the first line of its message."""
+    lines = str(error).strip().splitlines()
+    return type(error).__name__ + (f": {lines[0].rstrip('.')}" if lines else "")
+
+
+@contextlib.contextmanager
+def explained(what: str, advice: str = "") -> Iterator[None]:
+    """Turns an error in users' code into ours. The original stays as its cause."""
+    try:
+        yield
+    except (WidelimitError, CancelledError):
+        raise
+    except Exception as error:
+        if isinstance(error, MemoryError) or "allocate memory" in str(error):
+            raise ResourceError(
+                f"{what} ran out of memory. Use fewer inputs, or a narrower module."
+            ) from error
+        raise InputError(f"{what} failed with {summary(error)}. {advice}".strip()) from error
+
+
+def checked_inputs(value: Any, name: str = "x") -> NDArray[Any]:
+    """A finite array of any rank. Integers and Booleans stay so: they may be indices and masks."""
+    array = checks.finite_array(value, name)
+    if array.ndim == 0 or array.size == 0:
+        raise InputError(f"{name} has shape {array.shape}. Give at least one input.")
+    if hasattr(type(value), "detach") and value.is_floating_point():
+        return array
+    given = np.asarray(value)
+    if given.dtype == bool:
+        return given
+    return given.astype(np.int64) if given.dtype.kind in "iu" else array
+
+
+def trial_batches(x: NDArray[Any]) -> list[NDArray[Any]]:
+    """A few rows will do for a trial, unless the module depends on their number."""
+    return [x[:_TRIAL_ROWS], x] if len(x) > _TRIAL_ROWS else [x]
+
+
+def in_accepted_type(module: Any, x: NDArray[Any]) -> NDArray[Any]:
+    """`x` as it is, or else as floats, integers or Booleans, if only that suits `module`.
+
+    Whole numbers may be features, token ids or masks, and their type does not always tell which.
+    """
+    with np.errstate(invalid="ignore"):
+        others = (x.astype(kind) for kind in (float, np.int64, bool) if kind != x.dtype)
+        candidates = [x, *(each for each in others if (each == x).all())]
+    errors: list[InputError] = []
+    for rows in map(len, trial_batches(x)):
+        errors.clear()
+        for candidate in candidates:
+            try:
+                run(module, candidate[:rows])
+            except InputError as error:
+                errors.append(error)
+            else:
+                return candidate
+    # Where one type is simply the wrong one, the other's error says more.
+    raise min(errors, key=lambda error: any(word in str(error) for word in _WRONG_TYPE))
+
+
+def is_lazy(module: Any) -> bool:
+    """Whether it has tensors that only its first call will create."""
+    tensors = [*module.parameters(), *module.buffers()]
+    return any(map(import_torch().nn.parameter.is_lazy, tensors))
+
+
+def needs_gradients(module: Any, x: NDArray[Any]) -> bool:
+    """Whether its outputs change without them, as when its forward pass takes derivatives."""
+
+    def outputs(rows: NDArray[Any], with_gradients: bool) -> Array:
+        seed_generators(0)
+        with import_torch().set_grad_enabled(with_gradients):
+            return outputs_of(module, rows)
+
+    for rows in trial_batches(x):
+        with contextlib.suppress(InputError):
+            return not np.array_equal(outputs(rows, False), outputs(rows, True))
+    return True
+
+
+def run(module: Any, x: NDArray[Any]) -> Any:
+    """The outputs, as a tensor of shape (inputs, outputs).
+
+    Call it with gradients enabled, unless `needs_gradients` says otherwise.
+    """
+    torch = import_torch()
+    advice = "It runs in float64, and takes x in its own layout."
+    with explained(f"The module, on inputs of shape {x.shape},", advice):
+        outputs = module(torch.from_numpy(x.copy()))  # A copy, since it may work in place.
+    if not isinstance(outputs, torch.Tensor) or not outputs.is_floating_point():
+        found = outputs.dtype if isinstance(outputs, torch.Tensor) else type(outputs).__name__
+        raise InputError(
+            f"The module must return one tensor of real numbers; got {found}. Wrap it in a module "
+            "that picks the output."
+        )
+    if not outputs.numel() or (len(x) > 1 and outputs.shape[:1] != (len(x),)):
+        raise InputError(
+            f"The module's output has shape {tuple(outputs.shape)} for {len(x)} inputs. Its first "
+            "axis must count the inputs, as with batch_first=True."
+        )
+    require_finite(outputs.detach().double().numpy(), "outputs")
+    return outputs.double().reshape(len(x), -1)
+
+
+def outputs_of(module: Any, x: NDArray[Any]) -> Array:
+    return run(module, x).detach().numpy()
+
+
+def real_size(parameter: Any) -> int:
+    """Gradient descent moves the real and the imaginary part of a complex number separately."""
+    return parameter.numel() * (2 if parameter.is_complex() else 1)
+
+
+def flat_gradient(value: Any, parameters: list[Any], out: Any = None) -> Any:
+    """That of one number, with all parameters in a row of real numbers."""
+    checkpoint()
+    torch = import_torch()
+    gradients = [None] * len(parameters)
+    if value.requires_grad:
+        gradients = torch.autograd.grad(value, parameters, retain_graph=True, allow_unused=True)
+
+    def flat(parameter: Any, gradient: Any) -> Any:
+        if gradient is None:
+            return torch.zeros(real_size(parameter), dtype=torch.float64)
+        dense = gradient.to_dense().resolve_conj()
+        return (torch.view_as_real(dense) if dense.is_complex() else dense).double().reshape(-1)
+
+    return torch.cat(list(map(flat, parameters, gradients)), out=out)
+
+
+def graph_nodes(output: Any) -> Iterator[Any]:
+    """Each step of the backward pass from `output`."""
+    pending, seen = [output.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending.extend(each for each, _ in node.next_functions)
+            yield node
+
+
+def operations(module: Any, x: NDArray[Any]) -> float:
+    """The floating-point operations of a forward pass, roughly."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    try:
+        with FlopCounterMode(display=False) as counter:
+            run(module, x)
+    except InputError:  # The counter's hooks rule out derivatives within a forward pass.
+        return 6.0 * len(x) * sum(map(real_size, module.parameters()))
+    return float(counter.get_total_flops())
+
+
+def require_finite(values: NDArray[Any], what: str) -> None:
+    if not np.isfinite(values).all():
+        raise FloatRangeError(
+            f"The module's {what} are NaN, or overflow float64. Scale x down, and check the "
+            "initialisation and that every function is defined where it is used."
+        )
+
+
+def float64_copy(module: Any) -> Any:
+    """A module that acts as `module` does, and leaves it as it is."""
+    from widelimit._torch.running.copies import CopiedModule  # It imports PyTorch.
+
+    with explained("Copying the module"):
+        return CopiedModule(module)

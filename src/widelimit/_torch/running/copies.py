@@ -1,0 +1,213 @@
+"""A float64 copy of the user's module, which stays apart from it even where closures refer back.
+
+A hook or a replaced method may hold the user's layers, and copying a function does not change what
+it holds. So the copy runs in a mode that swaps each of the user's tensors for its own.
+
+Importing this file imports PyTorch.
+"""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from widelimit._support.errors import InputError
+from widelimit._torch.running.calls import LOST_GRADIENTS, graph_nodes
+from widelimit._torch.running.precision import (
+    Precision,
+    is_inexact,
+    labelled,
+    real_type,
+    tensors_in,
+)
+
+
+def members_of(module: Any) -> Iterator[tuple[str, Any]]:
+    """Each submodule once, with its path. PyTorch's own walk recurses."""
+    pending = [("module", getattr(module, "_orig_mod", module))]  # As before torch.compile.
+    seen = set()
+    while pending:
+        path, member = pending.pop()
+        if member is not None and id(member) not in seen:
+            seen.add(id(member))
+            yield path, member
+            if isinstance(member, torch.jit.ScriptModule):
+                continue
+            for name, child in reversed(list(member._modules.items())):
+                pending.append((f"{path}[{name}]" if name.isdigit() else f"{path}.{name}", child))
+
+
+def tensors_of(member: Any) -> list[Any]:
+    """Its own, registered or not."""
+    return tensors_in(list(vars(member).values()))
+
+
+def _parameters_of(members: Iterable[tuple[str, Any]]) -> Iterator[Any]:
+    for _, member in members:
+        if isinstance(member, torch.jit.ScriptModule):
+            yield from member.parameters()
+        else:
+            yield from (each for each in member._parameters.values() if each is not None)
+
+
+def inexact_types(module: Any) -> list[Any]:
+    """The real types that its inputs may have: those of its parameters, then the default."""
+    parameters = _parameters_of(members_of(module))
+    types = [real_type(each.dtype) for each in parameters if is_inexact(each)]
+    return list(dict.fromkeys([*types, torch.get_default_dtype()]))
+
+
+class Copy:
+    """The copy, with its hooks and replaced methods. Run it by calling this object."""
+
+    def __init__(self, module: Any, precision: Precision | None = None) -> None:
+        self.precision = precision = precision or Precision(inexact_types(module)[0])
+        self.originals: dict[Any, Any] = {}  # The user's tensor, for each one of the copy.
+        members = list(members_of(module))
+        scripts = {id(each) for _, each in members if isinstance(each, torch.jit.ScriptModule)}
+        self._users = [member for _, member in members if id(member) not in scripts]
+        for tensor in tensors_in([tensors_of(each) for each in self._users]):
+            if id(tensor) not in precision.twins and not nn.parameter.is_lazy(tensor):
+                precision.twins[id(tensor)] = twin = _twin(tensor, precision)
+                self.originals[twin] = tensor
+        # Every submodule has its empty shell beforehand, so that copying does not recurse.
+        shells = {id(each): _shell(each, precision) for _, each in members}
+        memo = precision.twins | shells
+        for member in self._users:
+            state = {name: _copied(value, memo) for name, value in vars(member).items()}
+            vars(shells[id(member)]).update(state, _compiled_call_impl=None)
+        self.members = [(path, shells[id(member)]) for path, member in members]
+        self.module = self.members[0][1]
+
+    def __call__(self, x: Any, observer: Callable[..., None] | None = None) -> Any:
+        """The module's output. `observer` is told the name and arguments of every operation."""
+        self.precision.observer = observer
+        with _attributes_kept(self._users), self.precision:
+            return self.module(x)
+
+    def parameters_in_order(self) -> list[Any]:
+        return list(dict.fromkeys(_parameters_of(self.members)))
+
+
+class CopiedModule(nn.Module):
+    """A `Copy` as a module, whose gradients are those of the user's or else are refused."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__()
+        self.copy = Copy(module)
+        self.module = self.copy.module
+        self._has_been_checked = False
+        # No gradient may end in these, since it would be missing from the copy's parameters.
+        self._dead_ends = {id(each) for each in module.parameters()}
+        for twin, original in self.copy.originals.items():
+            if original.requires_grad and not original.is_leaf:
+                self._dead_ends.add(id(twin.requires_grad_()))
+
+    @property
+    def refers_back(self) -> bool:
+        """Whether a run has met one of the user's tensors."""
+        return self.copy.precision.has_swapped
+
+    def forward(self, x: Any) -> Any:
+        output = self.copy(x)
+        if not self._has_been_checked and getattr(output, "grad_fn", None):
+            leaves = (getattr(node, "variable", None) for node in graph_nodes(output))
+            if any(id(leaf) in self._dead_ends for leaf in leaves):
+                raise InputError(LOST_GRADIENTS)
+            self._has_been_checked = True
+        return output
+
+
+class WidenedModule(nn.Module):
+    """A module that is ours to change, so that it goes to float64 without a copy.
+
+    Unless it runs `with_gradients`, it keeps no graph for a backward pass, which saves memory.
+    """
+
+    def __init__(self, module: Any, with_gradients: bool = True) -> None:
+        super().__init__()
+        self.with_gradients = with_gradients
+        self.module, self.precision = module, Precision(inexact_types(module)[0])
+        _convert(module, self.precision)
+
+    def forward(self, x: Any) -> Any:
+        mode = contextlib.nullcontext() if self.with_gradients else torch.no_grad()
+        with mode, self.precision:
+            return getattr(self.module, "_orig_mod", self.module)(x)  # As before torch.compile.
+
+    def to_float32(self) -> None:
+        self.precision.working = torch.float32
+        self.module.float()
+
+    def __repr__(self) -> str:
+        return repr(self.module)  # It identifies the journals of sweeps.
+
+
+def _convert(module: Any, precision: Precision) -> None:
+    """In place, including the tensors that a module holds without registering them."""
+
+    def converted(tensor: Any) -> Any:
+        if nn.parameter.is_lazy(tensor):
+            return tensor.to("cpu", precision.working_type(tensor.dtype))
+        return labelled(precision.carried(tensor), tensor.dtype)
+
+    types = [each.dtype for each in module.parameters()]
+    for part in module._apply(converted).modules():
+        for name, value in vars(part).items():
+            if isinstance(value, torch.Tensor) and isinstance(value._base, nn.Parameter):
+                view = value._base.as_strided(value.shape, value.stride(), value.storage_offset())
+                vars(part)[name] = labelled(view, value.dtype)
+            elif isinstance(value, torch.Tensor) and not value.requires_grad:
+                vars(part)[name] = converted(value)
+    for parameter, kind in zip(module.parameters(), types, strict=False):
+        labelled(parameter, kind)
+
+
+def _twin(tensor: Any, precision: Precision) -> Any:
+    twin = precision.carried(tensor)
+    if not isinstance(tensor, nn.Parameter):
+        return labelled(twin, tensor.dtype)
+    twin = twin.contiguous() if twin.layout == torch.strided else twin
+    twin = nn.Parameter(twin, tensor.requires_grad)
+    if tensor.requires_grad:
+        for hook in (tensor._backward_hooks or {}).values():
+            twin.register_hook(hook)
+    return labelled(twin, tensor.dtype)
+
+
+def _shell(member: Any, precision: Precision) -> Any:
+    """An empty module of its class. TorchScript can only be copied whole."""
+    if not isinstance(member, torch.jit.ScriptModule):
+        return object.__new__(type(member))
+    with torch.no_grad():  # Otherwise its parameters would be functions of the user's.
+        twin = copy.deepcopy(member)._apply(precision.carried)
+    for ours, theirs in zip(twin.parameters(), member.parameters(), strict=True):
+        ours.requires_grad_(theirs.requires_grad)
+    return twin
+
+
+def _copied(value: Any, memo: dict[int, Any]) -> Any:
+    """What cannot be copied, such as a lock or an open file, is shared."""
+    known = len(memo)
+    with contextlib.suppress(Exception):
+        return copy.deepcopy(value, memo)
+    for key in list(memo)[known:]:  # These copies may be unfinished.
+        del memo[key]
+    return copy.copy(value) if isinstance(value, dict | list) else value
+
+
+@contextlib.contextmanager
+def _attributes_kept(modules: list[Any]) -> Iterator[None]:
+    """Undoes what closures assign to the user's modules."""
+    tables = [table for m in modules for table in (vars(m), m._parameters, m._buffers)]
+    saved = [dict(table) for table in tables]
+    try:
+        yield
+    finally:
+        for table, before in zip(tables, saved, strict=True):
+            for name in table.keys() - before.keys():
+                del table[name]
+            table.update(before)

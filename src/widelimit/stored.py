@@ -1,0 +1,146 @@
+"""Lets pickles outlive the package's layout. Programs need not import it.
+
+A pickle of ours names this module, and gives each class by its own name alone. So a class may move,
+but keeps its name. Its fields are stored too: a new one needs a default on the class, and any other
+change a migration in ``__setstate__``.
+"""
+
+import copyreg
+import functools
+import importlib.util
+import sys
+import types
+from typing import Any, TypeVar
+
+import widelimit
+
+Class = TypeVar("Class", bound=type)
+
+# The stored classes that are neither public nor layers.
+_HOMES = {
+    "_distance.sweeps.public": "Curve SweepPoint",
+    "_distance.sweeps.slopes": "Slope",
+    "_finite.conditioning.chain": "Sampler",
+    "_finite.conditioning.estimates": "Diagnostics Evidence",
+    "_finite.conditioning.first_order": "FirstOrder",
+    "_finite.conditioning.hidden": "HiddenLayers",
+    "_finite.conditioning.hmc": "Chains",
+    "_finite.conditioning.importance": "ImportanceSample",
+    "_finite.conditioning.likelihood": "Likelihood",
+    "_finite.conditioning.mixtures": "Batch",
+    "_finite.expansion.expansion": "Expansion",
+    "_finite.expansion.fluctuations": "HiddenLayer KernelMap",
+    "_limit.inference.calibration": "HeldOut Link",
+    "_limit.inference.learners": "Classifier GroupedRegressor Regressor",
+    "_limit.inference.sparse_system": "SparseSystem",
+    "_limit.inference.system": "System",
+    "_limit.inference.training": "Anchors Rows TrainingSet",
+    "_limit.kernels.public": "LayerKernels",
+    "_networks.activations.closed_forms": "Cos Erf Exp Gaussian Gelu Rbf Sin",
+    "_networks.activations.custom": "Custom",
+    "_networks.activations.homogeneous": "Abs LeakyRelu Linear Relu Sign",
+    "_networks.activations.integrated": "Elu Hardtanh Sigmoid Silu Softplus Tanh",
+    "_networks.activations.unlisted": (
+        "ExpNormalized Gabor GivenMoments HermiteSeries HomogeneousWithSlope IntegratedWithSlope "
+        "Polynomial RectifiedMonomial TanhGelu TwoSlopes"
+    ),
+    "_networks.affine": "Laws",
+    "_networks.base": "Shell from_outline",
+    "_networks.graph.graph": "Graph Node",
+    "_networks.input_size": "InputSize",
+    "_networks.operation": "Fixed",
+    "_studies.report.after_data": "Subset",
+    "_studies.report.answers": "Answer",
+    "_studies.report.findings": "Inputs Limit",
+    "_studies.report.layer_effects": "LayerEffect LayerEffects",
+    "_support.errors": "MissingExtraError",
+    "_support.parallel": "Runner",
+    "_torch.reading.activations": "TorchDerivative TorchFunction",
+    "_torch.writing.module": "FiniteLayer FiniteNetwork",
+    "sklearn._estimators": "NetworkClassifier NetworkRegressor",
+    "sklearn._kernel": "NetworkKernel",
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
+
+# Pickles of versions 1 to 3 name the private modules of their day. These are the ones that have
+# since moved, by package, and the classes in them that have another name now.
+_MOVED = {
+    "_activations": "closed_forms custom homogeneous integrated unlisted",
+    "_bounds": "sup_norm theorem",
+    "_conditioning": (
+        "chain estimates first_order hidden hmc importance likelihood mixtures posterior results"
+    ),
+    "_corrections": "expansion public",
+    "_distance": "empirical fluctuations true_distance",
+    "_graph": "graph",
+    "_inference": (
+        "calibration flow gaussian_process learners prediction sparse_system system training tuning"
+    ),
+    "_kernels": "propagation public",
+    "_marginals": "public",
+    "_planning": "width",
+    "_studies": "after_data answers layer_effects reports slopes sweeps",
+    "_torch": "activations export_module model",
+    "_training": "results",
+}
+_RENAMED = {"_activations.homogeneous.Identity": "Linear"}
+
+
+def find(name: str) -> Any:
+    """The class or function that pickles know by `name`."""
+    if name in dir(widelimit):
+        return getattr(widelimit, name)
+    home = _HOME_OF.get(name, "_networks.layers")
+    return getattr(importlib.import_module(f"widelimit.{home}"), name)
+
+
+def restore(name: str, *arguments: Any) -> Any:
+    """What a function returns, or an instance of a class, whose fields pickle then fills in."""
+    found = find(name)
+    return found.__new__(found, *arguments) if isinstance(found, type) else found(*arguments)
+
+
+def stored_by_name(kind: Class) -> Class:
+    """Marks a class that users' pickles may hold, and its subclasses, unless a user wrote them."""
+    kind.__reduce_ex__ = _reduce  # type: ignore[assignment,method-assign]
+    return kind
+
+
+def _reduce(instance: object, protocol: int) -> Any:
+    usual: Any = object.__reduce_ex__(instance, max(protocol, 2))
+    build, arguments, *state = usual
+    if build is copyreg.__newobj__:  # type: ignore[attr-defined]
+        build, *arguments = arguments
+    if not _is_stored(build):
+        return usual
+    arguments = [_Name(each.__name__) if _is_stored(each) else each for each in arguments]
+    return restore, (build.__name__, *arguments), *state
+
+
+def _is_stored(value: object) -> bool:
+    try:
+        return isinstance(value, type | types.FunctionType) and find(value.__name__) is value
+    except AttributeError:
+        return False
+
+
+class _Name(str):
+    """Stands for a class that is itself a value, and unpickles as that class."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return find, (str(self),)
+
+
+def _find_moved(module: str, name: str) -> Any:
+    if name.startswith("__"):  # Tools that inspect every module must not load the package.
+        raise AttributeError(name)
+    return find(_RENAMED.get(f"{module}.{name}", name))
+
+
+def _serve_moved_modules() -> None:
+    """Pickle imports a module and then asks it for a class, so each gets a stand-in."""
+    for package, modules in _MOVED.items():
+        is_gone = not importlib.util.find_spec(f"widelimit.{package}")
+        for module in [package] * is_gone + [f"{package}.{each}" for each in modules.split()]:
+            stand_in = sys.modules[f"widelimit.{module}"] = types.ModuleType(f"widelimit.{module}")
+            vars(stand_in)["__getattr__"] = functools.partial(_find_moved, module)

@@ -1,0 +1,62 @@
+"""The search for a network, and the held-out scores that calibrate a classifier."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from cases import assert_agrees
+from scipy import optimize
+
+import widelimit as wl
+from widelimit._limit.inference import Settings, choice, fit_classifier
+from widelimit._limit.inference.calibration import exactly_held_out
+from widelimit._limit.inference.training import checked_rows
+from widelimit._support.parallel import SERIAL
+
+NET = wl.MLP([8, 8], weight_variance=2, bias_variance=0.1)
+
+
+def test_the_loss_is_that_of_refitting_without_each_row(rng):
+    x, y = rng.normal(size=(12, 2)), rng.normal(size=(12, 1))
+    kernel = wl.nngp(NET, x)
+    noise = 0.2 * kernel.diagonal().mean()
+    fits = (
+        wl.posterior(NET, np.delete(x, row, 0), np.delete(y, row), noise_variance=noise)
+        for row in range(12)
+    )
+    errors = [fit.predict(x).mean[row] - y[row] for row, fit in enumerate(fits)]
+    loss = choice._leave_one_out(kernel, np.log(0.2), y, np.ones(12))[0]
+    assert loss == pytest.approx(6 * np.log(np.mean(np.square(errors))), rel=1e-10)
+
+
+@pytest.mark.parametrize("kind", ["nngp", "ntk"])
+@pytest.mark.parametrize("activation", ["relu", "erf", "rbf"])
+def test_the_gradient_against_differences_in_each_setting(kind, activation, rng):
+    net = dataclasses.replace(NET, activation=activation)
+    rows = checked_rows(net, rng.normal(size=(25, 4)), rng.normal(size=(25, 3)), rng.random(25))
+    point = 0.3 * rng.normal(size=7)
+    search = choice._Search(net, kind, (False, False), rows, point)
+    expected = optimize.approx_fprime(point, lambda at: search._loss(at, rows.targets)[0], 1e-7)
+    assert_agrees(search._loss(point, rows.targets)[1], expected, 1e-4)
+
+
+@pytest.mark.parametrize("inducing", [None, 6])
+def test_held_out_scores_are_those_of_refitting_without_one_copy(inducing, rng):
+    x = rng.normal(size=(10, 2))[[*range(10), 0, 0, 1]]
+    labels = np.array([0, 1, 2, 0, 1, 2, 0, 1, 2, 0, 0, 2, 1])
+    z = inducing and rng.normal(size=(inducing, 2))
+    _, model = fit_classifier(NET, x, labels, Settings(inducing=z), SERIAL)
+    fitted, scale = model.scores.posterior, model.scores.scale[0]
+    shares = np.bincount(labels) / len(labels)
+    means, held_labels, weights = model.held_out or exactly_held_out(fitted, shares, scale, SERIAL)
+    targets = (np.eye(3)[labels] - shares) / scale
+    options = {"noise_variance": fitted.noise_variance, "inducing": z}
+    expected = [
+        wl.posterior(NET, np.delete(x, row, 0), np.delete(targets, row, 0), **options)
+        .predict(x[[row]])
+        .mean[0]
+        for row in range(len(x))
+    ]
+    found = np.repeat(np.c_[held_labels, means], weights.round().astype(int), axis=0)
+    tables = (each[np.argsort(each @ [9, 1, 2, 3])] for each in (found, np.c_[labels, expected]))
+    assert_agrees(*tables, 1e-9)
