@@ -5,6 +5,7 @@ but keeps its name. Its fields are stored too: a new one needs a default on the 
 change a migration in ``__setstate__``.
 """
 
+import contextlib
 import copyreg
 import functools
 import importlib.util
@@ -16,7 +17,7 @@ import widelimit
 
 Class = TypeVar("Class", bound=type)
 
-# The stored classes that are neither public nor layers.
+# The stored classes that are neither public nor layers. A prefix tells two of one name apart.
 _HOMES = {
     "_distance.sweeps.public": "Curve SweepPoint",
     "_distance.sweeps.slopes": "Slope",
@@ -38,7 +39,7 @@ _HOMES = {
     "_limit.kernels.public": "LayerKernels",
     "_networks.activations.closed_forms": "Cos Erf Exp Gaussian Gelu Rbf Sin",
     "_networks.activations.custom": "Custom",
-    "_networks.activations.homogeneous": "Abs LeakyRelu Linear Relu Sign",
+    "_networks.activations.homogeneous": "Abs activation.Identity LeakyRelu Relu Sign",
     "_networks.activations.integrated": "Elu Hardtanh Sigmoid Silu Softplus Tanh",
     "_networks.activations.unlisted": (
         "ExpNormalized Gabor GivenMoments HermiteSeries HomogeneousWithSlope IntegratedWithSlope "
@@ -61,9 +62,12 @@ _HOMES = {
     "sklearn._kernel": "NetworkKernel",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
+_PREFIXED = {
+    (f"widelimit.{_HOME_OF[each]}", each.split(".")[1]): each for each in _HOME_OF if "." in each
+}
 
 # Pickles of versions 1 to 3 name the private modules of their day. These are the ones that have
-# since moved, by package, and the classes in them that have another name now.
+# since moved, by package, and the one class in them whose name needs a prefix.
 _MOVED = {
     "_activations": "closed_forms custom homogeneous integrated unlisted",
     "_bounds": "sup_norm theorem",
@@ -83,7 +87,7 @@ _MOVED = {
     "_torch": "activations export_module model",
     "_training": "results",
 }
-_RENAMED = {"_activations.homogeneous.Identity": "Linear"}
+_RENAMED = {"_activations.homogeneous.Identity": "activation.Identity"}
 
 
 def find(name: str) -> Any:
@@ -91,7 +95,7 @@ def find(name: str) -> Any:
     if name in dir(widelimit):
         return getattr(widelimit, name)
     home = _HOME_OF.get(name, "_networks.layers")
-    return getattr(importlib.import_module(f"widelimit.{home}"), name)
+    return getattr(importlib.import_module(f"widelimit.{home}"), name.rpartition(".")[2])
 
 
 def restore(name: str, *arguments: Any) -> Any:
@@ -111,17 +115,18 @@ def _reduce(instance: object, protocol: int) -> Any:
     build, arguments, *state = usual
     if build is copyreg.__newobj__:  # type: ignore[attr-defined]
         build, *arguments = arguments
-    if not _is_stored(build):
+    if not (name := _stored_name(build)):
         return usual
-    arguments = [_Name(each.__name__) if _is_stored(each) else each for each in arguments]
-    return restore, (build.__name__, *arguments), *state
+    return restore, (str(name), *(_stored_name(each) or each for each in arguments)), *state
 
 
-def _is_stored(value: object) -> bool:
-    try:
-        return isinstance(value, type | types.FunctionType) and find(value.__name__) is value
-    except AttributeError:
-        return False
+def _stored_name(value: object) -> "_Name | None":
+    """None unless `value` is one of our stored classes or functions."""
+    if isinstance(value, type | types.FunctionType):
+        name = _PREFIXED.get((value.__module__, value.__name__), value.__name__)
+        with contextlib.suppress(AttributeError):
+            return _Name(name) if find(name) is value else None
+    return None
 
 
 class _Name(str):

@@ -94,7 +94,7 @@ class Abs(Homogeneous):
 
 
 @built_in
-class Linear(Homogeneous):
+class Identity(Homogeneous):
     name = "identity"
     below = 1.0
 
