@@ -244,3 +244,35 @@ def test_a_formula_may_overflow_beyond_where_the_moments_have_weight():
     x, naive = [[65.0, 65.0], [70.0, -20.0]], wl.custom_activation(lambda z: np.log1p(np.exp(z)))
     found, expected = (wl.nngp(wl.MLP([8], activation=f), x) for f in (naive, "softplus"))
     np.testing.assert_allclose(found, expected, rtol=1e-8)
+
+
+@pytest.mark.parametrize("f", EVERY, ids=str)
+def test_sign_is_the_only_built_in_that_jumps(f):
+    assert f._jumps == ((0,) if f.name == "sign" else ())
+
+
+@pytest.mark.parametrize(
+    ("function", "kinks", "expected"),
+    [
+        (np.sign, [], (0,)),  # Quadrature needs no declaration of a kink at 0.
+        (lambda z: 1e-8 * np.sign(z), [0], (0,)),
+        (lambda z: 100 * z + 1e-5 * (z > 0), [0], (0,)),
+        (lambda z: np.abs(z) + (z > 1), [0, 1], (1,)),
+        (lambda z: z * (z < 1e6), [1e6], (1e6,)),
+        (lambda z: np.clip(1e8 * z, -1, 1), [-1e-8, 1e-8], ()),
+        (lambda z: 1e9 * np.maximum(z, 0), [0], ()),
+        (lambda z: 1e6 + np.maximum(z, 0.3), [0.3], ()),
+        (np.cbrt, [0], ()),
+        (lambda z: np.where(z == 0, 1, (np.exp(z) - 1) / z), [], ()),  # It cancels near 0.
+    ],
+)
+def test_jumps_are_found_at_any_scale(function, kinks, expected):
+    assert wl.custom_activation(function, kinks=kinks)._jumps == expected
+
+
+def test_only_a_jump_that_the_variance_reaches_makes_gradients_infinite():
+    step = wl.custom_activation(np.sign)
+    assert wl.signal_propagation(wl.MLP([8], activation=step)).chi_1 == np.inf
+    cut = wl.custom_activation(lambda z: z * (z > 0) * (z < 1), kinks=[0, 1])
+    vanishing = wl.signal_propagation(wl.MLP([8], activation=cut, weight_variance=1))
+    assert (vanishing.fixed_variance, vanishing.chi_1) == (0, pytest.approx(0.5))

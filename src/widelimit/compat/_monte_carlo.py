@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from widelimit._finite.sampling.directions import derivatives, directions_needed, has_jump
+from widelimit._finite.sampling.directions import derivatives, directions_needed
 from widelimit._limit.kernels.driver import KINDS
 from widelimit._networks import layers
 from widelimit._support import checks
@@ -40,7 +40,7 @@ class MonteCarloKernelFn:
             raise left_out("rng in a Monte Carlo kernel", "Its key also draws the dropout masks.")
         ops = [leaf.op for leaf in self.init_fn.model.leaves()]
         for f in (op.activation for op in ops if isinstance(op, layers.Nonlinearity)):
-            if "ntk" in kinds and has_jump(f):
+            if "ntk" in kinds and f._jumps:
                 raise left_out(f"the Monte Carlo NTK of {f}, which jumps", "Use get='nngp'.")
         x, other = input_pair(x1, x2)
         rows, same = len(x), np.array_equal(x, other)

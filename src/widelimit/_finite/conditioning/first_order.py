@@ -30,11 +30,7 @@ _TRUNCATION = 1 / 3
 
 def is_expandable(net: MLP) -> bool:
     """A jump in the activation gives the kernel map an infinite slope at ρ = 1."""
-    kinks = np.array(net.activation.kinks, dtype=float)
-    near, far = (
-        np.abs(net.activation(kinks + h) - net.activation(kinks - h)) for h in (1e-9, 1e-6)
-    )
-    return len(net.hidden) < 2 or not (near > far / 2 + 1e-12).any()
+    return len(net.hidden) < 2 or not net.activation._jumps
 
 
 def require_expandable(net: MLP, remedy: str) -> None:

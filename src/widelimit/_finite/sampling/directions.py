@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from widelimit._networks.activations import Activation
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint
 
@@ -29,12 +28,6 @@ def directions_needed(hidden_widths: Sequence[int], outputs: int) -> int:
     """
     inverse_width = sum(1 / width for width in hidden_widths) or math.inf
     return math.ceil(max(_DERIVATIVES_PER_UNIT / inverse_width, _FEWEST_DERIVATIVES) / outputs)
-
-
-def has_jump(f: Activation) -> bool:
-    """Whether f is discontinuous, so that a finite difference across a kink would be huge."""
-    kinks = np.array(f.kinks)
-    return bool(f.kinks) and bool((np.abs(f(kinks + 1e-12) - f(kinks - 1e-12)) > 1e-6).any())
 
 
 def derivatives(

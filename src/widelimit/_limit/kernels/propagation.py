@@ -9,7 +9,6 @@ from widelimit._limit.kernels.variance_map import (
     UNBOUNDED,
     VANISHED,
     drifts,
-    has_jump,
     neuron_moments,
     settled_variance,
 )
@@ -168,7 +167,7 @@ def phase_grid(
                 step = logs[place + 1] - logs[place]
                 fixed[row, column] = logs[place] + step * before / (before - after)
     chi_1 = weights * np.exp(np.interp(fixed, logs, np.log(slope_square)))
-    return np.exp(fixed), np.full_like(chi_1, np.inf) if has_jump(f) else chi_1
+    return np.exp(fixed), np.full_like(chi_1, np.inf) if f._jumps else chi_1
 
 
 def plain_stack(net: Network) -> MLP:
@@ -243,7 +242,7 @@ def _slopes(f: Activation, weights: float, fixed: float) -> tuple[float, float]:
                 ),
             )
         ]
-    jumps = has_jump(f) and (fixed > 0 or 0 in f.kinks)
+    jumps = bool(f._jumps) if fixed else 0 in f._jumps
     return math.inf if jumps else weights * slopes[0], weights * slopes[1]
 
 
@@ -279,7 +278,7 @@ def _fixed_correlation(
     def excess(log_gap: float) -> float:
         return mapped(math.exp(log_gap))[0] / math.exp(log_gap) - 1
 
-    jumps = has_jump(f)
+    jumps = f._jumps
     if not jumps and (slope := share * moments.gain.item()) <= 1 + CRITICAL:
         # A linear layer keeps every correlation. Only a bias that never fades can then move it.
         is_linear = _is_one(slope) and abs(excess(0.0)) <= CRITICAL

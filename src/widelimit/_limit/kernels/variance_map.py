@@ -16,7 +16,6 @@ _AT_ONCE = 8
 _FIRST_LAYERS = 4  # Iterated outright, since a map that is not monotone can jump over a root.
 # A search moves log q by _FIRST_STEP·j + _ACCELERATION·j² in j steps.
 _FIRST_STEP, _ACCELERATION = 0.02, 0.01
-_JUMP_WIDTH, _LEAST_JUMP = 1e-13, 1e-6
 
 
 class NeuronMoments(NamedTuple):
@@ -36,14 +35,6 @@ def neuron_moments(f: Activation, variances: Array | float) -> NeuronMoments:
     exists = np.isfinite(mean_square)
     moments = (np.where(exists, each, np.inf) for each in (mean_square, slope_square))
     return NeuronMoments(next(moments), next(moments), np.where(exists, gain, 0), found.error)
-
-
-def has_jump(f: Activation) -> bool:
-    """Whether f is discontinuous at a kink. E f′² is then infinite, whatever `derivative` says."""
-    kinks = np.array(f.kinks, dtype=float)
-    reach = _JUMP_WIDTH * np.maximum(np.abs(kinks), 1)
-    near, far = (np.abs(f(kinks + each) - f(kinks - each)) for each in (reach, reach / _LEAST_JUMP))
-    return bool(((near > far / 2) & (near > _LEAST_JUMP)).any())
 
 
 def drifts(value: float, other: float) -> bool:

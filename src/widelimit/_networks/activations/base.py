@@ -17,6 +17,10 @@ from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
 from widelimit.stored import stored_by_name
 
+# Half-widths of two intervals around a kink, relative to it. The first is some hundred roundings.
+_JUMP_WIDTHS = np.array([[1e-13], [1e-10]])
+_LEAST_JUMP = 1e-9  # Relative to f nearby. A smaller one may be the rounding of f's formula.
+
 
 @dataclasses.dataclass(frozen=True)
 class DiagonalMoments:
@@ -84,6 +88,20 @@ class Activation(abc.ABC):
     def breakpoints(self) -> tuple[float, ...]:
         """Edges of panels on which a short Gauss–Legendre rule resolves f."""
         return graded_breakpoints(self.kinks)
+
+    @property
+    def _jumps(self) -> tuple[float, ...]:
+        """The kinks at which f itself is discontinuous, whatever `derivative` says there.
+
+        A continuous f, however steep, rises less across a narrower interval. A jump does not.
+        Quadrature always splits at 0, so a kink there counts even if it was not declared.
+        """
+        kinks = np.unique([0.0, *self.kinks])
+        widths = _JUMP_WIDTHS * np.maximum(np.abs(kinks), 1)
+        narrow, wide = self(kinks + widths) - self(kinks - widths)
+        size = np.abs([self(kinks - 1), self(kinks + 1)]).max(axis=0)
+        jumps = np.abs(narrow) > np.maximum(2 * np.abs(wide - narrow), _LEAST_JUMP * size)
+        return tuple(kinks[jumps].tolist())
 
     def _settings(self) -> list[str]:
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
