@@ -29,7 +29,7 @@ _HOMES = {
     "_finite.conditioning.importance": "ImportanceSample",
     "_finite.conditioning.likelihood": "Likelihood",
     "_finite.conditioning.mixtures": "Batch",
-    "_finite.expansion.expansion": "Expansion",
+    "_finite.expansion.quadrature": "Expansion",
     "_finite.expansion.fluctuations": "HiddenLayer KernelMap",
     "_limit.inference.calibration": "HeldOut Link",
     "_limit.inference.learners": "Classifier GroupedRegressor Regressor",

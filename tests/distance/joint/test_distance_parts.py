@@ -9,7 +9,7 @@ import widelimit as wl
 from widelimit._distance.joint import estimate_distance
 from widelimit._distance.joint.eigenbasis import Eigenbasis, tilted_normals
 from widelimit._distance.joint.quartic import Quartic
-from widelimit._finite.expansion.fluctuations import fluctuations
+from widelimit._finite.expansion.fluctuations import limit_kernels, sampled_fluctuations
 from widelimit._finite.sampling import output_factors
 from widelimit._networks.activations import moment_matrix
 from widelimit._networks.graph import lower
@@ -51,7 +51,8 @@ def test_the_mean_fluctuation_is_that_of_sampled_networks(activation, rng):
     design = np.column_stack([np.ones(20_000), (covariances - wl.nngp(below, x)).reshape(-1, 4)])
     mean = np.linalg.lstsq(design, changes.reshape(-1, 4))[0][0].reshape(2, 2)
     sizes = np.sqrt(np.outer(kernel.diagonal(), kernel.diagonal()))
-    assert_agrees(fluctuations(net, x, 50_000, rng).mean, mean / sizes, 0.05)
+    found, _ = sampled_fluctuations(net, limit_kernels(net, x), 50_000, rng)
+    assert_agrees(found, mean / sizes, 0.05)
 
 
 @pytest.mark.parametrize("width", [2, 20])

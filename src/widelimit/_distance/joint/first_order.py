@@ -13,7 +13,7 @@ from widelimit._distance.joint.eigenbasis import (
     second_moments,
 )
 from widelimit._distance.one_input import one_input_distance
-from widelimit._finite.expansion.fluctuations import fluctuations
+from widelimit._finite.expansion import fluctuations
 from widelimit._networks import MLP
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
@@ -22,7 +22,8 @@ from widelimit._support.ratios import ratio
 
 _MOST_ROWS = 32  # The moments have four indices.
 _WORK = 2**23  # Entries of fluctuations, over all layers.
-_LEAST_COUNT, _MOST_COUNT = 64, 16384
+_LEAST_COUNT = 64  # Of fluctuations. A network too deep for so many gets fewer rows.
+_MOST_COUNT = 16384
 _LEAST_SPREAD = 1e-5  # Below this variance of A/K, first order is as good as exact.
 _PARALLEL = 1e-4  # Keeps the growth finite when the chosen rows are parallel.
 _LEAST_SHARE = 0.02  # Single rows that carry less of W² than this cannot calibrate the rest.
@@ -45,17 +46,18 @@ def mlp_estimate(
     chosen, masses = _representatives(variances, most)
     count = min(max(_WORK // (depth * len(chosen) ** 2), _LEAST_COUNT), _MOST_COUNT)
     with one_blas_thread():
-        found = fluctuations(net, x[chosen], count, generator)
+        kernels = fluctuations.limit_kernels(net, x[chosen])
+        shift, changes = fluctuations.sampled_fluctuations(net, kernels, count, generator)
         roots = np.sqrt(masses)
-        basis = Eigenbasis.of(found.correlation * roots * roots[:, None])
+        basis = Eigenbasis.of(fluctuations.standardised(kernels[-1])[1] * roots * roots[:, None])
         whitener = roots[:, None] * basis.whitener(basis.rank)
-        mean, sample = (whitener.T @ each @ whitener for each in (found.mean, found.sample))
+        mean, sample = (whitener.T @ each @ whitener for each in (shift, changes))
         values = basis.unit**2 * basis.values[: basis.rank]
         seen = _squared_distance(values, (mean, mean), sample, net.outputs)
 
     # The same formula on each row alone, from the same sample: most of their noise cancels.
-    first, second = (each.mean(axis=0) for each in _halves(found.sample.diagonal(0, 1, 2) ** 2))
-    shifts = found.mean.diagonal() ** 2 / 4
+    first, second = (each.mean(axis=0) for each in _halves(changes.diagonal(0, 1, 2) ** 2))
+    shifts = shift.diagonal() ** 2 / 4
     alone = net.outputs * masses @ (shifts + (net.outputs + 2) * first * second / 32)
     # From the chosen rows to all: empirically, W² − `alone` is proportional to `_pair_sum` − ½.
     growth = (_pair_sum(spectrum) - 0.5 + _PARALLEL) / (_pair_sum(values) - 0.5 + _PARALLEL)

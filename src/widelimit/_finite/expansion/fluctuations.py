@@ -1,19 +1,25 @@
-"""How an MLP's last covariance fluctuates, to first order in 1/width, at any width.
+"""The expansion in 1/width of an MLP's last covariance A about its limit K.
 
 A fluctuation is A − K with entry (i, j) divided by √(K_ii K_jj). Each layer passes on those below
-it through the derivative of the kernel map, and adds that of its own neurons.
+it through its kernel map, and adds that of its own neurons. With J and H the map's first two
+derivatives, s a neuron's scaled output, and n the layer's width, the mean m and covariance V follow
+
+    m ← J m + ½ H : V,    V ← J V Jᵀ + Cov(s sᵀ) / n.
+
+An entry of the map depends only on K_ij, K_ii and K_jj. So each derivative is one matrix of K's
+size, and m needs only the covariances among those three entries.
 """
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from widelimit._limit.kernels import layer_matrices
 from widelimit._networks import MLP
-from widelimit._networks.activations import Activation, moment_matrix
+from widelimit._networks.activations import Activation, Tile
 from widelimit._support.checks import Array
 from widelimit._support.normals import standard_normal
 from widelimit._support.parallel import SERIAL, checkpoint
@@ -21,18 +27,8 @@ from widelimit._support.ratios import ratio
 from widelimit.stored import stored_by_name
 
 _NEURONS = 16  # Summed in each sampled fluctuation. Half are subtracted, so the mean is 0.
-_STEP = 0.01
+_STEP = 0.01  # Of a variance, relative; and of a correlation, times 1 − ρ². Stored maps assume it.
 _PARALLEL = 1e-10  # Of 1 − ρ². Below it ρ's own fluctuation is lost in rounding.
-_CENTRAL = np.array([[0, 1, 0], [-0.5, 0, 0.5], [1, -2, 1]])  # Differences of order 0, 1 and 2.
-# The derivatives needed, by their orders in (ρ_ij, K_ii, K_jj).
-_ORDERS = np.array([(1, 0, 0), (0, 1, 0), (2, 0, 0), (1, 1, 0), (0, 2, 0), (0, 1, 1)])
-_DIFFERENCES = np.einsum("na,nb,nc->nabc", *_CENTRAL[_ORDERS.T])
-# The steps are even in the deviations, which makes them exact for a scale-free activation. By the
-# chain rule, the second derivative in a variance then has a term from the first.
-_DIFFERENCES[-2] -= _STEP / 2 * _DIFFERENCES[1]
-# With this mixed difference, a diagonal entry's curvature comes from equal variances alone. That
-# matters at a kink, where the map is less smooth across K_ii = K_jj than along it.
-_DIFFERENCES[-1, 1] = np.array([[1, -1, 0], [-1, 2, -1], [0, -1, 1]]) / 2
 
 
 class PairMoments(NamedTuple):
@@ -48,12 +44,12 @@ class PairMoments(NamedTuple):
         sums = np.einsum("pij,pij->ij", sample, sample), np.einsum("pij,pi->ij", sample, rows)
         return cls(*(each / len(sample) for each in (*sums, rows.T @ rows)))
 
-    def plus(self, other: "PairMoments", factor: float = 1.0) -> "PairMoments":
+    def plus(self, other: Sequence[Array], factor: float) -> "PairMoments":
         return PairMoments(*(a + factor * b for a, b in zip(self, other, strict=True)))
 
 
-class Linear(NamedTuple):
-    """The map D_ij ↦ entry_ij D_ij + row_ij D_ii + row_ji D_jj. Kernel maps have such slopes."""
+class Jacobian(NamedTuple):
+    """The map D_ij ↦ entry_ij D_ij + row_ij D_ii + row_ji D_jj."""
 
     entry: Array
     row: Array
@@ -67,10 +63,9 @@ class Linear(NamedTuple):
         """The factor of each D_ii, as a column."""
         return (self.entry.diagonal() + 2 * self.row.diagonal())[:, None]
 
-    def after(self, first: "Linear") -> "Linear":
-        return Linear(
-            self.entry * first.entry, self.entry * first.row + self.row * first.on_diagonal
-        )
+    def after(self, first: "Jacobian") -> "Jacobian":
+        row = self.entry * first.row + self.row * first.on_diagonal
+        return Jacobian(self.entry * first.entry, row)
 
     def products(self, old: PairMoments) -> tuple[Array, Array]:
         """The mean products of a mapped entry with itself, and with the old D_ii."""
@@ -94,29 +89,59 @@ class KernelMap:
     correlation: Array  # At which it is expanded.
     # Per step of c, the correlation, and of the variances of row i and column j: the derivatives
     # in c, i, cc, ci, ii and ij.
-    differences: Array
+    differences: Sequence[Array]
+
+    @classmethod
+    def about(cls, f: Activation, deviation: Array, correlation: Array, gain: Array) -> "KernelMap":
+        """By central differences, whose steps are even in the deviations.
+
+        That makes them exact for a scale-free activation.
+        """
+        steps, rows = _correlation_steps(correlation), len(deviation)
+        deviations = np.outer(1 + _STEP / 2 * np.array([0, 1, -1]), deviation)  # Indexed by step.
+        diagonal = f.diagonal_moments(deviations.reshape(1, -1) ** 2, tangent=False)
+        tables = [each.copy() for each in np.split(diagonal.table, 3, axis=-1)]
+        sizes = (np.sqrt(diagonal.mean_square).reshape(3, rows) * gain).astype(float)
+
+        def at(c: int, i: int, j: int) -> Array:
+            checkpoint()
+            tile = Tile.from_correlation((correlation + c * steps)[None])
+            f.map_correlations(tile, tables[i], tables[j])
+            moments = tile.correlation[0] * np.outer(sizes[i], sizes[j])
+            # Near ρ = 1, one rounding of asymmetry would spoil the cancellations in `next_mean`.
+            return (moments + moments.T) / 2 if i == j else moments
+
+        middle = at(0, 0, 0)
+        c_up, c_down, i_up, i_down = at(1, 0, 0), at(-1, 0, 0), at(0, 1, 0), at(0, -1, 0)
+        d_c, d_cc = (c_up - c_down) / 2, c_up + c_down - 2 * middle
+        d_i, bend = (i_up - i_down) / 2, i_up + i_down - 2 * middle
+        d_ci = (at(1, 1, 0) - at(1, -1, 0) - at(-1, 1, 0) + at(-1, -1, 0)) / 4
+        d_ii = bend - _STEP / 2 * d_i  # By the chain rule, from the deviation to the variance.
+        # With this mixed difference, a diagonal entry's curvature comes from equal variances alone.
+        # That matters at a kink, where the map is less smooth across K_ii = K_jj than along it.
+        d_ij = (at(0, 1, 1) + at(0, -1, -1) - 2 * middle - (bend + bend.T)) / 2
+        return cls(correlation, (d_c, d_i, d_cc, d_ci, d_ii, d_ij))
 
     @property
-    def _in_steps(self) -> Linear:
-        """From a fluctuation to that of the correlation, in steps."""
-        per_step = ratio(1.0, _correlation_steps(self.correlation))
-        return Linear(per_step, -self.correlation / 2 * per_step)
+    def slope(self) -> Jacobian:
+        return self._slopes()[0]
 
-    @property
-    def slope(self) -> Linear:
-        (d_c, d_i, *_), steps = self.differences, self._in_steps
-        return Linear(d_c * steps.entry, d_c * steps.row + d_i / _STEP)
-
-    def shift(self, moments: PairMoments) -> Array:
-        """The mean of the second-order term, for fluctuations with these `moments`."""
-        (d_c, _, d_cc, d_ci, d_ii, d_ij), steps = self.differences, self._in_steps
+    def next_mean(self, mean: Array, moments: PairMoments) -> Array:
+        """J m + ½ H : V, for fluctuations with this `mean` and these `moments`."""
+        (d_c, _, d_cc, d_ci, d_ii, d_ij), (slope, steps) = self.differences, self._slopes()
         rho_rho, rho_row = steps.products(moments)
         row_row, own = moments.row_row, moments.row_row.diagonal()[:, None]
         # The correlation is not linear in the covariance, so it drifts at second order.
         drift = steps.row / 4 * (row_row - own) - rho_row / 2
         half = d_c * drift + d_cc * rho_rho / 4 + d_ci * rho_row / _STEP
         half += (d_ii * own + d_ij * row_row) / (2 * _STEP**2)
-        return half + half.T
+        return slope(mean) + (half + half.T)
+
+    def _slopes(self) -> tuple[Jacobian, Jacobian]:
+        """That of the map, and that of the correlation, in steps."""
+        (d_c, d_i, *_), entry = self.differences, ratio(1.0, _correlation_steps(self.correlation))
+        row = -self.correlation / 2 * entry
+        return Jacobian(d_c * entry, d_c * row + d_i / _STEP), Jacobian(entry, row)
 
 
 @stored_by_name
@@ -128,12 +153,22 @@ class HiddenLayer:
     gain: Array  # Scales the neurons' outputs so that their products are fluctuations.
     kernel_map: KernelMap | None  # None in the first layer, whose input does not fluctuate.
 
+    def next_moments(self, moments: PairMoments, powers: Array) -> PairMoments:
+        """J V Jᵀ + Cov(s sᵀ) / n, from the `neuron_powers` of this layer.
 
-@dataclasses.dataclass(frozen=True)
-class Fluctuations:
-    correlation: Array  # Of the limit, (k, k).
-    mean: Array  # (k, k)
-    sample: Array  # (count, k, k), centred, with the covariance of the true fluctuations.
+        Centring by the sample's own means keeps the cancellations between nearly parallel rows.
+        """
+        (products, cubes, squares), own = powers, powers[0].diagonal()[:, None]
+        centred = squares - products**2, cubes - own * products, squares - own * own.T
+        mapped = self.kernel_map.slope.moments(moments) if self.kernel_map else moments
+        return mapped.plus(centred, 1 / self.width)
+
+
+def neuron_powers(outputs: Array, weights: Array | float) -> Array:
+    """The weighted sums of s_i s_j, s_i³ s_j and s_i² s_j² over the rows s of `outputs`."""
+    first = outputs * np.sqrt(weights)
+    second = outputs * first
+    return np.array([first.T @ first, (outputs * second).T @ first, second.T @ second])
 
 
 def limit_kernels(net: MLP, x: Array) -> list[Array]:
@@ -147,62 +182,54 @@ def hidden_layers(net: MLP, kernels: list[Array]) -> Iterator[HiddenLayer]:
     layers = zip(net.hidden, net.weight_variances[1:], net.bias_variances[:-1], strict=True)
     for depth, (width, weight_variance, bias_variance) in enumerate(layers):
         checkpoint()
-        deviation, correlation = _standardised(kernels[depth])
+        deviation, correlation = standardised(kernels[depth])
         gain = ratio(math.sqrt(weight_variance), np.sqrt(kernels[depth + 1].diagonal()))
         kernel_map = None
         if depth:
-            stencil = _scaled(_stencil(net.activation, deviation, correlation), gain)
-            kernel_map = KernelMap(correlation, np.tensordot(_DIFFERENCES, stencil, 3))
+            kernel_map = KernelMap.about(net.activation, deviation, correlation, gain)
         other_bias = bias_variance if has_other_biases else 0.0
         if other_bias:
-            deviation, correlation = _standardised(kernels[depth] - other_bias)
+            deviation, correlation = standardised(kernels[depth] - other_bias)
         values, vectors = np.linalg.eigh(correlation)
         root = (vectors * np.sqrt(np.maximum(values, 0))).T * deviation
         yield HiddenLayer(width, root, math.sqrt(other_bias), gain, kernel_map)
 
 
-def fluctuations(net: MLP, x: Array, count: int, generator: np.random.Generator) -> Fluctuations:
-    kernels = limit_kernels(net, x)
-    mean, sample = np.zeros((len(x), len(x))), np.zeros((count, len(x), len(x)))
-    signs = np.resize([1.0, -1.0], (_NEURONS, 1))
+def onward_slopes(layers: Sequence[HiddenLayer]) -> list[Jacobian | None]:
+    """For each layer, the derivative of all later ones. None is the identity, after the last."""
+    slopes: list[Jacobian | None] = [None] if layers else []
+    for layer in reversed(layers):
+        if layer.kernel_map:
+            later, own = slopes[-1], layer.kernel_map.slope
+            slopes.append(later.after(own) if later else own)
+    return slopes[::-1]
+
+
+def sampled_fluctuations(
+    net: MLP, kernels: list[Array], count: int, generator: np.random.Generator
+) -> tuple[Array, Array]:
+    """The mean m, and a centred sample (count, k, k) whose covariance is V."""
+    rows, signs = len(kernels[0]), np.resize([1.0, -1.0], (_NEURONS, 1))
+    mean, sample = np.zeros((rows, rows)), np.zeros((count, rows, rows))
     for layer in hidden_layers(net, kernels):
         if layer.kernel_map:
-            slope = layer.kernel_map.slope
-            mean = slope(mean) + layer.kernel_map.shift(PairMoments.of(sample))
-            sample = slope(sample)
-        fields = standard_normal(generator, (count * _NEURONS, len(x))) @ layer.root
-        neurons = (net.activation(fields) * layer.gain).reshape(count, _NEURONS, len(x))
+            mean = layer.kernel_map.next_mean(mean, PairMoments.of(sample))
+            sample = layer.kernel_map.slope(sample)
+        fields = standard_normal(generator, (count * _NEURONS, rows)) @ layer.root
+        neurons = (net.activation(fields) * layer.gain).reshape(count, _NEURONS, rows)
         sample += neurons.mT @ (neurons * (signs / math.sqrt(_NEURONS * layer.width)))
-    return Fluctuations(_standardised(kernels[-1])[1], mean, sample)
+    return mean, sample
 
 
-def _scaled(matrices: Array, factors: Array) -> Array:
-    """Rows and columns times `factors`, rounded alike at (i, j) and at (j, i).
-
-    Near ρ = 1, one rounding of asymmetry would spoil the cancellations in `KernelMap.shift`.
-    """
-    return matrices * np.minimum.outer(factors, factors) * np.maximum.outer(factors, factors)
-
-
-def _standardised(kernel: Array) -> tuple[Array, Array]:
+def standardised(kernel: Array) -> tuple[Array, Array]:
+    """The deviations, and the correlations, which are rounded alike at (i, j) and at (j, i)."""
     deviation = np.sqrt(np.maximum(kernel.diagonal(), 0))
     inverse = ratio(1.0, deviation)
-    return deviation, _scaled(kernel, inverse).clip(-1, 1)
+    correlation = kernel * np.minimum.outer(inverse, inverse) * np.maximum.outer(inverse, inverse)
+    return deviation, correlation.clip(-1, 1)
 
 
 def _correlation_steps(correlation: Array) -> Array:
     """Steps that stay inside [−1, 1], and shrink as the kernel map's curvature grows."""
     room = 1 - correlation**2
     return np.where(room > _PARALLEL, _STEP * room, 0)
-
-
-def _stencil(f: Activation, deviation: Array, correlation: Array) -> Array:
-    """E f(uᵢ) f(uⱼ) a step down, at and a step up in (ρ_ij, K_ii, K_jj): shape (3, 3, 3, k, k).
-
-    An entry depends on these three numbers alone, so one call differentiates every entry.
-    """
-    offsets, rows = np.arange(-1.0, 2.0), len(deviation)
-    moved = correlation + offsets[:, None, None] * _correlation_steps(correlation)
-    deviations = np.outer(1 + _STEP / 2 * offsets, deviation).ravel()
-    moments = moment_matrix(f, np.tile(moved, (3, 3)) * deviations * deviations[:, None])
-    return moments.reshape(3, 3, rows, 3, rows).swapaxes(2, 3)

@@ -9,29 +9,30 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from widelimit._finite.expansion.expansion import Expansion
 from widelimit._finite.expansion.fluctuations import hidden_layers, limit_kernels
+from widelimit._finite.expansion.quadrature import AT_ONCE, Expansion
 from widelimit._limit.kernels import distinct_rows
 from widelimit._networks import MLP, Network
 from widelimit._networks.graph import as_mlp, check_network, lower
 from widelimit._support import checks
 from widelimit._support.blas import one_blas_thread
+from widelimit._support.budget import checked_effort
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, NotCoveredError, ResourceError, warn_accuracy
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner
+from widelimit._support.ratios import ratio
 from widelimit._support.results import Result, plain
 from widelimit._support.streams import Seed, root_stream
 
 MOST_COVARIANCE_ROWS = 100
 _MOST_STORED_ROWS = 16  # `to_dict` has the covariance up to here: 65,536 numbers.
 _REPLICATES = 16
-_NEURONS, _FEWER_NEURONS, _LEAST_NEURONS = 4096, 1024, 256  # In a replicate, at effort 1.
-_MANY_ROWS = 32  # Beyond it, the fewer neurons.
-_MAX_EFFORT = 1000
+_NEURONS = 4096  # In a replicate, at effort 1.
+_MANY_ROWS = 32  # Beyond it a neuron is costly, and a quarter as many are taken.
 _NOISY = 0.05  # A relative standard error at which the error itself is unreliable.
-# Matrices of the kernel's size that are held: for each layer, by the differences, by a replicate.
-_PER_LAYER, _PER_STENCIL, _PER_REPLICATE = 10, 130, 24
+_PER_LAYER = 10  # Matrices of the kernel's size that a layer holds.
+_PER_REPLICATE = 28  # The same for a replicate that is running.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -106,20 +107,16 @@ class FiniteWidthCorrections(Result):
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain values. The covariance and its error are None beyond 16 inputs."""
-        names, small = (
-            ("covariance", "covariance_standard_error"),
-            len(self.kernel) <= _MOST_STORED_ROWS,
-        )
+        names = "covariance", "covariance_standard_error"
+        small = len(self.kernel) <= _MOST_STORED_ROWS
         return super().to_dict() | {
             name: plain(getattr(self, name)) if small else None for name in names
         }
 
     def __repr__(self) -> str:
         units = _units(self.kernel)
-        shift, deviation = (
-            np.divide(each, units, out=np.zeros_like(units), where=units > 0).max()
-            for each in (np.abs(self.mean_shift), np.sqrt(self.variance))
-        )
+        shift = ratio(np.abs(self.mean_shift), units).max()
+        deviation = ratio(np.sqrt(self.variance), units).max()
         return (
             f"FiniteWidthCorrections({len(units)} × {len(units)}, relative mean shift up to "
             f"{shift:.3g}, relative deviation up to {deviation:.3g}, "
@@ -163,7 +160,7 @@ def finite_width_corrections(
     """
     check_network(net)
     x = checks.inputs(x)
-    effort = checks.real(effort, "effort", above=0, below=_MAX_EFFORT)
+    effort = checked_effort(effort)
     runner, seeds = Runner(workers, executor, progress), tuple(root_stream(rng).spawn(_REPLICATES))
     if (mlp := as_mlp(lower(net, x.shape[1:]))) is None:
         raise NotCoveredError(
@@ -173,9 +170,9 @@ def finite_width_corrections(
         )
     distinct, copies = distinct_rows(x.reshape(len(x), -1))
     rows = len(distinct)
-    count = effort * (_NEURONS if rows <= _MANY_ROWS else _FEWER_NEURONS)
-    count = 2 ** round(math.log2(max(count, _LEAST_NEURONS)))
-    matrices = _PER_LAYER * len(mlp.hidden) + _PER_STENCIL + _PER_REPLICATE * runner.threads
+    count = effort * (_NEURONS if rows <= _MANY_ROWS else _NEURONS / 4)
+    count = 2 ** round(math.log2(max(count, AT_ONCE)))
+    matrices = _PER_LAYER * len(mlp.hidden) + _PER_REPLICATE * runner.threads
     require_memory(
         8.0 * (rows**2 * matrices + 6 * len(x) ** 2 + 6 * count * rows * runner.threads),
         f"The corrections on {len(x):,} inputs",
@@ -187,9 +184,9 @@ def finite_width_corrections(
     largest = []
 
     def replicates() -> Iterable[Array]:
-        for found in runner.map(expansion.entrywise, seeds, "Corrections"):
-            largest.append(found.largest)
-            yield np.stack([found.mean, found.variance])
+        for mean, variance, sizes in runner.map(expansion.entrywise, seeds, "Corrections"):
+            largest.append(sizes)
+            yield np.stack([mean, variance])
 
     with np.errstate(over="ignore", invalid="ignore", under="ignore"):
         relative, errors = _mean_and_error(replicates())
