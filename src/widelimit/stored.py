@@ -33,8 +33,7 @@ _HOMES = {
     "_finite.expansion.fluctuations": "HiddenLayer KernelMap",
     "_limit.inference.calibration": "HeldOut Link",
     "_limit.inference.learners": "Classifier GroupedRegressor Regressor",
-    "_limit.inference.sparse_system": "SparseSystem",
-    "_limit.inference.system": "System",
+    "_limit.inference.system": "SparseSystem System",
     "_limit.inference.training": "Anchors Rows TrainingSet",
     "_limit.kernels.public": "LayerKernels",
     "_networks.activations.closed_forms": "Cos Erf Exp Gaussian Gelu Rbf Sin",
@@ -43,21 +42,25 @@ _HOMES = {
     "_networks.activations.integrated": "Elu Hardtanh Sigmoid Silu Softplus Tanh",
     "_networks.activations.unlisted": (
         "ExpNormalized Gabor GivenMoments HermiteSeries HomogeneousWithSlope IntegratedWithSlope "
-        "Polynomial RectifiedMonomial TanhGelu TwoSlopes"
+        "Polynomial RectifiedMonomial TwoSlopes"
     ),
     "_networks.affine": "Laws",
     "_networks.base": "Shell from_outline",
     "_networks.graph.graph": "Graph Node",
     "_networks.input_size": "InputSize",
     "_networks.operation": "Fixed",
-    "_studies.report.after_data": "Subset",
-    "_studies.report.answers": "Answer",
-    "_studies.report.findings": "Inputs Limit",
-    "_studies.report.layer_effects": "LayerEffect LayerEffects",
+    "_studies.report.findings": "Answer Illustrations Inputs LayerEffect LayerEffects Limit",
+    "_studies.report.targets": "Subset",
     "_support.errors": "MissingExtraError",
     "_support.parallel": "Runner",
     "_torch.reading.activations": "TorchDerivative TorchFunction",
     "_torch.writing.module": "FiniteLayer FiniteNetwork",
+    "compat._attention": "_Attention _Decay _Embedding",
+    "compat._blocks": "AffineLeaf FanIn FanOut Leaf Parallel Repeat Serial TanhGelu",
+    "compat._functions": "ApplyFn InitFn KernelFn",
+    "compat._kernel": "Kernel _record",
+    "compat._left_out": "LeftOutError LeftOutNameError",
+    "compat._monte_carlo": "MonteCarloKernelFn",
     "sklearn._estimators": "NetworkClassifier NetworkRegressor",
     "sklearn._kernel": "NetworkKernel",
 }
@@ -67,7 +70,7 @@ _PREFIXED = {
 }
 
 # Pickles of versions 1 to 3 name the private modules of their day. These are the ones that have
-# since moved, by package, and the one class in them whose name needs a prefix.
+# since moved, by package, and the classes in them that now have another name.
 _MOVED = {
     "_activations": "closed_forms custom homogeneous integrated unlisted",
     "_bounds": "sup_norm theorem",
@@ -86,8 +89,15 @@ _MOVED = {
     "_studies": "after_data answers layer_effects reports slopes sweeps",
     "_torch": "activations export_module model",
     "_training": "results",
+    "compat": "_combinators _layers _nonlinearities _training",
 }
-_RENAMED = {"_activations.homogeneous.Identity": "activation.Identity"}
+_RENAMED = {
+    "_activations.homogeneous.Identity": "activation.Identity",
+    "compat._layers._Affine": "AffineLeaf",
+    "compat._layers._Aggregate": "Leaf",
+    "compat._layers._Dropout": "Leaf",
+    "compat._nonlinearities._Approximated": "TanhGelu",
+}
 
 
 def find(name: str) -> Any:
@@ -139,6 +149,9 @@ class _Name(str):
 def _find_moved(module: str, name: str) -> Any:
     if name.startswith("__"):  # Tools that inspect every module must not load the package.
         raise AttributeError(name)
+    if module.startswith("compat.") and not name.startswith("_"):  # Its Relu is not our own.
+        home = "predict" if module == "compat._training" else "stax"
+        return getattr(importlib.import_module(f"widelimit.compat.{home}"), name)
     return find(_RENAMED.get(f"{module}.{name}", name))
 
 

@@ -7,7 +7,7 @@ gradient.
 
 import contextvars
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from widelimit._support.ratios import ratio
 
 
 class Nonlinearity(layers.Nonlinearity):
-    """One whose kernels follow neural-tangents at 0."""
+    """One whose kernels follow neural-tangents at 0. Messages call a layer by its class's name."""
 
 
 class _ActivateWithMeanSlope(Activate):
@@ -44,26 +44,18 @@ def _(op: Nonlinearity, node: Node) -> list[KernelRule]:
     return [_ActivateWithMeanSlope(op.activation)]
 
 
-# Given an activation's input, it says which entries were exactly 0 before the parameters moved.
-_zeros: contextvars.ContextVar[Callable[[Array], Flags] | None] = contextvars.ContextVar(
-    "zeros", default=None
-)
+# Which entries of each activation's input were exactly 0 before the parameters moved, by the number
+# of the activation, and the count of those that this forward pass has reached.
+_zeros = contextvars.ContextVar[tuple[dict[int, Flags], Iterator[int]]]("zeros")
 
 
-def with_mean_slopes(function: Callable[[Any], Array]) -> Callable[[Any], Array]:
+def with_mean_slopes(function: Callable[[list[Array]], Array]) -> Callable[[list[Array]], Array]:
     """For finite differences of a finite network around the parameters of the first call."""
-    masks: list[Flags] = []
+    masks: dict[int, Flags] = {}
 
-    def call(parameters: Any) -> Array:
-        numbers = itertools.count()
-
-        def zeros(x: Array) -> Flags:
-            if (number := next(numbers)) == len(masks):
-                masks.append(x == 0)
-            return masks[number]
-
+    def call(parameters: list[Array]) -> Array:
         context = contextvars.copy_context()
-        context.run(_zeros.set, zeros)
+        context.run(_zeros.set, (masks, itertools.count()))
         return context.run(function, parameters)
 
     return call
@@ -71,7 +63,11 @@ def with_mean_slopes(function: Callable[[Any], Array]) -> Callable[[Any], Array]
 
 def activated(f: Callable[[Array], Array], x: Array) -> Array:
     """f(x). Within `with_mean_slopes`, entries that started at 0 move with the mean slope."""
-    values, zeros = f(x), _zeros.get()
-    if zeros is None or not (at_zero := zeros(x)).any():
-        return values
-    return np.where(at_zero, f(0 * x) + (values - f(-x)) / 2, values)
+    values = f(x)
+    if state := _zeros.get(None):
+        masks, numbers = state
+        if (number := next(numbers)) not in masks:
+            masks[number] = x == 0
+        elif masks[number].any():
+            return np.where(masks[number], f(0 * x) + (values - f(-x)) / 2, values)
+    return values

@@ -10,24 +10,18 @@ import numpy as np
 
 from widelimit._networks import layers
 from widelimit._networks.graph.forward import forward
-from widelimit._networks.operation import Operation, Shape
-from widelimit._networks.windows import require_positions
+from widelimit._networks.operation import Shape, Signal
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
-from widelimit.compat._blocks import Extras, Leaf
+from widelimit.compat._blocks import Leaf, affine
 from widelimit.compat._functions import Triple, triple
-from widelimit.compat._layers import (
-    affine,
-    checked_parameters,
-    drawn,
-    usual_axes,
-    variance,
-    variances,
-)
 from widelimit.compat._left_out import left_out
+from widelimit.compat._linear import usual_axes, variance, variances
+from widelimit.stored import stored_by_name
 
 
+@stored_by_name
 @dataclasses.dataclass(frozen=True)
 class _Decay:
     """The covariance of two positions: `function` of Σ |offset|^power over the axes."""
@@ -42,17 +36,7 @@ class _Decay:
         return np.broadcast_to(values, distances.shape)
 
 
-class _CholeskyPositions(layers.Positions):
-    """Every factor gives one law, but the same `params` must give neural-tangents' outputs."""
-
-    def _features(self, positions: Shape) -> Array:
-        if self.covariance is not None:
-            with contextlib.suppress(np.linalg.LinAlgError):  # It is singular.
-                factor = np.linalg.cholesky(self.covariance(positions))
-                return math.sqrt(len(factor)) * factor.astype(float)
-        return super()._features(positions)
-
-
+@stored_by_name
 @dataclasses.dataclass(frozen=True)
 class _Embedding:
     positions: layers.Positions
@@ -62,11 +46,8 @@ class _Embedding:
     in_values: bool
 
     def width(self, channels: int | None) -> int:
-        if (
-            isinstance(self.merge, layers.Add)
-            and channels
-            and self.channels not in (None, channels)
-        ):
+        is_sum = isinstance(self.merge, layers.Add)
+        if is_sum and channels and self.channels not in (None, channels):
             raise InputError(
                 f"A 'SUM' embedding has the {channels} channels of its input, but n_chan_pos_emb "
                 f"is {self.channels}. Leave it out."
@@ -77,6 +58,19 @@ class _Embedding:
                 "network by itself. Give n_chan_pos_emb, or put a Dense layer first."
             )
         return width
+
+    def merged_with(self, x: Array, normals: Array) -> Array:
+        """`normals` are independent, and have the shape (1, *positions, width)."""
+        vectors = self._factor(x.shape[1:-1]) @ normals.reshape(-1, normals.shape[-1])
+        vectors = math.sqrt(self.variance) * vectors.reshape(normals.shape)
+        return forward(self.merge, None, x[None], vectors.repeat(len(x), axis=0)[None])
+
+    def _factor(self, positions: Shape) -> Array:
+        """Any root of the covariance gives one law, but only Cholesky's the outputs of stax."""
+        if covariance := self.positions.covariance:
+            with contextlib.suppress(np.linalg.LinAlgError):  # It is singular.
+                return np.linalg.cholesky(covariance(positions)).astype(float)
+        return self.positions._features(positions) / math.sqrt(math.prod(positions))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,18 +99,14 @@ class _Attention(Leaf):
         inputs += [(last,), (for_values,), (last + 2, last + 1), (last + 3,)]
         return layers.Wired(*parts, inputs=inputs)
 
-    def output_shape(self, shape: Any) -> Shape:
-        try:
-            require_positions(shape[1:-1])
-        except InputError as reason:
-            raise InputError(f"{self.name} cannot take the shape {shape}: {reason}") from None
-        return super().output_shape(shape)
+    def _output(self, signal: Signal) -> Signal:
+        return self.op._output(self.attend._output(signal))
 
-    def _shapes(self, shape: Shape) -> list[Shape | None]:
+    def _parameter_shapes(self, shape: Shape) -> list[Shape | None]:
         heads, for_keys, for_values, embeddings = self.attend.heads, shape[-1], shape[-1], None
         if embedding := self.embedding:
             embeddings = (1, *shape[1:-1], embedding.width(shape[-1]))
-            for_keys += embeddings[-1] * isinstance(embedding.merge, layers.Join)
+            for_keys += embeddings[-1] if isinstance(embedding.merge, layers.Join) else 0
             for_values = for_keys if embedding.in_values else for_values
         return [
             None,
@@ -127,29 +117,17 @@ class _Attention(Leaf):
             embeddings,
         ]
 
-    def draw(self, shape: Any, generator: np.random.Generator) -> Any:
-        return drawn(self._shapes(shape), generator)
-
-    def apply(self, params: Any, x: Any, extras: Extras) -> Array:
-        given = checked_parameters(self.name, params, self._shapes(x.shape))
-        _, keys, values, weights, biases, embeddings = given
+    def apply(self, params: Any, x: Array) -> Array:
+        _, to_keys, to_values, weights, biases, embeddings = self._checked(params, x.shape)
+        for_keys = for_values = x[None]
+        if embedding := self.embedding:
+            for_keys = embedding.merged_with(x, embeddings)
+            for_values = for_keys if embedding.in_values else for_values
+        keys = affine(self.keys, for_keys, np.hstack(to_keys))
+        values = affine(self.values, for_values, np.hstack(to_values))
         # These rows are ordered by (channel, head), and the output of `Attend` by (head, channel).
-        weights = np.vstack(weights.reshape(-1, len(keys), self.op.width).swapaxes(0, 1))
-        # The weights and biases of the wiring's dense layers, in its order.
-        dense = [(np.hstack(keys), None), (np.hstack(values), None), (weights, biases)]
-        if embeddings is not None:
-            dense.insert(0, (embeddings.reshape(-1, embeddings.shape[-1]), None))
-        wired, outputs = self.layer(x.shape[-1]), [x[None]]
-        for part, sources in zip(wired.parts, wired.inputs, strict=True):
-            inputs = [outputs[each] for each in sources]
-            if isinstance(part, layers.Dense):
-                outputs.append(affine(part, *dense.pop(0), inputs[0]))
-            elif isinstance(part, layers.Positions):
-                outputs.append(forward(_CholeskyPositions(part.covariance), None, *inputs))
-            else:
-                assert isinstance(part, Operation)
-                outputs.append(forward(part, None, *inputs))
-        return outputs[-1][0]
+        weights = np.vstack(weights.reshape(-1, self.attend.heads, self.op.width).swapaxes(0, 1))
+        return affine(self.op, forward(self.attend, None, values, keys), weights, biases)[0]
 
 
 def GlobalSelfAttention(

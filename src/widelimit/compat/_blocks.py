@@ -6,45 +6,45 @@ or a place in a network, and one walk over the tree serves all three.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from widelimit._networks import layers
 from widelimit._networks.graph.forward import forward
+from widelimit._networks.graph.parameters import AffineParameters
 from widelimit._networks.operation import Operation, Shape, Signal
+from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
+from widelimit._support.normals import standard_normal
 from widelimit.compat._left_out import left_out
+from widelimit.stored import stored_by_name
 
 # Takes a leaf, its input and its parameters. Returns its output, and any parameters that it drew.
-Visit: TypeAlias = Callable[[Any, Any, Any], tuple[Any, Any]]
+Visit: TypeAlias = Callable[["Leaf", Any, Any], tuple[Any, Any]]
 NO_PARAMETERS: Any = object()  # For the walks that read none.
 CHANNELS_LAST = "Give the inputs the axes (batch, *positions, channels)."
 
 
-class Extras(NamedTuple):
-    """What `apply_fn` is given beside the parameters and the inputs."""
-
-    generator: np.random.Generator | None
-    pattern: Array | None
-
-
+@stored_by_name
 class Block:
     def walk(self, visit: Visit, value: Any, params: Any = NO_PARAMETERS) -> tuple[Any, Any]:
         """The output for the input `value`, and the tree of the parameters that `visit` drew."""
         raise NotImplementedError
 
-    def leaves(self) -> Iterator["Leaf"]:
-        yield from ()
+    def leaves(self) -> list["Leaf"]:
+        if isinstance(self, Leaf):
+            return [self]
+        return [leaf for part in getattr(self, "parts", ()) for leaf in part.leaves()]
 
 
 @dataclasses.dataclass(frozen=True)
 class Leaf(Block):
     """A layer. Its shapes begin with the batch axis, and this base class has no parameters."""
 
-    takes_list: ClassVar[bool] = False
     name: str
     op: Operation
     # Arguments that name axes, which can be checked only once the number of axes is known: for
@@ -52,62 +52,120 @@ class Leaf(Block):
     axes: dict[str, tuple[Any, slice]] = dataclasses.field(default_factory=dict, kw_only=True)
 
     def walk(self, visit: Visit, value: Any, params: Any = NO_PARAMETERS) -> tuple[Any, Any]:
-        if isinstance(value, list) != self.takes_list:
+        if isinstance(value, list):
             raise InputError(
-                f"{self.name} needs several inputs. Put FanOut before it."
-                if self.takes_list
-                else f"{self.name} gets {len(value)} inputs. Put it in parallel, or after a FanIn."
+                f"{self.name} gets {len(value)} inputs. Put it in parallel, or after a FanIn."
             )
         return visit(self, value, params)
 
-    def leaves(self) -> Iterator["Leaf"]:
-        yield self
+    @property
+    def units(self) -> int | None:
+        """The width of a layer that has weights."""
+        return getattr(self.op, "width", None) or getattr(self.op, "channels", None)
 
     def layer(self, channels: int | None) -> layers.Layer:
         """Ours, for an input with this number of channels, if it is known."""
         return self.op
 
     def output_shape(self, shape: Any) -> Shape:
+        if isinstance(self.op, layers.Aggregate) and len(shape) > 3:
+            raise left_out("Aggregate on several axes of positions", "Flatten them into one.")
         self._check_axes(shape)
         # A finite network needs no limit, so the input is declared to meet every layer's premise.
-        signal = Signal(shape[1:-1], shape[-1], True, True, sources=frozenset([0]))
+        signal = Signal(shape[1:-1], shape[-1], gaussian=True, centred=True, sources=frozenset([0]))
         try:
-            return (shape[0], *self.op._output(signal).shape)
+            return (shape[0], *self._output(signal).shape)
         except InputError as reason:
             raise InputError(f"{self.name} cannot take the shape {shape}: {reason}") from None
 
-    def draw(self, shape: Any, generator: np.random.Generator) -> Any:
-        return ()
+    def draw(self, shape: Shape, generator: np.random.Generator) -> tuple[Any, ...]:
+        shapes = self._parameter_shapes(shape)
+        return tuple(None if each is None else standard_normal(generator, each) for each in shapes)
 
-    def apply(self, params: Any, x: Any, extras: Extras) -> Array:
-        return forward(self.op, None, x[None])[0]
+    def apply(self, params: Any, x: Any) -> Array:
+        return forward(self.op, params, x[None])[0]
+
+    def _output(self, signal: Signal) -> Signal:
+        return self.op._output(signal)
+
+    def _parameter_shapes(self, shape: Shape) -> list[Shape | None]:
+        return []
+
+    def _checked(self, params: Any, shape: Shape) -> list[Any]:
+        given = params if isinstance(params, tuple | list) else [params]
+        checks.refuse_non_numbers(given, "params")
+        found = [None if each is None else np.shape(each) for each in given]
+        if found != (wanted := self._parameter_shapes(shape)):
+            raise InputError(
+                f"On these inputs {self.name} needs parameters of shapes {wanted}, but has "
+                f"{found}. Call init_fn with the inputs' shape, and pass its second result."
+            )
+        return [None if each is None else np.asarray(each, dtype=float) for each in given]
 
     def _check_axes(self, shape: Shape) -> None:
         count = len(shape)
         for argument, (value, wanted) in self.axes.items():
-            named = sorted(axis + count * (axis < 0) for axis in np.ravel(value))
+            named = sorted(axis + count if axis < 0 else axis for axis in np.ravel(value))
             if named != list(range(count)[wanted]):
                 raise left_out(f"{self.name}({argument}={value}) on shape {shape}", CHANNELS_LAST)
+
+
+class AffineLeaf(Leaf):
+    """Its parameters are (W, b). b is None without `b_std`, and W is (*filter, inputs, outputs)."""
+
+    op: layers.Affine
+
+    def _parameter_shapes(self, shape: Shape) -> list[Shape | None]:
+        assert self.units
+        biases = (*[1] * (len(shape) - 1), self.units) if self.op.trainable is True else None
+        return [(*getattr(self.op, "size", ()), shape[-1], self.units), biases]
+
+    def draw(self, shape: Shape, generator: np.random.Generator) -> tuple[Any, ...]:
+        weights, biases = super().draw(shape, generator)
+        if self.op.parameterization == "standard":
+            weights = weights * math.sqrt(self.op.weight_variance / weights[..., 0].size)
+            biases = None if biases is None else biases * math.sqrt(self.op.bias_variance)
+        return weights, biases
+
+    def apply(self, params: Any, x: Array) -> Array:
+        return affine(self.op, x[None], *self._checked(params, x.shape))[0]
+
+
+def affine(op: layers.Affine, values: Array, weights: Array, biases: Array | None = None) -> Array:
+    """`forward` for one network, whose parameters are those that gradient descent moves."""
+    weight_scale, bias_scale = np.sqrt(op._rates(weights[..., 0].size))
+    parameters = AffineParameters(
+        weights.reshape(1, -1, *weights.shape[-2:]),
+        np.zeros(1) if biases is None else bias_scale * biases.reshape(1, 1, -1),
+    )
+    return forward(op, parameters, weight_scale * values)
+
+
+class TanhGelu(Leaf):
+    """Its finite networks use the usual approximation of GELU, and its kernels the exact one."""
+
+    def apply(self, params: Any, x: Array) -> Array:
+        return x * (1 + np.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x))) / 2
 
 
 class FanIn(Leaf):
     """Its `op` merges two inputs."""
 
-    takes_list = True
-
     def walk(self, visit: Visit, value: Any, params: Any = NO_PARAMETERS) -> tuple[Any, Any]:
-        if isinstance(value, list) and any(isinstance(each, list) for each in value):
+        if not isinstance(value, list):
+            raise InputError(f"{self.name} needs several inputs. Put FanOut before it.")
+        if any(isinstance(each, list) for each in value):
             raise InputError(f"{self.name} gets a list within a list. Merge the inner one first.")
-        return super().walk(visit, value, params)
+        return visit(self, value, params)
 
-    def output_shape(self, shape: Any) -> Shape:
+    def output_shape(self, shape: list[Shape]) -> Shape:
         self._check_axes(shape[0])
         joins = isinstance(self.op, layers.Join)
         if len({each[:-1] if joins else each for each in shape}) > 1:
             raise InputError(f"{self.name} cannot merge the shapes {shape}. Make them equal.")
         return (*shape[0][:-1], sum(each[-1] for each in shape)) if joins else shape[0]
 
-    def apply(self, params: Any, x: Any, extras: Extras) -> Array:
+    def apply(self, params: Any, x: list[Array]) -> Array:
         merge = functools.partial(forward, self.op, None)
         return functools.reduce(merge, (each[None] for each in x))[0]
 
@@ -121,39 +179,26 @@ class FanOut(Block):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Combination(Block):
+class Serial(Block):
     parts: tuple[Block, ...]
 
-    def leaves(self) -> Iterator[Leaf]:
-        for part in self.parts:
-            yield from part.leaves()
-
-    def _shares(self, params: Any) -> Any:
-        if params is NO_PARAMETERS:
-            return [params] * len(self.parts)
-        if not isinstance(params, list | tuple) or len(params) != len(self.parts):
-            raise InputError(
-                f"params must have one entry for each of {len(self.parts)} layers. Pass the "
-                "second value that this model's init_fn returns."
-            )
-        return params
-
-
-class Serial(_Combination):
     def walk(self, visit: Visit, value: Any, params: Any = NO_PARAMETERS) -> tuple[Any, Any]:
         drawn = []
-        for part, share in zip(self.parts, self._shares(params), strict=True):
+        for part, share in zip(self.parts, _shares(params, len(self.parts)), strict=True):
             value, own = part.walk(visit, value, share)
             drawn.append(own)
         return value, drawn
 
 
-class Parallel(_Combination):
+@dataclasses.dataclass(frozen=True)
+class Parallel(Block):
+    parts: tuple[Block, ...]
+
     def walk(self, visit: Visit, value: Any, params: Any = NO_PARAMETERS) -> tuple[Any, Any]:
-        if not isinstance(value, list) or len(value) != len(self.parts):
-            count = len(self.parts)
+        count = len(self.parts)
+        if not isinstance(value, list) or len(value) != count:
             raise InputError(f"parallel needs {count} inputs. Put FanOut({count}) before it.")
-        each = zip(self.parts, value, self._shares(params), strict=True)
+        each = zip(self.parts, value, _shares(params, count), strict=True)
         results = [part.walk(visit, *arguments) for part, *arguments in each]
         return [output for output, _ in results], tuple(drawn for _, drawn in results)
 
@@ -161,20 +206,28 @@ class Parallel(_Combination):
 class Repeat(Serial):
     """Copies of one block, whose parameters are stacked along a new first axis."""
 
-    def _shares(self, params: Any) -> Any:
-        if params is NO_PARAMETERS:
-            return super()._shares(params)
-        stacks = arrays_in(params)
-        if any(len(each) != len(self.parts) for each in stacks):
-            raise InputError(f"The parameters of repeat must be stacks of {len(self.parts)}.")
-        return [with_arrays(params, (each[k] for each in stacks)) for k in range(len(self.parts))]
-
     def walk(self, visit: Visit, value: Any, params: Any = NO_PARAMETERS) -> tuple[Any, Any]:
+        if params is not NO_PARAMETERS:
+            count, stacks = len(self.parts), arrays_in(params)
+            if any(len(each) != count for each in stacks):
+                raise InputError(f"The parameters of repeat must be stacks of {count}.")
+            params = [with_arrays(params, (each[k] for each in stacks)) for k in range(count)]
         value, drawn = super().walk(visit, value, params)
         groups = list(zip(*map(arrays_in, drawn), strict=True))
         if any(each.shape != group[0].shape for group in groups for each in group):
             raise InputError("repeat needs a layer that keeps its input's shape. Use serial.")
         return value, with_arrays(drawn[0], map(np.stack, groups)) if drawn else ()
+
+
+def _shares(params: Any, count: int) -> Any:
+    if params is NO_PARAMETERS:
+        return [params] * count
+    if not isinstance(params, list | tuple) or len(params) != count:
+        raise InputError(
+            f"params must have one entry for each of {count} layers. Pass the second value that "
+            "this model's init_fn returns."
+        )
+    return params
 
 
 def arrays_in(tree: Any) -> list[Array]:

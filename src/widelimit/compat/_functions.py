@@ -1,5 +1,6 @@
 """The triple (init_fn, apply_fn, kernel_fn). Each of the three holds the model that it serves."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -11,20 +12,22 @@ from widelimit._limit.kernels import kernel_diagonals, kernel_matrices
 from widelimit._limit.kernels.driver import KINDS
 from widelimit._networks import layers
 from widelimit._networks.graph import lower
+from widelimit._networks.nesting import nested
 from widelimit._networks.operation import Shape
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
 from widelimit._support.parallel import Runner
-from widelimit.compat._at_zero import activated
-from widelimit.compat._blocks import Block, Extras, Leaf
+from widelimit.compat import _at_zero
+from widelimit.compat._blocks import Block, FanIn, Leaf
 from widelimit.compat._kernel import FIELDS, Kernel, answer, paired, requested
 from widelimit.compat._left_out import left_out, refuse_keywords
-from widelimit.compat._network import network
+from widelimit.stored import stored_by_name
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+@stored_by_name
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _OfModel:
     model: Block
@@ -61,12 +64,20 @@ class ApplyFn(_OfModel):
         """The finite network's outputs. `Dropout` needs `rng`, and `Aggregate` needs `pattern`."""
         refuse_keywords("apply_fn", kwargs)
         self._check_pattern(pattern, "adjacency")
-        extras = Extras(None if rng is None else generator_of(rng), pattern)
+        generator = None if rng is None else generator_of(rng)
 
         def visit(leaf: Leaf, x: Any, own: Any) -> tuple[Array, Any]:
-            leaf.output_shape([each.shape for each in x] if leaf.takes_list else x.shape)
-            apply = functools.partial(leaf.apply, own, extras=extras)
-            return activated(apply, x) if isinstance(leaf.op, layers.Nonlinearity) else apply(x), ()
+            leaf.output_shape([each.shape for each in x] if isinstance(x, list) else x.shape)
+            match leaf.op:
+                case layers.Nonlinearity():
+                    return _at_zero.activated(functools.partial(leaf.apply, own), x), ()
+                case layers.Aggregate():
+                    own = layers.graph_inputs(x, pattern)[..., x.shape[-1] :]
+                case layers.Dropout() if generator:
+                    own = int(generator.integers(2**63))  # The seed of its mask.
+                case layers.Dropout():
+                    raise InputError("Dropout needs a key: apply_fn(params, x, rng=key).")
+            return leaf.apply(own, x), ()
 
         return self.model.walk(visit, _checked_arrays(inputs), params)[0]
 
@@ -75,7 +86,7 @@ class KernelFn(_OfModel):
     @functools.cached_property
     def network(self) -> layers.Sequential:
         """The model as a widelimit network, for `distance`, `posterior` and the rest."""
-        return network(self.model)
+        return _network(self.model)
 
     def __call__(
         self,
@@ -95,60 +106,78 @@ class KernelFn(_OfModel):
         names = requested(get, FIELDS, FIELDS)
         x, other = input_pair(x1_or_kernel, x2)
         shape, _ = self.model.walk(lambda leaf, each, _: (leaf.output_shape(each), ()), x.shape)
-        net = network(self.model, x.shape[-1], mean_slopes=True)
+        net = _network(self.model, x.shape[-1], mean_slopes=True)
         self._check_pattern(pattern, "(adjacency1, adjacency2)")
-        if pattern is not None:
-            edges, edges2 = pattern_pair(pattern, x2 is None)
-            x, other = layers.graph_inputs(x, edges), layers.graph_inputs(other, edges2)
+        x, other = with_edges(x, other, pattern, is_square=x2 is None)
         same = np.array_equal(x, other)  # In neural-tangents, equal batches share dropout masks.
-        graph = lower(net, x.shape[1:], keep_positions=True)
-        positions = len(shape) - 2
-        layout = _Layout(net, positions, diagonal_batch is not False, bool(diagonal_spatial))
+        axes = "pqr"[: len(shape) - 2]  # Of the output's positions.
 
-        found: dict[str, Any] = {
+        def between(x: Array, x2: Array | None, kinds: tuple[str, ...]) -> list[Array]:
+            kernels = kernel_matrices(net, x, x2, kinds, Runner(), keep_positions=True)
+            if diagonal_spatial and axes:
+                return [np.einsum(f"ij{axes}{axes}->ij{axes}", each).copy() for each in kernels]
+            return [paired(each, first=2) for each in kernels]
+
+        def within(x: Array) -> Array:
+            if diagonal_batch is False:
+                return between(x, None, ("nngp",))[0]
+            if not axes:
+                return kernel_diagonals(net, x, ("nngp",), Runner())[0]
+            return np.array([between(row[None], None, ("nngp",))[0][0, 0] for row in x])
+
+        fields: dict[str, Any] = {
             "x1_is_x2": same,
-            "is_gaussian": graph.last.gaussian,
+            "is_gaussian": lower(net, x.shape[1:], keep_positions=True).last.gaussian,
             "is_reversed": False,
             "is_input": False,
-            "diagonal_batch": layout.diagonal_batch,
-            "diagonal_spatial": layout.diagonal_spatial,
+            "diagonal_batch": diagonal_batch is not False,
+            "diagonal_spatial": bool(diagonal_spatial),
             "shape1": shape,
             "shape2": (len(other), *shape[1:]),
             "batch_axis": 0,
-            "channel_axis": positions + 1,
+            "channel_axis": len(shape) - 1,
         }
         if kinds := tuple(kind for kind in KINDS if kind in names):
-            found.update(zip(kinds, layout.between(x, None if same else other, kinds), strict=True))
+            fields.update(zip(kinds, between(x, None if same else other, kinds), strict=True))
         if "cov1" in names:
-            found["cov1"] = layout.within(x)
+            fields["cov1"] = within(x)
         if "cov2" in names and x2 is not None:
-            found["cov2"] = layout.within(other)
-        values: dict[str, Any] = {name: found.get(name) for name in names}
+            fields["cov2"] = within(other)
+        values: dict[str, Any] = {name: fields.get(name) for name in names}
         return Kernel(**values) if get is None else answer(get, "AnalyticKernel", values)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Layout:
-    """The kernels of `net`, with the axes that neural-tangents gives them."""
+def _network(
+    model: Block, channels: int | None = None, mean_slopes: bool = False
+) -> layers.Sequential:
+    """With `mean_slopes`, its kernels follow neural-tangents at pre-activations of exactly 0."""
+    parts: list[layers.Layer] = []
+    inputs: list[tuple[int, ...]] = []
+    widths = [channels]  # Of the input and of each part's output, where they are known.
 
-    net: layers.Sequential
-    positions: int  # The number of such axes in the output.
-    diagonal_batch: bool
-    diagonal_spatial: bool
+    def add(layer: layers.Layer, *sources: int, units: int | None = None) -> int:
+        read = [widths[each] or 0 for each in sources]
+        if isinstance(layer, layers.Join):
+            widths.append(sum(read) if all(read) else None)
+        else:
+            widths.append(units or widths[sources[0]])
+        parts.append(layer)
+        inputs.append(sources)
+        return len(parts)
 
-    def between(self, x: Array, x2: Array | None, kinds: tuple[str, ...]) -> list[Array]:
-        kernels = kernel_matrices(self.net, x, x2, kinds, Runner(), keep_positions=True)
-        if self.diagonal_spatial and self.positions:
-            axes = "pqr"[: self.positions]
-            return [np.einsum(f"ij{axes}{axes}->ij{axes}", each).copy() for each in kernels]
-        return [paired(each, first=2) for each in kernels]
+    def visit(leaf: Leaf, source: Any, params: Any) -> tuple[int, Any]:
+        if isinstance(leaf, FanIn):  # With an object of its own, it becomes one composite.
+            return functools.reduce(functools.partial(add, copy.copy(leaf.op)), source), ()
+        if isinstance(layer := leaf.layer(widths[source]), layers.Identity):
+            return source, ()
+        if mean_slopes and isinstance(layer, layers.Nonlinearity):
+            layer = _at_zero.Nonlinearity(layer.activation)
+        return add(layer, source, units=leaf.units), ()
 
-    def within(self, x: Array) -> Array:
-        if not self.diagonal_batch:
-            return self.between(x, None, ("nngp",))[0]
-        if not self.positions:
-            return kernel_diagonals(self.net, x, ("nngp",), Runner())[0]
-        return np.array([self.between(row[None], None, ("nngp",))[0][0, 0] for row in x])
+    if isinstance(model.walk(visit, 0)[0], list):
+        raise left_out("kernels of models with several outputs", "End the model with a FanIn.")
+    chain = nested(layers.Wired(*parts, inputs=inputs)) if parts else [layers.Identity()]
+    return layers.Sequential(*chain)
 
 
 Triple: TypeAlias = tuple[InitFn, ApplyFn, KernelFn]
@@ -206,11 +235,14 @@ def input_pair(x1: Any, x2: Any) -> tuple[Array, Array]:
     return x, x if x2 is None else checks.inputs_like(x2, "x2", x)
 
 
-def pattern_pair(pattern: Any, square: bool) -> tuple[Any, Any]:
-    """The edges of x1 and of x2. For a `square` kernel, the second may be None."""
+def with_edges(x: Array, other: Array, pattern: Any, is_square: bool) -> tuple[Array, Array]:
+    """Both as `graph_inputs`, if there is a `pattern`. A square kernel needs only its first."""
+    if pattern is None:
+        return x, other
     if not isinstance(pattern, tuple | list) or len(pattern) != 2:
         raise InputError("pattern must be a pair: the adjacency matrices of x1, and those of x2.")
-    return pattern[0], pattern[0] if square and pattern[1] is None else pattern[1]
+    edges2 = pattern[0] if is_square and pattern[1] is None else pattern[1]
+    return layers.graph_inputs(x, pattern[0]), layers.graph_inputs(other, edges2)
 
 
 def _is_several(value: Any) -> bool:

@@ -13,10 +13,12 @@ from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
 from widelimit.compat._left_out import refusing_names
+from widelimit.stored import stored_by_name
 
 _refuse = refusing_names("Kernel", {"dot_general mask reverse slice transpose": ""})
 
 
+@stored_by_name
 @dataclasses.dataclass(frozen=True, eq=False)
 class Kernel:
     """Everything that `kernel_fn` knows of a model's outputs.
@@ -94,18 +96,13 @@ def _record_type(type_name: str, names: tuple[str, ...]) -> Any:
         return _record, (type_name, record._asdict())
 
     base = collections.namedtuple(type_name, names)  # type: ignore[misc]
-    return type(type_name, (base,), {"__slots__": (), "__reduce__": reduce})
+    return stored_by_name(type(type_name, (base,), {"__slots__": (), "__reduce__": reduce}))
 
 
 def paired(array: Array, first: int = 0) -> Array:
     """From the axes (a, b, …, a′, b′, …) to (a, a′, b, b′, …). The `first` few stay in place."""
     order = np.arange(first, array.ndim).reshape(2, -1).T
     return array.transpose(*range(first), *order.flat)
-
-
-def unpaired(array: Array) -> Array:
-    """The inverse of `paired`."""
-    return array.transpose(*range(0, array.ndim, 2), *range(1, array.ndim, 2))
 
 
 def axes_of(value: Any, count: int, name: str) -> tuple[int, ...]:

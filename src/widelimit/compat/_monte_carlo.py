@@ -11,6 +11,7 @@ import numpy as np
 from widelimit._finite.sampling.directions import derivatives, directions_needed
 from widelimit._limit.kernels.driver import KINDS
 from widelimit._networks import layers
+from widelimit._networks.operation import Shape
 from widelimit._support import checks
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
@@ -18,12 +19,13 @@ from widelimit._support.errors import InputError
 from widelimit._support.streams import root_stream
 from widelimit.compat._at_zero import with_mean_slopes
 from widelimit.compat._blocks import arrays_in, with_arrays
-from widelimit.compat._functions import InitFn, batch, generator_of, input_pair, pattern_pair
+from widelimit.compat._functions import InitFn, batch, generator_of, input_pair, with_edges
 from widelimit.compat._kernel import answer, axes_of, requested
 from widelimit.compat._left_out import left_out
-from widelimit.compat._network import units
+from widelimit.stored import stored_by_name
 
 
+@stored_by_name
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class MonteCarloKernelFn:
     init_fn: InitFn
@@ -43,22 +45,21 @@ class MonteCarloKernelFn:
             if "ntk" in kinds and f._jumps:
                 raise left_out(f"the Monte Carlo NTK of {f}, which jumps", "Use get='nngp'.")
         x, other = input_pair(x1, x2)
-        rows, same = len(x), np.array_equal(x, other)
-        if kwargs.get("pattern") is not None:
-            edges, edges2 = pattern_pair(kwargs["pattern"], x2 is None)
-            same = same and np.array_equal(edges, edges2)
-            graphs = [layers.graph_inputs(x, edges), layers.graph_inputs(other, edges2)]
-            kwargs["pattern"] = np.concatenate(graphs[: 2 - same])[..., x.shape[-1] :]
-        inputs = x if same else np.concatenate([x, other])
-        means = self._means(inputs, (slice(rows), slice(-len(other), None)), kinds, kwargs)
+        channels = x.shape[-1]
+        x, other = with_edges(x, other, kwargs.get("pattern"), is_square=x2 is None)
+        inputs = x if np.array_equal(x, other) else np.concatenate([x, other])
+        if inputs.shape[-1] > channels:
+            inputs, kwargs["pattern"] = inputs[..., :channels].copy(), inputs[..., channels:]
+        means = self._means(inputs, len(x), len(other), kinds, kwargs)
         results = (answer(get, "MonteCarloKernel", each) for each in means)
         return next(results) if isinstance(self.counts, int) else results
 
     def _means(
-        self, inputs: Array, sides: tuple[slice, slice], kinds: tuple[str, ...], kwargs: Any
+        self, inputs: Array, rows: int, rows2: int, kinds: tuple[str, ...], kwargs: Any
     ) -> Iterator[dict[str, Array]]:
+        """x1 is the first `rows` of the `inputs`, and x2 the last `rows2`."""
         counts = [self.counts] if isinstance(self.counts, int) else self.counts
-        widths = [width for leaf in self.init_fn.model.leaves() if (width := units(leaf))]
+        widths = [leaf.units for leaf in self.init_fn.model.leaves() if leaf.units]
         totals: dict[str, Any] = dict.fromkeys(kinds, 0.0)
         for count in range(1, max(counts) + 1):
             generator = np.random.default_rng([*self.seed, count])
@@ -66,14 +67,15 @@ class MonteCarloKernelFn:
             options = kwargs | {"rng": generator.integers(2**32, size=2, dtype=np.uint32)}
             function = with_mean_slopes(functools.partial(self._outputs, params, inputs, options))
             outputs = function(arrays := arrays_in(params))
-            product = _Product.of(outputs.shape, sides, self.trace_axes, self.diagonal_axes)
+            subscripts, traced = self._contraction((rows, *outputs.shape[1:]), rows2)
             if "nngp" in kinds:
-                totals["nngp"] += product(outputs)
+                totals["nngp"] += np.einsum(subscripts, outputs[:rows], outputs[-rows2:]) / traced
             if "ntk" in kinds:
-                directions = directions_needed(widths[:-1], product.traced)
+                directions = directions_needed(widths[:-1], traced)
                 with one_blas_thread():  # On many small products, more threads mostly wait.
-                    for derivative in derivatives(function, arrays, directions, generator):
-                        totals["ntk"] += product(derivative) / directions
+                    for slopes in derivatives(function, arrays, directions, generator):
+                        product = np.einsum(subscripts, slopes[:rows], slopes[-rows2:])
+                        totals["ntk"] += product / (traced * directions)
             if count in counts:
                 yield {kind: total / count for kind, total in totals.items()}
 
@@ -83,34 +85,20 @@ class MonteCarloKernelFn:
             raise left_out("kernels of models with several outputs", "End the model with a FanIn.")
         return checks.finite_array(outputs, "The output of apply_fn")
 
-
-@dataclasses.dataclass(frozen=True)
-class _Product:
-    """The outer product of the outputs at x1 and at x2, with a mean or a diagonal on some axes."""
-
-    subscripts: str
-    sides: tuple[slice, slice]
-    traced: int  # The number of entries that the mean is taken over.
-
-    @classmethod
-    def of(cls, shape: Any, sides: Any, trace_axes: Any, diagonal_axes: Any) -> "_Product":
-        traced = axes_of(trace_axes, len(shape), "trace_axes")
-        diagonal = axes_of(diagonal_axes, len(shape), "diagonal_axes")
+    def _contraction(self, shape: Shape, rows2: int) -> tuple[str, int]:
+        """For `einsum` on outputs of `shape`, and the number of entries that it sums over."""
+        traced = axes_of(self.trace_axes, len(shape), "trace_axes")
+        diagonal = axes_of(self.diagonal_axes, len(shape), "diagonal_axes")
         if set(traced) & set(diagonal):
             raise InputError("An axis cannot be in both trace_axes and diagonal_axes.")
-        rows, rows2 = (len(range(shape[0])[side]) for side in sides)
-        if 0 in (*traced, *diagonal) and rows != rows2:
+        if 0 in (*traced, *diagonal) and shape[0] != rows2:
             raise InputError("To trace the batch axis or take its diagonal, x2 must match x1.")
-        left, right, result = "", "", ""
-        for axis, letter in enumerate("abcdefgh"[: len(shape)]):
-            other = letter if axis in (*traced, *diagonal) else letter.upper()
-            left, right = left + letter, right + other
-            result += "" if axis in traced else letter if axis in diagonal else letter + other
-        count = math.prod((rows, *shape[1:])[axis] for axis in traced)
-        return cls(f"{left},{right}->{result}", sides, count)
-
-    def __call__(self, values: Array) -> Array:
-        return np.einsum(self.subscripts, *(values[side] for side in self.sides)) / self.traced
+        left, right, result = "abcdefgh"[: len(shape)], "", ""
+        for axis, letter in enumerate(left):
+            right += letter if axis in (*traced, *diagonal) else letter.upper()
+            if axis not in traced:
+                result += letter if axis in diagonal else letter + letter.upper()
+        return f"{left},{right}->{result}", math.prod(shape[axis] for axis in traced)
 
 
 def monte_carlo_kernel_fn(

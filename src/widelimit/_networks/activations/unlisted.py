@@ -235,23 +235,6 @@ class Gabor(Unlisted, ClosedFormActivation):
         return moment, both * (from_sinh + 4 * tilted * (1 + share) * moment)
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class TanhGelu(Unlisted, IntegratedActivation):
-    """The usual approximation of GELU: z (1 + tanh(√(2/π) (z + 0.044715 z³))) / 2."""
-
-    name = "tanh_gelu"
-
-    def _tanh(self, z: Array) -> Array:
-        return np.tanh(math.sqrt(2 / math.pi) * z * (1 + 0.044715 * z * z))
-
-    def __call__(self, z: Array) -> Array:
-        return z * (1 + self._tanh(z)) / 2
-
-    def derivative(self, z: Array) -> Array:
-        tanh, inner_slope = self._tanh(z), math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * z * z)
-        return (1 + tanh) * (1 + z * (1 - tanh) * inner_slope) / 2
-
-
 class _KernelOnly(Unlisted, ClosedFormActivation):
     """Base of the activations that are defined by their moments."""
 
