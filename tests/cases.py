@@ -7,6 +7,10 @@ import numpy as np
 import pytest
 
 import widelimit as wl
+from widelimit._finite.subject import subject_of
+from widelimit._finite.training.descent import safe_rate
+from widelimit._finite.training.trainer import Trainer
+from widelimit._support.parallel import SERIAL
 
 TESTS = Path(__file__).parent
 
@@ -42,3 +46,8 @@ def public_table(name):
     if not path.exists():
         pytest.skip(f"the public table {name} is not here")
     return path
+
+
+def safe_learning_rate(net, x):
+    subject, _ = subject_of(net, x, SERIAL).with_tests(x)
+    return safe_rate(Trainer(subject).sharpness)

@@ -27,8 +27,8 @@ from ._finite.conditioning import PosteriorDistance as PosteriorDistance
 from ._finite.conditioning import finite_posterior as finite_posterior
 from ._finite.expansion import FiniteWidthCorrections as FiniteWidthCorrections
 from ._finite.expansion import finite_width_corrections as finite_width_corrections
-from ._finite.sampling import sample as sample
-from ._finite.sampling.public import sample_kernels as sample_kernels
+from ._finite.public import sample as sample
+from ._finite.public import sample_kernels as sample_kernels
 from ._limit.inference import GradientFlow as GradientFlow
 from ._limit.inference import Posterior as Posterior
 from ._limit.inference import Prediction as Prediction

@@ -190,7 +190,7 @@ def test_too_many_draws_are_refused(call, monkeypatch):
     model = wl.TorchModel(shallow, width=4)
     with pytest.raises(wl.ResourceError, match="memory"):
         call(model, X, 10**14)
-    monkeypatch.setattr(draws.budget, "_MOST_HOURS", 0)
+    monkeypatch.setattr("widelimit._support.budget._MOST_HOURS", 0)
     with pytest.raises(wl.ResourceError, match="core-hours"):
         call(model, X, 10)
 

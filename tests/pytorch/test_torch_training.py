@@ -5,14 +5,14 @@ import json
 
 import numpy as np
 import pytest
-from cases import assert_agrees
+from cases import assert_agrees, safe_learning_rate
 
 import widelimit as wl
-from widelimit._distance.trained import safe_learning_rate
-from widelimit._distance.trained.subjects import as_subject
 from widelimit._finite.sampling.stack import as_stack
+from widelimit._finite.subject import subject_of
 from widelimit._finite.training.descent import Descent
 from widelimit._finite.training.stacks import Stacks
+from widelimit._finite.training.trainer import Trainer
 from widelimit._networks.graph.patterns import stacks_unrecognised
 from widelimit._support.parallel import SERIAL
 from widelimit._torch.running import tangent
@@ -90,8 +90,11 @@ def test_numpy_takes_the_steps_of_autograd(options, features):
 
     net = wl.MLP([7, 5], outputs=2, bias_variance=0.3, **options)
     x, tests = DATA[:4, :features], DATA[4:, :features]
-    subject, descent = as_subject(net, x, SERIAL), Descent(x, Y, tests, 4, 0.1)
-    stacks, (recorder, _) = Stacks(as_stack(subject.graph), descent), subject.comparison(descent)
+    trainer, descent = Trainer(subject_of(net, x, SERIAL)), Descent(x, Y, tests, 4, 0.1)
+    stacks, (recorder, _) = (
+        Stacks(as_stack(trainer.subject.graph), descent),
+        trainer.comparison(descent),
+    )
     layers = stacks.stack.draw(1, np.random.default_rng(0))
 
     def module(sign):
@@ -99,7 +102,7 @@ def test_numpy_takes_the_steps_of_autograd(options, features):
         for each in copies[-1]:
             each *= sign
         nodes = [each for layer in copies for each in (None, layer)]
-        return FiniteNetwork(subject.graph, (features,), nodes)
+        return FiniteNetwork(trainer.subject.graph, (features,), nodes)
 
     expected, (_, _, mirrored, _) = (by_autograd(module(sign), descent) for sign in (1, -1))
     record = recorder.trained(stacks.start(layers), stacks.train(layers, recorder), signs=2)
@@ -119,17 +122,17 @@ def normalised(width):
 @pytest.mark.parametrize("make", [shallow, normalised])
 def test_modules_take_the_steps_of_autograd(make, entries, monkeypatch):
     monkeypatch.setattr(tangent, "BLOCK_ENTRIES", entries)
-    subject, descent = (
-        as_subject(wl.TorchModel(make, width=5), X, SERIAL),
+    trainer, descent = (
+        Trainer(subject_of(wl.TorchModel(make, width=5), X, SERIAL)),
         Descent(X, Y, TESTS, 4, 0.1),
     )
-    recorder, _ = subject.comparison(descent)
+    recorder, _ = trainer.comparison(descent)
     with borrowed():
         torch.manual_seed(0)
         module = make(5).double()
         expected = by_autograd(module, descent)
         assert_matches(
-            subject.ensemble(descent).record(recorder, True, module, X), recorder, expected
+            trainer.ensemble(descent).record(recorder, True, module, X), recorder, expected
         )
 
 

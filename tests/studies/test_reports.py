@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import widelimit as wl
 from widelimit import layers
-from widelimit._studies.report import after_data, verdict, wording
 from widelimit._studies.report import public as reporting
+from widelimit._studies.report import targets, verdict, wording
 from widelimit._support.errors import import_extra
 
 
@@ -93,9 +93,7 @@ def test_layers_that_a_sum_ties_are_doubled_together():
     assert effects.best == ("2.2",)
 
 
-def test_other_laws_get_an_answer_and_no_time_goes_on_the_rest(monkeypatch, rng):
-    for name in ("layer_spectra", "plan_width", "empirical_distance"):
-        monkeypatch.setattr(reporting, name, pytest.fail)
+def test_other_laws_get_an_answer_and_no_time_goes_on_the_rest(rng):
     net, x = wl.MLP([78], weights="uniform"), rng.normal(size=(150, 2))
     found = wl.report(net, x, effort=0.02, rng=0)
     assert list(found.answers) == ["outputs", "differences"]
@@ -103,6 +101,7 @@ def test_other_laws_get_an_answer_and_no_time_goes_on_the_rest(monkeypatch, rng)
         found.answers["outputs"].relative
         == wl.marginal_distance(net, x, effort=0.02, rng=0).relative
     )
+    assert found.bound is found.required_width is found.empirical_distance is None
     assert "described for Gaussian weights" in repr(found)
 
 
@@ -140,7 +139,7 @@ def test_a_target_that_says_nothing_gets_a_note(target, reason):
 
 def test_each_column_of_a_target_gets_its_own_scale(rng):
     x = rng.normal(size=(20, 2))
-    y, _ = after_data.standard_targets(wl.MLP([8], outputs=2), x, x * [1000, 1] + 5)
+    y, _ = targets.standard_targets(x * [1000, 1] + 5, 2)
     assert y == pytest.approx((x - x.mean(axis=0)) / x.std(axis=0))
 
 

@@ -70,7 +70,7 @@ class Model:
     def _converted(self, x: Any) -> Any:
         import numpy as np
 
-        from widelimit._torch.reading.public import announce, converted
+        from widelimit._torch.reading.conversion import announce, converted
 
         try:
             found = converted(self.made, np.shape(x)[1:])

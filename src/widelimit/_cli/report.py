@@ -59,9 +59,7 @@ def report(
                 "Columns": ", ".join(inputs.columns),
                 "Standardised": "yes" if table.standardize else "no",
             }
-            html = render_page(
-                found, source=source, notices=inputs.notices, settings=settings, workers=run.workers
-            )
+            html = render_page(found, source=source, notices=inputs.notices, settings=settings)
             stream.write(html.encode(errors="backslashreplace").decode())  # For odd file names.
 
 

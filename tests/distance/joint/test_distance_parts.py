@@ -6,16 +6,22 @@ from cases import assert_agrees
 from scipy import optimize, stats
 
 import widelimit as wl
-from widelimit._distance.joint import estimate_distance
 from widelimit._distance.joint.eigenbasis import Eigenbasis, tilted_normals
+from widelimit._distance.joint.estimates import estimate_distance
 from widelimit._distance.joint.quartic import Quartic
 from widelimit._finite.expansion.fluctuations import limit_kernels, sampled_fluctuations
 from widelimit._finite.sampling import output_factors
+from widelimit._finite.subject import subject_of
 from widelimit._networks.activations import moment_matrix
 from widelimit._networks.graph import lower
 from widelimit._support.parallel import SERIAL
 
 X = np.array([(1, 1, 1), (1, -1, 0.5), (-0.5, 2, 0), (0, 1, -1), (2, 0.5, -1), (-1, -1, 1.5)])
+
+
+def estimated(net, x):
+    subject = subject_of(net, x, SERIAL)
+    return subject.size * estimate_distance(subject, 0)
 
 
 @pytest.mark.parametrize(
@@ -25,18 +31,18 @@ X = np.array([(1, 1, 1), (1, -1, 0.5), (-0.5, 2, 0), (0, 1, -1), (2, 0.5, -1), (
 def test_the_estimate_is_the_first_order_value(activation, variance, rows, expected):
     """`expected` is for width 256, from moments integrated on a Sobol grid."""
     net = wl.MLP([256_000] * 3, activation=activation, weight_variance=variance)
-    assert 1000 * estimate_distance(net, X[:rows], 0, SERIAL) == pytest.approx(expected, rel=0.02)
+    assert 1000 * estimated(net, X[:rows]) == pytest.approx(expected, rel=0.02)
 
 
 @pytest.mark.parametrize("rows", [8, 300])
 def test_the_estimate_sees_every_direction_of_many_rows(rows):
     net = wl.MLP([10**6], activation="identity")
     truth = wl.distance(wl.MLP([10**6], activation="identity", outputs=rows), np.eye(rows)[:1])
-    assert estimate_distance(net, np.eye(rows), 0, SERIAL) == pytest.approx(truth.value, rel=0.05)
+    assert estimated(net, np.eye(rows)) == pytest.approx(truth.value, rel=0.05)
 
 
 def test_the_estimate_falls_smoothly_with_the_width():
-    values = [estimate_distance(wl.MLP([n, n]), X, 0, SERIAL) for n in (1000, 1001, 1002)]
+    values = [estimated(wl.MLP([n, n]), X) for n in (1000, 1001, 1002)]
     assert np.diff(np.log(values)) == pytest.approx([-1e-3, -1e-3], rel=0.02)
 
 

@@ -11,7 +11,8 @@ from scipy import special, stats
 
 import widelimit as wl
 from widelimit._distance.marginals import networks
-from widelimit._distance.marginals.question import Question
+from widelimit._distance.marginals.answer import measure_marginal
+from widelimit._finite.subject import subject_of
 from widelimit._networks.graph.patterns import stacks_unrecognised
 from widelimit._support.parallel import SERIAL
 from widelimit.layers import (
@@ -155,7 +156,7 @@ def test_the_inversion_alone_is_right_in_narrow_layers(width):
     """It is all there is when a distance is carried to another width."""
     net = wl.MLP([width])
     with stacks_unrecognised():
-        question = Question.checked(wl.MLP([2])._as_layers(), ROW, "outputs", 0.1, 0, SERIAL)
-        measured = question.answer().measurement
+        subject = subject_of(wl.MLP([2]), ROW, SERIAL)
+        measured = measure_marginal(subject, "outputs", 0.1, 0).measurement
     inverted = math.sqrt(measured._inversion(width, slice(1))[0, 0])
     assert inverted == pytest.approx(wl.distance(net, ROW).relative, rel=0.03)

@@ -6,13 +6,13 @@ import json
 
 import numpy as np
 import pytest
-from cases import TESTS, assert_agrees
+from cases import TESTS, assert_agrees, safe_learning_rate
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import integrate, special, stats
 
 import widelimit as wl
-from widelimit._distance.trained import quantiles, safe_learning_rate
+from widelimit._distance.trained import quantiles
 from widelimit.layers import Dense, Flatten, Nonlinearity, Sequential
 
 CASES = json.loads((TESTS / "reference" / "after_data.json").read_text())["trained"]

@@ -10,15 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from cases import safe_learning_rate
 from matplotlib.figure import Figure
 
 import widelimit as wl
-from widelimit._distance.trained import safe_learning_rate
-from widelimit._distance.trained.widths import Point, range_from
 from widelimit.layers import Dense, Nonlinearity, Sequential
-from widelimit.plots._training import training_curves
+from widelimit.plots import training_curves
 
 X = np.array([[1.0, 1.0, 1.0], [1.0, -1.0, 0.5], [-0.5, 2.0, 0.0], [0.0, 1.0, -1.0]])
 Y, TESTS = np.array([1.5, -1.0, 0.5, 2.0]), np.array([[2.0, 0.5, -1.0], [-1.0, -1.0, 1.5]])
@@ -137,25 +134,6 @@ def test_the_rate_follows_the_standard_parameterization_to_other_widths():
     assert found.widths[-1] >= 256 and found.distances[-1] < found.distances[0]
 
 
-@given(st.floats(0.2, 1.6), st.floats(2, 1e6))
-def test_the_range_holds_the_crossing_of_any_power_law(rate, crossing):
-    values = {width: 0.01 * (width / crossing) ** -rate for width in (16, 64, 256)}
-    points = [Point(width, v, 0.02 * v, 0.96 * v, 1.04 * v) for width, v in values.items()]
-    found = range_from(points, 0.01)
-    assert found.lower <= math.ceil(crossing) <= found.upper
-
-
-def test_the_range_allows_for_a_slower_rate_than_was_measured():
-    points = [Point(n, 1 / n, 1e-3 / n, 0.998 / n, 1.002 / n) for n in (10, 100)]
-    assert range_from(points, 1e-3).upper >= 10_000
-
-
-def test_distances_that_do_not_fall_or_are_lost_in_noise_set_no_upper_end():
-    for lower in (0.08, 0.0):
-        found = range_from([Point(n, 0.1, 0.01, lower, 0.12) for n in (16, 64, 256)], 0.01)
-        assert found.upper is None and (found.lower > 256) == bool(lower)
-
-
 def test_without_a_hidden_layer_the_width_cannot_matter():
     assert train(wl.MLP([]), tolerance=0.01).width.upper == 1
     assert train(wl.MLP([], weights="rademacher"), tolerance=0.01).width.upper is None
@@ -169,9 +147,3 @@ def test_plot():
     assert np.array_equal([mean.get_ydata(), limit.get_ydata()], [found.loss, found.limit_loss])
     with pytest.raises(wl.InputError, match="result of trained_distance"):
         training_curves(NET)
-
-
-def test_an_open_range_starts_no_lower_than_any_point_allows():
-    points = [Point(64, 0.08, 0.003, 0.075, 0.085), Point(256, 0.06, 0.012, 0.04, 0.08)]
-    found = range_from(points, 0.01)
-    assert found.upper is None and found.lower == 256 * 4

@@ -17,7 +17,7 @@ from finite.conditioning.problems import (
 from scipy import special, stats
 
 import widelimit as wl
-from widelimit._finite.conditioning import posterior_width
+from widelimit._distance.planning.posterior import posterior_width
 from widelimit._support.parallel import SERIAL
 
 REFERENCE = json.loads((TESTS / "reference" / "after_data.json").read_text())
@@ -61,6 +61,18 @@ def test_the_first_order_reference():
     ]:
         assert_within_errors(width * shift, known[name], width * error, known[f"{name}_se"])
         assert np.max(width * error) < 0.1
+
+
+def test_data_that_say_nothing_leave_the_priors_shift():
+    net = wl.MLP([1000, 2000, 500], activation="erf", weight_variance=3.0, bias_variance=0.1)
+    x, y, x_test = regression(3)
+    x_test = x_test * [[0.3], [1], [3]]
+    found = fit(net, x, y, noise_variance=1e8, method="first_order", effort=0.05).predict(x_test)
+    prior = wl.finite_width_corrections(net, x_test, effort=0.1, rng=0, workers=1)
+    shift, error = prior.mean_shift.diagonal(), prior.mean_shift_standard_error.diagonal()
+    errors = found.variance_standard_error, error
+    assert_within_errors(found.variance - found.limit.variance, shift, *errors)
+    assert (np.abs(shift) > 20 * np.hypot(*errors)).all()
 
 
 @pytest.mark.parametrize("case", [each for each in CASES if "linear" in each.id])
@@ -185,9 +197,12 @@ def test_the_width_for_a_tolerance_brackets_the_exact_one():
     found = posterior_width(fitted, x_test, 0.005, SERIAL)
     at_lower, at_estimate, at_upper = (
         linear_posterior(linear(width, width), x, y, 0.1, x_test, nodes=31).rms
-        for width in (found.lower, found.estimated, found.upper)
+        for width in (found.range[0], found.estimated, found.range[1])
     )
     assert at_upper < 0.005 < at_lower and at_estimate == pytest.approx(0.005, rel=0.1)
-    assert found.caveat is None and found.upper < 1.4 * found.lower
+    assert found.range[1] < 1.4 * found.range[0]
     loose = posterior_width(fitted, x_test, 0.5, SERIAL)
-    assert "holds only from a width" in loose.caveat and loose.lower == 1
+    assert "holds only from a width" in loose.method and (loose.estimated, loose.range[0]) == (
+        None,
+        1,
+    )

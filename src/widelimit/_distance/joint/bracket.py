@@ -4,115 +4,70 @@ import dataclasses
 import math
 
 import numpy as np
-from numpy.typing import NDArray
 
-from widelimit._distance.bounds import bound
-from widelimit._distance.joint.effort import least_effort, plan_sampling
-from widelimit._distance.joint.eigenbasis import Eigenbasis
-from widelimit._distance.joint.first_order import mlp_estimate, sampled_estimate
+from widelimit._distance.bounds import bound_from
+from widelimit._distance.joint.effort import least_effort
+from widelimit._distance.joint.estimates import exact_rows, networks_of, spectra_of, stack_estimate
+from widelimit._distance.joint.first_order import sampled_estimate
 from widelimit._distance.joint.many_rows import ManyRows
-from widelimit._distance.joint.sampled import End, Networks, Sampled, draw_pilot, sampled_bounds
-from widelimit._distance.one_input import row_distances
-from widelimit._networks import MLP
-from widelimit._networks.graph import Graph, Node, lower
-from widelimit._support.checks import Array
+from widelimit._distance.joint.sampled import End, Sampled, draw_pilot, sampled_bounds
+from widelimit._finite.subject import NetworkSubject
+from widelimit._networks.graph import lower
 from widelimit._support.errors import ConvergenceError, FloatRangeError, ResourceError
-from widelimit._support.estimate import CONFIDENCE, Estimate
-from widelimit._support.parallel import Runner
+from widelimit._support.estimate import Estimate
 
 _TIGHT = 1.05  # A proven bracket that sampling would not improve.
 _ESTIMATE = "first order in 1/width"
 
 
-@dataclasses.dataclass(frozen=True)
-class Problem:
-    """A network with hidden layers, on inputs where its limit is not zero."""
-
-    x: Array  # The distinct rows.
-    copies: NDArray[np.intp]  # For each row as given, its place in `x`.
-    outputs: int
-    kernel: Array  # Of `x`.
-    effort: float
-    stream: np.random.SeedSequence
-    runner: Runner
-    confidence: float = CONFIDENCE
-
-    @property
-    def roots(self) -> Array:
-        """m equal rows are as far from their limit as one row whose output is scaled by √m."""
-        return np.sqrt(np.bincount(self.copies))
-
-    def basis(self) -> Eigenbasis:
-        largest = self.roots.max()  # Divided out, since the kernel may be near float64's limit.
-        basis = Eigenbasis.of(self.kernel * np.outer(self.roots / largest, self.roots / largest))
-        return dataclasses.replace(basis, unit=basis.unit * largest)
-
-    def networks(self, graph: Graph[Node], basis: Eigenbasis) -> Networks:
-        plan = plan_sampling(graph, len(self.x), self.effort)
-        return Networks(graph, self.x, self.roots, self.outputs, basis, plan)
-
-    def sample(self, networks: Networks, pilot: Array) -> Sampled:
-        return sampled_bounds(networks, pilot, self.confidence, self.stream, self.runner)
-
-
-def mlp_bracket(net: MLP, problem: Problem) -> tuple[Estimate, tuple[float, float]]:
-    """Also the least and the greatest distance of one row alone."""
-    x, variances = problem.x[problem.copies], problem.kernel.diagonal()[problem.copies]
-    runner = problem.runner
-    rows, errors = row_distances(net, x, 2, runner)
+def stack_bracket(
+    subject: NetworkSubject, effort: float, confidence: float, stream: np.random.SeedSequence
+) -> Estimate:
+    """A plain stack has proven ends, which sampling may improve."""
+    net, (rows, errors) = subject.stack, exact_rows(subject)
+    assert net
     lowers = [End(math.hypot(*np.maximum(rows - errors, 0)), "single rows (proven)")]
     # A row's root mean square is within its own distance of the limit's.
-    sizes = math.sqrt(net.outputs) * np.sqrt(variances)
+    sizes = math.sqrt(net.outputs) * np.sqrt(subject.variances)
     uppers = [End(math.hypot(*sizes, *(sizes + rows + errors)), "independent coupling (proven)")]
     if net.activation.lipschitz is not None:
-        options = {"workers": runner.workers, "executor": runner.executor}
-        proven = bound(net, x, progress=runner.progress, **options)
-        uppers.append(End(proven.value, "layer-by-layer bound (proven)"))
+        uppers.append(End(bound_from(spectra_of(subject)).value, "layer-by-layer bound (proven)"))
 
-    basis = problem.basis()
-    (own,) = problem.stream.spawn(1)  # What it spawns leaves the flow's streams as they are.
-    generator = np.random.default_rng(own)
-    value = mlp_estimate(net, x, variances, basis.values / basis.values.sum(), rows, generator)
-    note = ""
-    if min(end.value for end in uppers) > _TIGHT * lowers[0].value:
-        sampled = _sampled_if_possible(net, problem, basis, value, lowers[0].value, own)
-        lowers, uppers, note = [*lowers, *sampled.lowers], [*uppers, *sampled.uppers], sampled.note
-    bracket = _best(value, f"{_ESTIMATE}, calibrated on single rows", lowers, uppers, note)
-    return bracket, (float(rows.min()), float(rows.max()))
+    (own,) = stream.spawn(1)  # What it spawns leaves the flow's streams as they are.
+    value, proven, runner = stack_estimate(subject, own), lowers[0].value, subject.runner
+    # The output units are alike, so the sampler need make room for only one.
+    graph = lower(dataclasses.replace(net, outputs=1), subject.flat.shape[1:])
+    if min(end.value for end in uppers) <= _TIGHT * proven:
+        sampled = Sampled()
+    elif effort < (needed := least_effort(graph, len(subject.distinct[0]))):
+        sampled = Sampled(note=f"sampling would need an effort of {math.ceil(10 * needed) / 10:,}")
+    else:
+        try:
+            networks = networks_of(subject, graph, effort)
+            pilot = draw_pilot(networks, stream, runner)
+            many = ManyRows(net, networks, pilot, value, proven, effort, own, runner)
+            sampled = many.bounds(confidence) or sampled_bounds(
+                networks, pilot, confidence, stream, runner
+            )
+        except (ConvergenceError, FloatRangeError, ResourceError) as error:
+            sampled = Sampled(note=f"sampling failed: {error}")
+    source = f"{_ESTIMATE}, calibrated on single rows"
+    return _best(
+        value, source, [*lowers, *sampled.lowers], [*uppers, *sampled.uppers], sampled.note
+    )
 
 
-def sampled_bracket(graph: Graph[Node], problem: Problem) -> Estimate:
+def sampled_bracket(
+    subject: NetworkSubject, effort: float, confidence: float, stream: np.random.SeedSequence
+) -> Estimate:
     """Only what follows from the output being Gaussian given the last features."""
-    basis = problem.basis()
-    networks = problem.networks(graph, basis)
-    pilot = draw_pilot(networks, problem.stream, problem.runner)
-    sampled = problem.sample(networks, pilot)
-    value = sampled_estimate(basis, pilot, problem.outputs)
+    networks = networks_of(subject, subject.graph, effort)
+    pilot = draw_pilot(networks, stream, subject.runner)
+    sampled = sampled_bounds(networks, pilot, confidence, stream, subject.runner)
+    value = sampled_estimate(networks.basis, pilot, subject.outputs)
     lowers = [End(0.0, "none found"), *sampled.lowers]
     uppers = [End(math.inf, "none found"), *sampled.uppers]
     return _best(value, f"{_ESTIMATE}, from sampled moments", lowers, uppers, sampled.note)
-
-
-def _sampled_if_possible(
-    net: MLP,
-    problem: Problem,
-    basis: Eigenbasis,
-    estimate: float,
-    proven: float,
-    own: np.random.SeedSequence,
-) -> Sampled:
-    """An MLP has proven ends to fall back on."""
-    # The output units are alike, so the sampler need make room for only one.
-    graph = lower(dataclasses.replace(net, outputs=1), problem.x.shape[1:])
-    if problem.effort < (needed := least_effort(graph, len(problem.x))):
-        return Sampled(note=f"sampling would need an effort of {math.ceil(10 * needed) / 10:,}")
-    try:
-        networks, stream, runner = problem.networks(graph, basis), problem.stream, problem.runner
-        pilot = draw_pilot(networks, stream, runner)
-        many = ManyRows(net, networks, pilot, estimate, proven, problem.effort, own, runner)
-        return many.bounds(problem.confidence) or problem.sample(networks, pilot)
-    except (ConvergenceError, FloatRangeError, ResourceError) as error:
-        return Sampled(note=f"sampling failed: {error}")
 
 
 def _best(value: float, source: str, lowers: list[End], uppers: list[End], note: str) -> Estimate:

@@ -5,6 +5,7 @@ import math
 
 from widelimit._networks.graph import Graph, Node, costs
 from widelimit._networks.graph.rescaling import hidden_widths
+from widelimit._support.budget import require_effort
 
 MOST_DIRECTIONS, MOST_QUARTIC_DIRECTIONS = 48, 12
 _BUDGET = 17e9  # Nanoseconds on one core, at effort 1.
@@ -53,6 +54,11 @@ def least_effort(graph: Graph[Node], rows: int) -> float:
     arithmetic = _LEAST_MEMBERS * _network_cost(graph, rows) + tail
     overhead = costs.BRACKET_NODE * len(graph.nodes[1:])
     return (_BATCHES + 1) * (arithmetic / _OVERRUN + overhead) / _BUDGET
+
+
+def require_sampling(graph: Graph[Node], rows: int, effort: float) -> None:
+    what = "The distance of any network but a plain stack comes from sampling, and this one"
+    require_effort(least_effort(graph, rows), effort, what, "Use fewer inputs or narrower layers")
 
 
 def plan_sampling(graph: Graph[Node], rows: int, effort: float) -> Plan:

@@ -7,11 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit._distance.transport import require_solvable, wasserstein
-from widelimit._finite.sampling import draw_nanoseconds, sample
-from widelimit._limit.kernels import kernel_diagonals, limit_size
-from widelimit._limit.sampling import sample_limit
+from widelimit._finite.sampling import draw_nanoseconds
+from widelimit._finite.subject import NetworkSubject, network_subject
 from widelimit._networks import Network
-from widelimit._networks.graph import check_network, lower
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.estimate import DistanceResult, Kind, unless_unresolved
@@ -103,33 +101,32 @@ def empirical_distance(
     workers, executor, progress
         The number of threads, an executor or Dask client to sample on, and a progress bar.
     """
-    check_network(net)
-    x = checks.inputs(x)
-    outputs = lower(net, x.shape[1:]).last.channels
+    subject = network_subject(net, x, Runner(workers, executor, progress))
     draws, p = checks.integer(draws, "draws"), checks.real(p, "p", minimum=1)
-    runner = Runner(workers, executor, progress)
-    require_comparable(net, x, draws, p, runner)
-    stream, stream2 = root_stream(rng).spawn(2)
-    options: dict[str, Any] = {"workers": workers, "executor": executor, "progress": progress}
-    limit, limit2 = np.split(sample_limit(net, x, 2 * draws, rng=stream2, **options), 2)
-    finite = sample(net, x, draws, rng=stream, **options)
+    return compare_samples(subject, draws, p, rng)[0]
+
+
+def compare_samples(
+    subject: NetworkSubject, draws: int, p: float, rng: Seed
+) -> tuple[EmpiricalDistance, Array]:
+    """Also the sample of the finite networks."""
+    require_comparable(subject, draws, p)
+    stream, limit_stream = map(root_stream, root_stream(rng).spawn(2))
+    limit, limit2 = np.split(subject.draw_limit(2 * draws, limit_stream), 2)
+    finite = subject.draw("outputs", draws, stream)
     value, noise_floor = (wasserstein(other, limit, p=p) for other in (finite, limit2))
-    (variances,) = kernel_diagonals(net, x, ("nngp",), runner)
-    size = limit_size(variances, outputs)
-    return EmpiricalDistance(
-        value=value,
-        noise_floor=noise_floor,
-        relative=value / size if size else 0.0,
-        draws=draws,
-        p=p,
+    relative = value / subject.size if subject.size else 0.0
+    found = EmpiricalDistance(
+        value=value, noise_floor=noise_floor, relative=relative, draws=draws, p=p
     )
+    return found, finite
 
 
-def require_comparable(net: Network, x: Array, draws: int, p: float, runner: Runner) -> None:
+def require_comparable(subject: NetworkSubject, draws: int, p: float) -> None:
     """Refuse samples that could not be drawn, held or transported."""
-    outputs = lower(net, x.shape[1:]).last.channels
+    x, outputs = subject.x, subject.outputs
     dimension, remedy = len(x) * outputs, "Ask for fewer draws, inputs or outputs."
     require_solvable(draws, draws, dimension, p, remedy)
     what = f"Comparing {draws:,} draws of dimension {dimension:,}"
     require_memory(8.0 * _SAMPLES_HELD * draws * dimension, what, remedy)
-    require_feasible((draws, len(x), outputs), draw_nanoseconds(net, x), runner)
+    require_feasible((draws, len(x), outputs), draw_nanoseconds(subject.graph, x), subject.runner)

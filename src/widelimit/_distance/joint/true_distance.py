@@ -1,26 +1,26 @@
 """The Wasserstein distance between a finite network and its Gaussian limit."""
 
 import dataclasses
-import math
 from typing import Any
 
 from numpy.typing import ArrayLike
 
-from widelimit._distance.joint.bracket import Problem, mlp_bracket, sampled_bracket
-from widelimit._distance.joint.effort import least_effort
+from widelimit._distance.joint.bracket import sampled_bracket, stack_bracket
+from widelimit._distance.joint.effort import require_sampling
+from widelimit._distance.joint.estimates import exact_rows
 from widelimit._distance.one_input import one_input_distance
-from widelimit._limit.kernels import distinct_points, kernel_diagonals, kernel_matrices, limit_size
+from widelimit._finite.subject import NetworkSubject, network_subject
 from widelimit._networks import Network
-from widelimit._networks.graph import Graph, Node, as_mlp, check_network, is_gaussian, lower
+from widelimit._networks.graph import Graph, Node, is_gaussian
 from widelimit._networks.layers import Dense
 from widelimit._support import checks
+from widelimit._support.budget import checked_effort
 from widelimit._support.errors import NotCoveredError, ResourceError
-from widelimit._support.estimate import DistanceResult, Estimate, Kind, stored_kind
+from widelimit._support.estimate import CONFIDENCE, DistanceResult, Estimate, Kind, stored_kind
 from widelimit._support.parallel import Runner
 from widelimit._support.streams import Seed, root_stream
 
 MAX_ROWS = 4000
-_MAX_EFFORT = 10_000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -124,40 +124,39 @@ def distance(
     workers, executor, progress
         The number of threads, an executor or Dask client to use instead, and a progress bar.
     """
-    check_network(net)
-    x = checks.inputs(x)
-    graph = lower(net, x.shape[1:])
+    subject = network_subject(net, x, Runner(workers, executor, progress))
     p = checks.real(p, "p", minimum=1)
     confidence = checks.real(confidence, "confidence", above=0, below=1)
-    effort = checks.real(effort, "effort", above=0, below=_MAX_EFFORT)
-    runner, stream = Runner(workers, executor, progress), root_stream(rng)
-    require_gaussian_given_features(graph)
-    if mlp := as_mlp(graph):
-        net, x = mlp, x.reshape(len(x), -1)
-    is_linear, outputs = not graph.last.input_is_random, graph.last.channels
-    if is_linear:  # Any number of rows will do, since the whole kernel is never needed.
-        (variances,) = kernel_diagonals(net, x, ("nngp",), runner)
-    else:
-        if not (mlp and len(x) == 1):
-            require_bracket(len(x), p)
-        distinct, copies = distinct_points(graph, x)
-        if not mlp:
-            require_effort(graph, len(distinct), effort)
-        (kernel,) = kernel_matrices(net, distinct, None, ("nngp",), runner)
-        variances = kernel.diagonal()[copies]
-    size = limit_size(variances, outputs)
-    if is_linear or size == 0:
+    return joint_distance(subject, checked_effort(effort), rng, p, confidence)
+
+
+def joint_distance(
+    subject: NetworkSubject,
+    effort: float,
+    rng: Seed,
+    p: float = 2.0,
+    confidence: float = CONFIDENCE,
+) -> Distance:
+    stack, stream, rows = subject.stack, root_stream(rng), len(subject.x)
+    require_gaussian_given_features(subject.graph)
+    # Without a hidden layer any number of rows will do, since the whole kernel is never needed.
+    if subject.width and not (stack and rows == 1):
+        require_bracket(rows, p)
+        if not stack:
+            require_sampling(subject.graph, len(subject.distinct[0]), effort)
+    size, row_range = subject.size, None
+    if not subject.width or not size:
         reason = "with no hidden layer the output is Gaussian" if size else "the output is zero"
-        found, row_range = Estimate.exact(0.0, 0.0, reason), (0.0, 0.0) if mlp else None
-    elif mlp and len(x) == 1:
-        value, error = map(float, one_input_distance(mlp, x[0], p))
+        found, row_range = Estimate.exact(0.0, 0.0, reason), (0.0, 0.0) if stack else None
+    elif stack and rows == 1:
+        value, error = map(float, one_input_distance(stack, subject.flat[0], p))
         method = "quadrature over the law of the output's variance, with no sampling"
         found, row_range = Estimate.exact(value, error, method), (value, value)
+    elif stack:
+        found, alone = stack_bracket(subject, effort, confidence, stream), exact_rows(subject)[0]
+        row_range = float(alone.min()), float(alone.max())
     else:
-        problem = Problem(distinct, copies, outputs, kernel, effort, stream, runner, confidence)
-        found, row_range = (
-            mlp_bracket(mlp, problem) if mlp else (sampled_bracket(graph, problem), None)
-        )
+        found = sampled_bracket(subject, effort, confidence, stream)
     return Distance(
         value=found.value,
         lower=found.lower,
@@ -197,13 +196,4 @@ def require_bracket(rows: int, p: float) -> None:
         raise ResourceError(
             f"x has {rows:,} rows, and distance takes at most {MAX_ROWS:,}. Give it a random "
             "subset of them."
-        )
-
-
-def require_effort(graph: Graph[Node], rows: int, effort: float) -> None:
-    if effort < (needed := least_effort(graph, rows)):
-        remedy = f", or raise effort to {math.ceil(needed)}" if needed + 1 < _MAX_EFFORT else ""
-        raise ResourceError(
-            "The distance of any network but a plain stack comes from sampling, and this one is "
-            f"too large for that at effort={effort:g}. Use fewer inputs or narrower layers{remedy}."
         )

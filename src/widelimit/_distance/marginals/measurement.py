@@ -62,7 +62,7 @@ class Measurement:
     drift: Drift | None = None  # None where the variance is the limit's at any width.
     shape_error: float = 0.0  # Relative, beyond that of sampling.
     bias_deviation: float = 0.0  # A module's, in the units of its outputs.
-    bias_shrinks: bool = False  # Its variance falls as 1 / width.
+    biases_shrink_from: int | None = None  # From this width on, its variance falls as 1 / width.
 
     def value_at(self, width: int) -> float:
         """The value of `at`, sooner."""
@@ -130,7 +130,7 @@ class Measurement:
             each = math.expm1(math.log1p(self._spread) / self.depth) / terms
             terms = max(self._spread / math.expm1(self.depth * math.log1p(each)), 1.0)
         costs = np.empty(moments.shape[:2])
-        biases = self.bias * math.sqrt(self.width / width) if self.bias_shrinks else self.bias
+        biases = self.bias * math.sqrt(min((self.biases_shrink_from or width) / width, 1))
         for item, bias in enumerate(biases):
             checkpoint()
             costs[:, item] = shape.inverted_cost(

@@ -13,10 +13,11 @@ from widelimit._distance.marginals.tally import BATCHES, Tally, drawn_outputs
 from widelimit._finite.sampling.finite import require_room
 from widelimit._finite.sampling.layerwise import Layerwise
 from widelimit._finite.sampling.shared import MOST_SHARING, last_features
-from widelimit._limit.kernels import distinct_rows, kernel_diagonals, kernel_matrices
+from widelimit._finite.subject import NetworkSubject
+from widelimit._limit.kernels import kernel_diagonals, kernel_matrices
 from widelimit._networks import Network
-from widelimit._networks.graph import Graph, Node, is_gaussian
-from widelimit._networks.graph.patterns import affine_nodes, has_noise_per_row
+from widelimit._networks.graph import is_gaussian
+from widelimit._networks.graph.patterns import affine_nodes
 from widelimit._networks.graph.rescaling import with_gaussian_laws
 from widelimit._support.checks import Array
 from widelimit._support.parallel import SERIAL, Runner, spans
@@ -31,30 +32,25 @@ _ROUNDING = 1e-12  # A smaller difference of features, relative to their size, h
 
 
 def measure_network(
-    net: Network,
-    graph: Graph[Node],
-    x: Array,
-    of: str,
-    effort: float,
-    stream: np.random.SeedSequence,
-    runner: Runner,
+    subject: NetworkSubject, of: str, effort: float, stream: np.random.SeedSequence
 ) -> tuple[Measurement | None, str]:
     """None if no item has any variance. Also a phrase on what was sampled."""
+    net, graph, x, runner = subject.net, subject.graph, subject.x, subject.runner
     generator = np.random.default_rng(stream.spawn(1)[0])
     by_channel, rows = levels.has_independent_channels(graph), 1 + (of == "differences")
     is_unbiased = by_channel or not graph.last.input_is_random
     # For other laws the kernel is good to 0.1% at best, so a wider network stands for the limit.
-    knows_limit = is_unbiased or is_gaussian(graph) or not levels.can_rescale(net, graph)
-    plan = levels.plan_levels(net, graph, rows, effort, knows_limit)
+    knows_limit = is_unbiased or is_gaussian(graph) or not levels.can_rescale(subject)
+    plan = levels.plan_levels(subject, rows, effort, knows_limit)
     most = round(MOST_ITEMS * math.sqrt(effort))
     if not by_channel:
         most = min(most, plan[-1].draws // _DRAWS_PER_ITEM)
-    items = choose_items(of, x, _candidates(net, graph, x, of), max(most, _LEAST_ITEMS), generator)
+    items = choose_items(of, x, _candidates(subject, of), max(most, _LEAST_ITEMS), generator)
     limit = None
     if knows_limit and not is_unbiased:
         limit = _limit_variances(net, x[items.rows], runner)
-        if limit is None and levels.can_rescale(net, graph):
-            plan = levels.plan_levels(net, graph, rows, effort, knows_limit=False)
+        if limit is None and levels.can_rescale(subject):
+            plan = levels.plan_levels(subject, rows, effort, knows_limit=False)
 
     inputs = x[items.rows]
     bias = math.sqrt(graph.last.op.bias_variance) * (not items.are_pairs)
@@ -75,7 +71,7 @@ def measure_network(
         change = ratio(variances[0], variances[1]) if len(plan) > 1 else variances[0]
         rate = np.log(np.maximum(change, 1e-30)) / (1 / narrow - 1 / wide)
         drift = Drift(rate, narrow, wide, float(np.median(spreads(tallies[0]))))
-    nearest = -1 if plan[-1].width <= levels.own_width(graph) else 0
+    nearest = -1 if plan[-1].width <= (subject.width or 1) else 0
     found = Measurement(
         tally=tallies[nearest],
         items=items,
@@ -90,11 +86,10 @@ def measure_network(
     return found, f"the last layer's input in {sampled}, on {items}"
 
 
-def _candidates(net: Network, graph: Graph[Node], x: Array, of: str) -> np.ndarray:
-    rows = np.arange(len(x))
+def _candidates(subject: NetworkSubject, of: str) -> np.ndarray:
+    net, x, rows = subject.net, subject.x, np.arange(len(subject.x))
     if of == "differences":
-        is_noisy = has_noise_per_row(graph)
-        return rows if is_noisy else np.unique(distinct_rows(x)[1], return_index=True)[1]
+        return np.unique(subject.distinct[1], return_index=True)[1]
     # Blank rows may be most of a table, and without biases they have no variance.
     blank = ~x.reshape(len(x), -1).any(axis=1)
     if blank.any() and not blank.all():

@@ -5,9 +5,13 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from widelimit._distance.marginals.question import Question
+from widelimit._distance.marginals.answer import measure_marginal
+from widelimit._distance.marginals.items import QUESTIONS
 from widelimit._distance.marginals.tally import BATCHES
+from widelimit._finite.subject import subject_of
 from widelimit._networks import Network
+from widelimit._support import checks
+from widelimit._support.budget import checked_effort
 from widelimit._support.estimate import DistanceResult, Estimate, Kind, stored_kind
 from widelimit._support.parallel import Runner
 from widelimit._support.streams import Seed, whole_seed
@@ -96,8 +100,9 @@ def marginal_distance(
     workers, executor, progress
         The number of threads, an executor or Dask client to use instead, and a progress bar.
     """
-    runner = Runner(workers, executor, progress)
-    found = Question.checked(net, x, of, effort, whole_seed(rng), runner).answer().estimate
+    of, effort = checks.one_of(of, "of", QUESTIONS), checked_effort(effort)
+    subject = subject_of(net, x, Runner(workers, executor, progress))
+    found = measure_marginal(subject, of, effort, whole_seed(rng)).estimate
     return MarginalDistance(
         relative=found.value,
         standard_error=found.standard_error,

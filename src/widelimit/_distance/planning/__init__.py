@@ -1,3 +1,3 @@
 """The width that a tolerance needs."""
 
-from widelimit._distance.planning.width import RequiredWidth, plan_width, required_width
+from widelimit._distance.planning.public import RequiredWidth, required_width

@@ -15,10 +15,40 @@ class Width(NamedTuple):
     method: str
     curve: tuple[tuple[int, float], ...] = ()  # Widths, with the distance that was found at each.
 
+    def fitted(self, fitting: Callable[[int], int]) -> "Width":
+        """With the estimate and the range's upper end raised to widths that can be built."""
+        if not self.estimated or not self.range:
+            return self
+        low, high = self.range
+        return self._replace(estimated=fitting(self.estimated), range=(low, high and fitting(high)))
 
-def around(width: int, low: int, high: int | None) -> tuple[int, int | None]:
-    """A range that includes `width`."""
-    return min(low, width), high and max(high, width)
+
+ANY_WIDTH = Width(1, (1, 1), "")
+
+
+def exact_width(
+    distance: Callable[[int], float],
+    tolerance: float,
+    start: float,
+    slack: float = 0.0,
+    what: str = "exact distance",
+) -> Width:
+    """For a `distance` that has no noise, and is cheap enough to ask at any width."""
+    known: dict[int, float] = {}
+    width = least_width(lambda n: known.setdefault(n, distance(n)), tolerance, start, slack)
+    curve = tuple(sorted(each for each in known.items() if each[0] < MAX_WIDTH))
+    if width is None:
+        return Width(None, None, out_of_reach(what, known[MAX_WIDTH]), curve)
+    least = min(math.ceil(width * (1 - 2 * slack)), width)
+    method = f"The least width at which the {what} is within the tolerance."
+    return Width(width, (least, width), method, curve)
+
+
+def out_of_reach(what: str, least: float) -> str:
+    return (
+        f"The tolerance is out of reach: at the largest width, {MAX_WIDTH:.0e}, the relative "
+        f"{what} is still {least:.2g}."
+    )
 
 
 def least_width(

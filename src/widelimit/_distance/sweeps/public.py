@@ -6,41 +6,43 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._distance.bounds import Bound, bound
-from widelimit._distance.joint import Distance, EmpiricalDistance, distance, empirical_distance
-from widelimit._distance.joint.empirical import require_comparable
-from widelimit._distance.joint.true_distance import require_effort, require_gaussian_given_features
+from widelimit._distance.bounds import Bound, bound_from
+from widelimit._distance.joint import Distance, EmpiricalDistance
+from widelimit._distance.joint.effort import require_sampling
+from widelimit._distance.joint.empirical import compare_samples, require_comparable
+from widelimit._distance.joint.estimates import spectra_of
+from widelimit._distance.joint.true_distance import joint_distance, require_gaussian_given_features
+from widelimit._distance.marginals.answer import measure_marginal, require_last_dense
 from widelimit._distance.marginals.items import QUESTIONS
-from widelimit._distance.marginals.question import Question
 from widelimit._distance.sweeps.journal import open_journal
 from widelimit._distance.sweeps.records import stored_points, stored_seed
-from widelimit._distance.sweeps.settings import network_settings, own_depth, resized
+from widelimit._distance.sweeps.settings import network_settings, own_depth
 from widelimit._distance.sweeps.slopes import Slope, distance_slope, kind_of
-from widelimit._networks import MLP, Network
-from widelimit._networks.graph import as_mlp, check_network, lower
-from widelimit._networks.graph.default_biases import with_biases_following
-from widelimit._networks.layers import MAX_WIDTH, Sequential
+from widelimit._finite.subject import Subject, network_subject, subject_of
+from widelimit._networks import Network
+from widelimit._networks.graph.default_biases import has_default_biases
+from widelimit._networks.layers import MAX_WIDTH
 from widelimit._networks.mlp import MAX_DEPTH
 from widelimit._support import checks
-from widelimit._support.checks import Array
+from widelimit._support.budget import checked_effort
 from widelimit._support.errors import FloatRangeError, InputError, NotCoveredError, ResourceError
-from widelimit._support.estimate import CONFIDENCE
+from widelimit._support.estimate import CONFIDENCE, Estimate
 from widelimit._support.parallel import SERIAL, Runner
 from widelimit._support.phrases import option
 from widelimit._support.results import Result
 from widelimit._support.streams import Seed, whole_seed
 from widelimit._torch import TorchModel
-from widelimit._torch.running import calls
 
 MAX_POINTS = 10_000
 
 Place: TypeAlias = tuple[int, int, float]  # width, depth, p
 Value = TypeVar("Value")
+Member = TypeVar("Member", bound=Subject)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -182,36 +184,36 @@ def sweep(
     workers, executor, progress
         The number of threads, an executor or Dask client to use instead, and a progress bar.
     """
-    net, x, caveat = _subject(net, x, checks.one_of(of, "of", ("joint", *QUESTIONS)))
+    of = checks.one_of(of, "of", ("joint", *QUESTIONS))
+    # Points run side by side, so the subject's own work gets only the threads that are left over.
+    subject = (network_subject if of == "joint" else subject_of)(net, x, SERIAL)
+    if subject.network and of == "joint":
+        require_gaussian_given_features(subject.network.graph)
+    require_last_dense(subject)
     if of != "joint" and (draws is not None or _axis(p, "p", checks.real) != [2]):
         raise InputError('draws, and orders p other than 2, need of="joint".')
-    places = _grid(net, len(x), widths, depths, p)
+    places = _grid(subject, widths, depths, p)
     draws = None if draws is None else checks.integer(draws, "draws")
-    effort = checks.real(effort, "effort", above=0)
-    runner, seed = Runner(workers, executor, progress), whole_seed(rng)
+    runner, effort, seed = (
+        Runner(workers, executor, progress),
+        checked_effort(effort),
+        whole_seed(rng),
+    )
     with contextlib.nullcontext() if output is None else open_journal(output) as journal:
         if journal and journal.records and rng is None:
             seed = stored_seed(journal)
-        settings = network_settings(net, x) | {"seed": seed, "effort": effort, "draws": draws}
+        settings = network_settings(subject) | {"seed": seed, "effort": effort, "draws": draws}
         settings |= {} if of == "joint" else {"of": of}
         done = {}
         if journal:
             journal.require_settings(settings)
             done = {(at.width, at.depth, at.p): at for at in stored_points(journal, SweepPoint)}
         missing = [place for place in places if place not in done]
-        # The widest and the deepest network bound the cost of the others.
-        for width, depth, order in {max(missing), missing[-1]} if missing else ():
-            largest = resized(net, x, width, depth)
-            if draws:
-                require_comparable(largest, x, draws, order, SERIAL)
-            if of == "joint" and not isinstance(net, MLP):
-                require_effort(lower(largest, x.shape[1:]), len(x), effort)
-        for width, depth, _ in missing if isinstance(net, Sequential) else ():
-            resized(net, x, width, depth)  # It may refuse a width.
+        _require_feasible(subject, missing, of, effort, draws)
         append = journal and journal.start_appending()
-        # Points run side by side. Threads that are left over go into each point.
         inner = 1 if executor is not None else max(1, runner.threads // max(len(missing), 1))
-        compute = functools.partial(_compute, _Job(net, x, of, caveat, seed, effort, draws, inner))
+        subject = dataclasses.replace(subject, runner=Runner(inner))
+        compute = functools.partial(_compute, subject, of, effort, draws, seed)
         for point, place in zip(runner.map(compute, missing, "Sweep"), missing, strict=True):
             done[place] = point
             if append:
@@ -224,22 +226,29 @@ def sweep(
     return Sweep(settings=settings, curves=tuple(curves))
 
 
-def _subject(net: Any, x: Any, of: str) -> tuple[Any, Array, str]:
-    """The network to resize, its inputs, and a sentence if more than its widths change."""
-    if of != "joint":
-        question = Question.checked(net, x, of, 1.0, 0, SERIAL)
-        x = calls.checked_inputs(x) if isinstance(net, TorchModel) else question.x
-        shrink = not isinstance(net, TorchModel) and question.has_default_biases
-        caveat = "The biases shrink with the width, as PyTorch's default ones do." * shrink
-        return net if isinstance(net, MLP) else question.net, x, caveat
-    check_network(net)
-    x = checks.inputs(x)
-    graph = lower(net, x.shape[1:])
-    require_gaussian_given_features(graph)
-    if mlp := as_mlp(graph):
-        # An MLP's stored settings are spelled as it was given them.
-        net, x = net if isinstance(net, MLP) else mlp, x.reshape(len(x), -1)
-    return net, x, ""
+def _require_feasible(
+    subject: Subject, places: list[Place], of: str, effort: float, draws: int | None
+) -> None:
+    """Refuses before any point is computed."""
+    if not (network := subject.network) or not places:
+        return
+    for width, depth, _ in [] if network.stack else places:
+        _resized(network, width, depth)  # It may refuse a width.
+    # The widest and the deepest network bound the cost of the others.
+    for width, depth, order in {max(places), places[-1]}:
+        largest = _resized(network, width, depth)
+        if draws:
+            require_comparable(largest, draws, order)
+        if of == "joint" and not largest.stack:
+            require_sampling(largest.graph, len(largest.x), effort)
+
+
+def _resized(subject: Member, width: int, depth: int) -> Member:
+    network = subject.network
+    if network and network.stack and depth != own_depth(subject):
+        net = dataclasses.replace(network.stack, hidden=(width,) * depth, trainable=True)
+        return cast(Member, dataclasses.replace(network.with_net(net), x=network.flat))
+    return subject.at_width(width)
 
 
 def _axis(values: Any, name: str, check: Callable[[Any, str], Value]) -> list[Value]:
@@ -249,9 +258,9 @@ def _axis(values: Any, name: str, check: Callable[[Any, str], Value]) -> list[Va
     return sorted({check(value, name) for value in kept})  # type: ignore[type-var]
 
 
-def _grid(net: Any, rows: int, widths: Any, depths: Any, p: Any) -> list[Place]:
+def _grid(subject: Subject, widths: Any, depths: Any, p: Any) -> list[Place]:
     widths = _axis(widths, "widths", functools.partial(checks.integer, maximum=MAX_WIDTH))
-    depths = own_depth(net) if depths is None else depths
+    depths = own_depth(subject) if depths is None else depths
     depths = _axis(depths, "depths", functools.partial(checks.integer, maximum=MAX_DEPTH))
     orders = _axis(p, "p", functools.partial(checks.real, minimum=1))
     if (count := len(widths) * len(depths) * len(orders)) > MAX_POINTS:
@@ -259,16 +268,18 @@ def _grid(net: Any, rows: int, widths: Any, depths: Any, p: Any) -> list[Place]:
             f"The grid has {count:,} points, and a sweep takes at most {MAX_POINTS:,}. "
             "Use fewer widths: doubling from one to the next is enough for a slope."
         )
-    if rows > 1 and orders != [2]:
+    if (rows := len(subject.x)) > 1 and orders != [2]:
         raise InputError(f"p must be 2 with {rows:,} inputs. Other orders need a single row.")
-    if not isinstance(net, MLP):
-        if depths != [own_depth(net)] or orders != [2]:
-            raise NotCoveredError(
-                "Only a plain stack of dense layers can change its depth, or take p other than 2."
-            )
-    elif tuple in (type(net.weight_variance), type(net.bias_variance)) and depths != [
-        own_depth(net)
-    ]:
+    stack, keeps_depth = subject.network and subject.network.stack, depths == [own_depth(subject)]
+    if not stack and (not keeps_depth or orders != [2]):
+        raise NotCoveredError(
+            "Only a plain stack of dense layers can change its depth, or take p other than 2."
+        )
+    if (
+        stack
+        and not keeps_depth
+        and tuple in map(type, (stack.weight_variance, stack.bias_variance))
+    ):
         raise InputError(
             "With a variance for each layer the depth is fixed. Leave out depths, or give one "
             f"{option('weight_variance')} and one {option('bias_variance')}."
@@ -276,45 +287,30 @@ def _grid(net: Any, rows: int, widths: Any, depths: Any, p: Any) -> list[Place]:
     return [(width, depth, order) for depth in depths for order in orders for width in widths]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Job:
-    net: Any
-    x: Array
-    of: str
-    caveat: str
-    seed: int
-    effort: float
-    draws: int | None
-    workers: int
-
-
-def _compute(job: _Job, place: Place) -> SweepPoint:
+def _compute(
+    subject: Subject, of: str, effort: float, draws: int | None, seed: int, place: Place
+) -> SweepPoint:
     width, depth, p = place
-    net, x, workers = resized(job.net, job.x, width, depth), job.x, job.workers
-    rng = np.random.default_rng([job.seed, width, depth, *p.as_integer_ratio()])
-    proven = sampled = None
-    if job.of != "joint":
-        if not isinstance(net, TorchModel):
-            net = with_biases_following(net, lower(job.net, x.shape[1:]))
-        found = _marginal(
-            Question.checked(net, x, job.of, job.effort, whole_seed(rng), Runner(workers))
-        )
-    else:
-        found = distance(net, x, p=p, effort=job.effort, rng=rng, workers=workers)
+    rng = np.random.default_rng([seed, width, depth, *p.as_integer_ratio()])
+    member, proven, sampled = _resized(subject, width, depth), None, None
+    if of == "joint" and (network := member.network):
+        found = joint_distance(network, effort, rng, p)
         # "No bound" is stored for good, so it must follow from the network, not from this machine.
         with contextlib.suppress(NotCoveredError, FloatRangeError):
-            proven = bound(net, x, workers=workers)
-    if job.caveat:
-        found = dataclasses.replace(found, method=f"{found.method}. {job.caveat}")
-    if job.draws is not None:
-        sampled = empirical_distance(net, x, draws=job.draws, p=p, rng=rng, workers=workers)
+            proven = bound_from(spectra_of(network))
+        if draws is not None:
+            sampled, _ = compare_samples(network, draws, p, rng)
+    else:
+        found = _as_distance(measure_marginal(member, of, effort, whole_seed(rng)).estimate)
+        if subject.network and has_default_biases(subject.network.graph):
+            remark = "The biases shrink with the width, as PyTorch's default ones do."
+            found = dataclasses.replace(found, method=f"{found.method}. {remark}")
     return SweepPoint(
         width=width, depth=depth, p=p, distance=found, bound=proven, empirical_distance=sampled
     )
 
 
-def _marginal(question: Question) -> Distance:
-    found = question.answer().estimate
+def _as_distance(found: Estimate) -> Distance:
     return Distance(
         value=found.value,
         lower=found.lower,

@@ -1,60 +1,52 @@
-"""The networks of a sweep, and the settings that identify them in its records."""
+"""The settings that identify a sweep's networks and inputs in its records."""
 
-import dataclasses
 import hashlib
-from typing import Any
 
 import numpy as np
 
 from widelimit._distance.sweeps.journal import Record
-from widelimit._networks import MLP, Network
+from widelimit._finite.subject import Subject
+from widelimit._networks import Network
 from widelimit._networks.activations import BUILT_IN, Activation
 from widelimit._networks.base import outline
-from widelimit._networks.graph import lower
-from widelimit._networks.graph.rescaling import mean_variances, next_fitting_width, with_width
+from widelimit._networks.graph.rescaling import mean_variances, with_width
 from widelimit._networks.layers import Nonlinearity
 from widelimit._support.checks import Array
-from widelimit._torch import TorchModel
 
 _REFERENCE_WIDTH = 2**20  # A network is identified at this width, since its own is replaced.
 
 
-def resized(net: Any, x: Array, width: int, depth: int) -> Any:
-    if isinstance(net, TorchModel):
-        return dataclasses.replace(net, width=width)
-    if isinstance(net, MLP):
-        return dataclasses.replace(net, hidden=(width,) * depth, trainable=True)
-    return with_width(net, lower(net, x.shape[1:]), width)
+def own_depth(subject: Subject) -> int:
+    """The number of activations. Any network but a plain stack counts at least one layer."""
+    if not (network := subject.network):
+        return 1
+    return len(network.stack.hidden) if network.stack else len(_activations(network.net)) or 1
 
 
-def own_depth(net: Network | TorchModel) -> int:
-    """The number of activations. Any network but an MLP counts at least one layer."""
-    if isinstance(net, MLP):
-        return len(net.hidden)
-    return 1 if isinstance(net, TorchModel) else len(_activations(net)) or 1
-
-
-def network_settings(net: Network | TorchModel, x: Array) -> Record:
+def network_settings(subject: Subject) -> Record:
+    """The hashes are those of reprs, which are therefore a stored format."""
+    net, x, network = subject.net, subject.x, subject.network
     inputs = {"rows": len(x), "features": x[0].size, "sha256": _digest(x)}
-    if isinstance(net, TorchModel):
+    if not network:
         with net._trial(x[:64]) as (module, _):
             layout = repr((net, module, x.shape))
         unknown = dict.fromkeys(("activation", "outputs", "weight_variance", "bias_variance"))
         return unknown | {"inputs": inputs, "network": hashlib.sha256(layout.encode()).hexdigest()}
-    if isinstance(net, MLP):
+    if stack := network.stack:
         names = ["outputs", "weight_variance", "bias_variance"]
-        names += [] if net.is_gaussian else ["weights", "biases"]
-        kept = {name: net.to_dict()[name] for name in names}
-        return {"activation": _identified(net.activation)} | kept | {"inputs": inputs}
-    graph, (weight_variance, bias_variance) = lower(net, x.shape[1:]), mean_variances(net)
-    layout = repr((resized(net, x, next_fitting_width(net, graph, _REFERENCE_WIDTH), 0), x.shape))
+        names += [] if stack.is_gaussian else ["weights", "biases"]
+        spelled = stack.to_dict() | net.to_dict()  # An MLP's are stored as it was given them.
+        kept = {name: spelled[name] for name in names}
+        return {"activation": _identified(stack.activation)} | kept | {"inputs": inputs}
+    weight_variance, bias_variance = mean_variances(net)
+    reference = with_width(net, network.graph, network.fitting_width(_REFERENCE_WIDTH))
     return {
         "activation": ", ".join(map(_identified, dict.fromkeys(_activations(net)))),
-        "outputs": graph.last.channels,
+        "outputs": network.outputs,
         "weight_variance": weight_variance,
         "bias_variance": bias_variance,
         "inputs": inputs,
-        "network": hashlib.sha256(layout.encode()).hexdigest(),
+        "network": hashlib.sha256(repr((reference, x.shape)).encode()).hexdigest(),
     }
 
 

@@ -1,4 +1,4 @@
-"""How many networks to draw. It follows from the problem's size, so a seed gives one result."""
+"""How many networks to train, to linearise and to start."""
 
 from typing import NamedTuple
 
@@ -6,16 +6,14 @@ from widelimit._distance.trained.quantiles import GROUPS
 from widelimit._finite.training.descent import Descent
 from widelimit._finite.training.limit import Starts
 from widelimit._finite.training.runs import CURVES, Ensemble
-from widelimit._support.budget import require_time
+from widelimit._support.budget import Budget, require_time
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner
 
-MAX_EFFORT = 10_000
-_BUDGET = 25e9  # Nanoseconds on one core, at effort 1.
+BUDGET = Budget(nanoseconds=25e9, least=2 * GROUPS)
 _TRAINED_SHARE, _UNTRAINED_SHARE, _STARTS_SHARE = 0.6, 0.3, 0.1
 # Small problems stop at these counts, times the effort, rather than use the whole budget.
 _MOST_TRAINED, _MOST_UNTRAINED, _MOST_STARTS = 8192, 32768, 16384
-LEAST_DRAWS = 2 * GROUPS
 _JACKKNIFE = 8.0 * GROUPS  # Nanoseconds to sort one value once for each group.
 _COPIES_HELD = 10
 
@@ -30,14 +28,14 @@ class Counts(NamedTuple):
 
 def affordable(ensemble: Ensemble, descent: Descent, effort: float) -> float:
     """The networks that the budget could train."""
-    return _TRAINED_SHARE * effort * _BUDGET / _network_cost(ensemble, descent, True)
+    return BUDGET.affordable(_network_cost(ensemble, descent, True), effort, _TRAINED_SHARE)
 
 
 def require_feasible(ensemble: Ensemble, descent: Descent, effort: float, runner: Runner) -> None:
     cost = _network_cost(ensemble, descent, True)
-    draws = _count(affordable(ensemble, descent, effort), effort * _MOST_TRAINED, LEAST_DRAWS)
+    draws = _count(affordable(ensemble, descent, effort), effort * _MOST_TRAINED, BUDGET.least)
     remedy = "Use fewer steps or inputs, or narrow the network."
-    if draws > LEAST_DRAWS:
+    if draws > BUDGET.least:
         remedy = "Lower the effort."
     require_time(draws * cost, f"Training {draws:,} of these networks", remedy, runner)
     require_memory(8.0 * 3 * CURVES * descent.steps, "The training curves", "Use fewer steps.")
@@ -49,13 +47,15 @@ def plan_counts(
 ) -> Counts:
     trained = affordable(ensemble, descent, effort)
     if starts is None:
-        counts = Counts(_count(trained / _TRAINED_SHARE, effort * _MOST_TRAINED, LEAST_DRAWS), 0, 0)
+        counts = Counts(
+            _count(trained / _TRAINED_SHARE, effort * _MOST_TRAINED, BUDGET.least), 0, 0
+        )
     else:
-        trained = _count(trained, effort * _MOST_TRAINED, LEAST_DRAWS)
+        trained = _count(trained, effort * _MOST_TRAINED, BUDGET.least)
         cost = _network_cost(ensemble, descent, False)
         # Where the least that can be trained overruns the budget, the cheap samples keep in step.
         spent = trained * _network_cost(ensemble, descent, True)
-        budget = max(effort * _BUDGET, spent / _TRAINED_SHARE)
+        budget = max(effort * BUDGET.nanoseconds, spent / _TRAINED_SHARE)
         start = starts.nanoseconds + 2 * _JACKKNIFE * starts.values * len(descent.x_test)
         counts = Counts(
             trained,

@@ -17,10 +17,10 @@ from widelimit._distance.trained import quantiles
 from widelimit._distance.trained.effort import Counts, plan_counts, require_feasible
 from widelimit._distance.trained.quantiles import GROUPS, Summary, summarise
 from widelimit._distance.trained.results import TrainedDistance
-from widelimit._distance.trained.subjects import Subject
 from widelimit._finite.training.descent import Descent, require_in_range
 from widelimit._finite.training.limit import Limit, Starts
 from widelimit._finite.training.runs import Predictions, Trained, joined
+from widelimit._finite.training.trainer import Trainer
 from widelimit._support.checks import Array, Flags
 from widelimit._support.errors import ConvergenceError
 from widelimit._support.jackknife import standard_error
@@ -46,22 +46,21 @@ class Measured(NamedTuple):
 
 
 def measure(
-    subject: Subject,
+    trainer: Trainer,
     descent: Descent,
     effort: float,
     stream: np.random.SeedSequence,
-    runner: Runner,
 ) -> Measured:
-    ensemble = subject.ensemble(descent)
+    ensemble, runner = trainer.ensemble(descent), trainer.subject.runner
     require_feasible(ensemble, descent, effort, runner)
-    recorder, starts = subject.comparison(descent)
+    recorder, starts = trainer.comparison(descent)
     counts, streams = plan_counts(ensemble, starts, descent, effort), stream.spawn(3)
     runs = joined(ensemble.records(recorder, True, counts.trained, streams[0], runner))
     kept, shape = ~runs.diverged, runs.outputs.shape[1:]
     if len(set(np.flatnonzero(kept) % GROUPS)) < _LEAST_SURVIVORS:
         raise DivergedError(
             f"{runs.diverged.sum():,} of {counts.trained:,} networks diverged, although "
-            f"{subject.kernel_name} is stable. Lower learning_rate, scale y down, or widen net."
+            f"{trainer.kernel_name} is stable. Lower learning_rate, scale y down, or widen net."
         )
     finite, own = summarise(runs.outputs[:, None], kept), summarise(runs.own[:, :1])
     excess = _difference(finite, own)

@@ -6,18 +6,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._distance.trained.effort import MAX_EFFORT, require_feasible
+from widelimit._distance.trained.effort import require_feasible
 from widelimit._distance.trained.measure import measure
 from widelimit._distance.trained.results import TrainedDistance
-from widelimit._distance.trained.subjects import as_subject
 from widelimit._distance.trained.widths import unmeasured, width_range
+from widelimit._finite.subject import Subject, subject_of
 from widelimit._finite.training.descent import Descent, require_stable, safe_rate
+from widelimit._finite.training.trainer import Trainer
 from widelimit._limit.inference.training import checked_targets
+from widelimit._limit.sampling import require_gaussian_limit
 from widelimit._networks import Network
 from widelimit._support import checks
 from widelimit._support.blas import one_blas_thread
+from widelimit._support.budget import checked_effort
+from widelimit._support.checks import Array
 from widelimit._support.errors import InputError, warn_accuracy
-from widelimit._support.parallel import SERIAL, Runner
+from widelimit._support.parallel import Runner
 from widelimit._support.phrases import counted
 from widelimit._support.streams import Seed, root_stream
 from widelimit._torch import TorchModel
@@ -76,38 +80,53 @@ def trained_distance(
     """
     steps = checks.integer(steps, "steps", minimum=0)
     learning_rate = checks.real(learning_rate, "learning_rate", above=0)
-    effort = checks.real(effort, "effort", above=0, below=MAX_EFFORT)
     if tolerance is not None:
         tolerance = checks.real(tolerance, "tolerance", above=0)
-    runner, streams = Runner(workers, executor, progress), root_stream(rng).spawn(2)
     checks.same_order(x_test, "x_test", checks.column_names(x))
-    subject = as_subject(net, x, runner)
-    y, tests = checked_targets(y, len(subject.x)), subject.checked_tests(x_test)
-    descent = Descent(subject.x, y.reshape(len(y), -1), tests, steps, learning_rate)
-    if (targets := descent.y.shape[1]) != subject.outputs:
+    subject = subject_of(net, x, Runner(workers, executor, progress))
+    y = checked_targets(y, len(subject.x))
+    schedule: dict[str, Any] = {"steps": steps, "learning_rate": learning_rate}
+    return train(
+        subject, y, x_test, **schedule, tolerance=tolerance, effort=checked_effort(effort), rng=rng
+    )
+
+
+def train(
+    subject: Subject,
+    y: Array,
+    x_test: ArrayLike,
+    *,
+    steps: int,
+    learning_rate: float | None,
+    tolerance: float | None,
+    effort: float,
+    rng: Seed,
+) -> TrainedDistance:
+    """Without a `learning_rate`, it takes a quarter of the one at which training diverges."""
+    if subject.network:
+        require_gaussian_limit(subject.network.graph)
+    subject, tests = subject.with_tests(x_test)
+    trainer, (stream, further_stream) = Trainer(subject), root_stream(rng).spawn(2)
+    if (targets := y[0].size) != subject.outputs:
         raise InputError(
             f"y has {counted(targets, 'column')}, but net has "
             f"{counted(subject.outputs, 'output')}. Give net one output for each column of y."
         )
     changes: dict[str, Any] = {}
     with one_blas_thread(), np.errstate(over="ignore", invalid="ignore"):  # Ranges are checked.
-        require_feasible(subject.ensemble(descent), descent, effort, runner)
-        require_stable(learning_rate, subject.sharpness, subject.kernel_name)
-        result, caveats, is_floored = measure(subject, descent, effort, streams[0], runner)
+        rate = learning_rate or safe_rate(trainer.sharpness)
+        descent = Descent(subject.x, y.reshape(len(y), -1), tests, steps, rate)
+        require_feasible(trainer.ensemble(descent), descent, effort, subject.runner)
+        require_stable(rate, trainer.sharpness, trainer.kernel_name)
+        result, caveats, is_floored = measure(trainer, descent, effort, stream)
         if tolerance is not None and is_floored:
             changes["width"] = unmeasured(tolerance, None, "No test row has any variance left.")
         elif tolerance is not None:
             changes["width"] = width_range(
-                subject, descent, result, tolerance, effort, streams[1], runner
+                trainer, descent, result, tolerance, effort, further_stream
             )
     for caveat in caveats:
         warn_accuracy(caveat)
     for name in _SHAPED_LIKE_Y:
         changes[name] = getattr(result, name).reshape(len(tests), *y.shape[1:])
     return dataclasses.replace(result, **changes)
-
-
-def safe_learning_rate(net: Network | TorchModel, x: ArrayLike, runner: Runner = SERIAL) -> float:
-    """A quarter of the rate at which training on `x` diverges, rounded down to two digits."""
-    with one_blas_thread():
-        return safe_rate(as_subject(net, x, runner).sharpness)

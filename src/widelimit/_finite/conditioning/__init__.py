@@ -2,4 +2,3 @@
 
 from widelimit._finite.conditioning.posterior import FinitePosterior, finite_posterior
 from widelimit._finite.conditioning.results import FinitePrediction, LogEvidence, PosteriorDistance
-from widelimit._finite.conditioning.width import PosteriorWidth, posterior_width

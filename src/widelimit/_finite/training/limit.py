@@ -11,10 +11,11 @@ import functools
 import numpy as np
 
 from widelimit._finite.sampling import finite
+from widelimit._finite.subject import NetworkSubject
 from widelimit._finite.training.descent import Descent, require_in_range
 from widelimit._limit.kernels import kernel_diagonals, kernel_matrices
-from widelimit._networks import Network, layers
-from widelimit._networks.graph import Graph, Node, costs, lower
+from widelimit._networks import layers
+from widelimit._networks.graph import Graph, Node, costs
 from widelimit._support import tasks
 from widelimit._support.checks import Array
 from widelimit._support.interrupts import interruptibly
@@ -40,16 +41,15 @@ class Limit:
         return start[..., rows:, :] - self.smoother @ start[..., :rows, :]
 
 
-def limit_sharpness(net: Network, x: Array, outputs: int, runner: Runner) -> float:
-    """The greatest curvature of the limit's loss."""
+def limit_tangent(subject: NetworkSubject) -> Array:
+    net, x = subject.net, subject.x
     require_memory(48.0 * len(x) ** 2, f"Training on {len(x):,} inputs", "Train on fewer.")
-    (tangent,) = kernel_matrices(net, x, None, ("ntk",), runner)
-    return max(float(interruptibly(np.linalg.eigvalsh, tangent)[-1]), 0) / (len(x) * outputs)
+    return kernel_matrices(net, x, None, ("ntk",), subject.runner)[0]
 
 
-def trained_limit(net: Network, descent: Descent, runner: Runner) -> Limit:
-    x, y, tests = descent.x, descent.y, descent.x_test
-    prior, tangent = kernel_matrices(net, x, None, ("nngp", "ntk"), runner)
+def trained_limit(subject: NetworkSubject, tangent: Array, descent: Descent) -> Limit:
+    net, runner, x, y, tests = subject.net, subject.runner, descent.x, descent.y, descent.x_test
+    prior = subject.kernel_at(np.arange(len(x)))
     cross_prior, cross_tangent = kernel_matrices(net, tests, x, ("nngp", "ntk"), runner)
     (prior_variance,) = kernel_diagonals(net, tests, ("nngp",), runner)
     eigenvalues, modes = interruptibly(np.linalg.eigh, tangent)
@@ -71,8 +71,8 @@ class Starts:
     limit: Limit
 
     @classmethod
-    def of(cls, net: Network, descent: Descent, limit: Limit) -> "Starts":
-        *body, last = lower(net, descent.x.shape[1:]).nodes
+    def of(cls, graph: Graph[Node], descent: Descent, limit: Limit) -> "Starts":
+        *body, last = graph.nodes
         if isinstance(last.op, layers.Dense):  # Its units are alike, so we may draw any number.
             last = last._replace(op=last.op._with_width(_READOUTS), shape=(_READOUTS,))
         return cls(Graph((*body, last)), np.concatenate([descent.x, descent.x_test]), limit)

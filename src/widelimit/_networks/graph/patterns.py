@@ -60,7 +60,10 @@ def without_leading_flatten(graph: Graph[Node]) -> Graph[Node]:
 
 
 def as_mlp(graph: Graph[Node]) -> MLP | None:
-    """The MLP that `graph` is on flattened inputs: dense layers, with one activation between."""
+    """The MLP that `graph` is on flattened inputs: dense layers, with one activation between.
+
+    An MLP has one parameterization. Where the layers differ in theirs, it has another NTK.
+    """
     if not _recognise_stacks or any(len(node.inputs) > 1 for node in graph.nodes):
         return None
     nodes = [
@@ -78,7 +81,7 @@ def as_mlp(graph: Graph[Node]) -> MLP | None:
     if max(map(len, (activations, weights, biases))) > 1 or len(dense) > MAX_DEPTH + 1:
         return None
 
-    def shared(values: list[float]) -> float | list[float]:
+    def shared(values: list[Any]) -> Any:
         return values[0] if len(set(values)) == 1 else values
 
     return MLP(
@@ -89,4 +92,6 @@ def as_mlp(graph: Graph[Node]) -> MLP | None:
         bias_variance=shared([each.bias_variance for each in dense]),
         weights=min(weights),
         biases=None if biases == weights else min(biases),
+        parameterization=dense[0].parameterization,
+        trainable=shared([each.trainable for each in dense]),
     )

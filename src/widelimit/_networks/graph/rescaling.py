@@ -74,10 +74,10 @@ def with_width(net: Network, graph: Graph[Node], width: int) -> Network:
 
 def with_common_width(net: Network, graph: Graph[Node], width: int) -> Network:
     """For a plain stack, whose hidden layers all get `width`."""
+    if isinstance(net, MLP):
+        return dataclasses.replace(net, hidden=(width,) * len(net.hidden))
     hidden = iter(hidden_widths(graph))
-    return with_affine_layers(
-        net._as_layers(), lambda each: each._with_width(width) if next(hidden) else each
-    )
+    return with_affine_layers(net, lambda each: each._with_width(width) if next(hidden) else each)
 
 
 def next_fitting_width(net: Network, graph: Graph[Node], width: int) -> int:
@@ -141,12 +141,15 @@ def width_groups(graph: Graph[Node]) -> list[list[int]]:
 def with_doubled(net: Network, graph: Graph[Node], doubled: list[int]) -> Network:
     """`net`, whose graph is given, with twice the width at these affine nodes."""
     affine = (index for index, node in enumerate(graph.nodes) if isinstance(node.op, layers.Affine))
+    if isinstance(net, MLP):
+        widths = [width * (2 if next(affine) in doubled else 1) for width in net.hidden]
+        return dataclasses.replace(net, hidden=tuple(widths))
 
     def rescaled(layer: Any) -> Any:
         index = next(affine)
         return layer._with_width(2 * graph.nodes[index].channels) if index in doubled else layer
 
-    return with_affine_layers(net._as_layers(), rescaled)
+    return with_affine_layers(net, rescaled)
 
 
 def _rescaler(old: float, new: float) -> Callable[[Any], Any]:

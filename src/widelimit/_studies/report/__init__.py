@@ -1,4 +1,3 @@
 """Every question about one network, as data, as text and as a page."""
 
-from widelimit._studies.report.findings import Report
-from widelimit._studies.report.public import report
+from widelimit._studies.report.public import Report, report

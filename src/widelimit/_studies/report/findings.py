@@ -1,23 +1,82 @@
-"""What a report holds. Pickles name these classes, so they stay here."""
+"""What a report holds. Its text and its page are made from these alone."""
 
 import dataclasses
-import os
-from pathlib import Path
 from typing import Any
 
 from widelimit._distance.bounds import Bound
 from widelimit._distance.joint import Distance, EmpiricalDistance
 from widelimit._distance.planning import RequiredWidth
+from widelimit._distance.planning.search import Width
+from widelimit._finite.subject import Subject, subject_of
 from widelimit._networks import Network
-from widelimit._networks.graph import lower
-from widelimit._networks.graph.rescaling import hidden_widths
-from widelimit._studies.report.after_data import Subset
-from widelimit._studies.report.answers import Answer
-from widelimit._studies.report.layer_effects import LayerEffects
+from widelimit._studies.report.targets import Subset
 from widelimit._support.checks import Array
-from widelimit._support.files import atomic_output
-from widelimit._support.results import SCHEMA, Result
+from widelimit._support.estimate import Estimate, Kind, stored_kind
+from widelimit._support.parallel import Runner
+from widelimit._support.results import Result
 from widelimit._torch import TorchModel
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Answer(Result):
+    """A relative distance, and the width that meets the tolerance, each with its range at 99%."""
+
+    relative: float
+    relative_range: tuple[float, float]
+    kind: Kind
+    method: str
+    width: int | None
+    width_range: tuple[int, int | None] | None
+    width_method: str
+    _curve: tuple[tuple[int, float], ...] = ()  # As in `Width`. The page draws it.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "kind" not in state:  # Stored by version 1.
+            state["kind"] = stored_kind(state["method"], state["relative_range"][0])
+        vars(self).update(state)
+
+    @classmethod
+    def of(cls, found: Estimate, width: Width) -> "Answer":
+        return cls(
+            relative=found.value,
+            relative_range=(found.lower, found.upper),
+            kind=found.kind,
+            method=found.method,
+            width=width.estimated,
+            width_range=width.range,
+            width_method=width.method,
+            _curve=width.curve,
+        )
+
+
+def joint_answer(found: Distance, required: RequiredWidth | None, own: int | None = None) -> Answer:
+    """`own` is the network's width, unless its layers differ in a way that `required` does not."""
+    width = Width(None, None, "The notes say why there is no width.")
+    if required:
+        points = {own: found.relative, required.estimated: required.tolerance}
+        curve = tuple(sorted((n, relative) for n, relative in points.items() if n and found.value))
+        width = Width(
+            required.estimated, required.estimated_range, required.estimated_method, curve
+        )
+    estimate = Estimate.between(found.relative, *found.relative_range, found.kind, found.method)
+    return Answer.of(estimate, width)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LayerEffect(Result):
+    layers: tuple[str, ...]  # Several if their widths are tied, or if the network is deep.
+    relative: float
+    standard_error: float | None  # None where nothing is sampled.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LayerEffects(Result):
+    """The distance for one `question`, as it is and with some layers at twice their width."""
+
+    question: str
+    relative: float
+    doubled: tuple[LayerEffect, ...]
+    best: tuple[str, ...] | None  # None if no choice is plainly the best.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,35 +98,22 @@ class Limit(Result):
     repeated_rows: int
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Report(Result):
-    """What `report` found. A part that does not apply is None, and `notes` says why.
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Illustrations(Result):
+    """The numbers that only the page's pictures need."""
 
-    Attributes
-    ----------
-    network
-        The network.
-    answers
-        The opening table. For "outputs", "differences" and "joint", it has the ``relative``
-        distance and the ``width`` that meets the `tolerance`, each with its range and its method.
-    subset
-        With a target, `answers` also has "posterior" and "trained". These are the rows they used.
-    layer_effects
-        The distance with each hidden layer doubled in turn, and the ``best`` to double.
-    inputs
-        ``rows`` and ``features`` as given, and ``rows_used``.
-    limit
-        The kernel in brief: ``size``, ``deviation_range``, ``correlation_range``, numerical
-        ``rank``, the ``leading_directions`` that hold 99% of its trace, and ``repeated_rows``.
-    distance, required_width, empirical_distance
-        The results of the functions of those names.
-    bound, paper_bound
-        `bound` with the sharpest method, and with the paper's.
-    seed
-        Repeats the report when passed as `rng`.
-    notes
-        A sentence for each thing that was left out.
-    """
+    by_rows: dict[int, float]  # The joint distance on subsets of so many rows.
+    spectrum: Array
+    correlation: Array  # Between evenly spaced rows.
+    is_sorted: bool  # Similar rows then stand side by side.
+    rows: tuple[int, ...]  # A few, with their `kernel` and draws of the first of their `outputs`.
+    kernel: Array
+    outputs: Array | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Findings(Result):
+    """The fields of a `Report`, whose docstring describes them."""
 
     network: Network | TorchModel
     inputs: Inputs
@@ -79,38 +125,15 @@ class Report(Result):
     empirical_distance: EmpiricalDistance | None
     seed: int
     notes: tuple[str, ...]
-    _x: Array  # The rows used, and their kernel: the page draws them.
-    _kernel: Array | None
+    _x: Array  # The rows used.
     answers: dict[str, Answer] | None = None
     layer_effects: LayerEffects | None = None
     tolerance: float | None = None
     subset: Subset | None = None
     _effort: float = 1.0
+    _illustrations: Illustrations | None = None
 
-    def to_dict(self) -> dict[str, Any]:
-        """What ``widelimit report --json`` prints."""
-        return {"schema": SCHEMA} | super().to_dict()
-
-    def write_html(self, path: str | os.PathLike[str]) -> None:
-        """Writes the page of ``widelimit report --output``: one file, with its pictures inside."""
-        from widelimit._studies.report.page import render_page
-
-        with atomic_output(Path(path), "w") as stream:
-            stream.write(render_page(self))
-
-    def _repr_html_(self) -> str:
-        from widelimit._studies.report.page import render_summary
-
-        return render_summary(self)
-
-    def __repr__(self) -> str:
-        from widelimit._studies.report import verdict
-
-        return verdict.plain_text(self)
-
-
-def own_width(net: Network | TorchModel, x: Array) -> int | None:
-    """That of the narrowest hidden layer, if there is any."""
-    if isinstance(net, TorchModel):
-        return net.width
-    return min(filter(None, hidden_widths(lower(net, x.shape[1:]))), default=None)
+    @property
+    def _subject(self) -> Subject:
+        """For what follows from the network's structure."""
+        return subject_of(self.network, self._x, Runner())

@@ -1,24 +1,17 @@
 """Which hidden layer to widen: the distance with each doubled in turn."""
 
-import dataclasses
 import math
 import re
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from widelimit._distance.joint import estimate_distance
-from widelimit._distance.marginals.question import Question
-from widelimit._networks import Network
-from widelimit._networks.graph import as_mlp, lower
-from widelimit._networks.graph.default_biases import with_biases_following
+from widelimit._distance.joint.estimates import estimate_distance
+from widelimit._distance.marginals.answer import measure_marginal
+from widelimit._finite.subject import NetworkSubject
+from widelimit._networks.graph import is_gaussian
 from widelimit._networks.graph.rescaling import hidden_widths, width_groups, with_doubled
 from widelimit._networks.layers import MAX_WIDTH
-from widelimit._studies.report.answers import Answer
-from widelimit._support.checks import Array
-from widelimit._support.parallel import Runner
-from widelimit._support.results import Result
+from widelimit._studies.report.findings import Answer, LayerEffect, LayerEffects
 
 _MOST_GROUPS, _MOST_LAYERS = 8, 256
 _ESTIMATED_ROWS, _SAMPLED_ROWS = 256, 5
@@ -26,32 +19,12 @@ _SIGNIFICANT = 2.5  # Standard errors.
 _EQUAL = 0.02  # The first-order estimate does not tell smaller differences apart.
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class LayerEffect(Result):
-    layers: tuple[str, ...]  # Several if their widths are tied, or if the network is deep.
-    relative: float
-    standard_error: float | None  # None where nothing is sampled.
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class LayerEffects(Result):
-    """The distance for one `question`, as it is and with some layers at twice their width."""
-
-    question: str
-    relative: float
-    doubled: tuple[LayerEffect, ...]
-    best: tuple[str, ...] | None  # None if no choice is plainly the best.
-
-
 def layer_effects(
-    net: Network, x: Array, answers: dict[str, Answer], effort: float, seed: int, runner: Runner
+    subject: NetworkSubject, answers: dict[str, Answer], effort: float, seed: int
 ) -> LayerEffects | None:
     """Each change is measured as a ratio, on a few of the rows. None if there is no choice."""
-    graph = lower(net, x.shape[1:])
-    if mlp := as_mlp(graph):
-        net, x = mlp, x.reshape(len(x), -1)
-        graph = lower(net, x.shape[1:])
-    is_estimated = bool(mlp and mlp.is_gaussian and "joint" in answers)
+    graph = subject.graph
+    is_estimated = bool(subject.stack and is_gaussian(graph) and "joint" in answers)
     question = "joint" if is_estimated else "differences" if "differences" in answers else "outputs"
     widths = [*filter(None, hidden_widths(graph))]
     if not 1 < len(widths) <= _MOST_LAYERS or 2 * max(widths) > MAX_WIDTH:
@@ -64,24 +37,24 @@ def layer_effects(
         [node for group in groups[start : start + size] for node in group]
         for start in range(0, len(groups), size)
     ]
-    rows = x if is_estimated else np.unique(x, axis=0)
-    rows = np.random.default_rng(seed).permutation(rows)[
-        : _ESTIMATED_ROWS if is_estimated else _SAMPLED_ROWS
-    ]
+    if is_estimated:
+        rows, count = np.arange(len(subject.x)), _ESTIMATED_ROWS
+    else:
+        rows, count = np.unique(subject.x, axis=0, return_index=True)[1], _SAMPLED_ROWS
+    few = subject.on_rows(np.random.default_rng(seed).permutation(rows)[:count])
+    share = min(1.5 / (len(groups) + 1), 0.5)  # Of the effort, for each measurement.
 
-    def estimated(each: Any) -> tuple[float, float]:
-        return estimate_distance(as_mlp(lower(each, x.shape[1:])) or each, rows, seed, runner), 0.0
-
-    def sampled(each: Any) -> tuple[float, float]:
-        share = effort * min(1.5 / (len(groups) + 1), 0.5)
-        found = Question.checked(each, rows, question, share, seed, runner).answer().estimate
+    def measure(each: NetworkSubject) -> tuple[float, float]:
+        if is_estimated:
+            return estimate_distance(each, seed), 0.0
+        found = measure_marginal(each, question, share * effort, seed).estimate
         return found.value, found.standard_error
 
-    measure: Callable[[Any], tuple[float, float]] = estimated if is_estimated else sampled
-    if not (base := measure(net)[0]):
+    if not (base := measure(few)[0]):
         return None
-    doubled = (with_biases_following(with_doubled(net, graph, group), graph) for group in groups)
-    found = np.array([measure(each) for each in doubled])
+    found = np.array(
+        [measure(few.resized(with_doubled(few.net, graph, group))) for group in groups]
+    )
     values, errors = found.T * (answers[question].relative / base)
     effects = tuple(
         LayerEffect(

@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-from widelimit._distance.marginals.items import QUESTIONS
-from widelimit._networks.graph import is_gaussian, lower
+from widelimit._distance.marginals.items import QUESTIONS as MARGINAL
+from widelimit._networks.graph import is_gaussian
 from widelimit._networks.graph.default_biases import has_default_biases
-from widelimit._studies.report.answers import Answer, joint_answer
-from widelimit._studies.report.findings import Report, own_width
+from widelimit._studies.report.findings import Answer, Findings, joint_answer
+from widelimit._studies.report.questions import QUESTIONS
 from widelimit._studies.report.wording import down, number, plain_stack, setting, up
-from widelimit._torch import TorchModel
 
 TITLE = "Wide enough for what?"
 _MEANING = (
@@ -20,12 +19,6 @@ _MEANING_OF_SHAPE = (
     "A distance is how far the outputs must be moved, in root mean square, to follow the Gaussian "
     "that has this width's variances, as a share of their size. Ranges hold at about 99%."
 )
-_LABELS = {
-    "outputs": "One output",
-    "differences": "Differences between inputs",
-    "posterior": "After conditioning",
-    "trained": "After training",
-}
 _SUBJECTS = {
     "outputs": "one output of this network",
     "differences": "a difference",
@@ -39,28 +32,28 @@ class Row(NamedTuple):
     width: str
 
 
-def answers(report: Report) -> dict[str, Answer]:
+def answers(report: Findings) -> dict[str, Answer]:
     """A report that was stored without them still has the one for all rows together."""
     if report.answers is None and report.distance:
         return {"joint": joint_answer(report.distance, report.required_width)}
     return report.answers or {}
 
 
-def _is_from_limit(report: Report) -> bool:
+def _is_from_limit(report: Findings) -> bool:
     """Otherwise the Gaussian of comparison has this width's variances, and the limit has others."""
-    net = report.network
-    return not (isinstance(net, TorchModel) or has_default_biases(lower(net, report._x.shape[1:])))
+    network = report._subject.network
+    return network is not None and not has_default_biases(network.graph)
 
 
-def distance_heading(report: Report) -> str:
+def distance_heading(report: Findings) -> str:
     return "Distance from the limit" if _is_from_limit(report) else "Distance from a Gaussian"
 
 
-def meaning(report: Report) -> str:
+def meaning(report: Findings) -> str:
     return _MEANING if _is_from_limit(report) else _MEANING_OF_SHAPE
 
 
-def tolerance(report: Report) -> float:
+def tolerance(report: Findings) -> float:
     return report.tolerance or (report.required_width.tolerance if report.required_width else 0.01)
 
 
@@ -68,18 +61,15 @@ def percent(relative: float) -> str:
     return f"{number(100 * relative)}%"
 
 
-def label(report: Report, question: str) -> str:
-    if question != "joint":
-        return _LABELS[question]
-    rows = report.inputs.rows_used
-    text = f"All {rows:,} rows together" if rows > 1 else "All outputs together"
+def label(report: Findings, question: str) -> str:
+    rows, network = report.inputs.rows_used, report._subject.network
+    text = QUESTIONS[question].label.format(rows=f"{rows:,} rows" if rows > 1 else "outputs")
     # A report stored by version 1.2 may hold the joint distance of the network's Gaussian twin.
-    assert not isinstance(report.network, TorchModel)
-    graph = lower(report.network, report._x.shape[1:])
-    return text if is_gaussian(graph) else f"{text}, if the weights were Gaussian"
+    is_twin = question == "joint" and network and not is_gaussian(network.graph)
+    return f"{text}, if the weights were Gaussian" if is_twin else text
 
 
-def table(report: Report) -> list[Row]:
+def table(report: Findings) -> list[Row]:
     """The headings, then a row for each question."""
     rows = [Row("", distance_heading(report), f"Width for {100 * tolerance(report):g}%")]
     for question, answer in answers(report).items():
@@ -89,7 +79,7 @@ def table(report: Report) -> list[Row]:
     return rows
 
 
-def _repeats_one_output(report: Report) -> bool:
+def _repeats_one_output(report: Findings) -> bool:
     stack = plain_stack(report)
     is_single = stack is not None and stack.outputs == report.inputs.rows_used == 1
     return is_single and "outputs" in answers(report)
@@ -114,11 +104,11 @@ def _width(answer: Answer) -> str:
     return f"{answer.width:,} ({ends})" if answer.width else ends
 
 
-def scope(report: Report) -> str:
+def scope(report: Findings) -> str:
     if not (after := _after_data(report)) or not report.subset:
         return "These concern the network at initialisation, not training."
     counts = {"posterior": len(report.subset.conditioned), "trained": len(report.subset.trained)}
-    uses = " and ".join(f"{_LABELS[name].split()[1]} uses {counts[name]}" for name in after)
+    uses = " and ".join(f"{label(report, name).split()[1]} uses {counts[name]}" for name in after)
     if report.limit is None:
         return (
             f"Of the rows, {uses}, at random; that distance is from the model's own linearisation, "
@@ -130,26 +120,26 @@ def scope(report: Report) -> str:
     )
 
 
-def _after_data(report: Report) -> dict[str, Answer]:
+def _after_data(report: Findings) -> dict[str, Answer]:
     return {
         name: each for name, each in answers(report).items() if name in ("posterior", "trained")
     }
 
 
-def verdict(report: Report) -> str:
+def verdict(report: Findings) -> str:
     after = [
-        f"{_LABELS[name]} it is about {percent(each.relative)} away."
+        f"{label(report, name)} it is about {percent(each.relative)} away."
         if each.relative_range[0]
-        else f"{_LABELS[name]} it is at most {up(100 * each.relative_range[1])}% away."
+        else f"{label(report, name)} it is at most {up(100 * each.relative_range[1])}% away."
         for name, each in _after_data(report).items()
     ]
     return " ".join([_at_initialisation(report), *after])
 
 
-def _at_initialisation(report: Report) -> str:
+def _at_initialisation(report: Findings) -> str:
     """It rests on the questions whose answers do not depend on the number of rows."""
     found = answers(report)
-    chosen = {name: each for name, each in found.items() if name in QUESTIONS}
+    chosen = {name: each for name, each in found.items() if name in MARGINAL}
     if not (chosen := chosen or {name: found[name] for name in found if name == "joint"}):
         return "No distance is available for this network; the notes say why."
     if not any(answer.relative_range[1] for answer in chosen.values()):
@@ -168,7 +158,7 @@ def _at_initialisation(report: Report) -> str:
         return f"{text}. No width is found that brings {them} within {goal}. {unmet.width_method}"
     most = max(chosen.values(), key=lambda each: each.width or 0)
     width = f"a width of {_about(most)}{most.width:,}"
-    if own_width(report.network, report._x) is None:
+    if report._subject.width is None:
         return f"{text}."
     if report.limit is None:
         need = f"the model needs {width}"
@@ -192,7 +182,7 @@ def named(layers: tuple[str, ...]) -> str:
     return ", ".join(layers) if len(layers) < 4 else f"{layers[0]}, …, {layers[-1]}"
 
 
-def advice(report: Report) -> str | None:
+def advice(report: Findings) -> str | None:
     if (effects := report.layer_effects) is None:
         return None
     what = {"joint": "the joint distance", "outputs": "one output's distance"}.get(
@@ -208,7 +198,7 @@ def advice(report: Report) -> str | None:
     return f"Widen {layers} {named(effects.best)} first: doubling {them} {change} {least}."
 
 
-def remarks(report: Report) -> list[str]:
+def remarks(report: Findings) -> list[str]:
     """Why a row has no single width, unless the verdict says so, and the report's notes."""
     said, found = verdict(report), answers(report)
     unmet = {name: each.width_method for name, each in found.items() if each.width is None}
@@ -216,7 +206,7 @@ def remarks(report: Report) -> list[str]:
     return [*reasons, *report.notes]
 
 
-def plain_text(report: Report) -> str:
+def plain_text(report: Findings) -> str:
     rows = table(report)
     sizes = [max(len(row[column]) for row in rows) + 2 for column in range(3)]
     lines = ["  " + "".join(map(str.ljust, row, sizes)).rstrip() for row in rows]

@@ -7,10 +7,8 @@ from typing import NamedTuple
 
 from widelimit._distance.bounds import Bound
 from widelimit._networks import MLP
-from widelimit._networks.graph import as_mlp, lower
-from widelimit._studies.report.findings import Report
+from widelimit._studies.report.findings import Findings
 from widelimit._support.phrases import counted
-from widelimit._torch import TorchModel
 
 _MOST_LAYERS_LISTED = 8
 
@@ -47,15 +45,15 @@ def _span(ends: tuple[float, float]) -> str:
 
 def _listed(values: tuple[float, ...], style: str) -> str:
     shown = [format(value, style) for value in values[:_MOST_LAYERS_LISTED]]
-    return ", ".join(shown + ["…"] * (len(values) > len(shown)))
+    return ", ".join([*shown, "…"] if len(values) > len(shown) else shown)
 
 
-def plain_stack(report: Report) -> MLP | None:
-    net = report.network
-    return None if isinstance(net, TorchModel) else as_mlp(lower(net, report._x.shape[1:]))
+def plain_stack(report: Findings) -> MLP | None:
+    network = report._subject.network
+    return network.stack if network else None
 
 
-def _describe(report: Report) -> str:
+def _describe(report: Findings) -> str:
     if not (net := plain_stack(report)):
         return repr(report.network)
     widths, weights, biases = (
@@ -73,19 +71,19 @@ def _describe(report: Report) -> str:
     )
 
 
-def setting(report: Report) -> list[Line]:
+def setting(report: Findings) -> list[Line]:
     inputs = report.inputs
     used = f"; a random {inputs.rows_used:,} used" if inputs.rows_used < inputs.rows else ""
     rows = f"{counted(inputs.rows, 'row')} of {counted(inputs.features, 'feature')}{used}"
     return [Line("Network", _describe(report)), Line("Inputs", rows)]
 
 
-def _is_exact(report: Report) -> bool:
+def _is_exact(report: Findings) -> bool:
     found = report.distance
     return found is not None and found.upper - found.lower <= 1e-4 * found.value
 
 
-def sections(report: Report) -> list[Section]:
+def sections(report: Findings) -> list[Section]:
     parts = (
         ("How the table was computed", _methods),
         ("All rows together (Wasserstein W₂, in the units of the outputs)", _distance),
@@ -96,12 +94,12 @@ def sections(report: Report) -> list[Section]:
     return [Section(title, lines) for title, part in parts if (lines := list(part(report)))]
 
 
-def _methods(report: Report) -> Iterator[Line]:
+def _methods(report: Findings) -> Iterator[Line]:
     for question, answer in (report.answers or {}).items():
         yield Line(question.capitalize(), answer.method)
 
 
-def _distance(report: Report) -> Iterator[Line]:
+def _distance(report: Findings) -> Iterator[Line]:
     if (found := report.distance) is None:
         return
     relative = f"{number(100 * found.relative)}% of the limit's size"
@@ -120,7 +118,7 @@ def _bound(bound: Bound) -> str:
     return text if bound.informative else f"{text}: no better than the trivial {up(bound.trivial)}"
 
 
-def _bounds(report: Report) -> Iterator[Line]:
+def _bounds(report: Findings) -> Iterator[Line]:
     for label, bound in (("Sharpest", report.bound), ("Theorem 3.1", report.paper_bound)):
         if bound is not None:
             yield Line(label, _bound(bound))
@@ -132,7 +130,7 @@ def _bounds(report: Report) -> Iterator[Line]:
         yield Line("Guaranteed", text)
 
 
-def _limit(report: Report) -> Iterator[Line]:
+def _limit(report: Findings) -> Iterator[Line]:
     if (limit := report.limit) is None:
         return
     rows = report.inputs.rows_used
@@ -150,11 +148,11 @@ def _limit(report: Report) -> Iterator[Line]:
         )
 
 
-def _sampling(report: Report) -> Iterator[Line]:
+def _sampling(report: Findings) -> Iterator[Line]:
     if (sampled := report.empirical_distance) is None:
         return
     is_clear = sampled.kind != "unresolved"
-    meaning = f": {'it stands clear' if is_clear else 'it is mostly noise'}" * bool(sampled.value)
+    meaning = (": it stands clear" if is_clear else ": it is mostly noise") if sampled.value else ""
     yield Line(
         "Two samples",
         f"{number(sampled.value)} from {sampled.draws:,} draws, over a noise floor of "

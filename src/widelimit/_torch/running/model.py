@@ -7,26 +7,31 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 from widelimit._networks.affine import MAX_WIDTH
-from widelimit._support import checks
+from widelimit._support import checks, tasks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner
-from widelimit._support.tasks import require_room_for_kernels, symmetric
+from widelimit._support.results import Result
 from widelimit._torch.running import calls, readout
+from widelimit._torch.running.calls import Inputs, Module, Tensor
 from widelimit._torch.running.draws import measure_draws, stacked
-from widelimit._torch.running.global_state import borrowed, import_torch, seed_generators
-from widelimit._torch.running.sampled_model import SampledModel
+from widelimit._torch.running.global_state import (
+    borrowed,
+    import_torch,
+    python_generators,
+    seed_generators,
+)
 from widelimit._torch.running.tangent import sampled_tangent_kernels
 
 _TRIES = 16  # A few weights of a discrete law can be equal by chance, but not this often.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class TorchModel(SampledModel):
+class TorchModel(Result):
     """A network that is known only by sampling.
 
     `marginal_distance`, `trained_distance`, `report`, `sample` and `sample_kernels` take it, and
@@ -46,14 +51,15 @@ class TorchModel(SampledModel):
     Parameters
     ----------
     make
-        ``make(width)`` returns a freshly initialised `nn.Module`. It must not set a seed. A
-        subclass of `nn.Module` that takes the width will do.
+        ``make(width)`` returns a freshly initialised `nn.Module`, always of one architecture. It
+        must not set a seed. A subclass of `nn.Module` that takes the width will do.
     width
         What `make` is called with.
     """
 
     make: Callable[[int], Any]
     width: int = dataclasses.field(kw_only=True)
+    _has_no_limit = True  # For `check_network`, which cannot import this class.
 
     def __post_init__(self) -> None:
         if not callable(self.make) or hasattr(type(self.make), "state_dict"):
@@ -70,44 +76,7 @@ class TorchModel(SampledModel):
     def __repr__(self) -> str:
         return f"TorchModel({_name(self.make)}, width={self.width})"
 
-    def _outputs(self, x: Any, draws: int, stream: np.random.SeedSequence, runner: Runner) -> Array:
-        with self._trial(x) as (module, x):
-            rows, outputs = calls.outputs_of(module, x).shape
-        require_memory(
-            8.0 * draws * rows * outputs,
-            f"A sample of {draws:,} draws × {rows:,} inputs × {outputs:,} outputs",
-            "Ask for fewer draws, inputs or outputs.",
-        )
-        found = measure_draws(self._more_like(module), calls.outputs_of, x, draws, stream, runner)
-        return stacked(found, draws, (rows, outputs))
-
-    def _covariances(
-        self, x: Any, draws: int, stream: np.random.SeedSequence, runner: Runner
-    ) -> Array:
-        with self._trial(x) as (module, x):
-            require_room_for_kernels(draws, len(x))
-            read = functools.partial(readout.read, readout.find_readout(module, x))
-        kernels, squares = np.empty((draws, len(x), len(x))), np.empty((2, draws))
-        with np.errstate(all="ignore"):
-            for draw, found in enumerate(
-                measure_draws(self._more_like(module), read, x, draws, stream, runner)
-            ):
-                kernels[draw] = symmetric(found.products)
-                squares[:, draw] = found.weight_square, found.bias_square
-            # One draw's mean square would add noise of its own to the spread of the kernels.
-            kernels *= squares[0].mean()
-            kernels += squares[1].mean()
-        calls.require_finite(kernels, "kernels")
-        return kernels
-
-    def _tangent_kernels(
-        self, x: Any, draws: int, stream: np.random.SeedSequence, runner: Runner
-    ) -> Array:
-        with self._trial(x) as (_, x):
-            pass
-        return sampled_tangent_kernels(self._module, x, draws, stream, runner)
-
-    def _made(self) -> Any:
+    def _made(self) -> Module:
         with calls.explained(f"{_name(self.make)}({self.width})"):
             module = self.make(self.width)
         if not isinstance(module, import_torch().nn.Module):
@@ -117,31 +86,45 @@ class TorchModel(SampledModel):
             )
         return module
 
-    def _module(self, with_gradients: bool = True) -> Any:
-        """A new one in float64, from the global generators. Call it within `borrowed`."""
-        from widelimit._torch.running.copies import WidenedModule  # It imports PyTorch.
+    # INTERIM
+    def _outputs(self, x: Any, *arguments: Any) -> Array:
+        return CheckedModel(self, x).sample_outputs(*arguments)
 
-        return WidenedModule(self._made(), with_gradients)
+    def _covariances(self, x: Any, *arguments: Any) -> Array:
+        return CheckedModel(self, x).sample_covariances(*arguments)
 
-    def _more_like(self, trial: Any) -> Callable[[], Any]:
-        """What builds modules like that of `_trial`, for work that needs no backward pass."""
-        return functools.partial(self._module, trial.with_gradients)
+    def _tangent_kernels(self, x: Any, *arguments: Any) -> Array:
+        checked = CheckedModel(self, x)
+        return sampled_tangent_kernels(checked.build_trainable, checked.x, *arguments)
+
+    def _module(self) -> Module:
+        return _widened(self)
 
     @contextlib.contextmanager
-    def _trial(self, x: Any) -> Iterator[tuple[Any, NDArray[Any]]]:
-        """Checks `make` and `x`. Yields a module to inspect, and `x` in the type that it takes.
+    def _trial(self, x: Any) -> Iterator[tuple[Module, Inputs]]:
+        checked = CheckedModel(self, x)
+        with checked.example() as module:
+            yield module, checked.x
 
-        That module runs without gradients, unless its forward pass needs them.
-        """
+
+class CheckedModel:
+    """A model that has been checked on the inputs `x`, which it holds in the type that they need.
+
+    `build` draws its modules in float64. They keep no gradients unless their forward pass needs
+    them, whereas those of `build_trainable` always do.
+    """
+
+    def __init__(self, model: TorchModel, x: ArrayLike) -> None:
         x = calls.checked_inputs(x)
         with borrowed(one_thread=True) as torch, within_memory():
+            # These import PyTorch.
             from widelimit._torch.running.copies import WidenedModule
             from widelimit._torch.running.fidelity import require_faithful_copy
 
             modules, states = [], []
             for seed in range(2):
                 seed_generators(seed)
-                modules.append(self._made())
+                modules.append(model._made())
                 states.append(torch.get_rng_state())
             # This comes before any change to them, in case they are the user's own.
             first, second = ({id(module), *map(id, module.parameters())} for module in modules)
@@ -150,38 +133,74 @@ class TorchModel(SampledModel):
                     "make returned the same module, or the same parameters, twice. Build every "
                     "layer inside it, so that each call draws new weights."
                 )
-            module = WidenedModule(modules.pop(0))
-            x = calls.in_accepted_type(module, x)
-            require_faithful_copy(modules.pop(), x)
-            if torch.equal(*states) or not self._weights_vary(x):
+            module, before = WidenedModule(modules.pop(0)), python_generators()
+            self.model, self.x = model, calls.in_accepted_type(module, x)
+            may_branch = python_generators() != before
+            require_faithful_copy(modules.pop(), self.x)
+            if torch.equal(*states) or not _weights_vary(model, self.x):
                 raise InputError(
                     "make returned the same weights twice. It must draw new ones in each call: "
                     "remove any manual_seed or loading of weights, and pass rng= when you sample."
                 )
-            module.with_gradients = calls.needs_gradients(module, x)
-            yield module, x
+            module.with_rules = module.precision.is_needed or may_branch
+            with_gradients = calls.needs_gradients(module, self.x)
+        self.build = functools.partial(_widened, model, with_gradients, module.with_rules)
+        self.build_trainable = functools.partial(_widened, model, True, module.with_rules)
 
-    def _weights_vary(self, x: NDArray[Any]) -> bool:
-        torch, first = import_torch(), None
-        for seed in range(_TRIES):
-            seed_generators(seed)
-            module = self._module()
-            if calls.is_lazy(module):
-                calls.outputs_of(module, x)
-            weights = _values(module)
-            first = weights if first is None else first
-            if not all(map(torch.equal, first, weights)):
-                return True
-        return False
+    @contextlib.contextmanager
+    def example(self) -> Iterator[Module]:
+        """One module to inspect, from a fixed seed."""
+        with borrowed(one_thread=True):
+            seed_generators(0)
+            yield self.build()
+
+    def sample_outputs(self, draws: int, stream: np.random.SeedSequence, runner: Runner) -> Array:
+        with self.example() as module:
+            shape = calls.outputs_of(module, self.x).shape
+        tasks.require_room_for_sample(draws, *shape)
+        outputs = measure_draws(self.build, calls.outputs_of, self.x, draws, stream, runner)
+        return stacked(outputs, draws, shape)
+
+    def sample_covariances(
+        self, draws: int, stream: np.random.SeedSequence, runner: Runner
+    ) -> Array:
+        tasks.require_room_for_kernels(draws, len(self.x))
+        with self.example() as module:
+            read = functools.partial(readout.covariance_terms, readout.find_readout(module, self.x))
+        kernels, squares = np.empty((draws, len(self.x), len(self.x))), np.empty((2, draws))
+        terms = measure_draws(self.build, read, self.x, draws, stream, runner)
+        with np.errstate(all="ignore"):
+            for draw, (products, *mean_squares) in enumerate(terms):
+                kernels[draw], squares[:, draw] = tasks.symmetric(products), mean_squares
+            # One draw's mean square would add noise of its own to the spread of the kernels.
+            kernels *= squares[0].mean()
+            kernels += squares[1].mean()
+        calls.require_finite(kernels, "kernels")
+        return kernels
 
 
-def _values(module: Any) -> list[Any]:
-    """Its parameters and buffers, or the stored entries of those that are sparse."""
-    strided, tensors = import_torch().strided, [*module.parameters(), *module.buffers()]
-    return [
-        each if each.layout == strided else each.detach().to_sparse_coo().coalesce().values()
-        for each in tensors
-    ]
+def _widened(model: TorchModel, with_gradients: bool = True, with_rules: bool = True) -> Module:
+    from widelimit._torch.running.copies import WidenedModule  # It imports PyTorch.
+
+    return WidenedModule(model._made(), with_gradients, with_rules)
+
+
+def _weights_vary(model: TorchModel, x: Inputs) -> bool:
+    torch = import_torch()
+
+    def weights(seed: int) -> list[Tensor]:
+        """The parameters and buffers, or the stored entries of those that are sparse."""
+        seed_generators(seed)
+        module = calls.materialised(functools.partial(_widened, model), x)
+        return [
+            each
+            if each.layout == torch.strided
+            else each.detach().to_sparse_coo().coalesce().values()
+            for each in (*module.parameters(), *module.buffers())
+        ]
+
+    first = weights(0)
+    return any(not all(map(torch.equal, first, weights(seed))) for seed in range(1, _TRIES))
 
 
 @contextlib.contextmanager

@@ -1,9 +1,9 @@
 """The pictures of a report's page, most useful first."""
 
 import base64
-import contextlib
 import functools
 import io
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -13,21 +13,10 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from widelimit import plots
-from widelimit._finite.sampling import sample
-from widelimit._studies.report import Report, verdict
-from widelimit._studies.report.answers import Answer
-from widelimit._studies.report.findings import own_width
-from widelimit._studies.report.layer_effects import LayerEffects
-from widelimit._studies.report.public import affordable_draws
-from widelimit._studies.report.row_counts import joint_by_rows
-from widelimit._studies.report.wording import plain_stack
-from widelimit._support.blas import one_blas_thread
+from widelimit._studies.report import verdict
+from widelimit._studies.report.findings import Answer, Findings, Illustrations, LayerEffects
+from widelimit._studies.report.questions import QUESTIONS
 from widelimit._support.checks import Array
-from widelimit._support.errors import FloatRangeError, ResourceError
-from widelimit._support.interrupts import interruptibly
-from widelimit._support.parallel import Runner
-from widelimit._support.ratios import ratio
-from widelimit._torch import TorchModel
 from widelimit.plots._style import (
     BLACK,
     BLUE,
@@ -41,16 +30,10 @@ from widelimit.plots._style import (
     canvas,
 )
 
-_PAIRED = 4
-_COLOURS = {
-    "outputs": BLUE,
-    "differences": VERMILION,
-    "joint": GREEN,
-    "posterior": PURPLE,
-    "trained": ORANGE,
-}
+_COLOURS = dict(zip(QUESTIONS, itertools.cycle((BLUE, VERMILION, GREEN, PURPLE, ORANGE))))
+# Curves often coincide, so each of the first three is thinner than the one that it may cover.
+_THICKNESSES, _LATER_THICKNESS = (4.5, 2.8, 1.3), 1.8
 _BEYOND = 3  # Curves are carried this many times beyond the widths at which they are known.
-_MOST_ROWS_DRAWN = 400
 
 
 class Picture(NamedTuple):
@@ -65,17 +48,18 @@ def _picture(caption: str, draw: Callable[[Axes], object]) -> Picture:
     return Picture(caption, base64.b64encode(png.getvalue()).decode())
 
 
-def pictures(report: Report, runner: Runner) -> Iterator[Picture]:
+def pictures(report: Findings) -> Iterator[Picture]:
+    subject, drawn = report._subject, report._illustrations
     found = {name: each for name, each in verdict.answers(report).items() if each.relative}
-    if found and (width := own_width(report.network, report._x)):
+    if found and (width := subject.width):
         caption = (
             "Distance against width. Dots with ranges are this network. Dotted lines carry the "
             "curves on as 1/width."
         )
-        if (stack := plain_stack(report)) and len(set(stack.hidden)) > 1:
+        if subject.network and subject.network.is_uneven:
             caption += " The curves are for equal layers, and the dots stand at the narrowest."
         yield _picture(caption, functools.partial(_against_width, report, found, width))
-    if "joint" in found and (curve := joint_by_rows(report, runner)):
+    if "joint" in found and drawn and (curve := drawn.by_rows):
         caption = (
             "Distance against the number of rows. The line estimates the joint distance on random "
             "subsets, and the dot with a range is that of all rows."
@@ -86,12 +70,18 @@ def pictures(report: Report, runner: Runner) -> Iterator[Picture]:
             f"{verdict.label(report, effects.question)}, with each hidden layer doubled in turn."
         )
         yield _picture(caption, functools.partial(_layers, report, effects))
-    if report._kernel is not None and report._kernel.any():
-        yield from _kernel_pictures(report._kernel)
-        yield from _sample_pictures(report, report._kernel, runner)
+    if drawn and len(drawn.correlation) > 1:
+        yield from _kernel_pictures(drawn, report.inputs.rows_used)
+    if drawn and (draws := drawn.outputs) is not None:
+        rows = [str(row + 1) for row in drawn.rows]
+        caption = f"Outputs of random networks at row {rows[0]}, against the limit's density."
+        yield _picture(caption, lambda ax: plots.output_density(draws, drawn.kernel, ax))
+        if len(rows) > 1:
+            caption = f"Outputs at rows {', '.join(rows)}, two at a time."
+            yield _picture(caption, lambda ax: plots.pairs(draws[:1500], drawn.kernel, ax))
 
 
-def _distance_axes(ax: Axes, report: Report, xlabel: str) -> None:
+def _distance_axes(ax: Axes, report: Findings, xlabel: str) -> None:
     axes(ax, xscale="log", yscale="log", xlabel=xlabel, ylabel=verdict.distance_heading(report))
     tolerance = verdict.tolerance(report)
     ax.axhline(
@@ -124,11 +114,11 @@ def _with_range(ax: Axes, place: float, answer: Answer, colour: str) -> None:
     )
 
 
-def _against_width(report: Report, found: dict[str, Answer], own: int, ax: Axes) -> None:
+def _against_width(report: Findings, found: dict[str, Answer], own: int, ax: Axes) -> None:
     _distance_axes(ax, report, "Width")
     ax.axvline(own, color=GREY, linewidth=0.8, label=f"this network, width {own:,}")
-    # Curves often coincide, so each is thinner than the one that it may cover.
-    for (name, answer), thickness in zip(found.items(), (4.5, 2.8, 1.3, 1.8, 1.8), strict=False):
+    thicknesses = itertools.chain(_THICKNESSES, itertools.repeat(_LATER_THICKNESS))
+    for (name, answer), thickness in zip(found.items(), thicknesses, strict=False):
         colour = _COLOURS[name]
         curve = [each for each in answer._curve if each[1]] or [(own, answer.relative)]
         ax.plot(
@@ -147,7 +137,7 @@ def _against_width(report: Report, found: dict[str, Answer], own: int, ax: Axes)
 
 
 def _against_rows(
-    report: Report, found: dict[str, Answer], curve: dict[int, float], ax: Axes
+    report: Findings, found: dict[str, Answer], curve: dict[int, float], ax: Axes
 ) -> None:
     _distance_axes(ax, report, "Rows")
     for name in [each for each in ("outputs", "differences") if each in found]:
@@ -157,7 +147,7 @@ def _against_rows(
     _finish(ax)
 
 
-def _layers(report: Report, effects: LayerEffects, ax: Axes) -> None:
+def _layers(report: Findings, effects: LayerEffects, ax: Axes) -> None:
     axes(ax, xlabel=verdict.distance_heading(report), ylabel="Layer doubled")
     doubled = effects.doubled
     ax.barh(
@@ -174,27 +164,17 @@ def _layers(report: Report, effects: LayerEffects, ax: Axes) -> None:
     ax.xaxis.set_major_formatter(lambda value, _: f"{100 * value:.3g}%")
 
 
-def _kernel_pictures(kernel: Array) -> Iterator[Picture]:
-    if len(kernel) < 2:
-        return
-    with one_blas_thread():
-        values = interruptibly(np.linalg.eigvalsh, kernel / kernel.max())[::-1]
+def _kernel_pictures(drawn: Illustrations, rows: int) -> Iterator[Picture]:
+    shares = drawn.spectrum[drawn.spectrum > 1e-13 * drawn.spectrum[0]]  # The rest is rounding.
     caption = "The kernel's spectrum: the share of the limit's variance in each direction."
-    yield _picture(
-        caption, functools.partial(_spectrum, values[values > 1e-13 * values[0]] / values.sum())
-    )
-
-    step = math.ceil(len(kernel) / _MOST_ROWS_DRAWN)
-    inverse = ratio(1.0, np.sqrt(kernel.diagonal()[::step]))
-    correlation = kernel[::step, ::step] * inverse * inverse[:, None]
+    yield _picture(caption, functools.partial(_spectrum, shares))
     caption = "The limit's correlation between each pair of rows."
-    if len(correlation) > 16:
-        # The first direction is common to all rows, and the second is what sets them apart.
-        order = np.linalg.eigh(correlation)[1][:, -2].argsort()
-        correlation = correlation[np.ix_(order, order)]
-        some = f"{len(correlation)} of the rows" if step > 1 else "the rows"
+    if drawn.is_sorted:
+        some = (
+            f"{len(drawn.correlation)} of the rows" if len(drawn.correlation) < rows else "the rows"
+        )
         caption = f"The limit's correlation between {some}, with similar ones side by side."
-    yield _picture(caption, functools.partial(_correlation, correlation))
+    yield _picture(caption, functools.partial(_correlation, drawn.correlation))
 
 
 def _spectrum(shares: Array, ax: Axes) -> None:
@@ -214,18 +194,3 @@ def _spectrum(shares: Array, ax: Axes) -> None:
 def _correlation(correlation: Array, ax: Axes) -> None:
     image: Any = plots.kernel_heat_map(correlation, ax).images[0]
     image.colorbar.set_label("Correlation")
-
-
-def _sample_pictures(report: Report, kernel: Array, runner: Runner) -> Iterator[Picture]:
-    net, rows = report.network, np.flatnonzero(kernel.diagonal())[:_PAIRED]
-    assert not isinstance(net, TorchModel)
-    x, block = report._x[rows], kernel[np.ix_(rows, rows)]
-    # If sampling is too slow or leaves the range, the notes already say so.
-    with contextlib.suppress(ResourceError, FloatRangeError):
-        count = affordable_draws(net, x, 20_000)
-        draws = sample(net, x, count, rng=report.seed, workers=runner.workers)
-        caption = f"Outputs of random networks at row {rows[0] + 1}, against the limit's density."
-        yield _picture(caption, lambda ax: plots.output_density(draws, block, ax))
-        if len(rows) > 1:
-            caption = f"Outputs at rows {', '.join(map(str, rows + 1))}, two at a time."
-            yield _picture(caption, lambda ax: plots.pairs(draws[:1500], block, ax))

@@ -7,18 +7,17 @@ from typing import Any
 import jinja2
 
 import widelimit
-from widelimit._studies.report import Report, verdict, wording
+from widelimit._studies.report import verdict, wording
+from widelimit._studies.report.findings import Findings
 from widelimit._studies.report.page.pictures import pictures
-from widelimit._support.parallel import Runner
 
 
 def render_page(
-    report: Report,
+    report: Findings,
     *,
     source: str = "",
     notices: Sequence[str] = (),
     settings: Mapping[str, str] | None = None,
-    workers: int | None = None,
 ) -> str:
     own = {
         "Network": repr(report.network),
@@ -31,20 +30,20 @@ def render_page(
         report,
         source=source,
         notes=[*verdict.remarks(report), *notices],
-        pictures=list(pictures(report, Runner(workers))),
+        pictures=list(pictures(report)),
         sections=wording.sections(report),
         settings={**(settings or {}), **own},
         version=widelimit.__version__,
     )
 
 
-def render_summary(report: Report) -> str:
-    """The page's opening and its first picture, which needs no further computing."""
-    first = list(itertools.islice(pictures(report, Runner()), bool(verdict.answers(report))))
+def render_summary(report: Findings) -> str:
+    """The page's opening and its first picture."""
+    first = list(itertools.islice(pictures(report), bool(verdict.answers(report))))
     return _rendered("notebook.html.jinja", report, notes=verdict.remarks(report), pictures=first)
 
 
-def _rendered(template: str, report: Report, **values: Any) -> str:
+def _rendered(template: str, report: Findings, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,

@@ -1,0 +1,129 @@
+"""The questions of a report's opening table. Each is one function, and one entry in `QUESTIONS`."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from widelimit._distance.marginals.answer import measure_marginal
+from widelimit._distance.planning.marginal import marginal_width
+from widelimit._distance.planning.posterior import posterior_width
+from widelimit._distance.planning.search import Width
+from widelimit._distance.trained.public import train
+from widelimit._finite.conditioning import finite_posterior
+from widelimit._studies.report.findings import Answer, joint_answer
+from widelimit._studies.report.study import Study
+from widelimit._support.errors import NotCoveredError, ResourceError
+from widelimit._support.estimate import Estimate
+
+_NOISE_VARIANCE, _STEPS = 0.1, 100  # Of the posterior and of training, on standardised targets.
+_POSTERIOR_EFFORT, _LEAST_POSTERIOR_EFFORT = 0.4, 0.25  # Shorter chains seldom converge.
+
+
+def _marginal(of: str, study: Study) -> Answer | None:
+    subject, effort, seed = study.subject, study.effort, study.seed
+    if of == "differences" and (subject.x == subject.x[0]).all():
+        return None
+    own = measure_marginal(subject, of, effort, seed)
+    return Answer.of(
+        own.estimate, _planned(marginal_width, subject, of, study.tolerance, effort, seed, own)
+    )
+
+
+def _joint(study: Study) -> Answer | None:
+    found = study.distance
+    return joint_answer(found, study.required_width, _even_width(study)) if found else None
+
+
+def _posterior(study: Study) -> Answer | None:
+    if not (targets := study.targets):
+        return None
+    if not study.whole.network:
+        raise NotCoveredError("It needs a plain stack of dense layers with Gaussian weights.")
+    rows, runner = list(targets.subset.conditioned), study.whole.runner
+    x, tests = study.whole.x[rows], study.whole.x[list(targets.subset.tests)]
+    fitted = finite_posterior(
+        study.whole.net,
+        x,
+        targets.y[rows],
+        noise_variance=_NOISE_VARIANCE,
+        effort=max(_POSTERIOR_EFFORT * study.effort, _LEAST_POSTERIOR_EFFORT),
+        rng=study.seed,
+        **vars(runner),
+    )
+    found = fitted.distance(tests, **vars(runner))
+    if not found.converged:
+        raise NotCoveredError("The sampler did not converge. Raise effort.")
+    width = _planned(posterior_width, fitted, tests, study.tolerance, runner)
+    points = {_even_width(study): found.rms, width.estimated: study.tolerance}
+    width = width._replace(curve=tuple(sorted((n, value) for n, value in points.items() if n)))
+    method = (
+        f"sampled: finite_posterior ({found.method}) with noise variance {_NOISE_VARIANCE}, "
+        f"on {targets.described(rows)}"
+    )
+    return Answer.of(Estimate.between(found.rms, *found.relative_range, found.kind, method), width)
+
+
+def _trained(study: Study) -> Answer | None:
+    if not (targets := study.targets):
+        return None
+    rows, whole = list(targets.subset.trained), study.whole
+    found = train(
+        whole.on_rows(rows),
+        targets.y[rows],
+        whole.as_given[list(targets.subset.tests)],
+        steps=_STEPS,
+        learning_rate=None,
+        tolerance=study.tolerance,
+        effort=study.effort,
+        rng=study.seed,
+    )
+    method = (
+        f"sampled: trained_distance after {_STEPS} steps at learning rate {found.learning_rate:g}, "
+        f"on {targets.described(rows)}"
+    )
+    if not whole.network:
+        method += ", against the model's own linearisation"
+    assert found.width
+    points = zip(found.width.widths, found.width.distances, strict=True)
+    curve = tuple(each for each in points if math.isfinite(each[1]))
+    # No one rate is assumed, so there is a range and no single width.
+    width = Width(None, (found.width.lower, found.width.upper), found.width.method, curve)
+    return Answer.of(
+        Estimate.between(found.relative, *found.relative_range, found.kind, method), width
+    )
+
+
+def _planned(plan: Callable[..., Width], *arguments: Any) -> Width:
+    """A distance is worth giving even where its width cannot be found."""
+    try:
+        return plan(*arguments)
+    except (NotCoveredError, ResourceError) as reason:
+        return Width(None, None, str(reason))
+
+
+def _even_width(study: Study) -> int | None:
+    """The subject's width, unless it is not among the networks that a width stands for."""
+    network = study.subject.network
+    return None if network and network.is_uneven else study.subject.width
+
+
+class Question(NamedTuple):
+    label: str  # In the table, where {rows} stands for "200 rows".
+    name: str  # In a note: "No distance of differences."
+    answer: Callable[[Study], Answer | None]  # None where the question does not arise.
+
+
+QUESTIONS = {
+    "outputs": Question(
+        "One output", "distance of one output", functools.partial(_marginal, "outputs")
+    ),
+    "differences": Question(
+        "Differences between inputs",
+        "distance of differences",
+        functools.partial(_marginal, "differences"),
+    ),
+    "joint": Question("All {rows} together", "joint distance", _joint),
+    "posterior": Question("After conditioning", "distance after conditioning", _posterior),
+    "trained": Question("After training", "distance after training", _trained),
+}
