@@ -25,7 +25,7 @@ from widelimit._distance.transport.auction import auction_plan
 from widelimit._distance.transport.entropic import entropic_cost
 from widelimit._finite.sampling import compression
 from widelimit._limit.inference.cholesky import factor_in_place
-from widelimit._limit.pivoted_cholesky import pivoted_cholesky
+from widelimit._limit.sampling import pivoted_cholesky
 from widelimit._networks.activations import arcs
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.normals import standard_normal
@@ -70,9 +70,8 @@ def correlation_matrix(rows):
 
 def pivoted():
     matrix = correlation_matrix(6000)
-    own, library = functools.partial(pivoted_cholesky, runner=SERIAL), linalg.lapack.dpstrf
-    compare("6000 rows, pstrf", own, library, matrix, repeats=2)
-    watch("pstrf", library, matrix)
+    watch("pstrf through SciPy's wrapper", linalg.lapack.dpstrf, matrix)
+    watch("pstrf by its address", pivoted_cholesky, matrix)
 
 
 def cholesky():

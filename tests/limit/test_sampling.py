@@ -5,8 +5,7 @@ import pytest
 from scipy import stats
 
 import widelimit as wl
-from widelimit._limit.pivoted_cholesky import pivoted_cholesky
-from widelimit._support.parallel import Runner
+from widelimit._limit.sampling import pivoted_cholesky
 from widelimit.layers import Dense, Nonlinearity, Sequential
 
 
@@ -29,12 +28,16 @@ def test_draws_stay_in_the_range_of_a_singular_kernel(rng):
 
 
 @pytest.mark.parametrize(("count", "rank"), [(256, 256), (600, 600), (600, 256), (600, 300)])
-def test_the_factor_finds_a_planted_rank_across_panels(count, rank, rng):
+def test_the_factor_finds_a_planted_rank(count, rank, rng):
     planted = rng.normal(size=(rank, count))
     planted /= np.linalg.norm(planted, axis=0)
-    factor = pivoted_cholesky(planted.T @ planted, Runner())
+    factor = pivoted_cholesky(planted.T @ planted)
     assert factor.shape == (rank, count)
     np.testing.assert_allclose(factor.T @ factor, planted.T @ planted, rtol=0, atol=1e-13)
+
+
+def test_a_matrix_of_rounding_errors_has_no_rank():
+    assert pivoted_cholesky(np.array([[1e-30, 1e-17], [1e-17, 0]])).shape == (0, 2)
 
 
 def test_a_tiny_input_is_not_lost_beside_a_huge_one(rng):
