@@ -25,6 +25,10 @@ MECHANISMS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+def _projection(width: int, variance: float, name: str) -> Dense:
+    return Dense(width, weight_variance=checks.real(variance, name, minimum=0))
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Attend(Fixed):
     """Takes (values, keys). The keys serve as queries too, and logits are their mean products.
@@ -66,7 +70,6 @@ class SelfAttention(Composite):
         What turns logits into weights: "softmax", "identity", "relu" or "abs".
     """
 
-    _parts_field = "parts"
     parts: tuple[Layer, ...]
 
     def __init__(
@@ -80,17 +83,11 @@ class SelfAttention(Composite):
         bias_variance: float = 0.0,
         mechanism: str = "softmax",
     ) -> None:
-        keys, values = (
-            Dense(width, weight_variance=checks.real(variance, name, minimum=0))
-            for variance, name in (
-                (key_variance, "key_variance"),
-                (value_variance, "value_variance"),
-            )
-        )
+        keys = _projection(width, key_variance, "key_variance")
+        values = _projection(width, value_variance, "value_variance")
         output = Dense(width, weight_variance=weight_variance, bias_variance=bias_variance)
-        self._hold(
-            (keys, values, Attend(checks.integer(heads, "heads", maximum=width), mechanism), output)
-        )
+        attend = Attend(checks.integer(heads, "heads", maximum=width), mechanism)
+        self._hold((keys, values, attend, output))
 
     def _call(self) -> str:
         keys, values, attend, output = cast(Any, self.parts)
@@ -139,12 +136,10 @@ class PositionalEmbedding(Composite):
     `width` is the number of channels of the input, which must come from `Dense` or `Conv`.
     """
 
-    _parts_field = "parts"
     parts: tuple[Layer, ...]
 
     def __init__(self, width: int, *, variance: float = 1.0) -> None:
-        variance = checks.real(variance, "variance", minimum=0)
-        self._hold((Positions(), Dense(width, weight_variance=variance)))
+        self._hold((Positions(), _projection(width, variance, "variance")))
 
     def _call(self) -> str:
         dense = cast(Dense, self.parts[1])

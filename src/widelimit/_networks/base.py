@@ -45,7 +45,7 @@ class Composite(Layer):
     comparing and pickling go through a flat outline, and never recurse.
     """
 
-    _parts_field: ClassVar[str]
+    _parts_field: ClassVar[str] = "parts"
 
     def _hold(self, parts: tuple[Any, ...]) -> None:
         name = type(self).__name__
@@ -73,6 +73,7 @@ class Composite(Layer):
         return fold(outline(self), plain, join)
 
     def __repr__(self) -> str:
+        # A stored format: its hash identifies sweep journals and unfinished kernels.
         def join(shell: Shell, parts: list[Any]) -> str:
             if hasattr(shell.kind, "_call"):  # Its constructor makes its parts from settings.
                 return shell.kind._call(shell.filled(parts))
@@ -107,6 +108,7 @@ def outline(layer: Layer) -> list[Layer | Shell]:
 
 
 def _compared(layer: Layer) -> list[Layer | Shell]:
+    """The outline without its input sizes, which are only checks."""
     entries = outline(layer)
     return [each._replace(input_size=None) if isinstance(each, Shell) else each for each in entries]
 

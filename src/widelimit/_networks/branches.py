@@ -125,7 +125,6 @@ class Wired(Composite):
     layer. Every layer but the last must be read. `names` replace the numbers in messages.
     """
 
-    _parts_field = "parts"
     parts: tuple[Layer, ...]
     inputs: tuple[tuple[int, ...], ...]
     names: tuple[str, ...]

@@ -30,19 +30,17 @@ class Law:
 
     @property
     def sixth_cumulant(self) -> float:
+        if not self.excess_kurtosis:
+            return 0.0
         values, masses = self._nodes
-        return (
-            float(masses @ values**6) - 15 * self.excess_kurtosis - 15
-            if self.excess_kurtosis
-            else 0.0
-        )
+        return float(masses @ values**6) - 15 * self.excess_kurtosis - 15
 
     def characteristic(self, t: Array) -> Array:
         """E cos(tX), for |t| up to a few hundred."""
+        if not self.excess_kurtosis:
+            return np.exp(-t * t / 2)
         values, masses = self._nodes
-        return (
-            np.cos(t[..., None] * values) @ masses if self.excess_kurtosis else np.exp(-t * t / 2)
-        )
+        return np.cos(t[..., None] * values) @ masses
 
 
 LAWS = {

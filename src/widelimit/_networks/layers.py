@@ -1,4 +1,7 @@
-"""Every layer, in one place. Pickles find them here."""
+"""Every layer, in one place. Pickles find them here, and hold their fields.
+
+Older pickles name the files that define them, so those files keep their names.
+"""
 
 from widelimit._networks.affine import MAX_WIDTH, Affine, Conv, ConvTranspose, Dense
 from widelimit._networks.attention import Attend, PositionalEmbedding, Positions, SelfAttention

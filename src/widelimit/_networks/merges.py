@@ -1,7 +1,5 @@
 """The operations at which two branches meet."""
 
-import dataclasses
-
 from widelimit._networks.operation import Fixed, Signal, no_limit
 from widelimit._support.errors import InputError
 
@@ -11,7 +9,6 @@ CORRELATED = (
 )
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
 class Add(Fixed):
     """The kernels of two signals add if they are independent and one of them has mean 0."""
 
@@ -22,7 +19,6 @@ class Add(Fixed):
         return _merged(first, second)._replace(gaussian=first.gaussian and second.gaussian)
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
 class Multiply(Fixed):
     """The kernels of two signals multiply if they are independent."""
 
@@ -36,7 +32,6 @@ class Multiply(Fixed):
         return _merged(first, second)._replace(centred=first.centred or second.centred)
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
 class Join(Fixed):
     """Concatenates channels. The kernel is the mean of the two, weighted by their channels."""
 

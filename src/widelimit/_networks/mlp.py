@@ -119,18 +119,12 @@ class MLP(Result):
         )
 
     def _as_layers(self) -> Sequential:
+        shared = {name: getattr(self, name) for name in ("weights", "biases", "parameterization")}
+
         @functools.cache  # Deep networks repeat one layer.
-        def dense(
-            width: int, weight_variance: float, bias_variance: float, trainable: Any
-        ) -> Dense:
+        def dense(width: int, weight: float, bias: float, trainable: Trainable) -> Dense:
             return Dense(
-                width,
-                weight_variance=weight_variance,
-                bias_variance=bias_variance,
-                weights=self.weights,
-                biases=self.biases,
-                parameterization=self.parameterization,
-                trainable=trainable,
+                width, weight_variance=weight, bias_variance=bias, trainable=trainable, **shared
             )
 
         settings = self.weight_variances, self.bias_variances, self._for_each_layer(self.trainable)
@@ -151,26 +145,20 @@ class MLP(Result):
     def _wire(self, signal: Signal) -> Wiring:
         """An affine layer and its activation share one number."""
         for place, layer in enumerate(self._as_layers().layers):
-            signal = yield Call(
-                layer, (signal,), f"layer {place // 2 + 1} ({type(layer).__name__})"
-            )
+            where = f"layer {place // 2 + 1} ({type(layer).__name__})"
+            signal = yield Call(layer, (signal,), where)
         return signal
 
     def _for_each_layer(self, value: Any) -> tuple[Any, ...]:
         return value if isinstance(value, tuple) else (value,) * (len(self.hidden) + 1)
 
     def __repr__(self) -> str:
+        # A stored format: its hash identifies sweep journals and unfinished kernels.
         settings = self.to_dict() | {"activation": self.activation}
         if len(self.hidden) > 4 and len(set(self.hidden)) == 1:
             settings["hidden"] = f"[{self.hidden[0]}] * {len(self.hidden)}"
-        usual = {
-            "weights": "gaussian",
-            "biases": None,
-            "parameterization": "ntk",
-            "trainable": True,
-        }
-        for name, default in usual.items():
-            if (chosen := settings.pop(name)) != default:
+        for name in ("weights", "biases", "parameterization", "trainable"):
+            if (chosen := settings.pop(name)) != getattr(Dense, name):  # Not the default.
                 settings[name] = repr(chosen)
         return f"MLP({', '.join(f'{name}={value}' for name, value in settings.items())})"
 

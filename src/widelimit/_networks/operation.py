@@ -46,6 +46,7 @@ class Operation(Layer):
     _noise_per_row: ClassVar[bool] = False  # Equal rows of x have different outputs.
 
     def __repr__(self) -> str:
+        # A stored format: its hash identifies sweep journals and unfinished kernels.
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         shown = [f"{f.name}={value!r}" for f, value in values if f.repr or value != f.default]
         return f"{type(self).__name__}({', '.join(shown)})"
@@ -62,6 +63,9 @@ class Operation(Layer):
 
 class Fixed(Operation):
     """Base of the operations that have no random weights."""
+
+    def _output(self, *inputs: Signal) -> Signal:
+        return inputs[0]
 
 
 class Call(NamedTuple):

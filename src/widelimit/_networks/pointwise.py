@@ -12,9 +12,6 @@ from widelimit._support import checks
 class Identity(Fixed):
     """Passes its input on: the shortcut in a `Sum`, `Concatenate` or `Product`."""
 
-    def _output(self, *inputs: Signal) -> Signal:
-        return inputs[0]
-
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Nonlinearity(Fixed):
@@ -72,9 +69,6 @@ class Scale(Fixed):
     def __post_init__(self) -> None:
         vars(self)["factor"] = checks.real(self.factor, "factor", above=-1e150, below=1e150)
         vars(self)["trainable"] = checked_trainable(self.trainable)
-
-    def _output(self, *inputs: Signal) -> Signal:
-        return inputs[0]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -68,7 +68,6 @@ class AvgPool(WindowPool):
         return np.maximum(functools.reduce(np.multiply.outer, counts), 1.0)
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
 class GlobalPool(Fixed):
     """Base of the layers that add up all positions."""
 

@@ -41,24 +41,33 @@ def weighted_sums(
     shape: tuple[int, int, int],
     generator: np.random.Generator,
     law: str = "gaussian",
+    sharing: int = 1,
 ) -> Array:
-    """Features times explicit weights of variance 1, with `shape` (draws, points, units)."""
-    draws, _, units = shape
-    sums = np.zeros(shape)
+    """Features times explicit weights of variance 1, with `shape` (draws, points, units).
+
+    Up to `sharing` consecutive networks take one matrix of weights.
+    """
+    draws, points, units = shape
+    group = math.gcd(draws, sharing)
+    sums = np.zeros((draws // group, group * points, units))
     for block in blocks:
-        start = 0
-        for part in unit_blocks(block, units, draws, generator, law):
+        start, grouped = 0, block.reshape(-1, group * points, block.shape[-1])
+        for part in unit_blocks(grouped, units, len(sums), generator, law):
             sums[..., start : start + part.shape[-1]] += part
             start += part.shape[-1]
-    return sums
+    return sums.reshape(shape)
 
 
 def explicit_layer(
-    blocks: Iterable[Array], node: Node, shape: tuple[int, int, int], generator: np.random.Generator
+    blocks: Iterable[Array],
+    node: Node,
+    shape: tuple[int, int, int],
+    generator: np.random.Generator,
+    sharing: int = 1,
 ) -> Array:
     """The node's outputs, of `shape`, with weights and biases drawn from their laws."""
     laws = node.op._laws
-    outputs = scale(weighted_sums(blocks, shape, generator, laws.weights), node)
+    outputs = scale(weighted_sums(blocks, shape, generator, laws.weights, sharing), node)
     if node.op.bias_variance:
         biases = variates(generator, laws.biases, (shape[0], 1, shape[2]))
         outputs += math.sqrt(node.op.bias_variance) * biases
@@ -74,9 +83,8 @@ def layer_factor(blocks: Iterable[Array], node: Node, *, compressed: bool) -> Ar
             held = [compress(_joined(held))]
     factor = scale(_joined(held), node)
     if node.op.bias_variance:
-        factor = _joined(
-            [factor, np.full((*factor.shape[:2], 1), math.sqrt(node.op.bias_variance))]
-        )
+        bias = np.full((*factor.shape[:2], 1), math.sqrt(node.op.bias_variance))
+        factor = _joined([factor, bias])
     return compress(factor) if compressed else factor
 
 

@@ -35,12 +35,11 @@ class FactorChain:
         """The rough cost of one draw."""
         points, (first, *later) = len(self.x), self.layers
         if self._has_closed_form:
-            return costs.CHI_SQUARES * len(self.layers) + costs.product(
-                1, 1, self.layers[-1].channels
-            )
-        smooth = costs.SMOOTH * points * (self.activation.slopes is None)
+            outputs = self.layers[-1].channels
+            return costs.CHI_SQUARES * len(self.layers) + costs.product(1, 1, outputs)
+        smooth = costs.SMOOTH * points if self.activation.slopes is None else 0.0
         return costs.product(points, min(points, first.fan_in + 1), first.channels) + sum(
-            costs.node_cost(layer.op, layer, points) + smooth * layer.fan_in for layer in later
+            costs.node_cost(layer, points) + smooth * layer.fan_in for layer in later
         )
 
     @property
@@ -71,6 +70,7 @@ class FactorChain:
 
     @property
     def _has_closed_form(self) -> bool:
+        """On one input, a homogeneous layer's factor is a number with a known law."""
         return len(self.x) == 1 and self.activation.slopes is not None
 
     def _compresses(self, layer: Node) -> bool:

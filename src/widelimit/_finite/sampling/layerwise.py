@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -35,49 +36,50 @@ class Layerwise:
         return len(self.x) * max(sizes)
 
     def outputs(self, draws: int, generator: np.random.Generator) -> Array:
-        return self._values(self.graph, draws, generator)
+        return walk(self.graph, self.x[None], draws, generator)
 
     def output_factors(self, draws: int, generator: np.random.Generator) -> Array:
-        features = self._values(Graph(self.graph.nodes[:-1]), draws, generator)
+        features = walk(Graph(self.graph.nodes[:-1]), self.x[None], draws, generator)
         return affine.layer_factor(affine.copied_blocks(features), self.graph.last, compressed=True)
 
-    def _values(self, graph: Graph[Node], draws: int, generator: np.random.Generator) -> Array:
-        features, adjacency = split_inputs(self.graph, self.x)
-        return self.walk(graph, features[None], adjacency, draws, generator)
 
-    def walk(
-        self,
-        graph: Graph[Node],
-        features: Array,
-        adjacency: Array | None,
-        draws: int,
-        generator: np.random.Generator,
-    ) -> Array:
-        def apply(index: int, *values: Array) -> Array:
-            node = graph.nodes[index]
-            if isinstance(node.op, layers.Affine):
-                return self._affine(node, node.op, values[0], draws, generator)
-            if isinstance(node.op, layers.Aggregate):
-                return forward(node.op, adjacency, *values)
-            return forward(node.op, draw_parameters(node.op, node, draws, generator), *values)
+def compresses(node: Node, points: int) -> bool:
+    """Whether an affine node is drawn from a factor of its covariance, without any weights."""
+    return node.op._is_gaussian and costs.worth_compressing(points, node.fan_in, node.channels)
 
-        return graph.walk(features, apply)
 
-    def _affine(
-        self,
-        node: Node,
-        op: layers.Affine,
-        values: Array,
-        draws: int,
-        generator: np.random.Generator,
-    ) -> Array:
-        points = len(self.x) * node.positions
-        blocks = (each.reshape(len(each), points, -1) for each in taps_read(op, values))
-        shape = (draws, points, node.channels)
-        if op._is_gaussian and costs.worth_compressing(points, node.fan_in, node.channels):
-            copies = (copy for block in blocks for copy in affine.copied_blocks(block))
-            factor = affine.layer_factor(copies, node, compressed=True)
-            outputs = affine.weighted_sums([factor], shape, generator)
-        else:
-            outputs = affine.explicit_layer(blocks, node, shape, generator)
-        return outputs.reshape(draws, len(self.x), *node.shape)
+def draw_affine(
+    node: Node, values: Array, draws: int, generator: np.random.Generator, sharing: int = 1
+) -> Array:
+    rows = values.shape[1]
+    points = rows * node.positions
+    blocks = (each.reshape(len(each), points, -1) for each in taps_read(node.op, values))
+    shape = (draws, points, node.channels)
+    if compresses(node, points):
+        copies = (copy for block in blocks for copy in affine.copied_blocks(block))
+        factor = affine.layer_factor(copies, node, compressed=True)
+        outputs = affine.weighted_sums([factor], shape, generator)
+    else:
+        outputs = affine.explicit_layer(blocks, node, shape, generator, sharing)
+    return outputs.reshape(draws, rows, *node.shape)
+
+
+def walk(
+    graph: Graph[Node],
+    x: Array,
+    draws: int,
+    generator: np.random.Generator,
+    affine_rule: Callable[[Node, Array, int, np.random.Generator], Array] = draw_affine,
+) -> Array:
+    """The last node's values in new networks. `x` has the shape (draws or 1, rows, ...)."""
+    features, adjacency = split_inputs(graph, x)
+
+    def apply(index: int, *values: Array) -> Array:
+        node = graph.nodes[index]
+        if isinstance(node.op, layers.Affine):
+            return affine_rule(node, values[0], draws, generator)
+        if isinstance(node.op, layers.Aggregate):
+            return forward(node.op, adjacency, *values)
+        return forward(node.op, draw_parameters(node.op, node, draws, generator), *values)
+
+    return graph.walk(features, apply)

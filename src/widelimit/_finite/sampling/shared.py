@@ -5,19 +5,14 @@ laws are symmetric, so each network's law is exact. Networks of one call are the
 independent, though those of different calls are.
 """
 
-import dataclasses
 import math
-from collections.abc import Iterable
 
 import numpy as np
 
 from widelimit._finite.sampling import affine
-from widelimit._finite.sampling.layerwise import Layerwise
+from widelimit._finite.sampling.layerwise import compresses, draw_affine, walk
 from widelimit._networks import layers
 from widelimit._networks.graph import Graph, Node, costs
-from widelimit._networks.graph.forward import taps_read
-from widelimit._networks.graph.parameters import variates
-from widelimit._networks.graph.patterns import split_inputs
 from widelimit._support.checks import Array
 
 MOST_SHARING = 64
@@ -25,40 +20,21 @@ MOST_SHARING = 64
 
 def _sharing(channels: int, points: int) -> int:
     """A power of two. With few channels there are too few signs to tell many networks apart."""
-    return (
-        1 << max(min(channels // 2, 2 * MOST_SHARING // points, MOST_SHARING), 1).bit_length() - 1
-    )
+    most = min(channels // 2, 2 * MOST_SHARING // points, MOST_SHARING)
+    return 2 ** (max(most, 1).bit_length() - 1)
 
 
-def _signs(generator: np.random.Generator, shape: tuple[int, ...]) -> Array:
-    return 1.0 - 2.0 * generator.integers(2, size=shape, dtype=bool)
-
-
-def _sums(
-    blocks: Iterable[Array],
-    shape: tuple[int, int, int],
-    sharing: int,
-    law: str,
-    generator: np.random.Generator,
-) -> Array:
-    draws, points, units = shape
-    matrices = draws // math.gcd(draws, sharing)
-    grouped = (each.reshape(matrices, -1, each.shape[-1]) for each in blocks)
-    sums = affine.weighted_sums(
-        grouped, (matrices, draws // matrices * points, units), generator, law
-    )
-    return sums.reshape(shape)
+def _signed(values: Array, generator: np.random.Generator) -> Array:
+    """With a random sign for each network and channel."""
+    shape = (len(values), *[1] * (values.ndim - 2), values.shape[-1])
+    return values * (1.0 - 2.0 * generator.integers(2, size=shape, dtype=bool))
 
 
 def shared_sums(values: Array, units: int, law: str, generator: np.random.Generator) -> Array:
     """`values` (draws, points, terms) times weights of variance 1, as (draws, points, units)."""
     draws, points, terms = values.shape
-    signed = values * _signs(generator, (draws, 1, terms))
-    return _sums([signed], (draws, points, units), _sharing(terms, points), law, generator)
-
-
-def _compresses(node: Node, points: int) -> bool:
-    return node.op._is_gaussian and costs.worth_compressing(points, node.fan_in, node.channels)
+    shape, sharing = (draws, points, units), _sharing(terms, points)
+    return affine.weighted_sums([_signed(values, generator)], shape, generator, law, sharing)
 
 
 def feature_nanoseconds(graph: Graph[Node], rows: int) -> float:
@@ -66,43 +42,26 @@ def feature_nanoseconds(graph: Graph[Node], rows: int) -> float:
     total = costs.ENTRY * rows * math.prod(graph.nodes[0].shape)
     for node in graph.nodes[1:-1]:
         points = rows * node.positions
-        if isinstance(node.op, layers.Affine) and not _compresses(node, points):
+        if isinstance(node.op, layers.Affine) and not compresses(node, points):
             variate = costs.OTHER_VARIATE / _sharing(node.input_shape[-1], points)
             total += costs.product(points, node.fan_in, node.channels, variate)
         else:
-            total += costs.node_cost(node.op, node, rows)
+            total += costs.node_cost(node, rows)
         total += costs.ENTRY * points * node.fan_in
     return total
 
 
 def last_features(graph: Graph[Node], inputs: Array, generator: np.random.Generator) -> Array:
     """What the last layer reads, where each network has its own `inputs`: (draws, rows, ...)."""
-    sampler = _Sharing(graph, inputs[0])
-    features, adjacency = split_inputs(graph, inputs)
     with np.errstate(all="ignore"):  # Each layer checks its own range.
-        values = sampler.walk(Graph(graph.nodes[:-1]), features, adjacency, len(inputs), generator)
+        values = walk(Graph(graph.nodes[:-1]), inputs, len(inputs), generator, _shared_affine)
     affine.require_finite(values, graph.last.where)
     return values
 
 
-@dataclasses.dataclass(frozen=True)
-class _Sharing(Layerwise):
-    def _affine(
-        self,
-        node: Node,
-        op: layers.Affine,
-        values: Array,
-        draws: int,
-        generator: np.random.Generator,
-    ) -> Array:
-        points, channels = len(self.x) * node.positions, values.shape[-1]
-        if _compresses(node, points):
-            return super()._affine(node, op, values, draws, generator)
-        signed = values * _signs(generator, (draws, *[1] * (values.ndim - 2), channels))
-        shape, sharing = (draws, points, node.channels), _sharing(channels, points)
-        sums = _sums(taps_read(op, signed), shape, sharing, op._laws.weights, generator)
-        outputs = affine.scale(sums, node)
-        if op.bias_variance:
-            biases = variates(generator, op._laws.biases, (draws, 1, node.channels))
-            outputs += math.sqrt(op.bias_variance) * biases
-        return outputs.reshape(draws, len(self.x), *node.shape)
+def _shared_affine(node: Node, values: Array, draws: int, generator: np.random.Generator) -> Array:
+    points, channels = values.shape[1] * node.positions, values.shape[-1]
+    if compresses(node, points):
+        return draw_affine(node, values, draws, generator)
+    signed = _signed(np.broadcast_to(values, (draws, *values.shape[1:])), generator)
+    return draw_affine(node, signed, draws, generator, _sharing(channels, points))

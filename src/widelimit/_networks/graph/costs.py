@@ -4,13 +4,12 @@ The constants were fitted once and are never measured, so that a seed gives the 
 every machine.
 """
 
-import functools
 import math
 from collections.abc import Iterable
 
 from widelimit._networks import layers
 from widelimit._networks.graph.graph import Node
-from widelimit._networks.operation import Fixed, Operation
+from widelimit._networks.operation import Fixed
 
 VARIATE = 2.0
 ENTRY = 2.0  # A homogeneous activation, or another pass over an array.
@@ -81,32 +80,18 @@ def regression(rows: int, terms: int, outputs: int) -> float:
 
 def forward_pass(nodes: Iterable[Node], rows: int) -> float:
     """Drawing these nodes of one network, on so many inputs."""
-    return sum(node_cost(node.op, node, rows) for node in nodes if node.inputs)
+    return sum(node_cost(node, rows) for node in nodes if node.inputs)
 
 
-@functools.singledispatch
-def node_cost(op: Operation, node: Node, rows: int) -> float:
+def node_cost(node: Node, rows: int) -> float:
+    op, entries = node.op, rows * math.prod(node.input_shape)
+    if isinstance(op, layers.Affine):
+        sizes = rows * node.positions, node.fan_in, node.channels
+        return gaussian_layer(*sizes) if op._is_gaussian else product(*sizes, OTHER_VARIATE)
+    if isinstance(op, layers.Nonlinearity) and op.activation.slopes is None:
+        return (ENTRY + SMOOTH) * entries
+    if isinstance(op, layers.Attend | layers.Aggregate):
+        return entries * (ENTRY + len(node.inputs) * _MULTIPLY_ADD * node.positions)
+    if isinstance(op, Fixed):
+        return ENTRY * entries
     raise NotImplementedError(f"{node.where} has no cost.")
-
-
-@node_cost.register
-def _(op: Fixed, node: Node, rows: int) -> float:
-    return ENTRY * rows * math.prod(node.input_shape)
-
-
-@node_cost.register
-def _(op: layers.Nonlinearity, node: Node, rows: int) -> float:
-    return (ENTRY + SMOOTH * (op.activation.slopes is None)) * rows * math.prod(node.shape)
-
-
-@node_cost.register
-def _(op: layers.Attend | layers.Aggregate, node: Node, rows: int) -> float:
-    return (
-        rows * math.prod(node.shape) * (ENTRY + len(node.inputs) * _MULTIPLY_ADD * node.positions)
-    )
-
-
-@node_cost.register
-def _(op: layers.Affine, node: Node, rows: int) -> float:
-    sizes = rows * node.positions, node.fan_in, node.channels
-    return gaussian_layer(*sizes) if op._is_gaussian else product(*sizes, OTHER_VARIATE)

@@ -27,9 +27,8 @@ def run(graph: Graph[Node], parameters: Sequence[Any], x: Array) -> Array:
 
     def apply(index: int, *values: Array) -> Array:
         op = graph.nodes[index].op
-        return forward(
-            op, adjacency if isinstance(op, layers.Aggregate) else parameters[index], *values
-        )
+        given = adjacency if isinstance(op, layers.Aggregate) else parameters[index]
+        return forward(op, given, *values)
 
     features, adjacency = split_inputs(graph, x)
     return graph.walk(features[None], apply)

@@ -1,6 +1,5 @@
 """Draws the parameters of finite networks. The first axis of each array counts the networks."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -26,33 +25,20 @@ def variates(generator: np.random.Generator, law: str, shape: tuple[int, ...]) -
     return LAWS[law].quantile(generator.random(shape))
 
 
-@functools.singledispatch
 def draw_parameters(op: Operation, node: Node, draws: int, generator: np.random.Generator) -> Any:
+    """What `forward` takes for the node, or None."""
+    per_channel = draws, 1, node.channels
+    if isinstance(op, layers.Affine):
+        channels = node.input_shape[-1]
+        shape = draws, node.fan_in // channels, channels, node.channels
+        weights = variates(generator, op._laws.weights, shape)
+        biases = variates(generator, op._laws.biases, per_channel)
+        deviation = math.sqrt(op.weight_variance / node.fan_in)
+        return AffineParameters(deviation * weights, math.sqrt(op.bias_variance) * biases)
+    if isinstance(op, layers.Scale) and op.trainable:
+        return AffineParameters(np.full(per_channel, op.factor), np.zeros(per_channel))
+    if isinstance(op, layers.Dropout):  # The seed of its masks, whose size depends on the inputs.
+        return int(generator.integers(2**63))
+    if isinstance(op, Fixed):
+        return None
     raise NotImplementedError(f"{node.where} has no rule for its parameters.")
-
-
-@draw_parameters.register
-def _(op: Fixed, node: Node, draws: int, generator: np.random.Generator) -> None:
-    return None
-
-
-@draw_parameters.register
-def _(op: layers.Dropout, node: Node, draws: int, generator: np.random.Generator) -> int:
-    """The seed of its masks, whose size depends on the number of inputs."""
-    return int(generator.integers(2**63))
-
-
-@draw_parameters.register
-def _(op: layers.Scale, node: Node, draws: int, generator: np.random.Generator) -> Any:
-    shape = draws, 1, node.channels
-    return AffineParameters(np.full(shape, op.factor), np.zeros(shape)) if op.trainable else None
-
-
-@draw_parameters.register
-def _(op: layers.Affine, node: Node, draws: int, generator: np.random.Generator) -> Any:
-    channels = node.input_shape[-1]
-    shape = draws, node.fan_in // channels, channels, node.channels
-    weights = variates(generator, op._laws.weights, shape)
-    biases = variates(generator, op._laws.biases, (draws, 1, node.channels))
-    deviation = math.sqrt(op.weight_variance / node.fan_in)
-    return AffineParameters(deviation * weights, math.sqrt(op.bias_variance) * biases)
