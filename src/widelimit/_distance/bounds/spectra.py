@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from widelimit._distance.bounds.fourth_moments import norm_fourth_moment, weighted_outer_moment
-from widelimit._distance.bounds.trivial import mean_square_ceilings
-from widelimit._networks import MLP
-from widelimit._networks.activations import Activation, moment_matrix
+from widelimit._networks import MLP, Network
+from widelimit._networks.activations import BUILT_IN, Activation, moment_matrix
 from widelimit._networks.graph import as_mlp, check_network, lower
 from widelimit._networks.operation import Shape
 from widelimit._support import checks
@@ -24,7 +23,8 @@ from widelimit._support.ranges import check_deviation
 MAX_ROWS = 4000
 _MAX_WORK = 3e12  # Hidden layers times rows cubed: about a quarter of an hour.
 _ROWS_WORTH_SHARING = 64
-_ROUNDING, _QUADRATURE = 4e-15, 1e-11  # The relative error of a moment.
+_ROUNDING = 4e-15  # The relative error of a moment in closed form, for each layer.
+_QUADRATURE = 1e-11  # What any activation that is not homogeneous may add.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class Spectra:
     trivial: Array  # √(tr EA + tr K) or more, at each affine layer.
 
 
-class _Layer(NamedTuple):
+class _LayerMoments(NamedTuple):
     activation: Activation
     mass: Array
     covariance: Array  # Of the pre-activations; rescaled, if the activation is homogeneous.
@@ -52,7 +52,7 @@ class _Layer(NamedTuple):
     bias_ratio: float  # The next layer's bias variance over tr K⁰.
 
 
-def covered_mlp(net: Any, shape: Shape) -> MLP:
+def covered_mlp(net: Network, shape: Shape) -> MLP:
     """The MLP that `net` is on inputs of `shape`, or the reason that the theorem does not apply."""
     if not (mlp := as_mlp(lower(net, shape))):
         raise NotCoveredError(
@@ -104,7 +104,7 @@ def layer_spectra(net: Any, x: Any, measure: Any, runner: Runner) -> Spectra:
         eigenvalues=eigenvalues,
         directional=directional if homogeneous else None,
         size=sizes[-1],
-        trivial=np.hypot(sizes, mean_square_ceilings(net, sizes, float(mass.sum()))),
+        trivial=np.hypot(sizes, _mean_square_ceilings(net, sizes, float(mass.sum()))),
     )
 
 
@@ -125,7 +125,7 @@ def _check_size(rows: int, depth: int, runner: Runner) -> None:
 
 def _layers(
     net: MLP, x: Array, mass: Array, units: list[float], sizes: list[float]
-) -> Iterator[_Layer]:
+) -> Iterator[_LayerMoments]:
     """The hidden layers in turn. Appends √tr K⁰ to `units`, and every √tr K to `sizes`."""
     f, largest = net.activation, float(np.abs(x).max())
     x = x / (largest or 1)
@@ -139,16 +139,17 @@ def _layers(
             kernel, scale = kernel * scale**2, 1.0
         moments = moment_matrix(f, kernel)
         scale *= math.sqrt(weight)
-        units.append(scale * math.sqrt(moments.diagonal().max()) * _relative_size(moments, mass))
+        units.append(scale * _root_trace(moments, mass))
         root = math.sqrt(bias) / units[-1] if units[-1] else 0.0
-        yield _Layer(f, mass, kernel, moments, root * root)
+        yield _LayerMoments(f, mass, kernel, moments, root * root)
         kernel, scale = _with_bias(moments, scale, bias, number)
         sizes.append(scale * math.sqrt(mass @ np.diagonal(kernel)))
 
 
-def _relative_size(matrix: Array, mass: Array) -> float:
-    """√tr over the root of the largest diagonal entry."""
-    return math.sqrt(mass @ (matrix.diagonal() / (matrix.diagonal().max() or 1)))
+def _root_trace(matrix: Array, mass: Array) -> float:
+    """√tr in the measure, even where the trace itself would leave float64."""
+    peak = matrix.diagonal().max()
+    return math.sqrt(peak) * math.sqrt(mass @ (matrix.diagonal() / (peak or 1)))
 
 
 def _with_bias(matrix: Array, scale: float, bias: float, layer: int) -> tuple[Array, float]:
@@ -166,12 +167,11 @@ def _solve(solver: Callable[[Array], Any], matrix: Array) -> Any:
     return interruptibly(solver, matrix) if len(matrix) > 1000 else solver(matrix)
 
 
-def _summary(layer: _Layer) -> tuple[float, Array, Array]:
+def _summary(layer: _LayerMoments) -> tuple[float, Array, Array]:
     """One row each of `variance`, `eigenvalues` and `directional`."""
     f, mass, covariance, moments, bias_ratio = layer
     eigenvalues, directional = np.zeros((2, 2, len(mass)))
-    unit = math.sqrt(moments.diagonal().max()) * _relative_size(moments, mass)
-    if not unit:
+    if not (unit := _root_trace(moments, mass)):
         return 0.0, eigenvalues, directional
     root = np.sqrt(mass)
     kernel = moments * (root / unit)[:, None] * (root / unit)
@@ -192,3 +192,35 @@ def _summary(layer: _Layer) -> tuple[float, Array, Array]:
             eigenvalues[index:], vectors = _solve(np.linalg.eigh, matrix)
             directional[index:] = np.einsum("ia,ia->a", vectors, spread @ vectors)
     return max(variance, 0.0), np.maximum(eigenvalues, 0), np.maximum(directional, 0)
+
+
+def _mean_square_ceilings(net: MLP, sizes: list[float], mass: float) -> list[float]:
+    """At least √tr EA at each affine layer and any widths, given √tr K and the rows' total mass.
+
+    Independent draws of network and limit give the trivial bound W² ≤ outputs·(tr EA + tr K).
+    """
+    f = net.activation
+    if f.slopes is not None or _has_concave_moment(f):
+        return sizes
+    # gelu and silu are z·P(z) with P(z) + P(−z) = 1, so σ(z)² + σ(−z)² ≤ z².
+    gain = math.sqrt(0.5) if _is_built_in(f, "gelu", "silu") else f.symmetric_lipschitz or 0.0
+    offset = abs(float(f(np.zeros(1))[0])) * math.sqrt(mass)
+    bounded = _is_built_in(f, "sin", "cos", "gaussian")
+    amplitude = abs(vars(f)["a"]) * math.sqrt(mass) if bounded else math.inf
+    ceilings = sizes[:2]  # The first layer is Gaussian, so the second has EA = K.
+    for weight, bias in zip(net.weight_variances[2:], net.bias_variances[2:], strict=True):
+        features = min(offset + gain * ceilings[-1], amplitude) if gain else offset
+        signal = math.sqrt(weight) * features if weight else 0.0
+        ceilings.append(math.hypot(signal, math.sqrt(bias) * math.sqrt(mass)))
+    return ceilings
+
+
+def _has_concave_moment(f: Activation) -> bool:
+    """Whether E σ(√q·z)² is concave and rising in q. Jensen's inequality then gives EA ≤ K."""
+    if _is_built_in(f, "hardtanh"):
+        return f.kinks[0] <= 0 <= f.kinks[1]
+    return _is_built_in(f, "tanh", "sigmoid", "erf", "rbf") or (_is_built_in(f, "sin") and f.odd)
+
+
+def _is_built_in(f: Activation, *names: str) -> bool:
+    return any(type(f) is BUILT_IN[name] for name in names)

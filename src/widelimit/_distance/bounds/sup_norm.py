@@ -4,17 +4,19 @@ import collections
 import dataclasses
 import itertools
 import math
+import sys
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._distance.bounds.spectra import MAX_ROWS, covered_mlp
-from widelimit._distance.bounds.theorem import bound
+from widelimit._distance.bounds.spectra import MAX_ROWS, covered_mlp, layer_spectra
+from widelimit._distance.bounds.theorem import bound_from
 from widelimit._networks import MLP, Network
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, InputError, ResourceError
+from widelimit._support.parallel import Runner
 from widelimit._support.results import Result
 
 _DEFAULT_ROWS = 512
@@ -94,14 +96,9 @@ def sup_norm_bound(
     centres = (np.arange(cells) + 0.5) / cells
     sides = (a + (b - a) * centres if b > a else [a] for a, b in zip(low, high, strict=True))
     grid = np.array(list(itertools.product(*sides)))
-    on_grid = bound(
-        net,
-        grid,
-        measure=np.full(len(grid), 1 / len(grid)),
-        workers=workers,
-        executor=executor,
-        progress=progress,
-    ).value
+    uniform = np.full(len(grid), 1 / len(grid))
+    spectra = layer_spectra(net, grid, uniform, Runner(workers, executor, progress))
+    on_grid = bound_from(spectra).value
 
     value, gap, moment, radius = on_grid, 0.0, 2, 1.0
     log_steepness = _log_steepness(net, len(low), net.activation.symmetric_lipschitz)
@@ -111,7 +108,7 @@ def sup_norm_bound(
         log_gap = log_steepness + math.log(2 * diameter * math.sqrt(net.outputs / 12) / cells)
         log_mean = float(np.logaddexp(math.log(on_grid) if on_grid else -math.inf, log_gap))
         log_value, moment, radius = from_mean_square(net, len(low), dimension, diameter, log_mean)
-        if log_value > 709:
+        if log_value > math.log(sys.float_info.max):
             raise FloatRangeError(
                 f"The bound is about 1e{log_value / math.log(10):.0f}, beyond float64. "
                 "Use fewer layers, a lower weight_variance or a smaller box."

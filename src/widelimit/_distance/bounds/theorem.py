@@ -124,14 +124,11 @@ def bound_from(
         per_unit.append(min(gain * per_unit[-1] + cost, ceiling))
     by_layer = [math.sqrt(width) * each for width, each in zip(widths, per_unit, strict=True)]
     if math.inf in by_layer:
+        shrink = f"a lower {option('weight_variance')} or fewer layers"
+        remedy = shrink if sharp else 'method="sharpest"'
         raise FloatRangeError(
             f"The bound overflows float64 at layer {by_layer.index(math.inf) + 1}, since every "
-            "layer multiplies it by Lip σ · √weight_variance. Use "
-            + (
-                f"a lower {option('weight_variance')} or fewer layers."
-                if sharp
-                else 'method="sharpest".'
-            )
+            f"layer multiplies it by Lip σ · √weight_variance. Use {remedy}."
         )
 
     value, trivial = by_layer[-1], math.sqrt(net.outputs) * float(spectra.trivial[-1])

@@ -10,13 +10,8 @@ import math
 
 import numpy as np
 
-from widelimit._distance.one_input.laws import (
-    Laws,
-    compress,
-    independent_sums,
-    one_law,
-    repeated_sums,
-)
+from widelimit._distance.one_input import laws
+from widelimit._distance.one_input.laws import Atoms, independent_sums, one_law
 from widelimit._distance.one_input.layer import DEAD, layer_ratios, neuron_squares
 from widelimit._distance.one_input.resolution import Resolution
 from widelimit._distance.one_input.table import LOG_RANGE, LayerTable
@@ -26,14 +21,16 @@ from widelimit._support.parallel import spans
 
 _POINT_MASS = one_law(np.zeros(1), np.zeros(1))
 _NODES_AT_ONCE = 24
-_LONG_RUN, _FINE_PANEL = 32, 0.1  # Beyond either, a table of the layer pays for itself.
+_LONG_RUN = 32  # With more layers of one width, a table of the layer pays for itself.
+_FINE_PANEL = 0.1  # So it does with narrower panels, which come with many outputs.
 _FORECAST_EVERY = 25  # Layers.
-_LAYER_WORK, _NARROW_LAYER_WORK = 3e3, 1e5  # Fitted: a layer costs the first + the second / width.
+_LAYER_WORK = 3e3  # Fitted: what any layer costs.
+_NARROW_LAYER_WORK = 1e5  # Fitted: a layer also costs this over its width.
 
 
-def output_law(net: MLP, deviations: list[float], resolution: Resolution) -> Laws:
-    """The law of log(A/K) at the output, given `limit_deviations`."""
-    chain = Chain(net, deviations, resolution)
+def output_law(net: MLP, deviations: list[float], resolution: Resolution) -> Atoms:
+    """The law of log(A/K) at the output, given the limit's √K at every affine layer."""
+    chain = VarianceChain(net, deviations, resolution)
     law, start = _POINT_MASS, 0
     layers = zip(net.hidden, net.weight_variances[1:], net.bias_variances[1:], strict=True)
     for (width, weight, bias), run in itertools.groupby(layers):
@@ -43,11 +40,11 @@ def output_law(net: MLP, deviations: list[float], resolution: Resolution) -> Law
     return law
 
 
-class Chain:
+class VarianceChain:
     def __init__(self, net: MLP, deviations: list[float], resolution: Resolution) -> None:
         self.f, self.deviations, self.resolution = net.activation, deviations, resolution
         self.uses = collections.Counter(net.hidden)
-        self.scale_free: dict[int, Laws] = {}
+        self.scale_free: dict[int, Atoms] = {}
         self.tables: dict[int, LayerTable] = {}
         self.steps, self.work_before = 0, 0.0
         # With equal widths, the law is taken to be stationary 100 layers after K stops changing.
@@ -58,20 +55,19 @@ class Chain:
             widths = net.hidden[: self.last_layer]
             resolution.foresee(sum(_LAYER_WORK + _NARROW_LAYER_WORK / width for width in widths))
 
-    def through(self, law: Laws, layers: range, width: int, weight: float, bias: float) -> Laws:
+    def through(self, law: Atoms, layers: range, width: int, weight: float, bias: float) -> Atoms:
         """The law after a run of equal layers."""
         homogeneous, resolution = self.f.slopes is not None, self.resolution
         if not weight or not self.deviations[layers.stop]:
             return _POINT_MASS
         if homogeneous and not bias:  # The logarithm is then a sum of independent steps.
-            steps = repeated_sums(self.ratios(width), len(layers), self.shrink, resolution)
+            steps = laws.repeated_sums(self.ratios(width), len(layers), self.shrink, resolution)
             self.forecast(layers.stop)
             return self.shrink(independent_sums(law, steps, resolution))
-        step = self.homogeneous_step if homogeneous else self.general_step
         for layer in layers:
             self.forecast(layer)
             before, after = self.deviations[layer : layer + 2]
-            signal, rms = step(law, before, width)
+            signal, rms = self.step(law, before, width)
             if not rms:
                 law = _POINT_MASS
                 continue
@@ -92,21 +88,19 @@ class Chain:
                 self.resolution.foresee(pace * (self.last_layer - layer))
             self.work_before = self.resolution.work
 
-    def ratios(self, width: int) -> Laws:
+    def ratios(self, width: int) -> Atoms:
         """The log of what a layer multiplies the variance by, for a homogeneous activation."""
         if width not in self.scale_free:
             neurons = neuron_squares(self.f, np.ones(1), width, self.resolution)
             self.scale_free[width] = self.shrink(layer_ratios(neurons, width, self.resolution))
         return self.scale_free[width]
 
-    def homogeneous_step(self, law: Laws, deviation: float, width: int) -> tuple[Laws, float]:
+    def step(self, law: Atoms, deviation: float, width: int) -> tuple[Atoms, float]:
         """The law of the features' log mean square over its limit, and the root of that limit."""
-        rms = deviation * math.hypot(*self.f.slopes or ()) / math.sqrt(2)
-        return independent_sums(law, self.ratios(width), self.resolution), rms
-
-    def general_step(self, law: Laws, deviation: float, width: int) -> tuple[Laws, float]:
-        """The same as `homogeneous_step`, for any activation."""
         f, resolution = self.f, self.resolution
+        if f.slopes is not None:
+            rms = deviation * math.hypot(*f.slopes) / math.sqrt(2)
+            return independent_sums(law, self.ratios(width), resolution), rms
         fine = len(law.value) > 100 and resolution.panel(0) < _FINE_PANEL
         in_range = deviation and abs(math.log(deviation)) < LOG_RANGE - 50
         if in_range and (fine or self.uses[width] > _LONG_RUN):
@@ -129,14 +123,14 @@ class Chain:
             log_weights.append(ratios.log_weight + law.log_weight[span][ratios.segment])
         return one_law(np.concatenate(values), np.concatenate(log_weights)), rms
 
-    def shrink(self, law: Laws) -> Laws:
+    def shrink(self, law: Atoms) -> Atoms:
         """Nearly the same law on fewer points."""
         resolution, u = self.resolution, np.maximum(law.value, DEAD)
         spread = math.sqrt(np.exp(law.log_weight) @ np.minimum(u * u, 1))
-        law = compress(law._replace(value=u), resolution.panels(u, spread), resolution.points)
+        law = laws.compress(law._replace(value=u), resolution.panels(u, spread), resolution.points)
         return law.pruned(resolution.p / 2 * law.value, resolution.margin)
 
-    def settled(self, previous: Laws, law: Laws) -> bool:
+    def settled(self, previous: Atoms, law: Atoms) -> bool:
         """Whether the chain has reached its stationary law, by moments from low to high."""
         powers = (0.25, 0.5, 1, self.resolution.p / 2 + 1)
         old, new = (

@@ -8,7 +8,8 @@ from scipy import special
 from widelimit._support.checks import Array
 
 _FAR = 500.0  # Tails below about exp(-500) are about to underflow.
-_TERMS, _NEWTON_STEPS = 20, 12
+_TERMS = 20  # Of a continued fraction.
+_NEWTON_STEPS = 12  # Towards a quantile in the far tail.
 # SciPy's series for the lower tail stops short from about a million degrees on.
 MANY_DEGREES = 200_000
 

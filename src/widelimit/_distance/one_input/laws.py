@@ -15,15 +15,15 @@ from widelimit._support.parallel import checkpoint
 Indices: TypeAlias = NDArray[np.intp]
 
 
-class Laws(NamedTuple):
+class Atoms(NamedTuple):
     """Several discrete laws in flat arrays, each in one segment of consecutive points."""
 
     segment: Indices  # The number of the law that each point belongs to.
     value: Array
     log_weight: Array  # A logarithm, because tails go below 1e-308.
 
-    def take(self, index: NDArray) -> "Laws":
-        return Laws(self.segment[index], self.value[index], self.log_weight[index])
+    def take(self, index: NDArray) -> "Atoms":
+        return Atoms(self.segment[index], self.value[index], self.log_weight[index])
 
     def log_mean(self, log_factor: Array | float = 0.0) -> Array:
         """At each point, log E exp(`log_factor`) under the law that it belongs to."""
@@ -33,20 +33,20 @@ class Laws(NamedTuple):
         sums = np.add.reduceat(np.exp(logs - peak.repeat(sizes)), starts)
         return np.repeat(peak + np.log(sums), sizes)
 
-    def pruned(self, log_tilt: Array, margin: float) -> "Laws":
+    def pruned(self, log_tilt: Array, margin: float) -> "Atoms":
         """Drops points with less than exp(−margin) of both the mass and E exp(`log_tilt`)."""
         tilted = self.log_weight + log_tilt - self.log_mean(log_tilt)
         kept = self.take(np.maximum(self.log_weight, tilted) > -margin)
         return kept._replace(log_weight=kept.log_weight - kept.log_mean())
 
-    def centred(self, excess: Array) -> "Laws":
+    def centred(self, excess: Array) -> "Atoms":
         """Laws of log X, shifted so that E X = 1. `excess` is X − 1 at each point."""
         drift = np.bincount(self.segment, np.exp(self.log_weight) * excess)
         return self._replace(value=self.value - np.log1p(np.maximum(drift, -0.5))[self.segment])
 
 
-def one_law(value: Array, log_weight: Array) -> Laws:
-    return Laws(np.zeros(value.size, np.intp), value.ravel(), log_weight.ravel())
+def one_law(value: Array, log_weight: Array) -> Atoms:
+    return Atoms(np.zeros(value.size, np.intp), value.ravel(), log_weight.ravel())
 
 
 def legendre_panels(left: Array, right: Array, order: int) -> tuple[Array, Array]:
@@ -62,7 +62,7 @@ def ranges(starts: Indices, counts: Indices) -> tuple[Indices, Indices]:
     return which, np.arange(len(which)) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
 
 
-def independent_sums(first: Laws, second: Laws, resolution: Resolution) -> Laws:
+def independent_sums(first: Atoms, second: Atoms, resolution: Resolution) -> Atoms:
     """The law of X + Y in each segment, with a point for every pair."""
     starts, sizes = _runs(second.segment)
     if first is second:  # Each unordered pair once.
@@ -74,13 +74,13 @@ def independent_sums(first: Laws, second: Laws, resolution: Resolution) -> Laws:
     i, j = ranges(begin, counts)
     log_weight = first.log_weight[i] + second.log_weight[j]
     if first is second:
-        log_weight += math.log(2) * (i != j)
-    return Laws(first.segment[i], first.value[i] + second.value[j], log_weight)
+        log_weight += np.where(i == j, 0.0, math.log(2))
+    return Atoms(first.segment[i], first.value[i] + second.value[j], log_weight)
 
 
 def repeated_sums(
-    term: Laws, count: int, shrink: Callable[[Laws], Laws], resolution: Resolution
-) -> Laws:
+    term: Atoms, count: int, shrink: Callable[[Atoms], Atoms], resolution: Resolution
+) -> Atoms:
     """The laws of sums of `count` independent copies, by binary doubling."""
     total = term
     for bit in f"{count:b}"[1:]:
@@ -90,7 +90,7 @@ def repeated_sums(
     return total
 
 
-def compress(laws: Laws, panel: Array, points: int) -> Laws:
+def compress(laws: Atoms, panel: Array, points: int) -> Atoms:
     """Replace each law's points with one `panel` number by a Gauss rule (Golub and Welsch, 1969).
 
     The first 2·`points` moments of every panel survive, and all weights stay positive, so even
@@ -114,7 +114,7 @@ def compress(laws: Laws, panel: Array, points: int) -> Laws:
     nodes, vectors = np.linalg.eigh(_jacobi_matrices(t, vector, starts, sizes, points))
     share = vectors[:, 0] ** 2
     rule, node = np.nonzero(share > 1e-28)  # Anything less is rounding.
-    return Laws(
+    return Atoms(
         segment[starts][rule],
         np.clip(centre[rule] + radius[rule] * nodes[rule, node], low[rule], high[rule]),
         peak[rule] + np.log(mass[rule] * share[rule, node]),

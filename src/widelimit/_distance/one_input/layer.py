@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from widelimit._distance.one_input.laws import Laws, compress, legendre_panels, repeated_sums
+from widelimit._distance.one_input.laws import Atoms, compress, legendre_panels, repeated_sums
 from widelimit._distance.one_input.resolution import Resolution
 from widelimit._networks.activations import Activation
 from widelimit._support.checks import Array
@@ -77,7 +77,7 @@ def _normal_rule(
     return z, log_weight - np.log(np.exp(log_weight).sum(axis=1, keepdims=True))
 
 
-def layer_ratios(neurons: Neurons, width: int, resolution: Resolution) -> Laws:
+def layer_ratios(neurons: Neurons, width: int, resolution: Resolution) -> Atoms:
     """For each row of `neurons`, the law of the logarithm of the mean of `width` squares."""
     variance, used = neurons.relative_variance, neurons.log_weight > -np.inf
     # The mean of the squares is hardly ever below `floors`, so smaller partial sums need no detail.
@@ -86,7 +86,7 @@ def layer_ratios(neurons: Neurons, width: int, resolution: Resolution) -> Laws:
     floors = np.exp(-resolution.points * depth) / 2
     panel = resolution.panel(math.sqrt(variance.max() / width))
 
-    def shrink(laws: Laws) -> Laws:
+    def shrink(laws: Atoms) -> Atoms:
         floor = floors[laws.segment]
         warped = np.log1p(np.minimum(laws.value, 1e250) / floor)
         # Rounding up leaves an atom at 0 in a panel of its own.
@@ -94,7 +94,7 @@ def layer_ratios(neurons: Neurons, width: int, resolution: Resolution) -> Laws:
         rule = rule._replace(value=np.expm1(rule.value) * floors[rule.segment])
         return rule.pruned(resolution.p / 2 * np.log1p(rule.value), resolution.margin)
 
-    neuron = Laws(np.nonzero(used)[0], neurons.square[used] / width, neurons.log_weight[used])
+    neuron = Atoms(np.nonzero(used)[0], neurons.square[used] / width, neurons.log_weight[used])
     means = repeated_sums(shrink(neuron), width, shrink, resolution)
     logs = np.log(means.value, out=np.full_like(means.value, DEAD), where=means.value > 0)
     # The true mean is 1. The distance is of order 1/width, so even a slight drift would distort it.

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from widelimit._distance.one_input.chi_square import log_chi_square
-from widelimit._distance.one_input.laws import Laws, legendre_panels
+from widelimit._distance.one_input.laws import Atoms, legendre_panels
 from widelimit._distance.one_input.resolution import Resolution
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint, spans
@@ -20,7 +20,7 @@ _POINTS_AT_ONCE = 128
 _AFAR = 1e4  # A distance in t at which χ²'s distribution function is exactly 0 or 1.
 
 
-def log_relative_distance(law: Laws, resolution: Resolution) -> float:
+def log_relative_distance(law: Atoms, resolution: Resolution) -> float:
     """The logarithm of W_p / √(outputs·K), given the law of log(A/K) in ascending order."""
     if np.abs(law.value).max() < 1e-15:
         return -math.inf
@@ -77,7 +77,7 @@ def _roots(mixture: "_Mixture", t: Array, shift: Array) -> Array:
 
 
 class _Mixture:
-    def __init__(self, law: Laws, resolution: Resolution) -> None:
+    def __init__(self, law: Atoms, resolution: Resolution) -> None:
         self.law, self.resolution = law, resolution
         self.mass_before = np.logaddexp.accumulate(np.append(-np.inf, law.log_weight))
         self.mass_from = np.logaddexp.accumulate(np.append(-np.inf, law.log_weight[::-1]))[::-1]

@@ -6,8 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.polynomial import Chebyshev
 
-from widelimit._distance.one_input.exact import distance_at
-from widelimit._distance.one_input.limit import first_deviations
+from widelimit._distance.one_input.exact import distance_at, first_deviations
 from widelimit._networks import MLP
 from widelimit._support.checks import Array
 from widelimit._support.parallel import Runner

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import special
 
-from widelimit._distance.one_input.laws import Indices, Laws, compress, one_law, ranges
+from widelimit._distance.one_input.laws import Atoms, Indices, compress, one_law, ranges
 from widelimit._distance.one_input.layer import DEAD, Neurons, layer_ratios, neuron_squares
 from widelimit._distance.one_input.resolution import Resolution
 from widelimit._networks.activations import Activation
@@ -32,8 +32,8 @@ class LayerTable:
         self.starts, self.sizes = np.zeros((2, 2 * self.origin + 1), np.intp)
         self.values, self.log_weights = np.empty((2, 0))
 
-    def step(self, law: Laws, deviation: float) -> tuple[Laws, float] | None:
-        """As `Chain.general_step`; None where the activation vanishes, and has no logarithm."""
+    def step(self, law: Atoms, deviation: float) -> tuple[Atoms, float] | None:
+        """As `VarianceChain.step`; None where the activation vanishes, and has no logarithm."""
         wanted = np.append(law.value, 0) / 2  # The last is the limit itself.
         shifts = np.clip(wanted, -LOG_RANGE - np.log(deviation), LOG_RANGE - np.log(deviation))
         place = self.density * np.arcsinh((np.log(deviation) + shifts) / _KNEE)
@@ -55,7 +55,7 @@ class LayerTable:
         log_weights = ratios.log_weight + law.log_weight[ratios.segment]
         return one_law(values, log_weights), deviation * np.exp(log_ratio[-1])
 
-    def _mixtures(self, left: Indices, fraction: Array, variance: Array) -> Laws:
+    def _mixtures(self, left: Indices, fraction: Array, variance: Array) -> Atoms:
         """Laws of log ratios between grid points, stretched to mean 1 and this `variance`."""
         neighbours = np.column_stack([left, left + 1]).ravel()
         self._fill_laws(neighbours)
@@ -66,7 +66,7 @@ class LayerTable:
         stretch = np.sqrt(np.clip(ratio(variance, mixed, 1.0), 0.8, 1.25))
         segment, log_weight = i // 2, np.log(shares.ravel())[i] + self.log_weights[j]
         value = self.values[j] * stretch[segment]
-        return Laws(segment, value, log_weight).centred(np.expm1(value))
+        return Atoms(segment, value, log_weight).centred(np.expm1(value))
 
     def _neurons(self, missing: Indices) -> Iterator[tuple[Indices, Array, Neurons]]:
         missing = np.unique(missing)

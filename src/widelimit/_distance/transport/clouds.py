@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, InputError
 from widelimit._support.parallel import checkpoint, spans
+
+Blocks: TypeAlias = Iterator[tuple[slice, Array]]  # Consecutive rows of a matrix.
 
 EPS = float(np.finfo(float).eps)
 
@@ -30,6 +32,10 @@ class Cloud(NamedTuple):
     @property
     def is_uniform(self) -> bool:
         return bool((self.masses == self.masses[0]).all())
+
+    def pairs_off_with(self, other: "Cloud") -> bool:
+        """Whether some permutation is an optimal plan."""
+        return self.size == other.size and self.is_uniform and other.is_uniform
 
 
 def checked_clouds(
@@ -92,7 +98,7 @@ def row_blocks(rows: int, columns: int, dimension: int = 1) -> Iterator[slice]:
         yield block
 
 
-def distance_blocks(one: Cloud, two: Cloud) -> Iterator[tuple[slice, Array]]:
+def distance_blocks(one: Cloud, two: Cloud) -> Blocks:
     # cdist subtracts coordinates. Expanding |x - y|² would lose close pairs far from the origin.
     from scipy.spatial.distance import cdist
 

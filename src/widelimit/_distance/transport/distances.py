@@ -1,23 +1,13 @@
-"""The public distances between samples."""
-
-import math
+"""The exact and the sliced Wasserstein distance between two samples."""
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._distance.transport import clouds, entropic
-from widelimit._distance.transport.clouds import (
-    Cloud,
-    checked_clouds,
-    in_original_units,
-    power_mean,
-)
+from widelimit._distance.transport import clouds
+from widelimit._distance.transport.clouds import Cloud, in_original_units, power_mean
 from widelimit._distance.transport.exact import exact_distance
 from widelimit._distance.transport.line import line_distance
 from widelimit._support import checks
-from widelimit._support.blas import one_blas_thread
-from widelimit._support.errors import InputError
-from widelimit._support.memory import require_memory
 from widelimit._support.parallel import checkpoint
 from widelimit._support.streams import Seed, root_stream
 
@@ -56,7 +46,7 @@ def wasserstein(
         W_p itself, not its power.
     """
     p = checks.real(p, "p", minimum=1)
-    one, two, unit = checked_clouds(points, points2, weights, weights2)
+    one, two, unit = clouds.checked_clouds(points, points2, weights, weights2)
     solve = line_distance if one.points.shape[1] == 1 else exact_distance
     return in_original_units(solve(one, two, p), unit)
 
@@ -92,7 +82,7 @@ def sliced_wasserstein(
     """
     p = checks.real(p, "p", minimum=1)
     projections = checks.integer(projections, "projections", maximum=MAX_PROJECTIONS)
-    one, two, unit = checked_clouds(points, points2, weights, weights2)
+    one, two, unit = clouds.checked_clouds(points, points2, weights, weights2)
     generator = np.random.default_rng(root_stream(rng))
     dimension = one.points.shape[1]
     if dimension == 1:
@@ -108,61 +98,3 @@ def sliced_wasserstein(
             projected = Cloud(line[:, None], one.masses), Cloud(line2[:, None], two.masses)
             values.append(line_distance(*projected, p))
     return in_original_units(power_mean(np.array(values), 1 / projections, p), unit)
-
-
-def sinkhorn_divergence(
-    points: ArrayLike,
-    points2: ArrayLike,
-    *,
-    regularization: float,
-    weights: ArrayLike | None = None,
-    weights2: ArrayLike | None = None,
-) -> float:
-    """The debiased Sinkhorn divergence between two samples (Feydy et al., 2019).
-
-    S = T(x, y) − T(x, x)/2 − T(y, y)/2, where T is the least value over couplings P of
-    Σ P_ij |x_i − y_j|² + ε KL(P ‖ weights ⊗ weights2). It is zero from a sample to itself.
-
-    Parameters
-    ----------
-    points, points2, weights, weights2
-        As in `wasserstein`.
-    regularization
-        ε > 0, in the units of a squared distance.
-
-    Returns
-    -------
-    float
-        S, which is **not rooted**: it tends to W₂² as ε → 0.
-    """
-    regularization = checks.real(regularization, "regularization", above=0)
-    one, two, unit = checked_clouds(points, points2, weights, weights2)
-    size = max(one.size, two.size)
-    require_memory(
-        entropic.BYTES_PER_PAIR * size**2,
-        f"The Sinkhorn divergence of {size:,} points",
-        "Use fewer points, or sliced_wasserstein.",
-    )
-    extent = np.ptp(np.vstack([one.points, two.points]), axis=0).max()
-    if extent == 0 or all(map(np.array_equal, one, two)):
-        return 0.0
-    # In units of the clouds' extent, an ε above 2^100 acts as an infinite one, so it is capped.
-    shift = math.frexp(extent)[1]
-    unit += shift
-    mantissa, exponent = math.frexp(regularization)
-    epsilon = math.ldexp(mantissa, min(exponent - 2 * unit, 100))
-    if epsilon < 1e-200:
-        raise InputError(
-            "regularization is below 1e-200 times the squared distances. Raise it, or use "
-            "wasserstein, whose square is the limit at 0."
-        )
-
-    def cost(source: Cloud, target: Cloud, scale: float) -> float:
-        costs = clouds.distance_matrix(source, target)
-        np.square(np.ldexp(costs, -shift, out=costs), out=costs)
-        with one_blas_thread():  # Threads only slow its many short products down.
-            return entropic.entropic_cost(source.masses, target.masses, costs, epsilon, scale)
-
-    between = cost(one, two, 0)
-    divergence = between - cost(one, one, between) / 2 - cost(two, two, between) / 2
-    return in_original_units(max(divergence, 0.0), 2 * unit)

@@ -1,4 +1,4 @@
-"""The cost of entropy-regularised transport (Cuturi, 2013), converged or refused.
+"""Entropy-regularised transport (Cuturi, 2013) and its divergence, converged or refused.
 
 Sinkhorn's iterations stall at small ε, so Newton's method finishes them (Brauer et al., 2017). On
 100 points at ε = 0.01, each of POT's four solvers, log-domain and ε-scaling included, still has
@@ -8,18 +8,23 @@ Sinkhorn's iterations stall at small ε, so Newton's method finishes them (Braue
 import math
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from widelimit._distance.transport.clouds import EPS, row_blocks, weighted_median
+from widelimit._distance.transport import clouds
+from widelimit._distance.transport.clouds import EPS, Cloud, row_blocks, weighted_median
+from widelimit._support import checks
+from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
-from widelimit._support.errors import ConvergenceError
+from widelimit._support.errors import ConvergenceError, InputError
 from widelimit._support.interrupts import interruptibly
+from widelimit._support.memory import require_memory
 from widelimit._support.parallel import checkpoint
 
-BYTES_PER_PAIR = 48
-
+_BYTES_PER_PAIR = 48
 _EPSILON_STEP = 4  # The ratio of ε from one stage to the next.
 _ITERATIONS = 20  # Of Sinkhorn's, at the start of a stage.
-_MAX_NEWTON_STEPS, _MAX_GRADIENT_STEPS = 200, 1000
+_MAX_NEWTON_STEPS = 200  # In one stage.
+_MAX_GRADIENT_STEPS = 1000  # In one Newton step.
 _MAX_FACTORED = 3000  # Up to here, a step that conjugate gradients find hard is solved directly.
 _WARM_ERROR = 1e-4  # Misplaced mass allowed on the way down to the real regularisation,
 _FINAL_ERROR = 1e-9  # and at it. The error of the cost is of second order in this.
@@ -27,6 +32,64 @@ _UNCONVERGED = (
     "The Sinkhorn divergence did not converge: regularization is too small beside the squared "
     "distances. Raise it, or use wasserstein, whose square is the limit at 0."
 )
+
+
+def sinkhorn_divergence(
+    points: ArrayLike,
+    points2: ArrayLike,
+    *,
+    regularization: float,
+    weights: ArrayLike | None = None,
+    weights2: ArrayLike | None = None,
+) -> float:
+    """The debiased Sinkhorn divergence between two samples (Feydy et al., 2019).
+
+    S = T(x, y) − T(x, x)/2 − T(y, y)/2, where T is the least value over couplings P of
+    Σ P_ij |x_i − y_j|² + ε KL(P ‖ weights ⊗ weights2). It is zero from a sample to itself.
+
+    Parameters
+    ----------
+    points, points2, weights, weights2
+        As in `wasserstein`.
+    regularization
+        ε > 0, in the units of a squared distance.
+
+    Returns
+    -------
+    float
+        S, which is **not rooted**: it tends to W₂² as ε → 0.
+    """
+    regularization = checks.real(regularization, "regularization", above=0)
+    one, two, unit = clouds.checked_clouds(points, points2, weights, weights2)
+    size = max(one.size, two.size)
+    require_memory(
+        _BYTES_PER_PAIR * size**2,
+        f"The Sinkhorn divergence of {size:,} points",
+        "Use fewer points, or sliced_wasserstein.",
+    )
+    extent = np.ptp(np.vstack([one.points, two.points]), axis=0).max()
+    if extent == 0 or all(map(np.array_equal, one, two)):
+        return 0.0
+    # In units of the clouds' extent, an ε above 2^100 acts as an infinite one, so it is capped.
+    shift = math.frexp(extent)[1]
+    unit += shift
+    mantissa, exponent = math.frexp(regularization)
+    epsilon = math.ldexp(mantissa, min(exponent - 2 * unit, 100))
+    if epsilon < 1e-200:
+        raise InputError(
+            "regularization is below 1e-200 times the squared distances. Raise it, or use "
+            "wasserstein, whose square is the limit at 0."
+        )
+
+    def cost(source: Cloud, target: Cloud, scale: float) -> float:
+        costs = clouds.distance_matrix(source, target)
+        np.square(np.ldexp(costs, -shift, out=costs), out=costs)
+        with one_blas_thread():  # Threads only slow its many short products down.
+            return entropic_cost(source.masses, target.masses, costs, epsilon, scale)
+
+    between = cost(one, two, 0)
+    divergence = between - cost(one, one, between) / 2 - cost(two, two, between) / 2
+    return clouds.in_original_units(max(divergence, 0.0), 2 * unit)
 
 
 def entropic_cost(a: Array, b: Array, costs: Array, regularization: float, scale: float) -> float:
@@ -87,7 +150,10 @@ class _Dual:
         return bool(np.abs(self.a @ self.conditional - self.b).sum() <= error)
 
     def iterated(self, g: Array) -> Array:
-        """g after POT's iterations. Their kernel is the present plan, so nothing underflows."""
+        """g after POT's iterations. Their kernel is the present plan, so nothing underflows.
+
+        They save no time, but without them Newton's method fails more often on very light points.
+        """
         import ot
 
         neg_log_plan = np.empty_like(self.conditional)

@@ -23,7 +23,8 @@ _LAZY_TOLERANCE = 1e-6  # Without a cost matrix, costs can be neither capped nor
 _LARGE = 5000  # Points in both clouds together.
 
 _BYTES_PER_PAIR = 56  # Distances, costs, reduced costs, and POT's flows and graph.
-_MAX_ASSIGNMENT = 1000
+_MAX_ASSIGNMENT = 1000  # Points in each cloud. Beyond, the auction is worth loading.
+_LEAST_COST = 1e-280  # A smaller one may have lost digits to underflow.
 _MAX_RESCALINGS = 100
 _MAX_REFINEMENTS = 3
 _HEADROOM = 1e6  # The widest useful ratio between the cap on costs and the largest cost in use.
@@ -52,12 +53,8 @@ def exact_distance(one: Cloud, two: Cloud, p: float) -> float:
     if p in (1, 2) and not _matrix_fits(one.size * two.size):
         return _lazy_distance(one, two, p)
     distances = clouds.distance_matrix(one, two)
-    if one.size == two.size and one.is_uniform and two.is_uniform:
-        solve = _assignment_distance if one.size <= _MAX_ASSIGNMENT else _auction_distance
-        value = solve(one, two, distances, p)
-        if value is not None:
-            return value
-    return _simplex_distance(one, two, distances, p)
+    value = _permutation_distance(one, two, distances, p) if one.pairs_off_with(two) else None
+    return _simplex_distance(one, two, distances, p) if value is None else value
 
 
 def _matrix_fits(pairs: int) -> bool:
@@ -72,43 +69,31 @@ def _capped_costs(distances: Array, radius: float, p: float) -> Array:
     return costs
 
 
-def _assignment_distance(one: Cloud, two: Cloud, distances: Array, p: float) -> float | None:
-    """Small samples of equal size need only a permutation, and so save the import of POT.
-
-    The potentials of shortest augmenting paths never exceed the optimal total, so rounding stays
-    relative to the answer. Only underflow of the costs can spoil it; that gives None.
-    """
+def _permutation_distance(one: Cloud, two: Cloud, distances: Array, p: float) -> float | None:
+    """For samples of equal size, without the import of POT. None if a far outlier spoils it."""
     from scipy.optimize import linear_sum_assignment
 
-    radius = distances.max() or 1.0
-    _, partners = interruptibly(linear_sum_assignment, _capped_costs(distances, radius, p))
-    value = power_mean(lengths(one.points - two.points[partners]), one.masses, p)
-    return value if value == 0 or (value / radius) ** max(p, 2) > 1e-280 else None
-
-
-def _auction_distance(one: Cloud, two: Cloud, distances: Array, p: float) -> float | None:
-    """For larger samples of equal size. None if the plan is not proven, as beside a far outlier."""
     radius = float(distances.max()) or 1.0
     costs = _capped_costs(distances, radius, p)
-    plan = auction_plan(costs, _TOLERANCE / 2)
-    if plan is None:
-        return None
-    used = plan.lengths(one, two)
-    if used.any() and not _is_proven(one, two, plan, (used / radius) ** p, costs, p):
-        return None
-    return power_mean(used, plan.masses, p)
+    if one.size > _MAX_ASSIGNMENT:
+        plan = auction_plan(costs, _TOLERANCE / 2)
+        if plan is None or not _is_proven(one, two, plan, radius, p, costs):
+            return None
+        return power_mean(plan.lengths(one, two), plan.masses, p)
+    # The potentials of shortest augmenting paths never exceed the optimal total, so rounding stays
+    # relative to the answer. Only underflow of the costs can spoil it.
+    _, partners = interruptibly(linear_sum_assignment, costs)
+    value = power_mean(lengths(one.points - two.points[partners]), one.masses, p)
+    return value if value == 0 or (value / radius) ** max(p, 2) > _LEAST_COST else None
 
 
 def _tolerance(one: Cloud, two: Cloud) -> float:
     return _LARGE_TOLERANCE if one.size + two.size > _LARGE else _TOLERANCE
 
 
-def _is_proven(
-    one: Cloud, two: Cloud, plan: Plan, arc_costs: Array, costs: Array, p: float
-) -> bool:
+def _is_proven(one: Cloud, two: Cloud, plan: Plan, radius: float, p: float, costs: Array) -> bool:
     blocks = ((rows, costs[rows]) for rows in row_blocks(*costs.shape))
-    gap = plans.optimality_gap(one, two, plan, arc_costs, blocks)
-    return bool(gap < p * _tolerance(one, two) * (plan.masses @ arc_costs))
+    return plans.is_optimal(one, two, plan, radius, p, blocks, _tolerance(one, two))
 
 
 def _simplex_distance(one: Cloud, two: Cloud, distances: Array, p: float) -> float:
@@ -128,12 +113,11 @@ def _simplex_distance(one: Cloud, two: Cloud, distances: Array, p: float) -> flo
         costs = _capped_costs(distances, radius, p)
         plan = plans.dense_plan(one, two, costs)
         for refinement in range(_MAX_REFINEMENTS + 1):
-            used = plan.lengths(one, two)
-            longest = float(used.max())
+            longest = float(plan.lengths(one, two).max())
             if distances[plan.sources, plan.targets].max() > radius:
                 low = radius
                 break
-            if longest == 0 or _is_proven(one, two, plan, (used / radius) ** p, costs, p):
+            if _is_proven(one, two, plan, radius, p, costs):
                 return _value(one, two, plan, p, farthest, _tolerance(one, two))
             if longest * headroom < radius or refinement == _MAX_REFINEMENTS:
                 high = min(radius, longest * headroom)
@@ -166,14 +150,10 @@ def _refined(one: Cloud, two: Cloud, costs: Array, plan: Plan) -> Plan:
 def _lazy_distance(one: Cloud, two: Cloud, p: float) -> float:
     radius = float(lengths(np.ptp(np.vstack([one.points, two.points]), axis=0)[None])[0]) or 1.0
     plan = plans.lazy_plan(one, two, p, radius)
-    arc_costs = (plan.lengths(one, two) / radius) ** p
     blocks = ((rows, (block / radius) ** p) for rows, block in clouds.distance_blocks(one, two))
-    gap = plans.optimality_gap(one, two, plan, arc_costs, blocks)
-    if gap < p * _LAZY_TOLERANCE * (plan.masses @ arc_costs):
-        return _value(one, two, plan, p, radius, _LAZY_TOLERANCE)
-    if not plan.lengths(one, two).any():
-        return 0.0
-    raise plans.unproven("the costs span too many digits for the solver that stores no matrix")
+    if not plans.is_optimal(one, two, plan, radius, p, blocks, _LAZY_TOLERANCE):
+        raise plans.unproven("the costs span too many digits for the solver that stores no matrix")
+    return _value(one, two, plan, p, radius, _LAZY_TOLERANCE)
 
 
 def _value(

@@ -11,7 +11,7 @@ from widelimit._support.checks import Array
 
 
 def line_distance(one: Cloud, two: Cloud, p: float) -> float:
-    if one.size == two.size and one.is_uniform and two.is_uniform:
+    if one.pairs_off_with(two):
         gaps = np.abs(np.sort(one.points[:, 0]) - np.sort(two.points[:, 0]))
         return power_mean(gaps, 1 / one.size, p)
     (x, a), (y, b) = _sorted(one), _sorted(two)

@@ -2,13 +2,13 @@
 
 import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from widelimit._distance.transport.clouds import EPS, Cloud, lengths, weighted_median
+from widelimit._distance.transport.clouds import EPS, Blocks, Cloud, lengths, weighted_median
 from widelimit._support.checks import Array
 from widelimit._support.errors import ConvergenceError
 from widelimit._support.interrupts import interruptibly
@@ -80,13 +80,16 @@ def _mass_rounding(one: Cloud, two: Cloud) -> float:
     return 4 * EPS * math.sqrt(one.size + two.size)
 
 
-def optimality_gap(
-    one: Cloud, two: Cloud, plan: Plan, arc_costs: Array, costs: Iterable[tuple[slice, Array]]
-) -> float:
-    """A bound on how far the plan's cost is from the least, by weak duality.
+def is_optimal(
+    one: Cloud, two: Cloud, plan: Plan, radius: float, p: float, costs: Blocks, tolerance: float
+) -> bool:
+    """Whether weak duality proves the plan's W_p the least, to a relative `tolerance`.
 
-    `arc_costs` are those of the plan's arcs. `costs` are blocks of rows, at most the true costs.
+    `costs` are at most the true ones, (distance / radius)^p.
     """
+    if not (used := plan.lengths(one, two)).any():
+        return True
+    arc_costs = (used / radius) ** p
     # f is the c-transform of g, so fᵢ + gⱼ ≤ costᵢⱼ holds for every pair, whatever the solver did.
     f = np.empty(one.size)
     for rows, block in costs:
@@ -95,7 +98,8 @@ def optimality_gap(
     rounding = 2 * EPS * (np.abs(arc_f) + np.abs(arc_g))
     gap = plan.masses @ (np.abs(arc_costs - arc_f - arc_g) + rounding)
     errors, errors2 = mass_errors(one, two, plan, 1e-12)
-    return float(gap + errors @ np.abs(f) + errors2 @ np.abs(plan.g))
+    gap += errors @ np.abs(f) + errors2 @ np.abs(plan.g)
+    return bool(gap < p * tolerance * (plan.masses @ arc_costs))
 
 
 def mass_errors(one: Cloud, two: Cloud, plan: Plan, share: float) -> Iterator[Array]:
