@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from cases import public_table
 
+import widelimit as wl
 from widelimit.sklearn import NetworkClassifier
 
 
@@ -121,15 +122,19 @@ def test_auto_keeps_the_network_options_that_are_given(run):
         assert "Chose 2 hidden" in run("predict", "t.csv", "t.csv", "--target", "y", *options).err
 
 
-def test_auto_is_the_tuned_estimator_and_turns_sparse_on_many_rows(run, rng, monkeypatch):
-    monkeypatch.setattr("widelimit._cli.automatic._MOST_EXACT_ROWS", 50)
-    monkeypatch.setattr("widelimit._limit.inference.fitting.USUAL_INDUCING", 10)
+@pytest.mark.filterwarnings("default:An exact fit")
+def test_auto_is_the_tuned_estimator_and_both_turn_sparse_on_many_rows(run, rng, monkeypatch):
+    monkeypatch.setattr("widelimit._limit.inference.fitting._MOST_EXACT_ROWS", 50)
+    monkeypatch.setattr("widelimit._limit.inference.fitting._USUAL_INDUCING", 10)
     x = rng.normal(size=(60, 1))
     write("t.csv", x, labels := x[:, 0] + rng.normal(size=60) > 0)
     done = run("predict", "t.csv", "t.csv", "--target", "y")
     assert "sparse approximation, with 10 inducing rows" in done.err
     x = (x - x.mean()) / x.std()
-    expected = NetworkClassifier(tune=True, inducing=10).fit(x, labels).predict_proba(x)
+    with pytest.warns(wl.AccuracyWarning, match="with 10 inducing rows. For another number"):
+        expected = NetworkClassifier(tune=True).fit(x, labels).predict_proba(x)
+    assert NetworkClassifier().fit(x, labels).inducing_ is None
+    assert NetworkClassifier(tune=True, depth=1, inducing=60).fit(x, labels).inducing_ is None
     found = np.loadtxt(io.StringIO(done.out), delimiter=",", skiprows=1)
     assert (found[:, 1] == expected.argmax(axis=1)).all()
     np.testing.assert_allclose(found[:, 2], expected.max(axis=1), rtol=1e-4)
@@ -155,7 +160,7 @@ def test_auto_plots_a_lone_feature_in_its_own_units_despite_gaps(run):
 
 
 def test_auto_claims_no_search_and_no_approximation_that_it_did_not_make(run, monkeypatch):
-    monkeypatch.setattr("widelimit._cli.automatic._MOST_EXACT_ROWS", 5)
+    monkeypatch.setattr("widelimit._limit.inference.fitting._MOST_EXACT_ROWS", 5)
     write("t.csv", np.arange(20) % 3, np.full(20, 1.5))
     err = run("predict", "t.csv", "t.csv", "--target", "y").err
     assert "nothing was tuned" in err and "Chose" not in err and "sparse" not in err
@@ -194,6 +199,22 @@ def test_a_converted_module_is_tuned_and_its_score_stays_on_standard_output(run,
     flags = "--target", "y", "--model", "m.py:make", "--output", "out.csv"
     done = run("predict", "t.csv", "t.csv", *flags)
     assert "Scaled the features" in done.err and float(re.search(r"R² (\S+),", done.out)[1]) > 0.9
+
+
+def test_a_plain_stack_of_layers_predicts_as_its_mlp_does(run, rng):
+    Path("stacks.py").write_text(
+        "from widelimit import MLP\n"
+        "from widelimit.layers import *\n"
+        "mlp, layers = MLP([8]), Sequential(Dense(8), Nonlinearity('relu'), Dense(1))\n"
+    )
+    x = rng.normal(size=(20, 2))
+    np.savetxt("t.csv", np.c_[x, x[:, 0] ** 2], delimiter=",", header="a,b,y", comments="")
+    first, second = (
+        run("predict", "t.csv", "t.csv", "--target", "y", "--model", f"stacks.py:{name}")
+        for name in ("mlp", "layers")
+    )
+    assert first.out == second.out
+    assert "Chose 1 hidden relu layer" in second.err and "Scaled the features" in second.err
 
 
 def test_a_model_of_fixed_shape_gets_its_columns_or_the_reason_why_not(run, rng):

@@ -1,9 +1,12 @@
-"""Gathers the commands, and turns errors into messages and exit statuses."""
+"""Gathers the commands, and turns errors and signals into messages and exit statuses."""
 
+import contextlib
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -11,13 +14,14 @@ import typer
 import widelimit
 from widelimit._cli import arrays, paths, predict, report, reproduce, sweep, user_code
 from widelimit._cli.options import with_option_groups
-from widelimit._cli.signals import tidy_termination
 from widelimit._cli.streams import guarded_streams
 from widelimit._cli.terminal import notice
+from widelimit._support import files
 from widelimit._support.errors import WidelimitError
 from widelimit._support.phrases import options_as_flags
 
-_REFUSED = 2
+_REFUSED = 2  # The exit status, as for a usage error.
+_SHOW_CURSOR = b"\x1b[?25h"
 
 app = typer.Typer(
     add_completion=False,
@@ -54,18 +58,14 @@ def _root(
     """
 
 
-def _show_warning(message: Warning | str, *_: Any) -> None:
-    notice(f"Warning: {message}")
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     for framework in ("PYTORCH", "JAX", "TENSORFLOW", "CUPY"):  # POT would import each it finds.
         os.environ.setdefault(f"POT_BACKEND_DISABLE_{framework}", "1")
     paths.forget()
     user_code.forget()
-    with guarded_streams(), tidy_termination(), options_as_flags(), warnings.catch_warnings():
-        warnings.showwarning = _show_warning  # type: ignore[assignment]
+    with guarded_streams(), _tidy_termination(), options_as_flags(), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: notice(f"Warning: {message}")
         try:
             _run(arguments)
         except (WidelimitError, OSError) as error:
@@ -100,3 +100,28 @@ def _exit(status: Any) -> NoReturn:
     if status and (interrupts := sys.modules.get("widelimit._support.interrupts")):
         interrupts.exit_if_still_solving(status)
     raise SystemExit(status) from None
+
+
+@contextlib.contextmanager
+def _tidy_termination() -> Iterator[None]:
+    """SIGTERM and SIGHUP remove unfinished files, unless they are ignored or already handled."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for name in ("SIGTERM", "SIGHUP"):
+                number = getattr(signal, name, None)
+                if number and signal.getsignal(number) == signal.SIG_DFL:
+                    signal.signal(number, _end)
+                    stack.callback(signal.signal, number, signal.SIG_DFL)
+        yield
+
+
+def _end(number: int, _: object) -> None:
+    # An exception would wait for the threads, and compiled code that calls Python can swallow it.
+    for draft in list(files.drafts):
+        files.discard(draft)
+    with contextlib.suppress(OSError):
+        if os.isatty(2):
+            os.write(2, _SHOW_CURSOR)  # A progress bar hides it.
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    os._exit(128 + number)  # A container's first process survives the default action.

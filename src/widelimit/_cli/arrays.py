@@ -12,13 +12,14 @@ from widelimit._cli.options import FILE_HELP, NetworkOptions, RunOptions, TableO
 from widelimit._support.errors import InputError
 from widelimit._support.files import is_stream
 
+_KIND_HELP = "The limit's covariance, or the NTK."
 File = Annotated[str, typer.Argument(help=FILE_HELP)]
 Output = Annotated[
     Path | None, typer.Option(help="A .npy or .csv file. Default: CSV on standard output.")
 ]
 
 
-class Kind(enum.StrEnum):
+class KernelKind(enum.StrEnum):
     nngp = "nngp"
     ntk = "ntk"
 
@@ -28,42 +29,34 @@ def kernel(
     network: NetworkOptions,
     table: TableOptions,
     run: RunOptions,
-    kind: Annotated[Kind, typer.Option(help="The limit's covariance, or the NTK.")] = Kind.nngp,
+    kind: Annotated[KernelKind, typer.Option(help=_KIND_HELP)] = KernelKind.nngp,
     output: Output = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue an interrupted run to a .npy file.")
     ] = False,
 ) -> None:
     """The infinite-width kernel between all rows."""
+    from widelimit._limit.kernels.long_run import write_kernel
+    from widelimit._support.unfinished import NoMemoryMapsError
+
     model, binary = network.load(run.seed), _is_binary(output)
     mapped = output if output and binary and not is_stream(output) else None
     if resume and not mapped:
         raise InputError("--resume needs --output to name a regular .npy file.")
     model, rows = table.read_for(model, file)
     net, inputs = model.for_limit(rows)
-    if mapped and _write_mapped(net, inputs, kind, mapped, resume, run):
-        return
-    with terminal.writing(output, "wb" if binary else "w") as stream, run.start() as runner:
-        compute = wl.nngp if kind is Kind.nngp else wl.ntk
-        _write(stream, compute(net, inputs, **vars(runner)), binary)
-
-
-def _write_mapped(
-    net: Any, inputs: Any, kind: Kind, output: Path, resume: bool, run: RunOptions
-) -> bool:
-    """False if the file system has no memory maps."""
-    from widelimit._limit.kernels.long_run import write_kernel
-    from widelimit._support.unfinished import NoMemoryMapsError
-
-    paths.require_unclaimed(output)
-    try:
-        with run.start() as runner:
-            if write_kernel(net, inputs, kind.value, output, resume, runner, terminal.notice):
-                terminal.notice(f"Wrote {output}")
-    except NoMemoryMapsError as reason:
-        terminal.notice(f"Warning: {reason}")
-        return False
-    return True
+    with run.start() as runner:
+        if mapped:
+            paths.require_unclaimed(mapped)
+            try:
+                if write_kernel(net, inputs, kind.value, mapped, resume, runner, terminal.notice):
+                    terminal.notice(f"Wrote {mapped}")
+                return
+            except NoMemoryMapsError as reason:  # The kernel is then computed in memory.
+                terminal.notice(f"Warning: {reason}")
+        with terminal.writing(output, "wb" if binary else "w") as stream:
+            compute = wl.nngp if kind is KernelKind.nngp else wl.ntk
+            _write(stream, compute(net, inputs, **vars(runner)), binary)
 
 
 def sample(

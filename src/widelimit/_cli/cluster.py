@@ -19,7 +19,17 @@ def connected(address: str | None) -> Iterator[Any]:
         yield None
         return
     distributed = import_extra("distributed", "dask")
-    with _without_logs(), _client(distributed, address) as client:
+    with contextlib.ExitStack() as stack:
+        # Dask's loggers print a traceback for each failure that the client also raises.
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
+        try:
+            client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"No Dask scheduler answers at {address} ({error}). Start one with: dask scheduler"
+            ) from error
+        stack.enter_context(client)
         try:
             if not client.nthreads():
                 notice(
@@ -40,23 +50,3 @@ def connected(address: str | None) -> Iterator[Any]:
             raise InputError(
                 f"Lost the Dask scheduler at {address}. Start it again, and repeat the command."
             ) from error
-
-
-def _client(distributed: Any, address: str) -> Any:
-    try:
-        return distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"No Dask scheduler answers at {address} ({error}). Start one with: dask scheduler"
-        ) from error
-
-
-@contextlib.contextmanager
-def _without_logs() -> Iterator[None]:
-    """Dask's loggers print a traceback for each failure that the client also raises."""
-    before = logging.root.manager.disable
-    logging.disable()
-    try:
-        yield
-    finally:
-        logging.disable(before)

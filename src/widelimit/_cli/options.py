@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import io
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -148,22 +149,23 @@ class TableOptions:
     encoding: Annotated[str | None, _table("Such as cp1251.", metavar="NAME")] = None
     sheet: Annotated[str | None, _table("A worksheet, or a .npz array.", metavar="NAME")] = None
 
-    def read(self, file: str | None, example_rows: int = 0) -> "wl.Table":
-        """The table in `file`, or the first rows of the built-in example."""
-        if file is not None:
-            paths.claim_input(file)
-        return self._read(_example(example_rows) if file is None else file)
-
     def read_for(
         self, model: models.Model, file: str | None, example_rows: int = 0
     ) -> tuple[models.Model, "wl.Table"]:
-        """With --model, a .npy file may also hold images or sequences. It then sets the shape."""
-        array = _array_with_positions(file) if model.reference and file else None
-        if array is None:
-            return model, self.read(file, example_rows)
-        paths.claim_input(str(file))
-        table = self._read(_as_file(array.reshape(len(array), -1)))
-        return dataclasses.replace(model, shape=model.shape or array.shape[1:]), table
+        """The table in `file`, or the first rows of the built-in example.
+
+        With --model, a .npy file may also hold images or sequences. It then sets the shape.
+        """
+        if file is None:
+            from widelimit._studies.examples import INPUTS
+
+            source = _as_file(INPUTS[:example_rows])
+        else:
+            paths.claim_input(source := file)
+            if model.reference and (array := _array_with_positions(file)) is not None:
+                source = _as_file(array.reshape(len(array), -1))
+                model = dataclasses.replace(model, shape=model.shape or array.shape[1:])
+        return model, _announced(wl.read_table(source, **vars(self)))
 
     def read_with_target(self, file: str | None, target: str) -> tuple["wl.Table", Any]:
         from widelimit._tables.prediction import read_table_and_target
@@ -172,15 +174,13 @@ class TableOptions:
             raise InputError("--target names a column of FILE, so give one.")
         paths.claim_input(file)
         table, targets = read_table_and_target(file, target, **vars(self))
-        for message in table.notices:
-            notice(message)
-        return table, targets
+        return _announced(table), targets
 
-    def _read(self, source: Any) -> "wl.Table":
-        table = wl.read_table(source, **vars(self))
-        for message in table.notices:
-            notice(message)
-        return table
+
+def _announced(table: "wl.Table") -> "wl.Table":
+    for message in table.notices:
+        notice(message)
+    return table
 
 
 def _array_with_positions(file: str) -> Any:
@@ -195,16 +195,8 @@ def _array_with_positions(file: str) -> Any:
     return None
 
 
-def _example(rows: int) -> Any:
-    from widelimit._studies.examples import INPUTS
-
-    return _as_file(INPUTS[:rows])
-
-
 def _as_file(array: Any) -> Any:
     """So that the table's options apply to it too."""
-    import io
-
     import numpy as np
 
     stream = io.BytesIO()

@@ -1,5 +1,6 @@
 """The regressor and the classifier."""
 
+import dataclasses
 from typing import Any, Self
 
 import numpy as np
@@ -9,94 +10,60 @@ from sklearn.metrics import r2_score
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from widelimit._limit import inference
-from widelimit._limit.inference.choice import SETTINGS
+from widelimit._limit.inference.choice import ARCHITECTURE, VARIANCES, Settings
+from widelimit._limit.inference.fitting import fit
 from widelimit._limit.inference.inducing import Inducing
-from widelimit._networks import Network
-from widelimit._networks.activations import Activation
 from widelimit._networks.graph.rescaling import with_variances
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError, warn_accuracy
 from widelimit._support.parallel import Runner
-from widelimit.sklearn._settings import architecture, shaped_inputs, variances
+from widelimit.sklearn._settings import NetworkParameters
 from widelimit.stored import stored_by_name
 
 
-class _NetworkEstimator(BaseEstimator):
-    # Pickles of version 1.0 have none of these.
-    depth: int | None = None
-    activation: str | Activation | None = None
-    weight_variance: float | None = None
-    bias_variance: float | None = None
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class _NetworkEstimator(NetworkParameters, BaseEstimator):
+    noise_variance: ArrayLike | None = None
     tune: bool = False
     inducing: Inducing = None
-
-    def __init__(
-        self,
-        net: Network | None = None,
-        *,
-        kernel: str = "nngp",
-        depth: int | None = None,
-        activation: str | Activation | None = None,
-        weight_variance: float | None = None,
-        bias_variance: float | None = None,
-        noise_variance: ArrayLike | None = None,
-        tune: bool = False,
-        inducing: Inducing = None,
-        image_shape: tuple[int, int, int] | None = None,
-        workers: int | None = None,
-    ) -> None:
-        self.net = net
-        self.kernel = kernel
-        self.depth = depth
-        self.activation = activation
-        self.weight_variance = weight_variance
-        self.bias_variance = bias_variance
-        self.noise_variance = noise_variance
-        self.tune = tune
-        self.inducing = inducing
-        self.image_shape = image_shape
-        self.workers = workers
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")
 
-    def _training_data(self, X: ArrayLike, y: ArrayLike, **options: bool) -> tuple[Any, Any]:
+    def _fit(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike | None, classify: bool) -> None:
         self.__dict__.pop("_model", None)  # A fit that fails must not leave the one before it.
         checks.refuse_non_numbers(X, "X")
         checks.refuse_non_numbers(y, "y")
-        return validate_data(self, X, y, allow_nd=True, **options)
-
-    def _fitted(self, X: ArrayLike, y: ArrayLike, weights: Any, *, labels: bool) -> Any:
-        x, runner = shaped_inputs(X, self.image_shape), Runner(self.workers)
-        net = architecture(self)
-        if self.weight_variance is not None or self.bias_variance is not None:
-            net = with_variances(net, *variances(self).values())
+        numeric = not classify
+        X, y = validate_data(self, X, y, allow_nd=True, multi_output=numeric, y_numeric=numeric)
+        if classify:
+            check_classification_targets(y)
+        x, net, inducing = self._shaped(X), self._architecture(), self.inducing
+        kept = {name for name in (*ARCHITECTURE, *VARIANCES) if getattr(self, name) is not None}
+        if kept.intersection(VARIANCES):
+            net = with_variances(net, *self._variances().values())
         if not isinstance(self.tune, bool | np.bool_):
             raise InputError(f"tune must be True or False; got {self.tune!r}.")
-        kept = {name for name in SETTINGS if getattr(self, name) is not None}
-        kept |= set() if self.net is None else {"depth", "activation"}
-        inducing = self.inducing
         if inducing is not None and not np.isscalar(inducing):
             checks.same_order(inducing, "inducing", tuple(getattr(self, "feature_names_in_", ())))
-            inducing = shaped_inputs(checks.inputs(inducing, "inducing"), self.image_shape)
-        settings = inference.Settings(
+            inducing = self._shaped(inducing, "inducing")
+        settings = Settings(
+            classify=classify,
             kernel=self.kernel,
             noise_variance=self.noise_variance,
             inducing=inducing,
             tune=bool(self.tune),
-            kept=kept,
+            kept=kept if self.net is None else kept.union(ARCHITECTURE),
         )
-        fit: Any = inference.fit_classifier if labels else inference.fit_regressor
-        choice, model = fit(net, x, y, settings, runner, weights)
-        self.net_, self.feature_scales_, self.inducing_ = choice.net, choice.scales, model.inducing
-        return model
+        model, choice, self.inducing_ = fit(net, x, y, settings, Runner(self.workers), weights)
+        self.net_, self.feature_scales_ = choice.net, choice.scales
+        self._model: Any = model  # Each subclass knows which kind it has.
 
     def _tests(self, X: ArrayLike) -> tuple[Array, Runner]:
         check_is_fitted(self)
         checks.refuse_non_numbers(X, "X")
-        x = shaped_inputs(validate_data(self, X, reset=False, allow_nd=True), self.image_shape)
+        x = self._shaped(validate_data(self, X, reset=False, allow_nd=True))
         scales = getattr(self, "feature_scales_", None)
         return x if scales is None else x * scales, Runner(self.workers)
 
@@ -110,18 +77,18 @@ class NetworkRegressor(RegressorMixin, _NetworkEstimator):
     net, kernel, image_shape, workers
         As for `NetworkKernel`. X may also hold images, as (inputs, rows, columns, channels).
     depth, activation, weight_variance, bias_variance
-        These replace the settings of `net`, as in a grid search. The first two need an `MLP`.
+        These replace the settings of `net`, as in a grid search. The first two need a plain stack.
     noise_variance
         In the squared units of y: one number, or one for each target. Marginal likelihood chooses
         each target's scale, and by default its noise too.
     tune
-        Let the leave-one-out error, on at most 1000 rows, choose the variances, and for an
-        `MLP` a scale for each feature. Without `net`, it also chooses the depth and the activation.
+        Let the leave-one-out error, on at most 1000 rows, choose the variances, and for a plain
+        stack a scale for each feature. Without `net`, it also chooses the depth and the activation.
         Of these four settings, those that you give are kept. Standardise X first.
     inducing
         As for `posterior`: a count or an array of inputs, for the sparse approximation. Without it
-        the fit is exact, unless that would not fit in memory. It then takes 2000 inducing rows, and
-        an `AccuracyWarning` says so.
+        the fit is exact, unless that would not fit in memory or `tune` meets over 20,000 rows. It
+        then takes 2000 inducing rows, and an `AccuracyWarning` says so.
 
     Attributes
     ----------
@@ -135,8 +102,7 @@ class NetworkRegressor(RegressorMixin, _NetworkEstimator):
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """A row of weight w has 1/w of the noise variance, and so acts as w copies of it would."""
-        X, y = self._training_data(X, y, multi_output=True, y_numeric=True)
-        self._model = self._fitted(X, y, sample_weight, labels=False)
+        self._fit(X, y, sample_weight, classify=False)
         deviation = self._model.noise_deviation
         with np.errstate(over="ignore"):
             self.noise_variance_ = np.square(deviation)
@@ -169,7 +135,7 @@ class NetworkRegressor(RegressorMixin, _NetworkEstimator):
         tests = self._tests(X)
         if return_std:
             mean, deviation = self._model.predict(*tests)
-            return mean, np.hypot(deviation, self._model.noise_deviation * bool(include_noise))
+            return mean, np.hypot(deviation, self._model.noise_deviation if include_noise else 0)
         if not return_cov:
             return self._model.mean(*tests)
         mean, covariance = self._model.predict_jointly(*tests)
@@ -212,9 +178,7 @@ class NetworkClassifier(ClassifierMixin, _NetworkEstimator):
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """A row of weight w acts as w copies of it would."""
-        X, y = self._training_data(X, y)
-        check_classification_targets(y)
-        self._model = self._fitted(X, y, sample_weight, labels=True)
+        self._fit(X, y, sample_weight, classify=True)
         self.classes_ = self._model.classes
         noise: Any = self.noise_variance
         chosen = self._model.scores.noise_deviation[0] ** 2
@@ -228,19 +192,16 @@ class NetworkClassifier(ClassifierMixin, _NetworkEstimator):
 
     def decision_function(self, X: ArrayLike) -> Array:
         """The score of each class; for two classes, the second's less the first's."""
-        scores = self._scores(X)
+        tests = self._tests(X)
+        scores = self._model.decision_scores(*tests)
         return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:
         """The class with the highest score."""
-        best = self._scores(X).argmax(axis=1)
-        return self.classes_[best]
+        tests = self._tests(X)
+        return self.classes_[self._model.decision_scores(*tests).argmax(axis=1)]
 
     def predict_proba(self, X: ArrayLike) -> Array:
         """The probability of each of `classes_`, calibrated on leave-one-out scores."""
         tests = self._tests(X)
         return self._model.probabilities(*tests)
-
-    def _scores(self, X: ArrayLike) -> Array:
-        tests = self._tests(X)
-        return self._model.decision_scores(*tests)

@@ -1,5 +1,6 @@
 """A network as a kernel for scikit-learn's own estimators."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,11 @@ from sklearn.gaussian_process.kernels import Hyperparameter, Kernel
 
 from widelimit._limit.kernels import kernel_diagonals, nngp, ntk
 from widelimit._networks import Network
-from widelimit._networks.activations import Activation
 from widelimit._networks.graph.rescaling import with_variances
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.parallel import Runner
-from widelimit.sklearn._settings import architecture, shaped_inputs, variances
+from widelimit.sklearn._settings import NetworkParameters
 from widelimit.stored import stored_by_name
 
 _KERNELS = {"nngp": nngp, "ntk": ntk}
@@ -21,7 +21,8 @@ _LOG_STEP = 2e-5  # Central differences then err by about 1e-10 × depth².
 
 
 @stored_by_name
-class NetworkKernel(Kernel):
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class NetworkKernel(NetworkParameters, Kernel):
     """A network's kernel, for `GaussianProcessRegressor`, `SVC` and `KernelRidge`.
 
     Parameters
@@ -31,7 +32,8 @@ class NetworkKernel(Kernel):
     kernel
         "nngp" or "ntk".
     depth, activation
-        For an `MLP`, the number of hidden layers and the activation to use in place of its own.
+        The number of hidden layers and the activation, in place of those of a plain stack: an
+        `MLP`, or a `Sequential` of the same layers.
     weight_variance, bias_variance
         The hyperparameters; by default those of `net`. If its layers differ, this is their mean,
         and they keep their proportions. A variance of 0 is not tuned.
@@ -43,33 +45,8 @@ class NetworkKernel(Kernel):
         The number of threads; by default, all usable cores.
     """
 
-    depth: int | None = None  # Pickles of version 1.0 have neither.
-    activation: str | Activation | None = None
-
-    def __init__(
-        self,
-        net: Network | None = None,
-        *,
-        kernel: str = "nngp",
-        depth: int | None = None,
-        activation: str | Activation | None = None,
-        weight_variance: float | None = None,
-        bias_variance: float | None = None,
-        weight_variance_bounds: tuple[float, float] | str = (1e-3, 1e2),
-        bias_variance_bounds: tuple[float, float] | str = (1e-5, 1e2),
-        image_shape: tuple[int, int, int] | None = None,
-        workers: int | None = None,
-    ) -> None:
-        self.net = net
-        self.kernel = kernel
-        self.depth = depth
-        self.activation = activation
-        self.weight_variance = weight_variance
-        self.bias_variance = bias_variance
-        self.weight_variance_bounds = weight_variance_bounds
-        self.bias_variance_bounds = bias_variance_bounds
-        self.image_shape = image_shape
-        self.workers = workers
+    weight_variance_bounds: tuple[float, float] | str = (1e-3, 1e2)
+    bias_variance_bounds: tuple[float, float] | str = (1e-5, 1e2)
 
     @property
     def hyperparameter_weight_variance(self) -> Hyperparameter:
@@ -82,7 +59,7 @@ class NetworkKernel(Kernel):
     @property
     def theta(self) -> Array:
         """The logarithms of the variances that are tuned: the bias's, then the weights'."""
-        return np.log([variances(self)[name] for name in self._tuned])
+        return np.log([self._variances()[name] for name in self._tuned])
 
     @theta.setter
     def theta(self, theta: Array) -> None:
@@ -91,31 +68,27 @@ class NetworkKernel(Kernel):
     @property
     def network(self) -> Network:
         """`net` with the present variances, such as those that a fit has tuned."""
-        return with_variances(architecture(self), *variances(self).values())
+        return with_variances(self._architecture(), *self._variances().values())
 
     def __call__(
         self, X: ArrayLike, Y: ArrayLike | None = None, eval_gradient: bool = False
     ) -> Any:
         """The kernel matrix, and with `eval_gradient` its derivatives in `theta`."""
         checks.same_order(Y, "Y", checks.column_names(X), "X")
-        x, x2 = (
-            shaped_inputs(X, self.image_shape),
-            None if Y is None else shaped_inputs(Y, self.image_shape),
-        )
+        x, x2 = self._shaped(X), None if Y is None else self._shaped(Y, "Y")
         matrix = _KERNELS[self._kind](self.network, x, x2, workers=self.workers)
         if not eval_gradient:
             return matrix
         gradient = np.empty((*matrix.shape, self.n_dims))
         for index, step in enumerate(_LOG_STEP * np.eye(self.n_dims)):
-            above, below = (
-                self.clone_with_theta(self.theta + each)(x, x2) for each in (step, -step)
-            )
+            above = self.clone_with_theta(self.theta + step)(x, x2)
+            below = self.clone_with_theta(self.theta - step)(x, x2)
             gradient[..., index] = (above - below) / (2 * _LOG_STEP)
         return matrix, gradient
 
     def diag(self, X: ArrayLike) -> Array:
         """The diagonal of ``self(X)``, without the rest."""
-        x = shaped_inputs(X, self.image_shape)
+        x = self._shaped(X)
         return kernel_diagonals(self.network, x, (self._kind,), Runner(self.workers))[0]
 
     def is_stationary(self) -> bool:
@@ -133,5 +106,5 @@ class NetworkKernel(Kernel):
         return [each.name for each in self.hyperparameters if not each.fixed]
 
     def _hyperparameter(self, name: str) -> Hyperparameter:
-        bounds = getattr(self, f"{name}_bounds") if variances(self)[name] else "fixed"
+        bounds = getattr(self, f"{name}_bounds") if self._variances()[name] else "fixed"
         return Hyperparameter(name, "numeric", bounds)

@@ -1,13 +1,14 @@
-"""Reads the parameters that the kernel and the estimators have in common."""
+"""The parameters that the kernel and the estimators have in common."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._limit.inference.tuning import at_depth
+from widelimit._limit.inference.choice import VARIANCES
+from widelimit._limit.inference.tuning import at_depth, plain_stack
 from widelimit._networks import MLP, Network
+from widelimit._networks.activations import Activation, as_activation
 from widelimit._networks.graph import check_network
 from widelimit._networks.graph.rescaling import mean_variances
 from widelimit._support import checks
@@ -17,35 +18,52 @@ from widelimit._support.errors import InputError
 _DEFAULT_NET = MLP([256, 256], weight_variance=2.0, bias_variance=0.1)
 
 
-def architecture(owner: Any) -> Network:
-    """The owner's `net`, with its `depth` and its `activation`."""
-    net = _DEFAULT_NET if owner.net is None else owner.net
-    check_network(net)
-    if owner.depth is None and owner.activation is None:
-        return net
-    if not isinstance(net, MLP):
-        raise InputError("depth and activation need an MLP. For other networks, search over net.")
-    if owner.depth is not None:
-        net = at_depth(net, owner.depth, "depth")
-    return dataclasses.replace(net, activation=owner.activation or net.activation)
+@dataclasses.dataclass(eq=False, repr=False)  # scikit-learn prints and compares in its own way.
+class NetworkParameters:
+    """The defaults also serve pickles that were made before a parameter existed."""
 
+    net: Network | None = None
+    _: dataclasses.KW_ONLY
+    kernel: str = "nngp"
+    depth: int | None = None
+    activation: str | Activation | None = None
+    weight_variance: float | None = None
+    bias_variance: float | None = None
+    image_shape: tuple[int, int, int] | None = None
+    workers: int | None = None
 
-def variances(owner: Any) -> dict[str, float]:
-    own = mean_variances(architecture(owner))
-    given = {"weight_variance": owner.weight_variance, "bias_variance": owner.bias_variance}
-    return {
-        name: default if value is None else checks.real(value, name, minimum=0)
-        for (name, value), default in zip(given.items(), own, strict=True)
-    }
-
-
-def shaped_inputs(X: ArrayLike, image_shape: tuple[int, int, int] | None) -> Array:
-    x = checks.inputs(X, "X")
-    if image_shape is None:
-        return x
-    if np.shape(image_shape) != (3,) or np.prod(image_shape) != x[0].size:
-        raise InputError(
-            f"image_shape must be (rows, columns, channels), with the {x[0].size} values of a row "
-            f"of X; got {image_shape!r}."
+    def _architecture(self) -> Network:
+        """`net`, with the given `depth` and `activation`."""
+        net = _DEFAULT_NET if self.net is None else self.net
+        check_network(net)
+        if self.depth is None and self.activation is None:
+            return net
+        if not (stack := plain_stack(net)):
+            raise InputError(
+                "depth and activation need an MLP, or the same plain stack of layers. For other "
+                "networks, search over net."
+            )
+        if self.depth is not None:
+            stack = at_depth(stack, self.depth, "depth")
+        return dataclasses.replace(
+            stack, activation=as_activation(self.activation or stack.activation)
         )
-    return x.reshape(len(x), *image_shape)
+
+    def _variances(self) -> dict[str, float]:
+        """As given, or else the network's own."""
+        variances = dict(zip(VARIANCES, mean_variances(self._architecture()), strict=True))
+        for name in VARIANCES:
+            if (given := getattr(self, name)) is not None:
+                variances[name] = checks.real(given, name, minimum=0)
+        return variances
+
+    def _shaped(self, X: ArrayLike, name: str = "X") -> Array:
+        x, shape = checks.inputs(X, name), self.image_shape
+        if shape is None:
+            return x
+        if np.shape(shape) != (3,) or np.prod(shape) != x[0].size:
+            raise InputError(
+                f"image_shape must be (rows, columns, channels), with the {x[0].size} values of a "
+                f"row of {name}; got {shape!r}."
+            )
+        return x.reshape(len(x), *shape)

@@ -8,8 +8,9 @@ from cases import assert_agrees
 from scipy import optimize
 
 import widelimit as wl
-from widelimit._limit.inference import Settings, choice, fit_classifier
+from widelimit._limit.inference import choice
 from widelimit._limit.inference.calibration import exactly_held_out
+from widelimit._limit.inference.fitting import fit
 from widelimit._limit.inference.training import checked_rows
 from widelimit._support.parallel import SERIAL
 
@@ -35,9 +36,9 @@ def test_the_gradient_against_differences_in_each_setting(kind, activation, rng)
     net = dataclasses.replace(NET, activation=activation)
     rows = checked_rows(net, rng.normal(size=(25, 4)), rng.normal(size=(25, 3)), rng.random(25))
     point = 0.3 * rng.normal(size=7)
-    search = choice._Search(net, kind, (False, False), rows, point)
-    expected = optimize.approx_fprime(point, lambda at: search._loss(at, rows.targets)[0], 1e-7)
-    assert_agrees(search._loss(point, rows.targets)[1], expected, 1e-4)
+    search = choice._LeaveOneOut(net, choice.Settings(kernel=kind), rows)
+    expected = optimize.approx_fprime(point, lambda at: search.loss(at, rows.targets)[0], 1e-7)
+    assert_agrees(search.loss(point, rows.targets)[1], expected, 1e-4)
 
 
 @pytest.mark.parametrize("inducing", [None, 6])
@@ -45,7 +46,7 @@ def test_held_out_scores_are_those_of_refitting_without_one_copy(inducing, rng):
     x = rng.normal(size=(10, 2))[[*range(10), 0, 0, 1]]
     labels = np.array([0, 1, 2, 0, 1, 2, 0, 1, 2, 0, 0, 2, 1])
     z = inducing and rng.normal(size=(inducing, 2))
-    _, model = fit_classifier(NET, x, labels, Settings(inducing=z), SERIAL)
+    model = fit(NET, x, labels, choice.Settings(classify=True, inducing=z), SERIAL).model
     fitted, scale = model.scores.posterior, model.scores.scale[0]
     shares = np.bincount(labels) / len(labels)
     means, held_labels, weights = model.held_out or exactly_held_out(fitted, shares, scale, SERIAL)

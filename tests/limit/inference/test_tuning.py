@@ -5,11 +5,9 @@ import pytest
 from scipy import stats
 
 import widelimit as wl
-from widelimit._limit.inference import Settings, fit_regressor
 from widelimit._networks.graph.rescaling import mean_variances, with_variances
-from widelimit._support.parallel import SERIAL
 from widelimit.layers import Conv, Dense, Flatten, Nonlinearity, Residual, Sequential
-from widelimit.sklearn import NetworkClassifier
+from widelimit.sklearn import NetworkClassifier, NetworkRegressor
 
 TRUTH = wl.MLP([8] * 3, activation="erf", weight_variance=3, bias_variance=0.3, outputs=30)
 
@@ -85,10 +83,10 @@ def test_the_default_noise_and_scale_give_honest_intervals_despite_copied_rows(r
     net, x = wl.MLP([8], bias_variance=0.5), rng.normal(size=(1300, 3))
     y = 500 + 40 * observed(net, x, 0.04, rng)[:, 0]
     rows = np.r_[:300, :30]
-    _, regressor = fit_regressor(net, x[rows], y[rows], Settings(), SERIAL)
-    assert abs(regressor.noise_deviation**2 / 64 - 1) < 4 * (2 / 300) ** 0.5
-    mean, deviation = regressor.predict(x[300:], SERIAL)
-    squares = (y[300:] - mean) ** 2 / (deviation**2 + regressor.noise_deviation**2)
+    regressor = NetworkRegressor(net).fit(x[rows], y[rows])
+    assert abs(regressor.noise_variance_ / 64 - 1) < 4 * (2 / 300) ** 0.5
+    mean, deviation = regressor.predict(x[300:], return_std=True)
+    squares = (y[300:] - mean) ** 2 / deviation**2
     assert abs(squares.mean() - 1) < 4 * (2 / 300 + 2 / 1000) ** 0.5
 
 

@@ -13,31 +13,32 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import special
 
-from widelimit._limit.inference.gaussian_process import Posterior, posterior_mean
-from widelimit._limit.inference.sparse_system import SparseSystem
+from widelimit._limit.inference.gaussian_process import Posterior
 from widelimit._limit.inference.subsets import with_rare_rows
-from widelimit._limit.inference.system import System
-from widelimit._limit.inference.training import Rows, TrainingSet
+from widelimit._limit.inference.system import SparseSystem, System
+from widelimit._limit.inference.training import Indices, Rows, TrainingSet
 from widelimit._limit.kernels import kernel_matrices
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
 from widelimit._support.parallel import Runner, spans
 from widelimit.stored import stored_by_name
 
-_MOST_ROWS = 2000
+_MOST_ROWS = 2000  # Each held-out score costs as much as a test's variance.
 _MOST_SCREENED_ROWS = 30_000  # A sparse fit scores this many, to find the telling ones among them.
 _RARE_SHARE = 0.1  # Of the commonest class's weight.
 _FEWEST_RARE_ROWS = 5  # Fewer held-out scores say too little about a class.
 # Beside a rare class's own slope and shift, a smaller power only opens a long, flat valley.
 _LEAST_CORRECTED_POWER = 0.5
-_STEPS_TO_COMPARE, _STEPS_TO_REFINE = 15, 60
+_STEPS_TO_COMPARE = 15  # Of L-BFGS, for each softness.
+_STEPS_TO_REFINE = 60  # For the best of them.
 _LEAST_STRETCH = 1e-3  # In softnesses for each deviation of the scores. It keeps their order.
-_SOFTNESSES = 10.0 ** np.linspace(-2, 0.5, 11)
-_LEAST_POWER, _MOST_POWER = 1e-4, 1e3
-_BLOCK = 256
+_SOFTNESSES = 10.0 ** np.linspace(-2, 0.5, 11)  # From clipped scores to nearly the softmax.
+_POWER_RANGE = (1e-4, 1e3)  # From equal odds to certainty.
+_ROUNDING = 1e-9  # A smaller share of an input's weight is none.
+_EXPONENTIAL_BELOW = -30  # There the softplus is the exponential, to rounding.
+_BLOCK = 256  # The held-out rows in one thread's task.
 
 
 @stored_by_name
@@ -45,7 +46,7 @@ class HeldOut(NamedTuple):
     """What the posterior would predict at some training rows, each without that row."""
 
     means: Array  # (rows, classes)
-    labels: NDArray[np.intp]
+    labels: Indices
     weights: Array
 
 
@@ -60,23 +61,19 @@ class Link:
     def corrected(self, scores: Array) -> Array:
         return self.slopes * scores + self.shifts
 
-    def __call__(self, scores: Array) -> Array:
-        logits = self.power * _log_softplus(self.corrected(scores) / self.softness)
-        return special.softmax(logits, axis=1)
+    def logits(self, scores: Array) -> Array:
+        return self.power * _log_softplus(self.corrected(scores) / self.softness)
 
 
 def rare_classes(rows: Rows) -> tuple[int, ...]:
     """For `rows` whose targets are one-hot labels."""
-    weights, counts = (
-        each @ rows.targets for each in (rows.all_weights, np.maximum(rows.all_weights, 1))
-    )
+    weights = rows.all_weights @ rows.targets
+    counts = np.maximum(rows.all_weights, 1) @ rows.targets
     is_rare = (weights < _RARE_SHARE * weights.max()) & (counts >= _FEWEST_RARE_ROWS)
     return tuple(np.flatnonzero(is_rare).tolist())
 
 
-def fit_link(
-    scores: Array, labels: NDArray[np.intp], weights: Array, rare: tuple[int, ...]
-) -> Link:
+def fit_link(scores: Array, labels: Indices, weights: Array, rare: tuple[int, ...]) -> Link:
     # As in Platt's scaling, one imagined row of each class keeps the probabilities from 0 and 1.
     rows, classes = np.maximum(weights, 1).sum(), scores.shape[1]
     targets = (rows * np.equal.outer(labels, np.arange(classes)) + 1) / (rows + classes)
@@ -96,9 +93,8 @@ class _LogLoss(NamedTuple):
     weights: Array  # They sum to 1.
 
     def of(self, link: Link) -> float:
-        logits = link.power * _log_softplus(link.corrected(self.scores) / link.softness)
-        losses = -(self.targets * special.log_softmax(logits, axis=1)).sum(axis=1)
-        return float(self.weights @ losses)
+        logs = special.log_softmax(link.logits(self.scores), axis=1)
+        return -float(self.weights @ (self.targets * logs).sum(axis=1))
 
     def best_power(self, softness: float) -> Link:
         from scipy import optimize
@@ -109,17 +105,16 @@ class _LogLoss(NamedTuple):
             errors = special.softmax(power * logits, axis=1) - self.targets
             return float(self.weights @ (errors * logits).sum(axis=1))
 
-        if slope(_LEAST_POWER) >= 0:
-            return Link(softness, _LEAST_POWER)
-        if slope(_MOST_POWER) <= 0:
-            return Link(softness, _MOST_POWER)
-        return Link(softness, optimize.brentq(slope, _LEAST_POWER, _MOST_POWER))
+        least, most = _POWER_RANGE
+        if slope(least) >= 0:
+            return Link(softness, least)
+        return Link(softness, most if slope(most) <= 0 else optimize.brentq(slope, least, most))
 
     def corrected(self, start: Link, rare: list[int], steps: int) -> Link:
         """`start` with a better power, and a better slope and shift for each `rare` class."""
         from scipy import optimize
 
-        centres = self.weights @ self.scores[:, rare]
+        classes, centres = self.scores.shape[1], self.weights @ self.scores[:, rare]
         spreads = np.sqrt(self.weights @ np.square(self.scores[:, rare] - centres))
         spreads[spreads == 0] = 1
         standard = (self.scores[:, rare] - centres) / spreads
@@ -143,10 +138,7 @@ class _LogLoss(NamedTuple):
             value = -float((weights * self.targets * logs).sum())
             return value / share_of_others, gradient * units / share_of_others
 
-        slopes, shifts = (
-            np.broadcast_to(each, self.scores.shape[1]).copy()
-            for each in (start.slopes, start.shifts)
-        )
+        slopes, shifts = (np.full(classes, each) for each in (start.slopes, start.shifts))
         own = np.r_[slopes[rare] * spreads, slopes[rare] * centres + shifts[rare]] / start.softness
         lowest = np.r_[_LEAST_CORRECTED_POWER, np.repeat([_LEAST_STRETCH, -np.inf], len(rare))]
         first = np.maximum(np.r_[start.power, own], lowest) / units
@@ -176,11 +168,11 @@ def exactly_held_out(fitted: Posterior, offset: Array, scale: float, runner: Run
     residuals, variances = map(np.concatenate, zip(*parts, strict=True))
 
     shares = data.means[inputs] * scale + offset
-    at, labels = np.nonzero(shares > 1e-9)
+    at, labels = np.nonzero(shares > _ROUNDING)
     averages, totals = data.means[inputs[at]], data.counts[inputs[at]]
     weights = totals * shares[at, labels]
     removed = np.minimum(weights, 1)
-    others = np.where(totals - removed > 1e-9 * totals, totals - removed, 0)
+    others = np.where(totals - removed > _ROUNDING * totals, totals - removed, 0)
     own = (np.equal.outer(labels, np.arange(classes)) - offset) / scale
     means, variances = averages - residuals[at], np.maximum(variances[at] - noise / totals, 0)
     pull = totals[:, None] * averages - removed[:, None] * own - others[:, None] * means
@@ -197,9 +189,9 @@ def sparsely_held_out(
     """
     system = fitted._system
     assert isinstance(system, SparseSystem)
-    screened = with_rare_rows(rows.targets, rows.all_weights, _MOST_SCREENED_ROWS)
-    rows = rows.take(screened.rows)
-    weights, means = rows.all_weights * screened.stands_for, posterior_mean(fitted, rows.x, runner)
+    screened, stands_for = with_rare_rows(rows.targets, rows.all_weights, _MOST_SCREENED_ROWS)
+    rows = rows.take(screened)
+    weights, means = rows.all_weights * stands_for, fitted._mean(rows.x, runner)
     chosen, stands_for = with_rare_rows(np.c_[rows.targets, means], weights, _MOST_ROWS)
     some = rows.take(chosen)
     (cross,) = kernel_matrices(fitted.net, some.x, fitted._data.x, (fitted.kernel,), runner)
@@ -211,4 +203,5 @@ def sparsely_held_out(
 
 
 def _log_softplus(values: Array) -> Array:
-    return np.where(values < -30, values, np.log(np.logaddexp(0, np.maximum(values, -30))))
+    softplus = np.logaddexp(0, np.maximum(values, _EXPONENTIAL_BELOW))
+    return np.where(values < _EXPONENTIAL_BELOW, values, np.log(softplus))

@@ -8,19 +8,19 @@ determination. That makes too many settings for a simplex, so the search follows
 """
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Collection
-from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import linalg
 
+from widelimit._limit.inference.inducing import Inducing
 from widelimit._limit.inference.subsets import counted_rows, whole_copies, with_rare_rows
 from widelimit._limit.inference.training import Rows
-from widelimit._limit.inference.tuning import at_depth
+from widelimit._limit.inference.tuning import at_depth, plain_stack
 from widelimit._limit.kernels import kernel_matrices
-from widelimit._networks import MLP, Network
+from widelimit._networks import Network
 from widelimit._networks.activations import activation
 from widelimit._networks.graph.rescaling import mean_variances, with_gaussian_laws, with_variances
 from widelimit._support.blas import one_blas_thread
@@ -29,19 +29,37 @@ from widelimit._support.constancy import is_constant
 from widelimit._support.errors import FloatRangeError
 from widelimit._support.parallel import SERIAL, Runner, checkpoint
 
-SETTINGS = ("depth", "activation", "weight_variance", "bias_variance")
+ARCHITECTURE = ("depth", "activation")
+VARIANCES = ("weight_variance", "bias_variance")
 # Activations and depths. One rbf layer has the Gaussian kernel, and deep ReLU layers a rough one.
 _FAMILIES = (("relu", 1), ("relu", 3), ("relu", 8), ("erf", 1), ("erf", 3), ("rbf", 1))
-_FIRST_GUESS = 2.0, 0.3, 0.1
-_LEAST_VARIANCES, _MOST_VARIANCE = (1e-2, 1e-3), 1e2
-# Labels jump at a class's edge. With little noise a smooth kernel would overshoot there.
-_LEAST_NOISE, _LEAST_LABEL_NOISE = 1e-8, 1e-2
-_MOST_LOG_SCALE = 6.0
+_FIRST_GUESS = (2.0, 0.3, 0.1)  # Of the weight, bias and noise variances.
+_VARIANCE_RANGES = ((1e-2, 1e2), (1e-3, 1e2), (1e-8, 1e2))  # For standardised features.
+_LEAST_LABEL_NOISE = 1e-2  # With less, a smooth kernel overshoots where the labels jump.
+_MOST_LOG_SCALE = 6.0  # The prior stops a scale long before. This only bounds a trial step.
 _SCALE_SPREAD = 0.25  # The prior deviation of a feature's log scale. More overfits small tables.
-_ROWS_TO_COMPARE, _ROWS_TO_REFINE, _ROWS_TO_SCREEN = 500, 1000, 4000
+_ROWS_TO_COMPARE = 500  # For each family.
+_ROWS_TO_REFINE = 1000  # For the best of them.
+_ROWS_TO_SCREEN = 4000  # For copies.
 _FEWEST_DISTINCT = 0.2  # If a smaller share of the rows differ, the features are discrete.
-_MOST_TRIALS = 30
-_STEP = 1e-6
+_SEARCH_LIMITS = {"maxfun": 30, "ftol": 1e-4, "gtol": 1e-4}  # Each trial takes five kernels.
+_FAILED_LOSS = 1e3  # Above any real one, so the search steps back.
+_STEP = 1e-6  # Of finite differences.
+# A point holds the logarithms of the `VARIANCES`, of the noise ratio, and of the features' scales.
+_NOISE = len(VARIANCES)
+_SCALES = slice(_NOISE + 1, None)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Settings:
+    """Marginal likelihood chooses each target's scale, and its noise unless that is given."""
+
+    classify: bool = False  # Whether y holds labels. They share their scale and their noise.
+    kernel: str = "nngp"
+    noise_variance: ArrayLike | None = None
+    inducing: Inducing = None
+    tune: bool = False
+    kept: Collection[str] = ()  # The network's settings that tuning must leave alone.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,25 +75,21 @@ class Choice:
         return x if self.scales is None else x * self.scales
 
 
-def choose_network(
-    net: Network, rows: Rows, runner: Runner, *, kernel: str, kept: Collection[str], labels: bool
-) -> Choice:
-    """`net` with the best `SETTINGS`, apart from those that must be `kept`."""
+def choose_network(net: Network, rows: Rows, settings: Settings, runner: Runner) -> Choice:
+    """`net` with the best `ARCHITECTURE` and `VARIANCES`, apart from those that must be kept."""
+    labels, features = settings.classify, rows.x.shape[1]
     rows = _sample(_without_copies(_sample(rows, _ROWS_TO_SCREEN, labels)), _ROWS_TO_REFINE, labels)
-    few, nets = _sample(rows, _ROWS_TO_COMPARE, labels), _families(net, kept)
-    scaled = isinstance(net, MLP) and rows.x.shape[1] > 1
-    point = np.concatenate([np.log(_FIRST_GUESS), np.zeros(rows.x.shape[1] * scaled)])
-    fixed = "weight_variance" in kept, "bias_variance" in kept
-    least = _LEAST_LABEL_NOISE if labels else _LEAST_NOISE
-    searches = [_Search(each, kernel, fixed, few, point, least) for each in nets]
+    few = _sample(rows, _ROWS_TO_COMPARE, labels)
+    scaled = rows.x.ndim == 2 and features > 1 and plain_stack(net)
+    start = np.concatenate([np.log(_FIRST_GUESS), np.zeros(features if scaled else 0)])
+    searches = [_LeaveOneOut(each, settings, few) for each in _families(net, settings.kept)]
     threads = Runner(runner.workers, progress=runner.progress)
-    best = min(threads.map(_Search.run, searches, "Tuning"), key=lambda found: found.loss)
+    results = threads.map(lambda search: search.minimum(start), searches, "Tuning")
+    _, net, point = min(results, key=lambda result: result[0])
     if len(few.x) < len(rows.x):
-        best = _Search(
-            best.net, kernel, fixed, rows, best.point, least, Runner(runner.workers)
-        ).run()
-    scales = np.exp(best.point[3:]) if scaled else None
-    return Choice(best.net, scales, len(rows.x), least if labels else 0.0)
+        _, net, point = _LeaveOneOut(net, settings, rows, Runner(runner.workers)).minimum(point)
+    scales = np.exp(point[_SCALES]) if scaled else None
+    return Choice(net, scales, len(rows.x), _LEAST_LABEL_NOISE if labels else 0.0)
 
 
 def _sample(rows: Rows, most: int, labels: bool) -> Rows:
@@ -101,111 +115,93 @@ def _without_copies(rows: Rows) -> Rows:
 
 
 def _families(net: Network, kept: Collection[str]) -> list[Network]:
-    if not isinstance(net, MLP):
+    if set(ARCHITECTURE) <= set(kept) or not (stack := plain_stack(net)):
         return [net]
-    by_layer = any(name in kept and isinstance(getattr(net, name), tuple) for name in SETTINGS[2:])
-    found = (
+    by_layer = any(name in kept and isinstance(getattr(stack, name), tuple) for name in VARIANCES)
+    nets = (
         dataclasses.replace(
-            net if "depth" in kept or by_layer else at_depth(net, depth, "depth"),
-            activation=net.activation if "activation" in kept else activation(name),
+            stack if "depth" in kept or by_layer else at_depth(stack, depth, "depth"),
+            activation=stack.activation if "activation" in kept else activation(name),
         )
         for name, depth in _FAMILIES
     )
-    return list(dict.fromkeys(found))
-
-
-class _Found(NamedTuple):
-    loss: float
-    net: Network
-    point: Array
+    return list(dict.fromkeys(nets))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Search:
-    """A point holds the logarithms of the weight, bias and noise variances, then of the scales.
-
-    The noise is relative to the kernel's mean diagonal.
-    """
+class _LeaveOneOut:
+    """The loss of one family of networks, as a function of a point."""
 
     net: Network
-    kernel: str
-    kept: tuple[bool, bool]  # The weight variance, and the bias variance.
+    settings: Settings
     rows: Rows
-    start: Array
-    least_noise: float = _LEAST_NOISE
     runner: Runner = SERIAL
 
-    def run(self) -> _Found:
+    def minimum(self, start: Array) -> tuple[float, Network, Array]:
+        """The least loss near `start`, with its network and its point."""
         from scipy import optimize
 
         targets = _standardised(self.rows)
         if not targets.size:  # Constant targets favour no network.
-            return _Found(0, self._net(self.start), self.start)
-        lowest = *_LEAST_VARIANCES, self.least_noise
-        bounds = [(math.log(each), math.log(_MOST_VARIANCE)) for each in lowest]
-        bounds += itertools.repeat((-_MOST_LOG_SCALE, _MOST_LOG_SCALE), len(self.start) - 3)
+            return 0, self._net(start), start
+        bounds = np.full((len(start), 2), [-_MOST_LOG_SCALE, _MOST_LOG_SCALE])
+        bounds[: len(_VARIANCE_RANGES)] = np.log(_VARIANCE_RANGES)
+        if self.settings.classify:
+            bounds[_NOISE, 0] = math.log(_LEAST_LABEL_NOISE)
+        method = {"method": "L-BFGS-B", "jac": True, "bounds": bounds, "options": _SEARCH_LIMITS}
         with one_blas_thread():
-            found = optimize.minimize(
-                self._loss,
-                self.start,
-                args=(targets,),
-                jac=True,
-                method="L-BFGS-B",
-                bounds=bounds,
-                options={"maxfun": _MOST_TRIALS, "ftol": 1e-4, "gtol": 1e-4},
+            result = optimize.minimize(self.loss, start, (targets,), **method)
+        return result.fun, self._net(result.x), result.x
+
+    def loss(self, point: Array, targets: Array) -> tuple[float, Array]:
+        """With the prior on the scales, for each target and row; and its gradient."""
+        checkpoint()
+        gradient, log_scales = np.zeros(len(point)), point[_SCALES]
+        try:
+            matrix = self._matrix(point)
+            loss, d_loss_d_kernel, gradient[_NOISE] = _leave_one_out(
+                matrix, point[_NOISE], targets, self.rows.all_weights
             )
-        return _Found(found.fun, self._net(found.x), found.x)
+            for index, name in enumerate(VARIANCES):
+                if name not in self.settings.kept:
+                    moved = self._matrix(point + _STEP * np.eye(1, len(point), index)[0])
+                    gradient[index] = np.vdot(d_loss_d_kernel, moved - matrix) / _STEP
+            if len(log_scales):
+                gradient[_SCALES] = self._scale_gradient(point, matrix, d_loss_d_kernel)
+        except (FloatRangeError, np.linalg.LinAlgError):
+            return _FAILED_LOSS, np.zeros(len(point))
+        loss += np.square(log_scales / _SCALE_SPREAD).sum() / 2
+        gradient[_SCALES] += log_scales / _SCALE_SPREAD**2
+        return loss / targets.size, gradient / targets.size
 
     def _net(self, point: Array) -> Network:
-        variances = np.where(self.kept, mean_variances(self.net), np.exp(point[:2]))
+        is_kept = [name in self.settings.kept for name in VARIANCES]
+        variances = np.where(is_kept, mean_variances(self.net), np.exp(point[:_NOISE]))
         return with_variances(self.net, *variances.tolist())
 
     def _matrix(self, point: Array, extra: tuple[float, float] = (0, 0)) -> Array:
         """The kernel, with an `extra` feature on each side if there are scales."""
-        x, x2 = self.rows.x, None
-        if len(point) > 3:
-            stretch = math.sqrt(1 + 1 / x.shape[1])  # Undoes the extra feature's share of fan-in.
-            sides = (np.c_[x * np.exp(point[3:]), np.full(len(x), each)] for each in extra)
-            x, x2 = (stretch * each for each in sides)
-        x2 = None if extra[0] == extra[1] else x2
         # Other laws have nearly the same kernel, at a far higher cost.
-        net = with_gaussian_laws(self._net(point))
-        if isinstance(net, MLP):  # It must take the extra feature.
-            net = dataclasses.replace(net, input_features=None)
-        (matrix,) = kernel_matrices(net, x, x2, (self.kernel,), self.runner)
-        return matrix
+        net, x, x2 = with_gaussian_laws(self._net(point)), self.rows.x, None
+        if len(scales := np.exp(point[_SCALES])) and (stack := plain_stack(net)):
+            net = dataclasses.replace(stack, input_features=None)  # It must take one more.
+            stretch = math.sqrt(1 + 1 / x.shape[1])  # Undoes the extra feature's share of fan-in.
+            x, x2 = (stretch * np.c_[x * scales, np.full(len(x), each)] for each in extra)
+        x2 = None if extra[0] == extra[1] else x2
+        return kernel_matrices(net, x, x2, (self.settings.kernel,), self.runner)[0]
 
-    def _loss(self, point: Array, targets: Array) -> tuple[float, Array]:
-        """With the prior on the scales, for each target and row; and its gradient."""
-        checkpoint()
-        gradient = np.zeros(len(point))
-        try:
-            matrix = self._matrix(point)
-            weights = self.rows.all_weights
-            loss, pull, gradient[2] = _leave_one_out(matrix, point[2], targets, weights)
-            for index in np.flatnonzero(np.logical_not(self.kept)):
-                moved = self._matrix(point + _STEP * (np.arange(len(point)) == index))
-                gradient[index] = np.vdot(pull, moved - matrix) / _STEP
-            if len(point) > 3:
-                gradient[3:] = self._scale_gradient(point, matrix, pull)
-        except (FloatRangeError, np.linalg.LinAlgError):  # The search then steps back.
-            return 1e3, np.zeros(len(point))
-        loss += np.square(point[3:] / _SCALE_SPREAD).sum() / 2
-        gradient[3:] += point[3:] / _SCALE_SPREAD**2
-        return loss / targets.size, gradient / targets.size
-
-    def _scale_gradient(self, point: Array, matrix: Array, pull: Array) -> Array:
+    def _scale_gradient(self, point: Array, matrix: Array, d_loss_d_kernel: Array) -> Array:
         """Two more kernels give the gradient in every feature's scale.
 
         To first order, an extra feature with the values a and b at two rows adds
         P (a − b)² + R a² + Rᵀ b² to their kernel. Probes with a = b and with b = 0 find P and R.
         """
-        x = self.rows.x * np.exp(point[3:])
+        x = self.rows.x * np.exp(point[_SCALES])
         step = _STEP * (float(np.square(x).mean()) or 1)
         probe = math.sqrt(step)
         both, one = ((self._matrix(point, (probe, b)) - matrix) / step for b in (probe, 0))
-        apart = pull * (one + one.T - both) / 2
-        return 4 * ((pull * one).sum(axis=1) @ np.square(x) - (x * (apart @ x)).sum(axis=0))
+        apart, alone = d_loss_d_kernel * (one + one.T - both) / 2, d_loss_d_kernel * one
+        return 4 * (alone.sum(axis=1) @ np.square(x) - (x * (apart @ x)).sum(axis=0))
 
 
 def _standardised(rows: Rows) -> Array:
@@ -236,8 +232,8 @@ def _leave_one_out(
     freedom = count * max(targets.shape[1] - 1, 1)  # One-hot labels have one column to spare.
     half = inverse * np.sqrt((np.square(errors) / precisions).sum(axis=1))
     cross = inverse @ (errors / precisions) @ solved.T
-    pull = (half @ half.T - (cross + cross.T) / 2) * (freedom / squares)
-    by_noise = noise * np.trace(pull)
+    d_kernel = (half @ half.T - (cross + cross.T) / 2) * (freedom / squares)
+    d_noise = noise * np.trace(d_kernel)
     # The loss ignores the scale of the whole covariance, so a larger `size` acts as more noise.
-    pull[np.diag_indices(count)] += by_noise / count
-    return freedom / 2 * math.log(squares / targets.size), pull * scaling, by_noise
+    d_kernel[np.diag_indices(count)] += d_noise / count
+    return freedom / 2 * math.log(squares / targets.size), d_kernel * scaling, d_noise

@@ -15,8 +15,8 @@ from widelimit._support.checks import Array
 from widelimit._support.parallel import Runner, checkpoint, spans
 from widelimit._support.progress import progress_bar
 
-_BLOCK = 256
-_MOST_ROWS = 1024
+_BLOCK = 256  # Enough columns for BLAS to run at full speed.
+_MOST_ROWS = 1024  # In one thread's task.
 
 
 def factor_in_place(matrix: Array, deviations: Array, least_pivot: float, runner: Runner) -> bool:

@@ -10,17 +10,21 @@ from numpy.typing import ArrayLike
 
 from widelimit._limit.inference.prediction import Prediction, Predictor, Rule
 from widelimit._limit.inference.system import System, solve_system
-from widelimit._limit.inference.training import KERNELS, TrainingSet, training_set
+from widelimit._limit.inference.training import FACTOR_ROOM, KERNELS, TrainingSet, training_set
 from widelimit._limit.kernels import kernel_matrices
 from widelimit._networks import Network
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError, warn_accuracy
 from widelimit._support.interrupts import interruptibly
+from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner
 from widelimit._support.results import Result
 
 _MOST_TIMES = 100_000
+_LEAST_EFFECT = 1e-6  # A mode whose rate times the duration is below this has not begun to train.
+_NOTICED_SHARE = 1e-4  # Of y's largest loading. More than this, left untrained, earns a warning.
+_ASYMMETRY = 1e-4  # Relative. Loose enough for a kernel that was computed in float32.
 
 
 class Dynamics:
@@ -45,6 +49,8 @@ class Dynamics:
         return weights, 2 * nngp - weights @ self._nngp
 
     def _rule_at(self, time: float) -> tuple[Rule, str | None]:
+        if time == math.inf:
+            return self._converged, self._system.caveat(self._ridge_name)
         _, modes = self._spectrum
         loadings = modes.T @ self._data.means
         gains, twice, caveat = self._gains_at(time, loadings)
@@ -64,10 +70,10 @@ class Dynamics:
         duration = self.learning_rate * time / (self._data.rows * self._data.means.shape[1])
         # Rates below the rounding of the largest are unknown, which matters only if they act.
         resolution = len(rates) * np.finfo(np.float64).eps * float(rates[-1])
-        lost = (rates <= resolution) & (duration > 1e-6 / float(resolution or 1.0))
+        lost = (rates <= resolution) & (duration > _LEAST_EFFECT / float(resolution or 1.0))
         gains, twice = (np.where(lost, 0, _gains(rates, each)) for each in (duration, 2 * duration))
         caveat = None
-        if np.abs(loadings[lost]).max(initial=0) > 1e-4 * np.abs(loadings).max():
+        if np.abs(loadings[lost]).max(initial=0) > _NOTICED_SHARE * np.abs(loadings).max():
             caveat = (
                 f"Part of y lies in {lost.sum()} directions in which the training kernel is 0 in "
                 f"float64. They were left untrained. Give a {self._ridge_name}, or a shorter time."
@@ -129,17 +135,26 @@ class GradientFlow(Dynamics, Result):
         predictor = Predictor(self.net, self._data, _kinds(self.kernel), runner)
         tests = predictor.checked(x_test)
         is_array = np.iterable(time) and not isinstance(time, str | bytes)
-        rules, caveats = zip(*map(self._rule, _times(time) if is_array else [time]), strict=True)
+        times = map(_checked_time, _times(time) if is_array else [time])
+        rules, caveats = zip(*map(self._rule_at, times), strict=True)
         for caveat in dict.fromkeys(filter(None, caveats)):
             warn_accuracy(caveat)
-        if is_array:
-            return predictor.predict_each(tests, rules, full_covariance)
-        return predictor.predict(tests, rules[0], full_covariance)
+        if not is_array:
+            return predictor.predict(tests, rules[0], full_covariance)
+        columns = self._data.means.shape[1] + 1 + (len(tests) if full_covariance else 0)
+        what = f"{len(rules):,} predictions at {len(tests):,} tests"
+        require_memory(24.0 * len(rules) * len(tests) * columns, what, "Ask for fewer.")
+        curve = list(predictor.predict_each(tests, rules, full_covariance))
+        return Prediction(
+            np.array([each.mean for each in curve]),
+            np.array([each.variance for each in curve]),
+            np.array([each.covariance for each in curve]) if full_covariance else None,
+        )
 
-    def _rule(self, time: Any) -> tuple[Rule, str | None]:
-        if isinstance(time, float | np.floating) and time == math.inf:
-            return self._converged, self._system.caveat("ridge")
-        return self._rule_at(checks.real(time, "time", minimum=0))
+
+def _checked_time(time: object) -> float:
+    is_infinite = isinstance(time, float | np.floating) and time == math.inf
+    return math.inf if is_infinite else checks.real(time, "time", minimum=0)
 
 
 def _times(values: Any) -> list[Any]:
@@ -204,7 +219,7 @@ def gradient_flow(
     kernel = checks.one_of(kernel, "kernel", KERNELS)
     ridge = checks.real(ridge, "ridge", minimum=0)
     learning_rate = checks.real(learning_rate, "learning_rate", above=0)
-    data.require_room(1.1 * len(_kinds(kernel)))
+    data.require_room(FACTOR_ROOM * len(_kinds(kernel)))
     matrices = kernel_matrices(net, data.x, None, _kinds(kernel), runner)
     system = solve_system(matrices[-1], data, ridge, runner)
     return GradientFlow(
@@ -217,3 +232,77 @@ def gradient_flow(
         _system=system,
         _nngp=matrices[0] if kernel == "ntk" else None,
     )
+
+
+class MatrixFlow(Dynamics):
+    """Training with the matrix `kernel` on `targets`, in the notation of `gradient_flow`.
+
+    At infinite time, a `kernel` that is also the prior gives the posterior of a Gaussian process.
+    """
+
+    _ridge_name = "diag_reg"
+
+    def __init__(self, kernel: Array, targets: Array, ridge: float, learning_rate: float) -> None:
+        _check_kernel(kernel)
+        rows = len(kernel)
+        self.kernel, self.ridge, self.learning_rate = kernel, ridge, learning_rate
+        # There are no inputs to compare, so every row counts as a distinct one.
+        self._data = TrainingSet(
+            np.empty((rows, 0)), targets.shape[1:], (), targets, np.ones(rows), np.arange(rows), 0.0
+        )
+        self._system = solve_system(kernel.copy(), self._data, ridge, Runner())
+        self._nngp = None
+
+    def regularized(self) -> Array:
+        """R. Passed as `cross`, it predicts the outputs that the flow fits to the targets."""
+        return self.kernel + self.ridge * np.eye(len(self.kernel))
+
+    def mean(self, cross: Array, targets: Array, time: float) -> Array:
+        """A(t) targets, for the kernel `cross` between the tests and the training inputs."""
+        if time == math.inf:
+            caveat = self._system.caveat(self._ridge_name)
+            solved = self._system.weights(targets.T).T
+        else:
+            _, modes = self._spectrum
+            gains, _, caveat = self._gains_at(time, loadings := modes.T @ targets)
+            solved = modes @ (gains[:, None] * loadings)
+        if caveat:
+            warn_accuracy(caveat)
+        return cross @ solved
+
+    def covariance(
+        self, cross: Array, prior: Array, time: float, nngp: tuple[Array, Array] | None = None
+    ) -> Array:
+        """Of the tests' outputs, whose covariance was `prior` before training.
+
+        If the kernel that trains is not that of the prior, `nngp` holds K_dd and K_sd.
+        """
+        if nngp is not None:
+            self._nngp = nngp[0]
+        rule, _ = self._rule_at(time)
+        _, left, right = rule(cross) if nngp is None else rule(nngp[1], cross)
+        covariance = prior - left @ right.T
+        covariance = (covariance + covariance.T) / 2
+        np.fill_diagonal(covariance, np.maximum(covariance.diagonal(), 0))
+        return covariance
+
+
+def largest_learning_rate(kernel: Array, size: int, momentum: float, floor: float) -> float:
+    """2 (1 + momentum) size / (λ + floor), for the largest eigenvalue λ of `kernel`.
+
+    Beyond it, gradient descent on half the mean squared error of `size` targets diverges.
+    """
+    _check_kernel(kernel)
+    largest = float(interruptibly(np.linalg.eigvalsh, kernel)[-1]) + floor
+    return 2 * (1 + momentum) * size / largest if largest > 0 else math.inf
+
+
+def _check_kernel(kernel: Array) -> None:
+    if kernel.shape != kernel.T.shape:
+        raise InputError(f"The training kernel must be square; its shape is {kernel.shape}.")
+    diagonal = kernel.diagonal()
+    if diagonal.min() < 0 or np.abs(kernel - kernel.T).max() > _ASYMMETRY * diagonal.max():
+        raise InputError(
+            "The training kernel must be symmetric, with no negative diagonal entry. Pass the "
+            "kernel of the training inputs with themselves."
+        )

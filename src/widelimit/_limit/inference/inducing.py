@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from scipy import linalg
 
 from widelimit._limit.inference.cholesky import backward_solve, forward_solve
-from widelimit._limit.inference.training import Rows
+from widelimit._limit.inference.training import Indices, Rows
 from widelimit._limit.kernels import distinct_rows, kernel_diagonals, kernel_matrices
 from widelimit._limit.kernels.driver import Errors
 from widelimit._networks import Network
@@ -31,33 +31,53 @@ from widelimit._support.parallel import SERIAL, Runner, checkpoint, spans
 
 Inducing: TypeAlias = int | ArrayLike | None
 
+_RESOLVED = 100 * float(np.finfo(np.float64).eps)  # Relative to the largest eigenvalue.
 _REDUNDANT = 1e-12  # An inducing input goes if the others leave no more of its variance.
 # Of the pivots that are divided out after the sum. On 1 to 10 features, with ReLU, erf and rbf,
 # this moved the mean by at most 6e-8 of the targets.
 _MILD_SPREAD = 1e5
 _LEAST_HEAD = 64  # The first features take the kernel's largest eigenvalues with them.
-_BLOCK_ROWS = 2048
-_MOST_BLOCKS, _MOST_TASK_BYTES = 16, 2**25  # In one task.
-_FEWEST_TASKS = 16
+_BLOCK_ROWS = 2048  # The rows whose kernel with the inducing inputs a thread holds at a time.
+_MOST_BLOCKS = 16  # In one task. Each task returns a whole matrix, so few large ones send less.
+_MOST_TASK_BYTES = 2**25  # Of the rows that a task is sent.
+_FEWEST_TASKS = 16  # To keep the workers busy.
 _MOST_DRAWS = 32  # Blocks of random rows. If they hold too few distinct ones, all are searched.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Spectrum:
-    """The rows' moments, for features that are rotated to make Σ w φ φᵀ diagonal.
+    """The moments of the `rows`, for features that are rotated to make Σ w φ φᵀ diagonal.
 
     The kernel is in units of `unit`, and each target in units of its `sizes` entry.
     """
 
+    net: Network
+    kernel: str
+    rows: Rows
     x: Array  # The inducing inputs in use.
     to_features: Array  # φ = K(row, x) @ to_features
     eigenvalues: Array  # Σ w φ²
     products: Array  # Σ w φ y, of shape (features, targets)
     squares: Array  # Σ w y²
     unexplained: float  # Σ w (K − Q)
-    rows: float  # A row of weight w > 1 counts w times.
+    count: float  # Of the rows. One of weight w > 1 counts w times.
     unit: float
     sizes: Array
+
+    @property
+    def least_noise(self) -> float:
+        """With less, the rounding of the eigenvalues would matter."""
+        return max(_RESOLVED * (self.eigenvalues[-1] or 1) - self.eigenvalues[0], 0) * self.unit
+
+    def in_units(self, units: Array | float, columns: Indices | slice = slice(None)) -> "Spectrum":
+        """As `Rows.in_units`."""
+        return dataclasses.replace(
+            self,
+            rows=self.rows.in_units(units, columns),
+            products=self.products[:, columns],
+            squares=self.squares[columns],
+            sizes=self.sizes[columns] / units,
+        )
 
 
 def inducing_inputs(net: Network, rows: Rows, inducing: Inducing) -> Array | None:
@@ -118,7 +138,7 @@ def spectrum_of(net: Network, kernel: str, rows: Rows, inputs: Array, runner: Ru
         raise FloatRangeError(
             "Some rows are too large beside the inducing inputs for float64. Standardise x."
         )
-    return interruptibly(_diagonalised, basis, total, sizes)
+    return interruptibly(_diagonalised, basis, total, rows, sizes)
 
 
 class _Basis(NamedTuple):
@@ -160,7 +180,6 @@ class _Sums:
     products: Array
     squares: Array
     variance: float = 0.0
-    rows: float = 0.0
     errors: Errors = dataclasses.field(default_factory=Errors)
 
     @classmethod
@@ -173,51 +192,48 @@ class _Sums:
         self.products += other.products
         self.squares += other.squares
         self.variance += other.variance
-        self.rows += other.rows
         self.errors.note(other.errors)
 
 
+@np.errstate(over="ignore", invalid="ignore")  # The sums are checked at the end.
 def _sums(basis: _Basis, sizes: Array, rows: Rows) -> _Sums:
-    total = _Sums.empty(len(basis.x), len(sizes))
-    for span in spans(len(rows.x), _BLOCK_ROWS):
+    total, head, kinds = _Sums.empty(len(basis.x), len(sizes)), basis.head, (basis.kernel,)
+    for block in map(rows.take, spans(len(rows.x), _BLOCK_ROWS)):
         checkpoint()
-        total.add(_block_sums(basis, sizes, rows.take(span)))
+        (cross,) = kernel_matrices(basis.net, block.x, basis.x, kinds, SERIAL, errors=total.errors)
+        (variances,) = kernel_diagonals(basis.net, block.x, kinds, SERIAL, errors=total.errors)
+        roots = np.sqrt(block.all_weights)[:, None]
+        targets = block.targets / sizes * roots
+        cross *= basis.scales
+        if block.weights is not None:
+            cross *= roots
+        forward_solve(basis.factor[:head, :head], cross[:, :head])
+        cross[:, head:] -= cross[:, :head] @ basis.factor[head:, :head].T
+        total.gram += cross.T @ cross
+        total.products += cross.T @ targets
+        total.squares += np.square(targets).sum(axis=0)
+        total.variance += float(block.all_weights @ (variances / basis.unit))
+        del cross  # Or it would still take memory while the next one is computed.
     return total
 
 
-def _block_sums(basis: _Basis, sizes: Array, rows: Rows) -> _Sums:
-    head, kinds, weights, errors = basis.head, (basis.kernel,), rows.all_weights, Errors()
-    (cross,) = kernel_matrices(basis.net, rows.x, basis.x, kinds, SERIAL, errors=errors)
-    (variances,) = kernel_diagonals(basis.net, rows.x, kinds, SERIAL, errors=errors)
-    targets = rows.targets / sizes * np.sqrt(weights)[:, None]
-    with np.errstate(over="ignore", invalid="ignore"):  # The sums are checked at the end.
-        cross *= basis.scales
-        if rows.weights is not None:
-            cross *= np.sqrt(weights)[:, None]
-        forward_solve(basis.factor[:head, :head], cross[:, :head])
-        cross[:, head:] -= cross[:, :head] @ basis.factor[head:, :head].T
-        variance = float(weights @ (variances / basis.unit))
-        squares, count = np.square(targets).sum(axis=0), float(np.maximum(weights, 1).sum())
-        return _Sums(cross.T @ cross, cross.T @ targets, squares, variance, count, errors)
-
-
-def _diagonalised(basis: _Basis, total: _Sums, sizes: Array) -> Spectrum:
+def _diagonalised(basis: _Basis, total: _Sums, rows: Rows, sizes: Array) -> Spectrum:
     tail, gram = slice(basis.head, None), total.gram
-    corner = basis.factor[tail, tail]
-    for rows in (gram, gram.T, total.products.T):
-        forward_solve(corner, rows[:, tail])
-    unexplained = max(total.variance - float(np.trace(gram)), 0)
+    for sums in (gram, gram.T, total.products.T):
+        forward_solve(basis.factor[tail, tail], sums[:, tail])
     eigenvalues, rotation = np.linalg.eigh(gram)
-    products = rotation.T @ total.products
-    to_features = (backward_solve(basis.factor, rotation.T) * basis.scales).T
+    products = rotation.T @ total.products  # Before the next solve overwrites the rotation.
     return Spectrum(
+        net=basis.net,
+        kernel=basis.kernel,
+        rows=rows,
         x=basis.x,
-        to_features=to_features,
+        to_features=(backward_solve(basis.factor, rotation.T) * basis.scales).T,
         eigenvalues=np.maximum(eigenvalues, 0),
         products=products,
         squares=total.squares,
-        unexplained=unexplained,
-        rows=total.rows,
+        unexplained=max(total.variance - float(np.trace(gram)), 0),
+        count=len(rows.x) if rows.weights is None else float(np.maximum(rows.weights, 1).sum()),
         unit=basis.unit,
         sizes=sizes,
     )

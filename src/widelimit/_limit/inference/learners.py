@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
+from scipy import special
 
 from widelimit._limit.inference.calibration import HeldOut, Link, exactly_held_out, fit_link
-from widelimit._limit.inference.gaussian_process import Posterior, posterior_mean, same_point
-from widelimit._support import checks
+from widelimit._limit.inference.gaussian_process import Posterior, same_point
+from widelimit._limit.inference.training import Indices
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError
 from widelimit._support.memory import require_memory
@@ -38,64 +39,56 @@ class Regressor:
         noise = self.posterior.noise_variance if self.noise is None else self.noise
         return np.sqrt(noise) * self.scale
 
-    def mean(self, x_test: ArrayLike, runner: Runner) -> Array:
-        return self.offset + self.scale * posterior_mean(self.posterior, x_test, runner)
+    def mean(self, x_test: Array, runner: Runner) -> Array:
+        return self.offset + self.scale * self.posterior._mean(x_test, runner)
 
-    def predict(self, x_test: ArrayLike, runner: Runner) -> tuple[Array, Array]:
+    def predict(self, x_test: Array, runner: Runner) -> tuple[Array, Array]:
         """The mean and the standard deviation without noise, both shaped like y."""
         prediction = self.posterior.predict(x_test, **vars(runner))
         missed = np.broadcast_to(self.missed, np.shape(self.scale))
         deviation = np.sqrt(np.add.outer(prediction.variance, missed)) * self.scale
         return self.offset + self.scale * prediction.mean, deviation
 
-    def predict_jointly(self, x_test: ArrayLike, runner: Runner) -> tuple[Array, Array]:
+    def predict_jointly(self, x_test: Array, runner: Runner) -> tuple[Array, Array]:
         """The mean, and the covariance without noise: (tests, tests), then any axis of targets."""
         prediction = self.posterior.predict(x_test, full_covariance=True, **vars(runner))
         assert prediction.covariance is not None
         what = f"The covariance of {len(prediction.mean):,} tests for each target"
-        require_memory(2.0 * prediction.covariance.nbytes * self.scale.size, what, "Use fewer.")
+        require_memory(3.0 * prediction.covariance.nbytes * self.scale.size, what, "Use fewer.")
         with np.errstate(over="ignore"):
             covariance = np.multiply.outer(prediction.covariance, self.scale)
             if np.any(self.missed):
-                same = same_point(self.posterior.net, checks.inputs(x_test))
+                same = same_point(self.posterior.net, x_test)
                 covariance += np.multiply.outer(same, self.missed * self.scale)
             covariance *= self.scale
         if not np.isfinite(covariance).all():
             raise FloatRangeError("The covariance overflows float64. Scale y down.")
         return self.offset + self.scale * prediction.mean, covariance
 
-    @property
-    def inducing(self) -> int | None:
-        return self.posterior.inducing
-
 
 @stored_by_name
 @dataclasses.dataclass(frozen=True, eq=False)
 class GroupedRegressor:
-    """Targets that differ in their share of noise: a `Regressor` for each group of columns."""
+    """A `Regressor` for each group of targets that have the same share of noise."""
 
     parts: tuple[Regressor, ...]
-    order: NDArray[np.intp]  # Each target's place among the columns of all parts.
+    order: Indices  # Each target's place among the columns of all parts. Shaped like a row of y.
 
     @property
     def noise_deviation(self) -> Array:
         return self._joined(part.noise_deviation for part in self.parts)
 
-    def mean(self, x_test: ArrayLike, runner: Runner) -> Array:
+    def mean(self, x_test: Array, runner: Runner) -> Array:
         return self._joined(part.mean(x_test, runner) for part in self.parts)
 
-    def predict(self, x_test: ArrayLike, runner: Runner) -> tuple[Array, Array]:
+    def predict(self, x_test: Array, runner: Runner) -> tuple[Array, Array]:
         means, deviations = zip(*(part.predict(x_test, runner) for part in self.parts), strict=True)
         return self._joined(means), self._joined(deviations)
 
-    def predict_jointly(self, x_test: ArrayLike, runner: Runner) -> tuple[Array, Array]:
-        found = (part.predict_jointly(x_test, runner) for part in self.parts)
-        means, covariances = zip(*found, strict=True)
+    def predict_jointly(self, x_test: Array, runner: Runner) -> tuple[Array, Array]:
+        parts = (part.predict_jointly(x_test, runner) for part in self.parts)
+        means, covariances = zip(*parts, strict=True)
         return self._joined(means), self._joined(covariances)
-
-    @property
-    def inducing(self) -> int | None:
-        return self.parts[0].inducing
 
     def _joined(self, blocks: Iterable[Array]) -> Array:
         return np.concatenate(list(blocks), axis=-1)[..., self.order]
@@ -111,18 +104,14 @@ class Classifier:
     held_out: HeldOut | None = None  # A sparse posterior does not keep the rows to find these from.
     rare: tuple[int, ...] = ()  # The classes whose scores are calibrated before they compete.
 
-    @property
-    def inducing(self) -> int | None:
-        return self.scores.inducing
-
-    def decision_scores(self, x_test: ArrayLike, runner: Runner) -> Array:
+    def decision_scores(self, x_test: Array, runner: Runner) -> Array:
         """Of shape (tests, classes). The highest also has the highest probability."""
         scores = self.scores.mean(x_test, runner)
         return self.calibration(runner).corrected(scores) if self.rare else scores
 
-    def probabilities(self, x_test: ArrayLike, runner: Runner) -> Array:
+    def probabilities(self, x_test: Array, runner: Runner) -> Array:
         """Of each class, calibrated."""
-        return self.calibration(runner)(self.scores.mean(x_test, runner))
+        return special.softmax(self.calibration(runner).logits(self.scores.mean(x_test, runner)), 1)
 
     def calibration(self, runner: Runner) -> Link:
         """The first call calibrates, so that a fit need not."""
@@ -131,5 +120,4 @@ class Classifier:
             held_out = self.held_out or exactly_held_out(fitted, offset, scale, runner)
             means, labels, weights = held_out
             vars(self)["_link"] = fit_link(offset + scale * means, labels, weights, self.rare)
-        link: Link = vars(self)["_link"]
-        return link
+        return vars(self)["_link"]

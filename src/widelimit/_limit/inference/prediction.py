@@ -1,8 +1,6 @@
 """Predictions, computed for a block of tests at a time."""
 
 import dataclasses
-import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
@@ -26,8 +24,8 @@ Rule: TypeAlias = Callable[..., tuple[Array, Array, Array]]
 
 Outcome = TypeVar("Outcome")
 
-_CHUNK_ENTRIES = 2**24
-_BLOCK = 256
+_CHUNK_ENTRIES = 2**24  # Of the kernel between tests and training inputs, in memory at a time.
+_BLOCK = 256  # The tests in one thread's task.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -75,32 +73,21 @@ class Predictor:
         return self._shaped(list(self._blocks(tests, rule)))
 
     def predict(self, tests: Array, rule: Rule, full_covariance: bool) -> Prediction:
-        if full_covariance:
-            return self._with_covariance(tests, rule)
-        means, explained = zip(
-            *self._blocks(tests, functools.partial(_marginals, rule)), strict=True
-        )
-        variance = np.maximum(self.prior_variances(tests) - np.concatenate(explained), 0)
-        return Prediction(self._shaped(list(means)), variance, None)
+        return next(self.predict_each(tests, [rule], full_covariance))
 
     def predict_each(
         self, tests: Array, rules: Sequence[Rule], full_covariance: bool
-    ) -> Prediction:
-        """`predict`, with a first axis for the `rules`. Variances share one kernel."""
-        columns = math.prod(self.data.target_shape) + 1 + len(tests) * bool(full_covariance)
-        require_memory(
-            24.0 * len(rules) * len(tests) * columns,
-            f"{len(rules):,} predictions at {len(tests):,} tests",
-            "Ask for fewer.",
-        )
+    ) -> Iterator[Prediction]:
+        """Variances share one kernel."""
         if full_covariance:
-            found = [vars(self._with_covariance(tests, rule)).values() for rule in rules]
-            return Prediction(*map(np.stack, zip(*found, strict=True)))
-        blocks = self._blocks(tests, lambda *crosses: [_marginals(r, *crosses) for r in rules])
-        by_rule = [list(zip(*each, strict=True)) for each in zip(*blocks, strict=True)]
-        mean = np.stack([self._shaped(list(means)) for means, _ in by_rule])
-        explained = np.stack([np.concatenate(parts) for _, parts in by_rule])
-        return Prediction(mean, np.maximum(self.prior_variances(tests) - explained, 0), None)
+            yield from (self._with_covariance(tests, rule) for rule in rules)
+            return
+        blocks = self._blocks(tests, lambda *crosses: [_marginals(*r(*crosses)) for r in rules])
+        prior = self.prior_variances(tests)
+        for parts in zip(*blocks, strict=True):
+            means, explained = zip(*parts, strict=True)
+            variance = np.maximum(prior - np.concatenate(explained), 0)
+            yield Prediction(self._shaped(means), variance, None)
 
     def prior_variances(self, tests: Array) -> Array:
         return kernel_diagonals(self.net, tests, self.kinds[:1], self.runner)[0]
@@ -113,8 +100,7 @@ class Predictor:
         )
         means, lefts, rights = zip(*self._blocks(tests, rule), strict=True)
         (covariance,) = kernel_matrices(self.net, tests, None, self.kinds[:1], self.runner)
-        starts = np.cumsum([0, *map(len, means)])
-        blocks = list(map(slice, starts[:-1], starts[1:]))
+        blocks = spans(len(tests), _BLOCK)
 
         def explain(row: int) -> None:
             for column in range(row + 1):
@@ -131,35 +117,32 @@ class Predictor:
         list(Runner(self.runner.workers).map(explain, range(len(blocks)), "Covariance"))
         variance = np.maximum(covariance.diagonal(), 0)
         np.fill_diagonal(covariance, variance)
-        return Prediction(self._shaped(list(means)), variance, covariance)
+        return Prediction(self._shaped(means), variance, covariance)
 
     def _blocks(self, tests: Array, rule: Callable[..., Outcome]) -> Iterator[Outcome]:
         quiet = dataclasses.replace(self.runner, progress=False)
         threads = Runner(self.runner.workers)  # The factor is too large to send to an executor.
         size = _BLOCK * max(4, _CHUNK_ENTRIES // (_BLOCK * len(self.data.x)))
         total = len(spans(len(tests), _BLOCK))
+
+        @np.errstate(over="ignore", invalid="ignore")  # The means are checked at the end.
+        def apply(crosses: list[Array]) -> Outcome:
+            return rule(*crosses)
+
         with progress_bar("Predicting", total, self.runner.progress) as advance:
             for chunk in spans(len(tests), size):
                 crosses = kernel_matrices(self.net, tests[chunk], self.data.x, self.kinds, quiet)
-                tasks = [
-                    [each[span] for each in crosses] for span in spans(len(crosses[0]), _BLOCK)
-                ]
-                for outcome in threads.map(functools.partial(_apply, rule), tasks, "Predicting"):
+                tasks = [[each[at] for each in crosses] for at in spans(len(crosses[0]), _BLOCK)]
+                for outcome in threads.map(apply, tasks, "Predicting"):
                     advance()
                     yield outcome
 
-    def _shaped(self, means: list[Array]) -> Array:
+    def _shaped(self, means: Sequence[Array]) -> Array:
         mean = np.concatenate(means)
         if not np.isfinite(mean).all():
             raise FloatRangeError("The predicted mean overflows float64. Scale y or x_test down.")
         return mean.reshape(len(mean), *self.data.target_shape)
 
 
-def _apply(rule: Callable[..., Outcome], crosses: list[Array]) -> Outcome:
-    with np.errstate(over="ignore", invalid="ignore"):  # The means are checked at the end.
-        return rule(*crosses)
-
-
-def _marginals(rule: Rule, *crosses: Array) -> tuple[Array, Array]:
-    mean, left, right = rule(*crosses)
+def _marginals(mean: Array, left: Array, right: Array) -> tuple[Array, Array]:
     return mean, np.einsum("ij,ij->i", left, right)

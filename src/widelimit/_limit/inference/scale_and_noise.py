@@ -6,42 +6,39 @@ On many rows that would cost far more than the fit, so the likelihood is the pro
 neighbourhoods. Every row still counts, and with its nearest neighbours.
 """
 
-import dataclasses
 import math
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from widelimit._limit.inference.inducing import Spectrum
-from widelimit._limit.inference.subsets import Indices, counted_rows, neighbourhoods, whole_copies
-from widelimit._limit.inference.training import Rows, TrainingSet
+from widelimit._limit.inference.subsets import counted_rows, neighbourhoods, whole_copies
+from widelimit._limit.inference.training import Indices, Rows, TrainingSet
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, warn_accuracy
 from widelimit._support.parallel import Runner
 
-_NEIGHBOURS = 1000
-_STEPS_PER_DECADE = 10
-_LOWEST_DECADE, _HIGHEST_DECADE = -10, 1  # Of the noise ratio.
+_NEIGHBOURS = 1000  # The rows in one eigendecomposition.
+_STEPS_PER_DECADE = 10  # The noise ratio is chosen on a grid.
+_LOWEST_DECADE = -10  # Just above the eigenvalues that float64 resolves.
+_HIGHEST_DECADE = 1  # With ten times as much noise, a few rows show no signal.
 _ROWS_PER_RATIO = 100  # Many rows resolve a weak signal, so the highest ratio grows with them.
-_RATIO_IF_CONSTANT = 1e-6
+_RATIO_IF_CONSTANT = 1e-6  # A constant target says nothing, and leans faintly to this one.
 _RESOLVED = 1e-11  # Smaller eigenvalues of K are mostly rounding.
 _NEGLIGIBLE_NOISE = 1e-200  # Relative to a target's variance.
 _FACTOR_ENTRIES = 2**28  # In the Cholesky factors of all groups together.
-# Gains in log likelihood for a free scale. The first arises by chance once in 600 data sets. Beyond
-# the second, the band at the network's own scale covered 63% to 83% of a noisy sine.
-_SIGNIFICANT_GAIN, _DECISIVE_GAIN = 5.0, 10.0
+_SIGNIFICANT_GAIN = 5.0  # In log likelihood, for a free scale. Chance gives it once in 600 tables.
+_DECISIVE_GAIN = 10.0  # Beyond it, the network's own scale covered 63% to 83% of a noisy sine.
 _MISJUDGED = 4.0  # With noise variances this far apart, a significant gain is enough.
 _UNNOTICED_NOISE = 1e-6  # Relative to the targets' mean square.
 _HARMLESS_LOSS = 2.0  # Of log likelihood, for a target that shares its ratio with others.
 
 
-@dataclasses.dataclass(frozen=True)
-class Group:
+class Group(NamedTuple):
     """Targets that share a noise ratio, and so one factorisation. Both are for the given K."""
 
-    columns: NDArray[np.intp]
+    columns: Indices
     amplitudes: Array
     ratio: float
 
@@ -54,10 +51,6 @@ class Modes(NamedTuple):
     energies: Array  # (eigenvalues, targets)
     prior: float
     unexplained: float = 0.0  # tr(K − Q) / prior, where a sparse fit has Q in place of K.
-
-    def above(self, least: float) -> "Modes":
-        kept = self.eigenvalues > least
-        return Modes(self.eigenvalues[kept], self.counts[kept], self.energies[kept], *self[3:])
 
     @classmethod
     def joined(cls, parts: list["Modes"]) -> "Modes":
@@ -99,10 +92,10 @@ def sparse_modes(spectrum: Spectrum) -> Modes:
     eigenvalues = spectrum.eigenvalues[kept]
     energies = np.square(spectrum.products[kept]) / eigenvalues[:, None]
     rest = np.maximum(spectrum.squares - energies.sum(axis=0), 0)
-    prior = (eigenvalues.sum() + spectrum.unexplained) / spectrum.rows or 1.0
+    prior = (eigenvalues.sum() + spectrum.unexplained) / spectrum.count or 1.0
     return Modes(
         np.append(eigenvalues, 0) / prior,
-        np.append(np.ones(len(eigenvalues)), max(spectrum.rows - len(eigenvalues), 0)),
+        np.append(np.ones(len(eigenvalues)), max(spectrum.count - len(eigenvalues), 0)),
         np.vstack([energies, rest]) * np.square(spectrum.sizes),
         prior * spectrum.unit,
         spectrum.unexplained / prior,
@@ -112,11 +105,10 @@ def sparse_modes(spectrum: Spectrum) -> Modes:
 def likeliest_groups(
     modes: Modes,
     entries: int,
-    *,
     noise: Array | None,
-    least_noise: Array | None = None,
     least_ratio: float,
     pooled: bool,
+    least_noise: Array | None = None,
 ) -> list[Group]:
     """Each group will store that many `entries`. `pooled` targets share their amplitude too.
 
@@ -126,13 +118,13 @@ def likeliest_groups(
         modes.energies[:] = modes.energies.mean(axis=1, keepdims=True)
     with one_blas_thread():
         if noise is None:
-            ratios, squares, scores = _with_unknown_noise(modes, least_noise)
+            ratios, squares, scores = with_unknown_noise(modes, least_noise)
             scores[ratios < least_ratio] = -np.inf
         else:
-            ratios, squares, scores = _with_noise(modes.above(_RESOLVED), noise)
+            ratios, squares, scores = _with_noise(modes, noise)
     root = math.sqrt(modes.prior)
     return [
-        Group(columns, np.sqrt(squares[best, columns]) / root, ratios[best] * modes.prior)
+        Group(columns, np.sqrt(squares[best, columns]) / root, float(ratios[best] * modes.prior))
         for best, columns in _grouped(scores, max(1, _FACTOR_ENTRIES // entries))
     ]
 
@@ -146,9 +138,8 @@ def noise_and_kernel_scale(modes: Modes, unit: float) -> tuple[float, float]:
     from scipy import optimize
 
     with np.errstate(over="ignore", invalid="ignore"):
-        energies = modes.energies.mean(axis=1, keepdims=True) * np.square(
-            unit / np.sqrt(modes.prior)
-        )
+        energies = modes.energies.mean(axis=1, keepdims=True)
+        energies *= np.square(unit / np.sqrt(modes.prior))
         most = float(energies.sum() + modes.unexplained + 1)  # No likelier ratio lies above this.
         if not np.isfinite(most * modes.prior):
             raise FloatRangeError("y is too large to choose its noise in float64. Scale y down.")
@@ -161,7 +152,7 @@ def noise_and_kernel_scale(modes: Modes, unit: float) -> tuple[float, float]:
     with one_blas_thread():
         start = min(np.arange(_LOWEST_DECADE, math.log10(most) + step, step), key=loss)
         found = optimize.minimize_scalar(loss, bounds=(start - step, start + step))
-        ratios, squares, scores = _with_unknown_noise(modes)
+        ratios, squares, scores = with_unknown_noise(modes)
     best, own = scores.argmax(), float(10.0**found.x)
     scale, free = float(squares[best, 0]), float(ratios[best] * squares[best, 0])
     gain = targets * (scores.max() + found.fun) if energies.any() else 0.0
@@ -171,19 +162,6 @@ def noise_and_kernel_scale(modes: Modes, unit: float) -> tuple[float, float]:
     if gain > needed and high > unnoticed:
         return free * modes.prior, scale
     return own * modes.prior, 1.0
-
-
-def noise_at_free_scale(modes: Modes) -> tuple[Array, Array]:
-    """Each target's noise variance where its scale is free too, and the log posterior there.
-
-    In many dimensions the likelihood cannot tell a little noise from none, so a prior that is
-    proportional to the noise's deviation keeps the estimate away from 0.
-    """
-    with one_blas_thread():
-        ratios, squares, scores = _with_unknown_noise(modes)
-    scores += np.log(ratios / (1 + ratios))[:, None] / 2
-    best = scores.argmax(axis=0)
-    return ratios[best] * squares[best, np.arange(len(best))], scores.max(axis=0)
 
 
 def _ratios(lowest_decade: int, modes: Modes) -> Array:
@@ -203,7 +181,7 @@ def _log_likelihoods(modes: Modes, ratios: Array, squares: Array) -> Array:
     return -(misfits + log_determinants + modes.counts.sum() * np.log(squares)) / 2
 
 
-def _with_unknown_noise(modes: Modes, least: Array | None = None) -> tuple[Array, Array, Array]:
+def with_unknown_noise(modes: Modes, least: Array | None = None) -> tuple[Array, Array, Array]:
     """The ratios tried, and for each ratio and target the best a² and its log likelihood."""
     ratios = _ratios(_LOWEST_DECADE, modes)
     misfits = (1 / (modes.eigenvalues + ratios[:, None])) @ modes.energies
@@ -217,7 +195,9 @@ def _with_unknown_noise(modes: Modes, least: Array | None = None) -> tuple[Array
 
 
 def _with_noise(modes: Modes, noise: Array) -> tuple[Array, Array, Array]:
-    """As `_with_unknown_noise`, where a² r must equal `noise`. The first ratio is 0."""
+    """As `with_unknown_noise`, where a² r must equal `noise`. The first ratio is 0."""
+    kept = modes.eigenvalues > _RESOLVED
+    modes = Modes(modes.eigenvalues[kept], modes.counts[kept], modes.energies[kept], *modes[3:])
     noisy = noise > _NEGLIGIBLE_NOISE
     lowest = _LOWEST_DECADE + math.floor(math.log10(noise[noisy].min(initial=1)))
     ratios = np.append(0, _ratios(lowest, modes))
@@ -233,10 +213,10 @@ def _with_noise(modes: Modes, noise: Array) -> tuple[Array, Array, Array]:
     return ratios, squares, np.where((ratios > 0)[:, None] == noisy, scores, -np.inf)
 
 
-def _grouped(scores: Array, most: int) -> list[tuple[int, NDArray[np.intp]]]:
+def _grouped(scores: Array, most: int) -> list[tuple[int, Indices]]:
     """Each group's ratio and columns. Targets give up their best ratio only to save memory."""
     losses = scores.max(axis=0) - scores
-    groups: list[tuple[int, NDArray[np.intp]]]
+    groups: list[tuple[int, Indices]]
     for allowed in (0.0, *(_HARMLESS_LOSS * 4.0 ** np.arange(12))):
         groups, left = [], np.arange(scores.shape[1])
         while len(left):

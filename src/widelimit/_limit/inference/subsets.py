@@ -5,36 +5,28 @@ the table's, so detail that the table resolves looks like noise.
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from widelimit._limit.inference.training import Rows
+from widelimit._limit.inference.training import Indices, Rows
 from widelimit._support.checks import Array
 from widelimit._support.ratios import ratio
 
-Indices = NDArray[np.intp]
-
 _ORDINARY_SQUARE = 9.0  # A value within three standard deviations is drawn as often as any other.
-_MOST_COPIES = 10**9
-_DISPUTED_SHARE = 0.1
+_MOST_COPIES = 10**9  # Sums of them then stay within int64.
+_DISPUTED_SHARE = 0.1  # Of the repeated inputs. Copied records hardly ever disagree this often.
 
 
-class Sample(NamedTuple):
-    rows: Indices
-    stands_for: Array  # For each, how many of the table's rows: 1 over its chance to be drawn.
-
-
-def with_rare_rows(values: Array, weights: Array, most: int) -> Sample:
+def with_rare_rows(values: Array, weights: Array, most: int) -> tuple[Indices, Array]:
     """At most `most` rows, drawn so that those with an unusual value in any column are not missed.
 
-    This is priority sampling: a sum over the sample, with each term times `stands_for`, is an
-    unbiased estimate of the sum over all rows. The draw is the same in every call.
+    This is priority sampling. Each row comes with the number that it stands for, and a sum with
+    those weights is an unbiased estimate of the sum over all rows. Every call draws the same.
     """
     count = len(values)
     if count <= most:
-        return Sample(np.arange(count), np.ones(count))
+        return np.arange(count), np.ones(count)
     rarity = np.ones(count)
     for column in values.T:
         column = ratio(column, np.abs(column).max())
@@ -43,7 +35,7 @@ def with_rare_rows(values: Array, weights: Array, most: int) -> Sample:
     priorities = rarity / (1 - np.random.default_rng(0).random(count))
     threshold, *_ = top = np.argpartition(priorities, count - most - 1)[count - most - 1 :]
     rows = np.sort(top[1:])
-    return Sample(rows, np.maximum(priorities[threshold] / rarity[rows], 1))
+    return rows, np.maximum(priorities[threshold] / rarity[rows], 1)
 
 
 def neighbourhoods(x: Array, size: int) -> list[Indices]:

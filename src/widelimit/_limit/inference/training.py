@@ -11,13 +11,16 @@ from widelimit._limit.kernels import distinct_points
 from widelimit._networks import Network
 from widelimit._networks.graph import check_network, lower
 from widelimit._support import checks
-from widelimit._support.checks import Array
+from widelimit._support.checks import Array, Flags
 from widelimit._support.errors import InputError
 from widelimit._support.memory import require_memory
 from widelimit.stored import stored_by_name
 
+Indices = NDArray[np.intp]
+
 KERNELS = ("nngp", "ntk")
-_WEIGHT_RANGE = 1e100
+FACTOR_ROOM = 1.1  # In kernels. The factor overwrites the kernel, but its blocks need some more.
+_WEIGHT_RANGE = 1e100  # Products of weights then stay within float64.
 
 
 @stored_by_name
@@ -37,11 +40,17 @@ class Rows(Anchors):
     targets: Array  # (rows, targets)
     weights: Array | None = None  # All above 0.
 
-    def take(self, which: Any) -> "Rows":
+    def take(self, which: Indices | Flags | slice) -> "Rows":
         weights = None if self.weights is None else self.weights[which]
         return dataclasses.replace(
             self, x=self.x[which], targets=self.targets[which], weights=weights
         )
+
+    def in_units(self, units: Array | float, columns: Indices | slice = slice(None)) -> "Rows":
+        """With these `columns` of the targets alone, divided by `units`."""
+        targets = self.targets[:, columns] / units
+        shape = targets.shape[1:] if self.target_shape else ()
+        return dataclasses.replace(self, targets=targets, target_shape=shape)
 
     @property
     def all_weights(self) -> Array:
@@ -58,20 +67,17 @@ class TrainingSet(Anchors):
 
     means: Array  # (distinct inputs, targets)
     counts: Array  # The total weight at each.
-    copies: NDArray[np.intp]  # For each row as given, its place among the distinct inputs.
+    copies: Indices  # For each row as given, its place among the distinct inputs.
     scatter: float  # The length of the targets' deviations from their means.
 
     @property
     def rows(self) -> int:
         return len(self.copies)
 
-    def require_room(self, matrices: float, remedy: str = "Train on fewer.") -> None:
+    def require_room(self, matrices: float = FACTOR_ROOM, remedy: str = "Train on fewer.") -> None:
         """Refuse unless this many matrices of the kernel's size fit in memory."""
-        require_memory(
-            8.0 * matrices * len(self.x) ** 2,
-            f"Training on {len(self.x):,} distinct inputs",
-            remedy,
-        )
+        what = f"Training on {len(self.x):,} distinct inputs"
+        require_memory(8.0 * matrices * len(self.x) ** 2, what, remedy)
 
 
 def checked_rows(
@@ -84,24 +90,6 @@ def checked_rows(
     y = checked_targets(y, len(x))
     rows = Rows(x, y.shape[1:], columns, y.reshape(len(y), -1), _checked_weights(weights, len(x)))
     return rows if rows.weights is None or rows.weights.all() else rows.take(rows.weights > 0)
-
-
-def labelled_rows(
-    net: Network, x: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None
-) -> tuple[NDArray[Any], Rows]:
-    """The classes that have any weight, and rows whose targets are one-hot labels."""
-    x, labels = checks.inputs(x), np.asarray(labels)
-    if labels.shape != (len(x),):
-        raise InputError(f"Give one label for each of the {len(x)} inputs; got {labels.shape}.")
-    weights = _checked_weights(weights, len(x))
-    classes = np.unique(labels if weights is None else labels[weights > 0])
-    require_memory(
-        24.0 * len(x) * len(classes),
-        f"{len(classes):,} classes on {len(x):,} rows",
-        "If the target is a quantity, use regression.",
-    )
-    one_hot = np.equal.outer(np.searchsorted(classes, labels), np.arange(len(classes)))
-    return classes, checked_rows(net, x, one_hot.astype(float), weights)
 
 
 def training_set(net: Network, x: ArrayLike, y: ArrayLike) -> TrainingSet:
