@@ -25,13 +25,12 @@ with tempfile.TemporaryDirectory() as folder, chdir(folder):
 
 widths = [2**power for power in range(4, 15)]
 found = wl.sweep(wl.MLP([1, 1]), [[1, 1, 1]], widths=widths, draws=100_000, rng=0)
-figure, ax = pyplot.subplots(figsize=(7, 3.6), layout="constrained")
+figure, ax = pyplot.subplots(figsize=(7, 4.2), layout="constrained")
 plots.convergence(found, ax)
 figure.savefig(images / "convergence.png", dpi=110)
 
 guide, names = Path("docs/guides/finite-posterior.md").read_text(encoding="utf-8"), {}
 exec(re.findall(r"```python\n(.*?)```", guide, re.DOTALL)[0], names)
 ax = plots.finite_posterior_band(names["found"], names["x_test"], observed=(names["x"], names["y"]))
-ax.figure.set_size_inches(6, 3.6)
-ax.get_legend().set_loc("upper center")
+ax.figure.set_size_inches(6, 4)
 ax.figure.savefig(images / "finite-posterior.png", dpi=130)

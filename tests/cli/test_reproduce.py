@@ -6,21 +6,21 @@ import pytest
 from legends import assert_legends_cover_nothing
 
 from widelimit._cli import reproduce
-from widelimit._studies.reproductions import paper
-from widelimit._studies.reproductions.figures import FIGURES
+from widelimit._studies.reproductions import FIGURES, paper
 
 
 @pytest.fixture(autouse=True)
 def figures(monkeypatch):
     """Those that the test draws. Their legends are checked after it."""
     drawn = []
-    for name, (compute, draw) in FIGURES.items():
+    for name, make in FIGURES.items():
 
-        def kept(found, draw=draw):
-            drawn.append(draw(found))
-            return drawn[-1]
+        def kept(run, make=make):
+            figure, numbers = make(run)
+            drawn.append(figure)
+            return figure, numbers
 
-        monkeypatch.setitem(FIGURES, name, (compute, kept))
+        monkeypatch.setitem(FIGURES, name, kept)
     yield drawn
     for figure in drawn:
         assert_legends_cover_nothing(figure)

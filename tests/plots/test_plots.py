@@ -58,6 +58,12 @@ def test_three_activations_share_a_plot(ax, against, grid):
     )
 
 
+def test_a_stack_without_activations_is_compared_with_its_limit(ax):
+    for net in (wl.MLP([4]), wl.layers.Sequential(wl.layers.Dense(4), wl.layers.Dense(1))):
+        result = wl.sweep(net, X[:1], widths=[4], effort=0.002, rng=0)
+        assert "to the limit" in plots.convergence(result, ax).get_ylabel()
+
+
 def test_an_estimates_slope_is_not_shown_as_the_true_one(ax):
     result = wl.sweep(NET, X[:2], widths=[8, 64], effort=0.002, rng=0)
     result = dataclasses.replace(result, settings=result.settings | {"of": "differences"})

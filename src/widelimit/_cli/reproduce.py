@@ -20,8 +20,7 @@ def reproduce(
 ) -> None:
     """The figures of the paper and the lecture, each with its numbers."""
     from widelimit._distance.transport import require_solvable
-    from widelimit._studies.reproductions.figures import FIGURES
-    from widelimit._studies.reproductions.paper import Experiment
+    from widelimit._studies.reproductions import FIGURES, Experiment
     from widelimit._support import checks
     from widelimit._support.results import SCHEMA, plain
 
@@ -34,12 +33,11 @@ def reproduce(
         raise InputError(f"Cannot make the folder {output}: {error.strerror}.") from error
     with run.start() as runner:
         for name in chosen:
-            compute, draw = FIGURES[name]
             with (
                 terminal.writing(output / f"{name}.json") as text,
                 terminal.writing(output / f"{name}.png", "wb") as picture,
             ):
-                numbers = compute(Experiment(draws, run.seed, runner))
-                draw(numbers).savefig(picture, format="png")
+                figure, numbers = FIGURES[name](Experiment(draws, run.seed, runner))
+                figure.savefig(picture, format="png")
                 heading = {"schema": SCHEMA, "figure": name, "seed": run.seed}
                 print(terminal.as_json(heading | plain(numbers)), file=text)

@@ -1,16 +1,9 @@
 """Pictures of results. Each function draws on `ax`, or on a new figure, and returns the axes."""
 
 from widelimit.plots._convergence import convergence, layer_shares
-from widelimit.plots._finite_posterior import finite_posterior_band
-from widelimit.plots._outputs import (
-    function_draws,
-    kernel_heat_map,
-    output_density,
-    pairs,
-    posterior_band,
-)
+from widelimit.plots._learning import finite_posterior_band, posterior_band, training_curves
+from widelimit.plots._outputs import function_draws, kernel_heat_map, output_density, pairs
 from widelimit.plots._phases import phase_diagram
-from widelimit.plots._training import training_curves
 
 __all__ = [
     "convergence",

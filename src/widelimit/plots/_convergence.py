@@ -1,6 +1,5 @@
 """Pictures of distances and bounds."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +13,17 @@ from widelimit._distance.sweeps.public import Sweep, SweepPoint
 from widelimit._distance.sweeps.slopes import kind_of
 from widelimit._support import checks
 from widelimit._support.errors import InputError
-from widelimit.plots._legends import add_legend
-from widelimit.plots._style import BLUE, CYCLE, GREEN, GREY, MARKERS, VERMILION, axes, require
+from widelimit.plots._style import (
+    BLUE,
+    CYCLE,
+    GREEN,
+    GREY,
+    MARKERS,
+    VERMILION,
+    add_legend,
+    axes,
+    require,
+)
 
 _X_LABELS = {"width": "Hidden width $n$", "depth": "Hidden layers"}
 _SUBJECTS = {"outputs": " of one output", "differences": " of a difference"}
@@ -24,9 +32,8 @@ _VALUES = {
     "sampled": "sampled distance",
     "estimate": "first-order estimate",
 }
-_DISTANCE = (
-    "widelimit-distance"  # Begins the id of each curve, so that a later call can count them.
-)
+_CURVE_ID = "widelimit-distance"  # Begins the id of each curve, so that later calls can count them.
+_VISIBLE_BRACKET = 1.01  # The ratio of its ends. A narrower one would hide behind the curve.
 
 
 def convergence(
@@ -66,28 +73,30 @@ def convergence(
         )
     orders = {curve.p for curve in result.curves}
     # Only a TorchModel has no activation on record, and it is not compared with its limit.
-    reference = "the limit" if result.settings["activation"] else "a Gaussian"
+    reference = "a Gaussian" if result.settings["activation"] is None else "the limit"
     ax = distance_axes(ax, orders, against, relative, result.settings.get("of"), reference)
     slopes = {(curve.depth, curve.p): curve.slope for curve in result.curves}
     held = "depth" if against == "width" else "width"
     groups: dict[tuple[int, float], list[SweepPoint]] = {}
     for point in result.points:
         groups.setdefault((getattr(point, held), point.p), []).append(point)
-    curves, earlier = Curves(ax, against, relative, bounds), _curves_on(ax)
+    options: dict[str, Any] = {"against": against, "relative": relative, "bounds": bounds}
+    earlier = _curves_on(ax)
     is_alone = len(groups) == 1 and label is None and not earlier
     for index, ((level, order), points) in enumerate(groups.items(), earlier):
         parts = [] if label is None else [str(label)]
         if len(groups) > len(orders):
             parts.append(f"{held} {level}")
-        parts += [f"p = {order:g}"] * (len(orders) > 1)
+        if len(orders) > 1:
+            parts.append(f"p = {order:g}")
         if not parts or kind_of([each.distance for each in points]) == "estimate":
             parts.append("estimate" if parts else value_name(points))
         slope = slopes[level, order] if against == "width" else None
         name = ", ".join(parts) + (f"; {slope.brief()}" if slope else "")
         own = None if is_alone else CYCLE[index % len(CYCLE)]
-        curves.draw(points, name, own if color is None else color, MARKERS[index % len(MARKERS)])
-    if ax.lines:  # Distances that are all 0 leave nothing on log axes.
-        add_legend(ax)
+        colour, marker = own if color is None else color, MARKERS[index % len(MARKERS)]
+        draw_curve(ax, points, name, colour=colour, marker=marker, **options)
+    add_legend(ax)
     return ax
 
 
@@ -96,7 +105,7 @@ def value_name(points: Sequence[SweepPoint]) -> str:
 
 
 def _curves_on(ax: Axes) -> int:
-    return sum((line.get_gid() or "").startswith(_DISTANCE) for line in ax.lines)
+    return sum((line.get_gid() or "").startswith(_CURVE_ID) for line in ax.lines)
 
 
 class _LogPercent(LogFormatter):
@@ -127,55 +136,43 @@ def distance_axes(
     return ax
 
 
-@dataclasses.dataclass(frozen=True)
-class Curves:
-    """Draws points of a sweep on `ax`, with the options of `convergence`."""
+def draw_curve(
+    ax: Axes,
+    points: Sequence[SweepPoint],
+    name: str,
+    *,
+    colour: Any = None,
+    marker: str = "o",
+    against: str = "width",
+    relative: bool = False,
+    bounds: bool = True,
+) -> None:
+    """Without a `colour`, each quantity gets its own. Their line styles always differ."""
+    places = [getattr(point, against) for point in points]
+    distances = [point.distance for point in points]
+    units = np.array([each.limit_size or 1 if relative else 1 for each in distances])
+    own = (BLUE, GREEN, VERMILION, GREY) if colour is None else (colour,) * 4
+    of_distance, of_bound, of_sample, of_floor = own
 
-    ax: Axes
-    against: str = "width"
-    relative: bool = False
-    bounds: bool = True
+    def line(values: list[Any], form: str, **style: Any) -> None:
+        shown = np.array([value or np.nan for value in values]) / units  # Log axes have no 0.
+        if not np.isnan(shown).all():
+            ax.plot(places, shown, form, markersize=4, **style)
 
-    def draw(self, points: Sequence[SweepPoint], name: str, colour: Any, marker: str) -> None:
-        """Without a `colour`, each quantity gets its own. Their line styles always differ."""
-        places = [getattr(point, self.against) for point in points]
-        found = [point.distance for point in points]
-        units = np.array([each.limit_size or 1 if self.relative else 1 for each in found])
-
-        def colour_or(own: str) -> Any:
-            return own if colour is None else colour
-
-        def line(values: list[Any], label: str, own: str, **style: Any) -> None:
-            shown = np.array([value or np.nan for value in values]) / units  # Log axes have no 0.
-            if not np.isnan(shown).all():
-                self.ax.plot(
-                    places, shown, label=label, color=colour_or(own), markersize=4, **style
-                )
-
-        face = "white" if kind_of(found) == "estimate" else None
-        style = {"marker": marker, "markerfacecolor": face, "zorder": 3}
-        line(
-            [each.value for each in found],
-            name,
-            BLUE,
-            gid=f"{_DISTANCE}-{_curves_on(self.ax)}",
-            **style,
-        )
-        if any(each.upper > 1.01 * each.lower for each in found):
-            ends = np.array([(each.lower, each.upper) for each in found]).T / units
-            label = "bracket of the true distance"
-            self.ax.fill_between(
-                places, *ends, color=colour_or(BLUE), alpha=0.25, linewidth=0, label=label
-            )
-        if self.bounds and points[0].p <= 2:  # A bound on W₂ says nothing of higher orders.
-            proven = [point.bound and point.bound.value for point in points]
-            line(proven, "proven bound", GREEN, linestyle="--")
-        if sampled := [each.empirical_distance for each in points if each.empirical_distance]:
-            values, floors = zip(*((each.value, each.noise_floor) for each in sampled), strict=True)
-            line(
-                [*values], "two-sample estimate", VERMILION, marker="x", linestyle="-.", linewidth=1
-            )
-            line([*floors], "noise floor", GREY, linestyle=":")
+    face = "white" if kind_of(distances) == "estimate" else None
+    style = {"markerfacecolor": face, "zorder": 3, "gid": f"{_CURVE_ID}-{_curves_on(ax)}"}
+    line([each.value for each in distances], f"{marker}-", color=of_distance, label=name, **style)
+    if any(each.upper > _VISIBLE_BRACKET * each.lower for each in distances):
+        ends = np.array([(each.lower, each.upper) for each in distances]).T / units
+        label = "bracket of the true distance"
+        ax.fill_between(places, *ends, color=of_distance, alpha=0.25, linewidth=0, label=label)
+    if bounds and points[0].p <= 2:  # A bound on W₂ says nothing of higher orders.
+        proven = [point.bound and point.bound.value for point in points]
+        line(proven, "--", color=of_bound, label="proven bound")
+    if sampled := [each.empirical_distance for each in points if each.empirical_distance]:
+        values = [each.value for each in sampled]
+        line(values, "x-.", color=of_sample, linewidth=1, label="two-sample estimate")
+        line([each.noise_floor for each in sampled], ":", color=of_floor, label="noise floor")
 
 
 def layer_shares(result: Bound, ax: Axes | None = None) -> Axes:

@@ -1,4 +1,4 @@
-"""Pictures of kernels, sampled outputs and predictions."""
+"""Pictures of kernels and of sampled outputs."""
 
 import itertools
 import math
@@ -9,13 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
-from widelimit._limit.inference import Prediction
 from widelimit._limit.kernels import Kernels
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
-from widelimit.plots._legends import add_legend
-from widelimit.plots._style import BLACK, BLUE, CYCLE, GREY, SKY, VERMILION, axes, require
+from widelimit.plots._style import BLACK, BLUE, CYCLE, SKY, VERMILION, add_legend, axes
 
 _MOST_PAIRED = 8
 
@@ -37,11 +35,13 @@ def _kernel(kernel: Any, inputs: int | None = None) -> Array:
     return matrix
 
 
-def _positions(values: ArrayLike, name: str, count: int) -> Array:
-    positions = checks.finite_array(values, name).reshape(-1)
-    if len(positions) != count:
+def sorted_along(places: ArrayLike, name: str, *series: Array) -> list[Array]:
+    """`places` in ascending order, and in that order the first column of each of the `series`."""
+    places, count = checks.finite_array(places, name).reshape(-1), len(series[0])
+    if len(places) != count:
         raise InputError(f"{name} must have one number for each of the {count} inputs.")
-    return positions
+    order = np.argsort(places)
+    return [each.reshape(count, -1)[order, 0] for each in (places, *series)]
 
 
 def kernel_heat_map(kernel: ArrayLike | Kernels, ax: Axes | None = None) -> Axes:
@@ -107,62 +107,22 @@ def pairs(draws: ArrayLike, kernel: ArrayLike | Kernels, ax: Axes | None = None)
         panel.plot(*ellipse, color=VERMILION, label="limit, at 1 and 2\nstandard deviations")
         panel.plot(*2 * ellipse, color=VERMILION)
         panel.set(xlim=(-reach[first], reach[first]), ylim=(-reach[second], reach[second]))
-        panel.tick_params(labelbottom=second == count - 1, labelleft=not first, labelsize="small")
-        panel.set_xlabel(
-            f"Output at input {first + 1}" if second == count - 1 else "", size="small"
-        )
+        is_lowest = second == count - 1
+        panel.tick_params(labelbottom=is_lowest, labelleft=not first, labelsize="small")
+        panel.set_xlabel(f"Output at input {first + 1}" if is_lowest else "", size="small")
         panel.set_ylabel("" if first else f"Output at input {second + 1}", size="small")
     # The upper right corner is empty, unless a single panel fills it.
     above = {"loc": "lower center", "bbox_to_anchor": (0.46, 0.92), "ncols": 2}
     place: dict[str, Any] = above if count == 2 else {"loc": "upper right"}
-    ax.legend(
-        *panel.get_legend_handles_labels(),
-        fontsize="small",
-        frameon=False,
-        markerscale=4,
-        **place,
-    )
+    handles = panel.lines[:2]
+    ax.legend(handles=handles, fontsize="small", frameon=False, markerscale=4, **place)
     return ax
 
 
 def function_draws(draws: ArrayLike, x: ArrayLike, ax: Axes | None = None) -> Axes:
     """Each draw of `sample` or `sample_limit` as a curve over `x`, one number for each input."""
-    outputs = _outputs(draws)
-    positions = _positions(x, "x", outputs.shape[1])
-    ax, order = axes(ax, xlabel="Input", ylabel="Output"), np.argsort(positions)
-    for colour, values in zip(itertools.cycle(CYCLE), outputs):
-        ax.plot(positions[order], values[order], color=colour, linewidth=1.3)
-    return ax
-
-
-def posterior_band(
-    result: Prediction,
-    x_test: ArrayLike,
-    ax: Axes | None = None,
-    *,
-    observed: tuple[ArrayLike, ArrayLike] | None = None,
-) -> Axes:
-    """A prediction's mean over `x_test`, with two standard deviations on either side.
-
-    `x_test` has one number for each test. `observed` is a pair (x, y) of points to draw as well.
-    Of several targets, the first is drawn.
-    """
-    require(result, Prediction, "predict")
-    if result.variance.ndim > 1:
-        raise InputError(
-            "result holds several training times. Predict at one time to draw its band."
-        )
-    positions = _positions(x_test, "x_test", len(result.variance))
-    order = np.argsort(positions)
-    mean = result.mean.reshape(len(order), -1)[order, 0]
-    spread = 2 * np.sqrt(result.variance[order])
-    ax = axes(ax, xlabel="Input", ylabel="Target")
-    ax.plot(positions[order], mean, color=BLUE, label="mean")
-    band = positions[order], mean - spread, mean + spread
-    ax.fill_between(*band, color=SKY, alpha=0.4, linewidth=0, label="± 2 standard deviations")
-    if observed is not None:
-        targets = checks.finite_array(observed[1], "observed")
-        places = _positions(observed[0], "observed", len(targets))
-        ax.plot(places, targets.reshape(len(places), -1)[:, 0], ".", color=GREY, label="observed")
-    add_legend(ax)
+    places, *curves = sorted_along(x, "x", *_outputs(draws))
+    ax = axes(ax, xlabel="Input", ylabel="Output")
+    for colour, curve in zip(itertools.cycle(CYCLE), curves):
+        ax.plot(places, curve, color=colour, linewidth=1.3)
     return ax

@@ -16,7 +16,7 @@ from widelimit._networks.activations import Activation, as_activation
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
-from widelimit.plots._style import BLACK, BLUE, VERMILION, axes
+from widelimit.plots._style import BLACK, BLUE, VERMILION, add_legend, axes
 
 _CELLS = 160  # Along each axis.
 _TICKS = [0.5, 0.7, 1, 1.4, 2]  # Of χ₁. The colours end at the first and the last.
@@ -70,29 +70,14 @@ def phase_diagram(
     if chi_1.min() < 1 < chi_1.max():
         ax.contour(weights, biases, chi_1, [1], colors=BLACK, linewidths=1.5)
         handles.append(Line2D([], [], color=BLACK, label="edge of chaos"))
-    if np.isinf(variance).any():
-        ax.contourf(
-            weights, biases, np.isinf(variance), [0.5, 1.5], colors="none", hatches=[_HATCH]
-        )
+    if (unbounded := np.isinf(variance)).any():
+        ax.contourf(weights, biases, unbounded, [0.5, 1.5], colors="none", hatches=[_HATCH])
         handles.append(Patch(fill=False, hatch=_HATCH, label="unbounded variance"))
-    if mark:
-        handles += ax.plot(*mark, "o", color=BLACK, markerfacecolor="white", label="this network")
-        inside = all(
-            low <= at <= high for at, (low, high) in zip(mark, limits.values(), strict=True)
-        )
-        handles[-1].set(clip_on=not inside, zorder=3)  # Whole, even on the axis.
     ax.set(**limits)
-    if handles:  # The colours fill the axes, so the legend goes between them and the title.
-        style: dict[str, Any] = {"fontsize": "small", "frameon": False, "columnspacing": 1}
-        ax.legend(
-            handles=handles,
-            loc="lower center",
-            bbox_to_anchor=(0.5, 1),
-            ncols=3,
-            borderaxespad=0.1,
-            **style,
-        )
-        ax.set_title(str(f), pad=22)
+    if mark:  # Unclipped, so that it is whole even on the axis, unless it lies beyond.
+        (point,) = ax.plot(*mark, "o", color=BLACK, markerfacecolor="white", label="this network")
+        point.set(clip_on=not ax.viewLim.contains(*mark), zorder=3)
+    add_legend(ax, handles)
     return ax
 
 

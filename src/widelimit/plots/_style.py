@@ -1,9 +1,14 @@
 """What all pictures share. Nothing here changes Matplotlib's global settings."""
 
+import collections
+from collections.abc import Sequence
 from typing import Any
 
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.transforms import offset_copy
 
 from widelimit._support.errors import InputError
 
@@ -12,6 +17,9 @@ BLUE, VERMILION, GREEN, ORANGE = "#0072B2", "#D55E00", "#009E73", "#E69F00"
 PURPLE, SKY, BLACK, GREY = "#CC79A7", "#56B4E9", "#000000", "#777777"
 CYCLE = (BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY, BLACK)
 MARKERS = "osD^v<>P"
+_LEGEND_DROP = 30  # Points below the axes, which clear the ticks and the label of the x axis.
+_CHARACTERS_PER_INCH = 15  # Of a legend's small type.
+_HANDLE_CHARACTERS = 9  # The room that an entry takes beside its label.
 
 
 def axes(ax: Axes | None, **labels: Any) -> Axes:
@@ -22,6 +30,38 @@ def axes(ax: Axes | None, **labels: Any) -> Axes:
     ax.set(**labels)
     ax.spines[["top", "right"]].set_visible(False)
     return ax
+
+
+def add_legend(ax: Axes, extra: Sequence[Artist] = ()) -> None:
+    """Below the axes, where it covers nothing. Matplotlib's "best" place only covers least.
+
+    A label that several artists share appears once, in grey, after the others.
+    """
+    artists = [*extra, *ax.get_legend_handles_labels()[0]]
+    counts = collections.Counter(str(each.get_label()) for each in artists)
+    artists.sort(key=lambda each: counts[str(each.get_label())] > 1)
+    if not (entries := {str(each.get_label()): each for each in artists}):
+        return
+    figure: Any = ax.figure.figure  # The whole one, if `ax` is in a subfigure.
+    room = _CHARACTERS_PER_INCH * ax.bbox.width / figure.dpi
+    columns = int(room / (max(map(len, entries)) + _HANDLE_CHARACTERS))
+    legend = ax.legend(
+        handles=entries.values(),
+        loc="upper center" if columns else "upper right",  # It then extends under the y labels.
+        bbox_to_anchor=(0, 0, 1, 0),
+        bbox_transform=offset_copy(ax.transAxes, figure, y=-_LEGEND_DROP, units="points"),
+        ncols=max(columns, 1),
+        fontsize="small",
+        frameon=False,
+    )
+    handle: Any
+    for label, handle in zip(entries, legend.legend_handles, strict=True):
+        if counts[label] > 1:
+            handle.set_color(GREY)
+            if isinstance(handle, Line2D):
+                handle.set(markeredgecolor=GREY, markerfacecolor=GREY)
+    if figure.get_layout_engine() is None:  # The legend would be cut off.
+        figure.set_layout_engine("tight")
 
 
 def canvas(width: float, height: float) -> Figure:

@@ -1,1 +1,15 @@
-"""The experiments of the paper and of the lecture, and their figures."""
+"""The figures of `widelimit reproduce`. Each function returns one figure, and its numbers."""
+
+from widelimit._studies.reproductions import lecture, paper
+from widelimit._studies.reproductions.paper import Experiment
+
+FIGURES = {
+    "figure2": paper.figure2,
+    "figure3": paper.figure3,
+    "figure4": paper.figure4,
+    "depth": paper.depth,
+    "pairs": lecture.pairs,
+    "linear-neuron": lecture.linear_neuron,
+    "arccosine": lecture.arccosine,
+    "functions": lecture.functions,
+}
