@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from widelimit._distance.transport.clouds import EPS
-from widelimit._distance.transport.plans import Plan
+from widelimit._distance.transport.plans import Coupling
 from widelimit._support.checks import Array
 from widelimit._support.compiled import compiled
 from widelimit._support.interrupts import interruptibly
@@ -17,10 +17,11 @@ from widelimit._support.interrupts import interruptibly
 _SHORTLIST = 16  # Columns that a row remembers from its last scan.
 _SCALING = 5  # From one round's ε to the next.
 _MOST_ROUNDS = 40
-_MOST_SCANS, _MOST_BIDS = 250, 5000  # For each row, over all rounds.
+_MOST_SCANS = 250  # For each row, over all rounds. The simplex would be quicker than more.
+_MOST_BIDS = 5000  # Likewise.
 
 
-def auction_plan(costs: Array, tolerance: float) -> Plan | None:
+def auction_plan(costs: Array, tolerance: float) -> Coupling | None:
     """A permutation whose cost should be the least to a relative `tolerance`.
 
     None if the bidding goes on for longer than the simplex would take.
@@ -37,7 +38,7 @@ def auction_plan(costs: Array, tolerance: float) -> Plan | None:
             return None
         # The mean cost is now within ε of the least. A smaller step would be lost in the prices.
         if epsilon <= max(tolerance * costs[rows, columns].mean(), 16 * EPS * prices.max()):
-            return Plan(rows, columns, np.full(size, 1 / size), np.median(prices) - prices)
+            return Coupling(rows, columns, np.full(size, 1 / size), np.median(prices) - prices)
         epsilon /= _SCALING
     return None
 

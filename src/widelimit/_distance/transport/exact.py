@@ -7,7 +7,7 @@ import numpy as np
 from widelimit._distance.transport import clouds, plans
 from widelimit._distance.transport.auction import auction_plan
 from widelimit._distance.transport.clouds import Cloud, lengths, power_mean, row_blocks
-from widelimit._distance.transport.plans import Plan
+from widelimit._distance.transport.plans import Coupling
 from widelimit._support.checks import Array
 from widelimit._support.errors import ResourceError
 from widelimit._support.interrupts import interruptibly
@@ -91,7 +91,9 @@ def _tolerance(one: Cloud, two: Cloud) -> float:
     return _LARGE_TOLERANCE if one.size + two.size > _LARGE else _TOLERANCE
 
 
-def _is_proven(one: Cloud, two: Cloud, plan: Plan, radius: float, p: float, costs: Array) -> bool:
+def _is_proven(
+    one: Cloud, two: Cloud, plan: Coupling, radius: float, p: float, costs: Array
+) -> bool:
     blocks = ((rows, costs[rows]) for rows in row_blocks(*costs.shape))
     return plans.is_optimal(one, two, plan, radius, p, blocks, _tolerance(one, two))
 
@@ -132,7 +134,7 @@ def _simplex_distance(one: Cloud, two: Cloud, distances: Array, p: float) -> flo
     raise plans.unproven("its costs span more digits than a float64 holds")
 
 
-def _refined(one: Cloud, two: Cloud, costs: Array, plan: Plan) -> Plan:
+def _refined(one: Cloud, two: Cloud, costs: Array, plan: Coupling) -> Coupling:
     """Iterative refinement: solve again on the reduced costs C − f − g, capped and rescaled."""
     reduced = np.empty_like(costs)
     for rows in row_blocks(*costs.shape):
@@ -157,7 +159,7 @@ def _lazy_distance(one: Cloud, two: Cloud, p: float) -> float:
 
 
 def _value(
-    one: Cloud, two: Cloud, plan: Plan, p: float, farthest: float, tolerance: float
+    one: Cloud, two: Cloud, plan: Coupling, p: float, farthest: float, tolerance: float
 ) -> float:
     """The plan's W_p, provided that light points lost in the solver's rounding cannot change it."""
     value = power_mean(plan.lengths(one, two), plan.masses, p)

@@ -17,7 +17,7 @@ _OPTIMAL = 1  # POT's result code.
 _NO_ITERATION_CAP = sys.maxsize
 
 
-class Plan(NamedTuple):
+class Coupling(NamedTuple):
     """`masses[k]` goes from point `sources[k]` to point `targets[k]`."""
 
     sources: NDArray[np.intp]
@@ -29,7 +29,7 @@ class Plan(NamedTuple):
         return lengths(one.points[self.sources] - two.points[self.targets])
 
 
-def dense_plan(one: Cloud, two: Cloud, costs: Array) -> Plan:
+def dense_plan(one: Cloud, two: Cloud, costs: Array) -> Coupling:
     import ot
 
     flows, log = interruptibly(
@@ -39,7 +39,7 @@ def dense_plan(one: Cloud, two: Cloud, costs: Array) -> Plan:
     return _plan(one, two, sources, targets, flows[sources, targets], log)
 
 
-def lazy_plan(one: Cloud, two: Cloud, p: float, radius: float) -> Plan:
+def lazy_plan(one: Cloud, two: Cloud, p: float, radius: float) -> Coupling:
     """The plan for the costs (distance / radius)^p, p = 1 or 2, with no matrix in memory."""
     import ot
 
@@ -65,7 +65,7 @@ def _supplies(one: Cloud, two: Cloud) -> tuple[Array, Array]:
     return np.full(one.size, total / one.size), np.full(two.size, total / two.size)
 
 
-def _plan(one: Cloud, two: Cloud, sources: Any, targets: Any, flows: Array, log: Any) -> Plan:
+def _plan(one: Cloud, two: Cloud, sources: Any, targets: Any, flows: Array, log: Any) -> Coupling:
     if log["result_code"] != _OPTIMAL:
         raise unproven(f"the solver reported: {log['warning']}")
     masses = flows / flows.sum()
@@ -73,7 +73,7 @@ def _plan(one: Cloud, two: Cloud, sources: Any, targets: Any, flows: Array, log:
     lighter_end = np.minimum(one.masses[sources], two.masses[targets])
     real = masses > np.minimum(_mass_rounding(one, two), 1e-6 * lighter_end)
     g = log["v"] - weighted_median(log["v"], two.masses)
-    return Plan(sources[real], targets[real], masses[real], g)
+    return Coupling(sources[real], targets[real], masses[real], g)
 
 
 def _mass_rounding(one: Cloud, two: Cloud) -> float:
@@ -81,7 +81,7 @@ def _mass_rounding(one: Cloud, two: Cloud) -> float:
 
 
 def is_optimal(
-    one: Cloud, two: Cloud, plan: Plan, radius: float, p: float, costs: Blocks, tolerance: float
+    one: Cloud, two: Cloud, plan: Coupling, radius: float, p: float, costs: Blocks, tolerance: float
 ) -> bool:
     """Whether weak duality proves the plan's W_p the least, to a relative `tolerance`.
 
@@ -102,7 +102,7 @@ def is_optimal(
     return bool(gap < p * tolerance * (plan.masses @ arc_costs))
 
 
-def mass_errors(one: Cloud, two: Cloud, plan: Plan, share: float) -> Iterator[Array]:
+def mass_errors(one: Cloud, two: Cloud, plan: Coupling, share: float) -> Iterator[Array]:
     """How far the plan misses each point's mass; 0 if by rounding, below `share` of the mass."""
     for cloud, ends in ((one, plan.sources), (two, plan.targets)):
         errors = np.abs(np.bincount(ends, plan.masses, cloud.size) - cloud.masses)

@@ -23,11 +23,17 @@ _ORTHOGONALISE = 0.15
 # The bracket's work on each sampled network. A `head` is the leading directions of the kernel.
 BRACKET_NODE = 8e4  # The interpreter's share of a node, in each batch.
 BRACKET_DRAW_FACTOR = 1.4  # The bracket draws in larger arrays than `sample`, out of the cache.
-_MAP_OVERHEAD, _MAP_ENTRY, _PROJECTION = 4000.0, 400.0, 0.3
-_TAIL_OVERHEAD, _ROTATION, _SINGULAR_VALUES, _TAIL_ENTRY = 8000.0, 0.1, 0.5, 150.0
+_MAP_OVERHEAD = 4000.0
+_MAP_ENTRY = 400.0
+_PROJECTION = 0.3
+_TAIL_OVERHEAD = 8000.0
+_ROTATION = 0.1
+_SINGULAR_VALUES = 0.5
+_TAIL_ENTRY = 150.0
 _MIXTURE_WEIGHT = 2.5
 CHAIN_CALL = 6e4  # The interpreter's share of a force, which chains that run together split.
-_SPEED_OVERHEAD, _TARGET_PRODUCT = 3e4, 0.15
+_SPEED_OVERHEAD = 3e4
+_TARGET_PRODUCT = 0.15
 
 
 def product(points: int, terms: int, units: int, variate: float = VARIATE) -> float:
