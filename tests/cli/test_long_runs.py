@@ -18,7 +18,7 @@ import pytest
 from cases import TESTS, assert_agrees
 
 import widelimit as wl
-from widelimit._limit.kernels import driver, duplicates, long_run, run_settings, tiling
+from widelimit._limit.kernels import driver, duplicates, long_run, resume_checks, tiling
 from widelimit._limit.kernels.program import Program, build_program
 from widelimit._networks.graph import lower
 from widelimit._support import files, progress, unfinished
@@ -273,8 +273,11 @@ def test_much_work_is_not_discarded_for_another_kernel(run, interrupt):
 
 @pytest.mark.filterwarnings("default::widelimit.AccuracyWarning")
 def test_a_warning_outlives_the_run_that_earned_it(run, interrupt, monkeypatch):
+    def inaccurate(job, pair, real=driver._compute):
+        return real(job, pair)._replace(errors=driver.Errors(law=0.25))
+
     with monkeypatch.context() as patch:
-        patch.setattr(driver.Errors, "of", lambda _: driver.Errors(law=0.25))
+        patch.setattr(driver, "_compute", inaccurate)
         interrupt(4)
     assert "off by about 2.5e-01" in run(*KERNEL, "--resume").err
 
@@ -361,7 +364,7 @@ def stored(monkeypatch):
         shutil.copyfile(TESTS / "formats" / f"kernel-{number}.npy.unfinished", UNFINISHED)
         with unfinished.open_unfinished(OUTPUT) as file:
             versions = file.settings["versions"] | {"widelimit": wl.__version__}
-        monkeypatch.setattr(run_settings, "versions", lambda: versions)
+        monkeypatch.setattr(resume_checks, "versions", lambda: versions)
 
     return copy
 
@@ -435,7 +438,9 @@ def ahead_of(monkeypatch, owner, name, action):
 
 
 @pytest.mark.parametrize("is_replaced", [True, False])
-@pytest.mark.parametrize("moment", [(long_run, "checksum"), (driver, "spread"), (Path, "rename")])
+@pytest.mark.parametrize(
+    "moment", [(resume_checks, "checksum"), (driver, "spread"), (Path, "rename")]
+)
 def test_a_run_whose_file_is_deleted_touches_no_other(run, monkeypatch, moment, is_replaced):
     expected = {"K.npy": b"older"} | ({UNFINISHED.name: b"another run's"} if is_replaced else {})
 

@@ -1,20 +1,22 @@
 """Each input's kernel with itself on its way through a network, and the watch on its range."""
 
 import dataclasses
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from widelimit._networks.activations import Activation, DiagonalMoments, Tile
+from widelimit._networks.activations import Activation, DiagonalMoments, Tile, warn_if_inaccurate
 from widelimit._support.checks import Array, Flags
-from widelimit._support.errors import FloatRangeError
+from widelimit._support.errors import FloatRangeError, warn_accuracy
 from widelimit._support.phrases import option
 
 # Where the platform has extended precision, a variance may leave float64's range and come back.
 Wide: TypeAlias = NDArray[np.longdouble]
-SMALLEST, LARGEST = np.finfo(float).tiny, np.finfo(float).max
-_MOMENTS_KEPT = 32
+SMALLEST = np.finfo(float).tiny
+LARGEST = np.finfo(float).max
+_MOMENTS_KEPT = 32  # Results of an activation, for each block of inputs.
+_APPROXIMATION_ERROR = 1e-3  # What the docs promise for other laws and for learned gains.
 # Tiles hold the NTK over the deviations. In the standard parameterization a point can have an NTK
 # but no variance, as where zero biases meet blank pixels. It then gets this much of its NTK as a
 # variance, which changes no digit of a result that is not 0.
@@ -37,6 +39,33 @@ class Diagonal(NamedTuple):
 
 
 @dataclasses.dataclass
+class Errors:
+    """The worst error estimates of one call, so that it warns once."""
+
+    quadrature: float = 0.0
+    law: float = 0.0
+    gain: float = 0.0
+
+    def note(self, other: "Errors") -> None:
+        self.quadrature = max(self.quadrature, other.quadrature)
+        self.law = max(self.law, other.law)
+        self.gain = max(self.gain, other.gain)
+
+    def warn(self) -> None:
+        warn_if_inaccurate(self.quadrature)
+        if self.law > _APPROXIMATION_ERROR:
+            warn_accuracy(
+                f"With these laws of weights and biases, the kernel may be off by about "
+                f"{self.law:.1e}, relative, which is above {_APPROXIMATION_ERROR:g}."
+            )
+        if self.gain > _APPROXIMATION_ERROR:
+            warn_accuracy(
+                "The NTK's term for learned gains is approximate before this activation, and is "
+                f"up to {self.gain:.1e} of the NTK there. Freeze the gains for an exact result."
+            )
+
+
+@dataclasses.dataclass
 class DiagonalPass:
     """What all rules share while the diagonal of one block of inputs is computed."""
 
@@ -45,10 +74,8 @@ class DiagonalPass:
     round_up: bool  # See `bracket`.
     underflow: str | None = None  # The first place where a variance lost its digits.
     has_stand_ins: bool = False
-    quadrature_error: float = 0.0
-    law_error: float = 0.0
-    gain_error: float = 0.0
-    _known: dict[tuple[Activation, bytes], Any] = dataclasses.field(default_factory=dict)
+    errors: Errors = dataclasses.field(default_factory=Errors)
+    _known: dict[tuple, DiagonalMoments] = dataclasses.field(default_factory=dict)
     # For each input that is out of range now: where it left, and how.
     _strayed: dict[int, tuple[str, str]] = dataclasses.field(default_factory=dict)
 
@@ -64,14 +91,14 @@ class DiagonalPass:
             self._known[key] = f.diagonal_moments(rounded, tangent)
         return self._known[key]
 
-    def bracket(self, variance: Wide, lost: Flags, limit: Any, where: str) -> None:
+    def bracket(self, variance: Wide, lost: Flags, limit: np.floating, where: str) -> None:
         """Where `variance` is known only to lie between 0 and `limit`, set it to one of those ends.
 
         A result is trusted only if both ends give the same one.
         """
         if lost.any():
             self.underflow = self.underflow or where
-            variance[lost] = limit / 2 * self.round_up
+            variance[lost] = limit / 2 if self.round_up else 0
 
     def watch_product(self, variance: Wide, positive: Flags, where: str) -> None:
         """`bracket`, for a product that should be `positive` but may have underflowed."""

@@ -4,64 +4,31 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from widelimit._limit.kernels.diagonal import Errors
 from widelimit._limit.kernels.duplicates import spread
 from widelimit._limit.kernels.program import Block, Program, build_program
 from widelimit._limit.kernels.tiling import Pair, Rows, Tiling, blocks_of, crossing
 from widelimit._networks import Network
-from widelimit._networks.activations import Tile, warn_if_inaccurate
+from widelimit._networks.activations import Tile
 from widelimit._networks.graph import lower
 from widelimit._support.checks import Array, Flags
-from widelimit._support.errors import warn_accuracy
 from widelimit._support.memory import keep_freed_pages, require_memory
 from widelimit._support.parallel import Runner
 
 KINDS = ("nngp", "ntk")
-_ARRAYS_IN_USE = 10  # Of a tile's size, at most, in one task.
-_LAW_ERROR = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
-class _Job:
+class _TileJob:
     program: Program
     kinds: tuple[str, ...]
     square: bool
     outs: Sequence[Array] | None  # None where the task runs in another process.
-
-
-@dataclasses.dataclass
-class Errors:
-    """The worst error estimates of one call, so that it warns once."""
-
-    quadrature: float = 0.0
-    law: float = 0.0
-    gain: float = 0.0
-
-    @classmethod
-    def of(cls, block: Block) -> "Errors":
-        return cls(block.quadrature_error, block.law_error, block.gain_error)
-
-    def note(self, other: "Errors") -> None:
-        self.quadrature = max(self.quadrature, other.quadrature)
-        self.law = max(self.law, other.law)
-        self.gain = max(self.gain, other.gain)
-
-    def warn(self) -> None:
-        warn_if_inaccurate(self.quadrature)
-        if self.law > _LAW_ERROR:
-            warn_accuracy(
-                f"With these laws of weights and biases, the kernel may be off by about "
-                f"{self.law:.1e}, relative, which is above {_LAW_ERROR:g}."
-            )
-        if self.gain > _LAW_ERROR:
-            warn_accuracy(
-                "The NTK's term for learned gains is approximate before this activation, and is "
-                f"up to {self.gain:.1e} of the NTK there. Freeze the gains for an exact result."
-            )
 
 
 class _Outcome(NamedTuple):
@@ -88,7 +55,6 @@ def kernel_matrices(
     """
     graph = lower(net, x.shape[1:], keep_positions=keep_positions)
     program = build_program(graph, tangent="ntk" in kinds)
-    require_tile_memory(program, runner)
     if outs is None:
         shape = (len(x), len(x if x2 is None else x2), *graph.last.shape[:-1] * 2)
         require_memory(
@@ -97,36 +63,30 @@ def kernel_matrices(
             "Use fewer rows, or give nngp or ntk a memory map as out=.",
         )
         outs = [np.empty(shape) for _ in kinds]
-    fill_kernels([(program, x, x2, outs)], kinds, runner, errors)
+    estimates = errors or Errors()
+    fill_kernel(Tiling(program, x, x2, runner), outs, kinds, estimates)
+    if errors is None:
+        estimates.warn()
     return tuple(outs)
 
 
-def fill_kernels(
-    runs: Iterable[tuple[Program, Array, Array | None, Sequence[Array]]],
-    kinds: tuple[str, ...],
-    runner: Runner,
-    errors: Errors | None = None,
+def fill_kernel(
+    tiling: Tiling, outs: Sequence[Array], kinds: tuple[str, ...], errors: Errors
 ) -> None:
-    """Runs each program on its x and x2. Its arrays take `kinds` for each layer it ends in."""
-    found = errors or Errors()
-    for program, x, x2, outs in runs:
-        require_tile_memory(program, runner)
-        for _ in fill_tiles(Tiling(program, x, x2, runner), outs, kinds, runner, found):
-            pass
-    if errors is None:
-        found.warn()
+    """`outs` take `kinds` for each layer that the program ends in."""
+    list(fill_tiles(tiling, outs, kinds, errors))
 
 
 def fill_tiles(
     tiling: Tiling,
     outs: Sequence[Array],
     kinds: tuple[str, ...],
-    runner: Runner,
     errors: Errors,
     missing: Flags | None = None,
 ) -> Generator[tuple[Rows, Rows]]:
     """Completes `outs`, which lack the `missing` tiles, or all. Yields each one's place in turn."""
-    job = _Job(tiling.program, kinds, tiling.square, outs if runner.executor is None else None)
+    runner = tiling.runner
+    job = _TileJob(tiling.program, kinds, tiling.square, outs if runner.executor is None else None)
     compute = functools.partial(_compute, runner.share(job))
     count = tiling.count if missing is None else int(missing.sum())
     outcomes = runner.map(compute, tiling.pairs(missing), "Kernel", count)
@@ -145,44 +105,35 @@ def kernel_diagonals(
 ) -> tuple[Array, ...]:
     """Each input's kernel with itself, for each of `kinds`."""
     program = build_program(lower(net, x.shape[1:]), tangent="ntk" in kinds)
-    require_tile_memory(program, runner)
-    diagonal, found = np.empty((1 + program.source.tangent, len(x))), errors or Errors()
+    program.require_memory(runner.threads)
+    diagonal, estimates = np.empty((1 + program.source.tangent, len(x))), errors or Errors()
     blocks = blocks_of(program, len(x))
     prepared = Runner(runner.workers).map(program.prepare, [x[rows] for rows in blocks], "Inputs")
     for rows, block in zip(blocks, prepared, strict=True):
-        found.note(Errors.of(block))
+        estimates.note(block.errors)
         diagonal[:, rows] = block.diagonal[:, 0]
     if errors is None:
-        found.warn()
+        estimates.warn()
     return tuple(diagonal[KINDS.index(kind)] for kind in kinds)
 
 
-def require_tile_memory(program: Program, runner: Runner) -> None:
-    require_memory(
-        8 * _ARRAYS_IN_USE * program.entries_per_pair * runner.threads,
-        f"Pairing the positions of two images, {program.entries_per_pair:,} pairs for pooling,",
-        "Use smaller images, fewer workers, or Flatten in place of pooling.",
-    )
-
-
-def _compute(job: _Job, pair: Pair) -> _Outcome:
+def _compute(job: _TileJob, pair: Pair) -> _Outcome:
     keep_freed_pages()
     rows, left, columns, right, on_diagonal = pair
     tile = job.program.run(left, right)
-    positions = job.program.graph.last.shape[:-1]
     values = [
         _unscaled(tile, left, right, layer, KINDS.index(kind), on_diagonal)
         for layer in range(len(tile.gap))  # Only `layerwise` ends in more than one.
         for kind in job.kinds
     ]
-    if positions:  # From (positions × inputs, positions × inputs) to (inputs, inputs, ...).
-        count = math.prod(positions)
-        blocks = [each.reshape(count, -1, count, each.shape[1] // count) for each in values]
-        values = [each.transpose(1, 3, 0, 2) for each in blocks]
-        values = [each.reshape(*each.shape[:2], *positions * 2) for each in values]
+    if positions := job.program.graph.last.shape[:-1]:
+        # From (positions × inputs, positions × inputs) to (inputs, inputs, *positions, *positions).
+        count, inputs = left.diagonal.shape[1:]
+        values = [each.reshape(count, inputs, count, -1).transpose(1, 3, 0, 2) for each in values]
+        values = [each.reshape(inputs, -1, *positions * 2) for each in values]
     errors = Errors(quadrature=tile.error)
-    for block in (left, right):
-        errors.note(Errors.of(block))
+    errors.note(left.errors)
+    errors.note(right.errors)
     outcome = _Outcome(rows, columns, job.square and not on_diagonal, values, errors)
     if job.outs is None:
         return outcome

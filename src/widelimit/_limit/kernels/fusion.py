@@ -7,7 +7,7 @@ import numpy as np
 from widelimit._limit.kernels.diagonal import LARGEST, SMALLEST, Diagonal, DiagonalPass, Wide
 from widelimit._limit.kernels.rule import KernelRule, Tables
 from widelimit._limit.kernels.rules.activation import Activate
-from widelimit._limit.kernels.rules.affine import Affine
+from widelimit._limit.kernels.rules.affine import AffineMap
 from widelimit._limit.kernels.rules.sums import root_shares
 from widelimit._networks.activations import Tile, arcs
 from widelimit._networks.activations.homogeneous import Homogeneous
@@ -19,7 +19,7 @@ _LONGEST_CHAIN = 64  # Python gets control back, and can see Ctrl-C, after this 
 class ReluChain(KernelRule):
     """Pairs of layers on vectors. The loop needs correlations that are not negative."""
 
-    pairs: tuple[tuple[Affine, Activate], ...]
+    pairs: tuple[tuple[AffineMap, Activate], ...]
 
     def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
         (diagonal,), shares = inputs, []
@@ -36,7 +36,7 @@ class ReluChain(KernelRule):
 
         On few inputs, the layers' own checks cost several times as much as their arithmetic.
         """
-        if any(type(affine) is not Affine for affine, _ in self.pairs):  # They may do more.
+        if any(type(affine) is not AffineMap for affine, _ in self.pairs):  # They may do more.
             return None
         activations = {id(activate.activation): activate.activation for _, activate in self.pairs}
         factors = {
@@ -61,8 +61,7 @@ class ReluChain(KernelRule):
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         (tile,), (shares,), (shares2,) = tiles, left, right
         relu_shares = np.array([_relu_share(activate) for _, activate in self.pairs])
-        arrays = tile.correlation, tile.gap, tile.tangent
-        arcs.map_relu_chain(arrays, shares, shares2, relu_shares, left is right)
+        arcs.map_relu_chain(tile.arrays, shares, shares2, relu_shares, left is right)
         return tile
 
 
@@ -77,14 +76,14 @@ def fused(rules: list[KernelRule]) -> list[KernelRule]:
     """For rules on vectors that follow one another, with no branch between them."""
     result: list[KernelRule] = []
     for rule in rules:
-        match [*result[-2:], rule]:
-            case [before, Affine() as affine, Activate() as activate] if _relu_share(activate):
+        result.append(rule)
+        if not _relu_share(rule):
+            continue
+        match result[-3:]:
+            case [before, AffineMap() as affine, Activate() as activate]:
                 pairs = ((affine, activate),)
                 if isinstance(before, ReluChain) and len(before.pairs) < _LONGEST_CHAIN:
-                    result[-2:] = [ReluChain(before.pairs + pairs, where=rule.where)]
-                    continue
-                if isinstance(before, ReluChain) or _relu_share(before):
-                    result[-1] = ReluChain(pairs, where=rule.where)
-                    continue
-        result.append(rule)
+                    result[-3:] = [ReluChain(before.pairs + pairs, where=rule.where)]
+                elif isinstance(before, ReluChain) or _relu_share(before):
+                    result[-2:] = [ReluChain(pairs, where=rule.where)]
     return result

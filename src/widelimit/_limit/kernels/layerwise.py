@@ -6,14 +6,14 @@ it. One last step gathers the ends of these branches into the layers of one tile
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Wide
-from widelimit._limit.kernels.driver import fill_kernels
-from widelimit._limit.kernels.program import TILE_ENTRIES, Program, Step, build_program
+from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Errors, Wide
+from widelimit._limit.kernels.driver import fill_kernel
+from widelimit._limit.kernels.program import TILE_ENTRIES, Step, ancestors, build_program
 from widelimit._limit.kernels.rule import KernelRule, Tables
+from widelimit._limit.kernels.tiling import Tiling
 from widelimit._networks import Network, layers
 from widelimit._networks.activations import Tile
 from widelimit._networks.graph import Graph, Node, is_gaussian, lower
@@ -38,9 +38,9 @@ class Gather(KernelRule):
         return np.concatenate([each.moments for each in inputs], axis=1), ()
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
-        arrays = zip(*((each.correlation, each.gap, each.tangent) for each in tiles), strict=True)
+        arrays = zip(*(each.arrays for each in tiles), strict=True)
         correlation, gap, tangent = map(np.concatenate, arrays)
-        return Tile(correlation, gap, tangent, max(each.error for each in tiles))
+        return Tile(correlation, gap, tangent)
 
 
 def layer_matrices(
@@ -55,9 +55,8 @@ def layer_matrices(
     graph = lower(net, x.shape[1:], keep_positions=True)
     affine = [place for place, node in enumerate(graph.nodes) if isinstance(node.op, layers.Affine)]
     pairs = len(x), len(x if x2 is None else x2)
-    shapes = [
-        (*pairs, *graph.nodes[place].shape[:-1] * 2 * bool(keep_positions)) for place in affine
-    ]
+    positions = [graph.nodes[place].shape[:-1] if keep_positions else () for place in affine]
+    shapes = [(*pairs, *each, *each) for each in positions]
     tiles = min(math.prod(pairs), TILE_ENTRIES * runner.threads) * len(affine)
     require_memory(
         8 * (len(kinds) * sum(map(math.prod, shapes)) + _TILE_COPIES * tiles),
@@ -70,27 +69,26 @@ def layer_matrices(
     # Only a network's end keeps its positions, and a branch would split the runs of layers that
     # the rules for other laws need whole. In both cases each layer is made the end in turn.
     together = is_gaussian(graph) and not keep_positions
-
-    def runs() -> Iterator[tuple[Program, Array, Array | None, Sequence[Array]]]:
-        for chosen in [affine] if together and affine else [[place] for place in affine]:
-            branched = _branched(graph, chosen, keep_positions)
-            program = build_program(branched, tangent="ntk" in kinds)
-            if len(chosen) > 1:
-                program = _gathered(program, tuple(graph.nodes[place].where for place in chosen))
-            arrays = [out for place in chosen for out in outs[place]]
-            other = None if x2 is None else _inputs_of(branched, graph, x2)
-            yield program, _inputs_of(branched, graph, x), other, arrays
-
-    fill_kernels(runs(), kinds, runner)
+    errors = Errors()
+    for chosen in [affine] if together and affine else [[place] for place in affine]:
+        branched = _branched(graph, chosen, keep_positions)
+        program = build_program(branched, tangent="ntk" in kinds)
+        if len(chosen) > 1:
+            names = tuple(graph.nodes[place].where for place in chosen)
+            ends = tuple(step for step, readers in enumerate(program.steps.readers) if not readers)
+            last = Step(Gather(names, where=names[-1]), ends)
+            program = dataclasses.replace(program, steps=Graph((*program.steps.nodes, last)))
+        other = None if x2 is None else _inputs_of(branched, graph, x2)
+        tiling = Tiling(program, _inputs_of(branched, graph, x), other, runner)
+        fill_kernel(tiling, [out for place in chosen for out in outs[place]], kinds, errors)
+    errors.warn()
     return [(graph.nodes[place].where, outs[place]) for place in affine]
 
 
 def _branched(graph: Graph[Node], chosen: list[int], keep_positions: bool) -> Graph[Node]:
     """A branch for each `chosen` node, with only those other nodes that the branches need."""
-    ends, needed = set(chosen), {0}
-    for place in reversed(range(len(graph.nodes))):
-        if place in ends or place in needed:
-            needed.update(graph.nodes[place].inputs)
+    ends = set(chosen)
+    needed = ancestors(graph.nodes, ends)
     nodes: list[Node] = []
     places: dict[int, int] = {}
     for place in sorted(ends | needed):
@@ -107,12 +105,6 @@ def _branched(graph: Graph[Node], chosen: list[int], keep_positions: bool) -> Gr
             places[place] = len(nodes)
             nodes.append(node)
     return Graph(tuple(nodes))
-
-
-def _gathered(program: Program, names: tuple[str, ...]) -> Program:
-    ends = tuple(place for place, readers in enumerate(program.steps.readers) if not readers)
-    last = Step(Gather(names, where=names[-1]), ends)
-    return dataclasses.replace(program, steps=Graph((*program.steps.nodes, last)))
 
 
 def _inputs_of(part: Graph[Node], whole: Graph[Node], x: Array) -> Array:

@@ -9,16 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from widelimit._limit.kernels.driver import (
-    Errors,
-    fill_tiles,
-    kernel_diagonals,
-    require_tile_memory,
-)
+from widelimit._limit.kernels import resume_checks
+from widelimit._limit.kernels.diagonal import Errors
+from widelimit._limit.kernels.driver import fill_tiles, kernel_diagonals
 from widelimit._limit.kernels.program import build_program
 from widelimit._limit.kernels.public import checked_inputs
-from widelimit._limit.kernels.run_settings import other_kernel, other_method, run_settings
-from widelimit._limit.kernels.tile_checks import checksum, plausible_tiles, sound_tiles
 from widelimit._limit.kernels.tiling import Tiling
 from widelimit._networks import Network
 from widelimit._networks.graph import lower
@@ -41,10 +36,10 @@ def write_kernel(
     """Writes the kernel of `x` to a .npy file. Returns False if that held it already."""
     x, _ = checked_inputs(net, x, None)
     program = build_program(lower(net, x.shape[1:]), tangent=kind == "ntk")
-    require_tile_memory(program, runner)
+    quiet = dataclasses.replace(runner, progress=False)  # `_fill` shows the time left instead.
     with open_unfinished(output) as file:
-        tiling = Tiling(program, x, None, runner)
-        settings = run_settings(net, x, kind, tiling)
+        tiling = Tiling(program, x, None, quiet)
+        settings = resume_checks.run_settings(net, x, kind, tiling)
         if file.is_empty and resume and _is_finished(file, settings, notify):
             return False
         if not _can_continue(file, settings, resume, notify):
@@ -52,9 +47,10 @@ def write_kernel(
         kernel = file.array()
         if file.checksums is None:
             (diagonal,) = kernel_diagonals(net, x, (kind,), runner, Errors())
-            file.write_trailer(plausible_tiles(kernel, tiling, file.progress.steps, diagonal))
+            claimed = file.progress.steps
+            file.write_trailer(resume_checks.plausible_tiles(kernel, tiling, claimed, diagonal))
         try:
-            _fill(file, kernel, tiling, kind, runner, notify)
+            _fill(file, kernel, tiling, kind, notify)
             del kernel  # Windows cannot rename a file that is mapped.
             file.finish()
         except BaseException:
@@ -68,7 +64,7 @@ def _is_finished(file: Unfinished, settings: Settings, notify: Notify) -> bool:
     if (before := file.finished_settings()) is None:
         notify(f"There is no unfinished run of {file.output}. Starting from the beginning.")
         return False
-    if cause := other_kernel(before, settings):
+    if cause := resume_checks.other_kernel(before, settings):
         raise InputError(
             f"Cannot resume {file.output}: it is complete, and was made with {cause}. "
             "To replace it, leave out --resume."
@@ -84,7 +80,7 @@ def _can_continue(file: Unfinished, settings: Settings, resume: bool, notify: No
     before, seconds = file.settings, file.progress.seconds
     if before is None:
         problem, remedy = "is damaged", "Delete it to start again."
-    elif cause := other_kernel(before, settings) or other_method(before, settings):
+    elif cause := resume_checks.other_run(before, settings):
         problem = f"was started with {cause}"
         remedy = "Go back to that, choose another output, or delete the file to start again."
     else:
@@ -110,7 +106,8 @@ def _kept(file: Unfinished) -> str:
 def _verified(file: Unfinished, kernel: Array, tiling: Tiling, notify: Notify) -> Checksums:
     """The checksums of the tiles that can be kept. The file's own count of them is not trusted."""
     assert file.checksums is not None
-    checksums, claimed = sound_tiles(kernel, tiling, file.checksums), file.progress.steps
+    checksums = resume_checks.sound_tiles(kernel, tiling, file.checksums)
+    claimed = file.progress.steps
     file.progress = file.progress._replace(steps=int(np.count_nonzero(checksums)))
     if file.progress.steps < claimed:
         notify(f"Warning: Some tiles in {file.path.name} fail their check, and are computed again.")
@@ -119,16 +116,13 @@ def _verified(file: Unfinished, kernel: Array, tiling: Tiling, notify: Notify) -
     return checksums
 
 
-def _fill(
-    file: Unfinished, kernel: Array, tiling: Tiling, kind: str, runner: Runner, notify: Notify
-) -> None:
+def _fill(file: Unfinished, kernel: Array, tiling: Tiling, kind: str, notify: Notify) -> None:
     checksums = _verified(file, kernel, tiling, notify)
     missing, errors = checksums == 0, Errors(*file.progress.errors)
     done, earlier, numbers = file.progress.steps, file.progress.seconds, np.flatnonzero(missing)
-    quiet = dataclasses.replace(runner, progress=False)
-    tiles = fill_tiles(tiling, [kernel], (kind,), quiet, errors, missing)
-    if runner.is_cluster and missing.any():  # Hours in a batch queue are not work.
-        runner.executor.wait_for_workers(1)
+    tiles = fill_tiles(tiling, [kernel], (kind,), errors, missing)
+    if tiling.runner.is_cluster and missing.any():  # Hours in a batch queue are not work.
+        tiling.runner.executor.wait_for_workers(1)
     start = time.monotonic()
     due = start + _RECORD_SECONDS
 
@@ -140,7 +134,7 @@ def _fill(
     try:
         with contextlib.closing(tiles), time_left("Kernel", tiling.count, done, notify) as advance:
             for place, number in zip(tiles, numbers, strict=True):
-                checksums[number] = checksum(kernel, *place)
+                checksums[number] = resume_checks.checksum(kernel, *place)
                 advance()
                 if (now := time.monotonic()) >= due:
                     record()

@@ -16,7 +16,8 @@ import numpy as np
 from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Wide
 from widelimit._limit.kernels.rule import KernelRule, Tables
 from widelimit._limit.kernels.rules.activation import Activate
-from widelimit._limit.kernels.rules.affine import Affine, Rescale
+from widelimit._limit.kernels.rules.affine import AffineMap
+from widelimit._limit.kernels.rules.norm import Rescale
 from widelimit._limit.kernels.rules.sums import add_gradients
 from widelimit._limit.kernels.source import Directions, Source, in_range
 from widelimit._networks import layers
@@ -30,11 +31,11 @@ from widelimit._support.parallel import checkpoint, spans
 from widelimit._support.ratios import ratio
 from widelimit._support.sobol import sobol_sequence
 
-_MAX_INTEGRATED_FEATURES = 128
-_REPLICATES = 4
+_MAX_INTEGRATED_FEATURES = 128  # A sum of more terms is taken as Gaussian.
+_REPLICATES = 4  # Scrambles of the Sobol points. Their spread gives the error.
 _NEURONS_AT_ONCE = 1024
-_MAX_ENUMERATED = 17
-_BIAS_NODES = 8
+_MAX_ENUMERATED = 17  # Up to this many signs have fewer patterns than there would be Sobol points.
+_BIAS_NODES = 8  # The values of a later layer's bias that are averaged over.
 _PARTNERS = 4  # The inputs that each is paired with, to estimate the error.
 
 
@@ -45,24 +46,20 @@ def with_other_laws(
     result: list[KernelRule] = []
     remaining = iter(enumerate(rules))
     for place, rule in remaining:
-        if not isinstance(rule, Affine) or not rule.has_other_law:
+        if not isinstance(rule, AffineMap) or not rule.has_other_law:
             result.append(rule)
             continue
         before, after = result[-1] if result else None, rules[place + 1 : place + 2]
         f = after[0].activation if after and isinstance(after[0], Activate) else None
+        is_small_first = type(before) is Source and rule.raw_fan_in <= _MAX_INTEGRATED_FEATURES
         if f and on_vectors and not rule.raw_fan_in:
             result.append(BiasMixture(rule, f, where=rule.where))
             next(remaining)
-        elif (
-            f
-            and on_vectors
-            and type(before) is Source
-            and rule.raw_fan_in <= _MAX_INTEGRATED_FEATURES
-        ):
+        elif f and on_vectors and is_small_first:
             result[-1] = FirstLayer(**vars(before), affine=rule, activation=f)
             next(remaining)
         elif f := f or _next_activation(rules[place + 1 :], graph.nodes[last + 1 :]):
-            result.append(NearlyGaussian(rule, f, where=rule.where, all_pairs=rule.all_pairs))
+            result.append(NearlyGaussian(**vars(rule), activation=f))
         else:
             result.append(rule)
     return result
@@ -71,7 +68,7 @@ def with_other_laws(
 def _next_activation(rules: list[KernelRule], nodes: tuple[Node, ...]) -> Activation | None:
     """The first one to come, unless another affine layer makes the signal Gaussian before it."""
     for rule in rules:
-        if isinstance(rule, Affine | Activate) and not isinstance(rule, Rescale):
+        if isinstance(rule, AffineMap | Activate) and not isinstance(rule, Rescale):
             return getattr(rule, "activation", None)
     return next((n.op.activation for n in nodes if isinstance(n.op, layers.Nonlinearity)), None)
 
@@ -104,19 +101,18 @@ class _FirstLayerTables(NamedTuple):
 class FirstLayer(Source):
     """The first affine layer and activation, as a mean over a fixed set of neurons."""
 
-    affine: Affine
+    affine: AffineMap
     activation: Activation
 
     def _features(self, x: Array) -> Iterator[tuple[int, Array]]:
         """Each replicate's number with (kinds, inputs, neurons): f, and f′ for the NTK."""
         layer, count = self.affine, x.shape[1]
-        laws = (layer.laws.weights,) * count + (layer.laws.biases,) * bool(layer.bias_variance)
+        laws = (layer.laws.weights,) * count + ((layer.laws.biases,) if layer.bias_variance else ())
         functions = (self.activation, self.activation.derivative)[: 1 + self.tangent]
         neurons = _neurons(laws)
         share = 1 / math.sqrt(2 * neurons.shape[0] * neurons.shape[1])
-        for replicate, span in itertools.product(
-            range(len(neurons)), spans(neurons.shape[1], _NEURONS_AT_ONCE)
-        ):
+        batches = spans(neurons.shape[1], _NEURONS_AT_ONCE)
+        for replicate, span in itertools.product(range(len(neurons)), batches):
             checkpoint()
             weights, biases = np.split(neurons[replicate, span].T, [count])
             z = (x @ weights) * math.sqrt(layer.weight_variance / count)
@@ -149,14 +145,13 @@ class FirstLayer(Source):
         if replicates > 1:
             partner = np.c_[np.arange(len(x)), np.tile(range(partners), (len(x), 1))]
             spread = (sums * inverse[..., None] * inverse[:, partner]).var(axis=0, ddof=1)
-            state.law_error = 3 * math.sqrt(replicates * spread.mean(axis=(1, 2)).max())
+            state.errors.law = 3 * math.sqrt(replicates * spread.mean(axis=(1, 2)).max())
         return moments, _FirstLayerTables(directions, shares, x, inverse[0, :, None], deviation)
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         sums = np.zeros((1 + self.tangent, len(left.x), len(right.x)))
-        for (_, features), (_, features2) in zip(
-            self._features(left.x), self._features(right.x), strict=True
-        ):
+        both = zip(self._features(left.x), self._features(right.x), strict=True)
+        for (_, features), (_, features2) in both:
             sums += features @ features2.mT
         sums *= left.inverse_size
         sums *= right.inverse_size.T
@@ -168,33 +163,27 @@ class FirstLayer(Source):
         return Tile.from_correlation(sums[:1], tangent)
 
 
-@dataclasses.dataclass(frozen=True)
-class NearlyGaussian(KernelRule):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NearlyGaussian(AffineMap):
     """An affine layer that is taken as Gaussian, with an estimate of what that does to the kernel.
 
     For a standardised z of excess kurtosis κ, Edgeworth's first correction to the Gaussian E g(z)
     is κ / 24 · E g(z) He₄(z). Here g is the square of the next `activation`, or of its derivative.
     """
 
-    affine: Affine
     activation: Activation
 
-    def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
-        return self.affine.update_pairs(left, right, *tiles)
-
     def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
-        moments, tables = self.affine.update_diagonal(state, *inputs)
+        moments, tables = super().update_diagonal(state, *inputs)
         state.watch_range(moments, self.where)
         state.require_range("overflows")
         weight_share, bias_share = (tables[0] ** 2).mean(axis=0)
-        weights, biases = (LAWS[law].excess_kurtosis for law in self.affine.laws)
+        weights, biases = (LAWS[law].excess_kurtosis for law in self.laws)
         kurtosis = biases * bias_share**2
-        if (
-            fan_in := self.affine.raw_fan_in
-        ):  # A sum Σ wᵢxᵢ has Σ xᵢ⁴ / (Σ xᵢ²)² of one weight's kurtosis.
+        if self.raw_fan_in:  # A sum Σ wᵢxᵢ has Σ xᵢ⁴ / (Σ xᵢ²)² of one weight's kurtosis.
             vectors, squares, _ = in_range(state.x.reshape(len(state.x), -1))
             share = (ratio(vectors**2, squares[:, None]) ** 2).sum(axis=1)
-            share = np.minimum(share * vectors.shape[1] / fan_in, 1)
+            share = np.minimum(share * vectors.shape[1] / self.raw_fan_in, 1)
             kurtosis += weights * share * weight_share**2
         deviation = np.sqrt(moments[0].mean(axis=0)).astype(float)
         rule = _rule(self.activation, 0.0, deviation)
@@ -204,7 +193,7 @@ class NearlyGaussian(KernelRule):
             squared = function(rule.nodes) ** 2
             found = ratio(rule.mean(squared * (z**4 - 6 * z**2 + 3)), rule.mean(squared))
             response = np.maximum(response, np.abs(found))
-        state.law_error = max(state.law_error, (np.abs(kurtosis) * response).max() / 24)
+        state.errors.law = max(state.errors.law, (np.abs(kurtosis) * response).max() / 24)
         return moments, tables
 
 
@@ -217,7 +206,7 @@ def _rule(f: Activation, mean: float, deviation: Array) -> panels.Quadrature:
 class BiasMixture(KernelRule):
     """A later affine layer and its activation, averaged over the values of the bias."""
 
-    affine: Affine
+    affine: AffineMap
     activation: Activation
 
     def _biases(self, count: int) -> list[tuple[float, float]]:
@@ -244,7 +233,7 @@ class BiasMixture(KernelRule):
             tables += table[:1]
             parts.append(mass * part)
         moments = np.sum(parts, axis=0)
-        state.law_error = max(state.law_error, self._error(weighted[0, 0], len(moments) > 1))
+        state.errors.law = max(state.errors.law, self._error(weighted[0, 0], len(moments) > 1))
         shares = [np.sqrt(ratio(part[0], moments[0])) for part in parts]
         tangent_shares = self.affine.tangent_shares(inputs[0].variance, weighted[0])
         return moments, (*tables, tangent_shares, np.stack(shares, axis=1).astype(float))

@@ -8,21 +8,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, range_error
+from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Errors, range_error
 from widelimit._limit.kernels.fusion import fused
-from widelimit._limit.kernels.learned_gains import settle_gains
 from widelimit._limit.kernels.offsets import ByOffsets, by_offsets
 from widelimit._limit.kernels.other_laws import with_other_laws
 from widelimit._limit.kernels.rule import KernelRule, Step, Tables, kernel_rules
-from widelimit._limit.kernels.rules.affine import Affine
+from widelimit._limit.kernels.rules.affine import AffineMap
+from widelimit._limit.kernels.rules.norm import settle_gains
 from widelimit._limit.kernels.rules.spatial import KeepSamePositions
 from widelimit._limit.kernels.source import Source
 from widelimit._networks.activations import Tile
 from widelimit._networks.graph import Graph, Node
 from widelimit._networks.graph.patterns import split_inputs, without_leading_flatten
 from widelimit._support.checks import Array
+from widelimit._support.memory import require_memory
 
 TILE_ENTRIES = 2**18
+_FEWEST_INPUTS = 96  # In a block. Smaller tiles are not worth a task of their own.
+_ARRAYS_IN_USE = 10  # Of a tile's size, at most, in one task.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,9 +35,7 @@ class Block:
     tables: Sequence[Tables]  # For each step.
     diagonal: Array  # (kinds, positions, inputs)
     own: Tile | None  # Each input with itself, if the network ends in positions.
-    quadrature_error: float
-    law_error: float
-    gain_error: float
+    errors: Errors
     nbytes: int  # Of the tables, but for the inputs themselves, which are seldom copied.
 
 
@@ -57,8 +58,14 @@ class Program:
 
     @property
     def smallest_block(self) -> int:
-        """The fewest that are worth a task of their own."""
-        return self.source.smallest_block if isinstance(self.source, ByOffsets) else 96
+        return self.source.smallest_block if isinstance(self.source, ByOffsets) else _FEWEST_INPUTS
+
+    def require_memory(self, threads: int) -> None:
+        require_memory(
+            8 * _ARRAYS_IN_USE * self.entries_per_pair * threads,
+            f"Pairing the positions of two images, {self.entries_per_pair:,} pairs for pooling,",
+            "Use smaller images, fewer workers, or Flatten in place of pooling.",
+        )
 
     def prepare(self, x: Array) -> Block:
         inputs = split_inputs(self.graph, x)
@@ -80,46 +87,43 @@ class Program:
         with np.errstate(over="ignore", invalid="ignore"):  # The range watch reports these.
             last = self.steps.walk(apply(0), apply, copy.deepcopy)
         state.require_range("overflows", "underflows")
-        diagonal = last.moments.astype(float)
-        errors = state.quadrature_error, state.law_error, state.gain_error
         made = tables if isinstance(self.source, ByOffsets) else tables[1:]
         nbytes = sum({id(each): each.nbytes for step in made for each in step}.values())
-        return Block(tables, diagonal, last.own, *errors, nbytes)
+        return Block(tables, last.moments.astype(float), last.own, state.errors, nbytes)
 
     @functools.cached_property
     def _for_pairs(self) -> tuple[Graph[Step], list[int]]:
         """The steps whose tiles are read, which leaves out attention's keys, and their places."""
-        inputs = [step.inputs[step.rule.paired_inputs] for step in self.steps.nodes]
-        needed = {0, len(inputs) - 1}
-        for index in reversed(range(len(inputs))):
-            if index in needed:
-                needed.update(inputs[index])
-        places = {old: new for new, old in enumerate(sorted(needed))}
-        if inputs == [step.inputs for step in self.steps.nodes]:
-            return self.steps, list(range(len(inputs)))
-        steps = (
-            Step(self.steps.nodes[old].rule, tuple(places[each] for each in inputs[old]))
-            for old in places
-        )
-        return Graph(tuple(steps)), list(places)
+        steps = [Step(rule, inputs[rule.paired_inputs]) for rule, inputs in self.steps.nodes]
+        places = sorted(ancestors(steps, last := {len(steps) - 1}) | last)
+        new = {old: place for place, old in enumerate(places)}
+        kept = (Step(steps[old].rule, tuple(new[i] for i in steps[old].inputs)) for old in places)
+        return Graph(tuple(kept)), places
 
     def run(self, left: Block, right: Block) -> Tile:
         """The last tile. Of a block with itself, only what lies above the diagonal is right."""
-        steps, places = self._for_pairs
+        (steps, places), errors = self._for_pairs, []
 
         def apply(index: int, *tiles: Tile) -> Tile:
             rule, place = steps.nodes[index].rule, places[index]
-            return rule.update_pairs(left.tables[place], right.tables[place], *tiles)
-
-        def first() -> Tile:
-            tile = apply(0)
-            if left is right and not self.source.all_pairs:
+            tile = rule.update_pairs(left.tables[place], right.tables[place], *tiles)
+            if not index and left is right and not rule.all_pairs:
                 # The diagonal is known already, and would send every row down the slow paths.
                 own = np.arange(tile.gap.shape[1])
                 tile.correlation[:, own, own], tile.gap[:, own, own] = 0, 1
+            errors.append(tile.error)
             return tile
 
-        return steps.walk(first(), apply, copy.deepcopy)
+        return dataclasses.replace(steps.walk(apply(0), apply, copy.deepcopy), error=max(errors))
+
+
+def ancestors(nodes: Sequence[Node | Step], ends: set[int]) -> set[int]:
+    """Node 0, and the nodes that any of the `ends` depends on."""
+    needed = {0}
+    for place in reversed(range(len(nodes))):
+        if place in ends or place in needed:
+            needed.update(nodes[place].inputs)
+    return needed
 
 
 def build_program(graph: Graph[Node], tangent: bool) -> Program:
@@ -130,7 +134,10 @@ def build_program(graph: Graph[Node], tangent: bool) -> Program:
         settle_gains(node_rules, graph)
     # The fused loop knows only the NTK parameterization, and cannot mend stand-in variances.
     fusable = not tangent or all(
-        rule.adds_own_kernel for found in node_rules for rule in found if isinstance(rule, Affine)
+        rule.adds_own_kernel
+        for found in node_rules
+        for rule in found
+        if isinstance(rule, AffineMap)
     )
     nodes, all_pairs = graph.nodes, _pairing(graph)
     steps: list[Step] = []

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -25,7 +26,7 @@ LARGEST_VARIANCE = 1e12
 CRITICAL = 1e-8  # A slope this close to 1 counts as 1. It is the error of E f′².
 _LEAST_GAP = 1e-18  # Of a fixed correlation from 1.
 _STEP = 3e-3  # Relative, of the five-point differences.
-_OFFSETS, _WEIGHTS = np.array([1.0, 2.0]), np.array([8, -1]) / 12
+# The variances of a phase diagram, most of them near 1.
 _TABLE = np.append(np.geomspace(VANISHED, 1e-5, 20), np.geomspace(1e-4, 1e4, 241))
 _TABLE = np.append(_TABLE, np.geomspace(2e4, UNBOUNDED, 40))
 
@@ -219,31 +220,33 @@ def _stand_in(fixed: float) -> float:
     return UNBOUNDED if math.isinf(fixed) else fixed or VANISHED
 
 
+def _derivative(function: Callable[[Array], Array], point: float) -> float:
+    """By five-point differences, at a positive `point`."""
+    above, below = (function(point * (1 + step * np.array([1.0, 2.0]))) for step in (_STEP, -_STEP))
+    return float(np.array([8, -1]) / 12 @ (above - below)) / (_STEP * point)
+
+
 def _slopes(f: Activation, weights: float, fixed: float) -> tuple[float, float]:
     """χ₁, and the slope of the variance map, at the variance `fixed`."""
     if not weights:
         return 0.0, 0.0
     variance = _stand_in(fixed)
-    found = neuron_moments(f, variance)
+    near = neuron_moments(f, variance)
     if variance == fixed:
-        warn_if_inaccurate(found.error)
-        above, below = (neuron_moments(f, fixed * (1 + s * _STEP * _OFFSETS))[0] for s in (1, -1))
-        slopes = [found.slope_square.item(), float(_WEIGHTS @ (above - below)) / (_STEP * fixed)]
-    else:  # A slope that still changes there has the limit 0 or ∞.
-        factor = 4 if fixed else 1 / 4
-        further = neuron_moments(f, variance * factor)
-        slopes = [
-            (math.inf if far > near else 0.0) if drifts(near, far) else near
-            for near, far in (
-                (found.slope_square.item(), further.slope_square.item()),
-                (
-                    found.mean_square.item() / variance,
-                    further.mean_square.item() / (variance * factor),
-                ),
-            )
-        ]
+        warn_if_inaccurate(near.error)
+        slope_square = near.slope_square.item()
+        growth = _derivative(lambda variances: neuron_moments(f, variances).mean_square, fixed)
+    else:
+        far = neuron_moments(f, further := variance * (4 if fixed else 1 / 4))
+        slope_square = _limit(near.slope_square.item(), far.slope_square.item())
+        growth = _limit(near.mean_square.item() / variance, far.mean_square.item() / further)
     jumps = bool(f._jumps) if fixed else 0 in f._jumps
-    return math.inf if jumps else weights * slopes[0], weights * slopes[1]
+    return math.inf if jumps else weights * slope_square, weights * growth
+
+
+def _limit(near: float, far: float) -> float:
+    """A slope that still changes beyond an extreme variance has the limit 0 or ∞."""
+    return (math.inf if far > near else 0.0) if drifts(near, far) else near
 
 
 def _fixed_correlation(
@@ -289,9 +292,6 @@ def _fixed_correlation(
         gap = _LEAST_GAP
     else:
         gap = math.exp(brentq(excess, math.log(_LEAST_GAP), 0.0, xtol=1e-13))
-    if not jumps:
-        return 1 - gap, mapped(gap)[1]
-    changes = [
-        mapped(gap * (1 + step))[0] - mapped(gap * (1 - step))[0] for step in _STEP * _OFFSETS
-    ]
-    return 1 - gap, float(_WEIGHTS @ changes) / (_STEP * gap)
+    if jumps:
+        return 1 - gap, _derivative(np.vectorize(lambda each: mapped(each)[0]), gap)
+    return 1 - gap, mapped(gap)[1]

@@ -11,7 +11,6 @@ from widelimit._limit.kernels.driver import KINDS, kernel_matrices
 from widelimit._limit.kernels.layerwise import layer_matrices
 from widelimit._networks import Network
 from widelimit._networks.graph import check_network, lower
-from widelimit._networks.graph.patterns import has_noise_per_row
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
@@ -90,9 +89,7 @@ def nngp(
         *positions). Closed forms are exact up to rounding; other activations
         are good to 1e-9, relative to the variances, or come with an `AccuracyWarning`.
     """
-    return _checked(
-        net, x, x2, ("nngp",), out, Runner(workers, executor, progress), keep_positions
-    )[0]
+    return _kernel(net, x, x2, "nngp", out, Runner(workers, executor, progress), keep_positions)
 
 
 def ntk(
@@ -112,9 +109,7 @@ def ntk(
     T = K at the first affine layer, and T = K + w E[f′(u) f′(v)] T at each later one. The
     arguments are those of `nngp`. Activations without a closed form are good to 1e-8.
     """
-    return _checked(net, x, x2, ("ntk",), out, Runner(workers, executor, progress), keep_positions)[
-        0
-    ]
+    return _kernel(net, x, x2, "ntk", out, Runner(workers, executor, progress), keep_positions)
 
 
 def kernels(
@@ -128,7 +123,9 @@ def kernels(
     progress: bool = False,
 ) -> Kernels:
     """`nngp` and `ntk` from one pass, for the price of the NTK alone."""
-    both = _checked(net, x, x2, KINDS, None, Runner(workers, executor, progress), keep_positions)
+    runner = Runner(workers, executor, progress)
+    x, x2 = checked_inputs(net, x, x2)
+    both = kernel_matrices(net, x, x2, KINDS, runner, keep_positions=keep_positions)
     return Kernels(nngp=both[0], ntk=both[1])
 
 
@@ -163,26 +160,12 @@ def checked_inputs(net: Network, x: Any, x2: Any) -> tuple[Array, Array | None]:
     check_network(net)
     checks.same_order(x2, "x2", checks.column_names(x))
     x = checks.inputs(x)
-    if x2 is None:
-        return x, None
-    x2 = checks.inputs_like(x2, "x2", x)
-    # A symmetric kernel takes half the work. But under dropout, x2 has masks of its own.
-    if np.array_equal(x, x2) and not has_noise_per_row(
-        lower(net, x.shape[1:], keep_positions=True)
-    ):
-        return x, None
-    return x, x2
+    return x, None if x2 is None else checks.inputs_like(x2, "x2", x)
 
 
-def _checked(
-    net: Network,
-    x: Any,
-    x2: Any,
-    kinds: tuple[str, ...],
-    out: Any,
-    runner: Runner,
-    keep_positions: bool,
-) -> tuple[Array, ...]:
+def _kernel(
+    net: Network, x: Any, x2: Any, kind: str, out: Any, runner: Runner, keep_positions: bool
+) -> Array:
     x, x2 = checked_inputs(net, x, x2)
     if out is not None:
         positions = lower(net, x.shape[1:], keep_positions=keep_positions).last.shape[:-1]
@@ -192,9 +175,8 @@ def _checked(
             raise InputError(f"out must be a writable float64 array of shape {shape}.")
         if any(np.may_share_memory(out, each) for each in (x, x2) if each is not None):
             raise InputError("out shares memory with the inputs. Give it an array of its own.")
-    return kernel_matrices(
-        net, x, x2, kinds, runner, None if out is None else [out], keep_positions
-    )
+    outs = None if out is None else [out]
+    return kernel_matrices(net, x, x2, (kind,), runner, outs, keep_positions)[0]
 
 
 def limit_size(variances: Array, outputs: int) -> float:

@@ -57,7 +57,7 @@ class KernelRule(abc.ABC):
             return Diagonal(moments), tables
         by_image = _each(tables, self._by_image)
         own = self.update_own(by_image, *(each.own for each in inputs if each.own))
-        state.quadrature_error = max(state.quadrature_error, own.error)
+        state.errors.quadrature = max(state.errors.quadrature, own.error)
         return Diagonal(moments, own), _each(tables, self._across_positions)
 
     def _by_image(self, table: Array) -> Array:

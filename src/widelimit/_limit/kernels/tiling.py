@@ -42,7 +42,7 @@ def blocks_of(program: Program, count: int) -> list[slice]:
     return spans(count, math.ceil(count / blocks))
 
 
-class Side:
+class KernelSide:
     """The inputs along one side of a kernel."""
 
     def __init__(self, program: Program, x: Array, runner: Runner) -> None:
@@ -81,12 +81,13 @@ class Tiling:
     """The tiles between `x` and `x2`. For a symmetric kernel, those of one triangle."""
 
     def __init__(self, program: Program, x: Array, x2: Array | None, runner: Runner) -> None:
-        # Under dropout `x2` has masks of its own, even if it equals `x`.
+        # A symmetric kernel takes half the work. But under dropout, `x2` has masks of its own.
         if x2 is not None and not has_noise_per_row(program.graph) and np.array_equal(x, x2):
             x2 = None
-        self.program, self.square = program, x2 is None
-        self.left = Side(program, x, runner)
-        self.right = self.left if x2 is None else Side(program, x2, runner)
+        program.require_memory(runner.threads)
+        self.program, self.runner, self.square = program, runner, x2 is None
+        self.left = KernelSide(program, x, runner)
+        self.right = self.left if x2 is None else KernelSide(program, x2, runner)
         blocks, blocks2 = len(self.left.blocks), len(self.right.blocks)
         self.count = blocks * (blocks + 1) // 2 if self.square else blocks * blocks2
 

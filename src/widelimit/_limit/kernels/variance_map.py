@@ -1,4 +1,4 @@
-"""The variance map q ↦ w E f(u)² + b, with u ~ N(0, q), and the search for its fixed points."""
+"""The variance map q ↦ w E f(u)² + b, with u ~ N(0, q): its fixed points, and the critical w."""
 
 import math
 from collections.abc import Callable
@@ -6,16 +6,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from widelimit._networks.activations import Activation
+from widelimit._networks.activations import Activation, as_activation, second_moment
+from widelimit._networks.activations.moments import DOCUMENTED_ERROR, warn_if_inaccurate
+from widelimit._support import checks
 from widelimit._support.checks import Array
+from widelimit._support.errors import NotCoveredError, warn_accuracy
 from widelimit._support.parallel import spans
+from widelimit._support.ratios import ratio
 
-VANISHED, UNBOUNDED = 1e-24, 1e24  # The variances that stand for the limits 0 and ∞.
+VANISHED = 1e-24  # The variance that stands for the limit 0.
+UNBOUNDED = 1e24  # The one that stands for ∞.
 NOISE = 1e-10  # A smaller relative change of a variance may be an error of quadrature.
-_AT_ONCE = 8
+_AT_ONCE = 8  # Points of a search that share one call of the activation.
 _FIRST_LAYERS = 4  # Iterated outright, since a map that is not monotone can jump over a root.
-# A search moves log q by _FIRST_STEP·j + _ACCELERATION·j² in j steps.
-_FIRST_STEP, _ACCELERATION = 0.02, 0.01
+_FIRST_STEP = 0.02  # A search moves log q by _FIRST_STEP·j + _ACCELERATION·j² in j steps.
+_ACCELERATION = 0.01
+_CRITICAL_VARIANCES = np.geomspace(1e-12, 1e8, 101)  # Searched, in units of the bias's or of 1.
+_NUDGE = 1e-3  # The relative change of a fixed variance that tests its stability.
 
 
 class NeuronMoments(NamedTuple):
@@ -33,8 +40,8 @@ def neuron_moments(f: Activation, variances: Array | float) -> NeuronMoments:
         mean_square, gain = found.mean_square[0].astype(float), found.gain[0]
         slope_square = gain * mean_square / variances
     exists = np.isfinite(mean_square)
-    moments = (np.where(exists, each, np.inf) for each in (mean_square, slope_square))
-    return NeuronMoments(next(moments), next(moments), np.where(exists, gain, 0), found.error)
+    mean_square, slope_square = np.where(exists, [mean_square, slope_square], np.inf)
+    return NeuronMoments(mean_square, slope_square, np.where(exists, gain, 0), found.error)
 
 
 def drifts(value: float, other: float) -> bool:
@@ -94,3 +101,52 @@ def settled_variance(f: Activation, weights: float, biases: float, start: float)
     grid = variance * np.exp(direction * (_FIRST_STEP * steps + _ACCELERATION * steps**2))
     found = first_root(lambda variances: direction * (mapped(variances) / variances - 1), grid)
     return found or (math.inf if change > 0 else 0.0)
+
+
+def critical_weight_variance(activation: str | Activation, *, bias_variance: float = 0.0) -> float:
+    """The weight variance at which a deep network neither merges nor separates nearby inputs.
+
+    It is the w with w E f′(u)² = 1, where u has the variance q that the layers preserve,
+    q = w E f(u)² + `bias_variance` (Poole et al. 2016; Schoenholz et al. 2017). It is 2 for ReLU,
+    whatever the bias, and 1 for tanh without one. Where no such q exists, because the variance
+    grows for ever, it is the limit for large q. Where several do, it is that of the smallest.
+
+    If the layers drive other variances away from q, as under GELU and SiLU, no deep network stays
+    critical, and an `AccuracyWarning` says so.
+    """
+    f = as_activation(activation)
+    bias_variance = checks.real(bias_variance, "bias_variance", minimum=0)
+    if f.slopes is not None:
+        return 2 / (f.slopes[0] ** 2 + f.slopes[1] ** 2)
+
+    def excess(variances: Array) -> Array:
+        """How much one layer raises a variance, relatively, at the w that is critical there."""
+        found = neuron_moments(f, variances)
+        return ratio(1.0, found.gain, np.inf) + bias_variance / variances - 1
+
+    if not bias_variance and f(np.zeros(1)).item() == 0:
+        variance = VANISHED  # Zero is preserved, and only the slopes beside it count.
+    else:
+        grid = bias_variance * (1 - 1e-9) + _CRITICAL_VARIANCES * max(1.0, bias_variance)
+        variance = first_root(excess, grid) or UNBOUNDED
+    found, other = (neuron_moments(f, each) for each in (variance, 4 * variance))
+    slope = found.slope_square.item()
+    if not 1e-100 < slope < np.inf or (
+        variance in (VANISHED, UNBOUNDED) and drifts(slope, other.slope_square.item())
+    ):
+        raise NotCoveredError(
+            f"The activation {f} has no critical weight variance with bias_variance="
+            f"{bias_variance:g}: none gives w E f′² = 1 at a preserved variance."
+        )
+    warn_if_inaccurate(found.error)
+    # The fixed point is unstable if a layer makes a slightly larger variance larger still.
+    nudged = variance * (1 + _NUDGE) if variance > VANISHED else _NUDGE
+    mapped = second_moment(f, nudged) / slope + bias_variance
+    if variance < UNBOUNDED and mapped > nudged * (1 + DOCUMENTED_ERROR):
+        warn_accuracy(
+            f"With {f} and weight_variance={1 / slope:.6g}, the preserved variance "
+            f"{variance if variance > VANISHED else 0:.3g} is unstable: a larger one grows with "
+            "every layer, so a deep network does not stay critical. A LayerNorm before each "
+            "activation keeps the variance bounded."
+        )
+    return 1 / slope

@@ -22,20 +22,23 @@ from widelimit._networks.activations.expansion import (
     TAILS,
 )
 from widelimit._networks.activations.pair_interpolation import map_pairs
-from widelimit._networks.activations.pair_quadrature import Dual, Pairs
+from widelimit._networks.activations.pair_quadrature import Duals, Pairs
 from widelimit._networks.activations.tile import Tile
 from widelimit._support.checks import Array, Flags
 from widelimit._support.parallel import checkpoint, spans
 
-_MOST_STORED_TERMS, _MOST_TERMS = 1024, 16_384
-_LEAST_TERMS, _TERMS_PER_VARIANCE = 24, 50  # What tanh needs; the others need no more.
+_MOST_STORED_TERMS = 1024  # In a point's table.
+_MOST_TERMS = 16_384  # For one tile, where quadrature would cost more.
+_LEAST_TERMS = 24  # With the next, what tanh needs. The others need no more.
+_TERMS_PER_VARIANCE = 50
 _MERGED = 1e-22  # A gap at which first order is good to 1e-11.
-_NEGLIGIBLE_DECAY, _USEFUL_DECAY = 30, 20  # Of terms·gap, as ρ^terms ≈ exp(−terms·gap).
-# Fitted costs in steps of the Hermite recurrence: one pair's quadrature, and one point's expansion
-# over terms^1.5. A longer series is tried if it may save _SAFETY times its cost.
-_PAIR_COST, _EXPANSION_COST, _SAFETY = 2e6, 17, 3
-# A stand-in costs as much as the quadrature of 500 pairs, plus one for every 50 in the tile.
-_STAND_IN_SETUP, _STAND_IN_SPEEDUP = 500, 50
+_NEGLIGIBLE_DECAY = 30  # Of terms·gap, as ρ^terms ≈ exp(−terms·gap).
+_USEFUL_DECAY = 20  # The same, at which a longer series may serve a pair.
+_PAIR_COST = 2e6  # Of one pair's quadrature, in steps of the Hermite recurrence. Fitted.
+_EXPANSION_COST = 17  # The same of one point's expansion, over terms^1.5.
+_SAFETY = 3  # A longer series is tried if it may save this many times its cost.
+_STAND_IN_SETUP = 500  # A stand-in costs as much as the quadrature of so many pairs,
+_STAND_IN_SPEEDUP = 50  # plus one for every so many in the tile.
 
 
 class _Places(NamedTuple):
@@ -113,7 +116,7 @@ class IntegratedActivation(Activation):
             tile.tangent *= dual.slope
 
     def _slow_pairs(
-        self, tile: Tile, dual: Dual, merged: Flags, left: Array, right: Array, terms: int
+        self, tile: Tile, dual: Duals, merged: Flags, left: Array, right: Array, terms: int
     ) -> _Places:
         """The pairs whose series may leave too large a remainder: up to |ρ|^terms √(tail·tail′)."""
         allowed = self.allowed_tails
@@ -128,10 +131,10 @@ class IntegratedActivation(Activation):
         return _Places(batch[slow], i[slow], j[slow])
 
 
-def _by_series(tile: Tile, left: Array, right: Array, terms: int) -> Dual:
+def _by_series(tile: Tile, left: Array, right: Array, terms: int) -> Duals:
     """The dual of every pair. Its slope is filled in only if the tables expand f′ too."""
     batches, count, count2 = tile.gap.shape
-    dual = Dual(*np.empty((3, *tile.gap.shape)))
+    dual = Duals(*np.empty((3, *tile.gap.shape)))
     blocks = [slice(first, first + terms) for first in range(FIELDS, right.shape[1], terms)]
     of_f2, *of_derivative2 = (right[:, block].copy() for block in blocks)
     for rows in spans(count, max(1, 2**27 // (terms * batches * count2))):
@@ -145,7 +148,7 @@ def _by_series(tile: Tile, left: Array, right: Array, terms: int) -> Dual:
     return dual
 
 
-def _by_first_order(tile: Tile, left: Array, merged: Flags, dual: Dual) -> None:
+def _by_first_order(tile: Tile, left: Array, merged: Flags, dual: Duals) -> None:
     """The dual's slope at ρ = 1 is the gain, so a tiny gap is multiplied by it."""
     batch, row, _ = places = np.unravel_index(np.flatnonzero(merged), merged.shape)
     dual.slope[places] = gain = left[batch, GAIN, row]
@@ -153,7 +156,7 @@ def _by_first_order(tile: Tile, left: Array, merged: Flags, dual: Dual) -> None:
 
 
 def _by_stand_in(
-    f: Activation, tile: Tile, left: Array, right: Array, slow: _Places, dual: Dual
+    f: Activation, tile: Tile, left: Array, right: Array, slow: _Places, dual: Duals
 ) -> None:
     """Maps a copy of the whole tile. Its tangent kernel starts at 1, and so ends as the slope."""
     tangent = bool(tile.tangent.size)
@@ -165,7 +168,7 @@ def _by_stand_in(
 
 
 def _by_quadrature(
-    f: Activation, tile: Tile, left: Array, right: Array, slow: _Places, dual: Dual
+    f: Activation, tile: Tile, left: Array, right: Array, slow: _Places, dual: Duals
 ) -> None:
     """A tile on the kernel's diagonal is symmetric, so only its upper triangle is integrated."""
     if symmetric := left is right:

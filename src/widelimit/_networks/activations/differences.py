@@ -19,7 +19,8 @@ Moment: TypeAlias = Callable[[Array, Array, Array], Array]  # Of ρ and the two 
 _NODES = 8
 _STEPS = 0.04 / 4.0 ** np.arange(6)  # In s. The first keeps every node within s² = 2.
 _GOAL = 1e-9  # The relative error at which to stop.
-_TINY, _STAND_INS = 1e-30, 0.005 * np.arange(1, 7)  # Deviations.
+_TINY = 1e-30  # A smaller deviation gets its slope by extrapolation.
+_STAND_INS = 0.005 * np.arange(1, 7)  # The deviations that it is extrapolated from.
 
 
 def differenced_slopes(

@@ -13,8 +13,10 @@ from widelimit._support.parallel import checkpoint, spans
 from widelimit._support.ratios import ratio
 
 _POINTS_AT_ONCE = 128
-_ORDER, _PANEL_WIDTH = 16, 1.5  # Of the Gauss rule, in standard deviations.
-_CHECK_WIDTH, _CHECK_REACH = 1.7, 9.5  # The rule that checks it must have other edges.
+_ORDER = 16  # The nodes of a panel.
+_PANEL_WIDTH = 1.5  # Of the Gauss rule, in standard deviations.
+_CHECK_WIDTH = 1.7  # The rule that checks it must have other edges.
+_CHECK_REACH = 9.5  # It also looks further out.
 # A coefficient's integrand decays only as the density's root. Cut off earlier, two anchors would
 # give one point different coefficients, and the difference would swamp a small gap.
 _EXTRA_REACH = 4.0

@@ -16,7 +16,7 @@ def _no_table(variance: NDArray[np.floating]) -> Array:
 
 
 class Homogeneous(Activation):
-    """f(z) = z above 0, and `below`·z under it."""
+    """f(z) = z above 0, and `below`·z under it. For other `slopes`, override `__call__` too."""
 
     scale_free = True
     breakpoints = (0.0,)
@@ -30,23 +30,27 @@ class Homogeneous(Activation):
         return choose(z, np.multiply(self.below, z)) + 0.0  # The sum turns −0.0 into 0.0.
 
     def derivative(self, z: Array) -> Array:
-        return np.where(np.greater(z, 0), 1.0, self.below)
+        return np.where(np.greater(z, 0), self.slopes[1], self.slopes[0])
 
     @property
     def slopes(self) -> tuple[float, float]:
         return self.below, 1.0
 
     @property
+    def _mean_square_slope(self) -> float:
+        return (self.slopes[0] ** 2 + self.slopes[1] ** 2) / 2
+
+    @property
     def lipschitz(self) -> float:
-        return max(1.0, abs(self.below))
+        return max(map(abs, self.slopes))
 
     @property
     def symmetric_lipschitz(self) -> float:
-        return math.sqrt((1 + self.below**2) / 2)
+        return math.sqrt(self._mean_square_slope)
 
     @property
     def odd(self) -> bool:
-        return self.below == 1
+        return self.slopes[0] == self.slopes[1]
 
     @property
     def kinks(self) -> tuple[float, ...]:
@@ -55,10 +59,10 @@ class Homogeneous(Activation):
     @property
     def linear_share(self) -> float:
         """s = 2ab / (a² + b²) for slopes a and b. The dual of f is s·ρ + (1 − s)·ReLU's dual."""
-        return 2 * self.below / (1 + self.below**2)
+        return 1.0 if self.odd else math.prod(self.slopes) / self._mean_square_slope
 
     def diagonal_moments(self, variance: NDArray[np.floating], tangent: bool) -> DiagonalMoments:
-        mean_square = variance * ((1 + self.below**2) / 2)
+        mean_square = variance * self._mean_square_slope
         return DiagonalMoments(mean_square, np.ones(variance.shape), _no_table(variance))
 
     def map_correlations(self, tile: Tile, left: Array, right: Array) -> None:

@@ -16,12 +16,14 @@ from widelimit._networks.activations.base import Activation
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint, spans
 
-_ORDER, _WIDTH, _REACH = 12, 2.7, 8.1  # Nodes of a panel; its width and the range, in deviations.
+_ORDER = 12  # The nodes of a panel.
+_WIDTH = 2.7  # Of the narrowest panel, in standard deviations.
+_REACH = 8.1  # Of all panels, in standard deviations.
 _NODES_AT_ONCE = 2**13  # Few enough to stay in cache.
 
 
 @dataclasses.dataclass(frozen=True)
-class Grid:
+class PairGrid:
     """The pairs with any A of `a` and any B of `b`."""
 
     f: Activation
@@ -104,9 +106,8 @@ def _rule(edges: Array) -> tuple[Array, Array]:
     """Gauss–Legendre nodes and weights for the panels between `edges`, along the last axis."""
     nodes, weights = panels.gauss(_ORDER)
     half, shape = np.diff(edges)[..., None] / 2, (*edges.shape[:-1], -1)
-    return (edges[..., :-1, None] + half * (nodes + 1)).reshape(shape), (half * weights).reshape(
-        shape
-    )
+    points = edges[..., :-1, None] + half * (nodes + 1)
+    return points.reshape(shape), (half * weights).reshape(shape)
 
 
 def _norm(values: Array) -> np.floating:

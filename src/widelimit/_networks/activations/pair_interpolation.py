@@ -9,14 +9,19 @@ import math
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.polynomial import chebyshev
 from numpy.typing import NDArray
+from scipy import fft
 
-from widelimit._networks.activations import chebyshev
 from widelimit._networks.activations.base import Activation
-from widelimit._networks.activations.chebyshev import Interval
 from widelimit._networks.activations.moments import DOCUMENTED_ERROR
-from widelimit._networks.activations.pair_grid import Grid
-from widelimit._networks.activations.pair_quadrature import MAX_LEVEL, Dual, Pairs, integrate_pairs
+from widelimit._networks.activations.pair_grid import PairGrid
+from widelimit._networks.activations.pair_quadrature import (
+    MAX_LEVEL,
+    Duals,
+    Pairs,
+    integrate_pairs,
+)
 from widelimit._support.checks import Array, Flags
 from widelimit._support.errors import FloatRangeError
 from widelimit._support.parallel import checkpoint, spans
@@ -27,10 +32,37 @@ _DELTA, _LOG_A, _LOG_B = range(3)
 _WIDEST = {_LOG_A: math.log(3) / 2, _LOG_B: math.log(16) / 2}  # The radii of a box.
 _DEGREES = (4, 8, 16, 32)  # In δ.
 _PAIRS_PER_NODE = 6  # One value of δ costs about as much as the quadrature of so many pairs.
-_GAUSSIAN_ERROR = 1e-12
-_GAP_ERROR, _SLOPE_ERROR = 1e-10, 1e-9  # Relative; a tenth of what is documented.
+_GAUSSIAN_ERROR = 1e-12  # Of the interpolant along log A and log B.
+_GAP_ERROR = 1e-10  # Relative; a tenth of what is documented.
+_SLOPE_ERROR = 1e-9  # Likewise.
 _ROUNDING = 1e-15  # Of f(u) − f(v), whose size is √gap.
 _PAIRS_AT_ONCE = 1024
+
+
+class Interval(NamedTuple):
+    low: float
+    high: float
+
+    @classmethod
+    def around(cls, values: Array) -> "Interval":
+        return cls(float(values.min()), float(values.max()))
+
+    @property
+    def middle(self) -> float:
+        return (self.low + self.high) / 2
+
+    @property
+    def radius(self) -> float:
+        return (self.high - self.low) / 2
+
+    def nodes(self, degree: int) -> Array:
+        """The extrema of T_degree, from high to low. Twice the degree adds one between each two."""
+        return self.middle + self.radius * np.cos(np.linspace(0, math.pi, degree + 1))
+
+    def basis(self, points: Array, degree: int) -> Array:
+        """T₀ … T_degree at `points`, as (degree + 1, points)."""
+        standardised = (points - self.middle) / (self.radius or 1.0)
+        return np.asarray(chebyshev.chebvander(standardised, degree), float).T
 
 
 class _Box(NamedTuple):
@@ -39,7 +71,7 @@ class _Box(NamedTuple):
     log_b: Interval
 
 
-def map_pairs(f: Activation, pairs: Pairs, level: int, tangent: bool) -> tuple[Dual, float]:
+def map_pairs(f: Activation, pairs: Pairs, level: int, tangent: bool) -> tuple[Duals, float]:
     """As `integrate_pairs`, which gets the pairs that are too few or too scattered for a grid."""
     level, coordinates = min(level, MAX_LEVEL), _coordinates(pairs)
     values, error = np.zeros((3, len(pairs.gap))), 0.0
@@ -66,7 +98,7 @@ def map_pairs(f: Activation, pairs: Pairs, level: int, tangent: bool) -> tuple[D
             waiting += _halves(rest, along[~accepted])
     rest = np.concatenate(unserved)
     values[:, rest], rest_error = integrate_pairs(f, pairs.take(rest), level, tangent)
-    return Dual(*values), max(error, rest_error)
+    return Duals(*values), max(error, rest_error)
 
 
 def _coordinates(pairs: Pairs) -> Array:
@@ -88,19 +120,17 @@ def _halves(members: Indices, values: Array) -> list[Indices]:
 
 def _interpolate(
     f: Activation, pairs: Pairs, points: Array, box: _Box, level: int, tangent: bool
-) -> tuple[Dual, Flags, float] | None:
+) -> tuple[Duals, Flags, float] | None:
     """The interpolated dual, the pairs for which it is accurate, and an estimate of their error.
 
     None if the grid's quadrature fails, or disagrees with `integrate_pairs` on the outermost pairs.
     """
     first, error = integrate_pairs(f, pairs.take(slice(1)), level, tangent)
     # Where quadrature itself fails, as at an undeclared kink, a warning follows in any case.
-    noise = 10 * error * (error > DOCUMENTED_ERROR)
+    noise = 10 * error if error > DOCUMENTED_ERROR else 0.0
     sign, dual_sign = (math.copysign(1, each.correlation[0]) for each in (pairs, first))
-    a, b = (
-        np.exp(side.nodes(chebyshev.gaussian_degree(side, _GAUSSIAN_ERROR))) for side in box[1:]
-    )
-    grid = Grid(f, a, b if pairs.gap[0] else 0 * b, sign, dual_sign, level, tangent)
+    a, b = (np.exp(side.nodes(_gaussian_degree(side))) for side in box[1:])
+    grid = PairGrid(f, a, b if pairs.gap[0] else 0 * b, sign, dual_sign, level, tangent)
     try:
         with np.errstate(all="ignore"):
             series, errors = _fit(grid, box, points[_LOG_B], noise)
@@ -112,7 +142,7 @@ def _interpolate(
     values = _evaluate(series, box, points)
     allowed = _tolerance(values, noise)
     gap, slope = values[0].clip(0, 2), values[1] if tangent else np.zeros(len(pairs.gap))
-    dual = Dual(dual_sign * (1 - gap), np.minimum(gap, 2 - gap), slope)
+    dual = Duals(dual_sign * (1 - gap), np.minimum(gap, 2 - gap), slope)
     accepted = (errors <= allowed).all(axis=0) & (gap < 1.99)  # Then 2 − gap keeps its digits.
     if not accepted.any():
         return dual, accepted, error
@@ -135,7 +165,7 @@ def _tolerance(values: Array, noise: float) -> Array:
     return np.stack([for_gap, *(max(_SLOPE_ERROR, math.sqrt(noise)) * slope)])
 
 
-def _fit(grid: Grid, box: _Box, log_b: Array, noise: float) -> tuple[Array, Array]:
+def _fit(grid: PairGrid, box: _Box, log_b: Array, noise: float) -> tuple[Array, Array]:
     """Coefficients (δ, gap or slope, A, B), and an estimate of their errors for each pair.
 
     The degree in δ doubles for as long as that costs less than the pairs that it may serve.
@@ -148,15 +178,15 @@ def _fit(grid: Grid, box: _Box, log_b: Array, noise: float) -> tuple[Array, Arra
     for degree in degrees:
         if degree >= len(values):
             between = [grid.integrate(delta) for delta in box.delta.nodes(degree)[1::2]]
-            values = chebyshev.interleaved(values, np.array(between))
-        in_delta = chebyshev.coefficients(values)
+            values = np.insert(values, range(1, len(values)), between, axis=0)
+        in_delta = _coefficients(values)
         # The dual is sharpest in δ where B is smallest, so the error is found for each B.
         tail = np.abs(in_delta[1:][-max(2, degree // 8) :]).sum(axis=0).max(axis=1)
         allowed = _tolerance(values.swapaxes(0, 1), noise).min(axis=(1, 2))
         unresolved = (tail > allowed).any(axis=0)
         if np.sum(unresolved[above] | unresolved[below]) < _PAIRS_PER_NODE * degree:
             break
-    series = chebyshev.coefficients(chebyshev.coefficients(in_delta, 2), 3)
+    series = _coefficients(_coefficients(in_delta, 2), 3)
     everywhere = 8 * np.finfo(float).eps * np.abs(values).max(axis=(0, 2, 3))
     for axis in (2, 3):
         if series.shape[axis] > 1:
@@ -174,7 +204,27 @@ def _evaluate(series: Array, box: _Box, points: Array) -> Array:
             for side, each, count in zip(box, points, (deltas, count_a, count_b), strict=True)
         )
         partial = (matrix @ in_b).reshape(deltas, fields, count_a, -1)
-        values[:, span] = np.einsum(
-            "dfp,dp->fp", np.einsum("dfap,ap->dfp", partial, in_a), in_delta
-        )
+        partial = np.einsum("dfap,ap->dfp", partial, in_a)
+        values[:, span] = np.einsum("dfp,dp->fp", partial, in_delta)
     return values
+
+
+def _coefficients(values: Array, axis: int = 0) -> Array:
+    """From `values` at the nodes to the interpolant's coefficients, along one axis."""
+    degree = values.shape[axis] - 1
+    if degree == 0:
+        return values
+    found = fft.dct(values, type=1, axis=axis) / degree
+    found.swapaxes(0, axis)[::degree] /= 2
+    return found
+
+
+def _gaussian_degree(log_deviation: Interval) -> int:
+    """A degree that gives any normal expectation to `_GAUSSIAN_ERROR`, as a function of log σ.
+
+    The density is analytic and integrable for |Im log σ| < π/4, whatever it is integrated against.
+    """
+    if not log_deviation.radius:
+        return 0
+    rate = math.asinh(math.pi / 4 / log_deviation.radius)
+    return math.ceil(-math.log(_GAUSSIAN_ERROR) / rate) + 1

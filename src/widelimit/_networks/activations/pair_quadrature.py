@@ -10,9 +10,10 @@ from widelimit._networks.activations.base import Activation
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint, spans
 
-_ORDER, _WIDTH = 12, 2.9  # Of a panel, in nodes and in standard deviations.
+_ORDER = 12  # The nodes of a panel.
+_WIDTH = 2.9  # Of a panel, in standard deviations.
 MAX_LEVEL = 2  # Each level has four times the nodes.
-_TOLERANCE = 1e-10
+_TOLERANCE = 1e-10  # A tenth of the documented error.
 _KINK_EDGES = np.array([-8, -4.5, -2, 2, 4.5, 8])  # In conditional deviations, around each kink.
 
 
@@ -30,7 +31,7 @@ class Pairs(NamedTuple):
         return Pairs(*(each[index] for each in self))
 
 
-class Dual(NamedTuple):
+class Duals(NamedTuple):
     """The dual activation of some pairs, 1 − |dual|, and its derivative in ρ."""
 
     correlation: Array
@@ -38,7 +39,7 @@ class Dual(NamedTuple):
     slope: Array
 
 
-def integrate_pairs(f: Activation, pairs: Pairs, level: int, tangent: bool) -> tuple[Dual, float]:
+def integrate_pairs(f: Activation, pairs: Pairs, level: int, tangent: bool) -> tuple[Duals, float]:
     """The dual, and an estimate of its error. Refinement starts at `level`."""
     values, errors = np.empty((3, len(pairs.gap))), np.empty(len(pairs.gap))
     for span in spans(len(pairs.gap), 1 if level else 4):  # Few enough nodes to stay in cache.
@@ -48,10 +49,10 @@ def integrate_pairs(f: Activation, pairs: Pairs, level: int, tangent: bool) -> t
             values[:, span], errors[span] = _integrate(f, some, refinement, tangent)
             if errors[span].max() < _TOLERANCE:
                 break
-    return Dual(*values), errors.max(initial=0)
+    return Duals(*values), errors.max(initial=0)
 
 
-def _integrate(f: Activation, pairs: Pairs, level: int, tangent: bool) -> tuple[Dual, Array]:
+def _integrate(f: Activation, pairs: Pairs, level: int, tangent: bool) -> tuple[Duals, Array]:
     edges, panel = panels.even_edges(_WIDTH, level), panels.gauss(_ORDER)
     breakpoints = panels.refined(f.breakpoints, level)
     # Given u, v is normal with mean `regression`·u and standard deviation `residual`.
@@ -82,4 +83,4 @@ def _integrate(f: Activation, pairs: Pairs, level: int, tangent: bool) -> tuple[
         first = f.derivative(u) * (pairs.deviation * pairs.inverse_rms)[pair]
         second = inner.mean(f.derivative(inner.nodes))
         slope = mean(first * (second * (pairs.deviation2 * pairs.inverse_rms2)[pair]))
-    return Dual(correlation, np.minimum(gap, 1), slope), error
+    return Duals(correlation, np.minimum(gap, 1), slope), error

@@ -26,7 +26,11 @@ class Tile:
     # points is about √(2 gap), so a gap found by subtraction would leave it half its digits.
     gap: Array
     tangent: Array  # The NTK divided by both points' standard deviations, or NO_TANGENT.
-    error: float = 0.0  # The largest relative error that a quadrature has estimated for itself.
+    error: float = 0.0  # The largest relative error that a quadrature on this tile has estimated.
+
+    @property
+    def arrays(self) -> tuple[Array, Array, Array]:
+        return self.correlation, self.gap, self.tangent
 
     @classmethod
     def from_correlation(cls, correlation: Array, tangent: Array = NO_TANGENT) -> "Tile":
@@ -38,9 +42,7 @@ class Tile:
     def mapped(self, linear: Callable[[Array], Array]) -> "Tile":
         """The tile after a `linear` map of its points, which acts on both kernels alike."""
         tangent = linear(self.tangent) if self.tangent.size else NO_TANGENT
-        tile = Tile.from_correlation(linear(self.correlation), tangent)
-        tile.error = self.error
-        return tile
+        return Tile.from_correlation(linear(self.correlation), tangent)
 
 
 @compiled

@@ -8,5 +8,3 @@ pairs of images go through together, as the *lanes* of a slab's innermost axis.
 
 from widelimit._limit.kernels.offsets.rewrite import by_offsets
 from widelimit._limit.kernels.offsets.rule import ByOffsets
-
-__all__ = ["ByOffsets", "by_offsets"]

@@ -16,7 +16,8 @@ from widelimit._networks.windows import PADDED, Taps
 from widelimit._support.errors import NotCoveredError
 
 Indices: TypeAlias = NDArray[np.intp]
-_LARGEST_TABLE, _ALL_TABLES = 2**21, 2**24  # Entries, for one axis of one stage.
+_LARGEST_TABLE = 2**21  # Entries, for one axis of one step.
+_ALL_TABLES = 2**24  # The same for all steps of a stage.
 
 
 class Links(NamedTuple):
@@ -76,9 +77,8 @@ def _stage_links(steps: Sequence[Step], length: int, axis: int, wanted: Indices)
 
     spacing, length = grids[steps[-1].inputs[0]]
     left, right, slots = _pooled_pairs(steps[-1].rule, axis, wanted)
-    offsets, offset = np.unique(
-        np.append(spacing * (right - left) % modulus, 0), return_inverse=True
-    )
+    shifts = spacing * (right - left) % modulus
+    offsets, offset = np.unique(np.append(shifts, 0), return_inverse=True)
     _require(len(offsets) * max(length for _, length in grids) <= _LARGEST_TABLE)
     tables: dict[tuple, Links] = {}  # Equal layers share theirs, which can take tens of megabytes.
 
@@ -90,9 +90,8 @@ def _stage_links(steps: Sequence[Step], length: int, axis: int, wanted: Indices)
         return tables[key]
 
     def pointwise(spacing: int, length: int) -> Links:
-        right, between = np.divmod(
-            (spacing * np.arange(length) + offsets[:, None]) % modulus, spacing
-        )
+        shifted = (spacing * np.arange(length) + offsets[:, None]) % modulus
+        right, between = np.divmod(shifted, spacing)
         partners = np.where((between == 0) & (right < length), right, PADDED)
         return Links(partners, np.empty((*partners.shape, 0), np.intp), 1)
 

@@ -2,16 +2,9 @@
 
 from typing import Any
 
+from widelimit._limit.kernels.offsets import linear
 from widelimit._limit.kernels.offsets.geometry import Indices, Runs
-from widelimit._limit.kernels.offsets.linear import (
-    affine,
-    combine,
-    copy,
-    fill,
-    pool_columns,
-    pool_rows,
-    window,
-)
+from widelimit._limit.kernels.offsets.linear import copy, fill
 from widelimit._limit.kernels.offsets.pointwise import pointwise
 from widelimit._limit.kernels.offsets.stage import Op, Side, Slabs, Stage, Workspace
 from widelimit._support.checks import Array
@@ -59,7 +52,7 @@ def run_stage(
                         memory.factors, each.first_factor * length, each.factors * length
                     )
                     if each.op == Op.AFFINE:
-                        affine(slabs, factors)
+                        linear.affine(slabs, factors)
                     elif each.op >= Op.SOURCE:
                         pointwise(slabs, left, right, stage.rounding, spare, stage.relu_tables)
                     for kind in range(kinds if each.op < Op.AFFINE else 0):
@@ -68,15 +61,15 @@ def run_stage(
                         if each.op == Op.LOAD:
                             source = _row(loaded, group * kinds + kind)
                         if each.op == Op.POOL:
-                            pool_rows(slabs, taps[0], target, _row(memory.by_row, kind))
+                            linear.pool_rows(slabs, taps[0], target, _row(memory.by_row, kind))
                         elif each.op in (Op.LOAD, Op.WINDOW):
-                            window(slabs, taps, target, source, spare)
+                            linear.window(slabs, taps, target, source, spare)
                         else:
-                            combine(slabs, target, source, factors)
+                            linear.combine(slabs, target, source, factors)
             for kind in range(kinds):
                 ends = _row(memory.by_row, kind), _row(pooled, group * kinds + kind)
                 runs = _runs(stage.columns, last, column)
-                pool_columns(runs, taps[1], last.width, stage.pooled, lanes, *ends)
+                linear.pool_columns(runs, taps[1], last.width, stage.pooled, lanes, *ends)
 
 
 @inlined

@@ -2,17 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from widelimit._limit.kernels.offsets import geometry
 from widelimit._limit.kernels.offsets.rule import ByOffsets
 from widelimit._limit.kernels.offsets.stage import INSTRUCTION, Op, Stage
-from widelimit._limit.kernels.other_laws import NearlyGaussian
 from widelimit._limit.kernels.rule import KernelRule, Step
 from widelimit._limit.kernels.rules.activation import Activate
-from widelimit._limit.kernels.rules.affine import Affine
+from widelimit._limit.kernels.rules.affine import AffineMap
 from widelimit._limit.kernels.rules.merge import AddKernels
 from widelimit._limit.kernels.rules.norm import Normalise
 from widelimit._limit.kernels.rules.spatial import KeepSamePositions, PatchMean, Pool, Window
@@ -31,16 +30,8 @@ def by_offsets(steps: Sequence[Step]) -> list[Step] | None:
     """The steps with one in place of all that have positions, or None if that cannot be done."""
     source, readers = steps[0].rule, Graph(tuple(steps)).readers
     last_paired = max((place for place, step in enumerate(steps) if step.rule.all_pairs), default=0)
-    end = next(
-        (
-            place
-            for place, (rule, _) in enumerate(steps)
-            if place >= last_paired
-            and isinstance(rule, Window)
-            and all(len(taps) == 1 for taps in rule.taps)
-        ),
-        None,
-    )
+    ends = (i for i in range(last_paired, len(steps)) if _leaves_one_position(steps[i].rule))
+    end = next(ends, None)
     if end is None or type(source) is not Source or not _suits(steps[: end + 1]):
         return None
     cuts = [0, *(place for place in range(end) if isinstance(steps[place].rule, Pool)), end]
@@ -48,13 +39,17 @@ def by_offsets(steps: Sequence[Step]) -> list[Step] | None:
         return None  # A branch goes round a pooling.
     parts = tuple(_shifted(steps[: stop + 1], start) for start, stop in itertools.pairwise(cuts))
     try:
-        stages = _stages(parts)
+        stages = tuple(_stages(parts))
     except NotCoveredError:
         return None
     if any(stage.offsets * stage.size > _MOST_PAIRED for stage in stages):
         return None
     rule = ByOffsets(source.shape, source.tangent, parts, stages, where=steps[end].rule.where)
     return [Step(rule, ()), *_shifted(steps, end)[1:]]
+
+
+def _leaves_one_position(rule: KernelRule) -> bool:
+    return isinstance(rule, Window) and all(len(taps) == 1 for taps in rule.taps)
 
 
 def _shifted(steps: Sequence[Step], start: int) -> tuple[Step, ...]:
@@ -66,7 +61,7 @@ def _op(rule: KernelRule) -> Op | None:
     match rule:
         case Window():
             return Op.WINDOW
-        case Affine() | NearlyGaussian():
+        case AffineMap():
             return Op.AFFINE
         case AddKernels():
             return Op.ADD
@@ -89,40 +84,32 @@ def _suits(steps: Sequence[Step]) -> bool:
     )
 
 
-def _stages(parts: Sequence[Sequence[Step]]) -> tuple[Stage, ...]:
+def _stages(parts: Sequence[Sequence[Step]]) -> Iterator[Stage]:
     source = parts[0][0].rule
     shapes = [source.shape[:-1], *(tuple(map(len, part[0].rule.taps)) for part in parts[1:])]
     axes = [
         geometry.axis_links(parts, lengths, axis)
         for axis, lengths in enumerate(zip(*shapes, strict=True))
     ]
-    layers = (getattr(rule, "affine", rule) for part in parts for rule, _ in part)
-    stand_ins = source.tangent and any(
-        isinstance(each, Affine) and not (each.adds_own_kernel or each.bias_variance)
-        for each in layers
-    )
-    stages = []
+    affine = [rule for part in parts for rule, _ in part if isinstance(rule, AffineMap)]
+    stand_ins = source.tangent and not all(a.adds_own_kernel or a.bias_variance for a in affine)
     for index, steps in enumerate(parts):
         columns = axes[-1][index]
-        rows = geometry.merged(
-            [[links[index][place] for links in axes[:-1]] for place in range(len(steps))]
-        )
+        leading = [[links[index][place] for links in axes[:-1]] for place in range(len(steps))]
+        rows = geometry.merged(leading)
         instructions = _instructions(steps, rows, columns, source.tangent, stand_ins)
         sums = np.count_nonzero(instructions["op"] == Op.ADD)
-        stages.append(
-            Stage(
-                instructions,
-                geometry.as_runs(rows),
-                geometry.as_runs(columns),
-                registers=int(instructions["target"].max()) + 1,
-                size=int(instructions["size"].max()),
-                width=int(instructions["width"].max()),
-                pooled=(int(rows[-1].reach), int(columns[-1].reach)),
-                # The errors of a skip connection add up like a random walk.
-                rounding=ROUNDING * math.sqrt(1 + sums / 4),
-            )
+        yield Stage(
+            instructions,
+            geometry.as_runs(rows),
+            geometry.as_runs(columns),
+            registers=int(instructions["target"].max()) + 1,
+            size=int(instructions["size"].max()),
+            width=int(instructions["width"].max()),
+            pooled=(int(rows[-1].reach), int(columns[-1].reach)),
+            # The errors of a skip connection add up like a random walk.
+            rounding=ROUNDING * math.sqrt(1 + sums / 4),
         )
-    return tuple(stages)
 
 
 def _instructions(
@@ -171,7 +158,7 @@ def _instructions(
                 count = {Form.HOMOGENEOUS: 1 + stand_ins, Form.SIGN: 2 + tangent}
                 emit(op, target, fields=count.get(form.form, 4 + tangent), form=form[:2])
             elif op is not None and not isinstance(rule, KeepSamePositions):
-                emit(op, target, registers[inputs[-1]], fields=op == Op.SCALE)
+                emit(op, target, registers[inputs[-1]], fields=int(op == Op.SCALE))
         registers = {key: value for key, value in registers.items() if readers[key][-1] > place}
         registers[place] = target
     return np.array(found, INSTRUCTION)

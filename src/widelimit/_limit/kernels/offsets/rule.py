@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import math
-from typing import Any
 
 import numpy as np
 
@@ -25,7 +24,8 @@ _ROW = 512  # Entries. Shorter rows pay more for starting loops, and longer ones
 _VECTOR = 4  # The numbers in a vector register. Lanes come in multiples of it.
 _HELD = 2**21  # Entries between two stages, or in a block's tables, unless one image needs more.
 # Work is counted in entries written, of which a core does about 10⁹ a second.
-_LEAST_TILE_WORK, _MOST_TILE_WORK = 2**24, 2**31
+_LEAST_TILE_WORK = 2**24
+_MOST_TILE_WORK = 2**31
 _WORK_AT_ONCE = 2**27  # Then Python gets control back, and can see Ctrl-C.
 
 
@@ -46,9 +46,7 @@ class ByOffsets(Source):
 
     @functools.cached_property
     def _images_held(self) -> int:
-        fields = sum(
-            each.instructions["fields"] @ each.instructions["size"] for each in self.stages
-        )
+        fields = sum(s.instructions["fields"] @ s.instructions["size"] for s in self.stages)
         return max(1, _HELD // max(int(fields), self.entries_per_pair))
 
     @property
@@ -70,7 +68,7 @@ class ByOffsets(Source):
         first, fields = input_fields(state.x, moments)
         images = np.arange(len(state.x))
         tables: list[Array] = []
-        own = _Pairs(self, images, images)
+        own = _ImagePairs(self, images, images)
         stages = itertools.zip_longest(self.parts, self.stages, self.stages[1:])
         for steps, stage, following in stages:
             last, side = stage_tables(state, steps, stage, first, fields)
@@ -97,14 +95,14 @@ class ByOffsets(Source):
         at_once = min(_HELD // self.entries_per_pair, _WORK_AT_ONCE // self.work_per_pair)
         for span in spans(len(rows), max(1, at_once // self.lanes) * self.lanes):
             i, j = rows[span], columns[span]
-            pairs = _Pairs(self, i, j)
+            pairs = _ImagePairs(self, i, j)
             for index, stage in enumerate(self.stages):
                 pairs.advance(stage, *(Side(*side[2 * index :][:2]) for side in (left, right)))
             kernels[:, 0, i, j] = pairs.sums([0])[:, 0] * inverse[i] * inverse2[j]
         return Tile.from_correlation(kernels[0], kernels[1] if self.tangent else NO_TANGENT)
 
 
-class _Pairs:
+class _ImagePairs:
     """Pairs of images on their way through the stages, in groups that fill a slab's lanes."""
 
     def __init__(self, rule: ByOffsets, left: Indices, right: Indices) -> None:
@@ -123,7 +121,7 @@ class _Pairs:
             checkpoint()
             run_stage(stage, (left, right), self.images, (span.start, span.stop), *arrays)
 
-    def sums(self, slots: Any) -> Array:
+    def sums(self, slots: Indices | list[int]) -> Array:
         """What the last stage has left in these slots, as (kinds, slots, pairs)."""
         groups, kinds, _ = self.pooled.shape
         chosen = self.pooled.reshape(groups, kinds, -1, self.lanes)[:, :, slots]

@@ -8,10 +8,9 @@ import numpy as np
 
 from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Wide
 from widelimit._limit.kernels.offsets.stage import Side, Stage
-from widelimit._limit.kernels.other_laws import NearlyGaussian
 from widelimit._limit.kernels.rule import Step, Tables
-from widelimit._limit.kernels.rules.activation import Activate
-from widelimit._limit.kernels.rules.affine import Affine
+from widelimit._limit.kernels.rules.activation import Activate, exact_zeros
+from widelimit._limit.kernels.rules.affine import AffineMap
 from widelimit._limit.kernels.rules.merge import AddKernels
 from widelimit._limit.kernels.rules.norm import Normalise
 from widelimit._limit.kernels.rules.spatial import PatchMean
@@ -42,7 +41,7 @@ class Scaled(NamedTuple):
         return deviation * (deviation > _FAINTEST)
 
 
-def input_fields(x: Array, moments: Wide) -> tuple[Scaled, list[Any]]:
+def input_fields(x: Array, moments: Wide) -> tuple[Scaled, list[Wide]]:
     """One field for each channel, whose products add up to the first slab."""
     channels = x.shape[-1]
     unit = Scaled.of(moments * channels).unit
@@ -51,7 +50,7 @@ def input_fields(x: Array, moments: Wide) -> tuple[Scaled, list[Any]]:
 
 
 def stage_tables(
-    state: DiagonalPass, steps: Sequence[Step], stage: Stage, first: Scaled, fields: list[Any]
+    state: DiagonalPass, steps: Sequence[Step], stage: Stage, first: Scaled, fields: list[Wide]
 ) -> tuple[Scaled, Side]:
     """Takes the diagonal up to the stage's last window. `fields` are those of its first step."""
     fields = fields.copy()
@@ -65,11 +64,11 @@ def stage_tables(
         moments, tables = rule.update_diagonal(state, *(Diagonal(each.moments) for each in inputs))
         state.watch_range(moments, rule.where)
         new = Scaled.of(moments)
-        match rule.affine if isinstance(rule, NearlyGaussian) else rule:
+        match rule:
             case PatchMean(divisor=divisor):  # Slabs take the sum, and the unit makes it a mean.
                 root = np.sqrt(np.max(divisor), dtype=np.longdouble)
                 return Scaled(moments, np.sign(new.unit) * old.unit / root)
-            case Affine(weight_variance=w, bias_variance=b, gains=gains):
+            case AffineMap(weight_variance=w, bias_variance=b, gains=gains):
                 roots = np.sqrt(np.array([(w, b), gains], np.longdouble))
                 for weights, biases in roots[: len(moments)]:
                     factors.extend(ratio(each, new.unit) for each in (weights * old.unit, biases))
@@ -79,7 +78,7 @@ def stage_tables(
             case Normalise():
                 fields.append(ratio(new.deviation, old.deviation))
             case Activate(activation=Homogeneous(symmetric_lipschitz=gain)):
-                at_zero, at_kink = _exact_zeros(tables)
+                at_zero, at_kink = exact_zeros(tables)
                 both = np.broadcast_arrays(old.deviation * (1 - at_zero), at_kink)
                 fields.extend(both[: field_counts[place]])
                 return Scaled(moments, old.unit * gain)
@@ -99,11 +98,6 @@ def _activation_fields(rule: Activate, tables: Tables, old: Scaled, new: Scaled)
     assert form is not None
     factor, own = form.fields(tables[0])
     inverse, factor = ratio(1.0, old.deviation), factor * new.deviation
-    at_zero, at_kink = _exact_zeros(tables)
+    at_zero, at_kink = exact_zeros(tables)
     for_tangent = [inverse * factor * at_kink] * (len(old.moments) - 1)
     return [inverse * (1 - at_zero), factor, *for_tangent, *own]
-
-
-def _exact_zeros(tables: Tables) -> Any:
-    """Where a point is exactly 0, and so independent of all others; and its slope's factor."""
-    return tables[1].swapaxes(0, 1) if len(tables) > 1 else (0.0, 1.0)

@@ -36,7 +36,7 @@ class Activate(KernelRule):
             state.bracket(moments[0], lost, SMALLEST, self.where)
         if old.has_tangent:
             moments[1] = old.moments[1] * ratio(moments[0], variance) * found.gain
-        state.quadrature_error = max(state.quadrature_error, found.error)
+        state.errors.quadrature = max(state.errors.quadrature, found.error)
         if state.has_stand_ins and self.treats_zeros_apart:
             return moments, (found.table, self._at_zeros(old, found, moments))
         return moments, (found.table,)
@@ -69,15 +69,17 @@ class Activate(KernelRule):
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         (tile,) = tiles
         if len(left) > 1 or len(right) > 1:
-            (at_zero, factor), (at_zero2, factor2) = (
-                tables[1].swapaxes(0, 1) if len(tables) > 1 else (np.zeros((1, 1)), np.ones((1, 1)))
-                for tables in (left, right)
-            )
+            (at_zero, factor), (at_zero2, factor2) = exact_zeros(left), exact_zeros(right)
             independent = np.broadcast_to(at_zero[:, :, None] + at_zero2[:, None], tile.gap.shape)
             tile.correlation[independent > 0], tile.gap[independent > 0] = 0, 1
             tile.tangent *= factor[:, :, None] * factor2[:, None]
         self.activation.map_correlations(tile, left[0], right[0])
         return tile
+
+
+def exact_zeros(tables: Tables) -> Array:
+    """Where a point is exactly 0, and so independent of all others; and its slope's factor."""
+    return tables[1].swapaxes(0, 1) if len(tables) > 1 else np.array([[[0.0]], [[1.0]]])
 
 
 @kernel_rules.register

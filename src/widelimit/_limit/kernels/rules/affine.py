@@ -12,7 +12,7 @@ from widelimit._limit.kernels.rules.spatial import PatchMean
 from widelimit._networks import layers
 from widelimit._networks.activations import Tile
 from widelimit._networks.activations.tile import NO_TANGENT
-from widelimit._networks.affine import Laws, trains
+from widelimit._networks.affine import Laws
 from widelimit._networks.graph import Node
 from widelimit._networks.windows import Windowed
 from widelimit._support.checks import Array
@@ -27,7 +27,7 @@ class Gains(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Affine(KernelRule):
+class AffineMap(KernelRule):
     """K ← w K + b, and T ← w T + `gains`. In the NTK parameterization those add the new K."""
 
     weight_variance: float
@@ -80,24 +80,6 @@ class Affine(KernelRule):
         return tile
 
 
-@dataclasses.dataclass(frozen=True)
-class Rescale(Affine):
-    """A gain and a shift for each channel. Unlike a sum over weights, they keep a signal's law.
-
-    The gains' term takes the gradient to be independent of the signal that they multiply. That is
-    `approximate` if the gradient has come through an activation of that signal.
-    """
-
-    approximate: bool = False
-
-    def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
-        moments, tables = super().update_diagonal(state, *inputs)
-        if self.approximate:
-            share = ratio(inputs[0].variance.sum(axis=0), moments[1].sum(axis=0))
-            state.gain_error = max(state.gain_error, float(share.max()))
-        return moments, tables
-
-
 @kernel_rules.register
 def _(op: layers.Affine, node: Node) -> list[KernelRule]:
     weights, biases = op._rates(node.fan_in)
@@ -105,10 +87,5 @@ def _(op: layers.Affine, node: Node) -> list[KernelRule]:
     is_own = weights == op.weight_variance / node.fan_in
     gains = Gains(op.weight_variance if is_own else weights * node.fan_in, biases)
     raw_fan_in = 0 if node.input_is_random else node.fan_in
-    affine = Affine(op.weight_variance, op.bias_variance, gains, op._laws, raw_fan_in)
+    affine = AffineMap(op.weight_variance, op.bias_variance, gains, op._laws, raw_fan_in)
     return [PatchMean.of(node), affine] if isinstance(op, Windowed) else [affine]
-
-
-@kernel_rules.register
-def _(op: layers.Scale, node: Node) -> list[KernelRule]:
-    return [Rescale(op.factor**2, 0.0, Gains(*map(float, trains(op.trainable))))]

@@ -22,7 +22,7 @@ class Mask(KernelRule):
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         (tile,) = tiles
-        for values in (tile.correlation, tile.gap, tile.tangent):
+        for values in tile.arrays:
             values *= 1 - self.rate
         tile.gap += self.rate
         return tile
@@ -30,8 +30,7 @@ class Mask(KernelRule):
     def update_own(self, tables: Tables, *tiles: Tile) -> Tile:
         """A position with itself has one mask, so its correlation stays 1."""
         (tile,) = tiles
-        arrays = [each for each in (tile.correlation, tile.gap, tile.tangent) if each.size]
-        diagonals = [np.einsum("ipp->ip", each) for each in arrays]  # Views.
+        diagonals = [np.einsum("ipp->ip", each) for each in tile.arrays if each.size]  # Views.
         before = [each.copy() for each in diagonals]
         self.update_pairs(tables, tables, tile)
         for diagonal, values in zip(diagonals, before, strict=True):

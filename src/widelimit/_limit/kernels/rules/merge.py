@@ -26,9 +26,7 @@ class AddKernels(KernelRule):
         return moments, (sums.root_shares(first[0], second[0], moments[0]),)
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
-        first, second = ((tile.correlation, tile.gap, tile.tangent) for tile in tiles)
-        sums.add_branch(first, second, *left, *right)
-        tiles[0].error = max(tile.error for tile in tiles)
+        sums.add_branch(tiles[0].arrays, tiles[1].arrays, *left, *right)
         return tiles[0]
 
 
@@ -59,10 +57,8 @@ class MultiplyKernels(KernelRule):
         return moments, ()
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
-        first, second = tiles
-        _multiply(*((tile.correlation, tile.gap, tile.tangent) for tile in tiles))
-        first.error = max(first.error, second.error)
-        return first
+        _multiply(tiles[0].arrays, tiles[1].arrays)
+        return tiles[0]
 
 
 @kernel_rules.register

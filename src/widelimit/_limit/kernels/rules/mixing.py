@@ -62,7 +62,7 @@ class Mix(KernelRule):
 
 
 @dataclasses.dataclass(frozen=True)
-class Attention(Mix):
+class AttentionWeights(Mix):
     """In the limit, the logits are the keys' kernel of the input with itself (Hron et al., 2020).
 
     Training moves them by an amount that vanishes with the width, so they add nothing to T.
@@ -106,7 +106,7 @@ class PositionKernel(KernelRule):
 
 @kernel_rules.register
 def _(op: layers.Attend, node: Node) -> list[KernelRule]:
-    return [Attention(op.mechanism)]
+    return [AttentionWeights(op.mechanism)]
 
 
 @kernel_rules.register

@@ -1,13 +1,15 @@
-"""Layers that change each point's scale, and so no correlation."""
+"""Normalisation, and the learned gains that follow it. Neither changes a correlation."""
 
 import dataclasses
 import math
 
 from widelimit._limit.kernels.diagonal import STAND_IN, Diagonal, DiagonalPass, Wide
 from widelimit._limit.kernels.rule import KernelRule, Tables, kernel_rules
+from widelimit._limit.kernels.rules.affine import AffineMap, Gains
 from widelimit._networks import layers
 from widelimit._networks.activations import Tile
-from widelimit._networks.graph import Node
+from widelimit._networks.affine import trains
+from widelimit._networks.graph import Graph, Node
 from widelimit._support.ratios import ratio
 
 
@@ -29,6 +31,60 @@ class Normalise(KernelRule):
         return tiles[0]
 
 
+@dataclasses.dataclass(frozen=True)
+class Rescale(AffineMap):
+    """A gain and a shift for each channel. Unlike a sum over weights, they keep a signal's law.
+
+    The gains' term takes the gradient to be independent of the signal that they multiply. That is
+    `approximate` if the gradient has come through an activation of that signal.
+    """
+
+    approximate: bool = False
+
+    def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
+        moments, tables = super().update_diagonal(state, *inputs)
+        if self.approximate:
+            share = ratio(inputs[0].variance.sum(axis=0), moments[1].sum(axis=0))
+            state.errors.gain = max(state.errors.gain, float(share.max()))
+        return moments, tables
+
+
+def settle_gains(node_rules: list[list[KernelRule]], graph: Graph[Node]) -> None:
+    """Makes the NTK's term for a gain g before an activation f exact, or marks it as approximate.
+
+    The derivative of f(g u) by g is u f′(g u). If f is positively homogeneous that is f(g u) / g,
+    so the term is the NNGP after the activation, over g².
+    """
+    for index, rules in enumerate(node_rules):
+        match rules:
+            case [Rescale(weight_variance=square, gains=gains) as rule] if gains.weights and square:
+                reader = graph.readers[index]
+                f = getattr(graph.nodes[reader[0]].op, "activation", None) if reader else None
+                if f and f.slopes is not None and len(reader) == 1:
+                    rules[0] = dataclasses.replace(rule, gains=Gains(0.0, gains.biases))
+                    node_rules[reader[0]].append(Rescale(1.0, 0.0, Gains(1 / square, 0.0)))
+                elif _reaches_activation(graph, index):
+                    rules[0] = dataclasses.replace(rule, approximate=True)
+
+
+def _reaches_activation(graph: Graph[Node], index: int) -> bool:
+    """Whether the node's channels reach one before any weights have mixed them."""
+    pending, seen = [index], {index}
+    while pending:
+        for reader in set(graph.readers[pending.pop()]) - seen:
+            seen.add(reader)
+            if isinstance(op := graph.nodes[reader].op, layers.Nonlinearity):
+                return True
+            if not isinstance(op, layers.Affine):
+                pending.append(reader)
+    return False
+
+
 @kernel_rules.register
 def _(op: layers.LayerNorm, node: Node) -> list[KernelRule]:
     return [Normalise(op)]
+
+
+@kernel_rules.register
+def _(op: layers.Scale, node: Node) -> list[KernelRule]:
+    return [Rescale(op.factor**2, 0.0, Gains(*map(float, trains(op.trainable))))]

@@ -211,7 +211,7 @@ class KeepSamePositions(KernelRule):
             return np.einsum("pipj->pij", blocks).copy()
 
         (old,) = tiles
-        return Tile(kept(old.correlation), kept(old.gap), kept(old.tangent), old.error)
+        return Tile(kept(old.correlation), kept(old.gap), kept(old.tangent))
 
 
 @kernel_rules.register
