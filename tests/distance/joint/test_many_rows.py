@@ -14,9 +14,14 @@ from scipy import special, stats
 import widelimit as wl
 from widelimit._distance.joint import block_norms, many_rows
 from widelimit._distance.joint.eigenbasis import Eigenbasis
-from widelimit._distance.joint.heat_bound import HeatBound, heat_bound
-from widelimit._distance.joint.heat_path import EDGES, Chain, HeatPath, lagged_products
-from widelimit._distance.joint.heat_plan import HeatPlan, free_squares, plan_heat
+from widelimit._distance.joint.heat_bound import (
+    HeatBound,
+    HeatPlan,
+    free_squares,
+    heat_bound,
+    plan_heat,
+)
+from widelimit._distance.joint.heat_path import EDGES, HeatPath, Schedule, lagged_products
 from widelimit._finite.conditioning import likelihood
 from widelimit._finite.conditioning.hidden import HiddenLayers
 from widelimit._support.parallel import SERIAL
@@ -70,12 +75,12 @@ def test_chains_that_mix_find_the_true_speed_and_others_overstate_it(case, rng):
     net, x, counts, dimension = SCALE_MIXTURES[case]
     path = heat_path(net, x, counts)
     truth = path.basis.values[0] * band_mean(4, dimension, BAND)
-    mixed = path.with_chains(BAND, Chain(0.3, 4, 30, 10), 3000, rng)
+    mixed = path.with_chains(BAND, Schedule(0.3, 4, 30, 10), 3000, rng)
     assert abs(mixed.mean() - truth) < 4 * stats.sem(mixed) < 0.3 * truth
     free = free_squares(path, 500, np.random.SeedSequence(0), SERIAL)[:, BAND]
     assert free.mean() > 2 * truth
     for step in (1e-4, 1.5):  # Chains that hardly move, and chains that are mostly rejected.
-        stuck = path.with_chains(BAND, Chain(step, 2, 2, 2), 3000, rng)
+        stuck = path.with_chains(BAND, Schedule(step, 2, 2, 2), 3000, rng)
         assert stuck.mean() - 4 * stats.sem(stuck) > truth
         if step < 1:
             error = math.hypot(stats.sem(stuck), stats.sem(free))
@@ -116,7 +121,7 @@ def test_chains_find_the_speed_that_weighted_networks_give(rng):
         averaged[own] = np.square(shrink @ (mean - limit)).sum()
         single[own] = np.square(shrink @ (axes[own] @ solved[own] - limit)).sum()
 
-    mixed = path.with_chains(band, Chain(0.2, 6, 24, 8), 1500, rng)
+    mixed = path.with_chains(band, Schedule(0.2, 6, 24, 8), 1500, rng)
     free = free_squares(path, 1000, np.random.SeedSequence(0), SERIAL)[:, band]
     for found, truth in ((mixed, averaged), (free, single)):
         error = math.hypot(path.basis.unit**2 * stats.sem(found), stats.sem(truth))
@@ -136,11 +141,11 @@ def test_chains_do_not_repeat_the_limits_quadratures(monkeypatch, rng):
 
 def test_chains_ask_for_the_memory_that_many_outputs_take(monkeypatch, rng):
     path = heat_path(wl.MLP([4], outputs=64), rng.normal(size=(200, 5)), np.ones(200))
-    path.with_chains(BAND, Chain(0.1, 2, 2, 2), 1, rng)  # Compiles.
+    path.with_chains(BAND, Schedule(0.1, 2, 2, 2), 1, rng)  # Compiles.
     monkeypatch.setattr("widelimit._distance.joint.heat_path.require_memory", asked := mock.Mock())
     tracemalloc.start()
     try:
-        path.with_chains(BAND, Chain(0.1, 2, 48, 8), 2, rng)
+        path.with_chains(BAND, Schedule(0.1, 2, 48, 8), 2, rng)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -173,7 +178,7 @@ def test_the_limit_misses_the_true_length_as_rarely_as_it_says():
     bands = range(BAND - 2, BAND + 3)
     lengths = np.sqrt(free)
     lengths[bands] = [math.sqrt(band_mean(width, rows, band)) for band in bands]
-    plan = HeatPlan(dict.fromkeys(bands, (Chain(0.25, 4, 12, 6), 32)), 12, free, 0.0)
+    plan = HeatPlan(dict.fromkeys(bands, (Schedule(0.25, 4, 12, 6), 32)), 12, free, 0.0)
     streams = np.random.SeedSequence(1).spawn(seeds)
     uppers = np.array([heat_bound(path, plan, risk, each, SERIAL).upper for each in streams])
     assert 0 < np.count_nonzero(uppers < lengths.sum()) <= stats.binom.ppf(0.995, seeds, risk)
@@ -222,7 +227,7 @@ def test_a_tight_flow_keeps_the_work(monkeypatch):
 
 
 def test_the_flow_takes_over_from_chains_that_fail(monkeypatch):
-    monkeypatch.setattr(many_rows, "heat_bound", lambda *_: HeatBound(*[math.inf] * 4))
+    monkeypatch.setattr(many_rows, "heat_bound", lambda *_: HeatBound(*[math.inf] * 3))
     found = wl.distance(linear(12), np.eye(30), effort=CHAINS, rng=0)
     assert "averaged flow" in found.method
     assert found.lower < orthonormal_truth(12, 30) < found.upper

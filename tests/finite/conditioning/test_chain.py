@@ -11,8 +11,7 @@ import widelimit as wl
 from widelimit._finite.conditioning import diagnostics
 from widelimit._finite.conditioning.chain import Sampler
 from widelimit._finite.conditioning.hidden import HiddenLayers
-from widelimit._finite.conditioning.likelihood import Likelihood
-from widelimit._finite.conditioning.readout import inverse_cholesky
+from widelimit._finite.conditioning.likelihood import Likelihood, inverse_cholesky
 
 
 @given(
@@ -33,8 +32,10 @@ def test_the_likelihood_is_gaussian_and_the_force_is_its_gradient(
     features = layers.forward(weights).features[-1][1]
     law = stats.multivariate_normal(cov=features @ features.T + np.diag(noise[1]))
     constant = targets * np.log(2 * np.pi * noise[1]).sum() / 2
-    assert likelihood(weights)[1] - constant == pytest.approx(law.logpdf(y[1].T[:, None]).sum())
-    slope = (likelihood(weights + 1e-6 * direction) - likelihood(weights - 1e-6 * direction)) / 2e-6
+    found = likelihood.fit(weights)[0][1]
+    assert found - constant == pytest.approx(law.logpdf(y[1].T[:, None]).sum())
+    above, below = (likelihood.fit(weights + step * direction)[0] for step in (1e-6, -1e-6))
+    slope = (above - below) / 2e-6
     for precision, tolerance in ((np.float64, 1e-5), (np.float32, 2e-3)):
         force = likelihood.force(weights.astype(precision), 0)
         assert force.dtype == precision

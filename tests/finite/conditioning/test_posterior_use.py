@@ -20,7 +20,7 @@ from matplotlib.figure import Figure
 import widelimit as wl
 from widelimit import layers
 from widelimit._finite.conditioning import hmc
-from widelimit.plots._finite_posterior import finite_posterior_band
+from widelimit.plots import finite_posterior_band
 
 X, Y, X_TEST = regression(4)
 METHODS = ["first_order", "importance", "hmc"]
@@ -180,7 +180,7 @@ def test_draws_are_thinned_to_their_room(monkeypatch):
             wl.NotCoveredError,
             "jumps",
         ),
-        ({"net": relu(10**7, 10**7), "method": "hmc"}, wl.ResourceError, "core-minutes"),
+        ({"net": relu(10**7, 10**7), "method": "hmc"}, wl.ResourceError, "too large to sample"),
         ({"x": np.arange(4001.0)[:, None], "y": np.zeros(4001)}, wl.ResourceError, "subset"),
         ({"x": 1e200 * X}, wl.FloatRangeError, "Standardise x"),
         ({"y": 1e100 * Y}, wl.FloatRangeError, "Standardise y"),

@@ -1,27 +1,90 @@
-"""Runs a plan for the heat path, and turns its estimates into an upper confidence limit."""
+"""An upper confidence limit from the heat path, within a budget. Any plan gives a valid bound."""
 
 import functools
 import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import special
 
-from widelimit._distance.joint.heat_path import Chain, HeatPath
-from widelimit._distance.joint.heat_plan import HeatPlan, free_squares
+from widelimit._distance.joint.heat_path import BANDS, MIDDLES, HeatPath, Schedule
 from widelimit._support.checks import Array
 from widelimit._support.parallel import Runner, spans
 
+_FREE_SHARE = 0.02  # Of the budget. It is spent twice: on the pilot, and on the bound.
+_TUNING_SHARE = 0.08
+_FREE_RANGE = 12, 512  # Networks without chains.
+_NEGLIGIBLE = 0.02  # A band that is shorter than this share of the estimate needs no chains.
 _DEGREE_FOUR = 5  # W² over ∫ u d log s, for a Hermite term of degree 4 and equal eigenvalues.
+
+# Tuning starts from the step 2·(s/λ₁)^0.42, fitted to ReLU networks on wine and MNIST.
+_STEP_FACTOR = 2.0
+_STEP_POWER = 0.42
+_TUNED_EVERY = 4  # Bands. The step is smooth in the noise, so the others are interpolated.
+_TUNING_RANGE = 10, 40  # Transitions.
+_TUNING_STEPS = 8
+# Rejections repeat a state, which costs more here than in a posterior mean. So the tuned step is
+# cut, and cut again for longer trajectories, since each kink crossed adds to the energy's error.
+_CAUTION = 0.75
+_LENGTH_POWER = 0.25
+_ANGLE = 1.4  # Of a trajectory.
+_LARGEST_STEP = 0.5
+_MOST_STEPS = 24
+
+# The forecast, fitted on the same networks.
+_CORRELATION = 0.3  # Of v at lag 1. It falls as the square of the lag.
+_DETOUR = 1.5  # The path's length over the distance, with perfect chains.
+_SHAPES = [
+    (transitions, lag)
+    for transitions in (3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64)
+    for lag in (2, 4, 6, 8, 12, 16, 24, 32)
+    if lag < transitions
+]
+_COUNTS = np.unique(np.geomspace(2, 1e6, 80).round())
+
+
+class HeatPlan(NamedTuple):
+    chains: dict[int, tuple[Schedule, int]]  # For some bands, how chains run and how many.
+    free_networks: int  # For the other pieces of the path.
+    free_squares: Array  # The pilot's mean of `HeatPath.without_chains`.
+    forecast: float  # Of the bound.
 
 
 class HeatBound(NamedTuple):
     """In the eigenbasis's unit."""
 
     upper: float
-    length: float  # Of the path, without the margin of confidence.
     estimate: float  # Of the distance, with no expansion in 1/width. Slow chains raise it.
     estimate_error: float
+
+
+def plan_heat(
+    path: HeatPath, estimate: float, budget: float, stream: np.random.SeedSequence, runner: Runner
+) -> HeatPlan:
+    """For `budget` nanoseconds, and a distance near `estimate` in the eigenbasis's unit."""
+    count = int(np.clip(_FREE_SHARE * budget / path.free_nanoseconds, *_FREE_RANGE))
+    squares = free_squares(path, count, stream, runner).mean(axis=0)
+    lengths = np.sqrt(squares)
+    (bands,) = np.nonzero(lengths[:BANDS] > _NEGLIGIBLE * estimate)
+    if not len(bands):
+        return HeatPlan({}, count, squares, lengths.sum())
+    steps = _tuned_steps(path, bands, _TUNING_SHARE * budget, stream, runner)
+    floor = min(_DETOUR * estimate / lengths.sum(), 1) ** 2
+    options = [
+        _options(path, int(band), step, floor) for band, step in zip(bands, steps, strict=True)
+    ]
+    shares, costs = map(np.array, zip(*options, strict=True))
+    left = (1 - _TUNING_SHARE - 2 * _FREE_SHARE) * budget
+    chosen = _cheapest_gains(shares * lengths[bands, None], costs, left)
+
+    chains = {}
+    for band, step, share, option in zip(bands, steps, shares, chosen, strict=True):
+        lengths[band] *= share[option]
+        if option:
+            shape, number = divmod(option - 1, len(_COUNTS))
+            chains[int(band)] = Schedule(step, _steps(step), *_SHAPES[shape]), int(_COUNTS[number])
+    return HeatPlan(chains, count, squares, lengths.sum())
 
 
 def heat_bound(
@@ -40,7 +103,7 @@ def heat_bound(
         found[band].extend(outcome)
     chained = {band: np.array(each) for band, each in found.items()}
     if not all(np.isfinite(each).all() for each in (free, *chained.values())):
-        return HeatBound(math.inf, math.inf, math.inf, math.inf)
+        return HeatBound(math.inf, math.inf, math.inf)
 
     # For any q > 0, (Σ √u)² ≤ Σ q · Σ u/q, which is linear in the estimates of u.
     is_free = ~np.isin(np.arange(free.shape[1]), list(chained))
@@ -51,15 +114,92 @@ def heat_bound(
     freedom = _degrees_of_freedom(guesses[list(chained)], [len(each) for each in chained.values()])
     limit = max(mean, 0) - special.stdtrit(freedom or len(free) - 1, risk) * error
 
-    roots = [math.sqrt(max(each.mean(), 0)) for each in chained.values()]
-    length = np.sqrt(free.mean(axis=0)[is_free]).sum() + sum(roots)
     square, square_error = _sum_of_means([free[:, is_free].sum(axis=1), *chained.values()])
     estimate = math.sqrt(_DEGREE_FOUR * max(square, 0))
     estimate_error = math.sqrt(estimate**2 + _DEGREE_FOUR * square_error) - estimate
-    return HeatBound(math.sqrt(guesses.sum() * max(limit, 0)), length, estimate, estimate_error)
+    return HeatBound(math.sqrt(guesses.sum() * max(limit, 0)), estimate, estimate_error)
 
 
-def _run(path: HeatPath, task: tuple[int, Chain, int, np.random.SeedSequence]) -> Array:
+def free_squares(
+    path: HeatPath, count: int, stream: np.random.SeedSequence, runner: Runner
+) -> Array:
+    """`HeatPath.without_chains` of `count` networks."""
+    generators = [np.random.default_rng(each) for each in stream.spawn(count)]
+    return np.array(list(runner.map(path.without_chains, generators, "Networks on the heat path")))
+
+
+def _steps(step: float) -> int:
+    return min(round(_ANGLE / step), _MOST_STEPS)
+
+
+def _tuned_steps(
+    path: HeatPath,
+    bands: NDArray[np.intp],
+    budget: float,
+    stream: np.random.SeedSequence,
+    runner: Runner,
+) -> Array:
+    """Tunes a few bands on outputs of their own, and interpolates between them."""
+    tuned = np.arange(bands[0] + 1, bands[-1] + 2, _TUNED_EVERY).clip(max=BANDS - 1)
+    tune = functools.partial(_tune, path, budget / len(tuned))
+    tasks = list(zip(tuned, stream.spawn(len(tuned)), strict=True))
+    logs = np.log(list(runner.map(tune, tasks, "Tuning the chains")))
+    trend = _STEP_POWER * MIDDLES
+    offsets = logs - trend[tuned]
+    # A step that is further above the trend than its neighbours' was probably lucky.
+    if (is_small := logs < math.log(_LARGEST_STEP)).any():
+        smoothed = np.convolve(np.pad(offsets[is_small], 1, "edge"), [1 / 3] * 3, "valid")
+        offsets[is_small] = np.minimum(offsets[is_small], smoothed)
+    steps = np.exp(np.interp(bands, tuned, offsets) + trend[bands])
+    lengths = np.clip(_ANGLE / (_CAUTION * steps), _TUNING_STEPS, _MOST_STEPS)
+    return np.minimum(_CAUTION * steps * (_TUNING_STEPS / lengths) ** _LENGTH_POWER, _LARGEST_STEP)
+
+
+def _tune(path: HeatPath, budget: float, task: tuple[int, np.random.SeedSequence]) -> float:
+    band, stream = task
+    affordable = budget / path.transition_nanoseconds(band, _TUNING_STEPS)
+    transitions = int(np.clip(affordable, *_TUNING_RANGE))
+    count = int(np.clip(affordable / transitions, 1, max(path.together, 4)))
+    guess = min(_STEP_FACTOR * math.exp(_STEP_POWER * MIDDLES[band]), _LARGEST_STEP)
+    chain = Schedule(guess, _TUNING_STEPS, transitions, 0)
+    return path.tuned_step(band, chain, count, np.random.default_rng(stream))
+
+
+def _options(path: HeatPath, band: int, step: float, floor: float) -> tuple[Array, Array]:
+    """For no chains, then each shape and count: the share of the length left, and the cost.
+
+    `floor` is the share of the squared length that perfect chains would leave.
+    """
+    directions = path.directions(band)
+    start, transition = (path.transition_nanoseconds(band, steps) for steps in (0, _steps(step)))
+    shares, costs = [np.ones(1)], [np.zeros(1)]
+    for transitions, least_lag in _SHAPES:
+        lags = np.arange(least_lag, transitions + 1)
+        pairs = transitions + 1 - lags
+        mean = floor + _CORRELATION * np.average(1 / lags**2, weights=pairs)
+        # From the noise of the states, from rejections, and from the differences between outputs.
+        variance = (2 / pairs.sum() + 4 * mean / transitions) / directions
+        variance += (mean - floor) / 2 / pairs.sum() + (1 + 8 / directions) * mean**2
+        shares.append(np.sqrt(mean + np.sqrt(variance / _COUNTS)))
+        costs.append(_COUNTS * (transitions * transition + start))
+    return np.concatenate(shares), np.concatenate(costs)
+
+
+def _cheapest_gains(lengths: Array, costs: Array, budget: float) -> NDArray[np.intp]:
+    """One option in each row, with the least total length within the budget.
+
+    It bisects the price of a nanosecond, at which every row minimises its length plus its cost.
+    """
+    low, high = lengths.max() / budget * 1e-9, lengths.max() / budget * 1e3
+    for _ in range(30):
+        price = math.sqrt(low * high)
+        chosen = np.argmin(lengths + price * costs, axis=1)
+        is_affordable = np.take_along_axis(costs, chosen[:, None], 1).sum() <= budget
+        low, high = (low, price) if is_affordable else (price, high)
+    return np.argmin(lengths + high * costs, axis=1)
+
+
+def _run(path: HeatPath, task: tuple[int, Schedule, int, np.random.SeedSequence]) -> Array:
     band, chain, count, stream = task
     return path.with_chains(band, chain, count, np.random.default_rng(stream))
 

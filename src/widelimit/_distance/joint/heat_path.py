@@ -12,14 +12,14 @@ Brenier, 2000). All variances are in the eigenbasis's unit. See docs/methods/hea
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from widelimit._distance.joint.eigenbasis import Eigenbasis
-from widelimit._finite.conditioning.chain import Sampler, State
-from widelimit._finite.conditioning.hidden import Floats, HiddenLayers
+from widelimit._finite.conditioning.chain import TEST_FORCES, Sampler
+from widelimit._finite.conditioning.hidden import HiddenLayers
 from widelimit._finite.conditioning.likelihood import Likelihood
 from widelimit._networks.graph import costs
 from widelimit._support.checks import Array
@@ -29,20 +29,21 @@ from widelimit._support.parallel import checkpoint
 
 # Band j holds the noise variances from λ₁·exp(EDGES[j]) to λ₁·exp(EDGES[j + 1]).
 EDGES = np.arange(-30.0, 8.0)
-BANDS, MIDDLES = len(EDGES) - 1, EDGES[:-1] + 0.5
+BANDS = len(EDGES) - 1
+MIDDLES = EDGES[:-1] + 0.5
 
 # The Metropolis test is in float64, so forces may be coarser than a posterior's: they stay in
 # float32 while tr K / s is below this. Acceptance did not suffer on wine.
 _SINGLE_CONDITION = 9e6
 _WIDENING = 4.0  # Of the leading coordinate, where it carries all of v.
-_TEST_FORCES = 1.5  # The cost of a Metropolis test and of fresh momenta.
 _USUAL_FORCES = 10  # In a transition.
 _VELOCITY_COPIES = 4  # Of a chain's velocities, that are held at once.
-_TOGETHER_NANOSECONDS, _MOST_TOGETHER = 1.5e6, 32  # The force of the chains that run as one array.
+_TOGETHER_NANOSECONDS = 1.5e6  # The force of the chains that run as one array.
 _MOST_ENTRIES = 2**16  # In their velocities at one state.
+_MOST_TOGETHER = 32
 
 
-class Chain(NamedTuple):
+class Schedule(NamedTuple):
     """How the chains of one band run, and which of their pairs of states are used."""
 
     step: float
@@ -80,7 +81,7 @@ class HeatPath:
         return self._arithmetic(band) + costs.CHAIN_CALL / self.together + rotation / _USUAL_FORCES
 
     def transition_nanoseconds(self, band: int, steps: int) -> float:
-        return (steps + _TEST_FORCES) * self.force_nanoseconds(band)
+        return (steps + TEST_FORCES) * self.force_nanoseconds(band)
 
     def directions(self, band: int) -> float:
         """About how many independent entries v has. With few, its products are noisy."""
@@ -119,7 +120,7 @@ class HeatPath:
         )
 
     def with_chains(
-        self, band: int, chain: Chain, count: int, generator: np.random.Generator
+        self, band: int, chain: Schedule, count: int, generator: np.random.Generator
     ) -> Array:
         """`count` independent estimates whose mean is at least the band's squared length."""
         self._require_memory(count, states=chain.transitions + 2)
@@ -127,43 +128,12 @@ class HeatPath:
         variances = self._velocity_variances(band)
         widening = _WIDENING * variances[0] / variances.sum() / self.outputs
         likelihood, weights, importance = self._posteriors(noises, widening, generator)
-        velocities = self._velocities(likelihood, weights, noises, chain, generator)
-        return importance * lagged_products(velocities, chain.least_lag)
-
-    def tuned_step(
-        self, band: int, chain: Chain, count: int, generator: np.random.Generator
-    ) -> float:
-        """Starts from the step of `chain`. These chains adapt, so nothing else of them is used."""
-        self._require_memory(count, states=1)
-        noises = np.full((count, 1, 1), self._middle(band))
-        likelihood, weights, _ = self._posteriors(noises, 0.0, generator)
-        sampler = Sampler(likelihood, chain.step, most_steps=chain.steps)
-        return sampler.tuned(sampler.start(weights), chain.transitions, generator)[0].step
-
-    def _velocities(
-        self,
-        likelihood: Likelihood,
-        weights: Floats,
-        noises: Array,
-        chain: Chain,
-        generator: np.random.Generator,
-    ) -> Array:
-        """v along stationary chains, as (count, states, entries)."""
-        count, sampler = len(weights), Sampler(likelihood, chain.step, chain.step * chain.steps)
-        state, residuals = _fitted(likelihood, weights)
-        visited = [residuals]
+        sampler = Sampler(likelihood, chain.step, chain.step * chain.steps)
+        state = sampler.start(weights)
+        visited = [state.residuals]
         for _ in range(chain.transitions):
-            # `Sampler.transition`, but keeping the residuals that its test has to compute anyway.
-            *_, end = sampler.trajectory(state, generator)
-            proposed, residuals = _fitted(likelihood, end.weights)
-            with np.errstate(invalid="ignore"):
-                gain = proposed.log_likelihood - state.log_likelihood - end.work
-            probability = np.exp(np.minimum(np.fmax(gain, -np.inf), 0))
-            rejected = generator.random(count) >= probability
-            for new, old in zip((*proposed, residuals), (*state, visited[-1]), strict=True):
-                new[rejected] = old[rejected]
-            state = proposed
-            visited.append(residuals)
+            state, _ = sampler.transition(state, generator)
+            visited.append(state.residuals)
 
         # The likelihood's rows are divided by √s, so its residuals are √s (A + s)⁻¹ y.
         values, vectors = self.basis.values, self.basis.vectors
@@ -172,11 +142,21 @@ class HeatPath:
         s, v = noises[..., None], rotated[:, 1:]
         v -= s / (values + s) * rotated[:, :1]
         v *= np.sqrt(s * values / (values + s)) / 2
-        return v.reshape(count, len(visited), -1)
+        return importance * lagged_products(v.reshape(count, len(visited), -1), chain.least_lag)
+
+    def tuned_step(
+        self, band: int, chain: Schedule, count: int, generator: np.random.Generator
+    ) -> float:
+        """Starts from the step of `chain`. These chains adapt, so nothing else of them is used."""
+        self._require_memory(count, states=1)
+        noises = np.full((count, 1, 1), self._middle(band))
+        likelihood, weights, _ = self._posteriors(noises, 0.0, generator)
+        sampler = Sampler(likelihood, chain.step, most_steps=chain.steps)
+        return sampler.tuned(sampler.start(weights), chain.transitions, generator)[0].step
 
     def _posteriors(
         self, noises: Array, widening: float, generator: np.random.Generator
-    ) -> tuple[Likelihood, Floats, Array]:
+    ) -> tuple[Likelihood, Array, Array]:
         """For each of `noises` (count, 1, 1): an output, the network that drew it, its importance.
 
         The squared speed grows like the sixth power of the output's leading coordinate, so that is
@@ -193,9 +173,7 @@ class HeatPath:
         variances, coordinates = leading.T @ covariances, leading.T @ y
         y += (math.sqrt(1 + widening) - 1) * covariances / variances * coordinates
         exponents = math.log1p(widening) - widening * coordinates**2 / variances
-        likelihood = self._likelihood(y, noises)
-        importance = np.exp(exponents.sum(axis=(1, 2)) / 2)
-        return likelihood, weights.astype(likelihood.precision), importance
+        return self._likelihood(y, noises), weights, np.exp(exponents.sum(axis=(1, 2)) / 2)
 
     def _likelihood(self, y: Array, noises: Array) -> Likelihood:
         """A row that counts m times is scaled by √m, which leaves it 1/m of the noise."""
@@ -206,7 +184,7 @@ class HeatPath:
         return Likelihood(self.layers, scales, y / deviations, precision)
 
     @functools.cached_property
-    def _coarsest_precision(self) -> Any:
+    def _coarsest_precision(self) -> type[np.floating]:
         """What the layers' sizes allow. Finding it can take a quadrature for each row and layer."""
         noise = self.basis.unit**2 * self.basis.values.sum()
         return Likelihood.of(self.layers, np.zeros((self.layers.rows, 1)), noise).precision
@@ -253,10 +231,3 @@ def lagged_products(velocities: Array, least_lag: int) -> Array:
     earlier = velocities[:, : velocities.shape[1] - least_lag].cumsum(axis=1)
     pairs = math.comb(earlier.shape[1] + 1, 2)
     return np.einsum("cij,cij->c", earlier, velocities[:, least_lag:]) / pairs
-
-
-def _fitted(likelihood: Likelihood, weights: Floats) -> tuple[State, Array]:
-    """The state at `weights`, and the residuals of the regression on its features, in float64."""
-    with np.errstate(all="ignore"):
-        readout = likelihood.readout(likelihood.layers.forward(weights.astype(float)))
-        return State(weights, readout.log_likelihood()), readout.residuals

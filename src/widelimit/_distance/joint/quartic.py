@@ -23,7 +23,8 @@ _SIGNIFICANT = 3  # A mean of A − K within this many standard errors is noise,
 _SCALES = (1.0, 0.75, 0.5, 0.3)  # The multiples of ψ that are tried.
 _MOST_CONCAVE = 0.95  # The share of the cost's curvature that the potential may cancel.
 _NEWTON_STEPS = 30
-_SLACK, _NEGLIGIBLE = 1e-3, 1e-24
+_SLACK = 1e-3  # Newton's method stops once its certificate adds only this share to the gap.
+_NEGLIGIBLE = 1e-24  # A slack that is rounding alone.
 _AT_ONCE = 2048
 
 
@@ -77,10 +78,9 @@ class Quartic:
         gaps = 0.0
         for span in spans(points, _AT_ONCE):
             checkpoint()
-            z, importance = tilted_normals(
-                self.values, self.outputs, len(components[span]), generator
-            )
-            gaps += float(importance @ self.gaps(batch[components[span]].mT @ z))
+            chosen = batch[components[span]]
+            z, importance = tilted_normals(self.values, self.outputs, len(chosen), generator)
+            gaps += float(importance @ self.gaps(chosen.mT @ z))
         return float(2 * (mean_difference - gaps / points))
 
     def gaps(self, x: Array) -> Array:

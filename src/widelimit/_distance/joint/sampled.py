@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
+from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
 from widelimit._distance.joint.effort import MOST_DIRECTIONS, Plan
 from widelimit._distance.joint.eigenbasis import Eigenbasis
@@ -17,8 +18,9 @@ from widelimit._networks.graph import Graph, Node
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
 from widelimit._support.errors import ConvergenceError
+from widelimit._support.estimate import student_reach
 from widelimit._support.parallel import Runner, checkpoint, spans
-from widelimit._support.phrases import option
+from widelimit._support.phrases import counted, option
 from widelimit._support.ratios import ratio
 
 _PARTS = 3  # The flow, the Bures coupling and the quartic share the risk equally.
@@ -29,16 +31,14 @@ _ALIKE = 1e-12  # A relative variance that is rounding alone.
 _COCHRAN = 25  # A mean is near enough to normal from this many times the squared skewness.
 
 
-@dataclasses.dataclass(frozen=True)
-class End:
+class End(NamedTuple):
     """One end of a bracket, and what produced it."""
 
     value: float
     source: str
 
 
-@dataclasses.dataclass(frozen=True)
-class Sampled:
+class Sampled(NamedTuple):
     """Bounds that hold together at the confidence asked for. If none, `note` says why."""
 
     lowers: tuple[End, ...] = ()
@@ -57,7 +57,7 @@ class Networks:
     basis: Eigenbasis
     plan: Plan
 
-    def factors(self, count: int, generator: np.random.Generator) -> Iterator[tuple[int, Array]]:
+    def factors(self, count: int, generator: np.random.Generator) -> Iterator[Array]:
         for span in spans(count, self.plan.at_once):
             checkpoint()
             factors = output_factors(self.graph, self.x, span.stop - span.start, generator)
@@ -68,21 +68,16 @@ class Networks:
                     "the distance may be infinite. Scale x down, or lower "
                     f"{option('weight_variance')}."
                 )
-            yield span.start, factors
+            yield factors
 
     def end(self, square: float, side: int) -> float:
         """A lower (−1) or upper (1) end, from its square in the eigenbasis's unit."""
         allowance = _KERNEL_ERROR * math.sqrt(self.outputs * self.basis.values.sum())
         return self.basis.unit * max(math.sqrt(square) + side * allowance, 0)
 
-
-@dataclasses.dataclass(frozen=True)
-class _Batch:
-    speeds: Array
-    tail: float
-    bures: float
-    quartic: float
-    size_moments: Array
+    def limit(self, squares: Array, side: int, risk: float) -> float:
+        """The same, from each batch's estimate of the square."""
+        return self.end(float(_student_limit(squares, side, risk)), side)
 
 
 def draw_pilot(
@@ -90,9 +85,8 @@ def draw_pilot(
 ) -> Array:
     """Whitened triangular factors, on as many leading directions as any method may take."""
     draw = functools.partial(_pilot, networks)
-    return np.concatenate(
-        list(runner.map(draw, stream.spawn(batches * _PILOT_TASKS), "Pilot networks"))
-    )
+    streams = stream.spawn(batches * _PILOT_TASKS)
+    return np.concatenate(list(runner.map(draw, streams, "Pilot networks")))
 
 
 def sampled_bounds(
@@ -109,79 +103,60 @@ def sampled_bounds(
         leading = basis.values[: min(plan.quartic_rank, basis.rank)]
         quartic = Quartic.fitted(leading, pilot, networks.outputs, generator)
     evaluate = functools.partial(_batch, networks, flow, quartic)
-    batches = list(runner.map(evaluate, stream.spawn(plan.batches), "Bracketing the distance"))
-    moments = np.mean([batch.size_moments for batch in batches], axis=0)
-    if is_heavy_tailed(moments, plan.members * len(batches)):
-        return Sampled(
-            note="sampling was discarded: the networks drawn were dead, or too heavy-tailed"
-        )
+    batches = runner.map(evaluate, stream.spawn(plan.batches), "Bracketing the distance")
+    speeds, tails, bures, duals, moments = map(np.array, zip(*batches, strict=True))
+    if is_heavy_tailed(moments.mean(axis=0), plan.members * plan.batches):
+        note = "sampling was discarded: the networks drawn were dead, or too heavy-tailed"
+        return Sampled(note=note)
 
     risk = (1 - confidence) / _PARTS
-
-    def limit(squares: Array | list[float], side: int) -> float:
-        return networks.end(float(student_limit(np.asarray(squares), side, risk)), side)
-
-    speeds = np.array([batch.speeds for batch in batches])
     # Any tangent of (∫ √u dt)² is above that concave function, and linear in each batch.
-    roots = np.sqrt(
-        np.maximum(student_limit(speeds, 1, risk), speeds.std(axis=0) / len(speeds) ** 0.5)
-    )
+    least = speeds.std(axis=0) / len(speeds) ** 0.5
+    roots = np.sqrt(np.maximum(_student_limit(speeds, 1, risk), least))
     lengths = (flow.weights @ roots) * (speeds @ ratio(flow.weights, roots))
-    tails = networks.outputs * np.array([batch.tail for batch in batches])
-    bures = [networks.outputs * batch.bures for batch in batches]
-    duals = [batch.quartic for batch in batches]
     flow_name = "averaged flow" + _on(flow.rank, basis, " and Gaussian coupling of the rest")
     quartic_name = "quartic test function" + _on(quartic.rank, basis)
-    return Sampled(
-        (End(limit(duals, -1), f"{quartic_name} (sampled)"),),
-        (
-            End(limit(lengths + tails, 1), f"{flow_name} (sampled)"),
-            End(limit(bures, 1), "Bures coupling (sampled)"),
-        ),
-    )
+    lower = End(networks.limit(duals, -1, risk), f"{quartic_name} (sampled)")
+    by_flow = End(networks.limit(lengths + tails, 1, risk), f"{flow_name} (sampled)")
+    by_bures = End(networks.limit(bures, 1, risk), "Bures coupling (sampled)")
+    return Sampled((lower,), (by_flow, by_bures))
 
 
-def student_limit(means: Array, side: int, risk: float) -> Array:
+def _student_limit(means: Array, side: int, risk: float) -> Array:
     """A one-sided limit on a mean that cannot be negative, from the `means` of the batches."""
-    quantile = -special.stdtrit(len(means) - 1, risk)
-    margin = quantile * means.std(axis=0, ddof=1) / math.sqrt(len(means))
+    error = means.std(axis=0, ddof=1) / math.sqrt(len(means))
+    margin = student_reach(len(means), 1 - 2 * risk) * error
     return np.maximum(means.mean(axis=0) + side * margin, 0)
 
 
 def _on(rank: int, basis: Eigenbasis, rest: str = "") -> str:
-    if rank == basis.rank:
-        return ""
-    return f" on {rank} leading direction{'s' * (rank > 1)}{rest}"
+    return "" if rank == basis.rank else f" on {counted(rank, 'leading direction')}{rest}"
 
 
 def _pilot(networks: Networks, stream: np.random.SeedSequence) -> Array:
     rank = min(networks.basis.rank, MOST_DIRECTIONS)
     count = math.ceil(networks.plan.members / _PILOT_TASKS)
     groups = networks.factors(count, np.random.default_rng(stream))
-    return np.concatenate([networks.basis.triangles(factors, rank) for _, factors in groups])
+    return np.concatenate([networks.basis.triangles(factors, rank) for factors in groups])
 
 
 def _batch(
     networks: Networks, flow: Flow, quartic: Quartic, stream: np.random.SeedSequence
-) -> _Batch:
+) -> tuple[Array, float, float, float, Array]:
+    """The flow's squared speeds; the squared tail, Bures and quartic ends; `size_moments`."""
     basis, plan, generator = networks.basis, networks.plan, np.random.default_rng(stream)
-    heads, sizes, tail, bures = [], [], 0.0, 0.0
-    for start, factors in networks.factors(plan.members, generator):
+    heads, sizes, tails, bures = [], [], list[float](), list[float]()
+    for factors in networks.factors(plan.members, generator):
         heads.append(basis.triangles(factors, max(flow.rank, quartic.rank)))
         sizes.append(np.square(factors / basis.unit).sum(axis=(1, 2)) / basis.values.sum())
-        for span in spans(min(plan.tail_members - start, len(factors)), plan.tails_at_once):
+        for span in spans(min(plan.tail_members - len(tails), len(factors)), plan.tails_at_once):
             checkpoint()
-            whole = factors[span]
-            tail += basis.tail_costs(whole, flow.rank).sum() / plan.tail_members
-            bures += basis.tail_costs(whole, 0).sum() / plan.tail_members
+            tails.extend(networks.outputs * basis.tail_costs(factors[span], flow.rank))
+            bures.extend(networks.outputs * basis.tail_costs(factors[span], 0))
     batch = np.concatenate(heads)
-    return _Batch(
-        flow.squared_speeds(batch, plan.flow_points(flow.rank, len(flow.times)), generator),
-        tail,
-        bures,
-        quartic.squared_distance(batch, plan.points, generator),
-        size_moments(np.concatenate(sizes)),
-    )
+    speeds = flow.squared_speeds(batch, plan.flow_points(flow.rank, len(flow.times)), generator)
+    dual = quartic.squared_distance(batch, plan.points, generator)
+    return speeds, fmean(tails), fmean(bures), dual, size_moments(np.concatenate(sizes))
 
 
 def size_moments(sizes: Array) -> Array:

@@ -46,9 +46,8 @@ class Flow:
         steps = _steps(pilot[:, :rank, :rank], values)
         # On straight paths the mean covariance dips by t (1 − t) E (Y − I)(Y − I)ᵀ. Cancel the dip.
         correction = (steps @ steps.mT).mean(axis=0) * hermite_cost(values, 2) / values[:, None]
-        nodes, weights = gauss(
-            5 if np.square(fluctuation(pilot[:, :1, :1])).mean() > _NARROW else 3
-        )
+        is_narrow = np.square(fluctuation(pilot[:, :1, :1])).mean() > _NARROW
+        nodes, weights = gauss(5 if is_narrow else 3)
         return cls(values, correction, outputs, (nodes + 1) / 2, weights / 2)
 
     @property
@@ -69,11 +68,9 @@ class Flow:
         total = 0.0
         for span in spans(points, max(_POINTS_AT_ONCE, _ENTRIES_AT_ONCE // sum(fields.shape))):
             checkpoint()
-            z, importance = tilted_normals(
-                self.values, self.outputs, len(components[span]), generator
-            )
-            x = paths[components[span]] @ z
-            first, second = _mean_velocities(x, components[span], densities, fields)
+            chosen = components[span]
+            z, importance = tilted_normals(self.values, self.outputs, len(chosen), generator)
+            first, second = _mean_velocities(paths[chosen] @ z, chosen, densities, fields)
             total += importance @ (first * second).sum(axis=(1, 2))
         return total / points
 

@@ -10,7 +10,6 @@ and the Metropolis test uses the exact likelihood. See docs/methods/finite-poste
 
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +25,7 @@ from widelimit.stored import stored_by_name
 
 LARGEST_STEP = 0.6
 MOST_STEPS = 256
+TEST_FORCES = 1.5  # The cost of a Metropolis test and of fresh momenta.
 # Predictions are nearly even in each layer's weights, so they decorrelate before a quarter turn.
 _ANGLE = 1.15
 _ACCEPTANCE = 0.75
@@ -37,13 +37,7 @@ _DIVERGENT_KICK = 100.0  # A root mean square. Momenta have 1.
 class State(NamedTuple):
     weights: Floats  # (chains, size)
     log_likelihood: Array  # (chains,)
-
-
-class Proposal(NamedTuple):
-    """A point of a trajectory. Its arrays are overwritten by the next step."""
-
-    weights: Floats
-    work: Array  # The kinetic energy that the kicks have added. Rotations keep the energy.
+    residuals: Array  # Of the regression on each chain's features, (chains, rows, targets).
 
 
 @stored_by_name
@@ -65,40 +59,27 @@ class Sampler:
     def steps(self) -> int:
         return min(max(round(self.angle / self.step), 1), self.most_steps)
 
-    @property
-    def nanoseconds(self) -> float:
-        """The rough cost of one chain's transition."""
-        return (self.steps + 1.5) * self.likelihood.nanoseconds
-
     def start(self, weights: Floats) -> State:
-        weights = weights.astype(self.likelihood.precision)
-        return State(weights, self.likelihood(weights))
+        weights = weights.astype(self.likelihood.precision, copy=False)
+        return State(weights, *self.likelihood.fit(weights))
 
-    def trajectory(self, state: State, generator: np.random.Generator) -> Iterator[Proposal]:
-        """The point after each step, with fresh momenta. Each is a valid proposal for `judge`."""
+    def transition(self, state: State, generator: np.random.Generator) -> tuple[State, Array]:
+        """The state after one trajectory with fresh momenta, and the chances of acceptance."""
         keep_freed_pages()
-        weights, work = state.weights.copy(), np.zeros(len(state.weights))
+        weights = state.weights.copy()
         momenta = standard_normal(generator, weights.shape).astype(weights.dtype)
         steps = self.step * generator.uniform(1 - _JITTER, 1 + _JITTER, len(weights))
+        work = np.zeros(len(weights))  # The energy that the kicks add. Rotations keep it.
         for _ in range(self.steps):
             checkpoint()
             _rotate(weights, momenta, steps / 2)
             force = self.likelihood.force(weights, _ROUNDING * self.step)
             _kick(momenta, force, self.power * steps, work)
             _rotate(weights, momenta, steps / 2)
-            yield Proposal(weights, work)
-
-    def judge(self, state: State, proposal: Proposal) -> tuple[State, Array]:
-        """The proposed state, and the probability with which each chain accepts it."""
-        proposed = State(proposal.weights, self.likelihood(proposal.weights))
+        proposed = self.start(weights)
         with np.errstate(invalid="ignore"):
-            gain = self.power * (proposed.log_likelihood - state.log_likelihood) - proposal.work
-        return proposed, np.exp(np.minimum(np.fmax(gain, -np.inf), 0))
-
-    def transition(self, state: State, generator: np.random.Generator) -> tuple[State, Array]:
-        """The state after one trajectory, and the probabilities of acceptance."""
-        *_, end = self.trajectory(state, generator)
-        proposed, probability = self.judge(state, end)
+            gain = self.power * (proposed.log_likelihood - state.log_likelihood) - work
+        probability = np.exp(np.minimum(np.fmax(gain, -np.inf), 0))
         rejected = generator.random(len(probability)) >= probability
         for new, old in zip(proposed, state, strict=True):
             new[rejected] = old[rejected]

@@ -1,5 +1,8 @@
 """Whether chains have converged, by the definitions that ArviZ and Stan use.
 
+SciPy has neither R̂ nor the effective sample size. ArviZ would be a dependency for just these three
+functions, so it serves only the tests, as their oracle.
+
 Draws have the shape (chains, draws, ...), and each result has the shape of the trailing axes.
 """
 

@@ -1,18 +1,14 @@
-"""What each method provides, and how its batches become intervals for a distance."""
+"""What each method returns, and how its batches become intervals for a distance."""
 
 import math
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
 
 from widelimit._support.checks import Array
-from widelimit._support.parallel import Runner
+from widelimit._support.estimate import student_reach
 from widelimit._support.ratios import ratio
 from widelimit.stored import stored_by_name
-
-MAX_EFFORT = 10_000
-MOST_R_HAT, LEAST_CHAIN_ESS, LEAST_IMPORTANCE_ESS = 1.05, 100, 200
 
 
 class Tests(NamedTuple):
@@ -50,36 +46,6 @@ class Evidence(NamedTuple):
     caveat: str | None = None
 
 
-class Method(Protocol):
-    """A way to compute with the finite posterior. Each call takes at most `block` tests."""
-
-    @property
-    def block(self) -> int: ...
-
-    @property
-    def networks(self) -> int: ...
-
-    @property
-    def diagnostics(self) -> Diagnostics: ...
-
-    @property
-    def chains(self) -> int:
-        """The number of independent runs, among which the batches of `displacements` divide."""
-
-    def moments(self, tests: Tests, runner: Runner) -> tuple[Moments, Diagnostics]: ...
-
-    def displacements(self, tests: Tests, runner: Runner) -> tuple[Array, Diagnostics]:
-        """(tests, targets, batches, terms): each batch estimates a vector whose length is W₂.
-
-        Its unit is the limit's deviation.
-        """
-
-    def evidence(self, effort: float, runner: Runner) -> Evidence: ...
-
-    def caveat(self, diagnostics: Diagnostics) -> str | None:
-        """Why results with these diagnostics should not be trusted, and the remedy."""
-
-
 def worst(*found: Diagnostics) -> Diagnostics:
     columns = ([each for each in column if each is not None] for column in zip(*found, strict=True))
     picks = zip((max, min, max), columns, strict=True)
@@ -111,7 +77,7 @@ def length_interval(products: Array, chains: int, confidence: float) -> tuple[Ar
     # One direction's share of the noise, which is a χ² and so has a long upper tail.
     typical = ratio(spread, np.einsum("...ii->...", centred) / (batches * (batches - 1)))
     variance = np.maximum(variance, typical / 2)
-    t = stats.t.ppf((1 + confidence) / 2, batches - 1)
+    t = student_reach(batches, confidence)
 
     def limit(estimate: Array, sign: int) -> Array:
         shift = 2 * t * t * variance

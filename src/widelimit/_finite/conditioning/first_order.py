@@ -167,7 +167,7 @@ class _Effect(NamedTuple):
     """X = J s sᵀ − centre, for the neurons s of one layer."""
 
     layer: fluctuations.HiddenLayer
-    onward: fluctuations.Jacobian | None  # J. None for the identity.
+    onward: fluctuations.KernelSlope | None  # J. None for the identity.
     centre: Array
 
     def times(self, s: Array, vectors: Array) -> Array:
@@ -222,15 +222,11 @@ class _Correction:
         self.precision = self.precision_root.T @ self.precision_root
         self.alpha = (root[:, :rows] @ problem.y).T @ self.precision_root  # (targets, rows)
         self.r = np.diag(deviation)[:, rows:] - self.precision_root.T @ whitened[:, rows:]
-        layers, self.effects = list(fluctuations.hidden_layers(net, kernels)), []
+        layers, self.effects = list(fluctuations.hidden_layers(net, kernels, _thin_root)), []
         for depth, onward in enumerate(fluctuations.onward_slopes(layers)):
             layer, made = layers[depth], kernels[depth + 1]
             inverse = ratio(1.0, np.sqrt(made.diagonal()))
             mean = (made - net.bias_variances[depth + 1]) * np.outer(inverse, inverse)
-            # Few features leave most directions empty, and those need no normals.
-            sizes = np.vecdot(layer.root, layer.root)
-            used = sizes > np.finfo(float).eps * sizes.max()
-            layer = dataclasses.replace(layer, root=layer.root[used])
             self.effects.append(_Effect(layer, onward, onward(mean) if onward else mean))
 
     @np.errstate(all="ignore")  # The caller checks the results.
@@ -291,6 +287,13 @@ class _Correction:
             third_cumulant=3 * (b[:some] * c).mean(axis=0),
             fourth_cumulant=3 * np.square(c).mean(axis=0),
         )
+
+
+def _thin_root(kernel: Array) -> Array:
+    """Few features leave most of a kernel's directions empty, and those need no normals."""
+    values, vectors = np.linalg.eigh(kernel)
+    used = values > np.finfo(float).eps * values[-1]
+    return (vectors[:, used] * np.sqrt(values[used])).T
 
 
 def _forms(matrix: Array, vectors: Array) -> Array:

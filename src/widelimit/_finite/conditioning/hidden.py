@@ -15,10 +15,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from widelimit._finite.conditioning import pointwise
 from widelimit._networks import MLP
-from widelimit._networks.activations import Activation
 from widelimit._support.checks import Array
+from widelimit._support.compiled import compiled, compiled_sums
 from widelimit._support.normals import standard_normal
 from widelimit._support.ratios import ratio
 from widelimit.stored import stored_by_name
@@ -27,6 +26,7 @@ Floats: TypeAlias = NDArray[Any]  # float32 or float64.
 
 _REDUCTION = 4  # From this many features for each row, a reduced layer repays its eigenvectors.
 _NULL = 1e-13  # Of the largest eigenvalue. Those below are rounding.
+_LEAST_ROUNDING = 1e-12  # Of a kink. It stands for none, and keeps the steepness finite.
 
 
 class Root(NamedTuple):
@@ -61,10 +61,6 @@ class HiddenLayers:
         return cls(net, inputs, basis, reduced)
 
     @property
-    def activation(self) -> Activation:
-        return self.net.activation
-
-    @property
     def rows(self) -> int:
         return len(self.inputs)
 
@@ -88,9 +84,8 @@ class HiddenLayers:
         """Views of each layer's weights."""
         views, start = [], 0
         for shape in self.shapes:
-            stop = start + shape[0] * shape[1]
-            views.append(weights[:, start:stop].reshape(-1, *shape))
-            start = stop
+            views.append(weights[:, start : start + math.prod(shape)].reshape(-1, *shape))
+            start += math.prod(shape)
         return views
 
     def forward(self, weights: Floats) -> Pass:
@@ -104,17 +99,12 @@ class HiddenLayers:
         return passed
 
     def backward(self, weights: Floats, passed: Pass, gradient: Floats, rounding: float) -> Floats:
-        """The gradient in the weights, from `gradient` in the readout's features.
-
-        The activation's kinks are rounded over `rounding` times each row's root mean square.
-        """
+        """The gradient in the weights, from `gradient` in the readout's features."""
         result = np.empty_like(weights)
         layers = enumerate(zip(self.split(weights), self.split(result), strict=True))
         for layer, (own, out) in reversed(list(layers)):
             features, root, units = passed.features[layer], passed.roots[layer], passed.units[layer]
-            delta = pointwise.backward(
-                self.activation, units, gradient, self._gain(layer), rounding
-            )
+            delta = self._through_activation(layer, units, gradient, rounding)
             np.matmul(root.matrix if root else features.mT, delta, out=out)
             if layer:
                 gradient = delta @ own.mT
@@ -148,8 +138,35 @@ class HiddenLayers:
         return math.sqrt(self.net.weight_variances[layer + 1] / self.net.hidden[layer])
 
     def _features(self, layer: int, units: Floats) -> Floats:
-        bias = math.sqrt(self.net.bias_variances[layer + 1])
-        return pointwise.forward(self.activation, units, self._gain(layer), bias)
+        f, gain = self.net.activation, self._gain(layer)
+        features = np.empty((*units.shape[:2], units.shape[2] + 1), units.dtype)
+        if f.slopes:
+            _two_slopes(units, gain * np.array(f.slopes, units.dtype), features)
+        else:
+            np.multiply(f(units), gain, out=features[..., :-1])
+        features[..., -1] = math.sqrt(self.net.bias_variances[layer + 1])
+        return features
+
+    def _through_activation(
+        self, layer: int, units: Floats, gradient: Floats, rounding: float
+    ) -> Floats:
+        """The gradient in `units`, from that in the features.
+
+        If f has kinks, its slope is averaged over `rounding` times the row's root mean square, to
+        either side. A step then feels a kink that it crosses, and keeps the energy far better.
+        """
+        f, gain, delta = self.net.activation, self._gain(layer), np.empty_like(units)
+        if f.slopes:
+            slopes = gain * np.array(f.slopes, units.dtype)
+            _rounded_two_slopes(units, gradient, slopes, rounding, delta)
+            return delta
+        if f.kinks and rounding:
+            reach = rounding * np.sqrt(np.mean(units * units, axis=-1, keepdims=True))
+            reach[reach == 0] = rounding
+            slope = (f(units + reach) - f(units - reach)) / (2 * reach)
+        else:
+            slope = f.derivative(units)
+        return np.multiply(gradient[..., :-1], gain * slope, out=delta)
 
 
 def _input_features(net: MLP, x: Array) -> Array:
@@ -178,3 +195,36 @@ def _through_root(root: Root, gradient: Floats) -> Floats:
     rotated = vectors.mT @ (gradient + gradient.mT) @ vectors
     rotated *= sums / (sums * sums + floor * floor + np.finfo(float).tiny)
     return vectors @ rotated @ vectors.mT
+
+
+@compiled
+def _two_slopes(units: Floats, slopes: Floats, features: Floats) -> None:
+    below, above = slopes[0], slopes[1]
+    for network in range(units.shape[0]):
+        for row in range(units.shape[1]):
+            z, out = units[network, row], features[network, row]
+            for unit in range(len(z)):
+                out[unit] = z[unit] * (above if z[unit] > 0 else below)
+
+
+@compiled_sums
+def _rounded_two_slopes(
+    units: Floats,
+    gradient: Floats,
+    slopes: Floats,
+    rounding: float,
+    delta: Floats,
+) -> None:
+    real = units.dtype.type
+    middle, half_jump = real((slopes[0] + slopes[1]) / 2), real((slopes[1] - slopes[0]) / 2)
+    for network in range(units.shape[0]):
+        for row in range(units.shape[1]):
+            z, incoming, out = units[network, row], gradient[network, row], delta[network, row]
+            square = real(0)
+            for unit in range(len(z)):
+                square += z[unit] * z[unit]
+            reach = max(rounding, _LEAST_ROUNDING) * math.sqrt(square / len(z))
+            steepness = real(1 / reach if reach else 0)
+            for unit in range(len(z)):
+                side = min(max(z[unit] * steepness, real(-1)), real(1))
+                out[unit] = incoming[unit] * (middle + half_jump * side)

@@ -9,22 +9,17 @@ import math
 import numpy as np
 from scipy import special
 
-from widelimit._finite.conditioning import estimates
 from widelimit._finite.conditioning.estimates import Diagnostics, Evidence, Moments, Tests
 from widelimit._finite.conditioning.likelihood import Likelihood
-from widelimit._finite.conditioning.mixtures import Batch, Mixture, batch_size, tests_at_once
+from widelimit._finite.conditioning.mixtures import Batch, NetworkMixture, batch_size, tests_at_once
+from widelimit._support.budget import Budget
 from widelimit._support.checks import Array
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner, spans
 from widelimit.stored import stored_by_name
 
-# At effort 1: the most networks, and the most time for one pass over them.
-_NETWORKS, NANOSECONDS = 2**15, 8e9
-LEAST_NETWORKS = 128
-
-
-def affordable_networks(likelihood: Likelihood, effort: float) -> int:
-    return max(LEAST_NETWORKS, int(effort * min(_NETWORKS, NANOSECONDS / likelihood.nanoseconds)))
+NETWORKS = Budget(nanoseconds=8e9, least=128, most=2**15, overrun=2)  # For one pass over them.
+LEAST_EFFECTIVE = 200  # With fewer effective samples, the standard errors cannot be trusted.
 
 
 @stored_by_name
@@ -48,8 +43,7 @@ class ImportanceSample:
         require_memory(size, f"The predictions of {networks:,} networks", "Lower the effort.")
         chunks = spans(networks, batch_size(likelihood))
         batches = [Batch(each.stop - each.start, stream.spawn(1)[0]) for each in chunks]
-        no_tests = np.empty((0, 0))
-        logs = Mixture.at(no_tests, likelihood, batches, runner).log_likelihoods
+        logs = NetworkMixture.at(np.empty((0, 0)), likelihood, batches, runner).log_likelihoods
         return cls(likelihood, batches, logs - at_limit)
 
     @property
@@ -69,7 +63,7 @@ class ImportanceSample:
         return Diagnostics(effective_samples=self.effective_samples)
 
     def moments(self, tests: Tests, runner: Runner) -> tuple[Moments, Diagnostics]:
-        mixture = Mixture.at(tests.x, self.likelihood, self.batches, runner)
+        mixture = NetworkMixture.at(tests.x, self.likelihood, self.batches, runner)
         weights = special.softmax(mixture.log_likelihoods)[:, None, None]
 
         def average(values: Array) -> tuple[Array, Array]:
@@ -81,7 +75,7 @@ class ImportanceSample:
         return Moments(mean, variance, mean_error, variance_error), self.diagnostics
 
     def displacements(self, tests: Tests, runner: Runner) -> tuple[Array, Diagnostics]:
-        mixture = Mixture.at(tests.x, self.likelihood, self.batches, runner)
+        mixture = NetworkMixture.at(tests.x, self.likelihood, self.batches, runner)
         weights = special.softmax(mixture.log_likelihoods)
         return mixture.displacements(tests, weights, self.chains, runner.workers), self.diagnostics
 
@@ -91,10 +85,10 @@ class ImportanceSample:
         return Evidence(shift, error, self.caveat(self.diagnostics))
 
     def caveat(self, diagnostics: Diagnostics) -> str | None:
-        if self.effective_samples >= estimates.LEAST_IMPORTANCE_ESS:
+        if self.effective_samples >= LEAST_EFFECTIVE:
             return None
         return (
             f"Importance sampling kept {self.effective_samples:.3g} effective samples of "
-            f"{self.networks:,}, and needs {estimates.LEAST_IMPORTANCE_ESS}. The results and their "
+            f"{self.networks:,}, and needs {LEAST_EFFECTIVE}. The results and their "
             'errors may be far off. Use method="hmc".'
         )

@@ -47,7 +47,7 @@ def tests_at_once(networks: int, likelihood: Likelihood) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class Mixture:
+class NetworkMixture:
     means: Array  # (networks, tests, targets)
     variances: Array  # (networks, tests, 1)
     log_likelihoods: Array
@@ -55,7 +55,7 @@ class Mixture:
     @classmethod
     def at(
         cls, x: Array, likelihood: Likelihood, batches: list[Batch], runner: Runner
-    ) -> "Mixture":
+    ) -> "NetworkMixture":
         parts = runner.map(functools.partial(_components, likelihood, x), batches, "Networks")
         means, variances, logs = map(np.concatenate, zip(*parts, strict=True))
         if not (np.isfinite(means).all() and np.isfinite(variances).all()):
@@ -69,7 +69,7 @@ class Mixture:
     def displacements(
         self, tests: Tests, weights: Array, batches: int, workers: int | None
     ) -> Array:
-        """As `Method.displacements`, for networks with `weights` that sum to 1.
+        """As the methods' `displacements`, for networks with `weights` that sum to 1.
 
         The terms are the gaps between the two quantile functions at Gauss–Hermite nodes. A batch's
         estimate is the whole mixture's, moved by that batch's first-order influence on it.
@@ -95,13 +95,12 @@ def _components(likelihood: Likelihood, x: Array, batch: Batch) -> tuple[Array, 
     weights = layers.draw(batch.networks, generator) if stored is None else stored.astype(float)
     means = np.empty((batch.networks, len(x), likelihood.targets.shape[2]))
     variances = np.empty(means.shape[:2])
+    at_once = max(16, _BATCH_ENTRIES // (len(weights) * max(layers.net.hidden)))
     with np.errstate(all="ignore"):  # The caller checks the results.
         passed = layers.forward(weights)
         readout = likelihood.readout(passed)
         fresh = [standard_normal(generator, (batch.networks, 1, n)) for n in layers.net.hidden]
-        for rows in spans(
-            len(x), max(16, _BATCH_ENTRIES // (len(weights) * max(layers.net.hidden)))
-        ):
+        for rows in spans(len(x), at_once):
             checkpoint()
             features = layers.extend(weights, passed, x[rows], fresh)
             means[:, rows], variances[:, rows] = readout.predict(features)

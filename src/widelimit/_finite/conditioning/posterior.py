@@ -2,23 +2,21 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._finite.conditioning.choice import METHODS, solve
+from widelimit._finite.conditioning.choice import METHODS, Method, solve
 from widelimit._finite.conditioning.estimates import (
-    MAX_EFFORT,
     Diagnostics,
     Evidence,
-    Method,
     Tests,
     length_interval,
     worst,
 )
 from widelimit._finite.conditioning.first_order import FirstOrder, widened
+from widelimit._finite.conditioning.hmc import Chains
 from widelimit._finite.conditioning.likelihood import layer_variances
 from widelimit._finite.conditioning.results import (
     FinitePrediction,
@@ -33,17 +31,17 @@ from widelimit._limit.kernels import kernel_matrices
 from widelimit._networks import MLP, Network
 from widelimit._networks.graph import as_mlp, is_gaussian, lower
 from widelimit._support import checks
+from widelimit._support.budget import checked_effort
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, NotCoveredError, ResourceError, warn_accuracy
 from widelimit._support.parallel import Runner, spans
 from widelimit._support.results import Result
 from widelimit._support.streams import Seed, root_stream
 
-Outcome = TypeVar("Outcome")
-
 MAX_ROWS = 4000
 _LEAST_NOISE = 1e-10  # Of the kernel's trace. Below it rounding shows in the likelihood.
-_LARGEST_TARGET = 1e7
+_LARGEST_TARGET = 1e7  # In deviations of the noise. Beyond it float64 loses the likelihood.
+_MOST_TESTS = 1024  # In one block.
 _VARIANCE_RANGE = 1e60  # Fourth powers of variances must stay within float64.
 
 
@@ -97,9 +95,8 @@ class FinitePosterior(Result):
         """The mean and variance at `x_test`, with their standard errors."""
         runner = Runner(workers, executor, progress)
         limit, tests = self._limit_at(x_test, runner)
-        moments, diagnostics = zip(
-            *_blocks(self._method.moments, self._method, tests, runner), strict=True
-        )
+        found = [self._method.moments(block, runner) for block in _blocks(self._method, tests)]
+        moments, diagnostics = zip(*found, strict=True)
         mean, variance, mean_error, variance_error = (
             np.concatenate(each).reshape(limit.mean.shape) for each in zip(*moments, strict=True)
         )
@@ -157,7 +154,7 @@ class FinitePosterior(Result):
         After "hmc" that takes about as long as the chains did. `effort` is by default that of the
         fit, and has no effect after "importance", whose weights already give the evidence.
         """
-        effort = self._problem.effort if effort is None else _checked_effort(effort)
+        effort = self._problem.effort if effort is None else checked_effort(effort)
         runner = Runner(workers, executor, progress)
         if effort not in self._evidence:
             self._evidence[effort] = self._method.evidence(effort, runner)
@@ -213,7 +210,7 @@ class FinitePosterior(Result):
             value=self.limit.log_marginal_likelihood + evidence.shift,
             standard_error=evidence.standard_error,
             limit=self.limit.log_marginal_likelihood,
-            method="tempering" if self.method == "hmc" else self.method,
+            method="tempering" if isinstance(self._method, Chains) else self.method,
             converged=not evidence.caveat,
         )
 
@@ -259,7 +256,7 @@ def finite_posterior(
     """
     data, runner = training_set(net, x, y), Runner(workers, executor, progress)
     noise_variance = checks.real(noise_variance, "noise_variance", minimum=0)
-    method, effort = checks.one_of(method, "method", METHODS), _checked_effort(effort)
+    method, effort = checks.one_of(method, "method", METHODS), checked_effort(effort)
     stream, graph = root_stream(rng), lower(net, data.x.shape[1:])
     if not (mlp := as_mlp(graph)) or not is_gaussian(graph):
         raise NotCoveredError(
@@ -311,7 +308,8 @@ def relative_distances(
 ) -> tuple[Array, Array, Diagnostics]:
     """The estimate and its limits: at each test and target, and for their root mean square."""
     rows, total, diagnostics = [], np.zeros(1), []
-    for displacements, found in _blocks(method.displacements, method, tests, runner):
+    for block in _blocks(method, tests):
+        displacements, found = method.displacements(block, runner)
         products = displacements @ displacements.mT
         rows.append(length_interval(products, method.chains, confidence))
         total = total + products.sum(axis=(0, 1))
@@ -321,11 +319,9 @@ def relative_distances(
     return np.concatenate(rows, axis=1), np.array(overall), worst(*diagnostics)
 
 
-def _blocks(
-    estimate: Callable[[Tests, Runner], Outcome], method: Method, tests: Tests, runner: Runner
-) -> Iterator[Outcome]:
-    for span in spans(len(tests.x), min(method.block, 1024)):
-        yield estimate(Tests(*(each[span] for each in tests)), runner)
+def _blocks(method: Method, tests: Tests) -> list[Tests]:
+    size = min(method.block, _MOST_TESTS)
+    return [Tests(*(each[span] for each in tests)) for span in spans(len(tests.x), size)]
 
 
 def _require_moderate(net: MLP, x: Array, name: str) -> None:
@@ -338,7 +334,3 @@ def _require_moderate(net: MLP, x: Array, name: str) -> None:
             f"On {name}, a layer's variance is above {_VARIANCE_RANGE:g} or below its inverse. "
             f"Standardise {name}, or use critical_weight_variance."
         )
-
-
-def _checked_effort(effort: float) -> float:
-    return checks.real(effort, "effort", above=0, below=MAX_EFFORT)

@@ -96,10 +96,8 @@ class PosteriorDistance(DistanceResult):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "kind" not in state:  # Stored by version 1.
-            ends, is_expansion = (
-                (state["rms_lower"], state["rms_upper"]),
-                state["method"] == "first_order",
-            )
+            ends = state["rms_lower"], state["rms_upper"]
+            is_expansion = state["method"] == "first_order"
             state["kind"] = posterior_kind(*ends, is_expansion, state["converged"])
         vars(self).update(state)
 

@@ -13,18 +13,20 @@ import math
 import numpy as np
 from scipy import optimize, special
 
-from widelimit._finite.conditioning.chain import LARGEST_STEP, Sampler
+from widelimit._finite.conditioning.chain import LARGEST_STEP, TEST_FORCES, Sampler
 from widelimit._finite.conditioning.estimates import Evidence, effort_for
 from widelimit._finite.conditioning.hidden import Floats
 from widelimit._finite.conditioning.mixtures import Batch, batch_size
+from widelimit._support.budget import Budget
 from widelimit._support.checks import Array
 from widelimit._support.parallel import Runner, spans
 
-_NANOSECONDS, _TRAJECTORIES = 5e10, 2**14  # The most of each, at effort 1.
-_PILOT = 16
-_LEAST_RUNS, _MOST_RUNS = 12, 512  # In each direction.
+_TRAJECTORIES = Budget(nanoseconds=2.5e10, most=2**13)  # In each direction.
+_PILOT = 16  # Networks from the prior, to plan the path.
+_LEAST_RUNS = 12  # In each direction.
+_MOST_RUNS = 512
 _LEAST_STAGES = 8
-_LEAST_OVERLAP = 5.0
+_LEAST_OVERLAP = 5.0  # Runs that could be of either direction. With fewer, the error is unreliable.
 
 
 def tempered_evidence(
@@ -38,14 +40,14 @@ def tempered_evidence(
     """log E exp(ℓ), given `draws` of the posterior and the `sampler` that was tuned on them."""
     likelihood, generator = sampler.likelihood, np.random.default_rng(stream.spawn(1)[0])
     pilot = (likelihood.layers.draw(1, generator) for _ in range(_PILOT))
-    at_prior = np.concatenate(list(runner.map(likelihood, pilot, "Tempering", _PILOT)))
+    fits = runner.map(likelihood.fit, pilot, "Tempering", _PILOT)
+    at_prior = np.concatenate([log for log, _ in fits])
     growth, length = _path(at_prior, log_likelihoods)
-    per_effort = min(_TRAJECTORIES, _NANOSECONDS / sampler.nanoseconds) / 2
+    per_effort = _TRAJECTORIES.affordable((sampler.steps + TEST_FORCES) * likelihood.nanoseconds)
     # A run's sum has a variance near length² / stages, and further stages gain no more than runs.
     most_runs = max(min(_MOST_RUNS, len(draws) // 8), _LEAST_RUNS)
-    runs = int(
-        np.clip(effort * per_effort / (4 * length**2 + _LEAST_STAGES), _LEAST_RUNS, most_runs)
-    )
+    wanted = effort * per_effort / (4 * length**2 + _LEAST_STAGES)
+    runs = int(np.clip(wanted, _LEAST_RUNS, most_runs))
     stages = max(int(effort * per_effort / runs), _LEAST_STAGES)
     powers = np.expm1(np.linspace(0, growth, stages + 1)) / math.expm1(growth)
     starts = draws[np.linspace(0, len(draws) - 1, runs).astype(int)]
@@ -56,9 +58,8 @@ def tempered_evidence(
         for weights, path in ((None, powers), (starts[each], powers[::-1]))
     ]
     sums = list(runner.map(functools.partial(_anneal, sampler), tasks, "Tempering"))
-    value, error, overlap = _acceptance_ratio(
-        np.concatenate(sums[::2]), -np.concatenate(sums[1::2])
-    )
+    upward, downward = np.concatenate(sums[::2]), -np.concatenate(sums[1::2])
+    value, error, overlap = _acceptance_ratio(upward, downward)
     if overlap >= _LEAST_OVERLAP:
         return Evidence(value, error)
     spent = runs * stages / per_effort
@@ -94,9 +95,8 @@ def _anneal(sampler: Sampler, task: tuple[Batch, Array]) -> Array:
         if power != powers[-1]:
             # A weaker likelihood allows a longer step. The rule is fixed, so the moves stay exact.
             step = min(sampler.step / power ** (1 / 3), LARGEST_STEP)
-            state, _ = dataclasses.replace(sampler, step=step, power=power).transition(
-                state, generator
-            )
+            tempered = dataclasses.replace(sampler, step=step, power=power)
+            state, _ = tempered.transition(state, generator)
     return total
 
 

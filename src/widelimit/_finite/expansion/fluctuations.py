@@ -12,7 +12,7 @@ size, and m needs only the covariances among those three entries.
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -48,7 +48,7 @@ class PairMoments(NamedTuple):
         return PairMoments(*(a + factor * b for a, b in zip(self, other, strict=True)))
 
 
-class Jacobian(NamedTuple):
+class KernelSlope(NamedTuple):
     """The map D_ij ↦ entry_ij D_ij + row_ij D_ii + row_ji D_jj."""
 
     entry: Array
@@ -63,9 +63,9 @@ class Jacobian(NamedTuple):
         """The factor of each D_ii, as a column."""
         return (self.entry.diagonal() + 2 * self.row.diagonal())[:, None]
 
-    def after(self, first: "Jacobian") -> "Jacobian":
+    def after(self, first: "KernelSlope") -> "KernelSlope":
         row = self.entry * first.row + self.row * first.on_diagonal
-        return Jacobian(self.entry * first.entry, row)
+        return KernelSlope(self.entry * first.entry, row)
 
     def products(self, old: PairMoments) -> tuple[Array, Array]:
         """The mean products of a mapped entry with itself, and with the old D_ii."""
@@ -92,11 +92,12 @@ class KernelMap:
     differences: Sequence[Array]
 
     @classmethod
-    def about(cls, f: Activation, deviation: Array, correlation: Array, gain: Array) -> "KernelMap":
+    def about(cls, f: Activation, kernel: Array, gain: Array) -> "KernelMap":
         """By central differences, whose steps are even in the deviations.
 
         That makes them exact for a scale-free activation.
         """
+        deviation, correlation = standardised(kernel)
         steps, rows = _correlation_steps(correlation), len(deviation)
         deviations = np.outer(1 + _STEP / 2 * np.array([0, 1, -1]), deviation)  # Indexed by step.
         diagonal = f.diagonal_moments(deviations.reshape(1, -1) ** 2, tangent=False)
@@ -123,7 +124,7 @@ class KernelMap:
         return cls(correlation, (d_c, d_i, d_cc, d_ci, d_ii, d_ij))
 
     @property
-    def slope(self) -> Jacobian:
+    def slope(self) -> KernelSlope:
         return self._slopes()[0]
 
     def next_mean(self, mean: Array, moments: PairMoments) -> Array:
@@ -137,11 +138,11 @@ class KernelMap:
         half += (d_ii * own + d_ij * row_row) / (2 * _STEP**2)
         return slope(mean) + (half + half.T)
 
-    def _slopes(self) -> tuple[Jacobian, Jacobian]:
+    def _slopes(self) -> tuple[KernelSlope, KernelSlope]:
         """That of the map, and that of the correlation, in steps."""
         (d_c, d_i, *_), entry = self.differences, ratio(1.0, _correlation_steps(self.correlation))
         row = -self.correlation / 2 * entry
-        return Jacobian(d_c * entry, d_c * row + d_i / _STEP), Jacobian(entry, row)
+        return KernelSlope(d_c * entry, d_c * row + d_i / _STEP), KernelSlope(entry, row)
 
 
 @stored_by_name
@@ -176,28 +177,31 @@ def limit_kernels(net: MLP, x: Array) -> list[Array]:
     return [kernel for _, (kernel,) in layer_matrices(net, x, None, ("nngp",), SERIAL)]
 
 
-def hidden_layers(net: MLP, kernels: list[Array]) -> Iterator[HiddenLayer]:
+def _full_root(kernel: Array) -> Array:
+    """A row for each direction of the correlations, so that small inputs stay accurate."""
+    deviation, correlation = standardised(kernel)
+    values, vectors = np.linalg.eigh(correlation)
+    return (vectors * np.sqrt(np.maximum(values, 0))).T * deviation
+
+
+def hidden_layers(
+    net: MLP, kernels: list[Array], root_of: Callable[[Array], Array] = _full_root
+) -> Iterator[HiddenLayer]:
     """The kernel maps are those of Gaussian biases, whatever their law."""
     has_other_biases = (net.biases or net.weights) != "gaussian"
     layers = zip(net.hidden, net.weight_variances[1:], net.bias_variances[:-1], strict=True)
     for depth, (width, weight_variance, bias_variance) in enumerate(layers):
         checkpoint()
-        deviation, correlation = standardised(kernels[depth])
         gain = ratio(math.sqrt(weight_variance), np.sqrt(kernels[depth + 1].diagonal()))
-        kernel_map = None
-        if depth:
-            kernel_map = KernelMap.about(net.activation, deviation, correlation, gain)
+        kernel_map = KernelMap.about(net.activation, kernels[depth], gain) if depth else None
         other_bias = bias_variance if has_other_biases else 0.0
-        if other_bias:
-            deviation, correlation = standardised(kernels[depth] - other_bias)
-        values, vectors = np.linalg.eigh(correlation)
-        root = (vectors * np.sqrt(np.maximum(values, 0))).T * deviation
+        root = root_of(kernels[depth] - other_bias)
         yield HiddenLayer(width, root, math.sqrt(other_bias), gain, kernel_map)
 
 
-def onward_slopes(layers: Sequence[HiddenLayer]) -> list[Jacobian | None]:
+def onward_slopes(layers: Sequence[HiddenLayer]) -> list[KernelSlope | None]:
     """For each layer, the derivative of all later ones. None is the identity, after the last."""
-    slopes: list[Jacobian | None] = [None] if layers else []
+    slopes: list[KernelSlope | None] = [None] if layers else []
     for layer in reversed(layers):
         if layer.kernel_map:
             later, own = slopes[-1], layer.kernel_map.slope
