@@ -71,8 +71,6 @@ def _capped_costs(distances: Array, radius: float, p: float) -> Array:
 
 def _permutation_distance(one: Cloud, two: Cloud, distances: Array, p: float) -> float | None:
     """For samples of equal size, without the import of POT. None if a far outlier spoils it."""
-    from scipy.optimize import linear_sum_assignment
-
     radius = float(distances.max()) or 1.0
     costs = _capped_costs(distances, radius, p)
     if one.size > _MAX_ASSIGNMENT:
@@ -80,6 +78,8 @@ def _permutation_distance(one: Cloud, two: Cloud, distances: Array, p: float) ->
         if plan is None or not _is_proven(one, two, plan, radius, p, costs):
             return None
         return power_mean(plan.lengths(one, two), plan.masses, p)
+    from scipy.optimize import linear_sum_assignment
+
     # The potentials of shortest augmenting paths never exceed the optimal total, so rounding stays
     # relative to the answer. Only underflow of the costs can spoil it.
     _, partners = interruptibly(linear_sum_assignment, costs)
