@@ -212,14 +212,13 @@ def test_the_band_is_drawn_over_the_limit():
     found = fit(relu(8), x, Y, noise_variance=1.0, effort=0.1).predict(x_test)
     ax = finite_posterior_band(found, x_test, figure.subplots(), observed=(x, Y))
     figure.draw_without_rendering()
-    limit, mean, _, top, observed = (line.get_ydata() for line in ax.lines)
+    limit, mean, _, top, _ = (line.get_ydata() for line in ax.lines)
     order = [1, 2, 0]
     assert limit == pytest.approx(found.limit.mean[order]) and mean == pytest.approx(
         found.mean[order]
     )
-    assert top == pytest.approx(
-        mean + 2 * np.sqrt(found.variance[order])
-    ) and observed == pytest.approx(Y)
+    assert top == pytest.approx(mean + 2 * np.sqrt(found.variance[order]))
+    assert set(zip(*ax.lines[-1].get_data(), strict=True)) == set(zip(x[:, 0], Y, strict=True))
     with pytest.raises(wl.InputError, match="finite_posterior"):
         finite_posterior_band(found.limit, x_test, ax)
 

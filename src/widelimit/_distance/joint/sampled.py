@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from widelimit._distance.joint.effort import MOST_DIRECTIONS, Plan
 from widelimit._distance.joint.eigenbasis import Eigenbasis
@@ -18,7 +19,6 @@ from widelimit._networks.graph import Graph, Node
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
 from widelimit._support.errors import ConvergenceError
-from widelimit._support.estimate import student_reach
 from widelimit._support.parallel import Runner, checkpoint, spans
 from widelimit._support.phrases import counted, option
 from widelimit._support.ratios import ratio
@@ -125,7 +125,7 @@ def sampled_bounds(
 def _student_limit(means: Array, side: int, risk: float) -> Array:
     """A one-sided limit on a mean that cannot be negative, from the `means` of the batches."""
     error = means.std(axis=0, ddof=1) / math.sqrt(len(means))
-    margin = student_reach(len(means), 1 - 2 * risk) * error
+    margin = -special.stdtrit(len(means) - 1, risk) * error
     return np.maximum(means.mean(axis=0) + side * margin, 0)
 
 
