@@ -30,6 +30,7 @@ from widelimit._support.parallel import Runner
 from widelimit._torch import TorchModel
 from widelimit._torch.running import calls
 from widelimit._torch.running.global_state import import_torch
+from widelimit._torch.running.model import CheckedModel
 from widelimit._torch.running.tangent import sampled_tangent_kernels
 from widelimit._torch.writing.public import draw_module
 
@@ -260,30 +261,33 @@ class _ModuleSubject(Subject):
         return self.net.width
 
     @functools.cached_property
+    def _checked(self) -> CheckedModel:
+        return CheckedModel(self.net, self.x)
+
+    @property
     def outputs(self) -> int:
-        with self.net._trial(self.x[:8]) as (module, rows):
-            return calls.run(module, rows).shape[1]
+        return self._checked.outputs
 
     def at_width(self, width: int) -> Self:
         return dataclasses.replace(self, net=dataclasses.replace(self.net, width=width))
 
     def with_tests(self, x_test: ArrayLike) -> tuple[Self, NDArray[Any]]:
-        with self.net._trial(self.x) as (_, x):
-            tests = calls.checked_inputs(x_test, "x_test")
+        x, tests = self._checked.x, calls.checked_inputs(x_test, "x_test")
         # Indices must stay integers and features must be floats, but nothing is rounded.
         with np.errstate(invalid="ignore"):
             alike = tests.astype(x.dtype)
-        return dataclasses.replace(self, x=x), alike if (alike == tests).all() else tests
+        subject = self if x.dtype == self.x.dtype else dataclasses.replace(self, x=x)
+        return subject, alike if (alike == tests).all() else tests
 
     @property
     def module_maker(self) -> Callable[[], Any]:
-        return self.net._module
+        return self._checked.build_trainable
 
     def draw(self, what: str, draws: int, stream: np.random.SeedSequence) -> Array:
-        model = self.net
+        model = self._checked
         sampler = {
-            "outputs": model._outputs,
-            "nngp": model._covariances,
-            "ntk": model._tangent_kernels,
+            "outputs": model.sample_outputs,
+            "nngp": model.sample_covariances,
+            "ntk": model.sample_tangents,
         }
-        return sampler[what](self.x, draws, stream, self.runner)
+        return sampler[what](draws, stream, self.runner)

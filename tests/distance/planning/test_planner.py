@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 
 import numpy as np
 import pytest
@@ -133,7 +134,14 @@ def exact_curve(family):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "start", "tolerance"),
-    [("no bias", 16, 0.002), ("no bias", 500, 0.02), ("floor", 8, 0.01), ("dip", 24, 0.0025)],
+    [
+        ("no bias", 16, 0.002),
+        ("no bias", 500, 0.02),
+        ("floor", 8, 0.014),
+        ("dip", 24, 0.0025),
+        ("dip", 300, 0.006),
+        ("dip", 24, 0.0045),
+    ],
 )
 def test_sampled_networks_against_their_exact_distance(family, start, tolerance):
     net = linear(*FAMILIES[family](start))
@@ -146,3 +154,13 @@ def test_sampled_networks_against_their_exact_distance(family, start, tolerance)
     ranges = [(low, high and 1.02 * high) for low, high in (f.estimated_range for f in found)]
     assert_covers(ranges, exact)
     assert np.median([each.estimated for each in found]) == pytest.approx(exact, rel=0.15)
+
+
+@pytest.mark.parametrize("start", [8, 30])
+def test_a_dip_below_the_floor_is_not_taken_for_the_width(start):
+    at_dip, at_floor = (exact_distance(*FAMILIES["floor"](width)) for width in (30, 10**6))
+    assert at_dip < 0.006 < at_floor
+    net = linear(*FAMILIES["floor"](start))
+    found = wl.required_width(net, [[1.0]], 0.006, of="outputs", effort=0.01, rng=0)
+    floor = float(re.search(r"tends to ([\d.]+)%", found.estimated_method)[1]) / 100
+    assert found.estimated is None and floor == pytest.approx(at_floor, abs=0.001)

@@ -3,10 +3,9 @@
 import math
 
 from widelimit._distance.bounds import bound_from
-from widelimit._distance.joint import Distance
 from widelimit._distance.joint.effort import plan_sampling
 from widelimit._distance.joint.estimates import estimate_distance, exact_rows, spectra_of
-from widelimit._distance.joint.true_distance import joint_distance, require_bracket
+from widelimit._distance.joint.true_distance import Distance, joint_distance, require_bracket
 from widelimit._distance.planning.planner import Forecast, Search, plan_width
 from widelimit._distance.planning.search import ANY_WIDTH, Width, exact_width
 from widelimit._finite.subject import NetworkSubject

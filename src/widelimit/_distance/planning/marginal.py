@@ -73,7 +73,7 @@ class _Law(Forecast):
     """The sampled law of the last features gives the distance of any wider network."""
 
     measurement: Measurement
-    drift_below = Drift(-1, 0.75)  # It says little of narrower ones: rates from 2 to 1/4.
+    drift_below = Drift(-1, 1)  # It says little of narrower ones, which may lie in a dip.
 
     @functools.cached_property
     def _values(self) -> dict[int, float]:

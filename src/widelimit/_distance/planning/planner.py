@@ -9,7 +9,7 @@ docs/methods/width.md.
 import abc
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import ClassVar, NamedTuple
 
 from widelimit._distance.planning.search import Width, least_width, out_of_reach
@@ -44,7 +44,7 @@ class Forecast:
     width: int
     estimate: Estimate
     drift: Drift = Drift()  # Beforehand. Unless it is 0, the measurements can widen it.
-    drift_below: ClassVar[Drift] = Drift()  # A further doubt, towards narrower networks only.
+    drift_below: ClassVar[Drift] = Drift()  # A further doubt, below the narrowest width measured.
 
     def value(self, width: int) -> float:
         return self.estimate.value * self.width / width
@@ -121,12 +121,19 @@ def width_from(forecasts: list[Forecast], tolerance: float) -> Width:
     )
     enough = [each.width for each in forecasts if each.estimate.upper <= tolerance]
 
-    def merit(found: Width) -> tuple[bool, float, int]:
+    def merit(forecast: Forecast) -> tuple[bool, float, int]:
+        found = answers[forecast]
         low, high = found.range or (MAX_WIDTH, MAX_WIDTH)
-        return (found.estimated or least) < least, (high or math.inf) / low, -low
+        # A forecast says nothing of what lies below a narrower network that meets the tolerance.
+        met = [each.width for each in resolved if each.estimate.value <= tolerance]
+        passes_another = (
+            max(found.estimated or math.inf, min(met, default=math.inf)) < forecast.width
+        )
+        is_refuted = passes_another or (found.estimated or least) < least
+        return is_refuted, (high or math.inf) / low, -low
 
-    if resolved:
-        found = min((_forecast_width(each, resolved, tolerance) for each in resolved), key=merit)
+    if answers := {each: _forecast_width(each, resolved, tolerance) for each in resolved}:
+        found = answers[min(resolved, key=merit)]
     elif met := min((each for each in enough if each >= least), default=None):
         found = Width(met, (1, met), "The least width that was measured to meet the tolerance.")
     else:
@@ -151,24 +158,27 @@ def _forecast_width(forecast: Forecast, resolved: list[Forecast], tolerance: flo
         if _has_levelled_off(narrow, wide, resolved) and wide.estimate.value > tolerance:
             levelled = f"The distance hardly falls from width {narrow.width:,} to {wide.width:,}."
 
-    def crossing(
-        factor: float, exponents: Callable[[int], list[float]], pick: Callable
-    ) -> int | None:
+    below = forecast.drift_below[:2]
+    if narrower := [each for each in others if each.width < forecast.width]:
+        below = (0.0, 1 - _rate(max(narrower, key=lambda each: each.width), forecast))
+
+    def crossing(factor: float, edge: Callable[[Iterable[float]], float] | None) -> int | None:
+        """Of the forecast itself, or of the `edge` of its band that min or max picks."""
+
         def distance(width: int) -> float:
-            growth = pick((width / forecast.width) ** each for each in exponents(width))
+            exponents = [*drift[:2], *(below if width < forecast.width else ())]
+            growths = ((width / forecast.width) ** each for each in exponents)
+            growth = edge(growths) if edge else (width / forecast.width) ** drift.likely
             return factor * forecast.value(width) * growth
 
         return _last_crossing(distance, tolerance, forecast.width)
 
-    def band(width: int) -> list[float]:
-        return [*drift[:2], *(forecast.drift_below[:2] if width < forecast.width else ())]
-
-    estimated = None if levelled else crossing(1, lambda _: [drift.likely], max)
+    estimated = None if levelled else crossing(1, None)
     near = forecast.near(estimated or MAX_WIDTH)
     shrink, grow = (
         (near.lower / near.value, near.upper / near.value) if near.value else (0, math.inf)
     )
-    low, high = crossing(shrink / (1 + _SLACK), band, min), crossing(grow, band, max)
+    low, high = crossing(shrink / (1 + _SLACK), min), crossing(grow, max)
     if not estimated:
         return Width(None, (low, None) if low else None, levelled or forecast.why_none())
     method = f"From the distance at width {forecast.width:,}"
@@ -192,6 +202,11 @@ def _span(first: Forecast, second: Forecast) -> float:
     return abs(math.log(first.width / second.width))
 
 
+def _rate(narrow: Forecast, wide: Forecast) -> float:
+    """p, if the distance falls as width^−p between the two."""
+    return math.log(narrow.estimate.value / wide.estimate.value) / _span(narrow, wide)
+
+
 def _measured_drift(narrow: Forecast, wide: Forecast) -> Drift:
     """From how far the `wide` measurement is from what the `narrow` one forecast."""
     forecast = max(narrow.value(wide.width), 1e-300)
@@ -204,6 +219,6 @@ def _measured_drift(narrow: Forecast, wide: Forecast) -> Drift:
 
 def _has_levelled_off(narrow: Forecast, wide: Forecast, resolved: list[Forecast]) -> bool:
     """A slow fall that was forecast is the way out of a dip, and so is one that later quickens."""
-    rate = math.log(narrow.estimate.value / wide.estimate.value) / _span(narrow, wide)
     is_widest = wide.width == max(each.width for each in resolved)
-    return is_widest and rate < _LEAST_RATE and _measured_drift(narrow, wide).likely > _LEAST_RATE
+    is_slow = _rate(narrow, wide) < _LEAST_RATE
+    return is_widest and is_slow and _measured_drift(narrow, wide).likely > _LEAST_RATE

@@ -12,11 +12,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit._distance.bounds import Bound, bound_from
-from widelimit._distance.joint import Distance, EmpiricalDistance
 from widelimit._distance.joint.effort import require_sampling
-from widelimit._distance.joint.empirical import compare_samples, require_comparable
+from widelimit._distance.joint.empirical import (
+    EmpiricalDistance,
+    compare_samples,
+    require_comparable,
+)
 from widelimit._distance.joint.estimates import spectra_of
-from widelimit._distance.joint.true_distance import joint_distance, require_gaussian_given_features
+from widelimit._distance.joint.true_distance import (
+    Distance,
+    joint_distance,
+    require_gaussian_given_features,
+)
 from widelimit._distance.marginals.answer import measure_marginal, require_last_dense
 from widelimit._distance.marginals.items import QUESTIONS
 from widelimit._distance.sweeps.journal import open_journal

@@ -12,6 +12,7 @@ from widelimit._networks.base import outline
 from widelimit._networks.graph.rescaling import mean_variances, with_width
 from widelimit._networks.layers import Nonlinearity
 from widelimit._support.checks import Array
+from widelimit._torch.running.model import CheckedModel
 
 _REFERENCE_WIDTH = 2**20  # A network is identified at this width, since its own is replaced.
 
@@ -28,7 +29,7 @@ def network_settings(subject: Subject) -> Record:
     net, x, network = subject.net, subject.x, subject.network
     inputs = {"rows": len(x), "features": x[0].size, "sha256": _digest(x)}
     if not network:
-        with net._trial(x[:64]) as (module, _):
+        with CheckedModel(net, x[:64]).example() as module:
             layout = repr((net, module, x.shape))
         unknown = dict.fromkeys(("activation", "outputs", "weight_variance", "bias_variance"))
         return unknown | {"inputs": inputs, "network": hashlib.sha256(layout.encode()).hexdigest()}

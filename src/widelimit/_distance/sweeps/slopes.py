@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from widelimit._distance.joint import Distance
+from widelimit._distance.joint.true_distance import Distance
 from widelimit._support.results import Result
 
 

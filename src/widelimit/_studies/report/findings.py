@@ -4,8 +4,9 @@ import dataclasses
 from typing import Any
 
 from widelimit._distance.bounds import Bound
-from widelimit._distance.joint import Distance, EmpiricalDistance
-from widelimit._distance.planning import RequiredWidth
+from widelimit._distance.joint.empirical import EmpiricalDistance
+from widelimit._distance.joint.true_distance import Distance
+from widelimit._distance.planning.public import RequiredWidth
 from widelimit._distance.planning.search import Width
 from widelimit._finite.subject import Subject, subject_of
 from widelimit._networks import Network

@@ -5,8 +5,7 @@ import math
 
 import numpy as np
 
-from widelimit._distance.joint import EmpiricalDistance
-from widelimit._distance.joint.empirical import compare_samples
+from widelimit._distance.joint.empirical import EmpiricalDistance, compare_samples
 from widelimit._distance.joint.estimates import estimate_distance
 from widelimit._finite.sampling import draw_nanoseconds
 from widelimit._finite.subject import NetworkSubject

@@ -7,11 +7,9 @@ from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-from widelimit._distance.joint import Distance
-from widelimit._distance.joint.true_distance import joint_distance
-from widelimit._distance.planning import RequiredWidth
+from widelimit._distance.joint.true_distance import Distance, joint_distance
 from widelimit._distance.planning.joint import joint_widths
-from widelimit._distance.planning.public import as_required
+from widelimit._distance.planning.public import RequiredWidth, as_required
 from widelimit._finite.subject import Subject
 from widelimit._studies.report.targets import Targets, choose_targets
 from widelimit._support import errors
