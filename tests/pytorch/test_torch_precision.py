@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import random
 
 import numpy as np
 import pytest
@@ -132,6 +133,20 @@ def test_whatever_depends_on_the_type_sees_the_modules_own(name):
     module, x = make(8), torch.tensor(X).float()
     assert_agrees(wl.empirical_ntk(module, x), own_ntk(module, x), 1e-5)
     assert_samples_are_the_modules(make, x)
+
+
+@pytest.mark.parametrize("side", [True, False])
+@pytest.mark.parametrize("coin", [lambda z: z[0, 0] > 0, lambda z: random.random() < 0.5])
+def test_a_branch_that_only_some_draws_take_sees_the_modules_own_type(coin, side):
+    def draws(eps):
+        def forward(m, z):
+            return z * 1e7 * eps(z) if coin(z) == side else z
+
+        return wl.sample(wl.TorchModel(functools.partial(around, forward), width=4), X, 12, rng=0)
+
+    expected = draws(lambda z: torch.finfo(torch.float32).eps)
+    assert (draws(lambda z: torch.finfo(z.dtype).eps) == expected).all()
+    assert (draws(lambda z: 1e-7) != expected).any()
 
 
 def test_an_integer_buffer_may_be_a_factor():

@@ -19,17 +19,20 @@ _TASK_NANOSECONDS = 1e7
 
 def require_feasible(shape: tuple[int, int, int], nanoseconds: float, runner: Runner) -> None:
     """Refuse a sample of `shape` that cannot be held, or would not end at this cost for a draw."""
-    draws, inputs, outputs = shape
+    require_room_for_sample(*shape)
+    remedy = (
+        "Ask for fewer draws, narrow the network, or use sample_limit, which is close to a network "
+        "so wide."
+    )
+    require_time(shape[0] * nanoseconds, f"Drawing {shape[0]:,} of these networks", remedy, runner)
+
+
+def require_room_for_sample(draws: int, inputs: int, outputs: int) -> None:
     require_memory(
         8.0 * draws * inputs * outputs,
         f"A sample of {draws:,} draws × {inputs:,} inputs × {outputs:,} outputs",
         "Ask for fewer draws, inputs or outputs.",
     )
-    remedy = (
-        "Ask for fewer draws, narrow the network, or use sample_limit, which is close to a network "
-        "so wide."
-    )
-    require_time(draws * nanoseconds, f"Drawing {draws:,} of these networks", remedy, runner)
 
 
 def require_room_for_kernels(draws: int, rows: int) -> None:

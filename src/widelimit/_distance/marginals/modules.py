@@ -1,7 +1,9 @@
 """Measures a `TorchModel` against the Gaussian of its own mean and variance."""
 
+import contextlib
 import functools
 import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,25 +12,35 @@ from widelimit._distance.marginals.items import MOST_ITEMS, choose_items
 from widelimit._distance.marginals.measurement import Measurement
 from widelimit._distance.marginals.tally import BATCHES, Tally, drawn_outputs
 from widelimit._limit.kernels import distinct_rows
+from widelimit._support.budget import Budget, require_effort
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError, ResourceError
+from widelimit._support.errors import InputError
 from widelimit._support.parallel import Runner
 from widelimit._torch import TorchModel
-from widelimit._torch.running import calls, last_layer, readout
-from widelimit._torch.running.draws import measure_draws
+from widelimit._torch.running import calls, readout
+from widelimit._torch.running.calls import Inputs, Module
+from widelimit._torch.running.draws import Outcome, measure_draws
+from widelimit._torch.running.global_state import import_torch
+from widelimit._torch.running.model import CheckedModel
 
-BATCH_ROWS = 64
-_BUDGET = 12e9  # Nanoseconds on one core, at effort 1.
-_OVERRUN = 10
-_LEAST_DRAWS, _ENOUGH_DRAWS, _MOST_DRAWS = 128, 1000, 6000
-_LAW_DRAWS, _PILOT_DRAWS = 128, 16
+BATCH_ROWS = 64  # A module runs on one batch of at most so many rows.
+_BUDGET = Budget(nanoseconds=12e9, least=128, most=6000)
+_ENOUGH_DRAWS = 1000  # A module that affords fewer runs in single precision.
+_LAW_DRAWS = 128  # They tell the law of the last layer.
+_PILOT_DRAWS = 16  # They give each item its scale.
 _OUTPUTS = 2e6  # For the histograms, at effort 1.
-_ROUNDINGS = 1000
+_MOST_REPLICATES = 256  # More last layers on one draw of the features add little.
+_ROUNDINGS = 1000  # An item that varies by fewer roundings of its size counts as constant.
+_OPERATION = 0.04  # Nanoseconds for a floating-point operation,
+_VALUE = 4.0  # for a value that a submodule passes on,
+_PARAMETER = 15.0  # for drawing a parameter,
+_SUBMODULE = 8e4  # and for building a submodule.
+_SINGLE_PRECISION_GAIN = 3.5
 
 
 def measure_model(
     model: TorchModel,
-    x: Any,
+    x: Inputs,
     of: str,
     effort: float,
     stream: np.random.SeedSequence,
@@ -36,39 +48,34 @@ def measure_model(
     may_round: bool = True,
 ) -> tuple[Measurement | None, str]:
     """As `measure_network`. A costly module `may_round` to single precision."""
-    generator, given = np.random.default_rng(stream.spawn(1)[0]), calls.checked_inputs(x)
-    batch = given[np.sort(generator.permutation(len(given))[:BATCH_ROWS])]
-    with model._trial(batch) as (module, batch):
-        name = readout.find_readout(module, batch)
-        draws, single = _affordable(module, batch, name, effort, may_round)
-        build = model._more_like(module)
+    generator = np.random.default_rng(stream.spawn(1)[0])
+    checked = CheckedModel(model, x[np.sort(generator.permutation(len(x))[:BATCH_ROWS])])
+    batch, (name, draws, single) = checked.x, _plan(checked, effort, may_round)
     rows = np.arange(len(batch))
     if of == "differences":
         rows = np.unique(distinct_rows(batch.astype(float))[1], return_index=True)[1]
     items = choose_items(of, batch.astype(float), rows, MOST_ITEMS, generator)
-    if len(batch) < len(given):
-        items = items.among(math.comb(len(given), items.rows.shape[1]))
+    if len(batch) < len(x):
+        items = items.among(math.comb(len(x), items.rows.shape[1]))
 
-    def measure(read: Any, count: int) -> Any:
-        return measure_draws(build, read, batch, count, stream.spawn(1)[0], runner)
+    def measure(read: Callable[..., Outcome], count: int) -> Iterator[Outcome]:
+        return measure_draws(checked.build, read, batch, count, stream.spawn(1)[0], runner)
 
     layer = None
     if name:
-        weights, biases = zip(
-            *measure(functools.partial(last_layer.first_unit, name), _LAW_DRAWS), strict=True
-        )
-        layer = last_layer.last_layer(np.array(weights), np.array(biases))
-    read = functools.partial(last_layer.read_features, name if layer else None, single)
+        first_unit = functools.partial(readout.first_unit, name)
+        layer = readout.readout_law(measure(first_unit, _LAW_DRAWS))
+    read = functools.partial(_first_features, name if layer else None, single)
     pilot = np.array(list(measure(read, _PILOT_DRAWS)))
-    scale, bias = (
-        (layer.weight_deviation, layer.bias_deviation * (of == "outputs")) if layer else (1.0, 0.0)
-    )
+    scale = layer.weight_deviation if layer else 1.0
+    bias = layer.bias_deviation if layer and of == "outputs" else 0.0  # It cancels in a difference.
 
     def features_of(values: Array) -> Array:
         chosen = values[..., items.rows, :] * scale
         return chosen[..., 0, :] - chosen[..., 1, :] if items.are_pairs else chosen[..., 0, :]
 
-    centres = features_of(pilot).mean(axis=0) * (layer is None)
+    means = features_of(pilot).mean(axis=0)
+    centres = np.zeros_like(means) if layer else means  # Centred weights centre the output.
     units = np.hypot(_deviations(features_of(pilot) - centres), bias)
     sizes = _deviations(pilot[:, items.rows[:, 0]]) * scale
     kept = units > _ROUNDINGS * np.finfo(np.float32 if single else float).eps * sizes
@@ -79,14 +86,14 @@ def measure_model(
         return None, ""
 
     tally, numbers = Tally.empty(BATCHES, len(units)), np.arange(len(units))
-    replicates = int(np.clip(effort * _OUTPUTS / draws / len(units), 1, 256))
+    replicates = int(np.clip(effort * _OUTPUTS / draws / len(units), 1, _MOST_REPLICATES))
     for draw, values in enumerate(measure(read, draws)):
         features, part = (features_of(values) - centres) / units[:, None], tally.batch(draw)
         if layer:
             part.add_moments(numbers, features[..., None], layer.laws.weights)
             features = drawn_outputs(features, layer.laws, bias / units, replicates, generator)
         part.add_outputs(numbers, features)
-    found = Measurement(
+    measurement = Measurement(
         tally=tally,
         items=items,
         width=model.width,
@@ -97,24 +104,22 @@ def measure_model(
         shape_error=2 * layer.bias_error * float(np.square(bias / units).mean()) if layer else 0.0,
     )
     what = "the last layer's input" if layer else "the first output itself"
-    phrase = (
-        f"{what} in {draws:,} modules of width {model.width:,}{' in float32' * single}, on {items}"
-    )
-    if len(batch) < len(given):
+    precision = " in float32" if single else ""
+    phrase = f"{what} in {draws:,} modules of width {model.width:,}{precision}, on {items}"
+    if len(batch) < len(x):
         phrase += f" from one random batch of {len(batch)}"
     if not layer:
         phrase += (
             " (no last Linear with independent weights of a known law was found, so a small "
             "distance is not resolved)"
         )
-    return found, f"{phrase}, against the Gaussian of the model's own mean and variance"
+    return measurement, f"{phrase}, against the Gaussian of the model's own mean and variance"
 
 
-def affordable_draws(model: TorchModel, x: Any) -> int:
+def affordable_draws(model: TorchModel, x: Inputs) -> int:
     """How many draws `measure_model` would take at effort 1, or 0 if that would overrun."""
-    with model._trial(calls.checked_inputs(x)[:BATCH_ROWS]) as (module, batch):
-        draws, _ = _affordable(module, batch, readout.find_readout(module, batch), 1.0, True)
-    return draws * (draws > _LEAST_DRAWS)
+    _, draws, _ = _plan(CheckedModel(model, x[:BATCH_ROWS]), effort=1.0, may_round=True)
+    return draws if draws > _BUDGET.least else 0
 
 
 def _deviations(features: Array) -> Array:
@@ -122,22 +127,40 @@ def _deviations(features: Array) -> Array:
     return np.hypot.reduce(features, axis=(0, 2), initial=0.0) / math.sqrt(len(features))
 
 
-def _affordable(
-    module: Any, x: Any, name: str | None, effort: float, may_round: bool
-) -> tuple[int, bool]:
-    """The number of draws, and whether they are worth running in single precision."""
-    building, running = last_layer.draw_nanoseconds(module, x)
-    single = may_round and _BUDGET / (building + running) < _ENOUGH_DRAWS and running > building
+def _first_features(name: str | None, single: bool, module: Module, x: Inputs) -> Array:
+    """For each input what the first output's unit reads, or without a `name`, that output."""
     if single:
-        try:
-            last_layer.read_features(name, single, module, x)
-            running /= last_layer.SINGLE_PRECISION_GAIN
-        except InputError:  # It holds a part that works in float64 only.
-            single = False
-    draws = min(_BUDGET / (building + running), _MOST_DRAWS)
-    if max(effort, 1) * draws * _OVERRUN < _LEAST_DRAWS:
-        raise ResourceError(
-            f"This module is too large to sample at effort={effort:g}. Use fewer or smaller inputs "
-            f"or a lower width, or raise effort to {math.ceil(_LEAST_DRAWS / _OVERRUN / draws)}."
-        )
-    return max(round(effort * draws), _LEAST_DRAWS), single
+        module.to_float32()
+    values = readout.features(name, module, x)[:, 0].double().numpy()
+    return values if name else values[:, :1]
+
+
+def _plan(model: CheckedModel, effort: float, may_round: bool) -> tuple[str | None, int, bool]:
+    """The readout's name, the number of draws, and whether to run them in single precision."""
+    with model.example() as module:
+        name, single = readout.find_readout(module, model.x), False
+        building, running = _nanoseconds(module, model.x)
+        is_costly = running > building and _BUDGET.affordable(building + running) < _ENOUGH_DRAWS
+        if may_round and is_costly:
+            with contextlib.suppress(InputError):  # It may hold a part that works in float64 only.
+                _first_features(name, True, module, model.x)
+                single, running = True, running / _SINGLE_PRECISION_GAIN
+    remedy = "Use fewer or smaller inputs or a lower width"
+    require_effort(_BUDGET.least_effort(building + running), effort, "This module", remedy)
+    return name, _BUDGET.draws(building + running, effort), single
+
+
+def _nanoseconds(module: Module, x: Inputs) -> tuple[float, float]:
+    """The rough costs of building the module and of running it, counted and not timed."""
+    torch, values = import_torch(), []
+
+    def count(part: Module, arguments: Any, output: Any) -> None:
+        values.append(output.numel() if isinstance(output, torch.Tensor) else 0)
+
+    parts = [p for p in module.module.modules() if not isinstance(p, torch.jit.ScriptModule)]
+    with contextlib.ExitStack() as hooks:
+        for part in parts:
+            hooks.enter_context(part.register_forward_hook(count))
+        calls.run(module, x)
+    building = _SUBMODULE * len(parts) + _PARAMETER * sum(p.numel() for p in module.parameters())
+    return building, _OPERATION * calls.operations(module, x) + _VALUE * sum(values)

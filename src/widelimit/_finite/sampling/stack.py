@@ -67,26 +67,37 @@ class Stack:
                 gradient = (flat @ parameters[index].weights[:, 0].mT).reshape(*delta.shape[:3], -1)
             yield index, delta
 
-    def tangent_kernels(self, parameters: Sequence[AffineParameters], passed: ForwardPass) -> Array:
-        """Each network's NTK, averaged over its outputs.
+    def tangent_kernels(
+        self,
+        parameters: Sequence[AffineParameters],
+        passed: ForwardPass,
+        columns: int | None = None,
+        by_output: bool = False,
+    ) -> Array:
+        """Each network's NTK of all inputs with the first `columns` of them, or with all.
 
-        A layer with features h adds (weights' rate × h·h′ + biases' rate) × δ·δ′.
+        It is the mean over outputs, or `by_output` has a row and a column for each output of an
+        input. A layer with features h adds (weights' rate × h·h′ + biases' rate) × δ·δ′.
         """
         draws, rows, outputs = passed.outputs.shape
+        columns, kept = columns or rows, outputs if by_output else 1
         readout = parameters[-1].weights[:, 0].mT
 
         def own_kernel(index: int) -> Array:
             layer, features = self.layers[index], passed.features[index]
             weights, biases = layer.op._rates(layer.fan_in)
-            return weights * (features @ features.mT) + biases
+            return (weights * (features @ features[:, :columns].mT) + biases)[:, :, None, :, None]
 
-        kernels = np.zeros((draws, rows, rows)) + own_kernel(-1)
+        kernels = np.zeros((draws, rows, kept, columns, kept))
+        kernels += own_kernel(-1) * np.eye(kept)[:, None]
         widest = max(layer.fan_in for layer in self.layers[1:] or self.layers)
-        for span in spans(outputs, max(1, BLOCK // (draws * rows * widest))):
+        for span in spans(outputs, max(kept, BLOCK // (draws * rows * widest))):
             for index, delta in self.backward(parameters, passed, readout[:, None, span]):
-                flat = delta.reshape(*delta.shape[:2], -1)
-                kernels += own_kernel(index) * (flat @ flat.mT) / outputs
-        return kernels
+                flat = delta.reshape(draws, rows * kept, -1)
+                products = (flat @ flat[:, : columns * kept].mT).reshape(kernels.shape)
+                products *= own_kernel(index) * (kept / outputs)
+                kernels += products
+        return kernels.reshape(draws, rows * kept, -1)
 
     def tangent_nanoseconds(self, rows: int) -> float:
         """The rough cost of drawing one network and its NTK on so many inputs."""

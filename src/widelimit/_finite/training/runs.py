@@ -15,21 +15,20 @@ from widelimit._support.checks import Array, Flags
 from widelimit._support.parallel import Runner
 
 CURVES = 16  # Single networks' training curves that are kept.
-# A network has diverged if its loss ever exceeds the first of these multiples of its `loss_scale`,
-# or ends above the second. In between are those that overshoot and recover.
-BLOW_UP, _FINAL_GROWTH = 1e12, 100.0
-# Nanoseconds for a symmetric eigenproblem of order n: the coefficients of n² and of n³.
-_EIGEN_SQUARE, _EIGEN_CUBE = 120.0, 0.25
+BLOW_UP = 1e12  # A network has diverged if its loss ever exceeds this multiple of `loss_scale`,
+_FINAL_GROWTH = 100.0  # or ends above this one. In between are those that overshoot and recover.
+_EIGEN_SQUARE = 120.0  # Nanoseconds for a symmetric eigenproblem of order n: the coefficient of n²,
+_EIGEN_CUBE = 0.25  # and that of n³.
 
 
-class Start(NamedTuple):
+class InitialState(NamedTuple):
     """Networks before training. Points are the training rows, then the tests."""
 
     outputs: Array  # (draws, points, outputs)
     tangents: Array  # The NTK between all outputs: (draws, points × outputs, rows × outputs).
 
 
-class End(NamedTuple):
+class FinalState(NamedTuple):
     """The same networks after training. For one that blew up, only the infinite losses count."""
 
     outputs: Array  # (draws, tests, outputs)
@@ -48,7 +47,7 @@ class Predictions(NamedTuple):
 
 
 class Trained(NamedTuple):
-    """Fields with an entry for each network, then totals over networks."""
+    """An entry for each network, but for a few `curves` and the sums that are named `total_`."""
 
     own: Array
     shared: Array
@@ -61,9 +60,6 @@ class Trained(NamedTuple):
     total_loss: Array  # Of those that did not diverge.
     total_linear_loss: Array
     total_error: Array  # Of the matrices whose squared norms are `errors`.
-
-
-_FIRST_TOTAL = Trained._fields.index("curves")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,10 +75,10 @@ class Recorder:
         usual = self.limit.losses[0] if self.limit else np.mean(self.descent.y**2) / 2
         return np.maximum(initial, usual)
 
-    def untrained(self, start: Start, signs: int) -> Predictions:
+    def untrained(self, start: InitialState, signs: int) -> Predictions:
         return self._linear(start, signs)[0]
 
-    def trained(self, start: Start, end: End, signs: int) -> Trained:
+    def trained(self, start: InitialState, end: FinalState, signs: int) -> Trained:
         rows, outputs = self.descent.y.shape
         predictions, rates, squares = self._linear(start, signs)
         kept = end.losses[:, -1] <= _FINAL_GROWTH * self.loss_scale(end.losses[:, 0])
@@ -104,7 +100,7 @@ class Recorder:
             total_error=errors.sum(axis=0),
         )
 
-    def _linear(self, start: Start, signs: int) -> tuple[Predictions, Array, Array]:
+    def _linear(self, start: InitialState, signs: int) -> tuple[Predictions, Array, Array]:
         """Also each mode's rate and squared initial residual."""
         y, draws = self.descent.y, len(start.outputs)
         require_in_range(*start)
@@ -127,16 +123,14 @@ def linear_nanoseconds(descent: Descent) -> float:
 
 def joined(parts: Iterable[Trained]) -> Trained:
     """One record of them all. Only the totals so far are held."""
-    singles: list[tuple[NDArray, ...]] = []
-    totals: list[NDArray] = []
+    fields: dict[str, list[NDArray]] = {name: [] for name in Trained._fields}
     for part in parts:
-        singles.append(part[:_FIRST_TOTAL])
-        curves, sums = part.curves, list(part[_FIRST_TOTAL + 1 :])
-        if totals:
-            curves = np.concatenate([totals[0], curves])[:CURVES]
-            sums = list(map(np.add, totals[1:], sums))
-        totals = [curves, *sums]
-    return Trained(*map(np.concatenate, zip(*singles, strict=True)), *totals)
+        for name, values in fields.items():
+            values.append(getattr(part, name))
+            if name.startswith("total_"):
+                values[:] = [np.sum(values, axis=0)]
+        fields["curves"] = [np.concatenate(fields["curves"])[:CURVES]]
+    return Trained(*map(np.concatenate, fields.values()))
 
 
 class Ensemble(abc.ABC):

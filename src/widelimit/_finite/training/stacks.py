@@ -8,17 +8,9 @@ import numpy as np
 
 from widelimit._finite.sampling import affine
 from widelimit._finite.sampling.stack import Stack
+from widelimit._finite.training import runs
 from widelimit._finite.training.descent import Descent
-from widelimit._finite.training.runs import (
-    BLOW_UP,
-    End,
-    Ensemble,
-    Predictions,
-    Recorder,
-    Start,
-    Trained,
-    linear_nanoseconds,
-)
+from widelimit._finite.training.runs import FinalState, InitialState, Predictions, Recorder, Trained
 from widelimit._networks.graph import costs
 from widelimit._networks.graph.parameters import AffineParameters
 from widelimit._support import tasks
@@ -26,13 +18,13 @@ from widelimit._support.checks import Array
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner, checkpoint, spans
 
-_ARRAYS_HELD = 4
+_ARRAYS_HELD = 4  # Each entry of a network has about this many temporary copies.
 _PRODUCTS = 3  # In a step of a layer: its values, their gradient, and that of its weights.
 _NETWORKS_AT_ONCE = 256  # At most, so that a small ensemble still makes several tasks.
 
 
 @dataclasses.dataclass(frozen=True)
-class Stacks(Ensemble):
+class Stacks(runs.Ensemble):
     stack: Stack
     descent: Descent
     signs = 2  # Every law is symmetric, and negating the last layer leaves the NTK as it is.
@@ -40,8 +32,9 @@ class Stacks(Ensemble):
     def nanoseconds(self, trained: bool) -> float:
         (rows, outputs), layers = self.descent.y.shape, self.stack.layers
         points, units = rows + len(self.descent.x_test), sum(each.channels for each in layers)
-        activation = units * (2 * costs.ENTRY + costs.SMOOTH * (not self.stack.activation.slopes))
-        cost = points * activation + linear_nanoseconds(self.descent)
+        smooth = 0 if self.stack.activation.slopes else costs.SMOOTH
+        activation = units * (2 * costs.ENTRY + smooth)
+        cost = points * activation + runs.linear_nanoseconds(self.descent)
         for index, each in enumerate(layers):
             cost += costs.product(points, each.fan_in, each.channels)
             cost += costs.product(points * outputs, each.channels, rows * outputs, variate=0)
@@ -88,8 +81,8 @@ class Stacks(Ensemble):
         size = tasks.task_size(self._at_once * self.nanoseconds(trained), costs.NODE)
         run = functools.partial(self._run, recorder, trained)
         label = "Training" if trained else "Linearising"
-        for found in runner.map(run, [work[span] for span in spans(len(work), size)], label):
-            yield from found
+        for records in runner.map(run, [work[span] for span in spans(len(work), size)], label):
+            yield from records
 
     def _run(
         self, recorder: Recorder, trained: bool, work: list[tuple[int, np.random.SeedSequence]]
@@ -106,29 +99,13 @@ class Stacks(Ensemble):
                     records.append(recorder.untrained(start, self.signs))
         return records
 
-    def start(self, parameters: list[AffineParameters]) -> Start:
-        """As `Stack.tangent_kernels`, but between all outputs, and against training rows only."""
-        rows, outputs = self.descent.y.shape
-        passed = self.stack.forward(
-            parameters, np.concatenate([self.descent.x, self.descent.x_test])
-        )
-        draws, points, _ = passed.outputs.shape
+    def start(self, parameters: list[AffineParameters]) -> InitialState:
+        points = np.concatenate([self.descent.x, self.descent.x_test])
+        passed, rows = self.stack.forward(parameters, points), len(self.descent.x)
+        tangents = self.stack.tangent_kernels(parameters, passed, columns=rows, by_output=True)
+        return InitialState(passed.outputs, tangents)
 
-        def own_kernel(index: int) -> Array:
-            layer, features = self.stack.layers[index], passed.features[index]
-            weights, biases = layer.op._rates(layer.fan_in)
-            return (weights * (features @ features[:, :rows].mT) + biases)[:, :, None, :, None]
-
-        tangents = np.zeros((draws, points, outputs, rows, outputs))
-        tangents += own_kernel(-1) * np.eye(outputs)[:, None]
-        readout = parameters[-1].weights[:, 0].mT
-        for index, delta in self.stack.backward(parameters, passed, readout[:, None]):
-            flat = delta.reshape(draws, points * outputs, -1)
-            products = flat @ flat[:, : rows * outputs].mT
-            tangents += own_kernel(index) * products.reshape(tangents.shape)
-        return Start(passed.outputs, tangents.reshape(draws, points * outputs, -1))
-
-    def train(self, parameters: list[AffineParameters], recorder: Recorder) -> End:
+    def train(self, parameters: list[AffineParameters], recorder: Recorder) -> FinalState:
         """Changes `parameters` in place."""
         x = self.descent.x.reshape(len(self.descent.x), -1)
         if x.shape[1] <= len(x):
@@ -141,7 +118,8 @@ class Stacks(Ensemble):
             losses = self._descend([reduced, *parameters[1:]], triangle.T, recorder)
             weights += basis @ (reduced.weights - before)
         tangents = self.stack.tangent_kernels(parameters, self.stack.forward(parameters, x))
-        return End(self.stack.forward(parameters, self.descent.x_test).outputs, tangents, losses)
+        outputs = self.stack.forward(parameters, self.descent.x_test).outputs
+        return FinalState(outputs, tangents, losses)
 
     def _descend(self, parameters: list[AffineParameters], x: Array, recorder: Recorder) -> Array:
         descent, draws = self.descent, len(parameters[0].weights)
@@ -152,7 +130,7 @@ class Stacks(Ensemble):
             residuals = passed.outputs - descent.y
             losses[:, step] = (residuals**2).mean(axis=(1, 2)) / 2
             if not step:
-                ceiling = BLOW_UP * recorder.loss_scale(losses[:, 0])
+                ceiling = runs.BLOW_UP * recorder.loss_scale(losses[:, 0])
             stopped |= ~(losses[:, step] <= ceiling)
             if step == descent.steps or stopped.all():
                 break

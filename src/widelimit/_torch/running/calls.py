@@ -1,9 +1,9 @@
 """Calls users' modules: what goes in, what must come out, and what is said when they fail."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,14 @@ from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, InputError, ResourceError, WidelimitError
 from widelimit._support.parallel import checkpoint
 from widelimit._torch.running.global_state import import_torch, seed_generators
+
+if TYPE_CHECKING:
+    import torch
+
+Module: TypeAlias = "torch.nn.Module"
+Tensor: TypeAlias = "torch.Tensor"
+Inputs: TypeAlias = NDArray[Any]  # Floats, integers or Booleans, in the module's own layout.
+Build: TypeAlias = Callable[[], Module]  # Draws a float64 module from the global generators.
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 LOST_GRADIENTS = (
@@ -45,7 +53,7 @@ def explained(what: str, advice: str = "") -> Iterator[None]:
         raise InputError(f"{what} failed with {summary(error)}. {advice}".strip()) from error
 
 
-def checked_inputs(value: Any, name: str = "x") -> NDArray[Any]:
+def checked_inputs(value: Any, name: str = "x") -> Inputs:
     """A finite array of any rank. Integers and Booleans stay so: they may be indices and masks."""
     array = checks.finite_array(value, name)
     if array.ndim == 0 or array.size == 0:
@@ -58,54 +66,54 @@ def checked_inputs(value: Any, name: str = "x") -> NDArray[Any]:
     return given.astype(np.int64) if given.dtype.kind in "iu" else array
 
 
-def trial_batches(x: NDArray[Any]) -> list[NDArray[Any]]:
-    """A few rows will do for a trial, unless the module depends on their number."""
-    return [x[:_TRIAL_ROWS], x] if len(x) > _TRIAL_ROWS else [x]
-
-
-def in_accepted_type(module: Any, x: NDArray[Any]) -> NDArray[Any]:
-    """`x` as it is, or else as floats, integers or Booleans, if only that suits `module`.
+def trial_inputs(module: Module, x: Inputs) -> tuple[Inputs, Inputs]:
+    """`x` in a type that suits `module`, and as few of its rows as a trial can run on.
 
     Whole numbers may be features, token ids or masks, and their type does not always tell which.
+    A few rows will do, unless the module depends on their number.
     """
     with np.errstate(invalid="ignore"):
         others = (x.astype(kind) for kind in (float, np.int64, bool) if kind != x.dtype)
         candidates = [x, *(each for each in others if (each == x).all())]
-    errors: list[InputError] = []
-    for rows in map(len, trial_batches(x)):
-        errors.clear()
+    for rows in sorted({min(_TRIAL_ROWS, len(x)), len(x)}):
+        errors = []
         for candidate in candidates:
             try:
                 run(module, candidate[:rows])
+                return candidate, candidate[:rows]
             except InputError as error:
                 errors.append(error)
-            else:
-                return candidate
     # Where one type is simply the wrong one, the other's error says more.
     raise min(errors, key=lambda error: any(word in str(error) for word in _WRONG_TYPE))
 
 
-def is_lazy(module: Any) -> bool:
+def is_lazy(module: Module) -> bool:
     """Whether it has tensors that only its first call will create."""
     tensors = [*module.parameters(), *module.buffers()]
     return any(map(import_torch().nn.parameter.is_lazy, tensors))
 
 
-def needs_gradients(module: Any, x: NDArray[Any]) -> bool:
+def materialised(build: Build, x: Inputs) -> Module:
+    """A new module with all its weights. Lazy layers draw theirs when they are first called."""
+    if is_lazy(module := build()):
+        run(module, x)
+    return module
+
+
+def needs_gradients(module: Module, x: Inputs) -> bool:
     """Whether its outputs change without them, as when its forward pass takes derivatives."""
 
-    def outputs(rows: NDArray[Any], with_gradients: bool) -> Array:
+    def outputs(with_gradients: bool) -> Array:
         seed_generators(0)
         with import_torch().set_grad_enabled(with_gradients):
-            return outputs_of(module, rows)
+            return outputs_of(module, x)
 
-    for rows in trial_batches(x):
-        with contextlib.suppress(InputError):
-            return not np.array_equal(outputs(rows, False), outputs(rows, True))
+    with contextlib.suppress(InputError):
+        return not np.array_equal(outputs(False), outputs(True))
     return True
 
 
-def run(module: Any, x: NDArray[Any]) -> Any:
+def run(module: Module, x: Inputs) -> Tensor:
     """The outputs, as a tensor of shape (inputs, outputs).
 
     Call it with gradients enabled, unless `needs_gradients` says otherwise.
@@ -125,20 +133,21 @@ def run(module: Any, x: NDArray[Any]) -> Any:
             f"The module's output has shape {tuple(outputs.shape)} for {len(x)} inputs. Its first "
             "axis must count the inputs, as with batch_first=True."
         )
-    require_finite(outputs.detach().double().numpy(), "outputs")
-    return outputs.double().reshape(len(x), -1)
+    outputs = outputs.double().reshape(len(x), -1)
+    require_finite(outputs.detach().numpy(), "outputs")
+    return outputs
 
 
-def outputs_of(module: Any, x: NDArray[Any]) -> Array:
+def outputs_of(module: Module, x: Inputs) -> Array:
     return run(module, x).detach().numpy()
 
 
-def real_size(parameter: Any) -> int:
+def real_size(parameter: Tensor) -> int:
     """Gradient descent moves the real and the imaginary part of a complex number separately."""
     return parameter.numel() * (2 if parameter.is_complex() else 1)
 
 
-def flat_gradient(value: Any, parameters: list[Any], out: Any = None) -> Any:
+def flat_gradient(value: Tensor, parameters: list[Tensor], out: Tensor = None) -> Tensor:
     """That of one number, with all parameters in a row of real numbers."""
     checkpoint()
     torch = import_torch()
@@ -146,7 +155,7 @@ def flat_gradient(value: Any, parameters: list[Any], out: Any = None) -> Any:
     if value.requires_grad:
         gradients = torch.autograd.grad(value, parameters, retain_graph=True, allow_unused=True)
 
-    def flat(parameter: Any, gradient: Any) -> Any:
+    def flat(parameter: Tensor, gradient: Tensor) -> Tensor:
         if gradient is None:
             return torch.zeros(real_size(parameter), dtype=torch.float64)
         dense = gradient.to_dense().resolve_conj()
@@ -155,7 +164,7 @@ def flat_gradient(value: Any, parameters: list[Any], out: Any = None) -> Any:
     return torch.cat(list(map(flat, parameters, gradients)), out=out)
 
 
-def graph_nodes(output: Any) -> Iterator[Any]:
+def graph_nodes(output: Tensor) -> Iterator[Any]:
     """Each step of the backward pass from `output`."""
     pending, seen = [output.grad_fn], set()
     while pending:
@@ -165,7 +174,7 @@ def graph_nodes(output: Any) -> Iterator[Any]:
             yield node
 
 
-def operations(module: Any, x: NDArray[Any]) -> float:
+def operations(module: Module, x: Inputs) -> float:
     """The floating-point operations of a forward pass, roughly."""
     from torch.utils.flop_counter import FlopCounterMode
 
@@ -177,7 +186,7 @@ def operations(module: Any, x: NDArray[Any]) -> float:
     return float(counter.get_total_flops())
 
 
-def require_finite(values: NDArray[Any], what: str) -> None:
+def require_finite(values: Array, what: str) -> None:
     if not np.isfinite(values).all():
         raise FloatRangeError(
             f"The module's {what} are NaN, or overflow float64. Scale x down, and check the "
@@ -185,7 +194,7 @@ def require_finite(values: NDArray[Any], what: str) -> None:
         )
 
 
-def float64_copy(module: Any) -> Any:
+def float64_copy(module: Module) -> Module:
     """A module that acts as `module` does, and leaves it as it is."""
     from widelimit._torch.running.copies import CopiedModule  # It imports PyTorch.
 

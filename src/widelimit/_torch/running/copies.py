@@ -24,8 +24,10 @@ from widelimit._torch.running.precision import (
     tensors_in,
 )
 
+_BOOKKEEPING = set(vars(nn.Module()))  # The attributes that every module has. None is a tensor.
 
-def members_of(module: Any) -> Iterator[tuple[str, Any]]:
+
+def members_of(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Each submodule once, with its path. PyTorch's own walk recurses."""
     pending = [("module", getattr(module, "_orig_mod", module))]  # As before torch.compile.
     seen = set()
@@ -40,12 +42,12 @@ def members_of(module: Any) -> Iterator[tuple[str, Any]]:
                 pending.append((f"{path}[{name}]" if name.isdigit() else f"{path}.{name}", child))
 
 
-def tensors_of(member: Any) -> list[Any]:
+def tensors_of(member: nn.Module) -> list[torch.Tensor]:
     """Its own, registered or not."""
-    return tensors_in(list(vars(member).values()))
+    return tensors_in(vars(member))
 
 
-def _parameters_of(members: Iterable[tuple[str, Any]]) -> Iterator[Any]:
+def _parameters_of(members: Iterable[tuple[str, nn.Module]]) -> Iterator[nn.Parameter]:
     for _, member in members:
         if isinstance(member, torch.jit.ScriptModule):
             yield from member.parameters()
@@ -53,23 +55,23 @@ def _parameters_of(members: Iterable[tuple[str, Any]]) -> Iterator[Any]:
             yield from (each for each in member._parameters.values() if each is not None)
 
 
-def inexact_types(module: Any) -> list[Any]:
+def inexact_types(module: nn.Module) -> Iterator[torch.dtype]:
     """The real types that its inputs may have: those of its parameters, then the default."""
     parameters = _parameters_of(members_of(module))
-    types = [real_type(each.dtype) for each in parameters if is_inexact(each)]
-    return list(dict.fromkeys([*types, torch.get_default_dtype()]))
+    yield from (real_type(each.dtype) for each in parameters if is_inexact(each))
+    yield torch.get_default_dtype()
 
 
 class Copy:
     """The copy, with its hooks and replaced methods. Run it by calling this object."""
 
-    def __init__(self, module: Any, precision: Precision | None = None) -> None:
-        self.precision = precision = precision or Precision(inexact_types(module)[0])
-        self.originals: dict[Any, Any] = {}  # The user's tensor, for each one of the copy.
+    def __init__(self, module: nn.Module, precision: Precision | None = None) -> None:
+        self.precision = precision = precision or Precision(next(inexact_types(module)))
+        self.originals: dict[torch.Tensor, torch.Tensor] = {}  # The user's, for each of ours.
         members = list(members_of(module))
         scripts = {id(each) for _, each in members if isinstance(each, torch.jit.ScriptModule)}
         self._users = [member for _, member in members if id(member) not in scripts]
-        for tensor in tensors_in([tensors_of(each) for each in self._users]):
+        for tensor in tensors_in(*map(vars, self._users)):
             if id(tensor) not in precision.twins and not nn.parameter.is_lazy(tensor):
                 precision.twins[id(tensor)] = twin = _twin(tensor, precision)
                 self.originals[twin] = tensor
@@ -82,20 +84,20 @@ class Copy:
         self.members = [(path, shells[id(member)]) for path, member in members]
         self.module = self.members[0][1]
 
-    def __call__(self, x: Any, observer: Callable[..., None] | None = None) -> Any:
+    def __call__(self, x: torch.Tensor, observer: Callable[..., None] | None = None) -> Any:
         """The module's output. `observer` is told the name and arguments of every operation."""
         self.precision.observer = observer
         with _attributes_kept(self._users), self.precision:
             return self.module(x)
 
-    def parameters_in_order(self) -> list[Any]:
+    def parameters_in_order(self) -> list[nn.Parameter]:
         return list(dict.fromkeys(_parameters_of(self.members)))
 
 
 class CopiedModule(nn.Module):
     """A `Copy` as a module, whose gradients are those of the user's or else are refused."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.copy = Copy(module)
         self.module = self.copy.module
@@ -111,7 +113,7 @@ class CopiedModule(nn.Module):
         """Whether a run has met one of the user's tensors."""
         return self.copy.precision.has_swapped
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: torch.Tensor) -> Any:
         output = self.copy(x)
         if not self._has_been_checked and getattr(output, "grad_fn", None):
             leaves = (getattr(node, "variable", None) for node in graph_nodes(output))
@@ -125,48 +127,58 @@ class WidenedModule(nn.Module):
     """A module that is ours to change, so that it goes to float64 without a copy.
 
     Unless it runs `with_gradients`, it keeps no graph for a backward pass, which saves memory.
+    Unless it runs `with_rules`, it goes without `Precision`, which would triple a small pass.
     """
 
-    def __init__(self, module: Any, with_gradients: bool = True) -> None:
+    def __init__(self, module: nn.Module, with_gradients: bool = True, with_rules: bool = True):
         super().__init__()
-        self.with_gradients = with_gradients
-        self.module, self.precision = module, Precision(inexact_types(module)[0])
-        _convert(module, self.precision)
+        self.with_gradients, self.with_rules = with_gradients, with_rules
+        self.module, self.precision = module, Precision(next(inexact_types(module)))
+        _widen(module, self.precision)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: torch.Tensor) -> Any:
         mode = contextlib.nullcontext() if self.with_gradients else torch.no_grad()
-        with mode, self.precision:
+        with mode, self.precision if self.with_rules else contextlib.nullcontext():
             return getattr(self.module, "_orig_mod", self.module)(x)  # As before torch.compile.
 
     def to_float32(self) -> None:
-        self.precision.working = torch.float32
+        self.precision.working, self.with_rules = torch.float32, True
         self.module.float()
 
     def __repr__(self) -> str:
         return repr(self.module)  # It identifies the journals of sweeps.
 
 
-def _convert(module: Any, precision: Precision) -> None:
-    """In place, including the tensors that a module holds without registering them."""
+def _widen(module: nn.Module, precision: Precision) -> None:
+    """In place, including the tensors that a module holds without registering them.
 
-    def converted(tensor: Any) -> Any:
+    `module.double()` would lose the nominal types, and takes twice as long on a small module.
+    """
+
+    def widened(tensor: torch.Tensor) -> torch.Tensor:
         if nn.parameter.is_lazy(tensor):
             return tensor.to("cpu", precision.working_type(tensor.dtype))
         return labelled(precision.carried(tensor), tensor.dtype)
 
-    types = [each.dtype for each in module.parameters()]
-    for part in module._apply(converted).modules():
-        for name, value in vars(part).items():
-            if isinstance(value, torch.Tensor) and isinstance(value._base, nn.Parameter):
+    parts = list(module.modules())
+    parameters = {id(p): p for part in parts for p in part._parameters.values() if p is not None}
+    for parameter in parameters.values():
+        labelled(parameter, parameter.dtype).data = precision.carried(parameter.data)
+    for part in parts:
+        for name, buffer in part._buffers.items():
+            if buffer is not None:
+                part._buffers[name] = widened(buffer)
+        for name in vars(part).keys() - _BOOKKEEPING:
+            if not isinstance(value := vars(part)[name], torch.Tensor):
+                continue
+            if isinstance(value._base, nn.Parameter):
                 view = value._base.as_strided(value.shape, value.stride(), value.storage_offset())
                 vars(part)[name] = labelled(view, value.dtype)
-            elif isinstance(value, torch.Tensor) and not value.requires_grad:
-                vars(part)[name] = converted(value)
-    for parameter, kind in zip(module.parameters(), types, strict=False):
-        labelled(parameter, kind)
+            elif not value.requires_grad:
+                vars(part)[name] = widened(value)
 
 
-def _twin(tensor: Any, precision: Precision) -> Any:
+def _twin(tensor: torch.Tensor, precision: Precision) -> torch.Tensor:
     twin = precision.carried(tensor)
     if not isinstance(tensor, nn.Parameter):
         return labelled(twin, tensor.dtype)
@@ -178,7 +190,7 @@ def _twin(tensor: Any, precision: Precision) -> Any:
     return labelled(twin, tensor.dtype)
 
 
-def _shell(member: Any, precision: Precision) -> Any:
+def _shell(member: nn.Module, precision: Precision) -> nn.Module:
     """An empty module of its class. TorchScript can only be copied whole."""
     if not isinstance(member, torch.jit.ScriptModule):
         return object.__new__(type(member))
@@ -200,7 +212,7 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
 
 
 @contextlib.contextmanager
-def _attributes_kept(modules: list[Any]) -> Iterator[None]:
+def _attributes_kept(modules: list[nn.Module]) -> Iterator[None]:
     """Undoes what closures assign to the user's modules."""
     tables = [table for m in modules for table in (vars(m), m._parameters, m._buffers)]
     saved = [dict(table) for table in tables]

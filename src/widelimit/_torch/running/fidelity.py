@@ -9,16 +9,17 @@ Importing this file imports PyTorch.
 """
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from widelimit._support.errors import NotCoveredError
 from widelimit._torch.running import calls
+from widelimit._torch.running.calls import Inputs, Module, Tensor
 from widelimit._torch.running.copies import Copy, inexact_types
 from widelimit._torch.running.global_state import saved_generators, seed_generators
 from widelimit._torch.running.precision import Precision, is_inexact, tensors_in
@@ -26,48 +27,50 @@ from widelimit._torch.running.precision import Precision, is_inexact, tensors_in
 # Well above float32's rounding, so that a unit which rounding takes across a kink crosses it in a
 # disturbed run too.
 _LEAST_ERROR = 2.0**-15
-_MARGIN = 4
+_MARGIN = 4  # A gap may be this many times what rounding was seen to do.
 _DISTURBED_RUNS = 24  # Of each kind.
 
-
-class _Run(NamedTuple):
-    outputs: Any
-    gradients: Any  # Of one fixed mixture of the outputs. None if there is no backward pass.
+# A run's "outputs", and if it has a backward pass, the "gradients" of one fixed mixture of them.
+_Values: TypeAlias = dict[str, Tensor]
 
 
-def require_faithful_copy(module: Any, x: NDArray[Any]) -> None:
+def require_faithful_copy(module: Module, x: Inputs) -> None:
     """Call it within `borrowed`. A module that only runs in float64 has nothing to differ from."""
-    for rows in calls.trial_batches(x):
-        for kind in inexact_types(module):
-            batch = torch.from_numpy(rows.copy())
-            batch = batch.to(kind) if batch.is_floating_point() else batch
-            as_written = _AsWritten(kind)
-            try:
-                if calls.is_lazy(module):  # Only a TorchModel's own module can be.
-                    module(batch.clone())
-                theirs = _run(module, as_written, batch)
-            except Exception:  # It takes another type, or more rows.
-                continue
-            return _compare(module, batch, theirs, as_written)
+    for kind in dict.fromkeys(inexact_types(module)):
+        batch = torch.from_numpy(x.copy())
+        batch = batch.to(kind) if batch.is_floating_point() else batch
+        run, as_written = functools.partial(_run, module, batch), _AsWritten(kind)
+        try:
+            if calls.is_lazy(module):  # Only a TorchModel's own module can be.
+                module(batch.clone())
+            theirs = run(as_written)
+        except Exception:  # It takes another type.
+            continue
+        return _compare(run, theirs, as_written)
 
 
-def _compare(module: Any, batch: Any, theirs: _Run, as_written: "_AsWritten") -> None:
-    kind, limits = as_written.usual, torch.finfo(as_written.coarsest)
+def _compare(
+    run: Callable[[Precision], _Values], theirs: _Values, as_written: "_AsWritten"
+) -> None:
+    limits = torch.finfo(as_written.coarsest)
     error = max(limits.eps, _LEAST_ERROR)
     with calls.explained("The module's float64 copy"):
-        ours = _run(module, Precision(kind), batch)
-    for place, what in enumerate(_Run._fields):
-        if theirs[place] is None or not torch.isfinite(theirs[place]).all():
-            continue  # It overflows in its own precision.
-        if ours[place] is None:
-            continue  # Whatever needs gradients reports why there are none.
-        size, gap = float(theirs[place].norm()), _distance(ours[place], theirs[place])
-        excess = gap - _MARGIN * error * size - limits.tiny * math.sqrt(len(theirs[place]))
-        if excess <= 0:
+        ours = run(Precision(as_written.usual))
+
+    def moves(what: str) -> Iterator[float]:
+        """How far the runs move by no more than rounding could do."""
+        generator = np.random.default_rng(0)
+        for before, perturbed in [(ours, _Disturbed), (theirs, _Nudged)] * _DISTURBED_RUNS:
+            with contextlib.suppress(Exception):  # An index may have been computed from floats.
+                yield _distance(before[what], run(perturbed(as_written, generator))[what])
+
+    for what, expected in theirs.items():
+        # The module may overflow in its own precision. Whatever needs missing gradients says so.
+        if what not in ours or not torch.isfinite(expected).all():
             continue
-        pairs = _perturbed_pairs(module, batch, ours, theirs, as_written)
-        moves = (_distance(first[place], second[place]) for first, second in pairs)
-        if not any(excess <= _MARGIN * move < math.inf for move in moves):
+        size, gap = float(expected.norm()), _distance(ours[what], expected)
+        excess = gap - _MARGIN * error * size - limits.tiny * math.sqrt(len(expected))
+        if not (excess <= 0 or any(excess <= _MARGIN * move < math.inf for move in moves(what))):
             raise NotCoveredError(
                 f"The module cannot be run in float64: its {what} then move by {gap:.3g}, where "
                 f"their own size is {size:.3g}, which rounding does not explain. It depends on its "
@@ -76,50 +79,31 @@ def _compare(module: Any, batch: Any, theirs: _Run, as_written: "_AsWritten") ->
             )
 
 
-def _perturbed_pairs(
-    module: Any, batch: Any, ours: _Run, theirs: _Run, as_written: "_AsWritten"
-) -> Iterator[tuple[_Run, _Run]]:
-    """Runs that differ by no more than rounding could do."""
-    usual, generator = as_written.usual, np.random.default_rng(0)
-    for _ in range(_DISTURBED_RUNS):
-        for run, precision in (
-            (ours, _Disturbed(usual, as_written.coarsest, generator)),
-            (theirs, _Nudged(usual, generator)),
-        ):
-            try:
-                other = _run(module, precision, batch)
-            except Exception:  # An index may have been computed from floats.
-                continue
-            yield run, other
+def _distance(first: Tensor, second: Tensor) -> float:
+    return float((first - second).norm()) if first.shape == second.shape else math.inf
 
 
-def _distance(first: Any, second: Any) -> float:
-    if first is None or second is None or first.shape != second.shape:
-        return math.inf
-    return float((first - second).norm())
-
-
-def _run(module: Any, precision: Precision, batch: Any) -> _Run:
+def _run(module: Module, batch: Tensor, precision: Precision) -> _Values:
     with saved_generators():
         seed_generators(0)
         copy = Copy(module, precision)
         outputs = copy(precision.carried(batch)).double().reshape(-1)
         trained = [each for each in copy.parameters_in_order() if each.requires_grad]
         mixture = outputs @ torch.cos(torch.arange(len(outputs), dtype=torch.float64))
-        gradients = None
+        values = {"outputs": outputs.detach()}
         with contextlib.suppress(Exception):
-            gradients = calls.flat_gradient(mixture, trained)
-    return _Run(outputs.detach(), gradients)
+            values["gradients"] = calls.flat_gradient(mixture, trained)
+    return values
 
 
 class _AsWritten(Precision):
     """Changes no type and no operation. It notes the coarsest type that occurs."""
 
-    def __init__(self, usual: Any) -> None:
+    def __init__(self, usual: torch.dtype) -> None:
         super().__init__(usual)
         self.coarsest = usual
 
-    def working_type(self, kind: Any) -> Any:
+    def working_type(self, kind: torch.dtype) -> torch.dtype:
         return kind
 
     def apply(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -136,11 +120,11 @@ class _Nudged(_AsWritten):
     state or a generator that no copy holds.
     """
 
-    def __init__(self, usual: Any, generator: np.random.Generator) -> None:
-        super().__init__(usual)
+    def __init__(self, as_written: _AsWritten, generator: np.random.Generator) -> None:
+        super().__init__(as_written.usual)
         self.generator = generator
 
-    def carried(self, tensor: Any) -> Any:
+    def carried(self, tensor: Tensor) -> Tensor:
         tensor = super().carried(tensor)
         if not _is_roundable(tensor):
             return tensor
@@ -151,21 +135,21 @@ class _Nudged(_AsWritten):
 class _Disturbed(Precision):
     """Adds a random rounding error to the module's tensors, and to each new one made of them."""
 
-    def __init__(self, usual: Any, coarsest: Any, generator: np.random.Generator) -> None:
-        super().__init__(usual)
-        self.limits, self.generator = torch.finfo(coarsest), generator
+    def __init__(self, as_written: _AsWritten, generator: np.random.Generator) -> None:
+        super().__init__(as_written.usual)
+        self.limits, self.generator = torch.finfo(as_written.coarsest), generator
 
-    def carried(self, tensor: Any) -> Any:
+    def carried(self, tensor: Tensor) -> Tensor:
         return self._disturbed(super().carried(tensor))
 
     def apply(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        result, given = super().apply(name, function, args, kwargs), tensors_in([args, kwargs])
+        result, given = super().apply(name, function, args, kwargs), tensors_in(args, kwargs)
         if not isinstance(result, torch.Tensor) or not any(map(is_inexact, given)):
             return result
         is_new = not result._is_view() and not any(result is each for each in given)
         return self._disturbed(result) if is_new else result
 
-    def _disturbed(self, tensor: Any) -> Any:
+    def _disturbed(self, tensor: Tensor) -> Tensor:
         if not _is_roundable(tensor):
             return tensor
         relative, absolute = (
@@ -179,10 +163,10 @@ class _Disturbed(Precision):
         return super().apply("addcmul", torch.addcmul, (absolute, tensor, 1 + relative), {})
 
 
-def _is_roundable(tensor: Any) -> bool:
+def _is_roundable(tensor: Tensor) -> bool:
     return is_inexact(tensor) and tensor.layout == torch.strided
 
 
-def _errors(tensor: Any, size: float, generator: np.random.Generator) -> Any:
+def _errors(tensor: Tensor, size: float, generator: np.random.Generator) -> Tensor:
     """One for each entry of `tensor`, uniform within ±size."""
     return torch.from_numpy(np.asarray(generator.uniform(-size, size, tensor.shape)))

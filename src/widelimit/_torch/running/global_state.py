@@ -6,6 +6,7 @@ have to itself, hence the lock.
 
 import contextlib
 import os
+import pickle
 import random
 import threading
 from collections.abc import Iterator
@@ -65,6 +66,11 @@ def seed_generators(seed: int) -> None:
     # All three are Mersenne twisters, which would repeat each other if they were seeded alike.
     np.random.seed([seed, 1])  # noqa: NPY002
     random.seed(2 * SEEDS + seed)
+
+
+def python_generators() -> bytes:
+    """The state of the generators other than PyTorch's, to tell whether some code drew on them."""
+    return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))  # noqa: NPY002
 
 
 def _forget_other_threads() -> None:

@@ -86,26 +86,6 @@ class TorchModel(Result):
             )
         return module
 
-    # INTERIM
-    def _outputs(self, x: Any, *arguments: Any) -> Array:
-        return CheckedModel(self, x).sample_outputs(*arguments)
-
-    def _covariances(self, x: Any, *arguments: Any) -> Array:
-        return CheckedModel(self, x).sample_covariances(*arguments)
-
-    def _tangent_kernels(self, x: Any, *arguments: Any) -> Array:
-        checked = CheckedModel(self, x)
-        return sampled_tangent_kernels(checked.build_trainable, checked.x, *arguments)
-
-    def _module(self) -> Module:
-        return _widened(self)
-
-    @contextlib.contextmanager
-    def _trial(self, x: Any) -> Iterator[tuple[Module, Inputs]]:
-        checked = CheckedModel(self, x)
-        with checked.example() as module:
-            yield module, checked.x
-
 
 class CheckedModel:
     """A model that has been checked on the inputs `x`, which it holds in the type that they need.
@@ -134,16 +114,18 @@ class CheckedModel:
                     "layer inside it, so that each call draws new weights."
                 )
             module, before = WidenedModule(modules.pop(0)), python_generators()
-            self.model, self.x = model, calls.in_accepted_type(module, x)
-            may_branch = python_generators() != before
-            require_faithful_copy(modules.pop(), self.x)
-            if torch.equal(*states) or not _weights_vary(model, self.x):
+            self.x, few = calls.trial_inputs(module, x)
+            may_branch = python_generators() != before  # `Precision` cannot see that happen.
+            require_faithful_copy(modules.pop(), few)
+            if torch.equal(*states) or not _weights_vary(model, few):
                 raise InputError(
                     "make returned the same weights twice. It must draw new ones in each call: "
                     "remove any manual_seed or loading of weights, and pass rng= when you sample."
                 )
+            # Most modules compute the same without the rules of `Precision`, and sooner.
             module.with_rules = module.precision.is_needed or may_branch
-            with_gradients = calls.needs_gradients(module, self.x)
+            with_gradients = calls.needs_gradients(module, few)
+            self.outputs = calls.run(module, few).shape[1]
         self.build = functools.partial(_widened, model, with_gradients, module.with_rules)
         self.build_trainable = functools.partial(_widened, model, True, module.with_rules)
 
@@ -152,7 +134,7 @@ class CheckedModel:
         """One module to inspect, from a fixed seed."""
         with borrowed(one_thread=True):
             seed_generators(0)
-            yield self.build()
+            yield calls.materialised(self.build, self.x)
 
     def sample_outputs(self, draws: int, stream: np.random.SeedSequence, runner: Runner) -> Array:
         with self.example() as module:
@@ -178,6 +160,9 @@ class CheckedModel:
         calls.require_finite(kernels, "kernels")
         return kernels
 
+    def sample_tangents(self, draws: int, stream: np.random.SeedSequence, runner: Runner) -> Array:
+        return sampled_tangent_kernels(self.build_trainable, self.x, draws, stream, runner)
+
 
 def _widened(model: TorchModel, with_gradients: bool = True, with_rules: bool = True) -> Module:
     from widelimit._torch.running.copies import WidenedModule  # It imports PyTorch.
@@ -192,11 +177,10 @@ def _weights_vary(model: TorchModel, x: Inputs) -> bool:
         """The parameters and buffers, or the stored entries of those that are sparse."""
         seed_generators(seed)
         module = calls.materialised(functools.partial(_widened, model), x)
+        tensors = [each.detach() for each in (*module.parameters(), *module.buffers())]
         return [
-            each
-            if each.layout == torch.strided
-            else each.detach().to_sparse_coo().coalesce().values()
-            for each in (*module.parameters(), *module.buffers())
+            t if t.layout == torch.strided else t.to_sparse_coo().coalesce().values()
+            for t in tensors
         ]
 
     first = weights(0)

@@ -19,6 +19,8 @@ _NOMINAL = "_widelimit_nominal_type"  # An attribute of tensors. It names a real
 # PyTorch 2.3 miscounts references in dtype.to_real and to_complex, and then crashes.
 _REAL = {torch.cdouble: torch.double, torch.cfloat: torch.float, torch.chalf: torch.half}
 _COMPLEX = {real: kind for kind, real in _REAL.items()}
+_TYPES = [each for each in vars(torch).values() if isinstance(each, torch.dtype)]
+_INEXACT = {each for each in _TYPES if each.is_floating_point or each.is_complex}
 _GET_TYPE = torch.Tensor.dtype.__get__
 _CAST_METHODS = {
     "double": torch.float64,
@@ -36,6 +38,8 @@ _NOISE = {
     *("gumbel_softmax", "_standard_gamma", "_sample_dirichlet"),
     *("fractional_max_pool2d", "fractional_max_pool3d"),
 }
+# These read no values, so a module that branches on them takes one branch in every draw.
+_SHAPE_QUERIES = {"__get__", "__len__", "dim", "numel", "size"}
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
@@ -47,25 +51,27 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
-def tensors_in(value: Any) -> list[Any]:
-    if isinstance(value, tuple | list | dict):
-        parts = value.values() if isinstance(value, dict) else value
-        return [tensor for part in parts for tensor in tensors_in(part)]
-    return [value] if isinstance(value, torch.Tensor) else []
+def tensors_in(*values: Any) -> list[torch.Tensor]:
+    tensors = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif isinstance(value, (tuple, list, dict)):
+            tensors += tensors_in(*(value.values() if isinstance(value, dict) else value))
+    return tensors
 
 
 def is_inexact(value: Any) -> bool:
     """Whether it is a real or complex floating-point type, or a tensor of one."""
-    kind = value.dtype if isinstance(value, torch.Tensor) else value
-    return isinstance(kind, torch.dtype) and (kind.is_floating_point or kind.is_complex)
+    return getattr(value, "dtype", value) in _INEXACT
 
 
-def real_type(kind: Any) -> Any:
+def real_type(kind: torch.dtype) -> torch.dtype:
     return _REAL.get(kind, kind)
 
 
-def labelled(tensor: Any, nominal: Any) -> Any:
-    if is_inexact(nominal):
+def labelled(tensor: torch.Tensor, nominal: torch.dtype | None) -> torch.Tensor:
+    if nominal in _INEXACT:
         setattr(tensor, _NOMINAL, real_type(nominal))
     return tensor
 
@@ -77,26 +83,28 @@ class Precision(torch.overrides.TorchFunctionMode):
     its own it has the type `usual`.
     """
 
-    def __init__(self, usual: Any) -> None:
+    def __init__(self, usual: torch.dtype) -> None:
         super().__init__()
         self.usual, self.working = usual, torch.float64
-        self.twins: dict[int, Any] = {}  # What stands in for a tensor, by that tensor's id.
+        self.twins: dict[int, torch.Tensor] = {}  # What stands in for a tensor, by its id.
         self.has_swapped = False
+        # Whether it has changed an operation, or might on a branch that other values would take.
+        self.is_needed = False
         self.observer: Callable[..., None] | None = None
         self._is_paused = False
 
-    def working_type(self, kind: Any) -> Any:
-        if not is_inexact(kind):
+    def working_type(self, kind: torch.dtype) -> torch.dtype:
+        if kind not in _INEXACT:
             return kind
         return _COMPLEX[self.working] if kind.is_complex else self.working
 
-    def nominal_type(self, tensor: Any) -> Any:
+    def nominal_type(self, tensor: torch.Tensor) -> torch.dtype:
         if not is_inexact(tensor):
             return tensor.dtype
         kind = getattr(tensor, _NOMINAL, self.usual)
         return _COMPLEX.get(kind, torch.cfloat) if tensor.is_complex() else kind
 
-    def carried(self, tensor: Any) -> Any:
+    def carried(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy of one of the module's tensors, in the working type and on the CPU."""
         return tensor.detach().to("cpu", self.working_type(tensor.dtype), copy=True)
 
@@ -106,8 +114,10 @@ class Precision(torch.overrides.TorchFunctionMode):
             return value
         if id(value) in self.twins:
             value, self.has_swapped = self.twins[id(value)], True
-        kind = self.working_type(value.dtype)
-        return value if kind == value.dtype else labelled(value.to(kind), value.dtype)
+        if (kind := self.working_type(value.dtype)) == value.dtype:
+            return value
+        self.is_needed = True
+        return labelled(value.to(kind), value.dtype)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -130,7 +140,12 @@ class Precision(torch.overrides.TorchFunctionMode):
                 kind = _named_type(args, kwargs) or self.nominal_type(args[0].node.meta["value"])
                 return args[0].to(kind, copy=bool(kwargs.get("copy")))
             return function(*args, **kwargs)
-        return self.apply(name, function, args, kwargs)
+        result = self.apply(name, function, args, kwargs)
+        if not self.is_needed:
+            reads_values = not tensors_in(result) and name not in _SHAPE_QUERIES
+            has_rule = name in _RULED or function == _GET_TYPE or _named_type(args, kwargs)
+            self.is_needed = bool(reads_values or has_rule)
+        return result
 
     def apply(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """One operation, on arguments that have been through `own`."""
@@ -142,15 +157,15 @@ class Precision(torch.overrides.TorchFunctionMode):
             return self._noise(name, function, args, kwargs)
         if name in _WITH_DEFAULTS and args and "out" not in kwargs:
             args, kwargs = _WITH_DEFAULTS[name](self.nominal_type(args[0]), *args, **kwargs)
-        given = tensors_in([args, kwargs])
+        given = tensors_in(*args, *kwargs.values())
         nominal = _named_type(args, kwargs) if name != "view" else None  # That one reads bits.
         if nominal:
             args, kwargs = self._with_working_types(args, kwargs)
         result = function(*args, **kwargs)
-        sources = [each for each in given if is_inexact(each)]
+        sources = [each for each in given if each.dtype in _INEXACT]
         nominal = nominal or _result_type(name, sources)
         for tensor in tensors_in(result):
-            if is_inexact(tensor) and not any(tensor is each for each in given):
+            if id(tensor) not in map(id, given) and tensor.dtype in _INEXACT:
                 labelled(tensor, nominal if nominal or sources else tensor.dtype)
         return self.own(result)
 
@@ -162,7 +177,7 @@ class Precision(torch.overrides.TorchFunctionMode):
 
     def _cast(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """It does not round, but it makes a copy wherever the user's cast does."""
-        source, *others = tensors_in([args, kwargs])
+        source, *others = tensors_in(args, kwargs)
         before = self.nominal_type(source)
         if name == "type":  # It takes a type, a tensor class or that class's name.
             after = torch.empty(0, dtype=before).type(*args[1:], **kwargs)
@@ -186,24 +201,24 @@ class Precision(torch.overrides.TorchFunctionMode):
         if not name.endswith("_"):
             return self.own(result)
         with torch.no_grad():
-            return tensors_in([args, kwargs])[0].copy_(result)
+            return tensors_in(args, kwargs)[0].copy_(result)
 
 
 def _named_type(args: Any, kwargs: dict[str, Any]) -> Any:
     return next((each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype)), None)
 
 
-def _result_type(name: str, sources: list[Any]) -> Any:
+def _result_type(name: str, sources: list[torch.Tensor]) -> torch.dtype | None:
     """By PyTorch's rules of promotion, or None if no source has a nominal type."""
     if name.endswith(("_norm", "_as", "_like")):
         sources = sources[:1]
     arrays = [each for each in sources if each.ndim] or sources
-    types = [kind for each in arrays if (kind := getattr(each, _NOMINAL, None))]
+    types = {getattr(each, _NOMINAL, None) for each in arrays} - {None}
     return functools.reduce(torch.promote_types, types) if types else None
 
 
 @functools.cache
-def rms_norm_eps(kind: Any) -> float:
+def rms_norm_eps(kind: torch.dtype) -> float:
     """RMSNorm's default for inputs of this type. In half precision it depends on the version."""
     own, single = torch.finfo(kind).eps, torch.finfo(torch.float32).eps
     if own <= single:
@@ -240,3 +255,4 @@ _WITH_DEFAULTS: dict[str, Callable[..., Any]] = {
     "linalg_pinv": _rank_tolerance,
     "linalg_matrix_rank": _rank_tolerance,
 }
+_RULED = {*CASTS, *_NOISE, *_WITH_DEFAULTS}  # The names that `Precision.apply` has a rule for.

@@ -1,12 +1,12 @@
 """The NTK of modules, from blocks of their gradients."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from widelimit._networks.graph import costs
 from widelimit._support.budget import require_time
@@ -16,9 +16,10 @@ from widelimit._support.memory import require_memory
 from widelimit._support.parallel import SERIAL, Runner, spans
 from widelimit._support.tasks import require_room_for_kernels, symmetric
 from widelimit._torch.running import calls
+from widelimit._torch.running.calls import Build, Inputs, Module, Tensor
 from widelimit._torch.running.draws import REMEDY, measure_draws, stacked
 from widelimit._torch.running.global_state import borrowed, import_torch, seed_generators
-from widelimit._torch.running.jacobians import Plan, plan_for
+from widelimit._torch.running.jacobians import GradientPlan, Jacobian, plan_for
 
 BLOCK_ENTRIES = 2**25  # In a block of gradients. Two are held.
 _GROUP_ENTRIES = 2**21  # Outputs are taken together only while one input's share is this small.
@@ -66,96 +67,101 @@ def empirical_ntk(module: Any, x: ArrayLike, x2: ArrayLike | None = None) -> Arr
         batches.append(calls.checked_inputs(x2, "x2"))
     with borrowed():  # Trials use up random numbers and may change buffers, so they get a copy.
         trial = calls.float64_copy(module)
-        batches = [calls.in_accepted_type(trial, each) for each in batches]
+        accepted = [calls.trial_inputs(trial, each) for each in batches]
+        longer, few = max(accepted, key=lambda each: len(each[0]))
+        batches = [each for each, _ in accepted]
         with calls.explained("Differentiating the module"):
-            plan = plan_for(trial, max(batches, key=len))
+            plan = plan_for(trial, longer)
         del trial
-        require_faithful_copy(module, max(batches, key=len))
+        require_faithful_copy(module, few)
     sizes = [len(each) for each in batches]
     require_room(plan, *sizes)
     require_time(nanoseconds(plan, *sizes), "This kernel", "Use fewer inputs or outputs.", SERIAL)
     with borrowed():
-        return tangent_kernel(plan, calls.float64_copy(module), *batches)
+        copy = calls.float64_copy(module)
+        jacobians = [Jacobian(plan, copy, each) for each in batches]
+        return tangent_kernel(jacobians[-1:], jacobians[0]).T.copy()
 
 
 def sampled_tangent_kernels(
-    build: Callable[[], Any],
-    x: NDArray[Any],
-    draws: int,
-    stream: np.random.SeedSequence,
-    runner: Runner,
+    build: Build, x: Inputs, draws: int, stream: np.random.SeedSequence, runner: Runner
 ) -> Array:
-    """The NTKs of float64 modules that `build` draws from the global generators."""
+    """The NTKs of the modules that `build` draws."""
     require_room_for_kernels(draws, len(x))
+    build = functools.partial(calls.materialised, build, x)
     with borrowed(one_thread=True), calls.explained("Differentiating the module"):
-        build, module = materialising(build, x)
-        plan = plan_for(module, x)
-        del module
+        seed_generators(0)
+        plan = plan_for(build(), x)
     require_room(plan, len(x))
     what = f"Drawing {draws:,} of these kernels"
     require_time(draws * nanoseconds(plan, len(x)), what, REMEDY, runner)
-    found = measure_draws(build, functools.partial(tangent_kernel, plan), x, draws, stream, runner)
-    return stacked(found, draws, (len(x), len(x)))
+    kernels = measure_draws(build, functools.partial(own_kernel, plan), x, draws, stream, runner)
+    return stacked(kernels, draws, (len(x), len(x)))
 
 
-def materialising(build: Callable[[], Any], x: NDArray[Any]) -> tuple[Callable[[], Any], Any]:
-    """A `build` whose modules have all their weights, and one such module, from a fixed seed."""
-    seed_generators(0)
-    if calls.is_lazy(module := build()):
-        build = functools.partial(_materialised, build, x)
-        module = build()
-    return build, module
+def own_kernel(plan: GradientPlan, module: Module, x: Inputs) -> Array:
+    """The NTK of `x` with itself."""
+    jacobian = Jacobian(plan, module, x)
+    return tangent_kernel([jacobian], jacobian)
 
 
-def _materialised(build: Callable[[], Any], x: NDArray[Any]) -> Any:
-    """Lazy layers draw their weights when they are first called."""
-    module = build()
-    calls.run(module, x)
-    return module
+def tangent_kernel(batches: list[Jacobian], other: Jacobian, by_output: bool = False) -> Array:
+    """The NTK of the inputs of all `batches` with those of `other`, which may be the first of them.
 
-
-def tangent_kernel(
-    plan: Plan, module: Any, x: NDArray[Any], x2: NDArray[Any] | None = None
-) -> Array:
-    """That of a float64 module, whose buffers may change. Call it within `borrowed`."""
-    torch, columns = import_torch(), len(x if x2 is None else x2)
-    kernel = np.zeros((len(x), columns))
+    It is the mean over outputs, or `by_output` has a row and a column for each output of an input.
+    Call it within `borrowed`.
+    """
+    torch, plan, sizes = import_torch(), other.plan, [len(each.x) for each in batches]
+    kept = plan.outputs if by_output else 1  # The kernel's rows for each input.
+    kernel = np.zeros((sum(sizes) * kept, len(other.x) * kept))
     if not plan.parameters:
         return kernel
-    height, group = _block_shape(plan, max(kernel.shape))
+    parts = np.split(kernel, np.cumsum(sizes[:-1], dtype=int) * kept)
+    height, group = block_shape(plan, max(*sizes, len(other.x)), by_output)
     # Both are allocated once, and the second takes no memory unless it is written.
     stores = torch.empty(2, height * group * plan.parameters, dtype=torch.float64)
 
-    def block(side: int, rows: slice, outputs: slice) -> Any:
+    def block(jacobian: Jacobian, rows: slice, outputs: slice, store: Tensor) -> Tensor:
         shape = rows.stop - rows.start, outputs.stop - outputs.start, plan.parameters
-        gradients = stores[side, : math.prod(shape)].view(shape)
-        jacobians[side](rows, outputs, gradients)
-        return gradients.flatten(1)
+        gradients = store[: math.prod(shape)].view(shape)
+        jacobian.fill(rows, outputs, gradients)
+        return gradients.view(len(gradients) * kept, -1)
 
+    pieces = itertools.product(spans(plan.outputs, group), spans(len(other.x), height))
     with calls.explained("Differentiating the module"):
-        first = plan.jacobian(module, x)
-        jacobians = first, first if x2 is None else plan.jacobian(module, x2)
-        for outputs in spans(plan.outputs, group):
-            for rows in spans(len(x), height):
-                left = block(0, rows, outputs)
-                for others in spans(rows.stop if x2 is None else columns, height):
-                    right = left if x2 is None and others == rows else block(1, others, outputs)
-                    kernel[rows, others] += (left @ right.T / plan.outputs).numpy()
+        for outputs, columns in pieces:
+            right = block(other, columns, outputs, stores[0])
+            for batch, part in zip(batches, parts, strict=True):
+                for rows in spans(len(batch.x), height):
+                    if batch is other and rows.start < columns.start:
+                        continue  # It is the mirror image of a block below the diagonal.
+                    is_diagonal = batch is other and rows == columns
+                    left = right if is_diagonal else block(batch, rows, outputs, stores[1])
+                    place = part[rows.start * kept :, columns.start * kept :]
+                    products = (left @ right.T).numpy() / (plan.outputs // kept)
+                    place[: len(left), : len(right)] += products
     calls.require_finite(kernel, "gradients")
-    return symmetric(kernel) if x2 is None else kernel
+    if batches[0] is other:
+        parts[0][...] = symmetric(parts[0])
+    return kernel
 
 
-def require_room(plan: Plan, rows: int, columns: int | None = None) -> None:
-    height, group = _block_shape(plan, max(rows, columns or 0))
-    passing = rows + (columns or 0) if plan.method == "together" else 1
+def require_room(
+    plan: GradientPlan, rows: int, columns: int | None = None, *, training: bool = False
+) -> None:
+    """`training` passes whole batches through the module, and solves with the kernel by output."""
+    height, group = block_shape(plan, max(rows, columns or 0), training)
+    passing = rows + (columns or 0) if training or plan.method == "together" else 1
     entries = (2 * height * group + 3) * plan.parameters + 2 * passing * plan.activations
-    entries += rows * (columns or 4 * rows)  # Mirroring a triangle takes copies.
-    require_memory(8.0 * entries, "The module's NTK", "Use fewer inputs, or a narrower module.")
+    copies = 4 if training or not columns else 2  # To solve with it, mirror or transpose it.
+    entries += copies * rows * (columns or rows) * (plan.outputs**2 if training else 1)
+    remedy = "Use fewer inputs or outputs, or a narrower module."
+    require_memory(8.0 * entries, "The module's NTK", remedy)
 
 
-def nanoseconds(plan: Plan, rows: int, columns: int | None = None) -> float:
+def nanoseconds(plan: GradientPlan, rows: int, columns: int | None = None) -> float:
     """A rough cost, on the low side: the module's own arithmetic counts only by its activations."""
-    height, _ = _block_shape(plan, max(rows, columns or 0))
+    height, _ = block_shape(plan, max(rows, columns or 0))
     others = columns or (rows + 1) // 2
     gradients = others * math.ceil(rows / height)
     passing = rows if plan.method == "together" else 1
@@ -163,9 +169,11 @@ def nanoseconds(plan: Plan, rows: int, columns: int | None = None) -> float:
     return plan.outputs * (cost + costs.product(rows, plan.parameters, others, variate=0))
 
 
-def _block_shape(plan: Plan, rows: int) -> tuple[int, int]:
+def block_shape(plan: GradientPlan, rows: int, by_output: bool = False) -> tuple[int, int]:
     """Its inputs and outputs. Inputs come first, since blocks of them are computed repeatedly."""
     gradients = max(1, BLOCK_ENTRIES // max(1, plan.parameters))
+    if by_output:
+        return min(rows, max(1, gradients // plan.outputs)), plan.outputs
     height = min(rows, gradients)
     small = _GROUP_ENTRIES // (plan.parameters + plan.activations)
     return height, max(1, min(plan.outputs, gradients // height, small))
