@@ -17,8 +17,9 @@ from widelimit._support.errors import InputError, NotCoveredError, ResourceError
 Array: TypeAlias = NDArray[np.float64]
 Flags: TypeAlias = NDArray[np.bool_]
 
-_LARGEST_COUNT = 10**18
-_MOST_AXES = 6
+_LARGEST_COUNT = 10**18  # It still fits int64.
+_MASS_ROUNDING = 1e-6  # Loose enough for probabilities that were rounded to float32.
+_MOST_AXES = 6  # One more than inputs have. A list that holds itself would never end.
 
 
 def finite_array(value: Any, name: str) -> Array:
@@ -216,6 +217,6 @@ def probabilities(value: Any, name: str, count: int) -> Array:
     if array.min() < 0:
         raise InputError(f"{name} must not be negative; entry {array.argmin()} is {array.min():g}.")
     total = array.sum()
-    if abs(total - 1) > 1e-6:  # Loose enough for masses that were rounded to float32.
+    if abs(total - 1) > _MASS_ROUNDING:
         raise InputError(f"{name} must sum to 1, not {total:g}. Divide it by its sum.")
     return array / total

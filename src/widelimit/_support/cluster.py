@@ -21,11 +21,11 @@ from typing import Any, NamedTuple
 import widelimit
 from widelimit._support.errors import InputError
 
-_PIECE_BYTES = 2**22
+_PIECE_BYTES = 2**22  # Dask warns of graphs from 10 MB.
 _WORTH_SHARING = 2**14  # Bytes. Less is cheaper to repeat in each task than to schedule.
-_TASKS_PER_THREAD = 4
-_GATHERED_AT_ONCE = 32
-_RECOUNT_SECONDS = 5
+_TASKS_PER_THREAD = 4  # Waiting, so that no worker idles while results travel.
+_GATHERED_AT_ONCE = 32  # Finished results share one request.
+_RECOUNT_SECONDS = 5  # Counting the workers is a request to the scheduler.
 
 
 class _Packed(NamedTuple):

@@ -12,7 +12,7 @@ from widelimit._support.parallel import checkpoint
 
 Outcome = TypeVar("Outcome")
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.1  # The longest that Ctrl-C goes unnoticed.
 _THREAD_NAME = "widelimit-solver"
 
 

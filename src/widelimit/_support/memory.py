@@ -11,7 +11,7 @@ from rich.filesize import decimal
 
 from widelimit._support.errors import ResourceError
 
-_ALWAYS_FITS = 2**26
+_ALWAYS_FITS = 2**26  # Bytes. For less, asking the system costs more than the work.
 _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # For cgroup v2 and v1, by the controller's name: the files with the cap and the usage, and the
 # entries of memory.stat that count as usage although the kernel gives them up on demand.

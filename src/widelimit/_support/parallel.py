@@ -21,7 +21,7 @@ from widelimit.stored import stored_by_name
 Task = TypeVar("Task")
 Outcome = TypeVar("Outcome")
 
-_EXECUTOR_BACKLOG = 64
+_EXECUTOR_BACKLOG = 64  # Tasks kept waiting, since an executor does not tell its workers.
 _stops: contextvars.ContextVar[tuple[threading.Event, ...]] = contextvars.ContextVar(
     "stops", default=()
 )

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_FIRST_LINE_SECONDS = 5
-_MOST_SECONDS_BETWEEN_LINES = 600
+_FIRST_LINE_SECONDS = 5  # A shorter run prints nothing.
+_MOST_SECONDS_BETWEEN_LINES = 600  # So that a log shows that the job is alive.
 _SPEED_SECONDS = 3600  # The bar's time left comes from at most this much of the past.
 
 

@@ -14,7 +14,7 @@ from widelimit._support.parallel import Runner, spans
 
 Draw: TypeAlias = Callable[[int, np.random.Generator], Array]
 
-_TASK_NANOSECONDS = 1e7
+_TASK_NANOSECONDS = 1e7  # At least, so that handing a task to a thread costs next to nothing.
 
 
 def require_feasible(shape: tuple[int, int, int], nanoseconds: float, runner: Runner) -> None:

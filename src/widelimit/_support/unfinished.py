@@ -42,11 +42,12 @@ Checksums: TypeAlias = NDArray[np.uint32]
 
 _SUFFIX = ".unfinished"
 _FAMILY = b"widelimit unfinished array "
-_OLD_FORMAT, _FORMAT = _FAMILY + b"1\n", _FAMILY + b"2\n"
+_FORMAT = _FAMILY + b"2\n"
+_READABLE = (_FAMILY + b"1\n", _FORMAT)
 CHECKSUM = np.dtype("<u4")
 _HEADER = struct.Struct("<32sQd3d56x")  # Within one sector, so a power cut cannot tear it.
 _SETTINGS_BYTES = 2**12  # At most.
-_LONGEST_NAME = 255
+_LONGEST_NAME = 255  # Bytes, on the usual file systems.
 _RECEIPT = "user.widelimit.settings"
 
 
@@ -115,15 +116,15 @@ class Unfinished:
                 self.settings = settings
 
     def _progress_in(self, header: bytes) -> Progress:
-        if header.startswith((_FORMAT, _OLD_FORMAT)) and len(header) == _HEADER.size:
+        if header.startswith(_READABLE) and len(header) == _HEADER.size:
             _, steps, seconds, *errors = _HEADER.unpack(header)
             return Progress(steps, seconds, tuple(errors))
         if header.startswith(np.lib.format.MAGIC_PREFIX) and self.settings:
             return Progress(self.settings["steps"])  # It was only not yet renamed.
         # A crash can leave less than a header, or zeros.
-        if any(each.startswith(header.rstrip(b"\0")) for each in (_FORMAT, _OLD_FORMAT)):
+        if any(each.startswith(header.rstrip(b"\0")) for each in _READABLE):
             return Progress()
-        if header.startswith(_FAMILY) and not header.startswith((_FORMAT, _OLD_FORMAT)):
+        if header.startswith(_FAMILY) and not header.startswith(_READABLE):
             raise InputError(
                 f"{self.path} has the format of another version of widelimit. Finish it with "
                 "that version, or delete it."

@@ -19,7 +19,7 @@ from widelimit._networks import layers
 from widelimit._networks.activations import DiagonalMoments, Tile
 from widelimit._networks.graph import Node
 from widelimit._support.checks import Array, Flags
-from widelimit._support.ratios import ratio
+from widelimit._support.floats import ratio
 
 
 class Nonlinearity(layers.Nonlinearity):

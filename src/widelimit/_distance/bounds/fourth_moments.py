@@ -7,8 +7,8 @@ import numpy as np
 from widelimit._networks.activations import Activation, activation, moment_matrix, second_moment
 from widelimit._networks.activations.derived import Square
 from widelimit._support.checks import Array
+from widelimit._support.floats import ratio
 from widelimit._support.parallel import checkpoint
-from widelimit._support.ratios import ratio
 
 
 def norm_fourth_moment(f: Activation, covariance: Array, mass: Array, unit: float) -> float:

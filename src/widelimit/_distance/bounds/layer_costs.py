@@ -8,7 +8,7 @@ import numpy as np
 
 from widelimit._distance.bounds.spectra import Spectra
 from widelimit._support.checks import Array
-from widelimit._support.ratios import ratio
+from widelimit._support.floats import ratio
 
 _WORST = 5**0.5 - 2  # The λ/τ at which an eigenvalue costs most, in `gap_free`.
 

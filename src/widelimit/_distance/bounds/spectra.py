@@ -15,10 +15,10 @@ from widelimit._networks.operation import Shape
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import NotCoveredError, ResourceError
+from widelimit._support.floats import check_deviation
 from widelimit._support.interrupts import interruptibly
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner, checkpoint
-from widelimit._support.ranges import check_deviation
 
 MAX_ROWS = 4000
 _MAX_WORK = 3e12  # Hidden layers times rows cubed: about a quarter of an hour.

@@ -17,8 +17,8 @@ from widelimit._finite.expansion import fluctuations
 from widelimit._networks import MLP
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
+from widelimit._support.floats import ratio
 from widelimit._support.parallel import checkpoint, spans
-from widelimit._support.ratios import ratio
 
 _MOST_ROWS = 32  # The moments have four indices.
 _WORK = 2**23  # Entries of fluctuations, over all layers.

@@ -16,8 +16,8 @@ from widelimit._distance.joint.eigenbasis import (
     tilted_normals,
 )
 from widelimit._support.checks import Array
+from widelimit._support.floats import ratio
 from widelimit._support.parallel import checkpoint, spans
-from widelimit._support.ratios import ratio
 
 _SIGNIFICANT = 3  # A mean of A − K within this many standard errors is noise, and set to 0.
 _SCALES = (1.0, 0.75, 0.5, 0.3)  # The multiples of ψ that are tried.

@@ -19,9 +19,9 @@ from widelimit._networks.graph import Graph, Node
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
 from widelimit._support.errors import ConvergenceError
+from widelimit._support.floats import ratio
 from widelimit._support.parallel import Runner, checkpoint, spans
 from widelimit._support.phrases import counted, option
-from widelimit._support.ratios import ratio
 
 _PARTS = 3  # The flow, the Bures coupling and the quartic share the risk equally.
 _PILOT_TASKS = 2

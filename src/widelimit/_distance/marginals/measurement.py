@@ -19,9 +19,9 @@ from widelimit._networks.laws import LAWS
 from widelimit._support.checks import Array
 from widelimit._support.errors import warn_accuracy
 from widelimit._support.estimate import Estimate, Kind
+from widelimit._support.floats import ratio
 from widelimit._support.jackknife import debiased, replicated_sums, standard_error
 from widelimit._support.parallel import checkpoint
-from widelimit._support.ratios import ratio
 
 _SIGNIFICANT = 4.0  # Standard errors.
 _PRECISE = 0.02  # A relative error of w² that leaves the series nothing to gain.

@@ -20,8 +20,8 @@ from widelimit._networks.graph import is_gaussian
 from widelimit._networks.graph.patterns import affine_nodes
 from widelimit._networks.graph.rescaling import with_gaussian_laws
 from widelimit._support.checks import Array
+from widelimit._support.floats import ratio
 from widelimit._support.parallel import SERIAL, Runner, spans
-from widelimit._support.ratios import ratio
 
 _CHUNK_ENTRIES = 2**17
 _OUTPUTS = 4e6  # For the histograms, at effort 1.

@@ -11,7 +11,7 @@ from scipy import special
 from widelimit._distance.marginals.tally import OUTPUT_EDGES
 from widelimit._networks.laws import Law
 from widelimit._support.checks import Array
-from widelimit._support.ratios import ratio
+from widelimit._support.floats import ratio
 
 _STEP = 0.2  # Of t. The inversion then sees the law within 2π / 0.2 = 31 deviations.
 _REACHES, _NEGLIGIBLE = (10, 20, 40, 80), 1e-6  # t goes on until the function is that small.

@@ -16,8 +16,8 @@ from widelimit._networks import MLP
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, NotCoveredError, warn_accuracy
+from widelimit._support.floats import check_deviation
 from widelimit._support.parallel import checkpoint
-from widelimit._support.ranges import check_deviation
 
 _POINTS = (6, 8, 11, 15)  # In a panel, at each resolution in turn.
 _AIM = 1e-6  # The relative error at which refining stops.

@@ -10,8 +10,8 @@ from widelimit._distance.one_input.layer import DEAD, Neurons, layer_ratios, neu
 from widelimit._distance.one_input.resolution import Resolution
 from widelimit._networks.activations import Activation
 from widelimit._support.checks import Array
+from widelimit._support.floats import ratio
 from widelimit._support.parallel import spans
-from widelimit._support.ratios import ratio
 
 LOG_RANGE = 620.0  # Of a deviation. Stencils reach further, and must stay within float64.
 _STENCIL = np.arange(-4, 6)

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import fft, special, stats
 
 from widelimit._support.checks import Array
-from widelimit._support.ratios import ratio
+from widelimit._support.floats import ratio
 
 
 def r_hat(draws: Array) -> Array:

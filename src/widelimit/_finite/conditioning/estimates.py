@@ -7,7 +7,7 @@ import numpy as np
 
 from widelimit._support.checks import Array
 from widelimit._support.estimate import student_reach
-from widelimit._support.ratios import ratio
+from widelimit._support.floats import ratio
 from widelimit.stored import stored_by_name
 
 

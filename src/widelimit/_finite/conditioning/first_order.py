@@ -19,11 +19,11 @@ from widelimit._networks import MLP
 from widelimit._support.budget import Budget
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, NotCoveredError
+from widelimit._support.floats import ratio
 from widelimit._support.interrupts import interruptibly
 from widelimit._support.memory import require_memory
 from widelimit._support.normals import standard_normal
 from widelimit._support.parallel import Runner, checkpoint, spans
-from widelimit._support.ratios import ratio
 from widelimit.stored import stored_by_name
 
 LARGEST_PARAMETER = 1.0  # Beyond it, the terms left out may be as large as those kept.

@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from widelimit._networks import MLP
 from widelimit._support.checks import Array
 from widelimit._support.compiled import compiled, compiled_sums
+from widelimit._support.floats import ratio
 from widelimit._support.normals import standard_normal
-from widelimit._support.ratios import ratio
 from widelimit.stored import stored_by_name
 
 Floats: TypeAlias = NDArray[Any]  # float32 or float64.

@@ -21,9 +21,9 @@ from widelimit._limit.kernels import layer_matrices
 from widelimit._networks import MLP
 from widelimit._networks.activations import Activation, Tile
 from widelimit._support.checks import Array
+from widelimit._support.floats import ratio
 from widelimit._support.normals import standard_normal
 from widelimit._support.parallel import SERIAL, checkpoint
-from widelimit._support.ratios import ratio
 from widelimit.stored import stored_by_name
 
 _NEURONS = 16  # Summed in each sampled fluctuation. Half are subtracted, so the mean is 0.

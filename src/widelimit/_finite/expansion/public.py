@@ -19,9 +19,9 @@ from widelimit._support.blas import one_blas_thread
 from widelimit._support.budget import checked_effort
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, NotCoveredError, ResourceError, warn_accuracy
+from widelimit._support.floats import ratio
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner
-from widelimit._support.ratios import ratio
 from widelimit._support.results import Result, plain
 from widelimit._support.streams import Seed, root_stream
 

@@ -22,7 +22,7 @@ from widelimit._networks import MLP
 from widelimit._networks.laws import LAWS
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint, spans
-from widelimit._support.sobol import sobol_sequence
+from widelimit._support.streams import sobol_sequence
 from widelimit.stored import stored_by_name
 
 AT_ONCE = 256  # Counts of neurons are multiples of it.

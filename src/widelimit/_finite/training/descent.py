@@ -15,7 +15,7 @@ from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, InputError
 from widelimit._support.parallel import checkpoint
 
-_UNSTABLE_RATE = 2.0
+_UNSTABLE_RATE = 2.0  # Beyond it, |1 − r| > 1.
 _SAFE_RATE = 0.5  # It leaves room for a finite network whose NTK is four times the limit's.
 
 

@@ -25,8 +25,8 @@ from widelimit._networks.activations import activation
 from widelimit._networks.graph.rescaling import mean_variances, with_gaussian_laws, with_variances
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
-from widelimit._support.constancy import is_constant
 from widelimit._support.errors import FloatRangeError
+from widelimit._support.floats import is_constant
 from widelimit._support.parallel import SERIAL, Runner, checkpoint
 
 ARCHITECTURE = ("depth", "activation")

@@ -16,8 +16,8 @@ from widelimit._limit.inference.subsets import neighbourhoods
 from widelimit._limit.inference.training import Rows, merged
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
+from widelimit._support.floats import ratio
 from widelimit._support.parallel import SERIAL, Runner
-from widelimit._support.ratios import ratio
 
 _NEIGHBOURHOODS = 16  # With fewer, noise that varies from place to place is misjudged.
 _NEIGHBOURS = 500  # The rows in each.

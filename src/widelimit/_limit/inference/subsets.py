@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from widelimit._limit.inference.training import Indices, Rows
 from widelimit._support.checks import Array
-from widelimit._support.ratios import ratio
+from widelimit._support.floats import ratio
 
 _ORDINARY_SQUARE = 9.0  # A value within three standard deviations is drawn as often as any other.
 _MOST_COPIES = 10**9  # Sums of them then stay within int64.

@@ -27,9 +27,9 @@ from widelimit._networks.activations.tile import NO_TANGENT
 from widelimit._networks.graph import Graph, Node
 from widelimit._networks.laws import LAWS
 from widelimit._support.checks import Array
+from widelimit._support.floats import ratio
 from widelimit._support.parallel import checkpoint, spans
-from widelimit._support.ratios import ratio
-from widelimit._support.sobol import sobol_sequence
+from widelimit._support.streams import sobol_sequence
 
 _MAX_INTEGRATED_FEATURES = 128  # A sum of more terms is taken as Gaussian.
 _REPLICATES = 4  # Scrambles of the Sobol points. Their spread gives the error.

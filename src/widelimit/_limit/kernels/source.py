@@ -13,7 +13,7 @@ from widelimit._networks.activations.tile import NO_TANGENT, Tile
 from widelimit._networks.operation import Shape
 from widelimit._support.checks import Array
 from widelimit._support.compiled import compiled, compiled_sums
-from widelimit._support.ratios import ratio
+from widelimit._support.floats import ratio
 
 _NEAR = 1e-4  # A dot product leaves smaller gaps fewer than 12 digits.
 

@@ -11,8 +11,8 @@ from widelimit._networks.activations.moments import DOCUMENTED_ERROR, warn_if_in
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import NotCoveredError, warn_accuracy
+from widelimit._support.floats import ratio
 from widelimit._support.parallel import spans
-from widelimit._support.ratios import ratio
 
 VANISHED = 1e-24  # The variance that stands for the limit 0.
 UNBOUNDED = 1e24  # The one that stands for ∞.

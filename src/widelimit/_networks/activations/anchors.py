@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from widelimit._support.checks import Array
 from widelimit._support.compiled import compiled
-from widelimit._support.ratios import ratio
+from widelimit._support.floats import ratio
 
 _BITS = 6
 _OFFSET = math.pi / 3  # Irrational, so that deviations just around 1 or 2 are not parted.

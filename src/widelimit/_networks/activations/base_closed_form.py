@@ -10,7 +10,7 @@ from widelimit._networks.activations.base import Activation, DiagonalMoments
 from widelimit._networks.activations.tile import NO_TANGENT, Tile
 from widelimit._support.checks import Array, Flags
 from widelimit._support.compiled import compiled
-from widelimit._support.ratios import ratio
+from widelimit._support.floats import ratio
 
 _STEP = 5e-5  # In log deviation; it balances truncation and rounding at about 1e-8.
 _ROUNDING = 2e-15

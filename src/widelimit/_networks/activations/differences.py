@@ -12,7 +12,7 @@ import numpy as np
 
 from widelimit._networks.activations.tile import Tile
 from widelimit._support.checks import Array, Flags
-from widelimit._support.ratios import ratio
+from widelimit._support.floats import ratio
 
 Moment: TypeAlias = Callable[[Array, Array, Array], Array]  # Of ρ and the two deviations.
 

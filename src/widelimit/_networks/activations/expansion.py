@@ -9,8 +9,8 @@ from widelimit._networks.activations import anchors, mehler, panels
 from widelimit._networks.activations.base import Activation
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError
+from widelimit._support.floats import ratio
 from widelimit._support.parallel import checkpoint, spans
-from widelimit._support.ratios import ratio
 
 _POINTS_AT_ONCE = 128
 _ORDER = 16  # The nodes of a panel.

@@ -6,8 +6,8 @@ from widelimit._networks.activations.base import Activation, DiagonalMoments
 from widelimit._networks.activations.tile import Tile
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, warn_accuracy
+from widelimit._support.floats import ratio
 from widelimit._support.parallel import checkpoint, spans
-from widelimit._support.ratios import ratio
 
 DOCUMENTED_ERROR = 1e-9
 _ENTRIES_AT_ONCE = 2**16

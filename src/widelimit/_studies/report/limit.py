@@ -16,8 +16,8 @@ from widelimit._studies.report.findings import Illustrations, Limit
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
 from widelimit._support.errors import ConvergenceError, FloatRangeError, ResourceError
+from widelimit._support.floats import ratio
 from widelimit._support.interrupts import interruptibly
-from widelimit._support.ratios import ratio
 from widelimit._support.streams import root_stream
 
 ROWS_WITH_OTHER_LAWS = 100  # On more, the kernel of weights that are not Gaussian is slow.

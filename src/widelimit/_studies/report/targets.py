@@ -10,9 +10,8 @@ from widelimit._finite.subject import Subject
 from widelimit._limit.kernels import distinct_rows
 from widelimit._support import checks
 from widelimit._support.checks import Array
-from widelimit._support.constancy import is_constant
 from widelimit._support.errors import InputError, NotCoveredError
-from widelimit._support.ratios import ratio
+from widelimit._support.floats import is_constant, ratio
 from widelimit._support.results import Result
 
 _CONDITIONED_ROWS, _TRAINED_ROWS, _TEST_ROWS = 32, 16, 10

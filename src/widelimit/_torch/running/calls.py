@@ -28,7 +28,7 @@ LOST_GRADIENTS = (
     "its parameters before the call, or a closure hands them to compiled code or a custom "
     "autograd.Function. Read them from self in forward."
 )
-_TRIAL_ROWS = 8
+_TRIAL_ROWS = 8  # Enough for the statistics of a batch, and quick.
 _WRONG_TYPE = ("Long", "long int", "Bool", "bool")  # In PyTorch's messages.
 
 

@@ -17,8 +17,8 @@ from widelimit._limit.kernels.rules.spatial import Pool
 from widelimit._limit.kernels.source import Source
 from widelimit._networks.activations.tile import NO_TANGENT, Tile
 from widelimit._support.checks import Array, Flags
+from widelimit._support.floats import ratio
 from widelimit._support.parallel import checkpoint, spans
-from widelimit._support.ratios import ratio
 
 _ROW = 512  # Entries. Shorter rows pay more for starting loops, and longer ones leave the cache.
 _VECTOR = 4  # The numbers in a vector register. Lanes come in multiples of it.

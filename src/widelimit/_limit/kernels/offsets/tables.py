@@ -18,7 +18,7 @@ from widelimit._networks.activations.homogeneous import Homogeneous
 from widelimit._networks.activations.rows import row_form
 from widelimit._networks.graph import Graph
 from widelimit._support.checks import Array
-from widelimit._support.ratios import ratio
+from widelimit._support.floats import ratio
 
 _FAINTEST = 1e-145  # Of a deviation over its image's unit. Below it, covariances lose digits.
 

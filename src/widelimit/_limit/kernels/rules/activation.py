@@ -12,7 +12,7 @@ from widelimit._networks import layers
 from widelimit._networks.activations import Activation, DiagonalMoments, Tile
 from widelimit._networks.graph import Node
 from widelimit._support.checks import Array
-from widelimit._support.ratios import ratio
+from widelimit._support.floats import ratio
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,7 @@ from widelimit._networks.affine import Laws
 from widelimit._networks.graph import Node
 from widelimit._networks.windows import Windowed
 from widelimit._support.checks import Array
-from widelimit._support.ratios import ratio
+from widelimit._support.floats import ratio
 
 
 class Gains(NamedTuple):

@@ -13,7 +13,7 @@ from widelimit._networks.activations.tile import NO_TANGENT
 from widelimit._networks.attention import MECHANISMS
 from widelimit._networks.graph import Node
 from widelimit._support.checks import Array
-from widelimit._support.ratios import ratio
+from widelimit._support.floats import ratio
 
 
 class Mix(KernelRule):

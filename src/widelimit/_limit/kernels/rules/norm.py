@@ -10,7 +10,7 @@ from widelimit._networks import layers
 from widelimit._networks.activations import Tile
 from widelimit._networks.affine import trains
 from widelimit._networks.graph import Graph, Node
-from widelimit._support.ratios import ratio
+from widelimit._support.floats import ratio
 
 
 @dataclasses.dataclass(frozen=True)

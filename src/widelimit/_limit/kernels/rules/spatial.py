@@ -17,7 +17,7 @@ from widelimit._networks.pooling import GlobalPool, WindowPool
 from widelimit._networks.windows import PADDED, Taps, Windowed
 from widelimit._support.checks import Array
 from widelimit._support.compiled import compiled
-from widelimit._support.ratios import ratio
+from widelimit._support.floats import ratio
 
 
 @compiled
