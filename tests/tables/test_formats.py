@@ -17,7 +17,7 @@ import pytest
 from cases import public_table
 
 import widelimit as wl
-from widelimit._tables import binary, parquet, read_prediction_tables, records
+from widelimit._tables import binary, read_prediction_tables, records
 from widelimit._tables.sources import read_sheet
 
 VALUES = [[1.5, -20.0], [0.25, 1234.5], [3.0, 7.0]]
@@ -307,7 +307,7 @@ LARGE = {
 def test_the_memory_check_covers_the_peak(make, read, monkeypatch):
     content, asked = make(), []
     read(CLEAN)  # Imports are not counted.
-    for module in (records, binary, parquet):
+    for module in (records, binary):
         monkeypatch.setattr(module, "require_memory", lambda size, *_: asked.append(size))
     tracemalloc.start()
     try:

@@ -9,10 +9,11 @@ from scipy.special import fdtrc
 
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
-from widelimit._tables import numerals, scaling, selection
+from widelimit._tables import numerals, selection
 from widelimit._tables.numerals import is_missing, is_number, number, split_amount
 from widelimit._tables.records import Column, Sheet, column_name, folded, grouped, listed, quoted
 
+TASKS = {False: "regression", True: "classification"}  # By whether the target is text.
 _DATE = re.compile(
     r"(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d\d?[- ][A-Z][a-z]+[- ]\d{2,4}|[A-Z][a-z]+ \d\d?, \d{4})"
     r"([ T].*)?"
@@ -20,10 +21,17 @@ _DATE = re.compile(
 # Whatever its currency, a price has two decimals or a familiar sign.
 _PRICE = re.compile(r"\D*\d[\d., ]*[.,]\d\d\D*|-?[$€£¥].*\d|\d.*[$€£¥%]")
 _BOUND = re.compile(r"([<>]=?|[≤≥]) ?\d+|\d+ ?\+|\d+ or (more|less|fewer)")  # Such as 3+.
-_FEW_LABELS = 10
+_FEW_LABELS = 10  # More different whole numbers are a quantity.
 MOST_CATEGORIES = 50  # In one column. The rarer ones share a feature.
-_ROWS_PER_CLASS = 5
+_ROWS_PER_CLASS = 5  # Numbers that repeat less than this on average are no classes.
 _MOST_GAPS = 0.1  # A spelling such as NA that fills more of a column may well be a label.
+_SAMPLED = 10_000  # The rows that settle a column's kind.
+_FLOAT_DIGITS = 15  # Longer codes may differ and yet share a float.
+_ROWS_PER_CODE = 3  # Fewer give no mean with an error.
+_FEWEST_CODES = 8  # Fewer can be in order by chance.
+_CHANCE = 1e-8  # The p-value for means that differ. It is small, since every column is tried.
+_CLEAR = 3  # The means' variance must also be this many times their squared error.
+_JUMP_SHARE = 0.2  # Of the steps, in number and in size. A quantity may jump too, but less.
 
 
 def settle_target(sheet: Sheet, goal: Column, task: str) -> None:
@@ -33,7 +41,7 @@ def settle_target(sheet: Sheet, goal: Column, task: str) -> None:
     repeats = count == 2 or len(known) >= _ROWS_PER_CLASS * count
     are_whole = count > 1 and not (known % 1).any() and not re.search(r"\W", goal.unit)
     labels = set(_labels(sheet, goal)) if goal.is_text and not goal.declared else ()
-    if task in ("regression", "classification"):
+    if task in TASKS.values():
         goal.is_text = task == "classification"
     elif len(labels) > _FEW_LABELS and (flaw or all(map(_PRICE.fullmatch, labels))):
         raise InputError(
@@ -42,7 +50,7 @@ def settle_target(sheet: Sheet, goal: Column, task: str) -> None:
         )
     elif not goal.is_text and are_whole and (repeats or count <= _FEW_LABELS):
         goal.is_text = task == "auto" and repeats and count <= _FEW_LABELS
-        taken, other = ("classification", "regression")[:: 1 if goal.is_text else -1]
+        taken, other = TASKS[goal.is_text], TASKS[not goal.is_text]
         remedy = f"--task {other}" if task == "auto" else f"--categories {name}"
         sheet.note(
             f"The target {name} has {count} different whole numbers, and was taken for {taken}. "
@@ -52,16 +60,6 @@ def settle_target(sheet: Sheet, goal: Column, task: str) -> None:
         sheet.note(f"Took {quoted(goal.cell(int(goal.words.argmax())))} for a class among numbers.")
     if goal.is_text:
         _settle_labels(sheet, goal)
-
-
-def refuse_codes(sheet: Sheet, goal: Column, features: Array, classes: str, numbers: str) -> None:
-    """Stop at a numeric target that may be codes. `classes` and `numbers` are the remedies."""
-    may_be_codes = sheet.options.finds_codes and not (goal.is_text or goal.unit)
-    if may_be_codes and order_is_arbitrary(goal.values[sheet.rows], scaling.standardized(features)):
-        raise InputError(
-            f"The target {quoted(goal.name)} has whole numbers whose order the features do not "
-            f"follow. Add {classes} if they are codes, or {numbers} if they are quantities."
-        )
 
 
 def settle_features(sheet: Sheet) -> None:
@@ -83,9 +81,9 @@ def order_is_arbitrary(codes: Array, outcomes: Array) -> bool:
     neighbouring means are then far closer than any two; among codes they are not (von Neumann).
     """
     _, groups, counts = np.unique(codes, return_inverse=True, return_counts=True)
-    used, distinct = (counts[groups] >= 3) & ~np.isnan(codes), len(counts)
+    used, distinct = (counts[groups] >= _ROWS_PER_CODE) & ~np.isnan(codes), len(counts)
     _, groups, counts = np.unique(codes[used], return_inverse=True, return_counts=True)
-    if len(counts) < max(8, distinct / 3) or not _are_repeated(codes):
+    if len(counts) < max(_FEWEST_CODES, distinct / 3) or not _are_repeated(codes):
         return False
     outcomes = outcomes[used].clip(-2, 2)  # Or a rare category would pass for a jump.
     means = np.array([np.bincount(groups, each) / counts for each in outcomes.T]).T
@@ -95,11 +93,11 @@ def order_is_arbitrary(codes: Array, outcomes: Array) -> bool:
     noise = np.maximum(pooled, 1 / (counts * (counts - 1))[groups] @ squares / len(counts))
     apart = means.var(axis=0, ddof=1)
     chance = fdtrc(len(counts) - 1, len(groups) - len(counts), apart / noise)
-    differ = (chance < 1e-8) & (apart > 3 * noise)
+    differ = (chance < _CHANCE) & (apart > _CLEAR * noise)
     steps = np.square(np.diff(means[:, differ], axis=0)).sum(axis=1) / 2
-    near = np.sort(steps)[: -(len(steps) // 5)].mean()  # A quantity may jump too, but seldom.
+    near = np.sort(steps)[: -int(_JUMP_SHARE * len(steps))].mean()
     apart, noise = apart[differ].sum(), noise[differ].sum()
-    return bool(near - noise > max(2 * noise, 0.2 * (apart - noise)))
+    return bool(near - noise > max(2 * noise, _JUMP_SHARE * (apart - noise)))
 
 
 def _are_repeated(values: Array) -> bool:
@@ -136,7 +134,7 @@ def _settle_kind(sheet: Sheet, column: Column) -> str | None:
 
 
 def _labels(sheet: Sheet, column: Column) -> list[str]:
-    sample = np.array(_as_text(column), object)[sheet.rows[:: len(sheet.rows) // 10_000 + 1]]
+    sample = np.array(_as_text(column), object)[sheet.rows[:: len(sheet.rows) // _SAMPLED + 1]]
     return [label for label in sample if not is_missing(label) and label not in sheet.options.gaps]
 
 
@@ -202,8 +200,9 @@ def _is_gap(text: str, count: int, column: Column, sheet: Sheet) -> bool:
 
 
 def _meaning(label: str) -> str | float:
-    """What 007 shares with 7, and True with TRUE and 1. Long codes would share a float."""
-    value = None if is_missing(label) or len(label) > 15 else number(label.replace(",", "."), ".")
+    """What 007 shares with 7, and True with TRUE and 1."""
+    may_be_number = len(label) <= _FLOAT_DIGITS and not is_missing(label)
+    value = number(label.replace(",", "."), ".") if may_be_number else None
     return {"true": 1.0, "false": 0.0}.get(folded(label), folded(label)) if value is None else value
 
 

@@ -10,15 +10,19 @@ import numpy as np
 
 from widelimit._support.errors import InputError
 from widelimit._support.phrases import counted
-from widelimit._tables import numerals
-from widelimit._tables.cells import Grid, Row, filled_length
-from widelimit._tables.numerals import is_number, is_word, split_amount, typed_columns
-from widelimit._tables.records import Column, Sheet, column_name, folded, quoted, require_room
+from widelimit._tables import numerals, records
+from widelimit._tables.numerals import MOST, is_number, is_word, split_amount, typed_columns
+from widelimit._tables.records import Column, Grid, Row, Sheet, filled_length, quoted
 
 _SPREADSHEET_ERROR = re.compile(r"#([A-Z/0]+[!?]|N/A)")
 _SUMMARY = re.compile(r"((grand )?totals?|sum|summe|gesamt|average):?", re.IGNORECASE)
 _UNNAMED_INDEX = re.compile(r"|Unnamed: 0(\.\d+)?")
-_TOP_ROWS = 1000
+_TOP_ROWS = 1000  # A header is looked for among these.
+SAMPLED_ROWS = 200  # From all over the table, so that a long preamble is outvoted.
+_SAMPLED_CELLS = 10_000  # Of a wide table, fewer rows are taken.
+_FEW = 5  # The rows, or the cells of a row, that first make a pattern.
+_RECURRING = 3  # A word that is this often in a column, such as 3+, is no sign of a header.
+_TOTAL_TOLERANCE = 1e-3  # Relative. The cells above a total were rounded too.
 _UNIT = re.compile(r"[(\[].*[)\]]|[kcmµμn]?[mglsLVAW]|k?(Hz|Pa)|min|°[CF]?|[h%€$£]|\w+/\w+|units?")
 _WHOLE = re.compile(r"\s*-?\d+\s*")
 _YEAR = re.compile(r"(19|20)\d\d")
@@ -29,14 +33,14 @@ class _Outline:
     """The width of the table and its numeric columns, from rows spread over all of it."""
 
     def __init__(self, rows: Grid) -> None:
-        wanted = max(5, min(200, 10_000 // len(rows[-1].cells)))
+        wanted = max(_FEW, min(SAMPLED_ROWS, _SAMPLED_CELLS // len(rows[-1].cells)))
         spread = [row.cells for row in rows[:: -max(1, len(rows) // wanted)]]
         sample = numerals.rich_in_numbers(spread) or spread
         lengths = collections.Counter(map(len, sample))
         self.width = max(lengths, key=lambda length: (lengths[length], length))
         self.filled = max(filled_length(cells) for cells in sample if len(cells) == self.width)
         full = [cells for cells in spread if filled_length(cells) == self.filled]
-        sample = full if len(full) > 2 * len(sample) + 5 else sample  # Few labels are numbers.
+        sample = full if len(full) > 2 * len(sample) + _FEW else sample  # Few labels are numbers.
         columns = itertools.zip_longest(*sample, fillvalue="")
         counts = ((sum(map(is_number, cells)), sum(map(is_word, cells))) for cells in columns)
         self.numeric = [at for at, (numbers, words) in enumerate(counts) if numbers >= (words or 1)]
@@ -46,9 +50,9 @@ class _Outline:
         return [x for at in self.numeric for x in row.cells[at : at + 1] if is_number(x)]
 
     def words(self, row: Row) -> list[str]:
-        """Those where numbers belong. One that recurs, such as 3+, is no sign of a header."""
-        cells = ((at, cell) for at in self.numeric for cell in row.cells[at : at + 1])
-        return [cell.strip() for at, cell in cells if is_word(cell) and self.seen[at, cell] < 3]
+        """Those where numbers belong, unless they recur."""
+        cells = ((at, x) for at in self.numeric for x in row.cells[at : at + 1] if is_word(x))
+        return [cell.strip() for at, cell in cells if self.seen[at, cell] < _RECURRING]
 
     def is_complete(self, row: Row) -> bool:
         if not self.numeric:
@@ -133,7 +137,7 @@ def _ends_in_totals(sheet: Sheet, body: Grid, width: int) -> bool:
         above, last = column.values[:-1][np.isfinite(column.values[:-1])], column.values[-1]
         if len(above) > 1 and np.isfinite(last):
             rounded = [round(summarize(above), digits) for digits in range(1, 9)]
-            agree.append(np.isclose(rounded, last, rtol=1e-3, atol=0).any())
+            agree.append(np.isclose(rounded, last, rtol=_TOTAL_TOLERANCE, atol=0).any())
     if agree and np.mean(agree) >= share and not (training and training.has_label(label)):
         return True
     sheet.note(f"Read the last row, {quoted(label)}, as data. Delete it if it is a summary.")
@@ -148,8 +152,8 @@ def _columns(sheet: Sheet, names: list[str], body: Grid, width: int) -> list[Col
                 f"line {line} has {counted(len(cells), 'cell')}, but other rows have {width}. "
                 "Quote a cell that holds the delimiter, write NA for a gap, or give --delimiter."
             )
-    require_room(cells=len(body) * width - int(body.lengths.sum()))  # For filling up short rows.
-    texts, titles = body.columns(width), [*map(column_name, names), *[""] * width]
+    records.require_room(cells=len(body) * width - int(body.lengths.sum()))  # To fill short rows.
+    texts, titles = body.columns(width), [*map(records.column_name, names), *[""] * width]
     # In a test table that is matched by position, an empty column keeps its place.
     training = sheet.options.training
     whole = not names and training and not training.is_padded and training.layout(width)
@@ -184,7 +188,7 @@ def _header(sheet: Sheet, rows: Grid, outline: _Outline, header: bool | None) ->
         found = _best_header(top[:start], outline, header)
     if found is not None:
         sheet.has_units = found + 1 < start and _is_units(top[found + 1], outline, training)
-        return found, found + 1 + sheet.has_units
+        return found, found + (2 if sheet.has_units else 1)
     first = start
     while first and _may_be_data(top[first - 1], outline, training):
         first -= 1
@@ -201,9 +205,9 @@ def _header(sheet: Sheet, rows: Grid, outline: _Outline, header: bool | None) ->
 
 def _training_header(top: Grid, training: Sheet) -> int | None:
     """The row of a test table that names the training table's features."""
-    needed = {folded(column.name) for column in training.features}
+    needed = {records.folded(column.name) for column in training.features}
     for index, row in enumerate(top if training.has_header else ()):
-        if needed <= {*map(folded, row.cells)}:
+        if needed <= {*map(records.folded, row.cells)}:
             return index if all(map(training.named, filter(is_number, row.cells))) else None
         if not any(map(is_word, row.cells)):  # Names may be numbers, but do not follow the data.
             break
@@ -280,11 +284,11 @@ def _is_numeric_header(sheet: Sheet, rows: Grid, outline: _Outline) -> bool:
     """Whether a first row of numbers is 0, 1, 2, ..., as pandas names an array's columns."""
     line, numbers = rows[0].line, outline.numbers(rows[0])
     cells = [cell.strip() for cell in rows[0].cells[: filled_length(rows[0].cells)]]
-    below = [cell for row in rows[1:6] for cell in outline.numbers(row)]
+    below = [cell for row in rows[1 : 1 + _FEW] for cell in outline.numbers(row)]
     has_index = len(cells) > 1 and cells[0] == ""
     if cells[has_index:] == list(map(str, range(len(cells) - has_index))) and below:
-        fractions_below = sum(not _WHOLE.fullmatch(cell) for cell in below) > 0.8 * len(below)
-        goes_on = len(cells) < 5 or below[0] == str(len(cells))
+        fractions_below = sum(not _WHOLE.fullmatch(cell) for cell in below) > MOST * len(below)
+        goes_on = len(cells) < _FEW or below[0] == str(len(cells))
         if has_index or (len(cells) > 2 and (fractions_below or not goes_on)):
             sheet.note(f"Took line {line} for pandas' names. Add --no-header if it holds data.")
             return True

@@ -9,8 +9,7 @@ import statistics
 import numpy as np
 
 from widelimit._support.parallel import spans
-from widelimit._tables.cells import Cells
-from widelimit._tables.records import Column, Sheet, quoted
+from widelimit._tables.records import Cells, Column, Sheet, quoted
 
 UNSAVED = "a formula with no saved value"  # Stands for such a cell of a workbook.
 MARKED_GAPS = frozenset({"", "?", "nan", "#n/a", "<na>", "\\n", UNSAVED})
@@ -32,8 +31,10 @@ _AMOUNT = re.compile(
 )
 _ACCOUNTING = re.compile(r"\s*(\(\d[\d.,]*\)|\d[\d.,]*-)\s*")
 _TYPOGRAPHIC = str.maketrans("−–－＋．", "---+.")
-_VOTES = 15
-_BLOCK_ROWS = 4096
+MOST = 0.8  # Of a column's cells. The rest may be slips.
+_VOTES = 15  # The cells that settle a decimal mark. Twice as many settle a unit.
+_TOO_LONG = 50  # Characters, for an amount. Long text is slow to match.
+_BLOCK_ROWS = 4096  # An odd cell sends only this many the slow way.
 
 
 def number(cell: str, mark: str) -> float | None:
@@ -74,9 +75,9 @@ def rich_in_numbers(rows: list[list[str]]) -> list[list[str]]:
 
 def split_amount(cell: str) -> tuple[str, str] | None:
     """The number in a cell such as -$5.20, ($5.20), 12% or 3 kg, and its sign or unit."""
-    found = len(cell) < 50 and _AMOUNT.fullmatch(re.sub(r"^\((.*)\)$", r"-\1", cell.strip()))
-    unit = found and (found["currency"] or "") + (found["unit"] or "")
-    return (found["sign"] + found["number"], unit) if found and unit else None
+    parts = len(cell) < _TOO_LONG and _AMOUNT.fullmatch(re.sub(r"^\((.*)\)$", r"-\1", cell.strip()))
+    unit = parts and (parts["currency"] or "") + (parts["unit"] or "")
+    return (parts["sign"] + parts["number"], unit) if parts and unit else None
 
 
 def typed_columns(sheet: Sheet, names: list[str], texts: list[Cells]) -> list[Column]:
@@ -120,8 +121,8 @@ def _without_unit(cells: Cells, gaps: set[str]) -> tuple[Cells, str]:
     """The cells without the one unit that nearly all have, and with the `gaps` emptied."""
     cells = Cells.of("" if x.strip() in gaps else x for x in cells) if gaps else cells
     filled = (cell for cell in cells if not is_missing(cell) and cell.strip() != "0")
-    units = [(split_amount(cell) or ("", ""))[1] for cell in itertools.islice(filled, 30)]
-    if not (unit := statistics.mode(units or [""])) or units.count(unit) < 0.8 * len(units):
+    units = [(split_amount(cell) or ("", ""))[1] for cell in itertools.islice(filled, 2 * _VOTES)]
+    if not (unit := statistics.mode(units or [""])) or units.count(unit) < MOST * len(units):
         return cells, ""
 
     def bare(cell: str) -> str:

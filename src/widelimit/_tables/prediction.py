@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from widelimit._support import checks
 from widelimit._support.checks import Array, Flags
 from widelimit._support.errors import InputError
 from widelimit._support.phrases import counted
@@ -38,7 +37,7 @@ def read_table_and_target(source: Source, target: str, **options: Any) -> tuple[
     with naming(source):
         sheet, goal = _read_training(source, target, "as written", False, Options(**options))
     table, flag = numeric_table(sheet), f"--categories {quoted(goal.name)}"
-    kinds.refuse_codes(sheet, goal, table.values, flag, "--categories ''")
+    _refuse_codes(sheet, goal, table.values, flag, "--categories ''")
     return table, _targets(goal, sheet.rows)
 
 
@@ -55,7 +54,6 @@ def read_prediction_tables(
 
     With `encode`, categories become features, gaps are filled and numbers are standardised.
     """
-    task = checks.one_of(task, "task", ("auto", "regression", "classification"))
     if str(train) == str(test) == "-":
         raise InputError("Only one of the two tables can come from standard input.")
     with naming(train):
@@ -65,11 +63,11 @@ def read_prediction_tables(
     targets = _targets(goal, own.rows)
     raw = None if encode else numeric_table(own)
     if raw and not own.options.standardize:
-        found = features.Features(raw.values, selection.matrix(new), raw.columns)
+        inputs = features.Features(raw.values, selection.matrix(new), raw.columns)
     else:
-        found = features.encoded(own, new, targets, clean=encode)
+        inputs = features.encoded(own, new, targets, clean=encode)
     if task == "auto":
-        kinds.refuse_codes(own, goal, found.train, "--task classification", "--task regression")
+        _refuse_codes(own, goal, inputs.train, "--task classification", "--task regression")
     scored = ~new.target.missing[new.rows] if new.target else np.zeros(len(new.rows), bool)
     if scored.any() and not scored.all():
         new.note(f"The score leaves out {counted(int((~scored).sum()), 'row')} with no target.")
@@ -80,12 +78,12 @@ def read_prediction_tables(
     empty_above = 0 if new.lines is None else np.searchsorted(new.empty_lines, new.lines[new.rows])
     named = ((source_name(train), own), (source_name(test), new))
     return PredictionTables(
-        task="classification" if goal.is_text else "regression",
+        task=kinds.TASKS[goal.is_text],
         target=goal.name,
-        columns=found.columns,
-        features=found.train,
+        columns=inputs.columns,
+        features=inputs.train,
         targets=targets,
-        test_features=found.test,
+        test_features=inputs.test,
         test_targets=test_targets,
         scored=scored,
         lone_feature=lone if len(own.features) == 1 and not own.features[0].is_text else None,
@@ -94,14 +92,23 @@ def read_prediction_tables(
     )
 
 
+def _refuse_codes(sheet: Sheet, goal: Column, x: Array, classes: str, numbers: str) -> None:
+    """Stop at a numeric target that may be codes. `classes` and `numbers` are the remedies."""
+    may_be_codes = sheet.options.finds_codes and not (goal.is_text or goal.unit)
+    if may_be_codes and kinds.order_is_arbitrary(goal.values[sheet.rows], features.standardized(x)):
+        raise InputError(
+            f"The target {quoted(goal.name)} has whole numbers whose order the features do not "
+            f"follow. Add {classes} if they are codes, or {numbers} if they are quantities."
+        )
+
+
 def _read_training(
     source: Source, target: str | int, task: str, encode: bool, options: Options
 ) -> tuple[Sheet, Column]:
     sheet = selection.apply_options(read_sheet(source, options))
-    found = selection.find_columns(sheet, target, "--target")
-    if len(found) != 1:
+    if len(named := selection.find_columns(sheet, target, "--target")) != 1:
         raise InputError(f"--target takes one column; got {target!r}.")
-    goal = sheet.target = found[0]
+    goal = sheet.target = named[0]
     kinds.settle_target(sheet, goal, task)
     if encode:
         selection.check_cells(sheet, [goal], drop=True)

@@ -1,16 +1,23 @@
 """The one reader of tables."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from widelimit._support.checks import Array
+from widelimit._support.floats import is_constant
+from widelimit._support.phrases import counted
 from widelimit._support.results import Result
-from widelimit._tables import scaling, selection
+from widelimit._tables import features, selection
 from widelimit._tables.records import Columns, Indices, Options, Rows, Sheet, listed
 from widelimit._tables.sources import Source, naming, read_sheet
+
+_DOMINANT_SHARE = 0.9  # Of the inputs' squared length. Columns that hold this decide the kernel.
+_FEW_COLUMNS = 5  # More of them are a group with a scale of its own, and no accident.
+_DWARFED = 100  # The largest column's squares over those of a typical other one.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -98,6 +105,25 @@ def read_table(
 
 def numeric_table(sheet: Sheet) -> Table:
     values, names = selection.matrix(sheet), tuple(column.name for column in sheet.features)
-    sheet.notices += scaling.scale_notices(values, names, sheet.options.standardize)
-    values = scaling.standardized(values) if sheet.options.standardize else values
+    if sheet.options.standardize:
+        if flat := list(itertools.compress(names, is_constant(values))):
+            count = counted(len(flat), "constant column")
+            sheet.note(f"Standardising set {count} to 0: {listed(flat)}.")
+        values = features.standardized(values)
+    else:
+        _note_dominant_columns(sheet, values)
     return Table(values=values, columns=names, rows=sheet.rows + 1, notices=tuple(sheet.notices))
+
+
+def _note_dominant_columns(sheet: Sheet, values: Array) -> None:
+    squares = np.square(values / (np.abs(values).max() or 1)).sum(axis=0)
+    order = np.argsort(-squares)
+    shares = np.cumsum(squares[order]) / (squares.sum() or 1)
+    count = int(np.searchsorted(shares, _DOMINANT_SHARE)) + 1
+    others = squares[np.intersect1d(order[count:], np.flatnonzero(values.any(axis=0)))]
+    if count <= _FEW_COLUMNS and len(others) and squares.max() >= _DWARFED * np.median(others):
+        sheet.note(
+            f"The kernel is dominated by {listed([sheet.features[at] for at in order[:count]])}, "
+            f"with {shares[count - 1]:.1%} of the inputs' squared length. Add --standardize to put "
+            "the columns on one scale."
+        )

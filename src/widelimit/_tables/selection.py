@@ -16,7 +16,10 @@ from widelimit._tables.records import Column, Sheet, as_list, folded, grouped, l
 ID_NAME = re.compile(r"(?i:(.*[ _.-])?id)|.*[a-z]I[Dd]")
 _RANGE = re.compile(r"\s*(\d*)\s*[-:–]\s*(\d*)\s*")
 _DATE_NAME = re.compile(r"(?<![a-z])(date|datum|fecha)(?![a-z])", re.IGNORECASE)
-_DATE_RANGES = ((10_000, 80_000), (18_000_000, 22_000_000))
+_DATE_RANGES = ((10_000, 80_000), (18_000_000, 22_000_000))  # As day numbers, and as 20240131.
+_NEARLY_ALL = 0.9  # Of the rows. It allows for a few repeats, gaps or slips.
+_FEWEST_IDS = 10  # Fewer numbers may all differ, or count up, by chance.
+_LARGE_ID = 1e5  # Measurements are seldom whole numbers this large.
 
 
 def apply_options(sheet: Sheet) -> Sheet:
@@ -70,8 +73,8 @@ def choose_columns(sheet: Sheet, flaw: Callable[[Column], str | None] | None = N
         remedy = "Name at least one in --columns, or check --delimiter and --decimal."
         raise InputError(" ".join(["it has no column to use.", *reasons, remedy]))
     sheet.notices += [] if named else reasons
-    for column in sheet.features if len(sheet.features) > 1 and not named else ():
-        if _may_be_id(column, column.values[sheet.rows]):
+    for column in sheet.features:
+        if len(sheet.features) > 1 and not named and _may_be_id(column, column.values[sheet.rows]):
             sheet.note(f"{quoted(column.name)} looks like an id. --columns can leave it out.")
 
 
@@ -82,11 +85,12 @@ def _why_not_numeric(column: Column) -> str | None:
 
 def _may_be_id(column: Column, values: Array) -> bool:
     """Whether they count the rows, or nearly all differ and are large or named as ids."""
-    if column.is_text or len(values) < 10 or not np.isfinite(values).all() or (values % 1).any():
+    are_whole = not column.is_text and np.isfinite(values).all() and not (values % 1).any()
+    if not are_whole or len(values) < _FEWEST_IDS:
         return False
-    differ = len(np.unique(values)) >= 0.9 * len(values)
-    are_codes = differ and (np.median(values) >= 1e5 or ID_NAME.fullmatch(column.name))
-    return bool(are_codes or (np.diff(values) == 1).mean() > 0.9)
+    differ = len(np.unique(values)) >= _NEARLY_ALL * len(values)
+    are_codes = differ and (np.median(values) >= _LARGE_ID or ID_NAME.fullmatch(column.name))
+    return bool(are_codes or (np.diff(values) == 1).mean() > _NEARLY_ALL)
 
 
 def holds_dates(column: Column) -> bool:
@@ -138,13 +142,14 @@ def check_cells(sheet: Sheet, columns: list[Column], *, drop: bool, fill: bool =
 
 def _not_a_number(sheet: Sheet, column: Column, row: int) -> str:
     cell, name, is_word = column.cell(row), quoted(column.name), column.words[row]
+    are_words = column.words[sheet.rows].mean() > _NEARLY_ALL
     remedy = f"Correct it or, if it marks a gap, add --missing {quoted(cell)}."
     remedy += f" If the column holds labels, add --categories {name}."
     if column.unit or split_amount(cell):
         remedy = f"Amounts need one sign or unit throughout. {remedy}"
     elif is_word and is_number(cell) and not column.stored:
         remedy = "Its decimal mark is not the column's: correct it, or check --decimal."
-    elif column.words[sheet.rows].mean() > 0.9 and (column.stored or not sheet.options.training):
+    elif are_words and (column.stored or not sheet.options.training):
         other = "--task classification" if column is sheet.target else "other --columns"
         remedy = f"{name} holds text, so choose {other}."
     kind = "number" if is_word else "finite number"

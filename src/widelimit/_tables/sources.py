@@ -15,12 +15,12 @@ from rich.filesize import decimal
 from widelimit._support.errors import InputError
 from widelimit._support.memory import require_memory
 from widelimit._tables.binary import read_binary
-from widelimit._tables.parquet import read_parquet
 from widelimit._tables.records import Options, Sheet, require_room
 from widelimit._tables.splitting import read_text
 
 Source: TypeAlias = str | os.PathLike[str] | IO[Any]
 
+_RATE_KNOWN = 2**28  # Past this many bytes, gzip's rate predicts the rest, to refuse early.
 _OTHER_FORMATS = {  # By how the file starts.
     rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\0*\Z": "empty, with no rows of data.",
     rb"\xd0\xcf\x11\xe0": "an .xls or password-protected workbook. Save it as plain .xlsx or CSV.",
@@ -54,7 +54,7 @@ def read_sheet(source: Source, options: Options) -> Sheet:
         try:
             content = _unpacked(content) if content.startswith(b"\x1f\x8b") else content
             if content.startswith((b"PAR1\x15", b"\x93NUMPY", b"PK\x03\x04")):
-                (read_parquet if content.startswith(b"PAR1") else read_binary)(sheet, content)
+                read_binary(sheet, content)
                 return sheet
         except (InputError, MemoryError, ImportError):
             raise
@@ -105,8 +105,7 @@ def _unpacked(content: bytes) -> bytes:
     with gzip.open(packed) as stream:
         while stream.read(2**20):
             size = stream.tell()
-            # Far into the file, the rate so far predicts the rest, which makes a refusal quick.
-            expected = size * len(content) / packed.tell() if size > 2**28 else size
+            expected = size * len(content) / packed.tell() if size > _RATE_KNOWN else size
             what = f"judging by its first {decimal(size)}, unpacking and reading it"
             require_memory(6 * expected, what, "Save fewer rows, or unpack it first.")
         stream.seek(0)

@@ -10,10 +10,9 @@ from typing import Any
 
 from widelimit._support.errors import InputError
 from widelimit._support.phrases import counted
-from widelimit._tables.cells import Row
-from widelimit._tables.layout import lay_out
+from widelimit._tables.layout import SAMPLED_ROWS, lay_out
 from widelimit._tables.numerals import is_number, is_word, rich_in_numbers, split_amount
-from widelimit._tables.records import Options, Sheet, require_room
+from widelimit._tables.records import Options, Row, Sheet, require_room
 
 # The csv module limits a cell's length for the whole process. A second instance has its own limit.
 _spec: Any = importlib.util.find_spec("_csv")
@@ -27,6 +26,8 @@ _SEPARATORS = "\t;|,"
 _REMARK = re.compile(r"^([-+\d.,;eE\s]*\d)\s+# .*")  # After a row of numbers.
 _DECORATION = re.compile(r"\s*|```\w*\s*|(?=[-=|:+ ]*(---|===))[-=|:+ ]+")  # Fences, ruled lines.
 _COMMENT = re.compile(r"\s*#(?![^\s,;]+[,;\t])")
+_SAMPLED_CHARACTERS = 20_000  # Long lines are slow to split in every way, so fewer are taken.
+_ALIKE_SHARE = 0.6  # Of the rows. A true delimiter gives this many one width.
 _QUOTING = 'Within quotes, write a quotation mark as "", not as \\".'
 
 
@@ -59,9 +60,8 @@ def read_text(sheet: Sheet, text: str) -> None:
 
 
 def _sample(lines: list[str]) -> list[str]:
-    """Up to 200 lines from all over the file, so that a long preamble is outvoted."""
     lines = [line for line in lines if not _COMMENT.match(line)] or lines
-    count = max(8, min(200, 20_000 // len(lines[-1]))) if lines else 1
+    count = max(8, min(SAMPLED_ROWS, _SAMPLED_CHARACTERS // len(lines[-1]))) if lines else 1
     return lines[:3] + lines[3 :: max(1, len(lines) // count)]
 
 
@@ -148,6 +148,6 @@ def _score(sample: list[str], delimiter: str) -> tuple[int, ...] | None:
     words = ([cell for cell in cells if is_word(cell) and not split_amount(cell)] for cells in rows)
     unsplit = sum(any(others & {*cell} or _is_glued(cell) for cell in cells) for cells in words)
     unsplit += sum("\t" in line for line in sample if delimiter == " ")
-    rows_alike = widths.count(width) >= 0.6 * len(rows)
+    rows_alike = widths.count(width) >= _ALIKE_SHARE * len(rows)
     header_fits = any(len(cells) == width and not any(map(is_number, cells)) for cells in split)
     return rows_alike, 2 * unsplit < len(rows), header_fits, delimiter != " ", in_numbers
