@@ -234,3 +234,9 @@ def test_each_target_of_a_sparse_fit_is_as_it_would_be_alone_and_they_share_memo
         found = np.array(together.predict(x[:5], True))[..., column]
         assert_agrees(found, alone.predict(x[:5], True), 1e-9)
     assert len(pickle.dumps(together)) < 1.3 * len(pickle.dumps(alone))
+
+
+def test_dask_tells_two_fits_apart():
+    tokenize = pytest.importorskip("dask.base").tokenize
+    first, second = (NetworkRegressor().fit(np.eye(3), y) for y in ([1, 2, 3], [3, 1, 0]))
+    assert tokenize(first) != tokenize(second)

@@ -15,7 +15,7 @@ from widelimit._limit.inference.tuning import plain_stack
 from widelimit._networks import Network
 from widelimit._networks.graph.rescaling import mean_variances
 from widelimit._support.checks import Array
-from widelimit._support.constancy import is_constant
+from widelimit._support.floats import is_constant
 from widelimit._support.parallel import Runner
 from widelimit._support.phrases import counted
 from widelimit._tables import PredictionTables
@@ -87,7 +87,8 @@ def score(task: str, truth: NDArray[Any], predicted: NDArray[Any]) -> str:
 def draw(ax: Any, data: PredictionTables, mean: Array, deviation: Array) -> None:
     from widelimit import plots
 
-    observed: tuple[Array, Array] | None = None
+    observed: tuple[NDArray[Any], Array] | None = None
+    positions: NDArray[Any]
     if data.lone_feature and not np.isnan(data.lone_feature[1]).all():
         known, placed = (np.flatnonzero(~np.isnan(each)) for each in data.lone_feature)
         positions, mean, deviation = data.lone_feature[1][placed], mean[placed], deviation[placed]
@@ -95,7 +96,7 @@ def draw(ax: Any, data: PredictionTables, mean: Array, deviation: Array) -> None
         label = data.columns[0] + (f" (one training row in {step:,} is drawn)" if step > 1 else "")
         observed = data.lone_feature[0][known[::step]], data.targets[known[::step]]
     else:
-        positions, label = mean.argsort().argsort() + 1.0, "Test rows, in order of their prediction"
+        positions, label = mean.argsort().argsort() + 1, "Test rows, in order of their prediction"
         if data.test_targets is not None:
             observed = positions[data.scored], data.test_targets
     # The band is drawn from variances, so targets whose squares leave float64 get another unit.

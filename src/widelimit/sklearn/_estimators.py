@@ -1,6 +1,5 @@
 """The regressor and the classifier."""
 
-import dataclasses
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +12,8 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from widelimit._limit.inference.choice import ARCHITECTURE, VARIANCES, Settings
 from widelimit._limit.inference.fitting import fit
 from widelimit._limit.inference.inducing import Inducing
+from widelimit._networks import Network
+from widelimit._networks.activations import Activation
 from widelimit._networks.graph.rescaling import with_variances
 from widelimit._support import checks
 from widelimit._support.checks import Array
@@ -22,11 +23,37 @@ from widelimit.sklearn._settings import NetworkParameters
 from widelimit.stored import stored_by_name
 
 
-@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+# Not a dataclass: Dask would know it by its fields alone, and take one fit for another.
 class _NetworkEstimator(NetworkParameters, BaseEstimator):
-    noise_variance: ArrayLike | None = None
-    tune: bool = False
+    tune: bool = False  # Pickles of version 1.0 have neither.
     inducing: Inducing = None
+
+    def __init__(
+        self,
+        net: Network | None = None,
+        *,
+        kernel: str = "nngp",
+        depth: int | None = None,
+        activation: str | Activation | None = None,
+        weight_variance: float | None = None,
+        bias_variance: float | None = None,
+        noise_variance: ArrayLike | None = None,
+        tune: bool = False,
+        inducing: Inducing = None,
+        image_shape: tuple[int, int, int] | None = None,
+        workers: int | None = None,
+    ) -> None:
+        self.net = net
+        self.kernel = kernel
+        self.depth = depth
+        self.activation = activation
+        self.weight_variance = weight_variance
+        self.bias_variance = bias_variance
+        self.noise_variance = noise_variance
+        self.tune = tune
+        self.inducing = inducing
+        self.image_shape = image_shape
+        self.workers = workers
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")

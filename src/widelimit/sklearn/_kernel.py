@@ -9,6 +9,7 @@ from sklearn.gaussian_process.kernels import Hyperparameter, Kernel
 
 from widelimit._limit.kernels import kernel_diagonals, nngp, ntk
 from widelimit._networks import Network
+from widelimit._networks.activations import Activation
 from widelimit._networks.graph.rescaling import with_variances
 from widelimit._support import checks
 from widelimit._support.checks import Array
@@ -21,7 +22,7 @@ _LOG_STEP = 2e-5  # Central differences then err by about 1e-10 × depth².
 
 
 @stored_by_name
-@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+@dataclasses.dataclass(eq=False, repr=False)  # scikit-learn compares kernels in its own way.
 class NetworkKernel(NetworkParameters, Kernel):
     """A network's kernel, for `GaussianProcessRegressor`, `SVC` and `KernelRidge`.
 
@@ -45,8 +46,17 @@ class NetworkKernel(NetworkParameters, Kernel):
         The number of threads; by default, all usable cores.
     """
 
+    net: Network | None = None
+    _: dataclasses.KW_ONLY
+    kernel: str = "nngp"
+    depth: int | None = None
+    activation: str | Activation | None = None
+    weight_variance: float | None = None
+    bias_variance: float | None = None
     weight_variance_bounds: tuple[float, float] | str = (1e-3, 1e2)
     bias_variance_bounds: tuple[float, float] | str = (1e-5, 1e2)
+    image_shape: tuple[int, int, int] | None = None
+    workers: int | None = None
 
     @property
     def hyperparameter_weight_variance(self) -> Hyperparameter:

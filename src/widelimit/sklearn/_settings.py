@@ -18,19 +18,14 @@ from widelimit._support.errors import InputError
 _DEFAULT_NET = MLP([256, 256], weight_variance=2.0, bias_variance=0.1)
 
 
-@dataclasses.dataclass(eq=False, repr=False)  # scikit-learn prints and compares in its own way.
 class NetworkParameters:
-    """The defaults also serve pickles that were made before a parameter existed."""
-
-    net: Network | None = None
-    _: dataclasses.KW_ONLY
-    kernel: str = "nngp"
+    net: Network | None
+    image_shape: tuple[int, int, int] | None
+    # Pickles of version 1.0 may lack these.
     depth: int | None = None
     activation: str | Activation | None = None
     weight_variance: float | None = None
     bias_variance: float | None = None
-    image_shape: tuple[int, int, int] | None = None
-    workers: int | None = None
 
     def _architecture(self) -> Network:
         """`net`, with the given `depth` and `activation`."""

@@ -20,13 +20,13 @@ from widelimit._limit.kernels import kernel_matrices
 from widelimit._networks import Network
 from widelimit._support import checks, memory
 from widelimit._support.checks import Array
-from widelimit._support.constancy import is_constant
 from widelimit._support.errors import FloatRangeError, InputError, ResourceError, warn_accuracy
+from widelimit._support.floats import is_constant
 from widelimit._support.parallel import Runner
 from widelimit._support.phrases import option
 
 _MOST_EXACT_ROWS = 20_000  # Their kernel takes 3.2 GB, and its factor about a minute.
-_USUAL_INDUCING = 2000  # A million rows then take minutes.
+_USUAL_INDUCING = 2000  # A million rows then take under two minutes.
 _FEWEST_INDUCING = 125  # The usual number is halved until it fits in memory, but not below this.
 _MOST_TYPICAL_WEIGHT = 5  # Larger weights are more likely relative ones than counts.
 _MOST_NOISE = 1e200  # Relative to a target's variance. More would overflow in the fit.
@@ -78,9 +78,8 @@ def fit(
     fitted = parts[0].posterior
     if not settings.classify:
         order = np.argsort(np.concatenate([columns for columns, _ in groups]))
-        return Fit(
-            GroupedRegressor(parts, order.reshape(given.target_shape)), choice, fitted.inducing
-        )
+        regressor = GroupedRegressor(parts, order.reshape(given.target_shape))
+        return Fit(regressor, choice, fitted.inducing)
     held_out = None
     if fitted.inducing:
         one_hot = dataclasses.replace(given, x=rows.x)

@@ -36,7 +36,7 @@ _ROUNDS = 4  # A simplex can collapse early, so the search restarts.
 _LEAST_GAIN = 20 * _TOLERANCE  # A round that gains less is the last.
 _TRIALS = 200  # In one round.
 _EDGE = 0.1  # A logarithm this near the end of its range is taken to be held there.
-_TARGET_RANGE = 1e140  # The range of variances, times their square, must stay within float64.
+_TARGET_RANGE = 1e140  # The square of y's size, times the variances tried, must fit in float64.
 _MOST_DEPTHS = 1000
 _NEW_WIDTH = 256  # For the layers that a network with none gains.
 
