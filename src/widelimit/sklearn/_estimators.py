@@ -25,7 +25,9 @@ from widelimit.stored import stored_by_name
 
 # Not a dataclass: Dask would know it by its fields alone, and take one fit for another.
 class _NetworkEstimator(NetworkParameters, BaseEstimator):
-    tune: bool = False  # Pickles of version 1.0 have neither.
+    weight_variance: float | None = None  # Pickles of version 1.0 have none of these.
+    bias_variance: float | None = None
+    tune: bool = False
     inducing: Inducing = None
 
     def __init__(

@@ -1,6 +1,5 @@
 """A network as a kernel for scikit-learn's own estimators."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,6 @@ _LOG_STEP = 2e-5  # Central differences then err by about 1e-10 × depth².
 
 
 @stored_by_name
-@dataclasses.dataclass(eq=False, repr=False)  # scikit-learn compares kernels in its own way.
 class NetworkKernel(NetworkParameters, Kernel):
     """A network's kernel, for `GaussianProcessRegressor`, `SVC` and `KernelRidge`.
 
@@ -46,17 +44,30 @@ class NetworkKernel(NetworkParameters, Kernel):
         The number of threads; by default, all usable cores.
     """
 
-    net: Network | None = None
-    _: dataclasses.KW_ONLY
-    kernel: str = "nngp"
-    depth: int | None = None
-    activation: str | Activation | None = None
-    weight_variance: float | None = None
-    bias_variance: float | None = None
-    weight_variance_bounds: tuple[float, float] | str = (1e-3, 1e2)
-    bias_variance_bounds: tuple[float, float] | str = (1e-5, 1e2)
-    image_shape: tuple[int, int, int] | None = None
-    workers: int | None = None
+    def __init__(
+        self,
+        net: Network | None = None,
+        *,
+        kernel: str = "nngp",
+        depth: int | None = None,
+        activation: str | Activation | None = None,
+        weight_variance: float | None = None,
+        bias_variance: float | None = None,
+        weight_variance_bounds: tuple[float, float] | str = (1e-3, 1e2),
+        bias_variance_bounds: tuple[float, float] | str = (1e-5, 1e2),
+        image_shape: tuple[int, int, int] | None = None,
+        workers: int | None = None,
+    ) -> None:
+        self.net = net
+        self.kernel = kernel
+        self.depth = depth
+        self.activation = activation
+        self.weight_variance = weight_variance
+        self.bias_variance = bias_variance
+        self.weight_variance_bounds = weight_variance_bounds
+        self.bias_variance_bounds = bias_variance_bounds
+        self.image_shape = image_shape
+        self.workers = workers
 
     @property
     def hyperparameter_weight_variance(self) -> Hyperparameter:

@@ -21,11 +21,8 @@ _DEFAULT_NET = MLP([256, 256], weight_variance=2.0, bias_variance=0.1)
 class NetworkParameters:
     net: Network | None
     image_shape: tuple[int, int, int] | None
-    # Pickles of version 1.0 may lack these.
-    depth: int | None = None
+    depth: int | None = None  # Pickles of version 1.0 have neither.
     activation: str | Activation | None = None
-    weight_variance: float | None = None
-    bias_variance: float | None = None
 
     def _architecture(self) -> Network:
         """`net`, with the given `depth` and `activation`."""
