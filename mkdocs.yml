@@ -37,6 +37,7 @@ nav:
       - methods/heat-path.md
       - methods/finite-posterior.md
       - methods/training.md
+      - methods/width.md
       - methods/prediction.md
   - Reference:
       - command.md

@@ -3,10 +3,14 @@
 import dataclasses
 import importlib
 import inspect
+import io
 import json
 import pickle
 import re
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import joblib
 import pytest
@@ -17,6 +21,7 @@ from sklearn.base import clone
 
 import widelimit as wl
 from widelimit import layers
+from widelimit import stored as stored_names
 from widelimit._cli.app import app
 from widelimit._distance.sweeps import public as sweeps
 
@@ -165,6 +170,39 @@ def assert_keeps(found, stored, rel=1e-8):
         assert found == (pytest.approx(stored, rel=rel) if type(stored) is float else stored)
 
 
+class PublicOnly(pickle.Unpickler):
+    def find_class(self, module, name):
+        assert not (module.startswith("widelimit") and "._" in module), f"{module} is private."
+        return super().find_class(module, name)
+
+
+def test_every_stored_name_and_moved_module_leads_somewhere():
+    assert all(
+        stored_names.find(name).__name__ == name.split(".")[-1] for name in stored_names._HOME_OF
+    )
+    for package, modules in stored_names._MOVED.items():
+        for module in modules.split():
+            assert not (Path(wl.__file__).parent / package / f"{module}.py").exists()
+            assert not hasattr(importlib.import_module(f"widelimit.{package}.{module}"), "Absent")
+
+
+def test_an_old_pickle_opens_before_the_package_is_imported():
+    code = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')).method)"
+    command = [sys.executable, "-c", code, FORMATS / "pickles-1" / "bound.pickle"]
+    assert subprocess.run(command, capture_output=True, text=True).stdout.strip() in (
+        "sharpest",
+        "paper",
+    )
+
+
+def test_a_users_subclass_is_pickled_as_its_own():
+    assert type(pickle.loads(pickle.dumps(Dense(3)))) is Dense
+
+
+class Dense(layers.Dense):
+    pass
+
+
 @pytest.mark.filterwarnings("ignore:With these laws", "ignore:The NTK's term for learned gains")
 @pytest.mark.parametrize("name", PICKLES)
 def test_a_stored_pickle_loads_and_works(name):
@@ -172,7 +210,7 @@ def test_a_stored_pickle_loads_and_works(name):
         pytest.importorskip("torch")
     loaded = joblib.load(FORMATS / name)
     assert_keeps(behaviour(loaded), PICKLES[name])
-    assert_keeps(behaviour(pickle.loads(pickle.dumps(loaded))), PICKLES[name])
+    assert_keeps(behaviour(PublicOnly(io.BytesIO(pickle.dumps(loaded))).load()), PICKLES[name])
     assert "object at 0x" not in repr(loaded)
 
 

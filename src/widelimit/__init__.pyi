@@ -29,6 +29,7 @@ from ._finite.expansion import FiniteWidthCorrections as FiniteWidthCorrections
 from ._finite.expansion import finite_width_corrections as finite_width_corrections
 from ._finite.public import sample as sample
 from ._finite.public import sample_kernels as sample_kernels
+from ._finite.public import sample_limit as sample_limit
 from ._limit.inference import GradientFlow as GradientFlow
 from ._limit.inference import Posterior as Posterior
 from ._limit.inference import Prediction as Prediction
@@ -44,7 +45,6 @@ from ._limit.kernels import layer_kernels as layer_kernels
 from ._limit.kernels import nngp as nngp
 from ._limit.kernels import ntk as ntk
 from ._limit.kernels import signal_propagation as signal_propagation
-from ._limit.sampling import sample_limit as sample_limit
 from ._networks import MLP as MLP
 from ._networks.activations import Activation as Activation
 from ._networks.activations import activation as activation

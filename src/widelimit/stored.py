@@ -8,9 +8,10 @@ change a migration in ``__setstate__``.
 import contextlib
 import copyreg
 import functools
-import importlib.util
+import importlib
 import sys
 import types
+from pathlib import Path
 from typing import Any, TypeVar
 
 import widelimit
@@ -158,7 +159,9 @@ def _find_moved(module: str, name: str) -> Any:
 def _serve_moved_modules() -> None:
     """Pickle imports a module and then asks it for a class, so each gets a stand-in."""
     for package, modules in _MOVED.items():
-        is_gone = not importlib.util.find_spec(f"widelimit.{package}")
-        for module in [package] * is_gone + [f"{package}.{each}" for each in modules.split()]:
-            stand_in = sys.modules[f"widelimit.{module}"] = types.ModuleType(f"widelimit.{module}")
-            vars(stand_in)["__getattr__"] = functools.partial(_find_moved, module)
+        names = [f"{package}.{each}" for each in modules.split()]
+        if not (Path(__file__).parent / package / "__init__.py").exists():
+            names.append(package)
+        for name in names:
+            stand_in = sys.modules[f"widelimit.{name}"] = types.ModuleType(f"widelimit.{name}")
+            vars(stand_in)["__getattr__"] = functools.partial(_find_moved, name)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import widelimit as wl
 from widelimit import layers
 from widelimit._studies.report import public as reporting
-from widelimit._studies.report import targets, verdict, wording
+from widelimit._studies.report import questions, targets, verdict, wording
 from widelimit._support.errors import import_extra
 
 
@@ -175,3 +175,13 @@ def test_a_default_module_is_not_said_to_be_near_its_limit(converted, tmp_path):
     for text in (repr(found), (tmp_path / "page.html").read_text(encoding="utf-8")):
         assert "Distance from a Gaussian" in text and "limit can be much farther" in text
         assert not re.search("from (the|its) (Gaussian )?limit", text)
+
+
+def test_the_manuals_new_question_reaches_the_table_and_the_page(monkeypatch):
+    manual = (TESTS.parent / "docs" / "architecture.md").read_text(encoding="utf-8")
+    monkeypatch.setitem(questions.QUESTIONS, "first", None)  # So that it is removed afterwards.
+    exec(re.search(r"def _first_row.*?(?=```)", manual, re.DOTALL)[0], dict(vars(questions)))
+    net, x = wl.MLP([16]), [[1.0, 2.0]]
+    found = wl.report(net, x, effort=0.005, rng=0)
+    assert found.to_dict()["answers"]["first"]["width"] == wl.required_width(net, x, 0.01).estimated
+    assert "The first row" in repr(found) and "The first row" in found._repr_html_()

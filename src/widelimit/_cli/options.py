@@ -157,7 +157,7 @@ class TableOptions:
         With --model, a .npy file may also hold images or sequences. It then sets the shape.
         """
         if file is None:
-            from widelimit._studies.examples import INPUTS
+            from widelimit._studies import INPUTS
 
             source = _as_file(INPUTS[:example_rows])
         else:

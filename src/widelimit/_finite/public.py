@@ -1,10 +1,10 @@
-"""Draws of finite networks at initialisation: their outputs, and their kernels."""
+"""Draws at initialisation: of finite networks, of their limit, and of their kernels."""
 
 from typing import Any
 
 from numpy.typing import ArrayLike
 
-from widelimit._finite.subject import subject_of
+from widelimit._finite.subject import network_subject, subject_of
 from widelimit._networks import Network
 from widelimit._support import checks
 from widelimit._support.checks import Array
@@ -52,6 +52,29 @@ def sample(
     """
     subject = subject_of(net, x, Runner(workers, executor, progress))
     return subject.draw("outputs", checks.integer(draws, "draws"), root_stream(rng))
+
+
+def sample_limit(
+    net: Network,
+    x: ArrayLike,
+    draws: int,
+    *,
+    rng: Seed = None,
+    workers: int | None = None,
+    executor: Any = None,
+    progress: bool = False,
+) -> Array:
+    """Draws from the infinite-width limit: each output is N(0, K), K = ``nngp(net, x)``.
+
+    K may be singular: the draws then lie in its range, and no jitter is added.
+    The arguments are those of `sample`.
+
+    Returns
+    -------
+    Shape (draws, inputs, outputs). Equal inputs have exactly equal outputs.
+    """
+    subject = network_subject(net, x, Runner(workers, executor, progress))
+    return subject.draw_limit(checks.integer(draws, "draws"), root_stream(rng))
 
 
 def sample_kernels(

@@ -2,56 +2,18 @@
 
 import ctypes
 import functools
-from typing import Any
 
 import numpy as np
 from numba.extending import get_cython_function_address
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
-from widelimit._limit.kernels import distinct_points, kernel_matrices
-from widelimit._networks import Network
-from widelimit._networks.graph import Graph, Node, check_network, costs, lower
-from widelimit._support import checks, tasks
+from widelimit._networks.graph import Graph, Node, costs
+from widelimit._support import tasks
 from widelimit._support.checks import Array
 from widelimit._support.errors import NotCoveredError
 from widelimit._support.interrupts import interruptibly
-from widelimit._support.memory import require_memory
 from widelimit._support.normals import standard_normal
 from widelimit._support.parallel import Runner
-from widelimit._support.streams import Seed, root_stream
-
-
-def sample_limit(
-    net: Network,
-    x: ArrayLike,
-    draws: int,
-    *,
-    rng: Seed = None,
-    workers: int | None = None,
-    executor: Any = None,
-    progress: bool = False,
-) -> Array:
-    """Draws from the infinite-width limit: each output is N(0, K), K = ``nngp(net, x)``.
-
-    K may be singular: the draws then lie in its range, and no jitter is added.
-    The arguments are those of `sample`.
-
-    Returns
-    -------
-    Shape (draws, inputs, outputs). Equal inputs have exactly equal outputs.
-    """
-    check_network(net)
-    x, draws = checks.inputs(x), checks.integer(draws, "draws")
-    runner, stream = Runner(workers, executor, progress), root_stream(rng)
-    graph = lower(net, x.shape[1:])
-    require_gaussian_limit(graph)
-    distinct, copies = distinct_points(graph, x)
-    count, outputs = len(distinct), graph.last.channels
-    shape = (draws, len(x), outputs)
-    tasks.require_feasible(shape, costs.product(count, count, outputs), runner)
-    require_memory(32.0 * count**2, f"Factoring the kernel of {count:,} inputs", "Use fewer.")
-    (kernel,) = kernel_matrices(net, distinct, None, ("nngp",), runner)
-    return sample_gaussian(kernel, kernel.diagonal(), shape, copies, stream, runner)
 
 
 def require_gaussian_limit(graph: Graph[Node]) -> None:

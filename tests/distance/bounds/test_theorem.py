@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import widelimit as wl
-from widelimit._distance.bounds import bound_from, layer_spectra
+from widelimit._distance.bounds import bound_from
 from widelimit._distance.bounds.fourth_moments import weighted_outer_moment
+from widelimit._distance.bounds.spectra import layer_spectra
 from widelimit._distance.one_input import row_distances
+from widelimit._finite.subject import subject_of
 from widelimit._support.parallel import SERIAL
 
 X = np.array([(1, 1, 1), (1, -1, 0.5), (-0.5, 2, 0), (0, 1, -1), (2, 0.5, -1), (-1, -1, 1.5)])
@@ -25,7 +27,7 @@ def he(hidden, **options):
 
 def gap_free(net, x, measure=None):
     """The sharpest bound without the per-direction costs."""
-    spectra = layer_spectra(net, x, measure, SERIAL)
+    spectra = layer_spectra(subject_of(net, x, SERIAL), measure)
     return bound_from(dataclasses.replace(spectra, directional=None)).value
 
 

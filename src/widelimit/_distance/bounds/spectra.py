@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from widelimit._distance.bounds.fourth_moments import norm_fourth_moment, weighted_outer_moment
-from widelimit._networks import MLP, Network
+from widelimit._finite.subject import NetworkSubject
+from widelimit._networks import MLP
 from widelimit._networks.activations import BUILT_IN, Activation, moment_matrix
-from widelimit._networks.graph import as_mlp, check_network, lower
-from widelimit._networks.operation import Shape
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import NotCoveredError, ResourceError
@@ -52,9 +52,9 @@ class _LayerMoments(NamedTuple):
     bias_ratio: float  # The next layer's bias variance over tr K⁰.
 
 
-def covered_mlp(net: Network, shape: Shape) -> MLP:
-    """The MLP that `net` is on inputs of `shape`, or the reason that the theorem does not apply."""
-    if not (mlp := as_mlp(lower(net, shape))):
+def covered_mlp(mlp: MLP | None) -> MLP:
+    """The plain stack that a network is, or the reason that the theorem does not apply."""
+    if not mlp:
         raise NotCoveredError(
             "The theorem covers fully connected networks only: Dense layers with one activation "
             "between them. Use distance or empirical_distance."
@@ -74,11 +74,15 @@ def covered_mlp(net: Network, shape: Shape) -> MLP:
     return mlp
 
 
-def layer_spectra(net: Any, x: Any, measure: Any, runner: Runner) -> Spectra:
-    """Check the arguments, and do the costly part of every bound on them."""
-    check_network(net)
-    x = checks.inputs(x)
-    net, x = covered_mlp(net, x.shape[1:]), x.reshape(len(x), -1)
+def spectra_of(subject: NetworkSubject) -> Spectra:
+    """`layer_spectra`, which do not depend on the widths, so the subject keeps them."""
+    found = subject.once(lambda: layer_spectra(subject), "spectra")
+    return dataclasses.replace(found, net=subject.stack or found.net)
+
+
+def layer_spectra(subject: NetworkSubject, measure: ArrayLike | None = None) -> Spectra:
+    """The costly part of every bound."""
+    net, x, runner = covered_mlp(subject.stack), subject.flat, subject.runner
     mass = np.ones(len(x)) if measure is None else checks.probabilities(measure, "measure", len(x))
     # Equal rows are one row with their joint mass: this removes zero eigenvalues exactly.
     x, row_of = np.unique(x[mass > 0] + 0.0, axis=0, return_inverse=True)

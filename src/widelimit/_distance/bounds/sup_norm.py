@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from widelimit._distance.bounds.spectra import MAX_ROWS, covered_mlp, layer_spectra
 from widelimit._distance.bounds.theorem import bound_from
+from widelimit._finite.subject import network_subject
 from widelimit._networks import MLP, Network
 from widelimit._support import checks
 from widelimit._support.checks import Array
@@ -83,7 +84,8 @@ def sup_norm_bound(
         As for `bound`.
     """
     low, high = _corners(low, high)
-    net = covered_mlp(net, low.shape)
+    runner = Runner(workers, executor, progress)
+    net = covered_mlp(network_subject(net, low[None], runner).stack)
     dimension = int(np.count_nonzero(high > low))
     if cells is None:
         cells = int(_DEFAULT_ROWS ** (1 / dimension) + 1e-9) if dimension else 1
@@ -97,7 +99,7 @@ def sup_norm_bound(
     sides = (a + (b - a) * centres if b > a else [a] for a, b in zip(low, high, strict=True))
     grid = np.array(list(itertools.product(*sides)))
     uniform = np.full(len(grid), 1 / len(grid))
-    spectra = layer_spectra(net, grid, uniform, Runner(workers, executor, progress))
+    spectra = layer_spectra(network_subject(net, grid, runner), uniform)
     on_grid = bound_from(spectra).value
 
     value, gap, moment, radius = on_grid, 0.0, 2, 1.0

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from widelimit._distance.bounds import layer_costs
 from widelimit._distance.bounds.spectra import Spectra, layer_spectra
+from widelimit._finite.subject import network_subject
 from widelimit._networks import Network
 from widelimit._support import checks
 from widelimit._support.checks import Array
@@ -104,7 +105,8 @@ def bound(
         If a variance or the bound leaves float64's range.
     """
     checks.one_of(method, "method", _METHODS)
-    return bound_from(layer_spectra(net, x, measure, Runner(workers, executor, progress)), method)
+    subject = network_subject(net, x, Runner(workers, executor, progress))
+    return bound_from(layer_spectra(subject, measure), method)
 
 
 def bound_from(

@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 
-from widelimit._distance.bounds import bound_from
+from widelimit._distance.bounds import bound_from, spectra_of
 from widelimit._distance.joint.effort import least_effort
-from widelimit._distance.joint.estimates import exact_rows, networks_of, spectra_of, stack_estimate
+from widelimit._distance.joint.estimates import exact_rows, networks_of, stack_estimate
 from widelimit._distance.joint.first_order import sampled_estimate
 from widelimit._distance.joint.many_rows import ManyRows
 from widelimit._distance.joint.sampled import End, Sampled, draw_pilot, sampled_bounds

@@ -6,7 +6,6 @@ import math
 
 import numpy as np
 
-from widelimit._distance.bounds import Spectra, layer_spectra
 from widelimit._distance.joint.effort import plan_sampling, require_sampling
 from widelimit._distance.joint.eigenbasis import Eigenbasis
 from widelimit._distance.joint.first_order import mlp_estimate, sampled_estimate
@@ -27,13 +26,6 @@ def exact_rows(subject: NetworkSubject, outputs: int | None = None) -> Array:
     net = dataclasses.replace(subject.stack, outputs=outputs or subject.outputs)
     compute = functools.partial(row_distances, net, subject.flat, 2, subject.runner)
     return subject.once(lambda: np.array(compute()), "by row", net.hidden, net.outputs)
-
-
-def spectra_of(subject: NetworkSubject) -> Spectra:
-    """The costly part of the proven bounds, which does not depend on the widths."""
-    compute = functools.partial(layer_spectra, subject.net, subject.x, None, subject.runner)
-    found = subject.once(compute, "spectra")
-    return dataclasses.replace(found, net=subject.stack or found.net)
 
 
 def networks_of(subject: NetworkSubject, graph: Graph[Node], effort: float) -> Networks:

@@ -2,9 +2,9 @@
 
 import math
 
-from widelimit._distance.bounds import bound_from
+from widelimit._distance.bounds import bound_from, spectra_of
 from widelimit._distance.joint.effort import plan_sampling
-from widelimit._distance.joint.estimates import estimate_distance, exact_rows, spectra_of
+from widelimit._distance.joint.estimates import estimate_distance, exact_rows
 from widelimit._distance.joint.true_distance import Distance, joint_distance, require_bracket
 from widelimit._distance.planning.planner import Forecast, Search, plan_width
 from widelimit._distance.planning.search import ANY_WIDTH, Width, exact_width
@@ -33,7 +33,7 @@ def joint_widths(
         found = _of_stack(subject, tolerance, seed)
     else:
         require_bracket(len(subject.x), 2)
-        search = _Sampled(subject, effort, seed)
+        search = _SampledEstimates(subject, effort, seed)
         found = plan_width(search, tolerance).fitted(subject.fitting_width)
         own = own or joint_distance(subject.at_width(search.asked[-1]), effort, seed)
     if proven.estimated and proven.estimated < (found.estimated or math.inf):
@@ -77,7 +77,7 @@ def _guaranteed(subject: NetworkSubject, tolerance: float) -> Width:
     return exact_width(relative, tolerance, MAX_WIDTH, what="proven bound")
 
 
-class _Sampled(Search):
+class _SampledEstimates(Search):
     """The first-order estimate from sampled networks. It has no range, short of a whole bracket."""
 
     rounds = 2

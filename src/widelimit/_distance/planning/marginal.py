@@ -60,7 +60,7 @@ def marginal_width(
         found = plan_width(_DefaultBiases(subject, of, effort, seed, measurement), tolerance)
         remark = " The biases shrink with the width, as PyTorch's default ones do."
     else:
-        search = _Networks(subject, of, effort, seed, measurement)
+        search = _FixedVariances(subject, of, effort, seed, measurement)
         found, remark = plan_width(search, tolerance), " The weight and bias variances are kept."
         found = found._replace(curve=search.curve(found.estimated or _LONGEST_STEP * subject.width))
     if not found.estimated:
@@ -99,8 +99,8 @@ class _Law(Forecast):
         )
 
 
-class _Networks(Search):
-    """Networks whose variances are the same at every width."""
+class _FixedVariances(Search):
+    """Networks whose weight and bias variances are the same at every width."""
 
     rounds = 3
     drift = Drift()
@@ -143,7 +143,7 @@ class _Networks(Search):
         return tuple((width, value(width)) for width in widths)
 
 
-class _DefaultBiases(_Networks):
+class _DefaultBiases(_FixedVariances):
     """The limit changes with the width, so a forecast from afar is in doubt."""
 
     rounds, points = 4, 2
@@ -159,7 +159,7 @@ class _DefaultBiases(_Networks):
         return self.below(wanted)
 
 
-class _Modules(_Networks):
+class _Modules(_FixedVariances):
     """Nothing is known of them but what sampling shows."""
 
     rounds, points = 2, 2

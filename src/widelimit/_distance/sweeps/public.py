@@ -11,14 +11,13 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._distance.bounds import Bound, bound_from
+from widelimit._distance.bounds import Bound, bound_from, spectra_of
 from widelimit._distance.joint.effort import require_sampling
 from widelimit._distance.joint.empirical import (
     EmpiricalDistance,
     compare_samples,
     require_comparable,
 )
-from widelimit._distance.joint.estimates import spectra_of
 from widelimit._distance.joint.true_distance import (
     Distance,
     joint_distance,

@@ -24,12 +24,12 @@ from widelimit._finite.conditioning.results import (
     PosteriorDistance,
     posterior_kind,
 )
+from widelimit._finite.subject import network_subject
 from widelimit._limit.inference import Posterior, Prediction
 from widelimit._limit.inference.gaussian_process import conditioned
 from widelimit._limit.inference.training import training_set
 from widelimit._limit.kernels import kernel_matrices
 from widelimit._networks import MLP, Network
-from widelimit._networks.graph import as_mlp, is_gaussian, lower
 from widelimit._support import checks
 from widelimit._support.budget import checked_effort
 from widelimit._support.checks import Array
@@ -257,8 +257,8 @@ def finite_posterior(
     data, runner = training_set(net, x, y), Runner(workers, executor, progress)
     noise_variance = checks.real(noise_variance, "noise_variance", minimum=0)
     method, effort = checks.one_of(method, "method", METHODS), checked_effort(effort)
-    stream, graph = root_stream(rng), lower(net, data.x.shape[1:])
-    if not (mlp := as_mlp(graph)) or not is_gaussian(graph):
+    stream, mlp = root_stream(rng), network_subject(net, data.x, runner).stack
+    if not mlp or not mlp.is_gaussian:
         raise NotCoveredError(
             "finite_posterior needs an MLP, or a plain stack of Dense layers, whose weights and "
             "biases are Gaussian. For any other network, posterior gives the infinite limit."

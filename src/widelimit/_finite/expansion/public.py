@@ -11,10 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from widelimit._finite.expansion.fluctuations import hidden_layers, limit_kernels
 from widelimit._finite.expansion.quadrature import AT_ONCE, Expansion
+from widelimit._finite.subject import network_subject
 from widelimit._limit.kernels import distinct_rows
 from widelimit._networks import MLP, Network
-from widelimit._networks.graph import as_mlp, check_network, lower
-from widelimit._support import checks
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.budget import checked_effort
 from widelimit._support.checks import Array
@@ -158,17 +157,15 @@ def finite_width_corrections(
     workers, executor, progress
         The number of threads, an executor or Dask client to use instead, and a progress bar.
     """
-    check_network(net)
-    x = checks.inputs(x)
-    effort = checked_effort(effort)
-    runner, seeds = Runner(workers, executor, progress), tuple(root_stream(rng).spawn(_REPLICATES))
-    if (mlp := as_mlp(lower(net, x.shape[1:]))) is None:
+    runner, effort = Runner(workers, executor, progress), checked_effort(effort)
+    subject, seeds = network_subject(net, x, runner), tuple(root_stream(rng).spawn(_REPLICATES))
+    if (mlp := subject.stack) is None:
         raise NotCoveredError(
             "finite_width_corrections needs a plain stack of dense layers, with one activation and "
             "one law of weights. For any other network, take the mean and covariance of "
             "sample_kernels(net, x, draws)."
         )
-    distinct, copies = distinct_rows(x.reshape(len(x), -1))
+    distinct, copies = distinct_rows(x := subject.flat)
     rows = len(distinct)
     count = effort * (_NEURONS if rows <= _MANY_ROWS else _NEURONS / 4)
     count = 2 ** round(math.log2(max(count, AT_ONCE)))

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._distance.bounds import bound_from
-from widelimit._distance.joint.estimates import spectra_of
+from widelimit._distance.bounds import bound_from, spectra_of
 from widelimit._finite.subject import NetworkSubject, subject_of
 from widelimit._networks import Network
 from widelimit._networks.graph import is_gaussian

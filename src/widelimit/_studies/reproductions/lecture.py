@@ -3,11 +3,10 @@
 import numpy as np
 
 from widelimit import plots
-from widelimit._finite.public import sample
+from widelimit._finite.public import sample, sample_limit
 from widelimit._limit.kernels import nngp
-from widelimit._limit.sampling import sample_limit
 from widelimit._networks import MLP
-from widelimit._studies.examples import INPUTS
+from widelimit._studies import INPUTS
 from widelimit._studies.reproductions.paper import Experiment, Reproduction, shared_legend
 from widelimit._support.checks import Array
 from widelimit._support.phrases import counted

@@ -11,7 +11,7 @@ from widelimit._distance.sweeps.public import Curve, slope_of, sweep
 from widelimit._distance.sweeps.slopes import Slope, fit_slope
 from widelimit._limit.kernels import critical_weight_variance
 from widelimit._networks import MLP
-from widelimit._studies.examples import INPUTS
+from widelimit._studies import INPUTS
 from widelimit._support.parallel import Runner
 from widelimit._support.phrases import counted
 from widelimit.plots._convergence import distance_axes, draw_curve, value_name

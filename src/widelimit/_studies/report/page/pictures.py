@@ -30,7 +30,7 @@ from widelimit.plots._style import (
     canvas,
 )
 
-_COLOURS = dict(zip(QUESTIONS, itertools.cycle((BLUE, VERMILION, GREEN, PURPLE, ORANGE))))
+_PALETTE = BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY
 # Curves often coincide, so each of the first three is thinner than the one that it may cover.
 _THICKNESSES, _LATER_THICKNESS = (4.5, 2.8, 1.3), 1.8
 _BEYOND = 3  # Curves are carried this many times beyond the widths at which they are known.
@@ -39,6 +39,10 @@ _BEYOND = 3  # Curves are carried this many times beyond the widths at which the
 class Picture(NamedTuple):
     caption: str
     png: str
+
+
+def _colour(question: str) -> str:
+    return _PALETTE[list(QUESTIONS).index(question) % len(_PALETTE)]
 
 
 def _picture(caption: str, draw: Callable[[Axes], object]) -> Picture:
@@ -119,7 +123,7 @@ def _against_width(report: Findings, found: dict[str, Answer], own: int, ax: Axe
     ax.axvline(own, color=GREY, linewidth=0.8, label=f"this network, width {own:,}")
     thicknesses = itertools.chain(_THICKNESSES, itertools.repeat(_LATER_THICKNESS))
     for (name, answer), thickness in zip(found.items(), thicknesses, strict=False):
-        colour = _COLOURS[name]
+        colour = _colour(name)
         curve = [each for each in answer._curve if each[1]] or [(own, answer.relative)]
         ax.plot(
             *zip(*curve, strict=True),
@@ -141,9 +145,9 @@ def _against_rows(
 ) -> None:
     _distance_axes(ax, report, "Rows")
     for name in [each for each in ("outputs", "differences") if each in found]:
-        ax.axhline(found[name].relative, color=_COLOURS[name], label=verdict.label(report, name))
-    ax.plot([*curve], [*curve.values()], ".-", color=_COLOURS["joint"], label="These rows together")
-    _with_range(ax, report.inputs.rows_used, found["joint"], _COLOURS["joint"])
+        ax.axhline(found[name].relative, color=_colour(name), label=verdict.label(report, name))
+    ax.plot([*curve], [*curve.values()], ".-", color=_colour("joint"), label="These rows together")
+    _with_range(ax, report.inputs.rows_used, found["joint"], _colour("joint"))
     _finish(ax)
 
 

@@ -1,6 +1,0 @@
-"""The built-in inputs. The first is the paper's; it does not list the others that it used."""
-
-import numpy as np
-
-INPUTS = np.array([[1, 1, 1], [1, -1, 0.5], [-0.5, 2, 0], [0, 1, -1], [2, 0.5, -1], [-1, -1, 1.5]])
-INPUTS.flags.writeable = False
