@@ -11,6 +11,7 @@ import widelimit as wl
 
 torch = pytest.importorskip("torch")
 nn, init = torch.nn, torch.nn.init
+torch.manual_seed(0)  # For the modules that are built as parameters of tests.
 
 
 @pytest.fixture(autouse=True)

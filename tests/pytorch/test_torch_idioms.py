@@ -10,10 +10,11 @@ from pytorch.test_torch_tracing import Net, convert, outline
 
 import widelimit as wl
 from widelimit import layers
-from widelimit._torch.reading.public import converted
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
+
+from widelimit._torch.reading.conversion import converted  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:With these laws")
 X = np.random.default_rng(0).standard_normal((3, 4))

@@ -30,7 +30,7 @@ CHANNELS_LAST = "Give the inputs the axes (batch, *positions, channels)."
 
 
 @stored_by_name
-class Block:
+class StaxBlock:
     def walk(self, visit: Visit, value: Any, params: Any = NO_PARAMETERS) -> tuple[Any, Any]:
         """The output for the input `value`, and the tree of the parameters that `visit` drew."""
         raise NotImplementedError
@@ -42,7 +42,7 @@ class Block:
 
 
 @dataclasses.dataclass(frozen=True)
-class Leaf(Block):
+class Leaf(StaxBlock):
     """A layer. Its shapes begin with the batch axis, and this base class has no parameters."""
 
     name: str
@@ -171,7 +171,7 @@ class FanIn(Leaf):
 
 
 @dataclasses.dataclass(frozen=True)
-class FanOut(Block):
+class FanOut(StaxBlock):
     count: int
 
     def walk(self, visit: Visit, value: Any, params: Any = NO_PARAMETERS) -> tuple[Any, Any]:
@@ -179,8 +179,8 @@ class FanOut(Block):
 
 
 @dataclasses.dataclass(frozen=True)
-class Serial(Block):
-    parts: tuple[Block, ...]
+class Serial(StaxBlock):
+    parts: tuple[StaxBlock, ...]
 
     def walk(self, visit: Visit, value: Any, params: Any = NO_PARAMETERS) -> tuple[Any, Any]:
         drawn = []
@@ -191,8 +191,8 @@ class Serial(Block):
 
 
 @dataclasses.dataclass(frozen=True)
-class Parallel(Block):
-    parts: tuple[Block, ...]
+class Parallel(StaxBlock):
+    parts: tuple[StaxBlock, ...]
 
     def walk(self, visit: Visit, value: Any, params: Any = NO_PARAMETERS) -> tuple[Any, Any]:
         count = len(self.parts)

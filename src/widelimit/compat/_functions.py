@@ -19,7 +19,7 @@ from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
 from widelimit._support.parallel import Runner
 from widelimit.compat import _at_zero
-from widelimit.compat._blocks import Block, FanIn, Leaf
+from widelimit.compat._blocks import FanIn, Leaf, StaxBlock
 from widelimit.compat._kernel import FIELDS, Kernel, answer, paired, requested
 from widelimit.compat._left_out import left_out, refuse_keywords
 from widelimit.stored import stored_by_name
@@ -30,7 +30,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 @stored_by_name
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _OfModel:
-    model: Block
+    model: StaxBlock
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of a widelimit.compat.stax model>"
@@ -148,7 +148,7 @@ class KernelFn(_OfModel):
 
 
 def _network(
-    model: Block, channels: int | None = None, mean_slopes: bool = False
+    model: StaxBlock, channels: int | None = None, mean_slopes: bool = False
 ) -> layers.Sequential:
     """With `mean_slopes`, its kernels follow neural-tangents at pre-activations of exactly 0."""
     parts: list[layers.Layer] = []
@@ -183,11 +183,11 @@ def _network(
 Triple: TypeAlias = tuple[InitFn, ApplyFn, KernelFn]
 
 
-def triple(model: Block) -> Triple:
+def triple(model: StaxBlock) -> Triple:
     return InitFn(model), ApplyFn(model), KernelFn(model)
 
 
-def model_of(layer: Any, combinator: str) -> Block:
+def model_of(layer: Any, combinator: str) -> StaxBlock:
     """The model behind a triple, which may have been unpacked and put together again."""
     if not isinstance(layer, tuple | list) or len(layer) != 3 or not all(map(callable, layer)):
         raise InputError(

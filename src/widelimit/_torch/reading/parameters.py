@@ -9,8 +9,12 @@ from scipy import special
 from widelimit._networks.laws import LAWS
 from widelimit._support.checks import Array
 
-_FALSE_ALARM = 1e-9
+_FALSE_ALARM = 1e-9  # For each test of each array.
+_SPARSE = 0.1  # A larger share of zeros cannot come from rounding.
+_ROWS_TESTED = 64  # For orthogonality, which shows in any few rows.
+_POWER_STEPS = 20  # A singular value that stands out of the bulk has converged by then.
 _DECISIVE = 6.0  # A difference of log likelihoods.
+# What each law's log likelihood must make up before it is chosen, as the rarer laws need more.
 _HANDICAPS = {"gaussian": 0.0, "uniform": 1.0, "rademacher": 1.0, "truncated_normal": 5.0}
 _CUT = float(LAWS["truncated_normal"].quantile(np.ones(1))[0])  # In its own deviations.
 
@@ -23,15 +27,14 @@ def fault(values: Array) -> str | None:
         return None
     if np.ptp(values) == 0:
         return f"all equal {values.flat[0]:.3g}"
-    if (zeros := np.mean(values == 0)) > 0.1 and zeros * values.size > 1:
+    if (zeros := np.mean(values == 0)) > _SPARSE and zeros * values.size > 1:
         return f"are sparse: {zeros:.0%} of them are 0"
     score = abs(values.mean()) / values.std(ddof=1) * math.sqrt(values.size)
     if 2 * special.stdtr(values.size - 1, -score) < _FALSE_ALARM:
         return f"are not centred: their mean is {values.mean():.3g}, deviation {values.std():.3g}"
     if values.ndim > 1:
-        return _dependence(
-            values.reshape(len(values), -1) / _root_mean_square(values), resolution(values)
-        )
+        matrix = values.reshape(len(values), -1) / _root_mean_square(values)
+        return _dependence(matrix, resolution(values))
     return None
 
 
@@ -49,7 +52,7 @@ def resolution(values: Array) -> float:
 def _is_orthogonal(matrix: Array, eps: float) -> bool:
     """Whether its rows' products are far closer to the identity than those of independent rows."""
     rows, columns = matrix.shape
-    is_discrete = len(np.unique(np.abs(matrix[:, :64]))) <= 2
+    is_discrete = len(np.unique(np.abs(matrix[:, :_ROWS_TESTED]))) <= 2
     if rows < (8 if is_discrete else 2) or matrix.size <= 8:  # These can be so by chance.
         return False
     errors = matrix @ matrix.T / columns - np.eye(rows)
@@ -63,11 +66,11 @@ def _is_orthogonal(matrix: Array, eps: float) -> bool:
 def _dependence(matrix: Array, eps: float) -> str | None:
     matrix = matrix if len(matrix) <= matrix.shape[1] else matrix.T
     rows, columns = matrix.shape
-    if _is_orthogonal(matrix[:64], eps):
+    if _is_orthogonal(matrix[:_ROWS_TESTED], eps):
         return "are orthogonal, and so not independent"
     matrix = matrix.clip(-4, 4)  # One huge entry of a heavy-tailed law is no correlation.
     vector = np.random.default_rng(0).standard_normal(rows)
-    for _ in range(20):
+    for _ in range(_POWER_STEPS):
         vector = matrix @ (vector / np.linalg.norm(vector) @ matrix)
     # Independent entries keep the largest singular value near √rows + √columns.
     edge = math.sqrt(rows) + math.sqrt(columns)

@@ -1,16 +1,11 @@
 """From a PyTorch module to a network."""
 
-import logging
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from widelimit._networks import Network
 from widelimit._networks.affine import PARAMETERIZATIONS
-from widelimit._networks.operation import Shape
 from widelimit._support import checks
 from widelimit._support.errors import InputError, import_extra
-
-if TYPE_CHECKING:
-    from widelimit._torch.reading.conversion import Conversion
 
 
 def from_torch(
@@ -66,30 +61,9 @@ def from_torch(
                 "example must be a tensor or an array that holds a batch of inputs, such as "
                 "torch.zeros(1, 3, 32, 32)."
             )
-    found = converted(module, shape, parameterization, may_be_part=True)
+    from widelimit._torch.reading.conversion import announce, converted  # It imports PyTorch.
+
+    conversion = converted(module, shape, parameterization, may_be_part=True)
     if not quiet:
-        announce([*found.notes, *found.layout_notes])
-    return found.net
-
-
-def converted(
-    module: Any,
-    shape: Shape | None,
-    parameterization: str = "standard",
-    *,
-    may_be_part: bool = False,
-) -> "Conversion":
-    """With `may_be_part`, a network that needs a Gaussian input is not refused."""
-    from widelimit._torch.reading.conversion import convert  # It imports PyTorch.
-
-    try:
-        return convert(module, shape, parameterization, may_be_part)
-    except RecursionError:
-        raise InputError(
-            "Cannot convert module: it is nested too deeply for Python to run it. Put its layers "
-            "in one nn.Sequential."
-        ) from None
-
-
-def announce(notes: list[str]) -> None:
-    logging.getLogger("widelimit").warning("\n  ".join(["from_torch assumed:", *notes]))
+        announce([*conversion.notes, *conversion.layout_notes])
+    return conversion.net

@@ -1,23 +1,38 @@
-"""The copy of a module that a conversion runs and traces."""
+"""The copy of a module that a conversion runs, and refusals that name a place in it."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from widelimit._support.errors import InputError
-from widelimit._torch.reading.refusals import refusal
+from widelimit._support.errors import InputError, NotCoveredError
 from widelimit._torch.running.calls import HOOKS
 from widelimit._torch.running.copies import Copy, members_of, tensors_of
 from widelimit._torch.running.precision import tensors_in
 
 
+class Unsupported(Exception):
+    """A reason that still lacks its position. It continues "Cannot convert module[2]: "."""
+
+
+def require(holds: object, setting: str) -> None:
+    if not holds:
+        raise Unsupported(f"it is supported only with {setting}.")
+
+
+def refusal(where: str, reason: object) -> NotCoveredError:
+    return NotCoveredError(
+        f"Cannot convert {where}: {reason} A module that cannot be converted can still be "
+        "sampled, as a TorchModel."
+    )
+
+
 class Replica(Copy):
     """It knows which submodule is running."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: nn.Module) -> None:
         for path, member in members_of(module):
             _require_plain_tensors(member, f"{path} ({type(member).__name__})")
         super().__init__(module)
@@ -26,14 +41,14 @@ class Replica(Copy):
             each.requires_grad_() for each in self.originals if isinstance(each, nn.Parameter)
         ]
         self.tracing = False
-        self._running: list[tuple[str, Any]] = []
+        self._running: list[tuple[str, nn.Module]] = []
         chains = {id(member) for _, member in self.members if _is_plain_chain(member)}
         for path, member in self.members:
             if id(member) in chains:
                 member.forward = functools.partial(_run_chain, member, chains)
             self._watch(member, path)
 
-    def __call__(self, x: Any, observer: Callable[..., None] | None = None) -> Any:
+    def __call__(self, x: Tensor, observer: Callable[..., None] | None = None) -> Any:
         self._running.clear()
         return super().__call__(x, observer)
 
@@ -41,13 +56,17 @@ class Replica(Copy):
         """The running submodule. Within the user's own code, the `operation` is named too."""
         path, module = self._running[-1] if self._running else ("module", self.module)
         name, is_pytorchs = type(module).__name__, type(module).__module__.startswith("torch.nn")
-        return (
-            f"{path} ({name})"
-            if is_pytorchs or not operation
-            else f"{operation} in {path} ({name})"
-        )
+        prefix = "" if is_pytorchs or not operation else f"{operation} in "
+        return f"{prefix}{path} ({name})"
 
-    def _watch(self, module: Any, path: str) -> None:
+    def refusal(self, reason: object) -> NotCoveredError:
+        return refusal(self.where(), reason)
+
+    def drop_gradient_hooks(self) -> None:
+        for hooks in filter(None, (each._backward_hooks for each in self.parameters)):
+            hooks.clear()
+
+    def _watch(self, module: nn.Module, path: str) -> None:
         def enter(*_: Any) -> None:
             self._running.append((path, module))
 
@@ -63,7 +82,7 @@ class Replica(Copy):
         """A hook that only records what it sees expects real tensors, so tracing leaves it out."""
         acts = False
 
-        def wrapped(module: Any, *arguments: Any) -> Any:
+        def wrapped(module: nn.Module, *arguments: Any) -> Any:
             nonlocal acts
             if self.tracing:
                 return hook(module, *arguments) if acts else None
@@ -78,7 +97,7 @@ class Replica(Copy):
         return wrapped
 
 
-def _require_plain_tensors(member: Any, where: str) -> None:
+def _require_plain_tensors(member: nn.Module, where: str) -> None:
     if isinstance(member, torch.jit.ScriptModule):
         raise refusal(where, "TorchScript cannot be traced. Pass the module that it came from.")
     for tensor in tensors_of(member):
@@ -92,18 +111,15 @@ def _require_plain_tensors(member: Any, where: str) -> None:
             raise refusal(where, "it is supported only with dense, real parameters.")
 
 
-def _is_plain_chain(module: Any) -> bool:
+def _is_plain_chain(module: nn.Module) -> bool:
     """Whether calling it does nothing but call its children in order."""
-    hooked = any(
-        getattr(module, name) or getattr(nn.modules.module, f"_global{name}") for name in HOOKS
-    )
-    forward = (
-        getattr(module.forward, "__func__", None) if isinstance(module, nn.Sequential) else None
-    )
-    return not hooked and forward is nn.Sequential.forward
+    if not isinstance(module, nn.Sequential):
+        return False
+    hooks = (getattr(module, n) or getattr(nn.modules.module, f"_global{n}") for n in HOOKS)
+    return not any(hooks) and getattr(module.forward, "__func__", None) is nn.Sequential.forward
 
 
-def _run_chain(chain: Any, chains: set[int], input: Any) -> Any:
+def _run_chain(chain: nn.Sequential, chains: set[int], input: Tensor) -> Tensor:
     """`nn.Sequential.forward`, with a stack in place of recursion."""
     pending = [chain]
     while pending:

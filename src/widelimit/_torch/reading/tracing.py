@@ -1,4 +1,4 @@
-"""Records a forward pass as a torch.fx graph of functions and tensor methods.
+"""Records the functions and tensor methods that a forward pass calls.
 
 `torch.fx.symbolic_trace` patches `nn.Module` for every thread, skips the hooks of PyTorch's own
 layers, and fails at any test of a shape. So fx's proxies are passed straight through the module
@@ -7,15 +7,15 @@ the parameters alone is computed as usual.
 """
 
 import functools
-import operator
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
-from widelimit._torch.reading.refusals import Unsupported, refusal, summary
-from widelimit._torch.reading.replica import Replica
+from widelimit._torch.reading.replica import Replica, Unsupported
+from widelimit._torch.running.calls import summary
 from widelimit._torch.running.precision import mapped, tensors_in
 
 _QUERIES = {"dim", "ndimension", "numel", "is_contiguous", "is_floating_point", "is_complex"}
@@ -28,11 +28,11 @@ class Length(int):
     """A number that the module read from a tensor's shape."""
 
 
-class Call(NamedTuple):
+class TracedCall(NamedTuple):
     """An operation of the trace, with the probe's tensors as its arguments and result."""
 
     name: str  # One for all spellings: "add" stands for +, +=, torch.add and Tensor.add_.
-    target: Any  # A function, or the name of a method.
+    function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
@@ -43,61 +43,63 @@ class Call(NamedTuple):
         given = dict(zip(defaults, self.args[1:], strict=False)) | self.kwargs
         return [given.get(name, default) for name, default in defaults.items()]
 
-    def on(self, tensor: Any) -> Any:
+    @property
+    def tensors(self) -> list[Tensor]:
+        return tensors_in([self.args, self.kwargs])
+
+    def on(self, tensor: Tensor) -> Any:
         """The result with another first argument."""
-        return _function(self.target)(tensor, *self.args[1:], **self.kwargs)
+        return self.function(tensor, *self.args[1:], **self.kwargs)
 
 
 class Trace(NamedTuple):
-    input: Any
-    calls: list[Call]
-    output: Any
+    input: Tensor
+    calls: list[TracedCall]
+    output: Tensor
 
 
-def trace(replica: Replica, probe: Any) -> Trace:
+def trace(replica: Replica, probe: Tensor) -> Trace:
     tracer, x = _Tracer(replica), probe.clone()
     replica.tracing = True
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "For backward hooks")  # They find no real tensor.
-            output = replica(tracer.carrying(tracer.graph.placeholder("x"), x))
+            output = replica(tracer.carrying(x))
     except Unsupported as reason:
-        raise refusal(replica.where(), reason) from None
+        raise replica.refusal(reason) from None
     except Exception as error:
-        raise refusal(replica.where(), f"it cannot be traced ({summary(error)}).") from error
+        raise replica.refusal(f"it cannot be traced ({summary(error)}).") from error
     finally:
         replica.tracing = False
     if not isinstance(output, _Proxy):
-        raise refusal(replica.where(), "its output is not one tensor that depends on its input.")
-    calls = [node.meta["call"] for node in tracer.graph.nodes if "call" in node.meta]
-    return Trace(x, calls, output.node.meta["value"])
-
-
-def _function(target: Any) -> Any:
-    return getattr(torch.Tensor, target) if isinstance(target, str) else target
+        raise replica.refusal("its output is not one tensor that depends on its input.")
+    return Trace(x, tracer.calls, output.node.meta["value"])
 
 
 class _Tracer(fx.proxy.GraphAppendingTracer):
     def __init__(self, replica: Replica) -> None:
         super().__init__(fx.Graph())
         self.replica = replica
+        self.calls: list[TracedCall] = []
 
-    def carrying(self, node: Any, value: Any) -> Any:
-        node.meta["value"] = value
+    def carrying(self, value: Any) -> Any:
+        """`value`, with a proxy for each tensor. Its node serves only to hold that tensor."""
         if isinstance(value, tuple | list):
-            parts = (
-                self.graph.call_function(operator.getitem, (node, i)) for i in range(len(value))
-            )
-            return tuple(map(self.carrying, parts, value))
-        return _Proxy(node, self) if isinstance(value, torch.Tensor) else value
+            return tuple(map(self.carrying, value))
+        if not isinstance(value, Tensor):
+            return value
+        node = self.graph.placeholder("x")
+        node.meta["value"] = value
+        return _Proxy(node, self)
 
     def create_proxy(
         self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any
     ) -> Any:
         with self.replica.precision.paused():
-            return self._recorded(kind, target, args, kwargs)
+            return self._recorded(target, args, kwargs)
 
-    def _recorded(self, kind: str, target: Any, args: Any, kwargs: Any) -> Any:
+    def _recorded(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """The result of a function, or of the method of that name."""
         precision = self.replica.precision
 
         def value_of(each: Any) -> Any:
@@ -108,28 +110,27 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
             args = (kwargs.pop("input"),)
         values, options = mapped(value_of, (tuple(args), dict(kwargs)))
         spelling = target if isinstance(target, str) else target.__name__
-        name, function = spelling.strip("_"), _function(target)
+        function = getattr(Tensor, target) if isinstance(target, str) else target
+        name = spelling.strip("_")
         if target in _RESHAPES_IN_PLACE:
             # Earlier calls keep their tensors, whose shapes must not change.
-            args[0].node = self.create_proxy(kind, name, args, kwargs).node
+            args[0].node = self._recorded(name, args, kwargs).node
             return args[0]
         # The trace keeps every gradient, so that a module which stops some differs from it.
-        with torch.enable_grad():
-            result = (
-                values[0]
-                if name == "detach"
-                else precision.apply(spelling, function, values, options)
-            )
+        if name == "detach":
+            result = values[0]
+        else:
+            with torch.enable_grad():
+                result = precision.apply(spelling, function, values, options)
         if name == "size":
             return Length(result) if isinstance(result, int) else torch.Size(map(Length, result))
         if name in _QUERIES or isinstance(result, str):  # x.type() is a name.
             return result
         if not tensors_in(result):
             raise Unsupported(_DATA_DEPENDENT)
-        edges = mapped(lambda each: getattr(each, "node", each), (tuple(args), dict(kwargs)))
-        node = self.graph.create_node(kind, target, *edges, name="step")
-        node.meta["call"] = Call(name, target, values, options, result, self.replica.where(name))
-        return self.carrying(node, result)
+        where = self.replica.where(name)
+        self.calls.append(TracedCall(name, function, values, options, result, where))
+        return self.carrying(result)
 
 
 class _Proxy(fx.Proxy):
@@ -141,7 +142,7 @@ class _Proxy(fx.Proxy):
         if name in ("shape", "data"):
             return self._method("size" if name == "shape" else "detach")
         found = getattr(self.node.meta["value"], name)
-        if isinstance(found, torch.Tensor):
+        if isinstance(found, Tensor):
             return self.tracer.create_proxy("call_function", getattr, (self, name), {})
         return functools.partial(self._method, name) if callable(found) else found
 

@@ -16,23 +16,22 @@ import math
 import numpy as np
 from scipy import special, stats
 
-from widelimit._networks import layers
 from widelimit._support.checks import Array
 from widelimit._torch.reading.parameters import resolution
-from widelimit._torch.reading.steps import Step
+from widelimit._torch.reading.steps import TracedStep
 
-PROBE_ROWS = 128
+PROBE_ROWS = 128  # Twice the most directions that are tested.
 _FALSE_ALARM = 1e-7  # For each test of each layer.
-_DIRECTIONS = (1, 4, 16, 64)
+_DIRECTIONS = (1, 4, 16, 64)  # How many leading ones training moves is unknown, so each is tried.
 # A few huge weights of a heavy-tailed law must not decide, so sizes are cut at this many medians.
 _CLIP = 4.5  # For Gaussian weights, that is three deviations.
-_EDGE_RANKS = np.array([4, 16, 64])
+_EDGE_RANKS = np.array([4, 16, 64])  # Likewise for how deep the blur reaches.
 _FLAT_KURTOSIS = 2.3  # The uniform law has 1.8, and a normal cut at two deviations 2.37.
 _KURTOSIS_REACH = 18  # That of m Gaussian values stays above 3 − this / √m.
 _EDGE_DENSITY = 0.15  # The least that a law so flat may have at its ends, over the uniform's.
 
 
-def trace_of_training(step: Step, features: Array) -> str | None:
+def trace_of_training(step: TracedStep, features: Array) -> str | None:
     """What betrays the weights of an affine `step`, which reads `features` (..., inputs)."""
     assert step.weights
     weights, source = step.weights.values, step.inputs[0]
@@ -42,7 +41,7 @@ def trace_of_training(step: Step, features: Array) -> str | None:
         return "look uniform, but the ends of their range are blurred"
     if alignment_probability(weights, features) < _FALSE_ALARM:
         return "are aligned with the outputs of the layers before it"
-    while source.inputs and not isinstance(source.layer, layers.Affine):
+    while source.inputs and not source.is_affine:
         source = source.inputs[-1]
     if source.biases and bias_probability(weights, source.biases.values) < _FALSE_ALARM:
         return f"are correlated with the biases of {source.where}"
@@ -68,7 +67,7 @@ def alignment_probability(weights: Array, features: Array) -> float:
     counts = np.unique(np.minimum(_DIRECTIONS, rank))
     taps = weights.reshape(len(weights), -1, width) / np.abs(weights).max()
     # Neighbouring positions have similar features, so training moves a window's taps alike.
-    matrices = [taps.reshape(-1, width), taps.sum(axis=1)][: 1 + (taps.shape[1] > 1)]
+    matrices = [taps.reshape(-1, width), taps.sum(axis=1)] if taps.shape[1] > 1 else [taps[:, 0]]
     probabilities = []
     for matrix in filter(np.any, matrices):
         limit = _CLIP * np.median(np.abs(matrix[matrix != 0]))

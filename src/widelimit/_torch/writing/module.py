@@ -1,7 +1,4 @@
-"""The module that `to_torch` returns. Pickles name its classes, so they must stay here.
-
-Importing this file imports PyTorch.
-"""
+"""The module that `to_torch` returns. Importing this file imports PyTorch."""
 
 import math
 from collections.abc import Sequence

@@ -15,6 +15,8 @@ from widelimit._support.memory import require_memory
 from widelimit._support.streams import Seed, root_stream
 from widelimit._torch.running.global_state import import_torch
 
+_BYTES_PER_PARAMETER = 24.0  # Three float64 arrays: as drawn, as scaled, and in PyTorch's layout.
+
 
 def to_torch(net: Network, x: ArrayLike, *, rng: Seed = None) -> Any:
     """One finite network, drawn at random, as a float64 `nn.Module`.
@@ -47,6 +49,7 @@ def draw_module(graph: Graph[Node], shape: Shape, generator: np.random.Generator
     from widelimit._torch.writing.module import FiniteNetwork
 
     size = sum((node.fan_in + 1) * node.channels for node in affine_nodes(graph))
-    require_memory(24.0 * size, f"A module of {size:,} parameters", "Narrow the network.")
+    what = f"A module of {size:,} parameters"
+    require_memory(_BYTES_PER_PARAMETER * size, what, "Narrow the network.")
     parameters = [draw_parameters(node.op, node, 1, generator) for node in graph.nodes]
     return FiniteNetwork(graph, shape, parameters)

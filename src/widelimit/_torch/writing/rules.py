@@ -1,4 +1,4 @@
-"""Each operation in PyTorch, as `_sampling.forward` has it in NumPy.
+"""Each operation in PyTorch, as `_networks/graph/forward.py` has it in NumPy.
 
 Values have the shape (inputs, *positions, channels), and `layer` is the operation's `FiniteLayer`.
 Importing this file imports PyTorch.
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from widelimit._networks import layers
@@ -28,17 +28,17 @@ _MECHANISMS = {
 
 
 @functools.singledispatch
-def forward(op: Operation, layer: Any, *values: Tensor) -> Tensor:
+def forward(op: Operation, layer: nn.Module, *values: Tensor) -> Tensor:
     raise NotImplementedError(f"{type(op).__name__} has no rule in PyTorch.")
 
 
 @forward.register
-def _(op: layers.Dense, layer: Any, values: Tensor) -> Tensor:
+def _(op: layers.Dense, layer: nn.Module, values: Tensor) -> Tensor:
     return _shifted(layer, functional.linear(layer.weight_scale * values, layer.weight))
 
 
 @forward.register
-def _(op: layers.Conv, layer: Any, values: Tensor) -> Tensor:
+def _(op: layers.Conv, layer: nn.Module, values: Tensor) -> Tensor:
     """The taps say what lies at each place of the padded input, so one rule serves all paddings."""
     # A transposed convolution has stride 1, on an input with zeros between its positions.
     strides = (1,) * len(op.size) if isinstance(op, layers.ConvTranspose) else op.stride
@@ -54,12 +54,12 @@ def _(op: layers.Conv, layer: Any, values: Tensor) -> Tensor:
 
 
 @forward.register
-def _(op: layers.Nonlinearity, layer: Any, values: Tensor) -> Tensor:
+def _(op: layers.Nonlinearity, layer: nn.Module, values: Tensor) -> Tensor:
     return activate(op.activation, values)
 
 
 @forward.register
-def _(op: WindowPool, layer: Any, values: Tensor) -> Tensor:
+def _(op: WindowPool, layer: nn.Module, values: Tensor) -> Tensor:
     positions = values.shape[1:-1]
     for axis, taps in enumerate(op._taps(positions), 1):
         values = _gathered(values, axis, taps.ravel()).unflatten(axis, taps.shape).sum(axis + 1)
@@ -67,58 +67,58 @@ def _(op: WindowPool, layer: Any, values: Tensor) -> Tensor:
 
 
 @forward.register
-def _(op: GlobalPool, layer: Any, values: Tensor) -> Tensor:
+def _(op: GlobalPool, layer: nn.Module, values: Tensor) -> Tensor:
     return values.flatten(1, -2).sum(1) / op._divisor(values.shape[1:-1])
 
 
 @forward.register
-def _(op: layers.Flatten, layer: Any, values: Tensor) -> Tensor:
+def _(op: layers.Flatten, layer: nn.Module, values: Tensor) -> Tensor:
     return values.flatten(1)
 
 
 @forward.register
-def _(op: layers.Add, layer: Any, first: Tensor, second: Tensor) -> Tensor:
+def _(op: layers.Add, layer: nn.Module, first: Tensor, second: Tensor) -> Tensor:
     return first + second
 
 
 @forward.register
-def _(op: layers.Multiply, layer: Any, first: Tensor, second: Tensor) -> Tensor:
+def _(op: layers.Multiply, layer: nn.Module, first: Tensor, second: Tensor) -> Tensor:
     return first * second
 
 
 @forward.register
-def _(op: layers.Join, layer: Any, first: Tensor, second: Tensor) -> Tensor:
+def _(op: layers.Join, layer: nn.Module, first: Tensor, second: Tensor) -> Tensor:
     return torch.cat([first, second], dim=-1)
 
 
 @forward.register
-def _(op: layers.Identity, layer: Any, values: Tensor) -> Tensor:
+def _(op: layers.Identity, layer: nn.Module, values: Tensor) -> Tensor:
     return values
 
 
 @forward.register
-def _(op: layers.Scale, layer: Any, values: Tensor) -> Tensor:
+def _(op: layers.Scale, layer: nn.Module, values: Tensor) -> Tensor:
     return op.factor * values if layer.weight is None else _shifted(layer, layer.weight * values)
 
 
 @forward.register
-def _(op: layers.Dropout, layer: Any, values: Tensor) -> Tensor:
+def _(op: layers.Dropout, layer: nn.Module, values: Tensor) -> Tensor:
     return functional.dropout(values, op.rate, layer.training)
 
 
 @forward.register
-def _(op: layers.Aggregate, layer: Any, values: Tensor, adjacency: Tensor) -> Tensor:
+def _(op: layers.Aggregate, layer: nn.Module, values: Tensor, adjacency: Tensor) -> Tensor:
     return adjacency.mT @ values
 
 
 @forward.register
-def _(op: layers.Positions, layer: Any, values: Tensor) -> Tensor:
+def _(op: layers.Positions, layer: nn.Module, values: Tensor) -> Tensor:
     features = _constant(op._features(tuple(values.shape[1:-1])), values)
     return features.unflatten(0, values.shape[1:-1]).expand(*values.shape[:-1], -1)
 
 
 @forward.register
-def _(op: layers.Attend, layer: Any, values: Tensor, keys: Tensor) -> Tensor:
+def _(op: layers.Attend, layer: nn.Module, values: Tensor, keys: Tensor) -> Tensor:
     heads = min(op.heads, values.shape[-1], keys.shape[-1])  # Rescaling may leave few channels.
     by_head = (each.flatten(1, -2).tensor_split(heads, dim=-1) for each in (values, keys))
     mechanism = _MECHANISMS[op.mechanism]
@@ -127,7 +127,7 @@ def _(op: layers.Attend, layer: Any, values: Tensor, keys: Tensor) -> Tensor:
 
 
 @forward.register
-def _(op: layers.LayerNorm, layer: Any, values: Tensor) -> Tensor:
+def _(op: layers.LayerNorm, layer: nn.Module, values: Tensor) -> Tensor:
     axes = (-1,) if op.over == "channels" else tuple(range(1, values.ndim))
     centred = values - values.mean(axes, keepdim=True)
     # In units of the largest entry, as squares leave the range of float64 long before values do.
@@ -139,7 +139,7 @@ def _(op: layers.LayerNorm, layer: Any, values: Tensor) -> Tensor:
     return scaled / torch.where(variance == 0, 1, variance).sqrt()
 
 
-def _shifted(layer: Any, values: Tensor) -> Tensor:
+def _shifted(layer: nn.Module, values: Tensor) -> Tensor:
     return values if layer.bias is None else values + layer.bias_scale * layer.bias
 
 

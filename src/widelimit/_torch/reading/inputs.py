@@ -1,4 +1,8 @@
-"""Finds shapes of input that a module runs on, by trying them and reading how it fails."""
+"""Finds out which inputs a module takes.
+
+Their shape is found by trying some and reading how the module fails. Which axis holds the channels
+is left open here: the reader tries each `Layout` in turn.
+"""
 
 import functools
 import math
@@ -9,18 +13,22 @@ import numpy as np
 import torch
 
 from widelimit._networks.operation import Shape
+from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
-from widelimit._torch.reading.refusals import refusal, summary
 from widelimit._torch.reading.replica import Replica
-from widelimit._torch.running.precision import tensors_in
+from widelimit._torch.reading.steps import BATCH, TracedStep, View, in_order
+from widelimit._torch.reading.tracing import Trace
+from widelimit._torch.running.calls import summary
+from widelimit._torch.running.precision import CASTS, tensors_in
 
-BATCH = 3
-_FIRST_LENGTH = 8
+_RESHAPES = ("view", "reshape", "unflatten")
+_FIRST_LENGTH = 8  # Along each axis of positions. Short, so that a trial is quick.
 _USUAL_LENGTHS = (28, 32)  # For a module whose failure does not say which way to go.
 _MAX_ENTRIES = 2**25  # In any tensor of a trial: 256 MB.
+_FEW_ENTRIES = 2**16  # A module with more at the first length is too large to try at a guess.
 
 
-def probe(shape: Shape, seed: int = 0) -> Any:
+def probe(shape: Shape, seed: int = 0) -> torch.Tensor:
     return torch.from_numpy(np.random.default_rng(seed).standard_normal((BATCH, *shape)))
 
 
@@ -44,12 +52,12 @@ class _Observer:
             self.entries = max(self.entries, tensors[0].numel())
         if self._is_window() and not self._is_batched():
             raise ValueError("its input has the wrong number of axes for a batch")
-        self.progress += name.startswith(("conv", "linear", "matmul"))
+        if name.startswith(("conv", "linear", "matmul")):
+            self.progress += 1
 
     def _is_window(self) -> bool:
-        return ("conv" in self.name or "pool" in self.name) and self.name.endswith(
-            ("1d", "2d", "3d")
-        )
+        is_spatial = self.name.endswith(("1d", "2d", "3d"))
+        return is_spatial and ("conv" in self.name or "pool" in self.name)
 
     def _is_batched(self) -> bool:
         """PyTorch would take an input with one axis less as a single one."""
@@ -101,34 +109,25 @@ def attempt(replica: Replica, shape: Shape) -> Trial:
         reason = f"it fails ({summary(error)})"
         if sizes := observer.mismatch():
             reason = "it takes {} inputs, but gets {}".format(*sizes)
-        failure = refusal(
-            replica.where(),
-            f"{reason}, on float inputs of shape {(BATCH, *shape)}. If the module takes another "
-            "shape, pass a batch of inputs as example=.",
-        )
-        return Trial(failure, observer.advice(), observer.progress, observer.entries)
-    if isinstance(output, torch.Tensor) and output.shape[:1] != (BATCH,):
-        failure = refusal(
-            replica.where(),
-            f"its output does not have one row for each input of shape {shape}. If the module "
-            "takes another shape, pass a batch of inputs as example=.",
-        )
+        reason, advice = f"{reason}, on float inputs of shape {(BATCH, *shape)}", observer.advice()
+    else:
+        if not isinstance(output, torch.Tensor) or output.shape[:1] == (BATCH,):
+            return Trial(None)
+        reason = f"its output does not have one row for each input of shape {shape}"
         advice = int(np.sign(BATCH - len(output))) if output.ndim else 0
-        return Trial(failure, advice, observer.progress, observer.entries)
-    return Trial(None)
+    remedy = "If the module takes another shape, pass a batch of inputs as example=."
+    failure = replica.refusal(f"{reason}. {remedy}")
+    return Trial(failure, advice, observer.progress, observer.entries)
 
 
 def runnable_shapes(replica: Replica) -> Iterator[Shape]:
     """Shapes of one input, the simplest first. If none runs, says why the best one failed."""
     trials: dict[Shape, Trial] = {}
 
-    def tried(shape: Shape) -> Trial:
-        if shape not in trials:
+    def tried(before: Shape, after: Shape = (), positions: Shape = ()) -> Trial:
+        if (shape := before + positions + after) not in trials:
             trials[shape] = attempt(replica, shape)
         return trials[shape]
-
-    def between(before: Shape, after: Shape, positions: Shape) -> Trial:
-        return tried(before + positions + after)
 
     weights = [each.shape for each in replica.originals if each.ndim > 1]
     widths = dict.fromkeys([each[axis] for axis in (1, 0) for each in weights] + [1])
@@ -140,19 +139,18 @@ def runnable_shapes(replica: Replica) -> Iterator[Shape]:
                 before, after = ((width,), ()) if channels_first else ((), (width,))
                 if width * _FIRST_LENGTH**axes * BATCH > _MAX_ENTRIES:
                     continue
-                if positions := _positions(functools.partial(between, before, after), axes):
+                if positions := _positions(functools.partial(tried, before, after), axes):
                     yield before + positions + after
-    if all(trial.failure for trial in trials.values()):
-        failure = max(trials.values(), key=lambda trial: trial.progress).failure
-        assert failure
-        raise failure
+    best = max(trials.values(), key=lambda trial: trial.progress if trial.failure else math.inf)
+    if best.failure:
+        raise best.failure
 
 
 def _positions(tried: Callable[[Shape], Trial], axes: int) -> Shape | None:
     """Equal lengths if possible. A Linear layer after Flatten may call for an oblong."""
     first = tried((_FIRST_LENGTH,) * axes)
     if first.failure and not first.advice:
-        usual = ((length,) * axes for length in _USUAL_LENGTHS if first.entries < 2**16)
+        usual = ((length,) * axes for length in _USUAL_LENGTHS if first.entries < _FEW_ENTRIES)
         return next((each for each in usual if not tried(each).failure), None)
     found, too_long = _bisect(tried, (), axes)
     for length in range(1, too_long + 1 if axes > 1 else 0):
@@ -178,3 +176,67 @@ def _bisect(tried: Callable[[Shape], Trial], start: Shape, axes: int) -> tuple[S
             return None, 0
         length = (short + long) // 2 if long else 2 * length
     return None, long
+
+
+class Layout(NamedTuple):
+    """How a batch in the module's layout becomes one with its channels last."""
+
+    shape: Shape  # Of one input to the module.
+    channel_axis: int | None  # In a batch, after any reshaping. None if the module adds that axis.
+    reshaped: Shape | None = None  # What the module first makes of each input.
+
+    def inputs(self, x: Array) -> Array:
+        x = np.reshape(x, (len(x), *self.reshaped)) if self.reshaped else x
+        return x[..., None] if self.channel_axis is None else np.moveaxis(x, self.channel_axis, -1)
+
+    def takes(self, shape: Shape) -> bool:
+        return not self.reshaped or math.prod(shape) == math.prod(self.reshaped)
+
+    def of_probe(self) -> View:
+        ours = self.inputs(np.empty((0, *self.shape))).shape[1:]
+        index = in_order(ours)
+        if self.channel_axis is not None:
+            index = np.moveaxis(index, -1, self.channel_axis)
+        return View(TracedStep(None, (), ours, "the inputs"), index.reshape(BATCH, *self.shape))
+
+    def resized(self) -> Iterator[Shape]:
+        """Shapes with other numbers of positions."""
+        axis = None if self.reshaped else self.channel_axis
+        channels = None if axis is None else axis % (len(self.shape) + 1) - 1
+        for factor, extra in ((2, 1), (1, 1), (1, -1)):
+            shape = [n if i == channels else factor * n + extra for i, n in enumerate(self.shape)]
+            if tuple(shape) != self.shape and min(shape) > 0:
+                yield tuple(shape)
+
+    def notes(self) -> list[str]:
+        """What the caller must do to the module's inputs."""
+        x = f"x.reshape{(-1, *self.reshaped)}" if self.reshaped else "x"
+        if self.channel_axis is None:
+            return [f"Inputs end in an axis of channels: pass {x}[..., None]."]
+        if self.channel_axis == -1:
+            return [] if x == "x" else [f"Inputs come as (inputs, *positions, channels): pass {x}."]
+        axes = len(self.reshaped or self.shape) - 1
+        kind, names = ("Images", "rows, columns") if axes == 2 else ("Inputs", "*positions")
+        remedy = f"pass {x}.permute{(0, *range(2, axes + 2), 1)}"
+        return [f"{kind} come with channels LAST, as (inputs, {names}, channels): {remedy}."]
+
+
+def layouts(replica: Replica, trace: Trace) -> list[Layout]:
+    """Those that the traced module may have, the likeliest first."""
+    shape, views = tuple(trace.input.shape[1:]), {id(trace.input)}
+    plain, reshaped = [Layout(shape, axis) for axis in _channel_axes(shape)], []
+    for call in trace.calls:  # It may first give its inputs new axes: x.view(-1, 1, 28, 28).
+        if not call.args or id(call.args[0]) not in views:
+            continue
+        if call.name in (*_RESHAPES, "flatten", "contiguous", "clone", *CASTS):
+            views.add(id(call.result))
+        if call.name in _RESHAPES and call.result.ndim > 2 and len(call.result) == BATCH:
+            new = tuple(call.result.shape[1:])
+            reshaped += [Layout(shape, axis, new) for axis in _channel_axes(new)]
+    # A module that reshapes to one size takes rows and images alike, and so must our advice.
+    has_one_size = reshaped and attempt(replica, (*shape[:-1], 2 * shape[-1])).failure
+    return reshaped + plain if has_one_size else plain + reshaped
+
+
+def _channel_axes(shape: Shape) -> tuple[int | None, ...]:
+    return (-1, 1, None) if len(shape) > 1 else (-1, None)
