@@ -149,6 +149,15 @@ def test_a_branch_that_only_some_draws_take_sees_the_modules_own_type(coin, side
     assert (draws(lambda z: 1e-7) != expected).any()
 
 
+def test_a_branch_that_only_a_large_batch_takes_sees_the_modules_own_type():
+    def draws(eps):
+        make = functools.partial(around, lambda m, z: z * 1e7 * eps(z) if len(z) > 9 else z)
+        return wl.sample(wl.TorchModel(make, width=4), np.tile(X, (10, 1)), 3, rng=0)
+
+    expected = draws(lambda z: torch.finfo(torch.float32).eps)
+    assert (draws(lambda z: torch.finfo(z.dtype).eps) == expected).all()
+
+
 def test_an_integer_buffer_may_be_a_factor():
     module = around(lambda m, z: z * m.factor)
     module.register_buffer("factor", torch.tensor(2))

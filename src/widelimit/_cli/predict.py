@@ -11,7 +11,7 @@ import typer
 from widelimit._cli import terminal
 from widelimit._cli.arrays import KernelKind
 from widelimit._cli.options import NetworkOptions, RunOptions, TableOptions
-from widelimit._cli.pictures import plotting
+from widelimit._cli.terminal import plotting
 from widelimit._support.errors import InputError
 
 

@@ -17,7 +17,7 @@ from widelimit._cli.options import (
     numbers,
     whole_numbers,
 )
-from widelimit._cli.pictures import plotting
+from widelimit._cli.terminal import plotting
 
 
 class Of(enum.StrEnum):
@@ -86,7 +86,7 @@ def _show(found: "wl.Sweep") -> None:
     is_estimate = kind_of([point.distance for point in found.points]) == "estimate"
     value = "estimate" if is_estimate else "distance"
     headings = ["depth", "p", "width", value, "lower", "upper", "relative", "bound"]
-    for heading in headings + ["sampled", "floor"] * bool(found.settings["draws"]):
+    for heading in [*headings, "sampled", "floor"] if found.settings["draws"] else headings:
         table.add_column(heading, justify="right", overflow="fold")
     for point in found.points:
         true, sampled = point.distance, point.empirical_distance

@@ -1,4 +1,4 @@
-"""Notices on standard error, results on standard output."""
+"""Notices on standard error, and results on standard output or in a file."""
 
 import contextlib
 import json
@@ -65,6 +65,21 @@ def writing(path: Path | None, mode: Literal["w", "wb"] = "w") -> Iterator[IO[An
     with atomic_output(redirected(path), mode) as stream:
         yield stream
     notice(f"Wrote {path}")
+
+
+@contextlib.contextmanager
+def plotting(path: Path | None) -> Iterator[Any]:
+    """Axes to draw on, or None. Enter it before the work, so that a bad path is refused early."""
+    if path is None:
+        yield None
+        return
+    from widelimit.plots._style import canvas
+
+    kind = suffix_of(path, "--plot", ".png", ".svg", ".pdf")[1:]
+    with writing(path, "wb") as stream:
+        figure = canvas(7, 5)
+        yield figure.subplots()
+        figure.savefig(stream, format=kind)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,8 @@ from widelimit._networks.graph import Graph, Node, costs
 from widelimit._networks.graph.rescaling import hidden_widths
 from widelimit._support.budget import require_effort
 
-MOST_DIRECTIONS, MOST_QUARTIC_DIRECTIONS = 48, 12
+MOST_DIRECTIONS = 48  # Of the kernel, that the flow moves.
+MOST_QUARTIC_DIRECTIONS = 12  # That the test function reads. Its moments have four indices.
 _BUDGET = 17e9  # Nanoseconds on one core, at effort 1.
 _NETWORKS_SHARE, _FLOW_SHARE, _TAILS_SHARE = 0.65, 0.25, 0.1
 _OVERRUN = 3  # Any sampling beats none by far, so the least may exceed the budget this many times.
@@ -15,13 +16,15 @@ _UNINTERRUPTED = 2e8  # Nanoseconds between two checks for Ctrl-C.
 
 QUICK_EFFORT = 0.1  # Up to here no chains are run.
 _HEAT_BUDGET = 58e9  # What the heat path gets in place of the flow, at effort 1.
-_LEAST_FORCES, _FORCES = 2000, 40_000  # The fewest that beat the flow, and the most at effort 1.
+_LEAST_FORCES = 2000  # With fewer, the flow gives the better bound.
+_FORCES = 40_000  # The most at effort 1.
 
 _BATCHES = 12
 _LEAST_MEMBERS = 2
 _MEMBERS_PER_UNIT = 16  # A batch of M adds about width/M to the flow's W², relatively.
 _LEAST_WIDTH = 128  # Narrower networks need as many members, for their heavier tails.
-_POINTS, _LEAST_POINTS = 2048, 256
+_POINTS = 2048  # At effort 1.
+_LEAST_POINTS = 256
 _MOST_TAILS = 512
 _MOST_ENTRIES = 2**22  # In one array of a batch.
 

@@ -1,4 +1,4 @@
-"""From the tally at one width to the distance at that width and at wider ones, with its error.
+"""From the histograms at one width to the distance at that width and at wider ones, with its error.
 
 For a law of variance σ² whose shape costs w², the squared distance to the standard normal is
 (σ − 1)² + σ w². Sampling noise biases any square upwards, and the jackknife takes that out.
@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from widelimit._distance.marginals import shape
-from widelimit._distance.marginals.items import Items
-from widelimit._distance.marginals.tally import BATCHES, Tally
+from widelimit._distance.marginals.contrasts import Contrasts
+from widelimit._distance.marginals.histograms import BATCHES, Histograms
 from widelimit._networks.affine import Laws
 from widelimit._networks.laws import LAWS
 from widelimit._support.checks import Array
@@ -28,56 +28,60 @@ _PRECISE = 0.02  # A relative error of w² that leaves the series nothing to gai
 _LEAST_EFFECTIVE_DRAWS = 100
 
 
-class Drift(NamedTuple):
+class VarianceGap(NamedTuple):
     """n · log(Var u at width n / Var u in the limit), which tends to a constant."""
 
-    replicates: Array  # (replicates, items)
+    replicates: Array  # (replicates, contrasts)
     width: int  # Where it was measured.
     reference: float  # The width that stood for the limit, or infinity.
     spread: float  # Var(v) / E(v)² at `width`. Terms of second order are in proportion to it.
 
 
-def mean_variances(tally: Tally) -> Array:
-    """Of the sum over the weights, as (replicates, items)."""
-    sums = replicated_sums(tally.moments[..., :2].sum(axis=2))
+def mean_variances(histograms: Histograms) -> Array:
+    """Of the sum over the weights, as (replicates, contrasts)."""
+    sums = replicated_sums(histograms.moments[..., :2].sum(axis=2))
     return ratio(sums[..., 1], sums[..., 0])
 
 
-def spreads(tally: Tally) -> Array:
-    """For each item about Var(v) / E(v)², the relative variance of its conditional variance."""
-    count, second, fourth, _ = tally.moments.sum(axis=(0, 2)).T
-    between = ratio(tally.moments.sum(axis=0)[..., 1] ** 2, tally.moments.sum(axis=0)[..., 0])
+def spreads(histograms: Histograms) -> Array:
+    """For each contrast about Var(v) / E(v)², the relative variance of its conditional variance."""
+    count, second, fourth, _ = histograms.moments.sum(axis=(0, 2)).T
+    between = ratio(
+        histograms.moments.sum(axis=0)[..., 1] ** 2, histograms.moments.sum(axis=0)[..., 0]
+    )
     return np.maximum(ratio(np.maximum(between.sum(axis=1), fourth / 3) * count, second**2) - 1, 0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Measurement:
-    tally: Tally  # A stack of batches.
-    items: Items
+    histograms: Histograms  # A stack of batches.
+    contrasts: Contrasts
     width: int  # Of the sampled networks.
     laws: Laws | None  # Of the last layer. None if only the outputs could be read.
-    bias: Array  # Its deviation, for each item.
+    bias: Array  # Its deviation, for each contrast.
     depth: int  # The number of hidden layers that make v fluctuate.
     by_channel: bool = False  # The moments are those of single channels, which are independent.
-    drift: Drift | None = None  # None where the variance is the limit's at any width.
+    variance_gap: VarianceGap | None = None  # None where the variance is the limit's at any width.
     shape_error: float = 0.0  # Relative, beyond that of sampling.
     bias_deviation: float = 0.0  # A module's, in the units of its outputs.
     biases_shrink_from: int | None = None  # From this width on, its variance falls as 1 / width.
 
     def value_at(self, width: int) -> float:
         """The value of `at`, sooner."""
-        whole = float(self.items.mean(np.add(*self._squares(width, slice(1)))[0]))
+        whole = float(self.contrasts.mean(np.add(*self._squares(width, slice(1)))[0]))
         return math.sqrt(max(whole, 0.0)) * self._debiasing
 
     def at(self, width: int) -> Estimate:
         """For a `width` that is at least the sampled one."""
         of_scale, of_shape = self._squares(width, slice(None))
-        squares = self.items.mean(of_scale + of_shape)
+        squares = self.contrasts.mean(of_scale + of_shape)
         variance = standard_error(squares) ** 2
-        variance += self.items.sampling_variance((of_scale + of_shape)[0])
+        variance += self.contrasts.sampling_variance((of_scale + of_shape)[0])
         # Each squared term has twice the relative error of its root.
         scale_error, shape_error = self._model_errors(width)
-        variance += 4 * self.items.mean(scale_error * of_scale[0] + shape_error * of_shape[0]) ** 2
+        variance += (
+            4 * self.contrasts.mean(scale_error * of_scale[0] + shape_error * of_shape[0]) ** 2
+        )
         square, error = max(float(debiased(squares)), 0.0), math.sqrt(variance)
         above, below = math.sqrt(square + error), math.sqrt(max(square - error, 0.0))
         value = math.sqrt(square)
@@ -85,8 +89,8 @@ class Measurement:
         return Estimate.sampled(value, max(above - value, value - below), BATCHES, kind)
 
     def warn_of_heavy_tails(self) -> None:
-        draws = self.tally.moments[..., 0].sum(axis=(0, 2))
-        effective = draws / (1 + spreads(self.tally))
+        draws = self.histograms.moments[..., 0].sum(axis=(0, 2))
+        effective = draws / (1 + spreads(self.histograms))
         if (effective < np.minimum(_LEAST_EFFECTIVE_DRAWS, draws / 20)).mean() > 0.25:
             warn_accuracy(
                 "A few of the sampled networks carry most of the variance, so the distance and "
@@ -96,28 +100,28 @@ class Measurement:
     @functools.cached_property
     def _debiasing(self) -> float:
         """The jackknife's estimate over the plain one, which hardly varies with the width."""
-        squares = self.items.mean(np.add(*self._squares(self.width, slice(None))))
+        squares = self.contrasts.mean(np.add(*self._squares(self.width, slice(None))))
         return math.sqrt(max(float(ratio(debiased(squares), squares[0])), 0.0))
 
     def _squares(self, width: int, chosen: slice) -> tuple[Array, Array]:
-        """The two terms of the squared distance, for these replicates of each item."""
+        """The two terms of the squared distance, for these replicates of each contrast."""
         fraction = self.width / width
         costs = self._inverted[chosen] if fraction == 1 else self._inversion(width, chosen)
         # What the series misses falls fast with the width, except for a lattice's 1 / √width.
         is_slow = self.laws is not None and self.laws.weights == "rademacher"
         costs = costs + self._missed[chosen] * fraction ** (1 if is_slow else 3 if self.laws else 2)
-        if self.drift is None:
+        if self.variance_gap is None:
             return np.zeros_like(costs), costs
-        growth = np.expm1(self.drift.replicates[chosen] / (2 * width))
+        growth = np.expm1(self.variance_gap.replicates[chosen] / (2 * width))
         return growth**2, (1 + growth) * costs
 
     @functools.cached_property
     def _moments(self) -> Array:
-        return replicated_sums(self.tally.moments)
+        return replicated_sums(self.histograms.moments)
 
     @functools.cached_property
     def _spread(self) -> float:
-        return 0.0 if self.by_channel else float(np.median(spreads(self.tally)))
+        return 0.0 if self.by_channel else float(np.median(spreads(self.histograms)))
 
     def _inversion(self, width: int, chosen: slice) -> Array:
         moments, terms = self._moments[chosen], width / self.width
@@ -131,10 +135,10 @@ class Measurement:
             terms = max(self._spread / math.expm1(self.depth * math.log1p(each)), 1.0)
         costs = np.empty(moments.shape[:2])
         biases = self.bias * math.sqrt(min((self.biases_shrink_from or width) / width, 1))
-        for item, bias in enumerate(biases):
+        for contrast, bias in enumerate(biases):
             checkpoint()
-            costs[:, item] = shape.inverted_cost(
-                moments[:, item], bias, LAWS[self.laws.biases], terms
+            costs[:, contrast] = shape.inverted_cost(
+                moments[:, contrast], bias, LAWS[self.laws.biases], terms
             )
         return costs
 
@@ -148,20 +152,24 @@ class Measurement:
 
         The inversion has no noise floor, but rests on series that fail in very narrow layers.
         """
-        by_item = self.tally.counts.swapaxes(0, 1)
-        direct = np.column_stack([shape.histogram_cost(replicated_sums(each)) for each in by_item])
+        by_contrast = self.histograms.counts.swapaxes(0, 1)
+        direct = np.column_stack(
+            [shape.histogram_cost(replicated_sums(each)) for each in by_contrast]
+        )
         missed = direct - self._inverted
-        value, gap = self.items.mean(direct), self.items.mean(missed)
+        value, gap = self.contrasts.mean(direct), self.contrasts.mean(missed)
         is_precise = standard_error(value) < _PRECISE * debiased(value)
         is_better = is_precise or abs(debiased(gap)) > _SIGNIFICANT * standard_error(gap)
-        return missed * (is_better or self.laws is None)
+        return missed if is_better or self.laws is None else np.zeros_like(missed)
 
     def _model_errors(self, width: int) -> tuple[float, float]:
         """The relative size of the terms of second order that a change of width leaves out."""
         of_scale, of_shape = 0.0, self.shape_error
         if not self.by_channel:
             of_shape += min(self._spread / 4 + 1 / self.width, 1) * (1 - self.width / width)
-        if drift := self.drift:
-            reach = abs(1 - drift.width / width) + drift.width / drift.reference
-            of_scale = min(drift.spread / 2 + 1 / drift.width, 1) * reach
+        if variance_gap := self.variance_gap:
+            reach = (
+                abs(1 - variance_gap.width / width) + variance_gap.width / variance_gap.reference
+            )
+            of_scale = min(variance_gap.spread / 2 + 1 / variance_gap.width, 1) * reach
         return of_scale, of_shape

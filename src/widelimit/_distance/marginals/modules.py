@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from widelimit._distance.marginals.items import MOST_ITEMS, choose_items
+from widelimit._distance.marginals.contrasts import MOST_CONTRASTS, choose_contrasts
+from widelimit._distance.marginals.histograms import BATCHES, Histograms, drawn_outputs
 from widelimit._distance.marginals.measurement import Measurement
-from widelimit._distance.marginals.tally import BATCHES, Tally, drawn_outputs
 from widelimit._limit.kernels import distinct_rows
 from widelimit._support.budget import Budget, require_effort
 from widelimit._support.checks import Array
@@ -27,10 +27,10 @@ BATCH_ROWS = 64  # A module runs on one batch of at most so many rows.
 _BUDGET = Budget(nanoseconds=12e9, least=128, most=6000)
 _ENOUGH_DRAWS = 1000  # A module that affords fewer runs in single precision.
 _LAW_DRAWS = 128  # They tell the law of the last layer.
-_PILOT_DRAWS = 16  # They give each item its scale.
+_PILOT_DRAWS = 16  # They give each contrast its scale.
 _OUTPUTS = 2e6  # For the histograms, at effort 1.
 _MOST_REPLICATES = 256  # More last layers on one draw of the features add little.
-_ROUNDINGS = 1000  # An item that varies by fewer roundings of its size counts as constant.
+_ROUNDINGS = 1000  # A contrast that varies by fewer roundings of its size counts as constant.
 _OPERATION = 0.04  # Nanoseconds for a floating-point operation,
 _VALUE = 4.0  # for a value that a submodule passes on,
 _PARAMETER = 15.0  # for drawing a parameter,
@@ -54,9 +54,9 @@ def measure_model(
     rows = np.arange(len(batch))
     if of == "differences":
         rows = np.unique(distinct_rows(batch.astype(float))[1], return_index=True)[1]
-    items = choose_items(of, batch.astype(float), rows, MOST_ITEMS, generator)
+    contrasts = choose_contrasts(of, batch.astype(float), rows, MOST_CONTRASTS, generator)
     if len(batch) < len(x):
-        items = items.among(math.comb(len(x), items.rows.shape[1]))
+        contrasts = contrasts.among(math.comb(len(x), contrasts.rows.shape[1]))
 
     def measure(read: Callable[..., Outcome], count: int) -> Iterator[Outcome]:
         return measure_draws(checked.build, read, batch, count, stream.spawn(1)[0], runner)
@@ -71,31 +71,31 @@ def measure_model(
     bias = layer.bias_deviation if layer and of == "outputs" else 0.0  # It cancels in a difference.
 
     def features_of(values: Array) -> Array:
-        chosen = values[..., items.rows, :] * scale
-        return chosen[..., 0, :] - chosen[..., 1, :] if items.are_pairs else chosen[..., 0, :]
+        chosen = values[..., contrasts.rows, :] * scale
+        return chosen[..., 0, :] - chosen[..., 1, :] if contrasts.are_pairs else chosen[..., 0, :]
 
     means = features_of(pilot).mean(axis=0)
     centres = np.zeros_like(means) if layer else means  # Centred weights centre the output.
     units = np.hypot(_deviations(features_of(pilot) - centres), bias)
-    sizes = _deviations(pilot[:, items.rows[:, 0]]) * scale
+    sizes = _deviations(pilot[:, contrasts.rows[:, 0]]) * scale
     kept = units > _ROUNDINGS * np.finfo(np.float32 if single else float).eps * sizes
     if single and not kept.all():
         return measure_model(model, x, of, effort, stream, runner, may_round=False)
-    items, centres, units = items.kept(kept), centres[kept], units[kept]
+    contrasts, centres, units = contrasts.kept(kept), centres[kept], units[kept]
     if not kept.any():
         return None, ""
 
-    tally, numbers = Tally.empty(BATCHES, len(units)), np.arange(len(units))
+    histograms, numbers = Histograms.empty(BATCHES, len(units)), np.arange(len(units))
     replicates = int(np.clip(effort * _OUTPUTS / draws / len(units), 1, _MOST_REPLICATES))
     for draw, values in enumerate(measure(read, draws)):
-        features, part = (features_of(values) - centres) / units[:, None], tally.batch(draw)
+        features, part = (features_of(values) - centres) / units[:, None], histograms.batch(draw)
         if layer:
             part.add_moments(numbers, features[..., None], layer.laws.weights)
             features = drawn_outputs(features, layer.laws, bias / units, replicates, generator)
         part.add_outputs(numbers, features)
     measurement = Measurement(
-        tally=tally,
-        items=items,
+        histograms=histograms,
+        contrasts=contrasts,
         width=model.width,
         laws=layer and layer.laws,
         bias=bias / units,
@@ -105,7 +105,7 @@ def measure_model(
     )
     what = "the last layer's input" if layer else "the first output itself"
     precision = " in float32" if single else ""
-    phrase = f"{what} in {draws:,} modules of width {model.width:,}{precision}, on {items}"
+    phrase = f"{what} in {draws:,} modules of width {model.width:,}{precision}, on {contrasts}"
     if len(batch) < len(x):
         phrase += f" from one random batch of {len(batch)}"
     if not layer:
@@ -123,7 +123,7 @@ def affordable_draws(model: TorchModel, x: Inputs) -> int:
 
 
 def _deviations(features: Array) -> Array:
-    """The root mean square length over draws, of features (draws, items, terms)."""
+    """The root mean square length over draws, of features (draws, contrasts, terms)."""
     return np.hypot.reduce(features, axis=(0, 2), initial=0.0) / math.sqrt(len(features))
 
 

@@ -5,11 +5,16 @@ import math
 
 import numpy as np
 
-from widelimit._distance.marginals import levels
-from widelimit._distance.marginals.items import MOST_ITEMS, choose_items
-from widelimit._distance.marginals.levels import Level
-from widelimit._distance.marginals.measurement import Drift, Measurement, mean_variances, spreads
-from widelimit._distance.marginals.tally import BATCHES, Tally, drawn_outputs
+from widelimit._distance.marginals import sampled_widths
+from widelimit._distance.marginals.contrasts import MOST_CONTRASTS, choose_contrasts
+from widelimit._distance.marginals.histograms import BATCHES, Histograms, drawn_outputs
+from widelimit._distance.marginals.measurement import (
+    Measurement,
+    VarianceGap,
+    mean_variances,
+    spreads,
+)
+from widelimit._distance.marginals.sampled_widths import SampledWidth
 from widelimit._finite.sampling.finite import require_room
 from widelimit._finite.sampling.layerwise import Layerwise
 from widelimit._finite.sampling.shared import MOST_SHARING, last_features
@@ -25,7 +30,8 @@ from widelimit._support.parallel import SERIAL, Runner, spans
 
 _CHUNK_ENTRIES = 2**17
 _OUTPUTS = 4e6  # For the histograms, at effort 1.
-_DRAWS_PER_ITEM, _LEAST_ITEMS = 256, 4
+_DRAWS_PER_CONTRAST = 256  # With fewer, the jackknife no longer removes the bias of a square.
+_LEAST_CONTRASTS = 4
 _PILOT_DRAWS = 16
 _RESOLVED = 1e-10  # A smaller variance of a difference, relative to K, is lost in K's rounding.
 _ROUNDING = 1e-12  # A smaller difference of features, relative to their size, has too few digits.
@@ -34,56 +40,61 @@ _ROUNDING = 1e-12  # A smaller difference of features, relative to their size, h
 def measure_network(
     subject: NetworkSubject, of: str, effort: float, stream: np.random.SeedSequence
 ) -> tuple[Measurement | None, str]:
-    """None if no item has any variance. Also a phrase on what was sampled."""
+    """None if no contrast has any variance. Also a phrase on what was sampled."""
     net, graph, x, runner = subject.net, subject.graph, subject.x, subject.runner
     generator = np.random.default_rng(stream.spawn(1)[0])
-    by_channel, rows = levels.has_independent_channels(graph), 1 + (of == "differences")
+    by_channel, rows = (
+        sampled_widths.has_independent_channels(graph),
+        2 if of == "differences" else 1,
+    )
     is_unbiased = by_channel or not graph.last.input_is_random
     # For other laws the kernel is good to 0.1% at best, so a wider network stands for the limit.
-    knows_limit = is_unbiased or is_gaussian(graph) or not levels.can_rescale(subject)
-    plan = levels.plan_levels(subject, rows, effort, knows_limit)
-    most = round(MOST_ITEMS * math.sqrt(effort))
+    knows_limit = is_unbiased or is_gaussian(graph) or not sampled_widths.can_rescale(subject)
+    plan = sampled_widths.plan_sampled_widths(subject, rows, effort, knows_limit)
+    most = round(MOST_CONTRASTS * math.sqrt(effort))
     if not by_channel:
-        most = min(most, plan[-1].draws // _DRAWS_PER_ITEM)
-    items = choose_items(of, x, _candidates(subject, of), max(most, _LEAST_ITEMS), generator)
+        most = min(most, plan[-1].draws // _DRAWS_PER_CONTRAST)
+    contrasts = choose_contrasts(
+        of, x, _candidates(subject, of), max(most, _LEAST_CONTRASTS), generator
+    )
     limit = None
     if knows_limit and not is_unbiased:
-        limit = _limit_variances(net, x[items.rows], runner)
-        if limit is None and levels.can_rescale(subject):
-            plan = levels.plan_levels(subject, rows, effort, knows_limit=False)
+        limit = _limit_variances(net, x[contrasts.rows], runner)
+        if limit is None and sampled_widths.can_rescale(subject):
+            plan = sampled_widths.plan_sampled_widths(subject, rows, effort, knows_limit=False)
 
-    inputs = x[items.rows]
-    bias = math.sqrt(graph.last.op.bias_variance) * (not items.are_pairs)
+    inputs = x[contrasts.rows]
+    bias = math.sqrt(graph.last.op.bias_variance) if of == "outputs" else 0.0
     units = np.sqrt(limit) if limit is not None else _pilot_deviations(plan[-1], inputs, generator)
-    if limit is None and items.are_pairs:
+    if limit is None and contrasts.are_pairs:
         units[units < _ROUNDING * _pilot_deviations(plan[-1], inputs[:, :1], generator)] = 0
     elif limit is None:
         units = np.hypot(units, bias)
-    items, inputs, units = items.kept(units > 0), inputs[units > 0], units[units > 0]
+    contrasts, inputs, units = contrasts.kept(units > 0), inputs[units > 0], units[units > 0]
     if not len(units):
         return None, ""
-    tallies = [_sample(level, inputs, units, bias, effort, stream, runner) for level in plan]
+    filled = [_sample(level, inputs, units, bias, effort, stream, runner) for level in plan]
 
-    drift = None
+    variance_gap = None
     if limit is not None or len(plan) > 1:
-        variances = [mean_variances(each) + (bias / units) ** 2 for each in tallies]
+        variances = [mean_variances(each) + (bias / units) ** 2 for each in filled]
         narrow, wide = plan[0].width, plan[1].width if len(plan) > 1 else math.inf
         change = ratio(variances[0], variances[1]) if len(plan) > 1 else variances[0]
         rate = np.log(np.maximum(change, 1e-30)) / (1 / narrow - 1 / wide)
-        drift = Drift(rate, narrow, wide, float(np.median(spreads(tallies[0]))))
+        variance_gap = VarianceGap(rate, narrow, wide, float(np.median(spreads(filled[0]))))
     nearest = -1 if plan[-1].width <= (subject.width or 1) else 0
     found = Measurement(
-        tally=tallies[nearest],
-        items=items,
+        histograms=filled[nearest],
+        contrasts=contrasts,
         width=plan[nearest].width,
         laws=graph.last.op._laws,
         bias=bias / units,
         depth=max(len(affine_nodes(graph)) - 1, 1),
         by_channel=by_channel,
-        drift=drift,
+        variance_gap=variance_gap,
     )
     sampled = " and ".join(f"{each.draws:,} networks of width {each.width:,}" for each in plan)
-    return found, f"the last layer's input in {sampled}, on {items}"
+    return found, f"the last layer's input in {sampled}, on {contrasts}"
 
 
 def _candidates(subject: NetworkSubject, of: str) -> np.ndarray:
@@ -99,7 +110,7 @@ def _candidates(subject: NetworkSubject, of: str) -> np.ndarray:
 
 
 def _limit_variances(net: Network, inputs: Array, runner: Runner) -> Array | None:
-    """Of each item, from the kernel. None if the kernel does not resolve all that vary."""
+    """Of each contrast, from the kernel. None if the kernel does not resolve all that vary."""
     if inputs.shape[1] == 1:
         return kernel_diagonals(net, inputs[:, 0], ("nngp",), runner)[0]
     kernels = np.array([kernel_matrices(net, pair, None, ("nngp",), SERIAL)[0] for pair in inputs])
@@ -108,7 +119,7 @@ def _limit_variances(net: Network, inputs: Array, runner: Runner) -> Array | Non
     return variances if (variances >= _RESOLVED * traces).all() else None
 
 
-def _chunk(level: Level, inputs: Array) -> int:
+def _chunk(level: SampledWidth, inputs: Array) -> int:
     """A power of two, so that networks can share their weights evenly."""
     entries = Layerwise(level.graph, inputs[0]).entries
     has_positions = any(len(node.shape) > 1 for node in level.graph.nodes[1:])
@@ -119,65 +130,68 @@ def _chunk(level: Level, inputs: Array) -> int:
     return size
 
 
-def _features(level: Level, inputs: Array, generator: np.random.Generator) -> Array:
+def _features(level: SampledWidth, inputs: Array, generator: np.random.Generator) -> Array:
     """φ, or for a pair its difference, times the deviation of the last layer's weights."""
     last, values = level.graph.last, last_features(level.graph, inputs, generator)
     features = values[:, 0] - values[:, 1] if values.shape[1] == 2 else values[:, 0]
     return features * math.sqrt(last.op.weight_variance / last.fan_in)
 
 
-def _pilot_deviations(level: Level, inputs: Array, generator: np.random.Generator) -> Array:
-    """Roughly, for each item. One that is 0 in a few draws may vary rarely, so it gets more."""
+def _pilot_deviations(level: SampledWidth, inputs: Array, generator: np.random.Generator) -> Array:
+    """Roughly, for each contrast. One that is 0 in a few draws may vary rarely, so it gets more."""
     deviations = np.zeros(len(inputs))
     for draws in (_PILOT_DRAWS, max(level.draws // 8 // len(inputs), _PILOT_DRAWS)):
-        items = np.tile(np.flatnonzero(deviations == 0), draws)
-        for span in spans(len(items), _chunk(level, inputs)):
+        contrasts = np.tile(np.flatnonzero(deviations == 0), draws)
+        for span in spans(len(contrasts), _chunk(level, inputs)):
             lengths = np.hypot.reduce(
-                _features(level, inputs[items[span]], generator), axis=1, initial=0.0
+                _features(level, inputs[contrasts[span]], generator), axis=1, initial=0.0
             )
-            np.hypot.at(deviations, items[span], lengths / math.sqrt(draws))
+            np.hypot.at(deviations, contrasts[span], lengths / math.sqrt(draws))
     return deviations
 
 
 def _sample(
-    level: Level,
+    level: SampledWidth,
     inputs: Array,
     units: Array,
     bias: float,
     effort: float,
     stream: np.random.SeedSequence,
     runner: Runner,
-) -> Tally:
+) -> Histograms:
     tasks = BATCHES * math.ceil(effort)
     draws = max(math.ceil(level.draws / tasks), 2 * len(inputs))
     replicates = int(np.clip(effort * _OUTPUTS / level.draws, 1, 256))
-    task = functools.partial(_tally, level, inputs, units, bias, draws, replicates)
-    tally = Tally.empty(BATCHES, len(inputs))
+    task = functools.partial(_fill, level, inputs, units, bias, draws, replicates)
+    histograms = Histograms.empty(BATCHES, len(inputs))
     for index, part in enumerate(runner.map(task, stream.spawn(tasks), "Sampling features")):
-        tally.batch(index).add(part)
-    return tally
+        histograms.batch(index).add(part)
+    return histograms
 
 
-def _tally(
-    level: Level,
+def _fill(
+    level: SampledWidth,
     inputs: Array,
     units: Array,
     bias: float,
     draws: int,
     replicates: int,
     stream: np.random.SeedSequence,
-) -> Tally:
-    generator, tally = np.random.default_rng(stream), Tally.empty(len(inputs))
-    laws, by_channel = level.graph.last.op._laws, levels.has_independent_channels(level.graph)
+) -> Histograms:
+    generator, histograms = np.random.default_rng(stream), Histograms.empty(len(inputs))
+    laws, by_channel = (
+        level.graph.last.op._laws,
+        sampled_widths.has_independent_channels(level.graph),
+    )
     chunk = _chunk(level, inputs)
     draws += -draws % min(chunk, MOST_SHARING)
     for span in spans(draws, chunk):
-        items = np.arange(span.start, span.stop) % len(inputs)
-        features = _features(level, inputs[items], generator) / units[items, None]
+        contrasts = np.arange(span.start, span.stop) % len(inputs)
+        features = _features(level, inputs[contrasts], generator) / units[contrasts, None]
         sums = level.width if by_channel else 1
-        tally.add_moments(
-            items, features.reshape(len(items), -1, sums) * math.sqrt(sums), laws.weights
+        histograms.add_moments(
+            contrasts, features.reshape(len(contrasts), -1, sums) * math.sqrt(sums), laws.weights
         )
-        outputs = drawn_outputs(features, laws, bias / units[items], replicates, generator)
-        tally.add_outputs(items, outputs)
-    return tally
+        outputs = drawn_outputs(features, laws, bias / units[contrasts], replicates, generator)
+        histograms.add_outputs(contrasts, outputs)
+    return histograms

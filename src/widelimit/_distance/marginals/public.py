@@ -6,8 +6,8 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from widelimit._distance.marginals.answer import measure_marginal
-from widelimit._distance.marginals.items import QUESTIONS
-from widelimit._distance.marginals.tally import BATCHES
+from widelimit._distance.marginals.contrasts import MARGINAL_QUESTIONS
+from widelimit._distance.marginals.histograms import BATCHES
 from widelimit._finite.subject import subject_of
 from widelimit._networks import Network
 from widelimit._support import checks
@@ -100,7 +100,7 @@ def marginal_distance(
     workers, executor, progress
         The number of threads, an executor or Dask client to use instead, and a progress bar.
     """
-    of, effort = checks.one_of(of, "of", QUESTIONS), checked_effort(effort)
+    of, effort = checks.one_of(of, "of", MARGINAL_QUESTIONS), checked_effort(effort)
     subject = subject_of(net, x, Runner(workers, executor, progress))
     found = measure_marginal(subject, of, effort, whole_seed(rng)).estimate
     return MarginalDistance(

@@ -1,6 +1,6 @@
 """W₂² between a law, scaled to variance 1, and the standard normal: the cost of its shape alone.
 
-Each function takes several replicates of one item's tally, and returns a value for each.
+Each function takes several replicates of one contrast's sums, and returns a value for each.
 """
 
 import math
@@ -8,13 +8,14 @@ import math
 import numpy as np
 from scipy import special
 
-from widelimit._distance.marginals.tally import OUTPUT_EDGES
+from widelimit._distance.marginals.histograms import OUTPUT_EDGES
 from widelimit._networks.laws import Law
 from widelimit._support.checks import Array
 from widelimit._support.floats import ratio
 
 _STEP = 0.2  # Of t. The inversion then sees the law within 2π / 0.2 = 31 deviations.
-_REACHES, _NEGLIGIBLE = (10, 20, 40, 80), 1e-6  # t goes on until the function is that small.
+_REACHES = 10, 20, 40, 80  # t goes on to each in turn,
+_NEGLIGIBLE = 1e-6  # until the characteristic function is this small.
 _PLACES = np.arange(0.0, 15.0, 0.04)
 _SCORES = np.arange(0.02, 5.5, 0.04)
 _MASSES = 2 * 0.04 * np.exp(-(_SCORES**2) / 2) / math.sqrt(2 * math.pi)
@@ -36,7 +37,7 @@ def histogram_cost(counts: Array) -> Array:
 
 
 def inverted_cost(moments: Array, bias: float, bias_law: Law, terms: float) -> Array:
-    """For the bias plus the normalised sum of `terms` independent copies of the tallied sum.
+    """For the bias plus the normalised sum of `terms` independent copies of the sampled sum.
 
     The characteristic function is inverted by Gil-Pelaez's formula.
     """

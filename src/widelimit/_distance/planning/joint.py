@@ -14,7 +14,9 @@ from widelimit._support.errors import FloatRangeError, NotCoveredError, Resource
 from widelimit._support.estimate import Estimate
 
 _SLACK = 0.02  # The estimate for several inputs is no more accurate than this.
-_FIRST_WIDTH, _LEAST_AFFORDED_WIDTH, _MOST_SAMPLED_WIDTH = 32, 8, 2**20
+_FIRST_WIDTH = 32  # Cheap to sample, and near enough to the rate 1/width to point at the answer.
+_LEAST_AFFORDED_WIDTH = 8
+_MOST_SAMPLED_WIDTH = 2**20
 # The estimate's relative variance is in proportion to width / draws, so wider needs more draws.
 _DRAWS_PER_UNIT = 24
 _CLOSE = 1.5  # An answer within this factor of a sampled width is not sampled again.

@@ -19,9 +19,10 @@ from widelimit._support.estimate import Estimate
 
 _SLACK_ON_MANY_ROWS = 0.004  # They take many quadratures, so their search stops a little sooner.
 # Where variances may change with the width, a forecast can be off by 7% for each doubling.
-_UNKNOWN_FAMILY = Drift(-0.1, 0.1)
+_CHANGING_VARIANCES = Drift(-0.1, 0.1)
 _ENOUGH_DRAWS = 400  # Of a module, at effort 1.
-_NARROWEST_MODULE, _LONGEST_STEP = 8, 64
+_NARROWEST_MODULE = 8  # Narrower ones often lack the heads or groups of their family.
+_LONGEST_STEP = 64  # From one measured width to the next.
 
 
 def marginal_width(
@@ -55,7 +56,7 @@ def marginal_width(
             slack=_SLACK_ON_MANY_ROWS if len(subject.x) > 1 else 0.0,
         )
     if not network:
-        return plan_width(_Modules(subject, of, effort, seed, measurement), tolerance)
+        return plan_width(_UnknownFamily(subject, of, effort, seed, measurement), tolerance)
     if has_default_biases(network.graph):
         found = plan_width(_DefaultBiases(subject, of, effort, seed, measurement), tolerance)
         remark = " The biases shrink with the width, as PyTorch's default ones do."
@@ -69,7 +70,7 @@ def marginal_width(
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class _Law(Forecast):
+class _SampledLaw(Forecast):
     """The sampled law of the last features gives the distance of any wider network."""
 
     measurement: Measurement
@@ -112,7 +113,9 @@ class _FixedVariances(Search):
         super().__init__([subject.width or 1], [self.forecast(own)])
 
     def forecast(self, measured: Measurement) -> Forecast:
-        return _Law(measured.width, measured.at(measured.width), self.drift, measurement=measured)
+        return _SampledLaw(
+            measured.width, measured.at(measured.width), self.drift, measurement=measured
+        )
 
     def reachable(self, wanted: int) -> int | None:
         """The sampler picks its own best width below the one asked for, so one wider try serves."""
@@ -147,23 +150,23 @@ class _DefaultBiases(_FixedVariances):
     """The limit changes with the width, so a forecast from afar is in doubt."""
 
     rounds, points = 4, 2
-    drift, further_effort = _UNKNOWN_FAMILY, 0.4
+    drift, further_effort = _CHANGING_VARIANCES, 0.4
 
     def forecast(self, measured: Measurement) -> Forecast:
         # It may have sampled narrower networks, but with the biases of the width asked for.
         width = self.asked[-1] if len(self.measurements) > 1 else self.subject.width or 1
         shrinking = dataclasses.replace(measured, biases_shrink_from=width)
-        return _Law(width, shrinking.at(width), self.drift, measurement=shrinking)
+        return _SampledLaw(width, shrinking.at(width), self.drift, measurement=shrinking)
 
     def reachable(self, wanted: int) -> int:
         return self.below(wanted)
 
 
-class _Modules(_FixedVariances):
+class _UnknownFamily(_FixedVariances):
     """Nothing is known of them but what sampling shows."""
 
     rounds, points = 2, 2
-    drift, further_effort = _UNKNOWN_FAMILY, 0.6
+    drift, further_effort = _CHANGING_VARIANCES, 0.6
 
     def forecast(self, measured: Measurement) -> Forecast:
         """The last bias shrinks as PyTorch's default does, unless two widths show that it stays."""

@@ -106,6 +106,8 @@ def _wanted(found: Width, search: Search, tolerance: float) -> Iterator[int]:
     yield from (each for each in wanted if each and each < min(lost, default=math.inf))
     if len(resolved) < search.points:
         yield max(measured[0] // STRIDE, 1)
+        if not high:  # No narrower network exists, so a wider one may yet be enough.
+            yield STRIDE * measured[-1]
 
 
 def _resolved(forecasts: list[Forecast]) -> list[Forecast]:

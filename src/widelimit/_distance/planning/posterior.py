@@ -15,7 +15,7 @@ from widelimit._support.parallel import Runner
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class _FirstOrder(Forecast):
+class _Expanded(Forecast):
     sampled: tuple[float, float, float]  # c, and the ends of its range.
     parameter: float
 
@@ -49,6 +49,6 @@ def posterior_width(
         reason = f"The first-order correction holds only from a width of about {holds:,}."
         return Width(None, (1, most), reason)
     nominal = Estimate.between(value, 0, math.inf, "extrapolated", "")
-    forecast = _FirstOrder(1, nominal, sampled=(value, lower, upper), parameter=method.parameter)
+    forecast = _Expanded(1, nominal, sampled=(value, lower, upper), parameter=method.parameter)
     found = width_from([forecast], tolerance)
     return found._replace(method="From the correction of order 1/width; not a bound.", curve=())

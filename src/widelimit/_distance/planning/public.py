@@ -6,7 +6,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from widelimit._distance.joint.true_distance import require_gaussian_given_features
-from widelimit._distance.marginals.items import QUESTIONS
+from widelimit._distance.marginals.contrasts import MARGINAL_QUESTIONS
 from widelimit._distance.planning.joint import joint_widths
 from widelimit._distance.planning.marginal import marginal_width
 from widelimit._distance.planning.search import Width
@@ -101,7 +101,7 @@ def required_width(
     workers, executor, progress
         The number of threads, an executor to use instead, and whether to show a progress bar.
     """
-    of = checks.one_of(of, "of", ("joint", *QUESTIONS))
+    of = checks.one_of(of, "of", ("joint", *MARGINAL_QUESTIONS))
     tolerance = checks.real(tolerance, "tolerance", above=0)
     runner, effort, seed = (
         Runner(workers, executor, progress),

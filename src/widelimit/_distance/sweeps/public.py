@@ -24,7 +24,7 @@ from widelimit._distance.joint.true_distance import (
     require_gaussian_given_features,
 )
 from widelimit._distance.marginals.answer import measure_marginal, require_last_dense
-from widelimit._distance.marginals.items import QUESTIONS
+from widelimit._distance.marginals.contrasts import MARGINAL_QUESTIONS
 from widelimit._distance.sweeps.journal import open_journal
 from widelimit._distance.sweeps.records import stored_points, stored_seed
 from widelimit._distance.sweeps.settings import network_settings, own_depth
@@ -190,7 +190,7 @@ def sweep(
     workers, executor, progress
         The number of threads, an executor or Dask client to use instead, and a progress bar.
     """
-    of = checks.one_of(of, "of", ("joint", *QUESTIONS))
+    of = checks.one_of(of, "of", ("joint", *MARGINAL_QUESTIONS))
     # Points run side by side, so the subject's own work gets only the threads that are left over.
     subject = (network_subject if of == "joint" else subject_of)(net, x, SERIAL)
     if subject.network and of == "joint":

@@ -18,7 +18,7 @@ from widelimit._distance.trained.effort import Counts, plan_counts, require_feas
 from widelimit._distance.trained.quantiles import GROUPS, Summary, summarise
 from widelimit._distance.trained.results import TrainedDistance
 from widelimit._finite.training.descent import Descent, require_in_range
-from widelimit._finite.training.limit import Limit, Starts
+from widelimit._finite.training.limit import Starts, TrainedLimit
 from widelimit._finite.training.runs import Predictions, Trained, joined
 from widelimit._finite.training.trainer import Trainer
 from widelimit._support.checks import Array, Flags
@@ -146,7 +146,7 @@ def _with_linear_terms(
     return Summary(*(a + b + np.repeat(c, outputs, axis=1) for a, b, c in terms))
 
 
-def _columns(limit: Limit) -> tuple[Array, Array, Array]:
+def _columns(limit: TrainedLimit) -> tuple[Array, Array, Array]:
     """Its mean, its variance, and the least variance to trust, at each test and output."""
     outputs = limit.mean.shape[1]
     variance, prior = np.repeat([limit.variance, limit.prior_variance], outputs, axis=1)

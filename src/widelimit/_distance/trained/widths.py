@@ -35,7 +35,7 @@ def width_range(
         is_met = own.lower <= tolerance and not own.diverged
         reason = f"The network has no hidden layer, so {'any' if is_met else 'no'} width serves."
         return unmeasured(tolerance, 1 if is_met else None, reason)
-    search = _Trained(trainer, descent, own, _EFFORT_SHARE * effort, stream)
+    search = _TrainedWidths(trainer, descent, own, _EFFORT_SHARE * effort, stream)
     found = plan_width(search, tolerance)
     lower, upper = found.range or (1, None)
     points = {each.width: each.estimate for each in sorted(search.forecasts, key=lambda f: f.width)}
@@ -60,7 +60,7 @@ def unmeasured(tolerance: float, upper: int | None, reason: str) -> WidthRange:
     return WidthRange(lower=1, upper=upper, tolerance=tolerance, method=reason, **nothing)
 
 
-class _Trained(Search):
+class _TrainedWidths(Search):
     rounds = points = 3
 
     def __init__(

@@ -27,7 +27,7 @@ _READOUTS = 16  # Output units drawn for each set of last features, which cost f
 
 
 @dataclasses.dataclass(frozen=True)
-class Limit:
+class TrainedLimit:
     tangent: Array  # Θ_dd
     smoother: Array  # M
     mean: Array  # (tests, outputs)
@@ -47,7 +47,7 @@ def limit_tangent(subject: NetworkSubject) -> Array:
     return kernel_matrices(net, x, None, ("ntk",), subject.runner)[0]
 
 
-def trained_limit(subject: NetworkSubject, tangent: Array, descent: Descent) -> Limit:
+def trained_limit(subject: NetworkSubject, tangent: Array, descent: Descent) -> TrainedLimit:
     net, runner, x, y, tests = subject.net, subject.runner, descent.x, descent.y, descent.x_test
     prior = subject.kernel_at(np.arange(len(x)))
     cross_prior, cross_tangent = kernel_matrices(net, tests, x, ("nngp", "ntk"), runner)
@@ -59,7 +59,9 @@ def trained_limit(subject: NetworkSubject, tangent: Array, descent: Descent) -> 
     squares = ((modes.T @ y) ** 2).sum(axis=1) + y.shape[1] * (modes * (prior @ modes)).sum(axis=0)
     losses = descent.losses(rates, np.maximum(squares, 0))
     require_in_range(losses, variance)
-    return Limit(tangent, smoother, smoother @ y, np.maximum(variance, 0), prior_variance, losses)
+    return TrainedLimit(
+        tangent, smoother, smoother @ y, np.maximum(variance, 0), prior_variance, losses
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,10 +70,10 @@ class Starts:
 
     graph: Graph[Node]
     points: Array  # The training rows, then the tests.
-    limit: Limit
+    limit: TrainedLimit
 
     @classmethod
-    def of(cls, graph: Graph[Node], descent: Descent, limit: Limit) -> "Starts":
+    def of(cls, graph: Graph[Node], descent: Descent, limit: TrainedLimit) -> "Starts":
         *body, last = graph.nodes
         if isinstance(last.op, layers.Dense):  # Its units are alike, so we may draw any number.
             last = last._replace(op=last.op._with_width(_READOUTS), shape=(_READOUTS,))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from widelimit._finite.training.descent import Descent, is_unstable, require_in_range
-from widelimit._finite.training.limit import Limit
+from widelimit._finite.training.limit import TrainedLimit
 from widelimit._networks.graph import costs
 from widelimit._support.checks import Array, Flags
 from widelimit._support.parallel import Runner
@@ -67,7 +67,7 @@ class Recorder:
     """Reduces networks to their record, within the task that drew them."""
 
     descent: Descent
-    limit: Limit | None
+    limit: TrainedLimit | None
     reference: Array  # The limit's NTK on the training rows, or an estimate of the mean one.
 
     def loss_scale(self, initial: Array) -> Array:

@@ -97,7 +97,10 @@ def tune(
     nets = [net] if depths is None else _at_depths(net, data.x, depths)
     data.require_room()
     with progress_bar("Tuning", len(nets) * _TRIALS, progress) as advance:
-        searches = (_Evidence(each, data, kernel, noise_variance, runner, advance) for each in nets)
+        searches = (
+            _NegativeLogEvidence(each, data, kernel, noise_variance, runner, advance)
+            for each in nets
+        )
         results = [search.maximum() for search in searches]
     best, caveat = max(results, key=lambda result: result[0].log_marginal_likelihood)
     if caveat:
@@ -106,7 +109,7 @@ def tune(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Evidence:
+class _NegativeLogEvidence:
     """A point holds the logarithms of the weight, bias and, unless it is known, noise variance."""
 
     net: Network

@@ -16,12 +16,7 @@ from scipy import fft
 from widelimit._networks.activations.base import Activation
 from widelimit._networks.activations.moments import DOCUMENTED_ERROR
 from widelimit._networks.activations.pair_grid import PairGrid
-from widelimit._networks.activations.pair_quadrature import (
-    MAX_LEVEL,
-    Duals,
-    Pairs,
-    integrate_pairs,
-)
+from widelimit._networks.activations.pair_quadrature import MAX_LEVEL, Duals, Pairs, integrate_pairs
 from widelimit._support.checks import Array, Flags
 from widelimit._support.errors import FloatRangeError
 from widelimit._support.parallel import checkpoint, spans

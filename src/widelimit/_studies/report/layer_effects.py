@@ -13,8 +13,10 @@ from widelimit._networks.graph.rescaling import hidden_widths, width_groups, wit
 from widelimit._networks.layers import MAX_WIDTH
 from widelimit._studies.report.findings import Answer, LayerEffect, LayerEffects
 
-_MOST_GROUPS, _MOST_LAYERS = 8, 256
-_ESTIMATED_ROWS, _SAMPLED_ROWS = 256, 5
+_MOST_GROUPS = 8  # The layers of a deeper network are doubled several at a time.
+_MOST_LAYERS = 256
+_ESTIMATED_ROWS = 256  # The ratios hardly depend on the rows, so a few will do,
+_SAMPLED_ROWS = 5  # and fewer still where each must be sampled.
 _SIGNIFICANT = 2.5  # Standard errors.
 _EQUAL = 0.02  # The first-order estimate does not tell smaller differences apart.
 

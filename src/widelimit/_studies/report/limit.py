@@ -21,12 +21,18 @@ from widelimit._support.interrupts import interruptibly
 from widelimit._support.streams import root_stream
 
 ROWS_WITH_OTHER_LAWS = 100  # On more, the kernel of weights that are not Gaussian is slow.
-_TWO_SAMPLES, _PICTURES = 4e9, 2e8  # Nanoseconds of sampling for each.
+_TWO_SAMPLES = 4e9  # Nanoseconds of sampling for the two-sample estimate,
+_PICTURES = 2e8  # and for further draws that only a picture shows.
 _SAMPLE_ENTRIES = 2**23
-_LEAST_DRAWS, _DRAWS_IN_PICTURES = 20, 20_000
-_DRAWS_ON_A_LINE, _DRAWS_IN_SPACE = 100_000, 1000
-_PAIRED_ROWS, _MOST_ROWS_DRAWN, _MOST_ROWS_UNSORTED = 4, 400, 16
-_SUBSETS, _SUBSET_EFFORT = 5, 0.05
+_LEAST_DRAWS = 20
+_DRAWS_IN_PICTURES = 20_000
+_DRAWS_ON_A_LINE = 100_000  # Transport in one dimension is a sort,
+_DRAWS_IN_SPACE = 1000  # and in more an assignment.
+_PAIRED_ROWS = 4
+_MOST_ROWS_DRAWN = 400  # The heat map has about as many pixels.
+_MOST_ROWS_UNSORTED = 16  # A reader can still find each row in it.
+_SUBSETS = 5
+_SUBSET_EFFORT = 0.05  # Of the effort, for each. A line on logarithmic axes needs little.
 
 
 def described_limit(subject: NetworkSubject) -> NetworkSubject:

@@ -14,7 +14,9 @@ from widelimit._support.errors import InputError, NotCoveredError
 from widelimit._support.floats import is_constant, ratio
 from widelimit._support.results import Result
 
-_CONDITIONED_ROWS, _TRAINED_ROWS, _TEST_ROWS = 32, 16, 10
+_CONDITIONED_ROWS = 32  # Chains, and training, then take well under a minute each.
+_TRAINED_ROWS = 16
+_TEST_ROWS = 10
 _MOST_OUTPUTS = 1000
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from widelimit._distance.marginals.items import QUESTIONS as MARGINAL
+from widelimit._distance.marginals.contrasts import MARGINAL_QUESTIONS
 from widelimit._networks.graph import is_gaussian
 from widelimit._networks.graph.default_biases import has_default_biases
 from widelimit._studies.report.findings import Answer, Findings, joint_answer
@@ -26,7 +26,7 @@ _SUBJECTS = {
 }
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     question: str
     distance: str
     width: str
@@ -69,13 +69,13 @@ def label(report: Findings, question: str) -> str:
     return f"{text}, if the weights were Gaussian" if is_twin else text
 
 
-def table(report: Findings) -> list[Row]:
+def table(report: Findings) -> list[TableRow]:
     """The headings, then a row for each question."""
-    rows = [Row("", distance_heading(report), f"Width for {100 * tolerance(report):g}%")]
+    rows = [TableRow("", distance_heading(report), f"Width for {100 * tolerance(report):g}%")]
     for question, answer in answers(report).items():
         # On one row with one output, the joint distance is that of one output.
         if question != "joint" or not _repeats_one_output(report):
-            rows.append(Row(label(report, question), _distance(answer), _width(answer)))
+            rows.append(TableRow(label(report, question), _distance(answer), _width(answer)))
     return rows
 
 
@@ -139,7 +139,7 @@ def verdict(report: Findings) -> str:
 def _at_initialisation(report: Findings) -> str:
     """It rests on the questions whose answers do not depend on the number of rows."""
     found = answers(report)
-    chosen = {name: each for name, each in found.items() if name in MARGINAL}
+    chosen = {name: each for name, each in found.items() if name in MARGINAL_QUESTIONS}
     if not (chosen := chosen or {name: found[name] for name in found if name == "joint"}):
         return "No distance is available for this network; the notes say why."
     if not any(answer.relative_range[1] for answer in chosen.values()):

@@ -122,19 +122,28 @@ class CheckedModel:
                     "make returned the same weights twice. It must draw new ones in each call: "
                     "remove any manual_seed or loading of weights, and pass rng= when you sample."
                 )
-            # Most modules compute the same without the rules of `Precision`, and sooner.
-            module.with_rules = module.precision.is_needed or may_branch
-            with_gradients = calls.needs_gradients(module, few)
+            self._with_gradients = calls.needs_gradients(module, few)
             self.outputs = calls.run(module, few).shape[1]
-        self.build = functools.partial(_widened, model, with_gradients, module.with_rules)
-        self.build_trainable = functools.partial(_widened, model, True, module.with_rules)
+        self._model, self._trial, self._may_branch = model, module, may_branch
+        self.build_trainable = functools.partial(_widened, model)
+
+    @functools.cached_property
+    def build(self) -> Callable[[], Module]:
+        """Most modules compute the same on `x` without the rules of `Precision`, and sooner."""
+        if not (with_rules := self._trial.precision.is_needed or self._may_branch):
+            with borrowed(one_thread=True):
+                before = python_generators()
+                calls.run(self._trial, self.x)  # All the rows may take another branch than a few.
+                with_rules = self._trial.precision.is_needed or python_generators() != before
+        return functools.partial(_widened, self._model, self._with_gradients, with_rules)
 
     @contextlib.contextmanager
     def example(self) -> Iterator[Module]:
         """One module to inspect, from a fixed seed."""
+        build = self.build
         with borrowed(one_thread=True):
             seed_generators(0)
-            yield calls.materialised(self.build, self.x)
+            yield calls.materialised(build, self.x)
 
     def sample_outputs(self, draws: int, stream: np.random.SeedSequence, runner: Runner) -> Array:
         with self.example() as module:

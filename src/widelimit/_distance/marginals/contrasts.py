@@ -1,4 +1,7 @@
-"""Chooses the rows, or the pairs of rows, over which a marginal distance is averaged."""
+"""Chooses the contrasts over which a marginal distance is averaged.
+
+A contrast is the output at one row, or the difference between the outputs at two.
+"""
 
 import math
 from typing import NamedTuple
@@ -10,16 +13,16 @@ from widelimit._support.checks import Array, Flags
 from widelimit._support.errors import FloatRangeError, NotCoveredError, warn_accuracy
 from widelimit._support.phrases import counted
 
-QUESTIONS = ("outputs", "differences")
-MOST_ITEMS = 96
-_PAIRS_PER_STRATUM = 64
-_FEW = 0.1
-_JUMP = 100
+MARGINAL_QUESTIONS = ("outputs", "differences")
+MOST_CONTRASTS = 96  # At effort 1.
+_PAIRS_PER_STRATUM = 64  # Random candidates, since all pairs would be too many to sort.
+_FEW = 0.1  # If a greater share of the differences is left out, the user is warned.
+_JUMP = 100  # A ratio of squared steps between strata that marks an edge.
 _SIZE_SHARE = 0.3  # Of log size in the blend.
 
 
-class Items(NamedTuple):
-    rows: NDArray[np.intp]  # (items, 1) for outputs, and (items, 2) for differences.
+class Contrasts(NamedTuple):
+    rows: NDArray[np.intp]  # (contrasts, 1) for outputs, and (contrasts, 2) for differences.
     counts: Array  # How many rows or pairs each stands for.
     left_out: float = 0.0  # The share of all that was dropped as having no variance.
 
@@ -27,11 +30,11 @@ class Items(NamedTuple):
     def are_pairs(self) -> bool:
         return self.rows.shape[1] == 2
 
-    def among(self, population: int) -> "Items":
+    def among(self, population: int) -> "Contrasts":
         """As a sample of this many."""
         return self._replace(counts=self.counts * (population / self.counts.sum()))
 
-    def kept(self, flags: Flags) -> "Items":
+    def kept(self, flags: Flags) -> "Contrasts":
         """Differences that are exactly 0 cannot be told from those that rounding has erased."""
         left_out = float(self.counts[~flags].sum() / self.counts.sum())
         lost = "are 0 or are lost in rounding, as when depth draws all inputs together"
@@ -39,7 +42,7 @@ class Items(NamedTuple):
             raise FloatRangeError(f"The differences between these rows {lost}.")
         if self.are_pairs and left_out > _FEW:
             warn_accuracy(f"{left_out:.0%} of the differences are left out. They {lost}.")
-        return Items(self.rows[flags], self.counts[flags], left_out)
+        return Contrasts(self.rows[flags], self.counts[flags], left_out)
 
     def mean(self, values: Array) -> Array:
         """Along the last axis."""
@@ -61,19 +64,18 @@ class Items(NamedTuple):
         population = round(self.counts.sum())
         total = counted(population, "pair" if self.are_pairs else "row")
         text = total if len(self.rows) == population else f"{len(self.rows)} of {total}"
-        return text + f", without the {100 * self.left_out:.2g}% that do not vary" * bool(
-            self.left_out
-        )
+        dropped = f", without the {100 * self.left_out:.2g}% that do not vary"
+        return text + dropped if self.left_out else text
 
 
-def choose_items(
+def choose_contrasts(
     of: str, x: Array, rows: NDArray[np.intp], most: int, generator: np.random.Generator
-) -> Items:
+) -> Contrasts:
     """At most `most` of these `rows` of `x`, or of their pairs.
 
-    An item's distance depends much on the size of its row, or of its pair's difference. So they
+    A contrast's distance depends much on the size of its row, or of its pair's difference. So they
     are sorted by that size into strata, and one is drawn from each. Strata are even in a blend of
-    rank and log size, so that a few items of unusual size get one of their own.
+    rank and log size, so that a few contrasts of unusual size get one of their own.
     """
     if of == "outputs":
         candidates, population = rows[:, None], len(rows)
@@ -88,7 +90,7 @@ def choose_items(
         pairs = [(i, number - math.comb(i, 2)) for i, number in zip(later, numbers, strict=True)]
         candidates = rows[np.array(pairs)]
     if len(candidates) <= most:
-        return Items(candidates, np.ones(len(candidates))).among(population)
+        return Contrasts(candidates, np.ones(len(candidates))).among(population)
     flat = x.reshape(len(x), -1) / (np.abs(x).max() or 1)
     vectors = flat[rows] if of == "outputs" else flat[candidates[:, 0]] - flat[candidates[:, 1]]
     sizes = np.log(np.maximum(np.einsum("ij,ij->i", vectors, vectors), 1e-300))
@@ -99,4 +101,4 @@ def choose_items(
     strata = np.minimum(most * blend / blend[-1], most - 1).astype(np.intp)
     _, starts, counts = np.unique(strata, return_index=True, return_counts=True)
     chosen = order[starts + generator.integers(counts)]
-    return Items(candidates[chosen], counts.astype(float)).among(population)
+    return Contrasts(candidates[chosen], counts.astype(float)).among(population)

@@ -16,32 +16,34 @@ from widelimit._networks.laws import LAWS
 from widelimit._support.checks import Array
 
 BATCHES = 16  # Independent ones, for the jackknife.
-_VARIANCE_BINS, _BIN_RATIO = 104, 1.25
-_OUTPUT_BINS, _OUTPUT_REACH = 2048, math.asinh(300)
+_VARIANCE_BINS = 104
+_BIN_RATIO = 1.25  # So the bins reach from 1e-5 to 1e5 of the mean variance.
+_OUTPUT_BINS = 2048
+_OUTPUT_REACH = math.asinh(300)  # The bins widen outwards, up to 300 deviations.
 OUTPUT_EDGES = np.sinh(np.linspace(-_OUTPUT_REACH, _OUTPUT_REACH, _OUTPUT_BINS + 1))
 
 
 @dataclasses.dataclass(frozen=True)
-class Tally:
-    """Sums over draws, for each item. A stack of batches has one more axis in front."""
+class Histograms:
+    """Sums over draws, for each contrast. A stack of batches has one more axis in front."""
 
-    # (items, bins, 4). Draws are binned by v = Var(Σ aφ | φ). Each bin has their number, and the
+    # (contrasts, bins, 4). Draws are binned by v = Var(Σ aφ | φ). Each bin has their number, and the
     # sums of their conditional moments of order 2, 4 and 6.
     moments: Array
-    counts: Array  # (items, bins): a histogram of u itself, between `OUTPUT_EDGES`.
+    counts: Array  # (contrasts, bins): a histogram of u itself, between `OUTPUT_EDGES`.
 
     @classmethod
-    def empty(cls, *shape: int) -> "Tally":
+    def empty(cls, *shape: int) -> "Histograms":
         return cls(np.zeros((*shape, _VARIANCE_BINS, 4)), np.zeros((*shape, _OUTPUT_BINS)))
 
-    def batch(self, index: int) -> "Tally":
-        return Tally(self.moments[index % BATCHES], self.counts[index % BATCHES])
+    def batch(self, index: int) -> "Histograms":
+        return Histograms(self.moments[index % BATCHES], self.counts[index % BATCHES])
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "Histograms") -> None:
         self.moments[...] += other.moments
         self.counts[...] += other.counts
 
-    def add_moments(self, items: NDArray[np.intp], features: Array, law: str) -> None:
+    def add_moments(self, contrasts: NDArray[np.intp], features: Array, law: str) -> None:
         """`features` are (draws, terms, sums): a draw may hold many independent sums."""
         squares = features * features
         v = squares.sum(axis=1)
@@ -52,15 +54,17 @@ class Tally:
             fourth += kappa4
             sixth += 15 * kappa4 * v + LAWS[law].sixth_cumulant * kappa6
         steps = np.log(np.maximum(v, 1e-30)) / math.log(_BIN_RATIO) + _VARIANCE_BINS / 2
-        bins = steps.clip(0, _VARIANCE_BINS - 1).astype(np.intp) + _VARIANCE_BINS * items[:, None]
+        bins = (
+            steps.clip(0, _VARIANCE_BINS - 1).astype(np.intp) + _VARIANCE_BINS * contrasts[:, None]
+        )
         sums = self.moments.reshape(-1, 4)
         for order, values in enumerate((None, v.ravel(), fourth.ravel(), sixth.ravel())):
             sums[:, order] += np.bincount(bins.ravel(), values, len(sums))
 
-    def add_outputs(self, items: NDArray[np.intp], outputs: Array) -> None:
+    def add_outputs(self, contrasts: NDArray[np.intp], outputs: Array) -> None:
         """`outputs` are (draws, replicates)."""
         places = (np.arcsinh(outputs) / _OUTPUT_REACH + 1) * (_OUTPUT_BINS / 2)
-        bins = places.clip(0, _OUTPUT_BINS - 1).astype(np.intp) + _OUTPUT_BINS * items[:, None]
+        bins = places.clip(0, _OUTPUT_BINS - 1).astype(np.intp) + _OUTPUT_BINS * contrasts[:, None]
         np.add.at(self.counts.reshape(-1), bins.ravel(), 1.0)
 
 

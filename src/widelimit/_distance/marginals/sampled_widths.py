@@ -18,19 +18,21 @@ from widelimit._support.budget import Budget, require_effort
 from widelimit._support.errors import NotCoveredError
 
 _BUDGET = Budget(nanoseconds=5e9, least=512, most=1.5e6)
-# Nanoseconds to tally a draw, each of its features, and each of its channels.
-_TALLY, _TALLY_ENTRY, _TALLY_CHANNEL = 300.0, 8.0, 40.0
-_LEAST_WIDTH, _MOST_WIDTH = 4, 4096
-_CHANNEL_SHARE = 0.3
+_DRAW_COST = 300.0  # Nanoseconds to enter a draw in the histograms,
+_FEATURE_COST = 8.0  # each of its features,
+_CHANNEL_COST = 40.0  # and each of its channels.
+_LEAST_WIDTH = 4  # Below it, the terms of second order are as large as the first.
+_MOST_WIDTH = 4096  # Beyond it, they are far below the noise.
+_CHANNEL_SHARE = 0.3  # Of the budget, where every channel is a draw.
 _APART = 4  # The ratio of two widths whose variances are compared.
 # The distance's relative errors are about depth / width, and √(_NOISE × width / depth / draws).
 _NOISE = 0.8
 
 
-class Level(NamedTuple):
+class SampledWidth(NamedTuple):
     graph: Graph[Node]
     width: int
-    draws: int  # Of networks, each on one item.
+    draws: int  # Of networks, each on one contrast.
     cost: float  # Nanoseconds for a draw, over the level's share of the budget.
 
 
@@ -47,21 +49,23 @@ def can_rescale(subject: NetworkSubject) -> bool:
         return False
 
 
-def plan_levels(
+def plan_sampled_widths(
     subject: NetworkSubject, rows: int, effort: float, knows_limit: bool
-) -> list[Level]:
+) -> list[SampledWidth]:
     """One level, or if the limit's variance is not known, a narrow and a wide one."""
     net, graph = subject.net, subject.graph
     own, by_channel = subject.width or 1, has_independent_channels(graph)
 
-    def level(width: int, share: float = 1.0) -> Level:
+    def level(width: int, share: float = 1.0) -> SampledWidth:
         sized = graph
         if width != own:
             width = next_fitting_width(net, graph, width)
             sized = lower(with_width(net, graph, width), input_shape(graph))
-        cost = feature_nanoseconds(sized, rows) + _TALLY + _TALLY_ENTRY * sized.last.fan_in
-        cost += _TALLY_CHANNEL * width if by_channel else 0
-        return Level(sized, width, int(_BUDGET.affordable(cost, effort, share)), cost / share)
+        cost = feature_nanoseconds(sized, rows) + _DRAW_COST + _FEATURE_COST * sized.last.fan_in
+        cost += _CHANNEL_COST * width if by_channel else 0
+        return SampledWidth(
+            sized, width, int(_BUDGET.affordable(cost, effort, share)), cost / share
+        )
 
     widths = [own]
     while can_rescale(subject) and widths[-1] > _LEAST_WIDTH:
@@ -82,7 +86,7 @@ def plan_levels(
     return [each._replace(draws=max(each.draws, _BUDGET.least)) for each in plan]
 
 
-def _error(plan: list[Level], own: int) -> float:
+def _error(plan: list[SampledWidth], own: int) -> float:
     """The relative error of the distance that `plan` would give at the width `own`."""
     narrow, *wide = plan
     depth = max(len(affine_nodes(narrow.graph)) - 1, 1)
