@@ -27,7 +27,7 @@ OUTPUT_EDGES = np.sinh(np.linspace(-_OUTPUT_REACH, _OUTPUT_REACH, _OUTPUT_BINS +
 class Histograms:
     """Sums over draws, for each contrast. A stack of batches has one more axis in front."""
 
-    # (contrasts, bins, 4). Draws are binned by v = Var(Σ aφ | φ). Each bin has their number, and the
+    # (contrasts, bins, 4). Draws are binned by v = Var(Σ aφ | φ). A bin has their number, and the
     # sums of their conditional moments of order 2, 4 and 6.
     moments: Array
     counts: Array  # (contrasts, bins): a histogram of u itself, between `OUTPUT_EDGES`.
