@@ -5,6 +5,7 @@ import pytest
 
 import widelimit as wl
 from widelimit._distance.bounds import spectra
+from widelimit._distance.planning.posterior import posterior_width
 from widelimit._finite import subject
 from widelimit._finite.subject import subject_of
 from widelimit._support.parallel import SERIAL
@@ -82,3 +83,14 @@ def test_a_report_computes_its_kernel_and_spectra_once_and_its_page_nothing(monk
         monkeypatch.setattr(subject.NetworkSubject, name, pytest.fail)
     found.write_html(tmp_path / "page.html")
     assert (tmp_path / "page.html").read_text(encoding="utf-8").count("data:image/png") == 7
+
+
+def test_a_network_without_hidden_layers_keeps_its_activation_in_a_sweep():
+    grid = {"widths": [16], "depths": [2], "rng": 0}
+    flat, deep = (wl.sweep(wl.MLP(each, activation="tanh"), X[:1], **grid) for each in ([], [4, 4]))
+    assert flat == deep and flat.settings["activation"] == "tanh"
+
+
+def test_without_a_hidden_layer_any_width_serves_after_conditioning():
+    fitted = wl.finite_posterior(wl.MLP([]), X[:3], Y, noise_variance=0.1)
+    assert posterior_width(fitted, X[3:], 0.01, SERIAL).estimated == 1

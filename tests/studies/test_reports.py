@@ -93,7 +93,9 @@ def test_layers_that_a_sum_ties_are_doubled_together():
     assert effects.best == ("2.2",)
 
 
-def test_other_laws_get_an_answer_and_no_time_goes_on_the_rest(rng):
+def test_other_laws_get_an_answer_and_no_time_goes_on_the_rest(monkeypatch, rng):
+    for name in ("public.spectra_of", "study.joint_widths", "limit.two_samples"):
+        monkeypatch.setattr(f"widelimit._studies.report.{name}", pytest.fail)
     net, x = wl.MLP([78], weights="uniform"), rng.normal(size=(150, 2))
     found = wl.report(net, x, effort=0.02, rng=0)
     assert list(found.answers) == ["outputs", "differences"]

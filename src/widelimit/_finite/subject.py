@@ -121,7 +121,10 @@ class NetworkSubject(Subject):
     @functools.cached_property
     def stack(self) -> MLP | None:
         """The `MLP` that the network is on the rows of `flat`, if it is a plain stack."""
-        return as_mlp(self.graph)
+        stack = as_mlp(self.graph)
+        if stack and isinstance(self.net, MLP):  # Without a hidden layer its graph shows none.
+            return dataclasses.replace(stack, activation=self.net.activation)
+        return stack
 
     @property
     def as_given(self) -> Array:

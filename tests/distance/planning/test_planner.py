@@ -12,6 +12,7 @@ from scipy import special, stats
 
 import widelimit as wl
 from widelimit._distance.planning.planner import Drift, Forecast, Search, plan_width, width_from
+from widelimit._distance.planning.search import Width
 from widelimit._support.estimate import Estimate
 
 UNKNOWN_RATE = Drift(0, 0.5)
@@ -76,7 +77,7 @@ def test_a_floor_above_the_tolerance_gets_no_upper_end():
     assert all(each.estimated is None and (each.range or (1, None))[1] is None for each in found)
 
 
-@given(st.floats(0.25, 1.6), st.floats(2, 1e6))
+@given(st.floats(0.2, 1.6), st.floats(2, 1e6))
 def test_the_range_holds_the_crossing_of_any_power_law(rate, crossing):
     values = {width: 0.01 * (width / crossing) ** -rate for width in (16, 64, 256)}
     low, high = width_from([measured(n, v, 0.015 * v) for n, v in values.items()], 0.01).range
@@ -140,6 +141,7 @@ def exact_curve(family):
         ("floor", 8, 0.014),
         ("dip", 24, 0.0025),
         ("dip", 300, 0.006),
+        ("dip", 2048, 0.005),
         ("dip", 24, 0.0045),
     ],
 )
@@ -164,3 +166,15 @@ def test_a_dip_below_the_floor_is_not_taken_for_the_width(start):
     found = wl.required_width(net, [[1.0]], 0.006, of="outputs", effort=0.01, rng=0)
     floor = float(re.search(r"tends to ([\d.]+)%", found.estimated_method)[1]) / 100
     assert found.estimated is None and floor == pytest.approx(at_floor, abs=0.001)
+
+
+def test_beyond_the_measurements_the_widest_one_speaks():
+    """The narrow two are precise, and fall quickly. The widest shows that this does not last."""
+    points = [measured(8, 0.3, 0.001), measured(64, 0.05, 0.0002), measured(128, 0.04, 0.005)]
+    found = width_from(points, 0.03)
+    assert found.estimated > 128 * 0.04 / 0.03 - 1 and "width 128" in found.method
+
+
+def test_a_range_holds_its_estimate_where_only_some_widths_can_be_built():
+    found = Width(101, (95, 107), "").fitted({101: 110, 107: 107}.get)
+    assert (found.estimated, found.range) == (110, (95, 110))

@@ -19,7 +19,7 @@ _LEAST_AFFORDED_WIDTH = 8
 _MOST_SAMPLED_WIDTH = 2**20
 # The estimate's relative variance is in proportion to width / draws, so wider needs more draws.
 _DRAWS_PER_UNIT = 24
-_CLOSE = 1.5  # An answer within this factor of a sampled width is not sampled again.
+_NEAR_ENOUGH = 1.5  # An answer within this factor of a sampled width is not sampled again.
 
 
 def joint_widths(
@@ -60,8 +60,9 @@ def _of_stack(subject: NetworkSubject, tolerance: float, seed: int) -> Width:
     # About right for ReLU and too wide for most others, which is the cheap side to start from.
     start = 2 * len(subject.stack.hidden) * math.sqrt(subject.outputs) / tolerance
     slack = _SLACK if len(subject.x) > 1 else 0.0
+    what = "estimated distance" if slack else "exact distance"
     found = exact_width(
-        lambda width: estimate_distance(subject.at_width(width), seed), tolerance, start, slack
+        lambda n: estimate_distance(subject.at_width(n), seed), tolerance, start, slack, what
     )
     method = "The width at which the estimated distance meets the tolerance; not a bound."
     return found._replace(method=method) if found.estimated and slack else found
@@ -91,7 +92,7 @@ class _SampledEstimates(Search):
 
     def reachable(self, wanted: int) -> int | None:
         width = self._affordable(min(wanted, _MOST_SAMPLED_WIDTH))
-        return None if 1 / _CLOSE < width / self.asked[-1] < _CLOSE else width
+        return None if 1 / _NEAR_ENOUGH < width / self.asked[-1] < _NEAR_ENOUGH else width
 
     def _affordable(self, width: int) -> int:
         while width > _LEAST_AFFORDED_WIDTH:

@@ -74,7 +74,7 @@ class _SampledLaw(Forecast):
     """The sampled law of the last features gives the distance of any wider network."""
 
     measurement: Measurement
-    drift_below = Drift(-1, 1)  # It says little of narrower ones, which may lie in a dip.
+    holds_below = False
 
     @functools.cached_property
     def _values(self) -> dict[int, float]:
@@ -100,10 +100,9 @@ class _SampledLaw(Forecast):
         )
 
 
-class _FixedVariances(Search):
-    """Networks whose weight and bias variances are the same at every width."""
+class _MarginalSearch(Search):
+    """Measures the marginal distance of a subject at further widths."""
 
-    rounds = 3
     drift = Drift()
     further_effort = 1.0  # For each further width, as a share of the effort.
 
@@ -117,12 +116,6 @@ class _FixedVariances(Search):
             measured.width, measured.at(measured.width), self.drift, measurement=measured
         )
 
-    def reachable(self, wanted: int) -> int | None:
-        """The sampler picks its own best width below the one asked for, so one wider try serves."""
-        narrowest, is_first = min(each.width for each in self.forecasts), len(self.asked) == 1
-        is_beyond = is_first and wanted > max(self.asked[0], 2 * narrowest)
-        return self.below(wanted) if wanted < narrowest or is_beyond else None
-
     def below(self, wanted: int) -> int:
         """A forecast holds best for wider networks, so the measurement is made a little lower."""
         assert self.subject.network
@@ -133,6 +126,18 @@ class _FixedVariances(Search):
         if measured := measure_marginal(resized, self.of, effort, self.seed).measurement:
             self.measurements.append(measured)
             self.forecasts.append(self.forecast(measured))
+
+
+class _FixedVariances(_MarginalSearch):
+    """Networks whose weight and bias variances are the same at every width."""
+
+    rounds = 3
+
+    def reachable(self, wanted: int) -> int | None:
+        """The sampler picks its own best width below the one asked for, so one wider try serves."""
+        narrowest, is_first = min(each.width for each in self.forecasts), len(self.asked) == 1
+        is_beyond = is_first and wanted > max(self.asked[0], 2 * narrowest)
+        return self.below(wanted) if wanted < narrowest or is_beyond else None
 
     def curve(self, end: int) -> tuple[tuple[int, float], ...]:
         """A few points from the subject's width to `end`, each from the nearest forecast below."""
@@ -146,7 +151,7 @@ class _FixedVariances(Search):
         return tuple((width, value(width)) for width in widths)
 
 
-class _DefaultBiases(_FixedVariances):
+class _DefaultBiases(_MarginalSearch):
     """The limit changes with the width, so a forecast from afar is in doubt."""
 
     rounds, points = 4, 2
@@ -162,7 +167,7 @@ class _DefaultBiases(_FixedVariances):
         return self.below(wanted)
 
 
-class _UnknownFamily(_FixedVariances):
+class _UnknownFamily(_MarginalSearch):
     """Nothing is known of them but what sampling shows."""
 
     rounds, points = 2, 2

@@ -8,8 +8,9 @@ docs/methods/width.md.
 
 import abc
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import ClassVar, NamedTuple
 
 from widelimit._distance.planning.search import Width, least_width, out_of_reach
@@ -21,9 +22,7 @@ _SLACK = 0.004  # Of the tolerance, in each search.
 _PRECISE = 1.2  # A range whose ends are within this factor needs no further measurement.
 _CLOSE = 1.25  # A width within this factor of one that was asked for is not measured.
 STRIDE = 4  # Widths this far apart show the rate best, and cost little more.
-_LEAST_RATE = (
-    0.2  # A distance that falls more slowly than width^−0.2 is taken to have levelled off.
-)
+_LEAST_RATE = 0.19  # A distance that falls as a lower power of the width has levelled off.
 
 
 class Drift(NamedTuple):
@@ -37,6 +36,9 @@ class Drift(NamedTuple):
         return Drift(min(self.least, other.least), max(self.most, other.most), self.likely)
 
 
+_ANY_RATE = Drift(-1, 1)  # From width^−2 to no change at all, as towards a dip.
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Forecast:
     """The `estimate` at one `width`, carried to others as 1/width. A subclass may know better."""
@@ -44,7 +46,7 @@ class Forecast:
     width: int
     estimate: Estimate
     drift: Drift = Drift()  # Beforehand. Unless it is 0, the measurements can widen it.
-    drift_below: ClassVar[Drift] = Drift()  # A further doubt, below the narrowest width measured.
+    holds_below: ClassVar[bool] = True  # Whether it speaks for narrower networks too.
 
     def value(self, width: int) -> float:
         return self.estimate.value * self.width / width
@@ -100,7 +102,9 @@ def _wanted(found: Width, search: Search, tolerance: float) -> Iterator[int]:
     lost = [
         each.width for each in search.forecasts if not each.estimate.lower and each not in resolved
     ]
-    wanted = [found.estimated, high] if found.estimated and resolved else []
+    wanted = []
+    if found.estimated and resolved:
+        wanted = [found.estimated, measured[0] // 2 if low < measured[0] else None, high]
     if not found.estimated and found.range and low > measured[-1]:
         wanted = [STRIDE * measured[-1]]
     yield from (each for each in wanted if each and each < min(lost, default=math.inf))
@@ -115,81 +119,114 @@ def _resolved(forecasts: list[Forecast]) -> list[Forecast]:
 
 
 def width_from(forecasts: list[Forecast], tolerance: float) -> Width:
-    """The answer of the forecast that gives the narrowest range, within what was measured."""
-    resolved = _resolved(forecasts)
-    curve = tuple(sorted((each.width, each.estimate.value) for each in resolved))
-    least = 1 + max(
-        (each.width for each in forecasts if each.estimate.lower > tolerance), default=0
+    """Each forecast speaks for the widths from its own up to the next that was measured."""
+    resolved = sorted(_resolved(forecasts), key=lambda each: each.width)
+    curve = tuple((each.width, each.estimate.value) for each in resolved)
+    failed = max((each.width for each in forecasts if each.estimate.lower > tolerance), default=0)
+    passed = [each.width for each in forecasts if each.estimate.upper <= tolerance]
+    if not resolved:
+        width = min((each for each in passed if each > failed), default=None)
+        method = "The least width that was measured to meet the tolerance."
+        noise = "No distance stands out from its noise. Raise effort."
+        return Width(width, (failed + 1, width), method if width else noise)
+
+    bands = [_Band(each, resolved, tolerance) for each in resolved]
+    (estimated, source), (low, _), (high, _) = (
+        _joined(bands, edge) for edge in ("estimated", "low", "high")
     )
-    enough = [each.width for each in forecasts if each.estimate.upper <= tolerance]
-
-    def merit(forecast: Forecast) -> tuple[bool, float, int]:
-        found = answers[forecast]
-        low, high = found.range or (MAX_WIDTH, MAX_WIDTH)
-        # A forecast says nothing of what lies below a narrower network that meets the tolerance.
-        met = [each.width for each in resolved if each.estimate.value <= tolerance]
-        passes_another = (
-            max(found.estimated or math.inf, min(met, default=math.inf)) < forecast.width
-        )
-        is_refuted = passes_another or (found.estimated or least) < least
-        return is_refuted, (high or math.inf) / low, -low
-
-    if answers := {each: _forecast_width(each, resolved, tolerance) for each in resolved}:
-        found = answers[min(resolved, key=merit)]
-    elif met := min((each for each in enough if each >= least), default=None):
-        found = Width(met, (1, met), "The least width that was measured to meet the tolerance.")
-    else:
-        found = Width(None, (1, None), "No distance stands out from its noise. Raise effort.")
-    if not found.range:
-        return found._replace(curve=curve)
-    low, high = max(found.range[0], least), found.range[1] or math.inf
-    # Below the answer, a width that is wide enough lies in a dip, and limits nothing.
-    served = [each for each in enough if each >= max(found.estimated or 0, low)]
-    high = min([high if high >= low else math.inf, *served])
-    estimated = found.estimated and max(found.estimated, low)
-    return Width(estimated, (low, int(high) if high < math.inf else None), found.method, curve)
+    if not estimated:
+        return Width(None, (max(low, failed + 1), None) if low else None, source.why_none(), curve)
+    estimated = max(estimated, failed + 1)
+    low = max(min(low or 1, estimated), failed + 1)
+    # A width that passed limits the range unless it is below the answer, and so in a dip.
+    ends = [max(high, estimated)] if high else []
+    high = min([*ends, *(each for each in passed if each >= estimated)], default=None)
+    return Width(estimated, (low, high), source.method(), curve)
 
 
-def _forecast_width(forecast: Forecast, resolved: list[Forecast], tolerance: float) -> Width:
-    drift, others = forecast.drift, [each for each in resolved if each.width != forecast.width]
-    is_doubted, levelled = drift != Drift(), None
-    if is_doubted and others:
-        other = min(others, key=lambda each: abs(_span(each, forecast) - math.log(STRIDE)))
-        narrow, wide = sorted((forecast, other), key=lambda each: each.width)
-        drift = _measured_drift(narrow, wide).including(drift)
-        if _has_levelled_off(narrow, wide, resolved) and wide.estimate.value > tolerance:
-            levelled = f"The distance hardly falls from width {narrow.width:,} to {wide.width:,}."
+def _joined(bands: list["_Band"], edge: str) -> tuple[int | None, "_Band"]:
+    """The last crossing of one `edge` of the bands laid end to end, and the band that has it."""
+    end = None
+    for band in reversed(bands):
+        crossing = getattr(band, edge)
+        if crossing is None or crossing > band.start:
+            break
+        end = band.start
+    return min(crossing or end, end) if end else crossing, band
 
-    below = forecast.drift_below[:2]
-    if narrower := [each for each in others if each.width < forecast.width]:
-        below = (0.0, 1 - _rate(max(narrower, key=lambda each: each.width), forecast))
 
-    def crossing(factor: float, edge: Callable[[Iterable[float]], float] | None) -> int | None:
-        """Of the forecast itself, or of the `edge` of its band that min or max picks."""
+class _Band:
+    """Where one forecast and the edges of its band cross the tolerance. None if they never do."""
+
+    def __init__(self, forecast: Forecast, resolved: list[Forecast], tolerance: float) -> None:
+        self.forecast, self.tolerance = forecast, tolerance
+        narrower = [each for each in resolved if each.width < forecast.width]
+        wider = [each for each in resolved if each.width > forecast.width]
+        self.start = 0  # It speaks for the widths above this one.
+        if narrower:
+            between = math.isqrt(narrower[-1].width * forecast.width)
+            self.start = between if forecast.holds_below else forecast.width
+        self.drift, self.other, self.has_levelled_off = forecast.drift, None, False
+        if forecast.drift != Drift() and (others := wider or narrower):
+            self.other = min(others, key=lambda each: abs(_span(each, forecast) - math.log(STRIDE)))
+            narrow, wide = sorted((forecast, self.other), key=lambda each: each.width)
+            self.drift = _measured_drift(narrow, wide).including(forecast.drift)
+            # A slow fall that was forecast is only the way out of a dip.
+            is_slow = _rate(narrow, wide) < _LEAST_RATE < self.drift.likely
+            self.has_levelled_off = is_slow and not wider and wide.estimate.value > tolerance
+
+    @functools.cached_property
+    def estimated(self) -> int | None:
+        if self.has_levelled_off:
+            return None
+        return self._crossing(1, lambda ratio: ratio**self.drift.likely)
+
+    @functools.cached_property
+    def low(self) -> int | None:
+        shrink = self._near.lower / self._near.value if self._near.value else 0.0
+        return self._crossing(shrink / (1 + _SLACK), lambda ratio: min(self._growths(ratio)))
+
+    @functools.cached_property
+    def high(self) -> int | None:
+        if not self._near.value:
+            return None
+        grow = self._near.upper / self._near.value
+        high = self._crossing(grow, lambda ratio: max(self._growths(ratio)))
+        is_untested = self.forecast.drift != Drift() and not self.other
+        return None if is_untested and high and high > self.forecast.width else high
+
+    @functools.cached_property
+    def _near(self) -> Estimate:
+        return self.forecast.near(self.estimated or MAX_WIDTH)
+
+    def _growths(self, ratio: float) -> list[float]:
+        is_unknown = ratio < 1 and not self.forecast.holds_below
+        drift = self.drift.including(_ANY_RATE) if is_unknown else self.drift
+        return [ratio**drift.least, ratio**drift.most]
+
+    def _crossing(self, factor: float, growth: Callable[[float], float]) -> int | None:
+        """Of the forecast times `factor`, and times the `growth` at that ratio of widths."""
+        forecast = self.forecast
 
         def distance(width: int) -> float:
-            exponents = [*drift[:2], *(below if width < forecast.width else ())]
-            growths = ((width / forecast.width) ** each for each in exponents)
-            growth = edge(growths) if edge else (width / forecast.width) ** drift.likely
-            return factor * forecast.value(width) * growth
+            return factor * forecast.value(width) * growth(width / forecast.width)
 
-        return _last_crossing(distance, tolerance, forecast.width)
+        return _last_crossing(distance, self.tolerance, forecast.width)
 
-    estimated = None if levelled else crossing(1, None)
-    near = forecast.near(estimated or MAX_WIDTH)
-    shrink, grow = (
-        (near.lower / near.value, near.upper / near.value) if near.value else (0, math.inf)
-    )
-    low, high = crossing(shrink / (1 + _SLACK), min), crossing(grow, max)
-    if not estimated:
-        return Width(None, (low, None) if low else None, levelled or forecast.why_none())
-    method = f"From the distance at width {forecast.width:,}"
-    if is_doubted and others:
-        method += f", and the rate at which it falls between that and {other.width:,}"
-    elif is_doubted:
-        method, high = f"{method} alone, so the rate is not known", None
-    ends = min(low or 1, estimated), high and max(high, estimated)
-    return Width(estimated, ends, f"{method}; not a bound.")
+    def why_none(self) -> str:
+        if not (self.has_levelled_off and self.other):
+            return self.forecast.why_none()
+        return (
+            f"The distance hardly falls from width {self.other.width:,} to {self.forecast.width:,}."
+        )
+
+    def method(self) -> str:
+        text = f"From the distance at width {self.forecast.width:,}"
+        if self.other:
+            text += f", and the rate at which it falls between that and {self.other.width:,}"
+        elif self.forecast.drift != Drift():
+            text += " alone, so the rate is not known"
+        return f"{text}; not a bound."
 
 
 def _last_crossing(distance: Callable[[int], float], tolerance: float, own: int) -> int | None:
@@ -217,10 +254,3 @@ def _measured_drift(narrow: Forecast, wide: Forecast) -> Drift:
     margin = math.hypot(*errors) / _span(narrow, wide)
     # A drift may be passing or may last, so the estimate takes half of it, and the range both.
     return Drift(drift - margin, drift + margin, drift / 2 if abs(drift) > margin else 0.0)
-
-
-def _has_levelled_off(narrow: Forecast, wide: Forecast, resolved: list[Forecast]) -> bool:
-    """A slow fall that was forecast is the way out of a dip, and so is one that later quickens."""
-    is_widest = wide.width == max(each.width for each in resolved)
-    is_slow = _rate(narrow, wide) < _LEAST_RATE
-    return is_widest and is_slow and _measured_drift(narrow, wide).likely > _LEAST_RATE

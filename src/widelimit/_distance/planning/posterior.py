@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit._distance.planning.planner import Forecast, width_from
-from widelimit._distance.planning.search import Width
+from widelimit._distance.planning.search import ANY_WIDTH, Width
 from widelimit._finite.conditioning import first_order
 from widelimit._finite.conditioning.posterior import FinitePosterior, relative_distances
 from widelimit._support.estimate import CONFIDENCE, Estimate
@@ -33,6 +33,8 @@ def posterior_width(
     serves every width.
     """
     net = fitted._problem.net
+    if not net.hidden:
+        return ANY_WIDTH._replace(method="With no hidden layer the posterior is the limit's.")
     first_order.require_expandable(net, "Measure the distance at a few widths.")
     narrowest = dataclasses.replace(net, hidden=(1,) * len(net.hidden))
     method = dataclasses.replace(fitted._problem, net=narrowest).with_parameter(runner)

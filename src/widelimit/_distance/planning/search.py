@@ -19,8 +19,10 @@ class Width(NamedTuple):
         """With the estimate and the range's upper end raised to widths that can be built."""
         if not self.estimated or not self.range:
             return self
-        low, high = self.range
-        return self._replace(estimated=fitting(self.estimated), range=(low, high and fitting(high)))
+        estimated, (low, high) = fitting(self.estimated), self.range
+        return self._replace(
+            estimated=estimated, range=(low, high and max(fitting(high), estimated))
+        )
 
 
 ANY_WIDTH = Width(1, (1, 1), "")

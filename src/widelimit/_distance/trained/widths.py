@@ -11,6 +11,7 @@ from widelimit._distance.trained.measure import DivergedError, measure
 from widelimit._distance.trained.results import TrainedDistance, WidthRange
 from widelimit._finite.training.descent import Descent
 from widelimit._finite.training.trainer import Trainer
+from widelimit._networks.layers import MAX_WIDTH
 from widelimit._support.errors import InputError
 from widelimit._support.estimate import Estimate
 
@@ -37,7 +38,7 @@ def width_range(
         return unmeasured(tolerance, 1 if is_met else None, reason)
     search = _TrainedWidths(trainer, descent, own, _EFFORT_SHARE * effort, stream)
     found = plan_width(search, tolerance)
-    lower, upper = found.range or (1, None)
+    lower, upper = found.range or (MAX_WIDTH, None)
     points = {each.width: each.estimate for each in sorted(search.forecasts, key=lambda f: f.width)}
     remarks = [found.method, *search.refusals.values()]
     if diverged := [f"{width:,}" for width, each in points.items() if each is _DIVERGED]:
