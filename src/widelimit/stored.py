@@ -55,7 +55,7 @@ _HOMES = {
     "_support.errors": "MissingExtraError",
     "_support.parallel": "Runner",
     "_torch.reading.activations": "TorchDerivative TorchFunction",
-    "_torch.writing.module": "FiniteLayer FiniteNetwork",
+    "_torch.writing": "FiniteLayer FiniteNetwork",
     "compat._attention": "_Attention _Decay _Embedding",
     "compat._blocks": "AffineLeaf FanIn FanOut Leaf Parallel Repeat Serial TanhGelu",
     "compat._functions": "ApplyFn InitFn KernelFn",

@@ -71,6 +71,21 @@ def test_hooks_and_replaced_methods_are_followed(triple):
             handle.remove()
 
 
+def test_a_global_hook_acts_only_on_the_users_modules():
+    model, x = wl.TorchModel(lambda width: nn.Linear(3, width), width=1), np.eye(3)[:1]
+    plain = wl.sample(model, x, 2, rng=0)
+    with nn.modules.module.register_module_forward_hook(lambda _, __, output: 2 * output):
+        np.testing.assert_allclose(wl.sample(model, x, 2, rng=0), 2 * plain)
+        np.testing.assert_allclose(wl.empirical_ntk(nn.Linear(3, 1, bias=False), x), [[4]])
+
+
+def test_weights_that_were_computed_before_the_call_are_not_taken_for_frozen():
+    module = Net(lambda m, x: m.c(x @ m.doubled.t()))
+    module.doubled = 2 * module.a.weight
+    with pytest.raises(wl.NotCoveredError, match="not free"):
+        convert(module)
+
+
 def test_a_replaced_conv_forward_is_followed():
     module = nn.Conv2d(3, 16, 3)
     module._conv_forward = lambda x, weight, bias: F.conv2d(x, weight, bias, stride=2)

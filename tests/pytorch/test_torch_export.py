@@ -21,9 +21,8 @@ from widelimit._torch.running import jacobians, tangent
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from widelimit._torch.writing import activations as export_activations  # noqa: E402
-from widelimit._torch.writing import rules as export_rules  # noqa: E402
-from widelimit._torch.writing.module import FiniteNetwork  # noqa: E402
+from widelimit._torch import writing  # noqa: E402
+from widelimit._torch.writing import FiniteNetwork  # noqa: E402
 
 X = np.array([[1.0, 0.5, -1.0], [0.3, 2.0, 0.1], [-1.0, 1.0, 1.0], [0.2, 0.1, -0.7]])
 
@@ -79,8 +78,8 @@ def test_unusual_settings(layer, rng, monkeypatch):
 
 def test_an_operation_without_a_rule_is_an_error():
     with pytest.raises(NotImplementedError):
-        export_rules.forward(Fixed(), None, torch.ones(1))
-    assert export_activations.NATIVE.keys() == BUILT_IN.keys()
+        writing.forward(Fixed(), None, torch.ones(1))
+    assert writing.NATIVE.keys() == BUILT_IN.keys()
 
 
 @pytest.mark.parametrize(
@@ -97,7 +96,7 @@ def test_an_operation_without_a_rule_is_an_error():
 def test_activations_and_their_derivatives(f):
     points = np.array([-25, -2.5, -1, -0.3, 0, 0.4, 1, 3, 21])
     z = torch.tensor(points, requires_grad=True)
-    values = export_activations.activate(f, z)
+    values = writing.activate(f, z)
     assert_agrees(values.detach().numpy(), f(points), 1e-14)
     assert_agrees(torch.autograd.grad(values.sum(), z)[0].numpy(), f.derivative(points), 1e-14)
 

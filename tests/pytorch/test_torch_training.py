@@ -86,7 +86,7 @@ def assert_matches(record, recorder, expected):
     ids=lambda options: options["activation"],
 )
 def test_numpy_takes_the_steps_of_autograd(options, features):
-    from widelimit._torch.writing.module import FiniteNetwork
+    from widelimit._torch.writing import FiniteNetwork
 
     net = wl.MLP([7, 5], outputs=2, bias_variance=0.3, **options)
     x, tests = DATA[:4, :features], DATA[4:, :features]
@@ -105,7 +105,8 @@ def test_numpy_takes_the_steps_of_autograd(options, features):
         return FiniteNetwork(trainer.subject.graph, (features,), nodes)
 
     expected, (_, _, mirrored, _) = (by_autograd(module(sign), descent) for sign in (1, -1))
-    record = recorder.trained(stacks.start(layers), stacks.train(layers, recorder), signs=2)
+    start = stacks.start(layers)
+    record = recorder.trained(start, stacks.train(layers, recorder.ceilings(start)), signs=2)
     assert_matches(record, recorder, expected)
     assert_agrees(record.own[0, 1], mirrored, 1e-11)
 

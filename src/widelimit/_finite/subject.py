@@ -28,11 +28,11 @@ from widelimit._support.interrupts import interruptibly
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner
 from widelimit._torch import TorchModel
+from widelimit._torch.public import draw_module
 from widelimit._torch.running import calls
 from widelimit._torch.running.global_state import import_torch
 from widelimit._torch.running.model import CheckedModel
 from widelimit._torch.running.tangent import sampled_tangent_kernels
-from widelimit._torch.writing.public import draw_module
 
 Value = TypeVar("Value")
 Rows = list[int] | NDArray[np.intp]

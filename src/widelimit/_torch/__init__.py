@@ -1,6 +1,5 @@
 """Reads, writes and samples PyTorch modules. PyTorch itself is imported only by a call."""
 
-from widelimit._torch.reading.public import from_torch
+from widelimit._torch.public import from_torch, to_torch
 from widelimit._torch.running.model import TorchModel
 from widelimit._torch.running.tangent import empirical_ntk
-from widelimit._torch.writing.public import to_torch

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from widelimit._distance.trained.quantiles import GROUPS
 from widelimit._finite.training.descent import Descent
 from widelimit._finite.training.limit import Starts
-from widelimit._finite.training.runs import CURVES, Ensemble
+from widelimit._finite.training.runs import CURVES
+from widelimit._finite.training.trainer import Ensemble
 from widelimit._support.budget import Budget, require_time
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner

@@ -34,6 +34,11 @@ class Descent:
         """What multiplies the gradient of half the summed squared error."""
         return self.learning_rate / self.y.size
 
+    def mean_over_outputs(self, tangents: Array) -> Array:
+        """From NTKs between all outputs at the rows, on the last two axes, to those of the rows."""
+        blocks = tangents.reshape(tangents.shape[:-2] + 2 * self.y.shape)
+        return np.trace(blocks, axis1=-3, axis2=-1) / self.y.shape[1]
+
     def rates(self, eigenvalues: Array) -> Array:
         return self.step_size * np.maximum(eigenvalues, 0)
 

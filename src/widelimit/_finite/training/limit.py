@@ -19,7 +19,6 @@ from widelimit._networks.graph import Graph, Node, costs
 from widelimit._support import tasks
 from widelimit._support.checks import Array
 from widelimit._support.interrupts import interruptibly
-from widelimit._support.memory import require_memory
 from widelimit._support.normals import standard_normal
 from widelimit._support.parallel import Runner
 
@@ -28,7 +27,6 @@ _READOUTS = 16  # Output units drawn for each set of last features, which cost f
 
 @dataclasses.dataclass(frozen=True)
 class TrainedLimit:
-    tangent: Array  # Θ_dd
     smoother: Array  # M
     mean: Array  # (tests, outputs)
     variance: Array  # (tests,)
@@ -39,12 +37,6 @@ class TrainedLimit:
         """g less its mean, from initial outputs (…, training rows + tests, outputs)."""
         rows = self.smoother.shape[1]
         return start[..., rows:, :] - self.smoother @ start[..., :rows, :]
-
-
-def limit_tangent(subject: NetworkSubject) -> Array:
-    net, x = subject.net, subject.x
-    require_memory(48.0 * len(x) ** 2, f"Training on {len(x):,} inputs", "Train on fewer.")
-    return kernel_matrices(net, x, None, ("ntk",), subject.runner)[0]
 
 
 def trained_limit(subject: NetworkSubject, tangent: Array, descent: Descent) -> TrainedLimit:
@@ -59,9 +51,7 @@ def trained_limit(subject: NetworkSubject, tangent: Array, descent: Descent) -> 
     squares = ((modes.T @ y) ** 2).sum(axis=1) + y.shape[1] * (modes * (prior @ modes)).sum(axis=0)
     losses = descent.losses(rates, np.maximum(squares, 0))
     require_in_range(losses, variance)
-    return TrainedLimit(
-        tangent, smoother, smoother @ y, np.maximum(variance, 0), prior_variance, losses
-    )
+    return TrainedLimit(smoother, smoother @ y, np.maximum(variance, 0), prior_variance, losses)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -23,7 +23,7 @@ from widelimit._torch.running import calls, tangent
 from widelimit._torch.running.calls import Build, Inputs, Module
 from widelimit._torch.running.draws import measure_draws
 from widelimit._torch.running.global_state import SEEDS, borrowed, import_torch, seed_generators
-from widelimit._torch.running.jacobians import GradientPlan, Jacobian, plan_for, trained_parameters
+from widelimit._torch.running.jacobians import Jacobian, plan_for, trained_parameters
 
 _PILOTS = 8  # Modules whose mean NTK stands for a model's.
 _ALONE = 3  # A row costs this many times more on its own than in a batch.
@@ -42,22 +42,16 @@ class _MaskedBatch(NamedTuple):
         return self.x
 
 
-class Architecture(NamedTuple):
+class Architecture:
     """What is known of the modules that `build` draws."""
 
-    build: Build
-    plan: GradientPlan
-    row_operations: float  # In a forward pass, for each row.
-    parts: int
-
-    @classmethod
-    def of(cls, build: Build, x: Inputs) -> "Architecture":
-        build = functools.partial(calls.materialised, build, x)
+    def __init__(self, build: Build, x: Inputs) -> None:
+        self.build = functools.partial(calls.materialised, build, x)
         with borrowed(one_thread=True), calls.explained("Differentiating the module"):
             seed_generators(0)
-            plan = plan_for(module := build(), x)
-            operations = calls.operations(module, x)
-        return cls(build, plan, operations / len(x), len([*module.modules(), *module.parameters()]))
+            self.plan = plan_for(module := self.build(), x)
+            self.row_operations = calls.operations(module, x) / len(x)  # In a forward pass.
+        self.parts = len([*module.modules(), *module.parameters()])
 
     def mean_tangent(self, x: Inputs) -> Array:
         """The NTK between all outputs, averaged over a few modules with fixed seeds."""
@@ -76,9 +70,10 @@ class Architecture(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Modules(runs.Ensemble):
+class Modules:
     architecture: Architecture
     descent: Descent
+    signs = 1  # A module's law need not be symmetric.
 
     def nanoseconds(self, trained: bool) -> float:
         known, descent = self.architecture, self.descent
@@ -122,9 +117,7 @@ class Modules(runs.Ensemble):
         with np.errstate(all="ignore"):
             if not trained:
                 return recorder.untrained(start, self.signs)
-            first = np.mean((outputs[: len(x)] - self.descent.y) ** 2) / 2
-            end = self._train(module, batches, runs.BLOW_UP * float(recorder.loss_scale(first)))
-            end.losses[0, 0] = first
+            end = self._train(module, batches, recorder.ceilings(start)[0])
             return recorder.trained(start, end, self.signs)
 
     def _train(self, module: Module, batches: list[_MaskedBatch], ceiling: float) -> FinalState:

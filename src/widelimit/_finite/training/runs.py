@@ -1,9 +1,8 @@
 """What is recorded of each finite network, whatever trains it."""
 
-import abc
 import dataclasses
-from collections.abc import Iterable, Iterator
-from typing import ClassVar, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +11,9 @@ from widelimit._finite.training.descent import Descent, is_unstable, require_in_
 from widelimit._finite.training.limit import TrainedLimit
 from widelimit._networks.graph import costs
 from widelimit._support.checks import Array, Flags
-from widelimit._support.parallel import Runner
 
 CURVES = 16  # Single networks' training curves that are kept.
-BLOW_UP = 1e12  # A network has diverged if its loss ever exceeds this multiple of `loss_scale`,
+_BLOW_UP = 1e12  # A network has diverged if its loss ever exceeds this multiple of its scale,
 _FINAL_GROWTH = 100.0  # or ends above this one. In between are those that overshoot and recover.
 _EIGEN_SQUARE = 120.0  # Nanoseconds for a symmetric eigenproblem of order n: the coefficient of n²,
 _EIGEN_CUBE = 0.25  # and that of n³.
@@ -70,21 +68,24 @@ class Recorder:
     limit: TrainedLimit | None
     reference: Array  # The limit's NTK on the training rows, or an estimate of the mean one.
 
-    def loss_scale(self, initial: Array) -> Array:
+    def ceilings(self, start: InitialState) -> Array:
+        """The loss at which each network has blown up, so that its training may stop."""
+        return _BLOW_UP * self._loss_scales(start)
+
+    def _loss_scales(self, start: InitialState) -> Array:
         """A network that happens to start well is not held to its own first loss."""
-        usual = self.limit.losses[0] if self.limit else np.mean(self.descent.y**2) / 2
-        return np.maximum(initial, usual)
+        y = self.descent.y
+        usual = self.limit.losses[0] if self.limit else np.mean(y**2) / 2
+        return np.maximum(((start.outputs[:, : len(y)] - y) ** 2).mean(axis=(1, 2)) / 2, usual)
 
     def untrained(self, start: InitialState, signs: int) -> Predictions:
         return self._linear(start, signs)[0]
 
     def trained(self, start: InitialState, end: FinalState, signs: int) -> Trained:
-        rows, outputs = self.descent.y.shape
         predictions, rates, squares = self._linear(start, signs)
-        kept = end.losses[:, -1] <= _FINAL_GROWTH * self.loss_scale(end.losses[:, 0])
+        kept = end.losses[:, -1] <= _FINAL_GROWTH * self._loss_scales(start)
         kept &= np.isfinite(end.outputs).all(axis=(1, 2))
-        blocks = start.tangents[:, : rows * outputs].reshape(-1, rows, outputs, rows, outputs)
-        tangents = np.trace(blocks, axis1=2, axis2=4) / outputs
+        tangents = self.descent.mean_over_outputs(start.tangents[:, : self.descent.y.size])
         norm = np.hypot.reduce(self.reference, axis=None) or 1.0
         errors, drifts = (tangents - self.reference) / norm, (end.tangents - tangents) / norm
         return Trained(
@@ -131,27 +132,3 @@ def joined(parts: Iterable[Trained]) -> Trained:
                 values[:] = [np.sum(values, axis=0)]
         fields["curves"] = [np.concatenate(fields["curves"])[:CURVES]]
     return Trained(*map(np.concatenate, fields.values()))
-
-
-class Ensemble(abc.ABC):
-    """Independent finite networks of one architecture, on the data of one `Descent`."""
-
-    signs: ClassVar[int] = 1
-
-    @abc.abstractmethod
-    def nanoseconds(self, trained: bool) -> float:
-        """The rough cost of one network. It is never timed, so that a seed gives one result."""
-
-    @abc.abstractmethod
-    def require_room(self, runner: Runner) -> None: ...
-
-    @abc.abstractmethod
-    def records(
-        self,
-        recorder: Recorder,
-        trained: bool,
-        draws: int,
-        stream: np.random.SeedSequence,
-        runner: Runner,
-    ) -> Iterator:
-        """`Trained` records if `trained`, and otherwise `Predictions`, each of some networks."""

@@ -24,7 +24,7 @@ _NETWORKS_AT_ONCE = 256  # At most, so that a small ensemble still makes several
 
 
 @dataclasses.dataclass(frozen=True)
-class Stacks(runs.Ensemble):
+class Stacks:
     stack: Stack
     descent: Descent
     signs = 2  # Every law is symmetric, and negating the last layer leaves the NTK as it is.
@@ -93,7 +93,7 @@ class Stacks(runs.Ensemble):
                 parameters = self.stack.draw(draws, np.random.default_rng(stream))
                 start = self.start(parameters)
                 if trained:
-                    end = self.train(parameters, recorder)
+                    end = self.train(parameters, recorder.ceilings(start))
                     records.append(recorder.trained(start, end, self.signs))
                 else:
                     records.append(recorder.untrained(start, self.signs))
@@ -105,23 +105,23 @@ class Stacks(runs.Ensemble):
         tangents = self.stack.tangent_kernels(parameters, passed, columns=rows, by_output=True)
         return InitialState(passed.outputs, tangents)
 
-    def train(self, parameters: list[AffineParameters], recorder: Recorder) -> FinalState:
+    def train(self, parameters: list[AffineParameters], ceilings: Array) -> FinalState:
         """Changes `parameters` in place."""
         x = self.descent.x.reshape(len(self.descent.x), -1)
         if x.shape[1] <= len(x):
-            losses = self._descend(parameters, x, recorder)
+            losses = self._descend(parameters, x, ceilings)
         else:  # The first weights move only within the span of the rows, so work in its basis.
             basis, triangle = np.linalg.qr(x.T)
             weights, biases = parameters[0]
             before = basis.T @ weights
             reduced = AffineParameters(before.copy(), biases)
-            losses = self._descend([reduced, *parameters[1:]], triangle.T, recorder)
+            losses = self._descend([reduced, *parameters[1:]], triangle.T, ceilings)
             weights += basis @ (reduced.weights - before)
         tangents = self.stack.tangent_kernels(parameters, self.stack.forward(parameters, x))
         outputs = self.stack.forward(parameters, self.descent.x_test).outputs
         return FinalState(outputs, tangents, losses)
 
-    def _descend(self, parameters: list[AffineParameters], x: Array, recorder: Recorder) -> Array:
+    def _descend(self, parameters: list[AffineParameters], x: Array, ceilings: Array) -> Array:
         descent, draws = self.descent, len(parameters[0].weights)
         losses, stopped = np.empty((draws, descent.steps + 1)), np.zeros(draws, bool)
         for step in range(descent.steps + 1):
@@ -129,9 +129,7 @@ class Stacks(runs.Ensemble):
             passed = self.stack.forward(parameters, x)
             residuals = passed.outputs - descent.y
             losses[:, step] = (residuals**2).mean(axis=(1, 2)) / 2
-            if not step:
-                ceiling = runs.BLOW_UP * recorder.loss_scale(losses[:, 0])
-            stopped |= ~(losses[:, step] <= ceiling)
+            stopped |= ~(losses[:, step] <= ceilings)
             if step == descent.steps or stopped.all():
                 break
             residuals[stopped] = 0  # They stay as they are, and so within range if they still are.

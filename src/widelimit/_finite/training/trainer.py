@@ -2,18 +2,26 @@
 
 import dataclasses
 import functools
+from typing import TypeAlias
 
 import numpy as np
 
 from widelimit._finite.sampling.stack import as_stack
 from widelimit._finite.subject import Subject
 from widelimit._finite.training.descent import Descent, require_in_range
-from widelimit._finite.training.limit import Starts, limit_tangent, trained_limit
+from widelimit._finite.training.limit import Starts, trained_limit
 from widelimit._finite.training.modules import Architecture, Modules
-from widelimit._finite.training.runs import Ensemble, Recorder
+from widelimit._finite.training.runs import Recorder
 from widelimit._finite.training.stacks import Stacks
+from widelimit._limit.kernels import kernel_matrices
 from widelimit._support.checks import Array
 from widelimit._support.interrupts import interruptibly
+from widelimit._support.memory import require_memory
+
+# Independent finite networks of one architecture, on the data of one `Descent`. Their `records` are
+# `Trained` ones if `trained`, and otherwise `Predictions`, each of some networks. `nanoseconds` is
+# the rough cost of one network. It is never timed, so that a seed gives one result.
+Ensemble: TypeAlias = Stacks | Modules
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,14 +37,16 @@ class Trainer:
 
     @functools.cached_property
     def _architecture(self) -> Architecture:
-        return Architecture.of(self.subject.module_maker, self.subject.x)
+        return Architecture(self.subject.module_maker, self.subject.x)
 
     @functools.cached_property
     def _tangent(self) -> Array:
         """On the rows for a limit, whose outputs are alike, and otherwise between all outputs."""
+        x = self.subject.x
         if network := self.subject.network:
-            return limit_tangent(network)
-        tangent = self._architecture.mean_tangent(self.subject.x)
+            require_memory(48.0 * len(x) ** 2, f"Training on {len(x):,} inputs", "Train on fewer.")
+            return kernel_matrices(network.net, x, None, ("ntk",), network.runner)[0]
+        tangent = self._architecture.mean_tangent(x)
         require_in_range(tangent)
         return tangent
 
@@ -57,8 +67,5 @@ class Trainer:
     def comparison(self, descent: Descent) -> tuple[Recorder, Starts | None]:
         if network := self.subject.network:
             limit = trained_limit(network, self._tangent, descent)
-            return Recorder(descent, limit, limit.tangent), Starts.of(network.graph, descent, limit)
-        blocks = self._tangent.reshape(*descent.y.shape * 2)
-        return Recorder(
-            descent, None, np.trace(blocks, axis1=1, axis2=3) / descent.y.shape[1]
-        ), None
+            return Recorder(descent, limit, self._tangent), Starts.of(network.graph, descent, limit)
+        return Recorder(descent, None, descent.mean_over_outputs(self._tangent)), None

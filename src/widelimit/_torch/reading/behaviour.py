@@ -20,7 +20,7 @@ from widelimit._torch.reading.reader import Reader
 from widelimit._torch.reading.replica import refusal
 from widelimit._torch.reading.steps import TracedStep, View
 from widelimit._torch.reading.training_traces import PROBE_ROWS, trace_of_training
-from widelimit._torch.running.calls import summary
+from widelimit._torch.running.calls import flat_gradient, summary
 from widelimit._torch.running.precision import tensors_in
 
 # Both sides work in float64, but PyTorch's softplus is linear beyond 20, an error of 2e-9.
@@ -156,17 +156,15 @@ def _same_outputs(ours: Array | None, theirs: Any, output: View) -> bool:
 def require_same_gradients(reader: Reader) -> None:
     """The module's gradients must be those of the function that it computes."""
     replica, traced = reader.replica, reader.trace.output
-    trained = [each for each in replica.parameters if replica.originals[each].requires_grad]
+    trained = [each for each in replica.free if replica.originals[each].requires_grad]
     if not trained:
         return
     direction = torch.from_numpy(np.random.default_rng(0).standard_normal(traced.shape))
     remedy = 'If its own NTK is not needed, pass parameterization="ntk".'
 
     def gradients(output: Tensor) -> list[Array]:
-        found = [None] * len(trained)
-        if output.requires_grad:
-            found = torch.autograd.grad(output, trained, direction, allow_unused=True)
-        return [np.zeros(1) if each is None else each.numpy() for each in found]
+        flat = flat_gradient((output * direction).sum(), trained)
+        return [each.numpy() for each in flat.split([each.numel() for each in trained])]
 
     try:
         theirs = gradients(replica(probe(reader.layout.shape)))

@@ -36,10 +36,7 @@ def parameters_in(replica: Replica, tensor: Tensor) -> Parameters:
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
         raise Unsupported("it is supported only with real parameters.")
     values = tensor.detach().numpy()
-    if tensor in replica.originals:
-        original = replica.originals[tensor]
-        if original.requires_grad and not original.is_leaf:
-            raise Unsupported(_DERIVED)
+    if tensor in replica.originals and (original := replica.originals[tensor]).is_leaf:
         trainable = tensor.requires_grad and original.requires_grad
         return Parameters(values, 1.0, trainable, *_memory(original))
     if tensor.requires_grad:
@@ -55,11 +52,13 @@ def parameters_in(replica: Replica, tensor: Tensor) -> Parameters:
 def _by_gradient(replica: Replica, tensor: Tensor) -> Parameters:
     """If each entry is c times a parameter of its own, then the gradient of Σ k · (entry k) holds
     each of c, 2c, 3c, ... once, and so tells which parameter is where."""
+    if not replica.free:
+        raise Unsupported(_DERIVED)
     labels = torch.arange(1, tensor.numel() + 1, dtype=torch.float64)
     gradients = torch.autograd.grad(
-        tensor, replica.parameters, labels.view(tensor.shape), retain_graph=True, allow_unused=True
+        tensor, replica.free, labels.view(tensor.shape), retain_graph=True, allow_unused=True
     )
-    reached = [(p, g) for p, g in zip(replica.parameters, gradients, strict=True) if g is not None]
+    reached = [(p, g) for p, g in zip(replica.free, gradients, strict=True) if g is not None]
     if len(reached) != 1:
         raise Unsupported(_DERIVED)
     parameter, gradient = reached[0][0], reached[0][1].numpy().ravel()

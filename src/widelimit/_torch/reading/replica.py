@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from widelimit._support.errors import InputError, NotCoveredError
-from widelimit._torch.running.calls import HOOKS
-from widelimit._torch.running.copies import Copy, members_of, tensors_of
+from widelimit._torch.running.calls import has_hooks
+from widelimit._torch.running.copies import Copy, members_of
 from widelimit._torch.running.precision import tensors_in
 
 
@@ -36,8 +36,8 @@ class Replica(Copy):
         for path, member in members_of(module):
             _require_plain_tensors(member, f"{path} ({type(member).__name__})")
         super().__init__(module)
-        # All require gradients, whether the user's do or not.
-        self.parameters = [
+        # The parameters. All require gradients, whether the user's do or not.
+        self.free = [
             each.requires_grad_() for each in self.originals if isinstance(each, nn.Parameter)
         ]
         self.tracing = False
@@ -63,7 +63,7 @@ class Replica(Copy):
         return refusal(self.where(), reason)
 
     def drop_gradient_hooks(self) -> None:
-        for hooks in filter(None, (each._backward_hooks for each in self.parameters)):
+        for hooks in filter(None, (each._backward_hooks for each in self.free)):
             hooks.clear()
 
     def _watch(self, module: nn.Module, path: str) -> None:
@@ -100,7 +100,7 @@ class Replica(Copy):
 def _require_plain_tensors(member: nn.Module, where: str) -> None:
     if isinstance(member, torch.jit.ScriptModule):
         raise refusal(where, "TorchScript cannot be traced. Pass the module that it came from.")
-    for tensor in tensors_of(member):
+    for tensor in tensors_in(vars(member)):  # Registered or not.
         is_parameter = isinstance(tensor, nn.Parameter)
         if nn.parameter.is_lazy(tensor) or tensor.is_meta or (is_parameter and not tensor.numel()):
             raise InputError(
@@ -113,10 +113,8 @@ def _require_plain_tensors(member: nn.Module, where: str) -> None:
 
 def _is_plain_chain(module: nn.Module) -> bool:
     """Whether calling it does nothing but call its children in order."""
-    if not isinstance(module, nn.Sequential):
-        return False
-    hooks = (getattr(module, n) or getattr(nn.modules.module, f"_global{n}") for n in HOOKS)
-    return not any(hooks) and getattr(module.forward, "__func__", None) is nn.Sequential.forward
+    is_sequential = getattr(module.forward, "__func__", None) is nn.Sequential.forward
+    return is_sequential and not has_hooks(module)
 
 
 def _run_chain(chain: nn.Sequential, chains: set[int], input: Tensor) -> Tensor:

@@ -95,7 +95,7 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
     def create_proxy(
         self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any
     ) -> Any:
-        with self.replica.precision.paused():
+        with torch._C.DisableTorchFunction():  # `Precision` must not see our own operations.
             return self._recorded(target, args, kwargs)
 
     def _recorded(self, target: Any, args: Any, kwargs: Any) -> Any:

@@ -22,12 +22,7 @@ Tensor: TypeAlias = "torch.Tensor"
 Inputs: TypeAlias = NDArray[Any]  # Floats, integers or Booleans, in the module's own layout.
 Build: TypeAlias = Callable[[], Module]  # Draws a float64 module from the global generators.
 
-HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-LOST_GRADIENTS = (
-    "The module's gradients cannot be followed in a copy. It uses a tensor that was computed from "
-    "its parameters before the call, or a closure hands them to compiled code or a custom "
-    "autograd.Function. Read them from self in forward."
-)
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _TRIAL_ROWS = 8  # Enough for the statistics of a batch, and quick.
 _WRONG_TYPE = ("Long", "long int", "Bool", "bool")  # In PyTorch's messages.
 
@@ -91,6 +86,12 @@ def is_lazy(module: Module) -> bool:
     """Whether it has tensors that only its first call will create."""
     tensors = [*module.parameters(), *module.buffers()]
     return any(map(import_torch().nn.parameter.is_lazy, tensors))
+
+
+def has_hooks(module: Module) -> bool:
+    """Its own, or those that PyTorch runs for every module."""
+    everywhere = import_torch().nn.modules.module
+    return any(getattr(module, each) or getattr(everywhere, f"_global{each}") for each in _HOOKS)
 
 
 def materialised(build: Build, x: Inputs) -> Module:
@@ -164,16 +165,6 @@ def flat_gradient(value: Tensor, parameters: list[Tensor], out: Tensor = None) -
     return torch.cat(list(map(flat, parameters, gradients)), out=out)
 
 
-def graph_nodes(output: Tensor) -> Iterator[Any]:
-    """Each step of the backward pass from `output`."""
-    pending, seen = [output.grad_fn], set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending.extend(each for each, _ in node.next_functions)
-            yield node
-
-
 def operations(module: Module, x: Inputs) -> float:
     """The floating-point operations of a forward pass, roughly."""
     from torch.utils.flop_counter import FlopCounterMode
@@ -196,7 +187,7 @@ def require_finite(values: Array, what: str) -> None:
 
 def float64_copy(module: Module) -> Module:
     """A module that acts as `module` does, and leaves it as it is."""
-    from widelimit._torch.running.copies import CopiedModule  # It imports PyTorch.
+    from widelimit._torch.running.copies import Copy  # It imports PyTorch.
 
     with explained("Copying the module"):
-        return CopiedModule(module)
+        return Copy(module)

@@ -3,6 +3,9 @@
 A hook or a replaced method may hold the user's layers, and copying a function does not change what
 it holds. So the copy runs in a mode that swaps each of the user's tensors for its own.
 
+The two wrappers here define `__call__` and not `forward`, or PyTorch's global hooks would act on
+them as well as on the user's module.
+
 Importing this file imports PyTorch.
 """
 
@@ -14,8 +17,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from widelimit._support.errors import InputError
-from widelimit._torch.running.calls import LOST_GRADIENTS, graph_nodes
 from widelimit._torch.running.precision import (
     Precision,
     is_inexact,
@@ -42,11 +43,6 @@ def members_of(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
                 pending.append((f"{path}[{name}]" if name.isdigit() else f"{path}.{name}", child))
 
 
-def tensors_of(member: nn.Module) -> list[torch.Tensor]:
-    """Its own, registered or not."""
-    return tensors_in(vars(member))
-
-
 def _parameters_of(members: Iterable[tuple[str, nn.Module]]) -> Iterator[nn.Parameter]:
     for _, member in members:
         if isinstance(member, torch.jit.ScriptModule):
@@ -62,10 +58,11 @@ def inexact_types(module: nn.Module) -> Iterator[torch.dtype]:
     yield torch.get_default_dtype()
 
 
-class Copy:
-    """The copy, with its hooks and replaced methods. Run it by calling this object."""
+class Copy(nn.Module):
+    """Holds the copy, with its hooks and replaced methods, as `module`."""
 
     def __init__(self, module: nn.Module, precision: Precision | None = None) -> None:
+        super().__init__()
         self.precision = precision = precision or Precision(next(inexact_types(module)))
         self.originals: dict[torch.Tensor, torch.Tensor] = {}  # The user's, for each of ours.
         members = list(members_of(module))
@@ -83,6 +80,9 @@ class Copy:
             vars(shells[id(member)]).update(state, _compiled_call_impl=None)
         self.members = [(path, shells[id(member)]) for path, member in members]
         self.module = self.members[0][1]
+        # No gradient may end in these, since it would be missing from the copy's parameters.
+        derived = (twin for twin, original in self.originals.items() if not original.is_leaf)
+        self.dead_ends = {*_parameters_of(members), *derived}
 
     def __call__(self, x: torch.Tensor, observer: Callable[..., None] | None = None) -> Any:
         """The module's output. `observer` is told the name and arguments of every operation."""
@@ -90,37 +90,13 @@ class Copy:
         with _attributes_kept(self._users), self.precision:
             return self.module(x)
 
-    def parameters_in_order(self) -> list[nn.Parameter]:
-        return list(dict.fromkeys(_parameters_of(self.members)))
-
-
-class CopiedModule(nn.Module):
-    """A `Copy` as a module, whose gradients are those of the user's or else are refused."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.copy = Copy(module)
-        self.module = self.copy.module
-        self._has_been_checked = False
-        # No gradient may end in these, since it would be missing from the copy's parameters.
-        self._dead_ends = {id(each) for each in module.parameters()}
-        for twin, original in self.copy.originals.items():
-            if original.requires_grad and not original.is_leaf:
-                self._dead_ends.add(id(twin.requires_grad_()))
-
     @property
     def refers_back(self) -> bool:
         """Whether a run has met one of the user's tensors."""
-        return self.copy.precision.has_swapped
+        return self.precision.has_swapped
 
-    def forward(self, x: torch.Tensor) -> Any:
-        output = self.copy(x)
-        if not self._has_been_checked and getattr(output, "grad_fn", None):
-            leaves = (getattr(node, "variable", None) for node in graph_nodes(output))
-            if any(id(leaf) in self._dead_ends for leaf in leaves):
-                raise InputError(LOST_GRADIENTS)
-            self._has_been_checked = True
-        return output
+    def parameters_in_order(self) -> list[nn.Parameter]:
+        return list(dict.fromkeys(_parameters_of(self.members)))
 
 
 class WidenedModule(nn.Module):
@@ -136,7 +112,7 @@ class WidenedModule(nn.Module):
         self.module, self.precision = module, Precision(next(inexact_types(module)))
         _widen(module, self.precision)
 
-    def forward(self, x: torch.Tensor) -> Any:
+    def __call__(self, x: torch.Tensor) -> Any:
         mode = contextlib.nullcontext() if self.with_gradients else torch.no_grad()
         with mode, self.precision if self.with_rules else contextlib.nullcontext():
             return getattr(self.module, "_orig_mod", self.module)(x)  # As before torch.compile.
@@ -181,7 +157,8 @@ def _widen(module: nn.Module, precision: Precision) -> None:
 def _twin(tensor: torch.Tensor, precision: Precision) -> torch.Tensor:
     twin = precision.carried(tensor)
     if not isinstance(tensor, nn.Parameter):
-        return labelled(twin, tensor.dtype)
+        # One that was computed from parameters must show wherever a gradient reaches it.
+        return labelled(twin.requires_grad_(not tensor.is_leaf), tensor.dtype)
     twin = twin.contiguous() if twin.layout == torch.strided else twin
     twin = nn.Parameter(twin, tensor.requires_grad)
     if tensor.requires_grad:

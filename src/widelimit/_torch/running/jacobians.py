@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -117,16 +117,10 @@ def plan_for(module: Module, x: Inputs) -> GradientPlan:
 
 def _reaches_outside(module: Module) -> bool:
     """Whether it has hooks or closures. They could keep vmap's tensors, or miss its parameters."""
-    everywhere = import_torch().nn.modules.module
-    return bool(
+    return (
         getattr(module, "refers_back", False)
         or any(each._backward_hooks for each in module.parameters())
-        or any(
-            getattr(part, hooks) or getattr(everywhere, f"_global{hooks}")
-            for part in module.modules()
-            for hooks in calls.HOOKS
-        )
-        or any("forward" in vars(part) for part in module.modules())
+        or any(calls.has_hooks(part) or "forward" in vars(part) for part in module.modules())
     )
 
 
@@ -144,9 +138,8 @@ def _measured(module: Module, x: Inputs) -> tuple[Tensor, int]:
 
     parameters, entries = dict(storages(module.parameters())), x.size
     # Hooks on saved tensors would be simpler, but torch.func refuses to run under them.
-    for node in calls.graph_nodes(outputs):
-        if _is_stale(node):
-            raise InputError(calls.LOST_GRADIENTS)
+    for node in _graph_nodes(outputs):
+        _require_live(node, module)
         for name in dir(node):
             if name.startswith("_saved_") or name == "saved_tensors":
                 with contextlib.suppress(RuntimeError):  # It was freed, or changed in place.
@@ -156,12 +149,29 @@ def _measured(module: Module, x: Inputs) -> tuple[Tensor, int]:
     return outputs, entries
 
 
-def _is_stale(node: Any) -> bool:
-    """Whether the backward pass ends here in a parameter as it was before it went to float64."""
-    torch, leaf = import_torch(), getattr(node, "variable", None)
-    if leaf is None or leaf.layout != torch.strided or not leaf.requires_grad:
-        return False
-    return node is not torch.autograd.graph.get_gradient_edge(leaf).node
+def _graph_nodes(output: Tensor) -> Iterator[Any]:
+    """Each step of the backward pass from `output`."""
+    pending, seen = [output.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending.extend(each for each, _ in node.next_functions)
+            yield node
+
+
+def _require_live(node: Any, module: Module) -> None:
+    """No gradient may end outside a copy, or in a parameter as it was before it went to float64."""
+    if (leaf := getattr(node, "variable", None)) is None or not leaf.requires_grad:
+        return
+    torch = import_torch()
+    is_dense = leaf.layout == torch.strided
+    is_stale = is_dense and node is not torch.autograd.graph.get_gradient_edge(leaf).node
+    if is_stale or leaf in getattr(module, "dead_ends", ()):
+        raise InputError(
+            "The module's gradients cannot be followed in a copy. It uses a tensor that was "
+            "computed from its parameters before the call, or a closure hands them to compiled "
+            "code or a custom autograd.Function. Read them from self in forward."
+        )
 
 
 def _agree(first: Tensor, second: Tensor) -> bool:

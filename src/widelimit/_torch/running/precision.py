@@ -8,9 +8,8 @@ a tensor's type is given the nominal one.
 Importing this file imports PyTorch.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -91,7 +90,6 @@ class Precision(torch.overrides.TorchFunctionMode):
         # Whether it has changed an operation, or might on a branch that other values would take.
         self.is_needed = False
         self.observer: Callable[..., None] | None = None
-        self._is_paused = False
 
     def working_type(self, kind: torch.dtype) -> torch.dtype:
         if kind not in _INEXACT:
@@ -119,18 +117,7 @@ class Precision(torch.overrides.TorchFunctionMode):
         self.is_needed = True
         return labelled(value.to(kind), value.dtype)
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """For our own code, where it is called by the module's."""
-        before, self._is_paused = self._is_paused, True
-        try:
-            yield
-        finally:
-            self._is_paused = before
-
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._is_paused:
-            return function(*args, **(kwargs or {}))
         args, kwargs = mapped(self.own, (args, kwargs or {}))
         name = getattr(function, "__name__", "")
         if self.observer:
