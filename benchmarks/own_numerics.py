@@ -20,10 +20,10 @@ import psutil
 from scipy import linalg, optimize, special, stats
 
 import widelimit as wl
-from widelimit._distance.one_input import chi_square, radial
+from widelimit._distance.one_input import radial
 from widelimit._distance.transport.auction import auction_plan
 from widelimit._distance.transport.entropic import entropic_cost
-from widelimit._finite.sampling import compression
+from widelimit._finite.sampling import affine
 from widelimit._limit.inference.cholesky import factor_in_place
 from widelimit._limit.sampling import pivoted_cholesky
 from widelimit._networks.activations import arcs
@@ -89,8 +89,8 @@ def gram_schmidt():
     for points, terms in ((2, 16), (4, 64), (6, 256), (16, 256), (32, 256), (64, 256), (64, 1024)):
         compare(
             f"{points} points, {terms} terms, batched QR",
-            lambda factor: compression.compress(factor.copy()),
-            lambda factor: compression._householder(factor.copy()),
+            lambda factor: affine.compress(factor.copy()),
+            lambda factor: affine._householder(factor.copy()),
             RNG.normal(size=(2**18 // (points * terms), points, terms)),
         )
 
@@ -164,7 +164,7 @@ def logsumexp():
 
 def chi_square_tails():
     for degrees in (1, 1000):
-        own = chi_square.LogChiSquare(degrees).log_tail(np.log([5000 / degrees]), upper=True)[0]
+        own = radial.LogChiSquare(degrees).log_tail(np.log([5000 / degrees]), upper=True)[0]
         library = stats.chi2.logsf(5000, degrees)
         print(f"  log P(χ² > 5000), {degrees} degrees: own {own:.6g}, library {library:.6g}")
 

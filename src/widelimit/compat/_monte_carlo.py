@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from widelimit._finite.sampling.directions import derivatives, directions_needed
+from widelimit._finite.sampling.kernels import derivatives, directions_needed
 from widelimit._limit.kernels.driver import KINDS
 from widelimit._networks import layers
 from widelimit._networks.operation import Shape

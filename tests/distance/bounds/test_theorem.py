@@ -11,8 +11,7 @@ from scipy import stats
 
 import widelimit as wl
 from widelimit._distance.bounds import bound_from
-from widelimit._distance.bounds.fourth_moments import weighted_outer_moment
-from widelimit._distance.bounds.spectra import layer_spectra
+from widelimit._distance.bounds.spectra import layer_spectra, weighted_outer_moment
 from widelimit._distance.one_input import row_distances
 from widelimit._finite.subject import subject_of
 from widelimit._support.parallel import SERIAL

@@ -14,13 +14,7 @@ from scipy import special, stats
 import widelimit as wl
 from widelimit._distance.joint import block_norms, many_rows
 from widelimit._distance.joint.eigenbasis import Eigenbasis
-from widelimit._distance.joint.heat_bound import (
-    HeatBound,
-    HeatPlan,
-    free_squares,
-    heat_bound,
-    plan_heat,
-)
+from widelimit._distance.joint.heat_bound import HeatPlan, free_squares, heat_bound, plan_heat
 from widelimit._distance.joint.heat_path import EDGES, HeatPath, Schedule, lagged_products
 from widelimit._finite.conditioning import likelihood
 from widelimit._finite.conditioning.hidden import HiddenLayers
@@ -180,7 +174,7 @@ def test_the_limit_misses_the_true_length_as_rarely_as_it_says():
     lengths[bands] = [math.sqrt(band_mean(width, rows, band)) for band in bands]
     plan = HeatPlan(dict.fromkeys(bands, (Schedule(0.25, 4, 12, 6), 32)), 12, free, 0.0)
     streams = np.random.SeedSequence(1).spawn(seeds)
-    uppers = np.array([heat_bound(path, plan, risk, each, SERIAL).upper for each in streams])
+    uppers = np.array([heat_bound(path, plan, risk, each, SERIAL) for each in streams])
     assert 0 < np.count_nonzero(uppers < lengths.sum()) <= stats.binom.ppf(0.995, seeds, risk)
     assert np.median(uppers) < 1.2 * lengths.sum()
     assert lengths.sum() * path.basis.unit > orthonormal_truth(width, rows)
@@ -227,7 +221,7 @@ def test_a_tight_flow_keeps_the_work(monkeypatch):
 
 
 def test_the_flow_takes_over_from_chains_that_fail(monkeypatch):
-    monkeypatch.setattr(many_rows, "heat_bound", lambda *_: HeatBound(*[math.inf] * 3))
+    monkeypatch.setattr(many_rows, "heat_bound", lambda *_: math.inf)
     found = wl.distance(linear(12), np.eye(30), effort=CHAINS, rng=0)
     assert "averaged flow" in found.method
     assert found.lower < orthonormal_truth(12, 30) < found.upper

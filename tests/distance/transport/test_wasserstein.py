@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import widelimit as wl
-from widelimit._distance.transport import exact, plans
+from widelimit._distance.transport import exact
 
 
 def close(value, rel=1e-10):
@@ -165,8 +165,8 @@ def test_an_auction_that_ends_early_is_not_believed(monkeypatch, rng):
 
 
 def test_a_plan_that_is_not_optimal_is_refused(monkeypatch, rng):
-    solve = plans.dense_plan
-    monkeypatch.setattr(plans, "dense_plan", lambda one, two, costs: solve(one, two, 1 - costs))
+    solve = exact._dense_plan
+    monkeypatch.setattr(exact, "_dense_plan", lambda one, two, costs: solve(one, two, 1 - costs))
     with pytest.raises(wl.InputError, match="proven optimal"):
         wl.wasserstein(rng.normal(size=(9, 2)), rng.normal(size=(7, 2)))
 

@@ -8,14 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._distance.bounds.fourth_moments import norm_fourth_moment, weighted_outer_moment
 from widelimit._finite.subject import NetworkSubject
 from widelimit._networks import MLP
-from widelimit._networks.activations import BUILT_IN, Activation, moment_matrix
+from widelimit._networks.activations import (
+    BUILT_IN,
+    Activation,
+    activation,
+    moment_matrix,
+    second_moment,
+)
+from widelimit._networks.activations.derived import Square
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import NotCoveredError, ResourceError
-from widelimit._support.floats import check_deviation
+from widelimit._support.floats import check_deviation, ratio
 from widelimit._support.interrupts import interruptibly
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner, checkpoint
@@ -25,6 +31,7 @@ _MAX_WORK = 3e12  # Hidden layers times rows cubed: about a quarter of an hour.
 _ROWS_WORTH_SHARING = 64
 _ROUNDING = 4e-15  # The relative error of a moment in closed form, for each layer.
 _QUADRATURE = 1e-11  # What any activation that is not homogeneous may add.
+_MOST_BIAS = 1e6  # Over tr K⁰. Beside more, rounding would leave nothing of the small eigenvalues.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -183,10 +190,9 @@ def _summary(layer: _LayerMoments) -> tuple[float, Array, Array]:
         spread = weighted_outer_moment(f.slopes, covariance / unit**2, mass) - kernel.T @ kernel
         variance = float(np.trace(spread))
     else:
-        variance = norm_fourth_moment(f, covariance, mass, unit) - float(np.sum(kernel**2))
+        variance = _norm_fourth_moment(f, covariance, mass, unit) - float(np.sum(kernel**2))
 
-    # Beside a far larger bias, rounding would leave nothing of the small eigenvalues.
-    shifts = (0.0, bias_ratio) if 0 < bias_ratio * float(mass.sum()) < 1e6 else (0.0,)
+    shifts = (0.0, bias_ratio) if 0 < bias_ratio * float(mass.sum()) < _MOST_BIAS else (0.0,)
     for index, shift in enumerate(shifts):
         checkpoint()
         matrix = kernel + shift * np.outer(root, root)
@@ -228,3 +234,51 @@ def _has_concave_moment(f: Activation) -> bool:
 
 def _is_built_in(f: Activation, *names: str) -> bool:
     return any(type(f) is BUILT_IN[name] for name in names)
+
+
+def _norm_fourth_moment(f: Activation, covariance: Array, mass: Array, unit: float) -> float:
+    """E|s/unit|⁴, for one neuron's features s = σ(N(0, covariance)) and |s|² = Σ massᵢ sᵢ²."""
+    sine, cosine, frequency = getattr(f, "wave", (0, 0, 0))
+    if abs(frequency) * math.sqrt(covariance.diagonal().max()) > 1:
+        # Quadrature cannot follow many periods, but a wave's square is a constant plus a wave.
+        level, phase = ((sine / unit) ** 2 + (cosine / unit) ** 2) / 2, math.atan2(sine, cosine)
+        wave = activation("cos", a=level, b=2 * frequency, c=-2 * phase)
+        mean, flat = mass @ second_moment(f, covariance.diagonal()) / unit**2, level * mass.sum()
+        return float(mass @ moment_matrix(wave, covariance) @ mass + flat * (2 * mean - flat))
+    return float(mass @ moment_matrix(Square(f, unit), covariance) @ mass)
+
+
+def weighted_outer_moment(slopes: tuple[float, float], covariance: Array, mass: Array) -> Array:
+    """E[|s|² ssᵀ] for a positively homogeneous σ, where sᵢ carries the factor √massᵢ.
+
+    For standard normals with correlations a = ρ(x,y), b = ρ(x,z) and c = ρ(y,z),
+
+        4π E[x₊² y₊ z₊] = (c + 2ab)(π/2 + asin a + asin b + asin c)
+                          + (2b + ac)√(1−a²) + (2a + bc)√(1−b²) + (1 + a² + b²)√(1−c²).
+
+    Each term is a product of a function of a, one of b and one of c, so the sum over the rows x
+    takes two matrix products. The terms are grouped by how they change with the signs of x, y, z.
+    """
+    below, above = slopes
+    deviation = np.sqrt(np.diagonal(covariance))
+    inverse = ratio(1.0, deviation)
+    rho = np.clip(covariance * inverse[:, None] * inverse, -1, 1)
+    angle, cosine = np.arcsin(rho), np.sqrt((1 - rho) * (1 + rho))
+    size = deviation * np.sqrt(mass)
+    weight = size**2
+
+    checkpoint()
+    scaled = size[:, None] * rho
+    products = scaled.T @ scaled
+    linear = weight.sum() * rho + 2 * products
+    squares = np.diagonal(products) + weight.sum() / 2
+    even = angle * linear + (squares[:, None] + squares) * cosine
+    checkpoint()
+    mixed = 2 * ((rho * angle + cosine) * size) @ scaled
+    checkpoint()
+    mixed += rho * ((angle + rho * cosine) @ weight)[:, None]
+
+    total = (above + below) ** 2 * math.pi / 2 * linear + (above - below) ** 2 * even
+    total *= above**2 + below**2
+    total += (above**2 - below**2) ** 2 * (mixed + mixed.T)
+    return total * size[:, None] * (size / (4 * math.pi))

@@ -1,4 +1,9 @@
-"""Theorem 3.1 of Basteri and Trevisan, and its sharpened form: the layers' costs, added up."""
+"""Theorem 3.1 of Basteri and Trevisan, and its sharpened form: the layers' costs, added up.
+
+A hidden layer costs e² ≥ E‖√Mₙ − √M‖², where Mₙ estimates M from n neurons. docs/methods/bounds.md
+proves each cost. They are computed in the units of `Spectra`, for all layers at once, and take the
+worst case within its numerical errors.
+"""
 
 import dataclasses
 import math
@@ -8,18 +13,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._distance.bounds import layer_costs
 from widelimit._distance.bounds.spectra import Spectra, layer_spectra
 from widelimit._finite.subject import network_subject
 from widelimit._networks import Network
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError
+from widelimit._support.floats import ratio
 from widelimit._support.parallel import Runner
 from widelimit._support.phrases import option
 from widelimit._support.results import Result
 
 _METHODS = ("sharpest", "paper")
+_WORST = 5**0.5 - 2  # The λ/τ at which an eigenvalue costs most, in `_gap_free`.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -115,7 +121,11 @@ def bound_from(
     """The cheap step of `bound`, for the network's own widths or others of the same number."""
     net, sharp = spectra.net, method == "sharpest"
     widths = np.array([*(net.hidden if hidden is None else hidden), net.outputs], dtype=float)
-    squares = (layer_costs.sharpest if sharp else layer_costs.paper)(spectra, widths[:-1])
+    constants, unresolved = _paper_constants(spectra)
+    squares = constants / widths[:-1] + unresolved
+    if sharp:
+        squares = np.minimum(squares, _gap_free(spectra, widths[:-1]).min(axis=1))
+        squares = np.minimum(squares, _per_direction(spectra, widths[:-1]).min(axis=1))
     costs = spectra.unit * np.sqrt(squares)
     slope = (net.activation.symmetric_lipschitz if sharp else net.activation.lipschitz) or 0.0
     gains = slope * np.sqrt(net.weight_variances[1:])
@@ -134,13 +144,12 @@ def bound_from(
         )
 
     value, trivial = by_layer[-1], math.sqrt(net.outputs) * float(spectra.trivial[-1])
-    constants = spectra.unit * np.sqrt(layer_costs.paper_constants(spectra)[0])
     return Bound(
         value=value,
         relative=per_unit[-1] / spectra.size if spectra.size else 0.0,
         terms=tuple((value * _shares(costs, gains)).tolist()),
         by_layer=tuple(by_layer),
-        constants=None if sharp else tuple(constants.tolist()),
+        constants=None if sharp else tuple((spectra.unit * np.sqrt(constants)).tolist()),
         trivial=trivial,
         informative=value < trivial or not value,
         method=method,
@@ -156,3 +165,48 @@ def _shares(costs: Array, gains: Array) -> Array:
         return np.zeros(len(costs))
     shares = np.exp(logs - logs.max())
     return shares / shares.sum()
+
+
+def _paper_constants(spectra: Spectra) -> tuple[Array, Array]:
+    """C² = v/λ⁺ (Basteri and Trevisan, 2022), and the cost of eigenvalues within error of 0."""
+    eigenvalues, error = spectra.eigenvalues[:, 0], spectra.error[:, None]
+    positive = eigenvalues > error
+    smallest = np.where(positive, eigenvalues, np.inf).min(axis=1)
+    unresolved = 2 * np.where(positive, 0, eigenvalues + error).sum(axis=1)
+    return _variance(spectra) / smallest, unresolved
+
+
+def _per_direction(spectra: Spectra, widths: Array) -> Array:
+    """Σ 2λ(1 − λ/√(λ² + d/n)), for M = K⁰ and M = K. It is infinite where d is not known."""
+    if (directional := spectra.directional) is None:
+        return np.full((len(widths), 2), np.inf)
+    error = _eigenvalue_error(spectra)
+    low = np.maximum(spectra.eigenvalues - error, 0)
+    spread = (directional + _variance_error(spectra)[:, None, None]) / widths[:, None, None]
+    root = np.sqrt(low**2 + spread)
+    return (2 * (spectra.eigenvalues + error) * spread / (root * (root + low))).sum(axis=2)
+
+
+def _gap_free(spectra: Spectra, widths: Array) -> Array:
+    """v/(nτ) + Σ λ(1−y)²(2+y) over λ < τ, with y³ = λ/τ, at the best τ, for M = K⁰ and M = K."""
+    error = _eigenvalue_error(spectra)
+    high = spectra.eigenvalues + error
+    spread = (_variance(spectra) / widths)[:, None, None]
+    # The best τ solves Σ (λ^(4/3) τ^(2/3) − λ²)₊ = v/n, which is piecewise linear in τ^(2/3).
+    roots = ratio(spread + np.cumsum(high**2, axis=2), np.cumsum(high ** (4 / 3), axis=2))
+    tau = np.where(roots > 0, roots, 1).min(axis=2, keepdims=True) ** 1.5
+    worst = np.clip(_WORST * tau, spectra.eigenvalues - error, high)
+    y = np.cbrt(np.minimum(worst / tau, 1))
+    return (spread / tau)[..., 0] + (worst * (1 - y) ** 2 * (2 + y)).sum(axis=2)
+
+
+def _eigenvalue_error(spectra: Spectra) -> Array:
+    return spectra.error[:, None, None] * np.maximum(spectra.eigenvalues.sum(2, keepdims=True), 1)
+
+
+def _variance_error(spectra: Spectra) -> Array:
+    return spectra.error * (spectra.variance + 2)  # v = E|s|⁴ − ‖K⁰‖², and ‖K⁰‖ ≤ 1 here.
+
+
+def _variance(spectra: Spectra) -> Array:
+    return spectra.variance + _variance_error(spectra)

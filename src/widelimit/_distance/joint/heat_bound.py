@@ -16,7 +16,6 @@ _FREE_SHARE = 0.02  # Of the budget. It is spent twice: on the pilot, and on the
 _TUNING_SHARE = 0.08
 _FREE_RANGE = 12, 512  # Networks without chains.
 _NEGLIGIBLE = 0.02  # A band that is shorter than this share of the estimate needs no chains.
-_DEGREE_FOUR = 5  # W² over ∫ u d log s, for a Hermite term of degree 4 and equal eigenvalues.
 
 # Tuning starts from the step 2·(s/λ₁)^0.42, fitted to ReLU networks on wine and MNIST.
 _STEP_FACTOR = 2.0
@@ -51,14 +50,6 @@ class HeatPlan(NamedTuple):
     forecast: float  # Of the bound.
 
 
-class HeatBound(NamedTuple):
-    """In the eigenbasis's unit."""
-
-    upper: float
-    estimate: float  # Of the distance, with no expansion in 1/width. Slow chains raise it.
-    estimate_error: float
-
-
 def plan_heat(
     path: HeatPath, estimate: float, budget: float, stream: np.random.SeedSequence, runner: Runner
 ) -> HeatPlan:
@@ -89,8 +80,8 @@ def plan_heat(
 
 def heat_bound(
     path: HeatPath, plan: HeatPlan, risk: float, stream: np.random.SeedSequence, runner: Runner
-) -> HeatBound:
-    """A bound that fails with probability about `risk`. It is infinite if a network overflowed."""
+) -> float:
+    """In the eigenbasis's unit. It fails with about this `risk`, and is infinite after overflow."""
     free = free_squares(path, plan.free_networks, stream, runner)
     tasks = [
         (band, chain, span.stop - span.start, stream.spawn(1)[0])
@@ -101,23 +92,23 @@ def heat_bound(
     outcomes = runner.map(functools.partial(_run, path), tasks, "Chains on the heat path")
     for (band, *_), outcome in zip(tasks, outcomes, strict=True):
         found[band].extend(outcome)
-    chained = {band: np.array(each) for band, each in found.items()}
-    if not all(np.isfinite(each).all() for each in (free, *chained.values())):
-        return HeatBound(math.inf, math.inf, math.inf)
+    return upper_limit(free, {band: np.array(each) for band, each in found.items()}, plan, risk)
 
+
+def upper_limit(free: Array, chained: dict[int, Array], plan: HeatPlan, risk: float) -> float:
+    """From estimates of the squared lengths: `free` for every piece, `chained` for some bands."""
+    if not all(np.isfinite(each).all() for each in (free, *chained.values())):
+        return math.inf
     # For any q > 0, (Σ √u)² ≤ Σ q · Σ u/q, which is linear in the estimates of u.
     is_free = ~np.isin(np.arange(free.shape[1]), list(chained))
     guesses = _guessed_lengths(plan.free_squares, chained)
     terms = [free[:, is_free] @ (1 / guesses[is_free])]
     terms += [each / guesses[band] for band, each in chained.items()]
-    mean, error = _sum_of_means(terms)
+    mean = sum(each.mean() for each in terms)
+    error = math.sqrt(sum(each.var(ddof=1) / len(each) for each in terms))
     freedom = _degrees_of_freedom(guesses[list(chained)], [len(each) for each in chained.values()])
     limit = max(mean, 0) - special.stdtrit(freedom or len(free) - 1, risk) * error
-
-    square, square_error = _sum_of_means([free[:, is_free].sum(axis=1), *chained.values()])
-    estimate = math.sqrt(_DEGREE_FOUR * max(square, 0))
-    estimate_error = math.sqrt(estimate**2 + _DEGREE_FOUR * square_error) - estimate
-    return HeatBound(math.sqrt(guesses.sum() * max(limit, 0)), estimate, estimate_error)
+    return math.sqrt(guesses.sum() * max(limit, 0))
 
 
 def free_squares(
@@ -217,12 +208,6 @@ def _guessed_lengths(free_squares: Array, chained: dict[int, Array]) -> Array:
     if len(bands) > 1 and shares.all():
         guesses[bands] *= weights @ shares / weights.sum(axis=1)
     return guesses
-
-
-def _sum_of_means(samples: list[Array]) -> tuple[float, float]:
-    """Of independent samples, with its standard error."""
-    variance = sum(each.var(ddof=1) / len(each) for each in samples)
-    return sum(each.mean() for each in samples), math.sqrt(variance)
 
 
 def _degrees_of_freedom(deviations: Array, sizes: list[int]) -> float:

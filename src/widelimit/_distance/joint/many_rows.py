@@ -80,7 +80,7 @@ class ManyRows:
             return None
 
         heat = heat_bound(path, plan, risk, stream, runner)
-        upper = End(networks.end(heat.upper**2, 1), "heat path (sampled)")
+        upper = End(networks.end(heat**2, 1), "heat path (sampled)")
         lowers = self._lower(edges, norms, risk, generator)
         if upper.value <= flow:
             return Sampled(lowers, (upper,))

@@ -1,26 +1,44 @@
-"""The Wasserstein distance between a finite network and its Gaussian limit."""
+"""The Wasserstein distance between a finite network and its Gaussian limit.
+
+On several inputs it is bracketed: every bound that holds is gathered, and the best two are kept.
+"""
 
 import dataclasses
+import math
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._distance.joint.bracket import sampled_bracket, stack_bracket
-from widelimit._distance.joint.effort import require_sampling
-from widelimit._distance.joint.estimates import exact_rows
+from widelimit._distance.bounds import bound_from, spectra_of
+from widelimit._distance.joint.effort import least_effort, require_sampling
+from widelimit._distance.joint.estimates import (
+    exact_rows,
+    networks_of,
+    sampled_estimate,
+    stack_estimate,
+)
+from widelimit._distance.joint.many_rows import ManyRows
+from widelimit._distance.joint.sampled import End, Sampled, draw_pilot, sampled_bounds
 from widelimit._distance.one_input import one_input_distance
 from widelimit._finite.subject import NetworkSubject, network_subject
 from widelimit._networks import Network
-from widelimit._networks.graph import Graph, Node, is_gaussian
+from widelimit._networks.graph import Graph, Node, is_gaussian, lower
 from widelimit._networks.layers import Dense
 from widelimit._support import checks
 from widelimit._support.budget import checked_effort
-from widelimit._support.errors import NotCoveredError, ResourceError
+from widelimit._support.errors import (
+    ConvergenceError,
+    FloatRangeError,
+    NotCoveredError,
+    ResourceError,
+)
 from widelimit._support.estimate import CONFIDENCE, DistanceResult, Estimate, Kind, stored_kind
 from widelimit._support.parallel import Runner
 from widelimit._support.streams import Seed, root_stream
 
 MAX_ROWS = 4000
+_TIGHT = 1.05  # A proven bracket that sampling would not improve.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -153,10 +171,10 @@ def joint_distance(
         method = "quadrature over the law of the output's variance, with no sampling"
         found, row_range = Estimate.exact(value, error, method), (value, value)
     elif stack:
-        found, alone = stack_bracket(subject, effort, confidence, stream), exact_rows(subject)[0]
+        found, alone = _stack_bracket(subject, effort, confidence, stream), exact_rows(subject)[0]
         row_range = float(alone.min()), float(alone.max())
     else:
-        found = sampled_bracket(subject, effort, confidence, stream)
+        found = _sampled_bracket(subject, effort, confidence, stream)
     return Distance(
         value=found.value,
         lower=found.lower,
@@ -197,3 +215,64 @@ def require_bracket(rows: int, p: float) -> None:
             f"x has {rows:,} rows, and distance takes at most {MAX_ROWS:,}. Give it a random "
             "subset of them."
         )
+
+
+def _stack_bracket(
+    subject: NetworkSubject, effort: float, confidence: float, stream: np.random.SeedSequence
+) -> Estimate:
+    """A plain stack has proven ends, which sampling may improve."""
+    net, (rows, errors) = subject.stack, exact_rows(subject)
+    assert net
+    lowers = [End(math.hypot(*np.maximum(rows - errors, 0)), "single rows (proven)")]
+    # A row's root mean square is within its own distance of the limit's.
+    sizes = math.sqrt(net.outputs) * np.sqrt(subject.variances)
+    uppers = [End(math.hypot(*sizes, *(sizes + rows + errors)), "independent coupling (proven)")]
+    if net.activation.lipschitz is not None:
+        uppers.append(End(bound_from(spectra_of(subject)).value, "layer-by-layer bound (proven)"))
+
+    (own,) = stream.spawn(1)  # What it spawns leaves the flow's streams as they are.
+    value, proven, runner = stack_estimate(subject, own), lowers[0].value, subject.runner
+    # The output units are alike, so the sampler need make room for only one.
+    graph = lower(dataclasses.replace(net, outputs=1), subject.flat.shape[1:])
+    if min(end.value for end in uppers) <= _TIGHT * proven:
+        sampled = Sampled()
+    elif effort < (needed := least_effort(graph, len(subject.distinct[0]))):
+        sampled = Sampled(note=f"sampling would need an effort of {math.ceil(10 * needed) / 10:,}")
+    else:
+        try:
+            networks = networks_of(subject, graph, effort)
+            pilot = draw_pilot(networks, stream, runner)
+            many = ManyRows(net, networks, pilot, value, proven, effort, own, runner)
+            sampled = many.bounds(confidence) or sampled_bounds(
+                networks, pilot, confidence, stream, runner
+            )
+        except (ConvergenceError, FloatRangeError, ResourceError) as error:
+            sampled = Sampled(note=f"sampling failed: {error}")
+    return _best(value, "calibrated on single rows", lowers, uppers, sampled)
+
+
+def _sampled_bracket(
+    subject: NetworkSubject, effort: float, confidence: float, stream: np.random.SeedSequence
+) -> Estimate:
+    """Only what follows from the output being Gaussian given the last features."""
+    networks = networks_of(subject, subject.graph, effort)
+    pilot = draw_pilot(networks, stream, subject.runner)
+    sampled = sampled_bounds(networks, pilot, confidence, stream, subject.runner)
+    value = sampled_estimate(networks.basis, pilot, subject.outputs)
+    lowers, uppers = [End(0.0, "none found")], [End(math.inf, "none found")]
+    return _best(value, "from sampled moments", lowers, uppers, sampled)
+
+
+def _best(
+    value: float, source: str, lowers: list[End], uppers: list[End], sampled: Sampled
+) -> Estimate:
+    """`lowers` and `uppers` are certain. A sampled end that contradicts another is passed over."""
+    lowers, uppers = [*lowers, *sampled.lowers], [*uppers, *sampled.uppers]
+    upper = min((end for end in uppers if end.value >= lowers[0].value), key=lambda end: end.value)
+    lower = max((end for end in lowers if end.value <= upper.value), key=lambda end: end.value)
+    method = f"lower: {lower.source}; upper: {upper.source}; "
+    method += f"value: first order in 1/width, {source} (estimate)"
+    if sampled.note:
+        method += f"; {sampled.note}"
+    kept = min(max(value, lower.value), upper.value)
+    return Estimate.between(kept, lower.value, upper.value, "extrapolated", method)

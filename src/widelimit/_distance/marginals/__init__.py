@@ -1,3 +1,3 @@
 """The distance of one output, or of the difference between two, for any network."""
 
-from widelimit._distance.marginals.public import MarginalDistance, marginal_distance
+from widelimit._distance.marginals.answer import MarginalDistance, marginal_distance

@@ -54,9 +54,8 @@ class Contrasts(NamedTuple):
             return 0.0
         halves = np.pad(np.square(np.diff(values)) / 2, 1, mode="edge")
         # A jump on one side alone is the edge of an unusual stratum, not this one's spread.
-        spreads = (
-            np.minimum(halves[1:] + halves[:-1], _JUMP * np.minimum(halves[1:], halves[:-1])) / 2
-        )
+        before, after = halves[:-1], halves[1:]
+        spreads = np.minimum(before + after, _JUMP * np.minimum(before, after)) / 2
         spreads *= np.maximum(1 - 1 / self.counts, 0)
         return float(spreads @ np.square(self.counts / self.counts.sum()))
 

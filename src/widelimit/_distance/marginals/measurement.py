@@ -11,9 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from widelimit._distance.marginals import shape
 from widelimit._distance.marginals.contrasts import Contrasts
-from widelimit._distance.marginals.histograms import BATCHES, Histograms
+from widelimit._distance.marginals.histograms import (
+    BATCHES,
+    Histograms,
+    histogram_cost,
+    inverted_cost,
+)
 from widelimit._networks.affine import Laws
 from widelimit._networks.laws import LAWS
 from widelimit._support.checks import Array
@@ -37,21 +41,6 @@ class VarianceGap(NamedTuple):
     spread: float  # Var(v) / E(v)² at `width`. Terms of second order are in proportion to it.
 
 
-def mean_variances(histograms: Histograms) -> Array:
-    """Of the sum over the weights, as (replicates, contrasts)."""
-    sums = replicated_sums(histograms.moments[..., :2].sum(axis=2))
-    return ratio(sums[..., 1], sums[..., 0])
-
-
-def spreads(histograms: Histograms) -> Array:
-    """For each contrast about Var(v) / E(v)², the relative variance of its conditional variance."""
-    count, second, fourth, _ = histograms.moments.sum(axis=(0, 2)).T
-    between = ratio(
-        histograms.moments.sum(axis=0)[..., 1] ** 2, histograms.moments.sum(axis=0)[..., 0]
-    )
-    return np.maximum(ratio(np.maximum(between.sum(axis=1), fourth / 3) * count, second**2) - 1, 0)
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Measurement:
     histograms: Histograms  # A stack of batches.
@@ -60,6 +49,7 @@ class Measurement:
     laws: Laws | None  # Of the last layer. None if only the outputs could be read.
     bias: Array  # Its deviation, for each contrast.
     depth: int  # The number of hidden layers that make v fluctuate.
+    method: str  # A phrase on what was sampled.
     by_channel: bool = False  # The moments are those of single channels, which are independent.
     variance_gap: VarianceGap | None = None  # None where the variance is the limit's at any width.
     shape_error: float = 0.0  # Relative, beyond that of sampling.
@@ -79,9 +69,8 @@ class Measurement:
         variance += self.contrasts.sampling_variance((of_scale + of_shape)[0])
         # Each squared term has twice the relative error of its root.
         scale_error, shape_error = self._model_errors(width)
-        variance += (
-            4 * self.contrasts.mean(scale_error * of_scale[0] + shape_error * of_shape[0]) ** 2
-        )
+        left_out = self.contrasts.mean(scale_error * of_scale[0] + shape_error * of_shape[0])
+        variance += 4 * left_out**2
         square, error = max(float(debiased(squares)), 0.0), math.sqrt(variance)
         above, below = math.sqrt(square + error), math.sqrt(max(square - error, 0.0))
         value = math.sqrt(square)
@@ -90,7 +79,7 @@ class Measurement:
 
     def warn_of_heavy_tails(self) -> None:
         draws = self.histograms.moments[..., 0].sum(axis=(0, 2))
-        effective = draws / (1 + spreads(self.histograms))
+        effective = draws / (1 + self.histograms.spreads())
         if (effective < np.minimum(_LEAST_EFFECTIVE_DRAWS, draws / 20)).mean() > 0.25:
             warn_accuracy(
                 "A few of the sampled networks carry most of the variance, so the distance and "
@@ -121,7 +110,7 @@ class Measurement:
 
     @functools.cached_property
     def _spread(self) -> float:
-        return 0.0 if self.by_channel else float(np.median(spreads(self.histograms)))
+        return 0.0 if self.by_channel else float(np.median(self.histograms.spreads()))
 
     def _inversion(self, width: int, chosen: slice) -> Array:
         moments, terms = self._moments[chosen], width / self.width
@@ -137,7 +126,7 @@ class Measurement:
         biases = self.bias * math.sqrt(min((self.biases_shrink_from or width) / width, 1))
         for contrast, bias in enumerate(biases):
             checkpoint()
-            costs[:, contrast] = shape.inverted_cost(
+            costs[:, contrast] = inverted_cost(
                 moments[:, contrast], bias, LAWS[self.laws.biases], terms
             )
         return costs
@@ -153,9 +142,7 @@ class Measurement:
         The inversion has no noise floor, but rests on series that fail in very narrow layers.
         """
         by_contrast = self.histograms.counts.swapaxes(0, 1)
-        direct = np.column_stack(
-            [shape.histogram_cost(replicated_sums(each)) for each in by_contrast]
-        )
+        direct = np.column_stack([histogram_cost(replicated_sums(each)) for each in by_contrast])
         missed = direct - self._inverted
         value, gap = self.contrasts.mean(direct), self.contrasts.mean(missed)
         is_precise = standard_error(value) < _PRECISE * debiased(value)
@@ -167,9 +154,7 @@ class Measurement:
         of_scale, of_shape = 0.0, self.shape_error
         if not self.by_channel:
             of_shape += min(self._spread / 4 + 1 / self.width, 1) * (1 - self.width / width)
-        if variance_gap := self.variance_gap:
-            reach = (
-                abs(1 - variance_gap.width / width) + variance_gap.width / variance_gap.reference
-            )
-            of_scale = min(variance_gap.spread / 2 + 1 / variance_gap.width, 1) * reach
+        if gap := self.variance_gap:
+            reach = abs(1 - gap.width / width) + gap.width / gap.reference
+            of_scale = min(gap.spread / 2 + 1 / gap.width, 1) * reach
         return of_scale, of_shape

@@ -9,7 +9,12 @@ from typing import Any
 import numpy as np
 
 from widelimit._distance.marginals.contrasts import MOST_CONTRASTS, choose_contrasts
-from widelimit._distance.marginals.histograms import BATCHES, Histograms, drawn_outputs
+from widelimit._distance.marginals.histograms import (
+    BATCHES,
+    MOST_REPLICATES,
+    Histograms,
+    drawn_outputs,
+)
 from widelimit._distance.marginals.measurement import Measurement
 from widelimit._limit.kernels import distinct_rows
 from widelimit._support.budget import Budget, require_effort
@@ -29,7 +34,6 @@ _ENOUGH_DRAWS = 1000  # A module that affords fewer runs in single precision.
 _LAW_DRAWS = 128  # They tell the law of the last layer.
 _PILOT_DRAWS = 16  # They give each contrast its scale.
 _OUTPUTS = 2e6  # For the histograms, at effort 1.
-_MOST_REPLICATES = 256  # More last layers on one draw of the features add little.
 _ROUNDINGS = 1000  # A contrast that varies by fewer roundings of its size counts as constant.
 _OPERATION = 0.04  # Nanoseconds for a floating-point operation,
 _VALUE = 4.0  # for a value that a submodule passes on,
@@ -46,7 +50,7 @@ def measure_model(
     stream: np.random.SeedSequence,
     runner: Runner,
     may_round: bool = True,
-) -> tuple[Measurement | None, str]:
+) -> Measurement | None:
     """As `measure_network`. A costly module `may_round` to single precision."""
     generator = np.random.default_rng(stream.spawn(1)[0])
     checked = CheckedModel(model, x[np.sort(generator.permutation(len(x))[:BATCH_ROWS])])
@@ -83,26 +87,16 @@ def measure_model(
         return measure_model(model, x, of, effort, stream, runner, may_round=False)
     contrasts, centres, units = contrasts.kept(kept), centres[kept], units[kept]
     if not kept.any():
-        return None, ""
+        return None
 
     histograms, numbers = Histograms.empty(BATCHES, len(units)), np.arange(len(units))
-    replicates = int(np.clip(effort * _OUTPUTS / draws / len(units), 1, _MOST_REPLICATES))
+    replicates = int(np.clip(effort * _OUTPUTS / draws / len(units), 1, MOST_REPLICATES))
     for draw, values in enumerate(measure(read, draws)):
         features, part = (features_of(values) - centres) / units[:, None], histograms.batch(draw)
         if layer:
             part.add_moments(numbers, features[..., None], layer.laws.weights)
             features = drawn_outputs(features, layer.laws, bias / units, replicates, generator)
         part.add_outputs(numbers, features)
-    measurement = Measurement(
-        histograms=histograms,
-        contrasts=contrasts,
-        width=model.width,
-        laws=layer and layer.laws,
-        bias=bias / units,
-        depth=1,
-        bias_deviation=bias,
-        shape_error=2 * layer.bias_error * float(np.square(bias / units).mean()) if layer else 0.0,
-    )
     what = "the last layer's input" if layer else "the first output itself"
     precision = " in float32" if single else ""
     phrase = f"{what} in {draws:,} modules of width {model.width:,}{precision}, on {contrasts}"
@@ -113,7 +107,17 @@ def measure_model(
             " (no last Linear with independent weights of a known law was found, so a small "
             "distance is not resolved)"
         )
-    return measurement, f"{phrase}, against the Gaussian of the model's own mean and variance"
+    return Measurement(
+        histograms=histograms,
+        contrasts=contrasts,
+        width=model.width,
+        laws=layer and layer.laws,
+        bias=bias / units,
+        depth=1,
+        method=f"{phrase}, against the Gaussian of the model's own mean and variance",
+        bias_deviation=bias,
+        shape_error=2 * layer.bias_error * float(np.square(bias / units).mean()) if layer else 0.0,
+    )
 
 
 def affordable_draws(model: TorchModel, x: Inputs) -> int:

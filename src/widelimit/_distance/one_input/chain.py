@@ -11,10 +11,14 @@ import math
 import numpy as np
 
 from widelimit._distance.one_input import laws
-from widelimit._distance.one_input.laws import Atoms, independent_sums, one_law
-from widelimit._distance.one_input.layer import DEAD, layer_ratios, neuron_squares
-from widelimit._distance.one_input.resolution import Resolution
-from widelimit._distance.one_input.table import LOG_RANGE, LayerTable
+from widelimit._distance.one_input.laws import Atoms, Resolution, independent_sums, one_law
+from widelimit._distance.one_input.layer import (
+    DEAD,
+    TABLE_REACH,
+    LayerTable,
+    layer_ratios,
+    neuron_squares,
+)
 from widelimit._networks import MLP
 from widelimit._support.checks import Array
 from widelimit._support.parallel import spans
@@ -23,6 +27,10 @@ _POINT_MASS = one_law(np.zeros(1), np.zeros(1))
 _NODES_AT_ONCE = 24
 _LONG_RUN = 32  # With more layers of one width, a table of the layer pays for itself.
 _FINE_PANEL = 0.1  # So it does with narrower panels, which come with many outputs.
+_MANY_POINTS = 100  # In a law. With fewer, narrow panels alone do not repay a table.
+_UNCHANGED = 1e-14  # A relative change of √K that is rounding alone.
+_STATIONARY = 1e-11  # The same for the logarithms of a law's moments.
+_SETTLING = 100  # Layers of one width that a law is expected to need, once K is unchanged.
 _FORECAST_EVERY = 25  # Layers.
 _LAYER_WORK = 3e3  # Fitted: what any layer costs.
 _NARROW_LAYER_WORK = 1e5  # Fitted: a layer also costs this over its width.
@@ -47,9 +55,8 @@ class VarianceChain:
         self.scale_free: dict[int, Atoms] = {}
         self.tables: dict[int, LayerTable] = {}
         self.steps, self.work_before = 0, 0.0
-        # With equal widths, the law is taken to be stationary 100 layers after K stops changing.
-        moving = np.flatnonzero(np.abs(np.diff(deviations)) > 1e-14 * np.array(deviations[1:]))
-        settling = moving.max(initial=0) + 100 if len(self.uses) == 1 else math.inf
+        moving = np.flatnonzero(np.abs(np.diff(deviations)) > _UNCHANGED * np.array(deviations[1:]))
+        settling = moving.max(initial=0) + _SETTLING if len(self.uses) == 1 else math.inf
         self.last_layer = int(min(len(net.hidden), settling))
         if self.f.slopes is None or any(net.bias_variances[1:]):
             widths = net.hidden[: self.last_layer]
@@ -75,7 +82,7 @@ class VarianceChain:
                 odds = 2 * math.log(rms) + math.log(weight) - math.log(bias)
                 signal = signal._replace(value=_with_bias(signal.value, odds))
             previous, law = law, self.shrink(signal)
-            if abs(after - before) <= 1e-14 * after and self.settled(previous, law):
+            if abs(after - before) <= _UNCHANGED * after and self.settled(previous, law):
                 break
         return law
 
@@ -101,8 +108,8 @@ class VarianceChain:
         if f.slopes is not None:
             rms = deviation * math.hypot(*f.slopes) / math.sqrt(2)
             return independent_sums(law, self.ratios(width), resolution), rms
-        fine = len(law.value) > 100 and resolution.panel(0) < _FINE_PANEL
-        in_range = deviation and abs(math.log(deviation)) < LOG_RANGE - 50
+        fine = len(law.value) > _MANY_POINTS and resolution.panel(0) < _FINE_PANEL
+        in_range = deviation and abs(math.log(deviation)) < TABLE_REACH
         if in_range and (fine or self.uses[width] > _LONG_RUN):
             if width not in self.tables:
                 self.tables[width] = LayerTable(f, width, resolution)
@@ -137,7 +144,7 @@ class VarianceChain:
             np.array([each.log_mean(power * each.value)[0] for power in powers])
             for each in (previous, law)
         )
-        return bool(np.abs(new - old).max() <= 1e-11 * np.abs(new).max() + 1e-15)
+        return bool(np.abs(new - old).max() <= _STATIONARY * np.abs(new).max() + 1e-15)
 
 
 def _with_bias(u: Array, odds: float) -> Array:

@@ -1,39 +1,48 @@
-"""The distance at one input, refined until two resolutions agree."""
+"""The distance at one input, refined until two resolutions agree.
+
+It depends on the input only through the first layer's deviation, so many rows are interpolated.
+"""
 
 import dataclasses
 import functools
 import math
 import sys
+from collections.abc import Callable
 
 import numpy as np
+from numpy.polynomial import Chebyshev
 
 from widelimit._distance.one_input.chain import output_law
-from widelimit._distance.one_input.chi_square import MANY_DEGREES
+from widelimit._distance.one_input.laws import Resolution
 from widelimit._distance.one_input.layer import neuron_squares
-from widelimit._distance.one_input.radial import log_relative_distance
-from widelimit._distance.one_input.resolution import Resolution
+from widelimit._distance.one_input.radial import MANY_DEGREES, log_relative_distance
 from widelimit._networks import MLP
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, NotCoveredError, warn_accuracy
 from widelimit._support.floats import check_deviation
-from widelimit._support.parallel import checkpoint
+from widelimit._support.parallel import Runner, checkpoint
 
 _POINTS = (6, 8, 11, 15)  # In a panel, at each resolution in turn.
 _AIM = 1e-6  # The relative error at which refining stops.
 _WARN_ABOVE = 1e-3  # A relative error that may show in a printed result.
 _SPARE_WORK = 4e6  # A further resolution is tried only after less work than this.
+_SHARED_ERROR = 1e-9  # Relative. Every resolution has it, so no change between them shows it.
 _MOST_P = 1000
 _VERY_WIDE = 2**22  # The widest network that `_extrapolated` computes.
 _LARGEST = 1e300  # Of a deviation.
 
+_NODES = (1 - np.cos(np.linspace(0, np.pi, 17))) / 2  # Every other one is a Chebyshev grid too.
+_MISFIT = 1e-5  # Of an interpolant, in log W. With more, its range is halved.
+_LEAST_LENGTH = 1e-6  # Of a range. Rows of one norm differ by rounding, but nodes must be distinct.
+
 
 def one_input_distance(net: MLP, row: Array, p: float) -> tuple[float, float]:
     """W_p between all outputs at `row` and their limit, and an estimate of its numerical error."""
-    return distance_at(net, float(first_deviations(net, row.reshape(1, -1))[0]), p)
+    return _distance_at(net, float(_first_deviations(net, row.reshape(1, -1))[0]), p)
 
 
-def distance_at(net: MLP, first: float, p: float) -> tuple[float, float]:
+def _distance_at(net: MLP, first: float, p: float) -> tuple[float, float]:
     """`one_input_distance`, from the deviation of the first layer."""
     deviations = _limit_deviations(net, first)
     if not net.hidden or not deviations[-1] or not net.weight_variances[-1]:
@@ -55,7 +64,7 @@ def distance_at(net: MLP, first: float, p: float) -> tuple[float, float]:
     return value, error
 
 
-def first_deviations(net: MLP, x: Array) -> Array:
+def _first_deviations(net: MLP, x: Array) -> Array:
     """The deviation of a first-layer unit at each row, without squaring an entry."""
     with np.errstate(over="ignore"):
         norms = np.hypot.reduce(np.abs(x), axis=1)
@@ -75,8 +84,8 @@ def _limit_deviations(net: MLP, first: float) -> list[float]:
         if f.slopes is not None:
             return deviation * math.hypot(*f.slopes) / math.sqrt(2)
         checkpoint()
-        resolution = Resolution(points=8, p=2, outputs=1)
-        return float(neuron_squares(f, np.array([deviation]), 2**20, resolution).rms[0])
+        resolution, width = Resolution(points=8, p=2, outputs=1), 2**20  # As good as infinite.
+        return float(neuron_squares(f, np.array([deviation]), width, resolution).rms[0])
 
     for weight, bias in zip(net.weight_variances[1:], net.bias_variances[1:], strict=True):
         rms = feature_rms(deviations[-1])
@@ -111,8 +120,7 @@ def _refined(net: MLP, deviations: list[float], p: float) -> tuple[float, float]
         spare = _SPARE_WORK * (5 if change > 10 * _AIM * value else 1)
         if change < math.inf and resolution.work > spare:
             break
-    # Every resolution shares some errors, such as `CubeRootNormal`'s, so no change shows them.
-    shared = 1e-9 + (1 / net.outputs if net.outputs > MANY_DEGREES else 0)
+    shared = _SHARED_ERROR + (1 / net.outputs if net.outputs > MANY_DEGREES else 0)
     return value, 3 * change + rounding + shared * value
 
 
@@ -130,3 +138,45 @@ def _extrapolated(net: MLP, deviations: list[float], p: float) -> tuple[float, f
     slope, earlier_slope = products[2] - products[1], (products[1] - products[0]) / 2
     error = 2 * abs(slope - earlier_slope) + 2 * errors[2] + errors[1]
     return max(products[2] + slope * reach, 0.0), error
+
+
+def row_distances(net: MLP, x: Array, p: float, runner: Runner) -> Array:
+    """W_p of each row of `x` alone, with all outputs, and the numerical errors: shape (2, rows)."""
+    firsts, row_of = np.unique(_first_deviations(net, x), return_inverse=True)
+    if net.activation.slopes is not None and not any(net.bias_variances[1:]) and firsts[-1]:
+        # The output is then proportional to the first layer's deviation, and so is the distance.
+        return np.outer(_distance_at(net, float(firsts[-1]), p), firsts[row_of] / firsts[-1])
+
+    def compute(deviations: Array) -> Array:
+        task = functools.partial(_distance_at, net, p=p)
+        return np.array(list(runner.map(task, deviations.tolist(), "Single rows")))
+
+    return _interpolated(compute, firsts)[row_of].T
+
+
+def _interpolated(compute: Callable[[Array], Array], firsts: Array) -> Array:
+    """Rows of (value, error) at sorted deviations, by Chebyshev pieces of log W in log deviation.
+
+    The error is the misfit of the interpolant through half of the nodes, at the other half.
+    """
+    if len(firsts) <= len(_NODES):
+        return compute(firsts)
+    if not firsts[0]:
+        return np.vstack([compute(firsts[:1]), _interpolated(compute, firsts[1:])])
+    logs = np.log(firsts)
+    low, length = logs[0], max(logs[-1] - logs[0], _LEAST_LENGTH)
+    values, errors = compute(np.exp(low + length * _NODES)).T
+    if (values <= errors).all():  # Indistinguishable from 0, so there is no logarithm to fit.
+        return np.tile([0.0, 2 * (values + errors).max()], (len(firsts), 1))
+    if (values > errors).all():
+        heights, noise = np.log(values), (errors / values).max()
+        rough = Chebyshev.fit(_NODES[::2], heights[::2], len(_NODES) // 2)
+        misfit = np.abs(rough(_NODES) - heights).max()
+        if misfit <= _MISFIT + 3 * noise:
+            found = np.exp(Chebyshev.fit(_NODES, heights, len(_NODES) - 1)((logs - low) / length))
+            # Interpolation on these nodes magnifies their errors less than three times.
+            return np.column_stack([found, found * np.expm1(misfit + 3 * noise)])
+    middle = int(np.clip(np.searchsorted(logs, low + length / 2), 1, len(firsts) - 1))
+    if length <= _LEAST_LENGTH:
+        return np.tile([values[0], np.ptp(values) + errors.max()], (len(firsts), 1))
+    return np.vstack([_interpolated(compute, part) for part in np.split(firsts, [middle])])

@@ -1,5 +1,6 @@
 """Laws on the line as weighted points, kept small by a Gauss rule on each panel."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
@@ -7,12 +8,69 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from widelimit._distance.one_input.resolution import Resolution
 from widelimit._networks.activations.panels import gauss
 from widelimit._support.checks import Array
+from widelimit._support.errors import ResourceError
 from widelimit._support.parallel import checkpoint
 
+# Work is counted in points handled, some five million a second, so that it is the same anywhere.
+_MOST_WORK = 1.5e8  # At six points. It grows with them, so that refining is rarely refused.
+_MOST_AT_ONCE = 2e7  # Points in one step, which must fit in memory.
+_STEP_WORK = 2000  # Fitted: the interpreter's time for one step.
+_LEAST_SHARE = 1e-28  # Of a panel's mass. A node of its rule that has less is rounding.
+_BREAKDOWN = 1e-13  # A shorter Lanczos vector means that the panel has run out of points.
+
 Indices: TypeAlias = NDArray[np.intp]
+
+
+@dataclasses.dataclass
+class Resolution:
+    """Every cut-off tightens with `points`, so results at two values show the whole error."""
+
+    points: int  # In each panel.
+    p: float
+    outputs: int
+    work: float = 0.0
+
+    @property
+    def margin(self) -> float:
+        """Events rarer than exp(-margin) are dropped. A high p looks further into the tails."""
+        return 16 + 3 * self.points + 3 * self.p
+
+    @property
+    def widest_panel(self) -> float:
+        """In log variance: the widest panel on which the weight A^(p/2) is still resolved."""
+        return min(8 + self.p / 32, 32) / self.p
+
+    def panel(self, spread: float) -> float:
+        """The width of a panel in log variance, for a law with this deviation.
+
+        Given the variance, the output's log norm has deviation about 1/√outputs, which smooths out
+        finer detail. Where that is far below `spread`, the spread itself sets the scale.
+        """
+        coarse = min(spread, 1) * 3 / self.points
+        return min(1, self.widest_panel, max(5 / math.sqrt(self.outputs), coarse))
+
+    def panels(self, u: Array, spread: float) -> Array:
+        """The panel of each log ratio. Panels widen away from 0, where there is less mass."""
+        width = self.panel(spread)
+        graded = np.minimum(u, 4 * (self.widest_panel / width - 1))
+        position = np.copysign(4 / width * np.log1p(np.abs(graded) / 4), graded)
+        return np.rint(position + (u - graded) / self.widest_panel)
+
+    def spend(self, points: int) -> None:
+        """Count one step on so many points, before they are allocated."""
+        self.work += points + _STEP_WORK
+        self.foresee(0 if points < _MOST_AT_ONCE else math.inf)
+
+    def foresee(self, work: float) -> None:
+        """Refuse now if this much more work would pass the limit."""
+        if self.work + work > _MOST_WORK * (self.points / 6) ** 4:
+            raise ResourceError(
+                "The exact distance would take minutes: the network is too deep for its "
+                "width, or p is too high. Use fewer or wider layers, a lower p, or "
+                "empirical_distance."
+            )
 
 
 class Atoms(NamedTuple):
@@ -113,7 +171,7 @@ def compress(laws: Atoms, panel: Array, points: int) -> Atoms:
 
     nodes, vectors = np.linalg.eigh(_jacobi_matrices(t, vector, starts, sizes, points))
     share = vectors[:, 0] ** 2
-    rule, node = np.nonzero(share > 1e-28)  # Anything less is rounding.
+    rule, node = np.nonzero(share > _LEAST_SHARE)
     return Atoms(
         segment[starts][rule],
         np.clip(centre[rule] + radius[rule] * nodes[rule, node], low[rule], high[rule]),
@@ -132,10 +190,10 @@ def _jacobi_matrices(t: Array, vector: Array, starts: Indices, sizes: Indices, s
             break
         following -= matrices[:, k, k].repeat(sizes) * vector
         norm = np.sqrt(np.add.reduceat(following * following, starts))
-        alive = norm > 1e-13  # Otherwise the panel has run out of points.
+        alive = norm > _BREAKDOWN
         matrices[:, k + 1, k] = norm * alive
         behind = matrices[:, k + 1, k].repeat(sizes) * vector
-        vector = following * (alive / np.maximum(norm, 1e-13)).repeat(sizes)
+        vector = following * (alive / np.maximum(norm, _BREAKDOWN)).repeat(sizes)
     return matrices
 
 

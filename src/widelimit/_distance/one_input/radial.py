@@ -8,21 +8,32 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from scipy import special
 
-from widelimit._distance.one_input.chi_square import log_chi_square
-from widelimit._distance.one_input.laws import Atoms, legendre_panels
-from widelimit._distance.one_input.resolution import Resolution
+from widelimit._distance.one_input.laws import Atoms, Resolution, legendre_panels
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint, spans
 
 _NEGLIGIBLE = -56.0  # Below this t, the norm is under 1e-12 of the limit's and counts as 0.
+_ROUNDING = 1e-15  # A law of log(A/K) that stays within this of 0 is the limit's.
+_SHIFT_NOISE = 1e-14  # A shift that changes sign by less does so by rounding.
+_UPPER_RANK = 0.7  # Above it, a rank is taken from the upper tail.
 _POINTS_AT_ONCE = 128
 _AFAR = 1e4  # A distance in t at which χ²'s distribution function is exactly 0 or 1.
+
+_FAR = 500.0  # Tails below about exp(-500) are about to underflow.
+_MOST_T = 500.0  # A larger t is capped before exp(t), which would overflow.
+_SLOW_DEGREES = 200  # From here SciPy is slow in the tails, so the fractions take over early:
+_EARLY = 12.0  # below about exp(-12).
+_TERMS = 20  # Of a continued fraction.
+_NEWTON_STEPS = 12  # Towards a quantile in the far tail.
+# SciPy's series for the lower tail stops short from about a million degrees on.
+MANY_DEGREES = 200_000
 
 
 def log_relative_distance(law: Atoms, resolution: Resolution) -> float:
     """The logarithm of W_p / √(outputs·K), given the law of log(A/K) in ascending order."""
-    if np.abs(law.value).max() < 1e-15:
+    if np.abs(law.value).max() < _ROUNDING:
         return -math.inf
     mixture, p = _Mixture(law, resolution), resolution.p
     step = mixture.step
@@ -34,7 +45,8 @@ def log_relative_distance(law: Atoms, resolution: Resolution) -> float:
     parts = [mixture.log_cost_of_zeros(first_cell * step)]
     if len(cells):  # Integrate only around the cells whose midpoint shows a cost that counts.
         scan = mixture.log_cost((cells + 0.5) * step)[0]
-        significant = cells[scan >= max(scan.max(), parts[0]) - 12 - 2 * resolution.points]
+        margin = 12 + 2 * resolution.points  # In log cost. Like every cut-off, it is refined.
+        significant = cells[scan >= max(scan.max(), parts[0]) - margin]
         cells = np.intersect1d(cells, significant[:, None] + [-1, 0, 1])
     if len(cells):
         parts.append(_log_integral(mixture, cells * step, (cells + 1) * step))
@@ -53,8 +65,6 @@ def _log_integral(mixture: "_Mixture", left: Array, right: Array) -> float:
     grades = np.zeros(1) if p % 1 == 0 else np.array([0, 1, -1, 4, -4, 16, -16]) / 64
     cuts = (roots[:, None] + grades * (right[0] - left[0])).ravel()
     cut = ((left[:, None] < cuts) & (cuts < right[:, None])).any(axis=1)
-    if not cut.any():
-        return float(_log_sum(terms.ravel()))
     edges = np.unique(np.concatenate([left[cut], right[cut], cuts]))
     inside = ((left[cut, None] <= edges[:-1]) & (edges[1:] <= right[cut, None])).any(axis=0)
     t, weights = legendre_panels(edges[:-1][inside], edges[1:][inside], order)
@@ -64,7 +74,7 @@ def _log_integral(mixture: "_Mixture", left: Array, right: Array) -> float:
 
 def _roots(mixture: "_Mixture", t: Array, shift: Array) -> Array:
     """Where the shift changes sign, by false position."""
-    at = np.flatnonzero((shift[:-1] * shift[1:] < 0) & (np.abs(np.diff(shift)) > 1e-14))
+    at = np.flatnonzero((shift[:-1] * shift[1:] < 0) & (np.abs(np.diff(shift)) > _SHIFT_NOISE))
     low, high, shift_low, shift_high = t[at], t[at + 1], shift[at], shift[at + 1]
     roots = low
     for _ in range(4 if len(at) else 0):
@@ -78,11 +88,11 @@ def _roots(mixture: "_Mixture", t: Array, shift: Array) -> Array:
 
 class _Mixture:
     def __init__(self, law: Atoms, resolution: Resolution) -> None:
-        self.law, self.resolution = law, resolution
+        self.law, self.resolution, outputs = law, resolution, resolution.outputs
         self.mass_before = np.logaddexp.accumulate(np.append(-np.inf, law.log_weight))
         self.mass_from = np.logaddexp.accumulate(np.append(-np.inf, law.log_weight[::-1]))[::-1]
-        self.step = 2 / math.sqrt(resolution.outputs / 2 + 1.5 * resolution.p + 2)  # Cell width.
-        self.limit = log_chi_square(resolution.outputs)
+        self.step = 2 / math.sqrt(outputs / 2 + 1.5 * resolution.p + 2)  # Cell width.
+        self.limit = (CubeRootNormal if outputs > MANY_DEGREES else LogChiSquare)(outputs)
         rare = np.array([-resolution.margin])
         self.low = max(float(self.limit.from_below(rare)[0]), 2 * _NEGLIGIBLE)
         self.high = float(self.limit.from_above(rare)[0])
@@ -108,7 +118,7 @@ class _Mixture:
     def transport(self, t: Array) -> Array:
         """T(t). Each rank is taken from the smaller tail, which keeps its digits."""
         below = self._log_mean(lambda s: self.limit.log_tail(s, upper=False), t)
-        upper = below > math.log(0.7)
+        upper = below > math.log(_UPPER_RANK)
         above = self._log_mean(lambda s: self.limit.log_tail(s, upper=True), t[upper])
         image = np.empty(len(t))
         image[~upper] = self.limit.from_below(below[~upper])
@@ -137,3 +147,83 @@ def _log_sum(logs: Array) -> Array:
     """On the last axis. SciPy's logsumexp is 4 to 10 times slower (benchmarks/own_numerics.py)."""
     peak = logs.max(axis=-1)
     return peak + np.log(np.exp(logs - peak[..., None]).sum(axis=-1))
+
+
+class LogChiSquare:
+    """The law of log(χ²/degrees). Continued fractions give the tails where SciPy's underflow."""
+
+    def __init__(self, degrees: int) -> None:
+        self.shape = degrees / 2
+        self.near = _FAR if degrees < _SLOW_DEGREES else _EARLY
+
+    def log_density(self, t: Array) -> Array:
+        a = self.shape
+        return a * (t - np.expm1(np.minimum(t, _MOST_T))) + (a * math.log(a) - a - math.lgamma(a))
+
+    def log_tail(self, t: Array, upper: bool) -> Array:
+        """The logarithm of the mass above t, or below it."""
+        a, logs = self.shape, np.zeros(t.shape)
+        x, side = a * np.exp(np.minimum(t, _MOST_T)), 1 if upper else -1
+        near = (x - a * (1 + t) < self.near) & (t > -_FAR)
+        erf, gamma = (special.erfc, special.gammaincc) if upper else (special.erf, special.gammainc)
+        logs[near] = np.log(erf(np.sqrt(x[near])) if a == 0.5 else gamma(a, x[near]))
+        if (far := ~near & (side * t > 0)).any():
+            fraction = beyond = side * ((x := x[far]) - a)
+            for k in range(_TERMS, 0, -1):
+                if upper:
+                    fraction = beyond + 2 * k - 1 - k * (k - a) / fraction
+                else:
+                    fraction = beyond + k - 1 + k * x / fraction
+            logs[far] = self.log_density(t[far]) - np.log(fraction)
+        return logs
+
+    def from_below(self, log_mass: Array) -> Array:
+        """The t with this mass below it."""
+        a, start = self.shape, np.maximum(log_mass, -_FAR)
+        x = special.gammaincinv(a, np.exp(start))
+        # Where x underflows, the mass is x^a / Γ(a + 1).
+        tiny = (start + math.lgamma(a + 1)) / a - math.log(a)
+        t = np.where(x > 1e-200, np.log(np.maximum(x, 1e-200) / a), tiny)
+        if (far := log_mass < -_FAR).any():
+            for _ in range(_NEWTON_STEPS):
+                here = self.log_tail(t[far], upper=False)
+                t[far] += (log_mass[far] - here) * self._mills(here, t[far])
+        return t
+
+    def from_above(self, log_mass: Array) -> Array:
+        """The t with this mass above it."""
+        x = special.gammainccinv(self.shape, np.exp(np.maximum(log_mass, -_FAR)))
+        t = np.log(x / self.shape)
+        if (far := log_mass < -_FAR).any():
+            for _ in range(_NEWTON_STEPS):  # In exp(t), in which the tail's log is nearly linear.
+                here = self.log_tail(t[far], upper=True)
+                t[far] += np.log1p((here - log_mass[far]) * self._mills(here, t[far]))
+        return t
+
+    def _mills(self, log_tail: Array, t: Array) -> Array:
+        """Mills's ratio, tail / density, capped by twice its asymptote in case the logs cancel."""
+        mills = np.exp(np.minimum(log_tail - self.log_density(t), 1))
+        return np.minimum(mills, 2 / np.abs(self.shape * np.expm1(t)))
+
+
+class CubeRootNormal(LogChiSquare):
+    """χ²'s cube root as a normal (Wilson and Hilferty, 1931). The error is below 1/degrees."""
+
+    def _score(self, t: Array) -> Array:
+        return 3 * math.sqrt(self.shape) * (np.expm1(np.minimum(t, 300) / 3) + 1 / (9 * self.shape))
+
+    def _from_score(self, z: Array) -> Array:
+        root = z / (3 * math.sqrt(self.shape)) - 1 / (9 * self.shape)
+        return 3 * np.log1p(np.maximum(root, -0.999))
+
+    def log_density(self, t: Array) -> Array:
+        return t / 3 - self._score(t) ** 2 / 2 + math.log(self.shape / (2 * math.pi)) / 2
+
+    def log_tail(self, t: Array, upper: bool) -> Array:
+        return special.log_ndtr(-self._score(t) if upper else self._score(t))
+
+    def from_below(self, log_mass: Array) -> Array:
+        return self._from_score(special.ndtri_exp(log_mass))
+
+    def from_above(self, log_mass: Array) -> Array:
+        return self._from_score(-special.ndtri_exp(log_mass))

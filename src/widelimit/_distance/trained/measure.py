@@ -40,7 +40,7 @@ class DivergedError(ConvergenceError):
 
 
 class Measured(NamedTuple):
-    result: TrainedDistance  # With an axis of outputs in each array of tests.
+    result: TrainedDistance
     caveats: list[str]  # What to warn of.
     is_floored: bool  # No test row has a variance left, so the distance means nothing.
 
@@ -50,13 +50,15 @@ def measure(
     descent: Descent,
     effort: float,
     stream: np.random.SeedSequence,
+    shape: tuple[int, ...] = (-1,),
 ) -> Measured:
+    """The result's arrays over tests and outputs get this `shape`."""
     ensemble, runner = trainer.ensemble(descent), trainer.subject.runner
     require_feasible(ensemble, descent, effort, runner)
     recorder, starts = trainer.comparison(descent)
     counts, streams = plan_counts(ensemble, starts, descent, effort), stream.spawn(3)
     runs = joined(ensemble.records(recorder, True, counts.trained, streams[0], runner))
-    kept, shape = ~runs.diverged, runs.outputs.shape[1:]
+    kept, tests = ~runs.diverged, len(descent.x_test)
     if len(set(np.flatnonzero(kept) % GROUPS)) < _LEAST_SURVIVORS:
         raise DivergedError(
             f"{runs.diverged.sum():,} of {counts.trained:,} networks diverged, although "
@@ -113,9 +115,9 @@ def measure(
         method=_method(runs, counts),
     )
     require_in_range(distance.upper, result.variance_error, result.loss, result.ntk_drift, own_gap)
-    fitted = (variance[0] < floor).reshape(shape).any(axis=1)
+    fitted = (variance[0] < floor).reshape(tests, -1).any(axis=1)
     small = variance[0] < floor * (_SMALL_VARIANCE / _LEAST_VARIANCE if starts else 1)
-    nearly = small.reshape(shape).any(axis=1) & ~fitted
+    nearly = small.reshape(tests, -1).any(axis=1) & ~fitted
     caveats = _caveats(runs, starts is not None) + _variance_caveats(descent, fitted, nearly)
     return Measured(result, caveats, is_floored=bool(fitted.all()))
 

@@ -26,11 +26,6 @@ from widelimit._support.phrases import counted
 from widelimit._support.streams import Seed, root_stream
 from widelimit._torch import TorchModel
 
-_SHAPED_LIKE_Y = (
-    *("mean", "mean_error", "variance", "variance_error", "limit_mean", "limit_variance"),
-    *("row_coupling", "row_coupling_error"),
-)
-
 
 def trained_distance(
     net: Network | TorchModel,
@@ -112,21 +107,17 @@ def train(
             f"y has {counted(targets, 'column')}, but net has "
             f"{counted(subject.outputs, 'output')}. Give net one output for each column of y."
         )
-    changes: dict[str, Any] = {}
+    shape, width = (len(tests), *y.shape[1:]), None
     with one_blas_thread(), np.errstate(over="ignore", invalid="ignore"):  # Ranges are checked.
         rate = learning_rate or safe_rate(trainer.sharpness)
         descent = Descent(subject.x, y.reshape(len(y), -1), tests, steps, rate)
         require_feasible(trainer.ensemble(descent), descent, effort, subject.runner)
         require_stable(rate, trainer.sharpness, trainer.kernel_name)
-        result, caveats, is_floored = measure(trainer, descent, effort, stream)
+        result, caveats, is_floored = measure(trainer, descent, effort, stream, shape)
         if tolerance is not None and is_floored:
-            changes["width"] = unmeasured(tolerance, None, "No test row has any variance left.")
+            width = unmeasured(tolerance, None, "No test row has any variance left.")
         elif tolerance is not None:
-            changes["width"] = width_range(
-                trainer, descent, result, tolerance, effort, further_stream
-            )
+            width = width_range(trainer, descent, result, tolerance, effort, further_stream)
     for caveat in caveats:
         warn_accuracy(caveat)
-    for name in _SHAPED_LIKE_Y:
-        changes[name] = getattr(result, name).reshape(len(tests), *y.shape[1:])
-    return dataclasses.replace(result, **changes)
+    return dataclasses.replace(result, width=width)

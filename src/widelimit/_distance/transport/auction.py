@@ -8,13 +8,13 @@ proven like any other, with its prices as the potentials.
 import numpy as np
 from numpy.typing import NDArray
 
-from widelimit._distance.transport.clouds import EPS
-from widelimit._distance.transport.plans import Coupling
+from widelimit._distance.transport.clouds import EPS, Coupling
 from widelimit._support.checks import Array
 from widelimit._support.compiled import compiled
 from widelimit._support.interrupts import interruptibly
 
 _SHORTLIST = 16  # Columns that a row remembers from its last scan.
+_FIRST_EPSILON = 1 / 25  # Of the mean cost.
 _SCALING = 5  # From one round's ε to the next.
 _MOST_ROUNDS = 40
 _MOST_SCANS = 250  # For each row, over all rounds. The simplex would be quicker than more.
@@ -31,7 +31,7 @@ def auction_plan(costs: Array, tolerance: float) -> Coupling | None:
     shortlists = np.zeros((size, min(_SHORTLIST, size - 1)), np.intp)
     listed_costs, cutoffs = np.zeros(shortlists.shape), np.full(size, -np.inf)
     budget, rows = size * np.array([_MOST_SCANS, _MOST_BIDS]), np.arange(size)
-    epsilon = float(costs.mean()) / 25
+    epsilon = _FIRST_EPSILON * float(costs.mean())
     for _ in range(_MOST_ROUNDS):
         state = prices, columns, shortlists, listed_costs, cutoffs, budget
         if not epsilon or not interruptibly(_bid, costs, epsilon, *state):

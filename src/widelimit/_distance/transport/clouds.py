@@ -1,10 +1,11 @@
-"""Weighted point clouds, and lengths that neither overflow nor underflow."""
+"""Weighted point clouds, plans between them, and lengths that neither overflow nor underflow."""
 
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from widelimit._support import checks
 from widelimit._support.checks import Array
@@ -36,6 +37,18 @@ class Cloud(NamedTuple):
     def pairs_off_with(self, other: "Cloud") -> bool:
         """Whether some permutation is an optimal plan."""
         return self.size == other.size and self.is_uniform and other.is_uniform
+
+
+class Coupling(NamedTuple):
+    """`masses[k]` goes from point `sources[k]` to point `targets[k]`."""
+
+    sources: NDArray[np.intp]
+    targets: NDArray[np.intp]
+    masses: Array
+    g: Array  # The dual potential of each point of the second cloud.
+
+    def lengths(self, one: Cloud, two: Cloud) -> Array:
+        return lengths(one.points[self.sources] - two.points[self.targets])
 
 
 def checked_clouds(

@@ -1,13 +1,18 @@
-"""The exact and the sliced Wasserstein distance between two samples."""
+"""The exact and the sliced Wasserstein distance between two samples.
+
+On the line, matching quantiles is optimal (Peyré and Cuturi, 2019). POT's `wasserstein_1d` takes
+8 times as long, and its rounded sums of weights can give 7 for equal laws, or 0 where a light far
+point makes the distance 1 (benchmarks/own_numerics.py).
+"""
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit._distance.transport import clouds
-from widelimit._distance.transport.clouds import Cloud, in_original_units, power_mean
+from widelimit._distance.transport.clouds import EPS, Cloud, in_original_units, power_mean
 from widelimit._distance.transport.exact import exact_distance
-from widelimit._distance.transport.line import line_distance
 from widelimit._support import checks
+from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint
 from widelimit._support.streams import Seed, root_stream
 
@@ -47,7 +52,7 @@ def wasserstein(
     """
     p = checks.real(p, "p", minimum=1)
     one, two, unit = clouds.checked_clouds(points, points2, weights, weights2)
-    solve = line_distance if one.points.shape[1] == 1 else exact_distance
+    solve = _line_distance if one.points.shape[1] == 1 else exact_distance
     return in_original_units(solve(one, two, p), unit)
 
 
@@ -86,7 +91,7 @@ def sliced_wasserstein(
     generator = np.random.default_rng(root_stream(rng))
     dimension = one.points.shape[1]
     if dimension == 1:
-        return in_original_units(line_distance(one, two, p), unit)
+        return in_original_units(_line_distance(one, two, p), unit)
     centre = np.median(one.points, axis=0)  # A common offset would cost the projections digits.
     x, y = one.points - centre, two.points - centre
     values = []
@@ -96,5 +101,38 @@ def sliced_wasserstein(
         for line, line2 in zip(directions @ x.T, directions @ y.T, strict=True):
             checkpoint()
             projected = Cloud(line[:, None], one.masses), Cloud(line2[:, None], two.masses)
-            values.append(line_distance(*projected, p))
+            values.append(_line_distance(*projected, p))
     return in_original_units(power_mean(np.array(values), 1 / projections, p), unit)
+
+
+def _line_distance(one: Cloud, two: Cloud, p: float) -> float:
+    if one.pairs_off_with(two):
+        gaps = np.abs(np.sort(one.points[:, 0]) - np.sort(two.points[:, 0]))
+        return power_mean(gaps, 1 / one.size, p)
+    (x, a), (y, b) = _sorted(one), _sorted(two)
+    # Cumulative masses near 1 round a light tail away, so each half is summed from its own end.
+    halves = _first_half(x, a, y, b), _first_half(x[::-1], a[::-1], y[::-1], b[::-1])
+    gaps, masses = np.concatenate(halves, axis=1)
+    return power_mean(gaps, masses, p)
+
+
+def _sorted(cloud: Cloud) -> tuple[Array, Array]:
+    order = np.argsort(cloud.points[:, 0])
+    return cloud.points[order, 0], cloud.masses[order]
+
+
+def _first_half(x: Array, a: Array, y: Array, b: Array) -> tuple[Array, Array]:
+    """The gap between the quantile functions on each stretch of (0, 1/2), and its length."""
+    levels, levels2 = _running_sum(a), _running_sum(b)
+    ends = np.sort(np.concatenate([levels[levels < 0.5], levels2[levels2 < 0.5], [0.5]]))
+    masses = np.diff(ends, prepend=0)
+    # 0.1 + 0.2 and 0.3 differ by rounding. Sent to a far point, even that mass would count.
+    real = masses > 8 * EPS * ends
+    ends, masses = ends[real], masses[real]
+    return np.abs(x[np.searchsorted(levels, ends)] - y[np.searchsorted(levels2, ends)]), masses
+
+
+def _running_sum(masses: Array) -> Array:
+    """cumsum to the last digit: multiples of 2^-52 add exactly, and what is left is tiny."""
+    coarse = np.floor(masses / EPS) * EPS
+    return np.cumsum(coarse) + np.cumsum(masses - coarse)

@@ -28,6 +28,11 @@ _MAX_GRADIENT_STEPS = 1000  # In one Newton step.
 _MAX_FACTORED = 3000  # Up to here, a step that conjugate gradients find hard is solved directly.
 _WARM_ERROR = 1e-4  # Misplaced mass allowed on the way down to the real regularisation,
 _FINAL_ERROR = 1e-9  # and at it. The error of the cost is of second order in this.
+_MOST_ROUNDING = 1e-9  # Relative. A cost with more is refused.
+_NEGLIGIBLE_ENTROPY = 1e-11  # Relative to the cost.
+_LEAST_EPSILON = 1e-200  # In units of the clouds' squared extent.
+_LEAST_ENTRY = 1e-100  # Of a plan. Products of smaller ones turn subnormal, and slow.
+_ARMIJO = 0.1  # The share of its predicted rise that a step must deliver.
 _UNCONVERGED = (
     "The Sinkhorn divergence did not converge: regularization is too small beside the squared "
     "distances. Raise it, or use wasserstein, whose square is the limit at 0."
@@ -75,10 +80,10 @@ def sinkhorn_divergence(
     unit += shift
     mantissa, exponent = math.frexp(regularization)
     epsilon = math.ldexp(mantissa, min(exponent - 2 * unit, 100))
-    if epsilon < 1e-200:
+    if epsilon < _LEAST_EPSILON:
         raise InputError(
-            "regularization is below 1e-200 times the squared distances. Raise it, or use "
-            "wasserstein, whose square is the limit at 0."
+            f"regularization is below {_LEAST_EPSILON:g} times the squared distances. Raise it, or "
+            "use wasserstein, whose square is the limit at 0."
         )
 
     def cost(source: Cloud, target: Cloud, scale: float) -> float:
@@ -111,10 +116,10 @@ def entropic_cost(a: Array, b: Array, costs: Array, regularization: float, scale
             g = dual.iterated(g)
         g, value, rounding = dual.maximum(g, _FINAL_ERROR if last else _WARM_ERROR)
         if last:
-            if rounding > 1e-9 * max(value, scale, epsilon):
+            if rounding > _MOST_ROUNDING * max(value, scale, epsilon):
                 raise ConvergenceError(_UNCONVERGED)
             return value
-        if epsilon * math.log(len(b) + 1) < 1e-11 * max(value, scale):
+        if epsilon * math.log(len(b) + 1) < _NEGLIGIBLE_ENTROPY * max(value, scale):
             # The entropy term is at most ε log(points), so a lower ε would change no digit.
             regularization = epsilon
 
@@ -159,8 +164,8 @@ class _Dual:
         neg_log_plan = np.empty_like(self.conditional)
         for rows in row_blocks(*neg_log_plan.shape):
             plan = self.a[rows, None] * self.conditional[rows]
-            neg_log_plan[rows] = -np.log(np.maximum(plan, 1e-100))
-        a, b = np.maximum(self.a, 1e-50), np.maximum(self.b, 1e-50)
+            neg_log_plan[rows] = -np.log(np.maximum(plan, _LEAST_ENTRY))
+        a, b = (np.maximum(masses, math.sqrt(_LEAST_ENTRY)) for masses in (self.a, self.b))
         solve = ot.bregman.sinkhorn_knopp
         _, log = interruptibly(solve, a, b, neg_log_plan, 1.0, _ITERATIONS, log=True, warn=False)
         return g + self.epsilon * np.log(log["v"])
@@ -179,7 +184,7 @@ class _Dual:
             for _ in range(40):  # Backtracking, until Armijo's condition holds up to rounding.
                 f = self.soft_minimum(g + step)
                 rise = self.a @ f + self.b @ (g + step) - value
-                if rise >= 0.1 * (gradient @ step) - rounding - 8 * EPS * self.epsilon:
+                if rise >= _ARMIJO * (gradient @ step) - rounding - 8 * EPS * self.epsilon:
                     break
                 step /= 2
             else:
@@ -210,5 +215,5 @@ class _Dual:
 
     def _factored_step(self, scales: Array, gradient: Array) -> Array:
         root = self.conditional * np.sqrt(self.a)[:, None] * scales
-        root[root < 1e-100] = 0  # Subnormal products are slow.
+        root[root < _LEAST_ENTRY] = 0
         return np.asarray(np.linalg.solve(np.eye(len(scales)) - root.T @ root, gradient), float)

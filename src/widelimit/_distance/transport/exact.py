@@ -1,15 +1,26 @@
 """Exact transport in several dimensions: the value is proven, or there is an error."""
 
 import math
+import sys
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from widelimit._distance.transport import clouds, plans
+from widelimit._distance.transport import clouds
 from widelimit._distance.transport.auction import auction_plan
-from widelimit._distance.transport.clouds import Cloud, lengths, power_mean, row_blocks
-from widelimit._distance.transport.plans import Coupling
+from widelimit._distance.transport.clouds import (
+    EPS,
+    Blocks,
+    Cloud,
+    Coupling,
+    lengths,
+    power_mean,
+    row_blocks,
+    weighted_median,
+)
 from widelimit._support.checks import Array
-from widelimit._support.errors import ResourceError
+from widelimit._support.errors import ConvergenceError, ResourceError
 from widelimit._support.interrupts import interruptibly
 from widelimit._support.memory import available_memory, require_memory
 
@@ -28,6 +39,15 @@ _LEAST_COST = 1e-280  # A smaller one may have lost digits to underflow.
 _MAX_RESCALINGS = 100
 _MAX_REFINEMENTS = 3
 _HEADROOM = 1e6  # The widest useful ratio between the cap on costs and the largest cost in use.
+_LEAST_BRACKET = 0.2  # Bisection stops once the caps on costs at its ends differ by this share.
+
+# A mass passes for the solver's rounding only if it is also below a share of its point's mass:
+_SPURIOUS_FLOW = 1e-6  # for a flow to be dropped,
+_MISSED_IN_PROOF = 1e-12  # for a point's unserved mass to stay out of the duality gap,
+_MISSED_IN_VALUE = 1e-3  # and for it not to put the value in doubt.
+
+_OPTIMAL = 1  # POT's result code.
+_NO_ITERATION_CAP = sys.maxsize
 
 
 def require_solvable(size: int, size2: int, dimension: int, p: float, remedy: str) -> None:
@@ -95,7 +115,7 @@ def _is_proven(
     one: Cloud, two: Cloud, plan: Coupling, radius: float, p: float, costs: Array
 ) -> bool:
     blocks = ((rows, costs[rows]) for rows in row_blocks(*costs.shape))
-    return plans.is_optimal(one, two, plan, radius, p, blocks, _tolerance(one, two))
+    return _is_optimal(one, two, plan, radius, p, blocks, _tolerance(one, two))
 
 
 def _simplex_distance(one: Cloud, two: Cloud, distances: Array, p: float) -> float:
@@ -113,7 +133,7 @@ def _simplex_distance(one: Cloud, two: Cloud, distances: Array, p: float) -> flo
     for _ in range(_MAX_RESCALINGS):
         tried.add(radius)
         costs = _capped_costs(distances, radius, p)
-        plan = plans.dense_plan(one, two, costs)
+        plan = _dense_plan(one, two, costs)
         for refinement in range(_MAX_REFINEMENTS + 1):
             longest = float(plan.lengths(one, two).max())
             if distances[plan.sources, plan.targets].max() > radius:
@@ -127,11 +147,11 @@ def _simplex_distance(one: Cloud, two: Cloud, distances: Array, p: float) -> flo
             plan = _refined(one, two, costs, plan)
         if high not in tried and (low == radius or high < low * headroom or not low):
             radius = high
-        elif low and high > low * (1 + 0.2 / p):
+        elif low and high > low * (1 + _LEAST_BRACKET / p):
             radius = math.sqrt(low) * math.sqrt(high)
         else:
             break
-    raise plans.unproven("its costs span more digits than a float64 holds")
+    raise _unproven("its costs span more digits than a float64 holds")
 
 
 def _refined(one: Cloud, two: Cloud, costs: Array, plan: Coupling) -> Coupling:
@@ -145,16 +165,16 @@ def _refined(one: Cloud, two: Cloud, costs: Array, plan: Coupling) -> Coupling:
         return plan
     np.minimum(reduced, cap, out=reduced)
     reduced /= cap
-    better = plans.dense_plan(one, two, reduced)
+    better = _dense_plan(one, two, reduced)
     return better._replace(g=plan.g + cap * better.g)
 
 
 def _lazy_distance(one: Cloud, two: Cloud, p: float) -> float:
     radius = float(lengths(np.ptp(np.vstack([one.points, two.points]), axis=0)[None])[0]) or 1.0
-    plan = plans.lazy_plan(one, two, p, radius)
+    plan = _lazy_plan(one, two, p, radius)
     blocks = ((rows, (block / radius) ** p) for rows, block in clouds.distance_blocks(one, two))
-    if not plans.is_optimal(one, two, plan, radius, p, blocks, _LAZY_TOLERANCE):
-        raise plans.unproven("the costs span too many digits for the solver that stores no matrix")
+    if not _is_optimal(one, two, plan, radius, p, blocks, _LAZY_TOLERANCE):
+        raise _unproven("the costs span too many digits for the solver that stores no matrix")
     return _value(one, two, plan, p, radius, _LAZY_TOLERANCE)
 
 
@@ -163,7 +183,94 @@ def _value(
 ) -> float:
     """The plan's W_p, provided that light points lost in the solver's rounding cannot change it."""
     value = power_mean(plan.lengths(one, two), plan.masses, p)
-    unserved = sum(errors.sum() for errors in plans.mass_errors(one, two, plan, share=1e-3))
+    unserved = sum(errors.sum() for errors in _mass_errors(one, two, plan, _MISSED_IN_VALUE))
     if farthest * (unserved / (p * tolerance)) ** (1 / p) > value:
-        raise plans.unproven("some weights are too small for the solver, and may matter")
+        raise _unproven("some weights are too small for the solver, and may matter")
     return value
+
+
+def _dense_plan(one: Cloud, two: Cloud, costs: Array) -> Coupling:
+    import ot
+
+    flows, log = interruptibly(
+        ot.emd, *_supplies(one, two), costs, _NO_ITERATION_CAP, log=True, center_dual=False
+    )
+    sources, targets = np.nonzero(flows)
+    return _plan(one, two, sources, targets, flows[sources, targets], log)
+
+
+def _lazy_plan(one: Cloud, two: Cloud, p: float, radius: float) -> Coupling:
+    """The plan for the costs (distance / radius)^p, p = 1 or 2, with no matrix in memory."""
+    import ot
+
+    centre = np.median(one.points, axis=0)
+    _, log = interruptibly(
+        ot.lp.emd2_lazy,
+        (one.points - centre) / radius,
+        (two.points - centre) / radius,
+        *_supplies(one, two),
+        metric="euclidean" if p == 1 else "sqeuclidean",
+        numItermax=_NO_ITERATION_CAP,
+        log=True,
+        center_dual=False,
+    )
+    return _plan(one, two, log["G"].row, log["G"].col, log["G"].data, log)
+
+
+def _supplies(one: Cloud, two: Cloud) -> tuple[Array, Array]:
+    if not (one.is_uniform and two.is_uniform):
+        return one.masses, two.masses
+    # Whole numbers keep every flow exact.
+    total = math.lcm(one.size, two.size)
+    return np.full(one.size, total / one.size), np.full(two.size, total / two.size)
+
+
+def _plan(one: Cloud, two: Cloud, sources: Any, targets: Any, flows: Array, log: Any) -> Coupling:
+    if log["result_code"] != _OPTIMAL:
+        raise _unproven(f"the solver reported: {log['warning']}")
+    masses = flows / flows.sum()
+    # Rounded masses leave tiny spurious flows. On a long arc they would count, so drop them.
+    lighter_end = np.minimum(one.masses[sources], two.masses[targets])
+    real = masses > np.minimum(_mass_rounding(one, two), _SPURIOUS_FLOW * lighter_end)
+    g = log["v"] - weighted_median(log["v"], two.masses)
+    return Coupling(sources[real], targets[real], masses[real], g)
+
+
+def _mass_rounding(one: Cloud, two: Cloud) -> float:
+    return 4 * EPS * math.sqrt(one.size + two.size)
+
+
+def _is_optimal(
+    one: Cloud, two: Cloud, plan: Coupling, radius: float, p: float, costs: Blocks, tolerance: float
+) -> bool:
+    """Whether weak duality proves the plan's W_p the least, to a relative `tolerance`.
+
+    `costs` are at most the true ones, (distance / radius)^p.
+    """
+    if not (used := plan.lengths(one, two)).any():
+        return True
+    arc_costs = (used / radius) ** p
+    # f is the c-transform of g, so fᵢ + gⱼ ≤ costᵢⱼ holds for every pair, whatever the solver did.
+    f = np.empty(one.size)
+    for rows, block in costs:
+        f[rows] = (block - plan.g).min(axis=1)
+    arc_f, arc_g = f[plan.sources], plan.g[plan.targets]
+    rounding = 2 * EPS * (np.abs(arc_f) + np.abs(arc_g))
+    gap = plan.masses @ (np.abs(arc_costs - arc_f - arc_g) + rounding)
+    errors, errors2 = _mass_errors(one, two, plan, _MISSED_IN_PROOF)
+    gap += errors @ np.abs(f) + errors2 @ np.abs(plan.g)
+    return bool(gap < p * tolerance * (plan.masses @ arc_costs))
+
+
+def _mass_errors(one: Cloud, two: Cloud, plan: Coupling, share: float) -> Iterator[Array]:
+    """How far the plan misses each point's mass; 0 if by rounding, below `share` of the mass."""
+    for cloud, ends in ((one, plan.sources), (two, plan.targets)):
+        errors = np.abs(np.bincount(ends, plan.masses, cloud.size) - cloud.masses)
+        yield errors * (errors > np.minimum(8 * _mass_rounding(one, two), share * cloud.masses))
+
+
+def _unproven(reason: str) -> ConvergenceError:
+    return ConvergenceError(
+        f"No transport plan between points and points2 could be proven optimal ({reason}). "
+        "Remove far outliers and nearly weightless points, or lower p."
+    )

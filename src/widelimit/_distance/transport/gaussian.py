@@ -14,6 +14,9 @@ from widelimit._support.interrupts import interruptibly
 from widelimit._support.memory import require_memory
 
 _SLACK = 1e-6  # Asymmetry and negative eigenvalues up to this are rounding, float32's included.
+_LEAST_SCALE = 1e-140  # Of the largest deviation. Dividing twice by a smaller one could overflow.
+_CANCELLED = 1e-3  # A distance below this share of the factors' size has lost digits.
+_NULL = 1e-12  # Of the largest eigenvalue. Directions below it keep the plain difference.
 
 
 def gaussian_wasserstein(
@@ -85,7 +88,7 @@ def _factor(matrix: Array, name: str) -> Array:
     own = np.sqrt(np.maximum(matrix.diagonal(), 0))
     common = math.sqrt(largest) or 1.0
     for scales, slack in ((own, 64 * EPS * len(own)), (np.full_like(own, common), _SLACK)):
-        scales = np.where(scales > 1e-140 * common, scales, common)
+        scales = np.where(scales > _LEAST_SCALE * common, scales, common)
         values, vectors = np.linalg.eigh(matrix / scales / scales[:, None])
         if values[0] >= -slack * values[-1]:
             values[values < 4 * EPS * values[-1]] = 0
@@ -104,7 +107,7 @@ def _bures(a: Array, b: Array) -> float:
     left, _, right = np.linalg.svd(y.T @ x)
     y = y @ (left @ right)
     value = float(np.linalg.norm(y - x))
-    if value > 1e-3 * np.linalg.norm(x):
+    if value > _CANCELLED * np.linalg.norm(x):
         return value
     # Y − X has cancelled, but B − A is exact. With M = (X + Y)/2 and E = Y − X, it equals
     # M Eᵀ + E Mᵀ, and Mᵀ E is symmetric: solve for E in the singular vectors of M.
@@ -112,5 +115,5 @@ def _bures(a: Array, b: Array) -> float:
     sums = roots**2 + roots[:, None] ** 2
     change = left.T @ ((b - a) + (b - a).T) @ left / 2
     step = left.T @ (y - x) @ right.T
-    np.divide(change * roots, sums, out=step, where=sums > 1e-12 * sums.max())
+    np.divide(change * roots, sums, out=step, where=sums > _NULL * sums.max())
     return float(np.linalg.norm(step))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg, stats
 
-from widelimit._finite.conditioning.estimates import Diagnostics, Evidence, Moments, Tests
+from widelimit._finite.conditioning.results import Diagnostics, Evidence, Moments, Tests
 from widelimit._finite.expansion import fluctuations
 from widelimit._networks import MLP
 from widelimit._support.budget import Budget

@@ -9,16 +9,10 @@ from numpy.random import SeedSequence
 
 from widelimit._finite.conditioning import diagnostics
 from widelimit._finite.conditioning.chain import MOST_STEPS, TEST_FORCES, Sampler, State
-from widelimit._finite.conditioning.estimates import (
-    Diagnostics,
-    Evidence,
-    Moments,
-    Tests,
-    effort_for,
-)
 from widelimit._finite.conditioning.hidden import Floats
 from widelimit._finite.conditioning.likelihood import Likelihood
 from widelimit._finite.conditioning.mixtures import Batch, NetworkMixture, batch_size, tests_at_once
+from widelimit._finite.conditioning.results import Diagnostics, Evidence, Moments, Tests, effort_for
 from widelimit._finite.conditioning.tempering import tempered_evidence
 from widelimit._networks.graph import costs
 from widelimit._support.budget import Budget

@@ -9,9 +9,9 @@ import math
 import numpy as np
 from scipy import special
 
-from widelimit._finite.conditioning.estimates import Diagnostics, Evidence, Moments, Tests
 from widelimit._finite.conditioning.likelihood import Likelihood
 from widelimit._finite.conditioning.mixtures import Batch, NetworkMixture, batch_size, tests_at_once
+from widelimit._finite.conditioning.results import Diagnostics, Evidence, Moments, Tests
 from widelimit._support.budget import Budget
 from widelimit._support.checks import Array
 from widelimit._support.memory import require_memory

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from widelimit._finite.conditioning.estimates import Tests
 from widelimit._finite.conditioning.hidden import Floats
 from widelimit._finite.conditioning.likelihood import Likelihood
+from widelimit._finite.conditioning.results import Tests
 from widelimit._support.checks import Array
 from widelimit._support.compiled import compiled
 from widelimit._support.errors import FloatRangeError

@@ -8,21 +8,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit._finite.conditioning.choice import METHODS, Method, solve
-from widelimit._finite.conditioning.estimates import (
-    Diagnostics,
-    Evidence,
-    Tests,
-    length_interval,
-    worst,
-)
 from widelimit._finite.conditioning.first_order import FirstOrder, widened
 from widelimit._finite.conditioning.hmc import Chains
 from widelimit._finite.conditioning.likelihood import layer_variances
 from widelimit._finite.conditioning.results import (
+    Diagnostics,
+    Evidence,
     FinitePrediction,
     LogEvidence,
     PosteriorDistance,
+    Tests,
+    length_interval,
     posterior_kind,
+    worst,
 )
 from widelimit._finite.subject import network_subject
 from widelimit._limit.inference import Posterior, Prediction

@@ -14,9 +14,9 @@ import numpy as np
 from scipy import optimize, special
 
 from widelimit._finite.conditioning.chain import LARGEST_STEP, TEST_FORCES, Sampler
-from widelimit._finite.conditioning.estimates import Evidence, effort_for
 from widelimit._finite.conditioning.hidden import Floats
 from widelimit._finite.conditioning.mixtures import Batch, batch_size
+from widelimit._finite.conditioning.results import Evidence, effort_for
 from widelimit._support.budget import Budget
 from widelimit._support.checks import Array
 from widelimit._support.parallel import Runner, spans

@@ -10,6 +10,7 @@ import numpy as np
 from widelimit._finite.sampling import affine
 from widelimit._networks.activations import Activation
 from widelimit._networks.graph import Node, costs
+from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint
 
@@ -23,6 +24,8 @@ class FactorChain:
     x: Array
     first_factor: Array | None = None
 
+    @one_blas_thread()
+    @np.errstate(all="ignore")  # The layer checks its own range.
     def prepared(self, draws: int) -> "FactorChain":
         """With the first layer's factor, which all networks share."""
         first, blocks = self.layers[0], affine.copied_blocks(self.x[None])

@@ -6,7 +6,6 @@ import numpy as np
 
 from widelimit._finite.sampling import affine
 from widelimit._finite.sampling.chain import FactorChain
-from widelimit._finite.sampling.compression import compress
 from widelimit._finite.sampling.layerwise import Layerwise
 from widelimit._limit.kernels import distinct_points
 from widelimit._networks.graph import Graph, Node, as_mlp, costs
@@ -29,8 +28,7 @@ def sample_outputs(
     nanoseconds, entries = sampler.nanoseconds, sampler.entries
     tasks.require_feasible(shape, nanoseconds, runner)
     require_room(entries * min(draws, runner.threads))
-    with np.errstate(all="ignore"), one_blas_thread():
-        draw = functools.partial(_outputs, sampler.prepared(draws), entries, graph.last.where)
+    draw = functools.partial(in_batches, sampler.prepared(draws).outputs, entries, graph.last.where)
     size = tasks.task_size(nanoseconds + shape[1] * shape[2], costs.NODE * len(graph.nodes[1:]))
     return tasks.collect(draw, shape, copies, size, stream, runner)
 
@@ -50,7 +48,7 @@ def output_factors(
     with np.errstate(all="ignore"), one_blas_thread():
         sampler = sampler.prepared(draws)
         for count in batches(draws, entries):
-            factor = compress(sampler.output_factors(count, generator).copy())[:, copies]
+            factor = affine.compress(sampler.output_factors(count, generator).copy())[:, copies]
             factors.append(np.broadcast_to(factor, (count, *factor.shape[1:])).mT)
     return np.ascontiguousarray(np.concatenate(factors))
 
@@ -78,16 +76,11 @@ def batches(draws: int, entries: int) -> list[int]:
     return [span.stop - span.start for span in spans(draws, max(1, affine.CACHED // entries))]
 
 
-def _outputs(
-    sampler: FactorChain | Layerwise,
-    entries: int,
-    where: str,
-    draws: int,
-    generator: np.random.Generator,
+def in_batches(
+    draw: tasks.Draw, entries: int, where: str, draws: int, generator: np.random.Generator
 ) -> Array:
+    """`draw`, on as many networks at once as stay in cache if each holds so many `entries`."""
     with np.errstate(all="ignore"):  # Each layer checks its own range.
-        outputs = np.concatenate(
-            [sampler.outputs(count, generator) for count in batches(draws, entries)]
-        )
-    affine.require_finite(outputs, where)
-    return outputs
+        values = np.concatenate([draw(count, generator) for count in batches(draws, entries)])
+    affine.require_finite(values, where)
+    return values

@@ -1,22 +1,26 @@
 """The kernels of finite networks, for each of many draws."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from widelimit._finite.sampling import affine, finite
+from widelimit._finite.sampling import finite
 from widelimit._finite.sampling.stack import Stack
 from widelimit._limit.kernels import distinct_points, distinct_rows
 from widelimit._networks import layers
 from widelimit._networks.graph import Graph, Node, costs
 from widelimit._support import tasks
-from widelimit._support.blas import one_blas_thread
 from widelimit._support.budget import require_time
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError
-from widelimit._support.parallel import Runner
+from widelimit._support.parallel import Runner, checkpoint
+
+_STEP = 2.0**-26  # The root of float64's precision, which balances truncation and rounding.
+_DERIVATIVES_PER_UNIT = 4
+_FEWEST_DERIVATIVES = 64
 
 
 def last_covariances(
@@ -33,8 +37,7 @@ def last_covariances(
     nanoseconds = sampler.nanoseconds + costs.compression(rows, terms)
     nanoseconds += costs.product(rows, min(rows, terms), rows, variate=0)
     _require_feasible(draws, len(x), nanoseconds, entries, runner)
-    with np.errstate(all="ignore"), one_blas_thread():
-        sampler = sampler.prepared(draws)
+    sampler = sampler.prepared(draws)
     if isinstance(graph.last.op, layers.Affine):
         batch = functools.partial(_products, sampler.output_factors, 1)
     else:
@@ -69,16 +72,14 @@ def _require_feasible(
 
 
 def _in_batches(
-    batch: Callable[[int, np.random.Generator], Array],
+    batch: tasks.Draw,
     entries: int,
     copies: NDArray[np.intp],
     draws: int,
     generator: np.random.Generator,
 ) -> Array:
     """Kernels with a column for each input. `tasks.collect` repeats the rows likewise."""
-    with np.errstate(all="ignore"):
-        kernels = np.concatenate([batch(n, generator) for n in finite.batches(draws, entries)])
-    affine.require_finite(kernels, "the kernel")
+    kernels = finite.in_batches(batch, entries, "the kernel", draws, generator)
     return tasks.symmetric(kernels)[..., copies]
 
 
@@ -110,3 +111,41 @@ def _require_no_underflow(kernels: Array, roots: Array) -> None:
             "The sampled kernels underflow float64. Scale x up, raise weight_variance, or lower "
             "the depth."
         )
+
+
+def directions_needed(hidden_widths: Sequence[int], outputs: int) -> int:
+    """So many that their noise is small beside the variation of the NTK from network to network.
+
+    That variation has a relative variance of a few times Σ 1/width: 3/width for one layer of ReLU.
+    The mean over m squared derivatives adds 2/m, and each direction gives one for each of the
+    `outputs` that the kernel is averaged over. So the count below adds at most Σ 1/width / 2.
+    """
+    inverse_width = sum(1 / width for width in hidden_widths) or math.inf
+    return math.ceil(max(_DERIVATIVES_PER_UNIT / inverse_width, _FEWEST_DERIVATIVES) / outputs)
+
+
+def derivatives(
+    function: Callable[[list[Array]], Array],
+    parameters: list[Array],
+    directions: int,
+    generator: np.random.Generator,
+) -> Iterator[Array]:
+    """Those of `function` at `parameters`, along random signs, which are cheaper than normals.
+
+    They estimate the NTK from forward passes alone. For a random direction v with E v vᵀ = I, the
+    derivative J v has E (J v)(J v)ᵀ = J Jᵀ. The only bias is a finite difference's, about 1e-7.
+    """
+    start = function(parameters)
+    moved = [np.empty(each.shape) for each in parameters]  # Reused, as allocation would dominate.
+    for _ in range(directions):
+        checkpoint()
+        for target, origin in zip(moved, parameters, strict=True):
+            np.multiply(_signs(origin.shape, generator), _STEP, out=target)
+            target += origin
+        yield (function(moved) - start) / _STEP
+
+
+def _signs(shape: tuple[int, ...], generator: np.random.Generator) -> NDArray[np.int8]:
+    count = math.prod(shape)
+    octets = generator.integers(256, size=-(-count // 8), dtype=np.uint8)
+    return 2 * np.unpackbits(octets, count=count).view(np.int8).reshape(shape) - 1
