@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from widelimit._networks.graph.forward import forward
+from widelimit._networks.graph.patterns import split_inputs
 from widelimit.layers import (
     Aggregate,
     AvgPool,
@@ -149,3 +151,14 @@ every_body = pytest.mark.parametrize(("net", "x"), [*map(build, BODIES)], ids=BO
 def assert_mean_is(covariances, kernel):
     error = np.abs(covariances.mean(axis=0) - kernel)
     assert (error < 4.5 * stats.sem(covariances) + 1e-12).all()
+
+
+def explicit_outputs(graph, parameters, x):
+    """The outputs at `x`, given what `draw_parameters` returns for each node."""
+    features, adjacency = split_inputs(graph, x)
+
+    def apply(index, *values):
+        op = graph.nodes[index].op
+        return forward(op, adjacency if isinstance(op, Aggregate) else parameters[index], *values)
+
+    return graph.walk(features[None], apply)

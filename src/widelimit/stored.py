@@ -39,16 +39,15 @@ _HOMES = {
     "_limit.kernels.public": "LayerKernels",
     "_networks.activations.closed_forms": "Cos Erf Exp Gaussian Gelu Rbf Sin",
     "_networks.activations.custom": "Custom",
+    "_networks.activations.derived": "HomogeneousWithSlope IntegratedWithSlope",
     "_networks.activations.homogeneous": "Abs activation.Identity LeakyRelu Relu Sign",
     "_networks.activations.integrated": "Elu Hardtanh Sigmoid Silu Softplus Tanh",
     "_networks.activations.unlisted": (
-        "ExpNormalized Gabor GivenMoments HermiteSeries HomogeneousWithSlope IntegratedWithSlope "
-        "Polynomial RectifiedMonomial TwoSlopes"
+        "ExpNormalized Gabor GivenMoments HermiteSeries Polynomial RectifiedMonomial TwoSlopes"
     ),
     "_networks.affine": "Laws",
-    "_networks.base": "Shell from_outline",
+    "_networks.base": "InputSize Shell from_outline",
     "_networks.graph.graph": "Graph Node",
-    "_networks.input_size": "InputSize",
     "_networks.operation": "Fixed",
     "_studies.report.findings": "Answer Illustrations Inputs LayerEffect LayerEffects Limit",
     "_studies.report.targets": "Subset",
@@ -86,6 +85,7 @@ _MOVED = {
     ),
     "_kernels": "propagation public",
     "_marginals": "public",
+    "_networks": "input_size",
     "_planning": "width",
     "_studies": "after_data answers layer_effects reports slopes sweeps",
     "_torch": "activations export_module model",

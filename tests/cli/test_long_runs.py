@@ -18,7 +18,7 @@ import pytest
 from cases import TESTS, assert_agrees
 
 import widelimit as wl
-from widelimit._limit.kernels import driver, duplicates, long_run, resume_checks, tiling
+from widelimit._limit.kernels import driver, long_run, resume_checks, tiling
 from widelimit._limit.kernels.program import Program, build_program
 from widelimit._networks.graph import lower
 from widelimit._support import files, progress, unfinished
@@ -160,7 +160,7 @@ def test_any_tiles_can_be_skipped(rng):
 def test_a_run_that_stops_after_its_last_tile(run, tiles, monkeypatch, place):
     def stop(*arguments):
         if place[1] == "spread":
-            duplicates.spread(*arguments)
+            tiling.spread(*arguments)
         if len(tiles.done) == 15:
             raise KeyboardInterrupt
 

@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from bodies import assert_mean_is, build, every_body
+from bodies import assert_mean_is, build, every_body, explicit_outputs
 from cases import assert_agrees
 
 import widelimit as wl
@@ -13,8 +13,8 @@ from widelimit import layers
 from widelimit._finite.sampling.stack import as_stack
 from widelimit._networks.activations.base import BUILT_IN
 from widelimit._networks.attention import MECHANISMS
-from widelimit._networks.graph import forward, lower
-from widelimit._networks.graph.parameters import draw_parameters
+from widelimit._networks.graph import lower
+from widelimit._networks.graph.forward import draw_parameters
 from widelimit._networks.operation import Fixed
 from widelimit._torch.running import jacobians, tangent
 
@@ -48,7 +48,7 @@ def assert_matches_numpy(net, x, rng, monkeypatch):
 
     monkeypatch.setattr(nn.functional, "dropout", same_mask)
     found = FiniteNetwork(graph, x.shape[1:], parameters)(x).detach().numpy()
-    assert_agrees(found, forward.run(graph, parameters, x)[0], 1e-12)
+    assert_agrees(found, explicit_outputs(graph, parameters, x)[0], 1e-12)
 
 
 @every_body

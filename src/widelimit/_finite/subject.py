@@ -19,8 +19,8 @@ from widelimit._limit.kernels import distinct_points, kernel_diagonals, kernel_m
 from widelimit._limit.sampling import require_gaussian_limit, sample_gaussian
 from widelimit._networks import MLP, Network, layers
 from widelimit._networks.graph import Graph, Node, as_mlp, check_network, costs, lower, rescaling
-from widelimit._networks.graph.default_biases import has_default_biases, with_biases_following
-from widelimit._networks.graph.patterns import affine_nodes
+from widelimit._networks.graph.patterns import affine_nodes, has_default_biases
+from widelimit._networks.graph.rescaling import with_biases_following
 from widelimit._support import checks, tasks
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array

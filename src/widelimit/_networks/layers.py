@@ -1,6 +1,6 @@
 """Every layer, in one place. Pickles find them here, and hold their fields.
 
-Older pickles name the files that define them, so those files keep their names.
+Older pickles name the files that define them, so one that is removed goes into `stored._MOVED`.
 """
 
 from widelimit._networks.affine import MAX_WIDTH, Affine, Conv, ConvTranspose, Dense

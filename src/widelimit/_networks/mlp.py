@@ -7,7 +7,7 @@ from typing import Any
 
 from widelimit._networks.activations import Activation, as_activation
 from widelimit._networks.affine import PARAMETERIZATIONS, Trainable, checked_trainable
-from widelimit._networks.input_size import InputSize, with_input_size
+from widelimit._networks.base import InputSize, with_input_size
 from widelimit._networks.laws import LAWS
 from widelimit._networks.layers import MAX_WIDTH, Dense, Nonlinearity, Sequential
 from widelimit._networks.operation import Call, Shape, Signal, Wiring

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from widelimit._networks import Network
 from widelimit._networks.affine import PARAMETERIZATIONS
 from widelimit._networks.graph import Graph, Node, check_network, lower
-from widelimit._networks.graph.parameters import draw_parameters
+from widelimit._networks.graph.forward import draw_parameters
 from widelimit._networks.graph.patterns import affine_nodes
 from widelimit._networks.operation import Shape
 from widelimit._support import checks

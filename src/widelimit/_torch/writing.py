@@ -18,7 +18,7 @@ from widelimit._networks import layers
 from widelimit._networks.activations import Activation
 from widelimit._networks.affine import trains
 from widelimit._networks.graph import Graph, Node
-from widelimit._networks.graph.parameters import AffineParameters
+from widelimit._networks.graph.forward import AffineParameters
 from widelimit._networks.graph.patterns import split_inputs
 from widelimit._networks.operation import Operation, Shape
 from widelimit._networks.pooling import GlobalPool, WindowPool

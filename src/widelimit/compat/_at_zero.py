@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from widelimit._limit.kernels.diagonal import Diagonal
-from widelimit._limit.kernels.rule import KernelRule, kernel_rules
+from widelimit._limit.kernels.rule import KernelRule
+from widelimit._limit.kernels.rules import kernel_rules
 from widelimit._limit.kernels.rules.activation import Activate
 from widelimit._networks import layers
 from widelimit._networks.activations import DiagonalMoments, Tile

@@ -13,8 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from widelimit._networks import layers
-from widelimit._networks.graph.forward import forward
-from widelimit._networks.graph.parameters import AffineParameters
+from widelimit._networks.graph.forward import AffineParameters, forward
 from widelimit._networks.operation import Operation, Shape, Signal
 from widelimit._support import checks
 from widelimit._support.checks import Array

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from bodies import assert_mean_is, every_body
+from bodies import assert_mean_is, every_body, explicit_outputs
 from cases import assert_agrees
 
 import widelimit as wl
 from widelimit._finite.sampling import stack
-from widelimit._networks.graph import forward, lower
+from widelimit._networks.graph import lower
 from widelimit.layers import Conv, Dense, Flatten, GlobalAvgPool, Nonlinearity, Sequential
 
 X = np.array([[1.0, 0.5, -1.0], [0.3, 2.0, 0.1], [-1.0, 1.0, 1.0]])
@@ -70,7 +70,7 @@ def test_the_ntk_of_a_stack_matches_finite_differences(block, rng, monkeypatch):
             ends = []
             for step in (1e-6, -1e-6):
                 values[:, *index] += step
-                ends.append(forward.run(graph, by_node, X))
+                ends.append(explicit_outputs(graph, by_node, X))
                 values[:, *index] -= step
             gradients.append((ends[0] - ends[1]) / 2e-6)
     expected = np.einsum("pdio,pdjo->dij", gradients, gradients) / 2

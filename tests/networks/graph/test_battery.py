@@ -1,14 +1,14 @@
 """What every layer must pass. A new one joins by appearing in one of `bodies.BODIES`."""
 
 import numpy as np
-from bodies import BODIES, OUTPUTS, assert_mean_is, build, every_body
+from bodies import BODIES, OUTPUTS, assert_mean_is, build, every_body, explicit_outputs
 from cases import assert_agrees
 
 import widelimit as wl
 from widelimit._finite.sampling import output_factors
 from widelimit._limit.kernels import kernel_diagonals, program
-from widelimit._networks.graph import forward, lower
-from widelimit._networks.graph.parameters import draw_parameters
+from widelimit._networks.graph import lower
+from widelimit._networks.graph.forward import draw_parameters
 from widelimit._networks.operation import Operation
 from widelimit._support.parallel import SERIAL
 
@@ -56,9 +56,9 @@ def test_explicit_networks_tend_to_both_kernels(net, x, rng):
     graph, step = lower(net, x.shape[1:]), 1e-7
     start = [draw_parameters(node.op, node, DRAWS, rng) for node in graph.nodes]
     moved = [nudged(node, each, step, rng) for node, each in zip(graph.nodes, start, strict=True)]
-    outputs, kernels = forward.run(graph, start, x), wl.kernels(net, x)
+    outputs, kernels = explicit_outputs(graph, start, x), wl.kernels(net, x)
     assert_mean_is(products(outputs), kernels.nngp)
-    assert_mean_is(products((forward.run(graph, moved, x) - outputs) / step), kernels.ntk)
+    assert_mean_is(products((explicit_outputs(graph, moved, x) - outputs) / step), kernels.ntk)
 
 
 @every_body

@@ -14,7 +14,7 @@ from scipy import special
 
 from widelimit._finite.sampling.layerwise import shared_sums
 from widelimit._networks.affine import Laws
-from widelimit._networks.graph.parameters import variates
+from widelimit._networks.graph.forward import variates
 from widelimit._networks.laws import LAWS, Law
 from widelimit._support.checks import Array
 from widelimit._support.floats import ratio

@@ -12,7 +12,7 @@ from widelimit._distance.marginals.modules import affordable_draws
 from widelimit._distance.planning.planner import Drift, Forecast, Search, plan_width
 from widelimit._distance.planning.search import ANY_WIDTH, Width, exact_width
 from widelimit._finite.subject import Subject
-from widelimit._networks.graph.default_biases import has_default_biases
+from widelimit._networks.graph.patterns import has_default_biases
 from widelimit._networks.layers import MAX_WIDTH
 from widelimit._support.errors import InputError
 from widelimit._support.estimate import Estimate

@@ -31,7 +31,7 @@ from widelimit._distance.sweeps.settings import network_settings, own_depth
 from widelimit._distance.sweeps.slopes import Slope, distance_slope, kind_of
 from widelimit._finite.subject import Subject, network_subject, subject_of
 from widelimit._networks import Network
-from widelimit._networks.graph.default_biases import has_default_biases
+from widelimit._networks.graph.patterns import has_default_biases
 from widelimit._networks.layers import MAX_WIDTH
 from widelimit._networks.mlp import MAX_DEPTH
 from widelimit._support import checks

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from widelimit._networks.graph import Node
-from widelimit._networks.graph.parameters import variates
+from widelimit._networks.graph.forward import variates
 from widelimit._support.checks import Array
 from widelimit._support.compiled import compiled
 from widelimit._support.errors import FloatRangeError

@@ -14,8 +14,7 @@ import numpy as np
 from widelimit._finite.sampling import affine
 from widelimit._networks import layers
 from widelimit._networks.graph import Graph, Node, costs
-from widelimit._networks.graph.forward import forward, taps_read
-from widelimit._networks.graph.parameters import draw_parameters
+from widelimit._networks.graph.forward import draw_parameters, forward, taps_read
 from widelimit._networks.graph.patterns import split_inputs
 from widelimit._support.checks import Array
 

@@ -13,7 +13,7 @@ import numpy as np
 from widelimit._finite.sampling.affine import BLOCK
 from widelimit._networks.activations import Activation
 from widelimit._networks.graph import Graph, Node, as_mlp, costs
-from widelimit._networks.graph.parameters import AffineParameters, draw_parameters
+from widelimit._networks.graph.forward import AffineParameters, draw_parameters
 from widelimit._networks.graph.patterns import affine_nodes
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint, spans

@@ -12,7 +12,7 @@ from widelimit._finite.training import runs
 from widelimit._finite.training.descent import Descent
 from widelimit._finite.training.runs import FinalState, InitialState, Predictions, Recorder, Trained
 from widelimit._networks.graph import costs
-from widelimit._networks.graph.parameters import AffineParameters
+from widelimit._networks.graph.forward import AffineParameters
 from widelimit._support import tasks
 from widelimit._support.checks import Array
 from widelimit._support.memory import require_memory

@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from widelimit._limit.kernels.diagonal import Errors
-from widelimit._limit.kernels.duplicates import spread
 from widelimit._limit.kernels.program import Block, Program, build_program
-from widelimit._limit.kernels.tiling import Pair, Rows, Tiling, blocks_of, crossing
+from widelimit._limit.kernels.tiling import Pair, Rows, Tiling, blocks_of, crossing, spread
 from widelimit._networks import Network
 from widelimit._networks.activations import Tile
 from widelimit._networks.graph import lower

@@ -1,6 +1,7 @@
 """A rewrite of the steps that takes a run of (Dense, ReLU-like) pairs through one loop."""
 
 import dataclasses
+from typing import cast
 
 import numpy as np
 
@@ -38,11 +39,6 @@ class ReluChain(KernelRule):
         """
         if any(type(affine) is not AffineMap for affine, _ in self.pairs):  # They may do more.
             return None
-        activations = {id(activate.activation): activate.activation for _, activate in self.pairs}
-        factors = {
-            key: f.diagonal_moments(np.ones((1, 1)), False).mean_square.item()
-            for key, f in activations.items()
-        }
         moments, weighted, before, after = old.moments, [], [], []
         for affine, activate in self.pairs:
             moments = moments * affine.weight_variance
@@ -51,7 +47,8 @@ class ReluChain(KernelRule):
             if old.has_tangent:
                 moments[1] += moments[0]
             before.append(moments)
-            after.append(moments := moments * factors[id(activate.activation)])
+            moments = moments * cast(Homogeneous, activate.activation).mean_square_slope
+            after.append(moments)
         met = np.array(before + after)
         if not (met.min() >= SMALLEST and met.max() <= LARGEST):
             return None

@@ -17,7 +17,7 @@ from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Wide
 from widelimit._limit.kernels.rule import KernelRule, Tables
 from widelimit._limit.kernels.rules.activation import Activate
 from widelimit._limit.kernels.rules.affine import AffineMap
-from widelimit._limit.kernels.rules.norm import Rescale
+from widelimit._limit.kernels.rules.pointwise import Rescale
 from widelimit._limit.kernels.rules.sums import add_gradients
 from widelimit._limit.kernels.source import Directions, Source, in_range
 from widelimit._networks import layers

@@ -12,9 +12,10 @@ from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Errors, ra
 from widelimit._limit.kernels.fusion import fused
 from widelimit._limit.kernels.offsets import ByOffsets, by_offsets
 from widelimit._limit.kernels.other_laws import with_other_laws
-from widelimit._limit.kernels.rule import KernelRule, Step, Tables, kernel_rules
+from widelimit._limit.kernels.rule import KernelRule, Step, Tables
+from widelimit._limit.kernels.rules import kernel_rules
 from widelimit._limit.kernels.rules.affine import AffineMap
-from widelimit._limit.kernels.rules.norm import settle_gains
+from widelimit._limit.kernels.rules.pointwise import settle_gains
 from widelimit._limit.kernels.rules.spatial import KeepSamePositions
 from widelimit._limit.kernels.source import Source
 from widelimit._networks.activations import Tile

@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
@@ -10,8 +9,6 @@ import numpy as np
 
 from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Wide
 from widelimit._networks.activations import Tile
-from widelimit._networks.graph import Node
-from widelimit._networks.operation import Operation
 from widelimit._support.checks import Array
 
 # What a rule has worked out for one block of inputs: a tuple, named if it has several entries,
@@ -73,12 +70,6 @@ class KernelRule(abc.ABC):
 class Step(NamedTuple):
     rule: Any  # A `KernelRule`. That of step 0 is the `Source`.
     inputs: tuple[int, ...]
-
-
-@functools.singledispatch
-def kernel_rules(op: Operation, node: Node) -> list[KernelRule]:
-    """The rules that `node` applies in turn. The modules of `rules` fill this table."""
-    raise NotImplementedError(f"{node.where} has no kernel rule.")
 
 
 def _each(tables: Tables, change: Callable[[Array], Array]) -> Tables:

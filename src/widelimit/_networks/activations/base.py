@@ -112,6 +112,8 @@ class Activation(abc.ABC):
         return f"{self.name}({', '.join(settings)})" if settings else self.name
 
     def __repr__(self) -> str:
+        if self.name not in BUILT_IN:
+            return str(self)
         return f"activation({', '.join([repr(self.name), *self._settings()])})"
 
 

@@ -89,8 +89,6 @@ class Custom(IntegratedActivation):
     def __str__(self) -> str:
         return f"custom({getattr(self.function, '__name__', type(self.function).__name__)})"
 
-    __repr__ = __str__
-
 
 def _evaluate(function: Function, z: Array, name: str) -> Array:
     points = np.array(z, dtype=float).reshape(-1)  # A copy, since the function may work in place.

@@ -1,18 +1,35 @@
-"""Functions made from an activation, whose moments other parts need."""
+"""Functions made from an activation, for its fourth moments, other laws and PyTorch's slopes."""
 
 import dataclasses
+import math
+from typing import cast
+
+import numpy as np
 
 from widelimit._networks.activations.base import Activation
 from widelimit._networks.activations.base_integrated import IntegratedActivation
+from widelimit._networks.activations.homogeneous import Homogeneous
 from widelimit._support.checks import Array
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Square(IntegratedActivation):
+class _Derived(Activation):
+    of: Activation
+
+    @property
+    def kinks(self) -> tuple[float, ...]:
+        return self.of.kinks
+
+    @property
+    def breakpoints(self) -> tuple[float, ...]:
+        return self.of.breakpoints
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Square(_Derived, IntegratedActivation):
     """z ↦ (f(z) / unit)², for fourth moments. `unit` keeps them within float64's range."""
 
     name = "square"
-    of: Activation
     unit: float
 
     def __call__(self, z: Array) -> Array:
@@ -25,22 +42,13 @@ class Square(IntegratedActivation):
     def stand_in(self) -> Activation | None:
         return getattr(self.of, "square_stand_in", None)
 
-    @property
-    def kinks(self) -> tuple[float, ...]:
-        return self.of.kinks
-
-    @property
-    def breakpoints(self) -> tuple[float, ...]:
-        return self.of.breakpoints
-
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Shifted(IntegratedActivation):
+class Shifted(_Derived, IntegratedActivation):
     """z ↦ f(z + shift): the activation for one value of a bias whose law is not Gaussian."""
 
     name = "shifted"
     allowed_tails = (1e-5, 1e-4)  # Such kernels are promised to 1e-3 only.
-    of: Activation
     shift: float
 
     def __call__(self, z: Array) -> Array:
@@ -56,3 +64,40 @@ class Shifted(IntegratedActivation):
     @property
     def breakpoints(self) -> tuple[float, ...]:
         return tuple(point - self.shift for point in self.of.breakpoints)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _WithSlopeAtZero(_Derived):
+    """The activation `of`, with another convention for the derivative at its kink at 0."""
+
+    name = "with_slope_at_zero"
+    slope: float
+
+    def __call__(self, z: Array) -> Array:
+        return self.of(z)
+
+    def derivative(self, z: Array) -> Array:
+        return np.where(np.equal(z, 0), self.slope, self.of.derivative(z))
+
+    def __str__(self) -> str:
+        settings = [*self.of._settings(), f"slope_at_zero={self.slope:g}"]
+        return f"{self.of.name}({', '.join(settings)})"
+
+
+class HomogeneousWithSlope(_WithSlopeAtZero, Homogeneous):
+    @property
+    def slopes(self) -> tuple[float, float]:
+        return cast(Homogeneous, self.of).slopes
+
+
+class IntegratedWithSlope(_WithSlopeAtZero, IntegratedActivation):
+    @property
+    def lipschitz(self) -> float | None:
+        return self.of.lipschitz
+
+
+def with_slope_at_zero(f: Activation, slope: float) -> Activation:
+    """The slope matters to the NTK where a pre-activation is exactly 0, as at a blank input."""
+    if math.isclose(f.derivative(np.zeros(1))[0], slope):
+        return f
+    return (HomogeneousWithSlope if isinstance(f, Homogeneous) else IntegratedWithSlope)(f, slope)

@@ -19,7 +19,6 @@ class Homogeneous(Activation):
     """f(z) = z above 0, and `below`·z under it. For other `slopes`, override `__call__` too."""
 
     scale_free = True
-    breakpoints = (0.0,)
 
     @property
     def below(self) -> float:
@@ -37,7 +36,7 @@ class Homogeneous(Activation):
         return self.below, 1.0
 
     @property
-    def _mean_square_slope(self) -> float:
+    def mean_square_slope(self) -> float:
         return (self.slopes[0] ** 2 + self.slopes[1] ** 2) / 2
 
     @property
@@ -46,7 +45,7 @@ class Homogeneous(Activation):
 
     @property
     def symmetric_lipschitz(self) -> float:
-        return math.sqrt(self._mean_square_slope)
+        return math.sqrt(self.mean_square_slope)
 
     @property
     def odd(self) -> bool:
@@ -57,12 +56,16 @@ class Homogeneous(Activation):
         return () if self.odd else (0.0,)
 
     @property
+    def breakpoints(self) -> tuple[float, ...]:
+        return (0.0,)
+
+    @property
     def linear_share(self) -> float:
         """s = 2ab / (a² + b²) for slopes a and b. The dual of f is s·ρ + (1 − s)·ReLU's dual."""
-        return 1.0 if self.odd else math.prod(self.slopes) / self._mean_square_slope
+        return 1.0 if self.odd else math.prod(self.slopes) / self.mean_square_slope
 
     def diagonal_moments(self, variance: NDArray[np.floating], tangent: bool) -> DiagonalMoments:
-        mean_square = variance * self._mean_square_slope
+        mean_square = variance * self.mean_square_slope
         return DiagonalMoments(mean_square, np.ones(variance.shape), _no_table(variance))
 
     def map_correlations(self, tile: Tile, left: Array, right: Array) -> None:

@@ -13,13 +13,12 @@ import numpy as np
 from numpy.polynomial import hermite_e
 from numpy.typing import NDArray
 
-from widelimit._networks.activations.base import Activation, DiagonalMoments, graded_breakpoints
+from widelimit._networks.activations.base import DiagonalMoments, graded_breakpoints
 from widelimit._networks.activations.base_closed_form import ClosedFormActivation, MomentAndSlope
-from widelimit._networks.activations.base_integrated import IntegratedActivation
 from widelimit._networks.activations.closed_forms import _outer
 from widelimit._networks.activations.custom import Function, _evaluate
 from widelimit._networks.activations.differences import differenced_slopes
-from widelimit._networks.activations.homogeneous import Homogeneous, _no_table
+from widelimit._networks.activations.homogeneous import Homogeneous
 from widelimit._networks.activations.tile import Tile
 from widelimit._support import checks
 from widelimit._support.checks import Array, Flags
@@ -31,13 +30,8 @@ Moment: TypeAlias = Callable[[Any, Any, Any], Any]
 _SLOPE_ERROR = 1e-6  # Finite differences with a larger relative error give a warning.
 
 
-class Unlisted(Activation):
-    def __repr__(self) -> str:
-        return str(self)
-
-
 @dataclasses.dataclass(frozen=True, repr=False)
-class TwoSlopes(Unlisted, Homogeneous):
+class TwoSlopes(Homogeneous):
     """f(z) = a·z below 0, and b·z above."""
 
     name = "ab_relu"
@@ -47,82 +41,13 @@ class TwoSlopes(Unlisted, Homogeneous):
     def __call__(self, z: Array) -> Array:
         return self.derivative(z) * z + 0.0  # The sum turns −0.0 into 0.0.
 
-    def derivative(self, z: Array) -> Array:
-        return np.where(np.greater(z, 0), self.b, self.a)
-
     @property
     def slopes(self) -> tuple[float, float]:
         return self.a, self.b
 
-    @property
-    def lipschitz(self) -> float:
-        return max(abs(self.a), abs(self.b))
-
-    @property
-    def symmetric_lipschitz(self) -> float:
-        return math.sqrt((self.a**2 + self.b**2) / 2)
-
-    @property
-    def odd(self) -> bool:
-        return self.a == self.b
-
-    @property
-    def linear_share(self) -> float:
-        return 1.0 if self.odd else 2 * self.a * self.b / (self.a**2 + self.b**2)
-
-    def diagonal_moments(self, variance: NDArray[np.floating], tangent: bool) -> DiagonalMoments:
-        mean_square = variance * ((self.a**2 + self.b**2) / 2)
-        return DiagonalMoments(mean_square, np.ones(variance.shape), _no_table(variance))
-
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class _WithSlopeAtZero(Unlisted):
-    """The activation `of`, with another convention for the derivative at its kink at 0."""
-
-    name = "with_slope_at_zero"
-    of: Any
-    slope: float
-
-    def __call__(self, z: Array) -> Array:
-        return self.of(z)
-
-    def derivative(self, z: Array) -> Array:
-        return np.where(np.equal(z, 0), self.slope, self.of.derivative(z))
-
-    def __str__(self) -> str:
-        settings = [*self.of._settings(), f"slope_at_zero={self.slope:g}"]
-        return f"{self.of.name}({', '.join(settings)})"
-
-
-class HomogeneousWithSlope(_WithSlopeAtZero, Homogeneous):
-    @property
-    def below(self) -> float:
-        return self.of.below
-
-
-class IntegratedWithSlope(_WithSlopeAtZero, IntegratedActivation):
-    @property
-    def lipschitz(self) -> float | None:
-        return self.of.lipschitz
-
-    @property
-    def kinks(self) -> tuple[float, ...]:
-        return self.of.kinks
-
-    @property
-    def breakpoints(self) -> tuple[float, ...]:
-        return self.of.breakpoints
-
-
-def with_slope_at_zero(f: Activation, slope: float) -> Activation:
-    """The slope matters to the NTK where a pre-activation is exactly 0, as at a blank input."""
-    if math.isclose(f.derivative(np.zeros(1))[0], slope):
-        return f
-    return (HomogeneousWithSlope if isinstance(f, Homogeneous) else IntegratedWithSlope)(f, slope)
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Polynomial(Unlisted, ClosedFormActivation):
+class Polynomial(ClosedFormActivation):
     """f(z) = Σ coefficients[k]·zᵏ."""
 
     name = "polynomial"
@@ -176,7 +101,7 @@ class HermiteSeries(Polynomial):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class RectifiedMonomial(Unlisted, ClosedFormActivation):
+class RectifiedMonomial(ClosedFormActivation):
     """f(z) = z^degree from 0 on, and 0 below. The step's derivative is taken as 0."""
 
     name = "rectified_monomial"
@@ -206,7 +131,7 @@ class RectifiedMonomial(Unlisted, ClosedFormActivation):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Gabor(Unlisted, ClosedFormActivation):
+class Gabor(ClosedFormActivation):
     """f(z) = exp(−z²) sin z."""
 
     name = "gabor"
@@ -235,7 +160,7 @@ class Gabor(Unlisted, ClosedFormActivation):
         return moment, both * (from_sinh + 4 * tilted * (1 + share) * moment)
 
 
-class _KernelOnly(Unlisted, ClosedFormActivation):
+class _KernelOnly(ClosedFormActivation):
     """Base of the activations that are defined by their moments."""
 
     def __call__(self, z: Array) -> Array:

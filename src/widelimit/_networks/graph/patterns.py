@@ -9,6 +9,7 @@ from widelimit._networks.graph.graph import Graph, Node
 from widelimit._networks.mlp import MAX_DEPTH
 from widelimit._support.checks import Array
 
+_MEASURED = 2.5  # The factor by which a variance that `from_torch` took from few values may be off.
 _recognise_stacks = True
 
 
@@ -30,6 +31,23 @@ def affine_nodes(graph: Graph[Node]) -> list[Any]:
 def is_gaussian(graph: Graph[Node]) -> bool:
     """Whether every weight and bias is Gaussian."""
     return all(node.op._is_gaussian for node in affine_nodes(graph))
+
+
+def has_default_biases(graph: Graph[Node]) -> bool:
+    """Whether they are PyTorch's: uniform, with variance 1 / (3 fan_in).
+
+    One variance for all layers is the user's own choice, even if it happens to fit.
+    """
+    nodes = [node for node in affine_nodes(graph) if node.op.bias_variance]
+    return (
+        any(node.input_is_random for node in nodes)
+        and len({node.op.bias_variance for node in affine_nodes(graph)}) > 1
+        and all(
+            node.op._laws.biases == "uniform"
+            and 1 / _MEASURED < 3 * node.fan_in * node.op.bias_variance < _MEASURED
+            for node in nodes
+        )
+    )
 
 
 def has_noise_per_row(graph: Graph[Node]) -> bool:

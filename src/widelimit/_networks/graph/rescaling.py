@@ -1,9 +1,10 @@
 """The same network with other variances or laws, or at another width."""
 
 import dataclasses
+import functools
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -11,7 +12,7 @@ from widelimit._networks import MLP, Network, layers
 from widelimit._networks.base import Shell, fold, outline
 from widelimit._networks.graph.graph import Graph, Node
 from widelimit._networks.graph.lowering import lower
-from widelimit._networks.graph.patterns import input_shape
+from widelimit._networks.graph.patterns import affine_nodes, has_default_biases, input_shape
 from widelimit._support.errors import InputError, NotCoveredError
 
 
@@ -27,23 +28,27 @@ def mean_variances(net: Network) -> tuple[float, float]:
 
 def with_variances(net: Network, weight_variance: float, bias_variance: float) -> Network:
     """`net` with these mean variances. Its layers keep their proportions, unless all are 0."""
-    weights, biases = map(_rescaler, mean_variances(net), (weight_variance, bias_variance))
+    old_weights, old_biases = mean_variances(net)
 
     def rescaled(layer: Any) -> Any:
         return dataclasses.replace(
             layer,
-            weight_variance=weights(layer.weight_variance),
-            bias_variance=biases(layer.bias_variance),
+            weight_variance=_rescaled(layer.weight_variance, old_weights, weight_variance),
+            bias_variance=_rescaled(layer.bias_variance, old_biases, bias_variance),
         )
 
-    return rescaled(net) if isinstance(net, MLP) else with_affine_layers(net, rescaled)
+    return _with_affine_layers(net, rescaled)
+
+
+def _rescaled(value: Any, old_mean: float, new_mean: float) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_rescaled(each, old_mean, new_mean) for each in value)
+    return new_mean * (value / old_mean) if old_mean else new_mean
 
 
 def with_gaussian_laws(net: Network) -> Network:
-    def gaussian(layer: Any) -> Any:
-        return dataclasses.replace(layer, weights="gaussian", biases=None)
-
-    return gaussian(net) if isinstance(net, MLP) else with_affine_layers(net, gaussian)
+    gaussian = functools.partial(dataclasses.replace, weights="gaussian", biases=None)
+    return _with_affine_layers(net, gaussian)
 
 
 def hidden_widths(graph: Graph[Node]) -> list[int | None]:
@@ -74,10 +79,7 @@ def with_width(net: Network, graph: Graph[Node], width: int) -> Network:
 
 def with_common_width(net: Network, graph: Graph[Node], width: int) -> Network:
     """For a plain stack, whose hidden layers all get `width`."""
-    if isinstance(net, MLP):
-        return dataclasses.replace(net, hidden=(width,) * len(net.hidden))
-    hidden = iter(hidden_widths(graph))
-    return with_affine_layers(net, lambda each: each._with_width(width) if next(hidden) else each)
+    return _with_widths(net, [width if old else None for old in hidden_widths(graph)])
 
 
 def next_fitting_width(net: Network, graph: Graph[Node], width: int) -> int:
@@ -112,13 +114,8 @@ def _whole_step(graph: Graph[Node]) -> int:
 
 def _rounded(net: Network, graph: Graph[Node], width: int) -> Network:
     widths = hidden_widths(graph)
-    narrowest, remaining = min(filter(None, widths), default=1), iter(widths)
-
-    def rescaled(layer: Any) -> Any:
-        old = next(remaining)
-        return layer._with_width(round(Fraction(old * width, narrowest))) if old else layer
-
-    return with_affine_layers(net._as_layers(), rescaled)
+    scale = Fraction(width, min(filter(None, widths), default=1))
+    return _with_widths(net, [round(old * scale) if old else None for old in widths])
 
 
 def width_groups(graph: Graph[Node]) -> list[list[int]]:
@@ -141,28 +138,44 @@ def width_groups(graph: Graph[Node]) -> list[list[int]]:
 def with_doubled(net: Network, graph: Graph[Node], doubled: list[int]) -> Network:
     """`net`, whose graph is given, with twice the width at these affine nodes."""
     affine = (index for index, node in enumerate(graph.nodes) if isinstance(node.op, layers.Affine))
+    widths = [graph.nodes[index].channels * (2 if index in doubled else 1) for index in affine]
+    return _with_widths(net, widths)
+
+
+def with_biases_following(resized: Network, graph: Graph[Node]) -> Network:
+    """`resized` is the network of `graph` at other widths. Default biases follow their fan-in.
+
+    The last layer's bias is not Gaussian at any width, so a width that kept its variance would
+    leave a distance that the wider module does not have.
+    """
+    if not has_default_biases(graph):
+        return resized
+    old, new = affine_nodes(graph), affine_nodes(lower(resized, input_shape(graph)))
+    variances = (a.op.bias_variance * a.fan_in / b.fan_in for a, b in zip(old, new, strict=True))
+    if isinstance(resized, MLP):
+        return dataclasses.replace(resized, bias_variance=tuple(variances))
+    return _with_affine_layers(
+        resized, lambda layer: dataclasses.replace(layer, bias_variance=next(variances))
+    )
+
+
+def _with_widths(net: Network, widths: Sequence[Any]) -> Network:
+    """`widths` has an entry for each affine layer. Those of the outputs stay, and may be None."""
     if isinstance(net, MLP):
-        widths = [width * (2 if next(affine) in doubled else 1) for width in net.hidden]
-        return dataclasses.replace(net, hidden=tuple(widths))
-
-    def rescaled(layer: Any) -> Any:
-        index = next(affine)
-        return layer._with_width(2 * graph.nodes[index].channels) if index in doubled else layer
-
-    return with_affine_layers(net, rescaled)
+        return dataclasses.replace(net, hidden=tuple(widths[:-1]))
+    remaining = iter(widths)
+    return _with_affine_layers(
+        net, lambda layer: layer._with_width(width) if (width := next(remaining)) else layer
+    )
 
 
-def _rescaler(old: float, new: float) -> Callable[[Any], Any]:
-    def rescaled(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return tuple(map(rescaled, value))
-        return new * (value / old) if old else new
+def _with_affine_layers(net: Network, change: Callable[[Any], Any]) -> Any:
+    """Calls `change` on each in the order of the graph's nodes. Nested `Sequential`s are opened.
 
-    return rescaled
-
-
-def with_affine_layers(net: layers.Sequential, change: Callable[[Any], Any]) -> Any:
-    """Calls `change` on each in the order of the graph's nodes. Nested `Sequential`s are opened."""
+    An `MLP` names its variances and laws as a layer does, so it is changed as a whole.
+    """
+    if isinstance(net, MLP):
+        return change(net)
 
     def join(shell: Shell, parts: list[Any]) -> Any:
         if shell.kind not in (layers.Sequential, layers.Residual):

@@ -12,7 +12,7 @@ from widelimit._distance.bounds import bound_from, spectra_of
 from widelimit._finite.subject import NetworkSubject, subject_of
 from widelimit._networks import Network
 from widelimit._networks.graph import is_gaussian
-from widelimit._networks.graph.default_biases import has_default_biases
+from widelimit._networks.graph.patterns import has_default_biases
 from widelimit._studies.report import limit, verdict
 from widelimit._studies.report.findings import Answer, Findings, Inputs
 from widelimit._studies.report.layer_effects import layer_effects

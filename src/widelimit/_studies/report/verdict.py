@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from widelimit._distance.marginals.contrasts import MARGINAL_QUESTIONS
 from widelimit._networks.graph import is_gaussian
-from widelimit._networks.graph.default_biases import has_default_biases
+from widelimit._networks.graph.patterns import has_default_biases
 from widelimit._studies.report.findings import Answer, Findings, joint_answer
 from widelimit._studies.report.questions import QUESTIONS
 from widelimit._studies.report.wording import down, number, plain_stack, setting, up

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from widelimit._networks import layers
 from widelimit._networks.graph import lower
-from widelimit._networks.graph.forward import forward
-from widelimit._networks.graph.parameters import AffineParameters
+from widelimit._networks.graph.forward import AffineParameters, forward
 from widelimit._networks.operation import Shape
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from torch import nn
 
 from widelimit._networks import Network, layers
+from widelimit._networks.base import InputSize, with_input_size
 from widelimit._networks.graph import lower
-from widelimit._networks.input_size import InputSize, with_input_size
 from widelimit._networks.nesting import nested
 from widelimit._networks.operation import Shape
 from widelimit._support.checks import Array

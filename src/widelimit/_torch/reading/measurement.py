@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from widelimit._networks import MLP, layers
-from widelimit._networks.activations.unlisted import with_slope_at_zero
+from widelimit._networks.activations.derived import with_slope_at_zero
 from widelimit._networks.affine import Trainable
-from widelimit._networks.input_size import InputSize, with_input_size
+from widelimit._networks.base import InputSize, with_input_size
 from widelimit._support.checks import Array
 from widelimit._torch.reading import parameters
 from widelimit._torch.reading.ownership import Ledger

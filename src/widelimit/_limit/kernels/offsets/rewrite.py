@@ -12,9 +12,9 @@ from widelimit._limit.kernels.offsets.stage import INSTRUCTION, Op, Stage
 from widelimit._limit.kernels.rule import KernelRule, Step
 from widelimit._limit.kernels.rules.activation import Activate
 from widelimit._limit.kernels.rules.affine import AffineMap
-from widelimit._limit.kernels.rules.merge import AddKernels
-from widelimit._limit.kernels.rules.norm import Normalise
+from widelimit._limit.kernels.rules.pointwise import Normalise
 from widelimit._limit.kernels.rules.spatial import KeepSamePositions, PatchMean, Pool, Window
+from widelimit._limit.kernels.rules.sums import AddKernels
 from widelimit._limit.kernels.source import Source
 from widelimit._networks.activations.rows import Form, row_form
 from widelimit._networks.activations.tile import ROUNDING
@@ -99,6 +99,9 @@ def _stages(parts: Sequence[Sequence[Step]]) -> Iterator[Stage]:
         rows = geometry.merged(leading)
         instructions = _instructions(steps, rows, columns, source.tangent, stand_ins)
         sums = np.count_nonzero(instructions["op"] == Op.ADD)
+        # Along each axis, the slots of offset 0 come first: one for each new position.
+        positions = np.indices([len(taps) for taps in steps[-1].rule.taps])
+        slots = [links[index][-1].reach for links in axes]
         yield Stage(
             instructions,
             geometry.as_runs(rows),
@@ -107,6 +110,7 @@ def _stages(parts: Sequence[Sequence[Step]]) -> Iterator[Stage]:
             size=int(instructions["size"].max()),
             width=int(instructions["width"].max()),
             pooled=(int(rows[-1].reach), int(columns[-1].reach)),
+            diagonal=np.ravel_multi_index(tuple(positions), slots).ravel(),
             # The errors of a skip connection add up like a random walk.
             rounding=ROUNDING * math.sqrt(1 + sums / 4),
         )

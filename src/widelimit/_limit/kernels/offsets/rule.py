@@ -1,21 +1,31 @@
-"""The one step that stands for all layers with positions."""
+"""The one step that stands for all layers with positions.
+
+What its slabs need to know of each image comes from the layers' own rules for the diagonal.
+"""
 
 import dataclasses
 import functools
-import itertools
 import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from widelimit._limit.kernels.diagonal import STAND_IN, Diagonal, DiagonalPass, Wide
-from widelimit._limit.kernels.offsets.geometry import Indices, Runs
+from widelimit._limit.kernels.offsets.geometry import Indices
 from widelimit._limit.kernels.offsets.loops import run_stage
 from widelimit._limit.kernels.offsets.stage import Side, Stage, workspace
-from widelimit._limit.kernels.offsets.tables import Scaled, input_fields, stage_tables
 from widelimit._limit.kernels.rule import Step, Tables
-from widelimit._limit.kernels.rules.spatial import Pool
+from widelimit._limit.kernels.rules.activation import Activate, exact_zeros
+from widelimit._limit.kernels.rules.affine import AffineMap
+from widelimit._limit.kernels.rules.pointwise import Normalise
+from widelimit._limit.kernels.rules.spatial import PatchMean, Pool
+from widelimit._limit.kernels.rules.sums import AddKernels
 from widelimit._limit.kernels.source import Source
+from widelimit._networks.activations.homogeneous import Homogeneous
+from widelimit._networks.activations.rows import row_form
 from widelimit._networks.activations.tile import NO_TANGENT, Tile
+from widelimit._networks.graph import Graph
 from widelimit._support.checks import Array, Flags
 from widelimit._support.floats import ratio
 from widelimit._support.parallel import checkpoint, spans
@@ -27,6 +37,8 @@ _HELD = 2**21  # Entries between two stages, or in a block's tables, unless one 
 _LEAST_TILE_WORK = 2**24
 _MOST_TILE_WORK = 2**31
 _WORK_AT_ONCE = 2**27  # Then Python gets control back, and can see Ctrl-C.
+
+_FAINTEST = 1e-145  # Of a deviation over its image's unit. Below it, covariances lose digits.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,25 +77,24 @@ class ByOffsets(Source):
     def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
         moments, _ = super().update_diagonal(state)
         state.watch_range(moments, self.parts[0][0].rule.where)
-        first, fields = input_fields(state.x, moments)
+        first, fields = _input_fields(state.x, moments)
         images = np.arange(len(state.x))
         tables: list[Array] = []
         own = _ImagePairs(self, images, images)
-        stages = itertools.zip_longest(self.parts, self.stages, self.stages[1:])
-        for steps, stage, following in stages:
-            last, side = stage_tables(state, steps, stage, first, fields)
+        for steps, stage in zip(self.parts, self.stages, strict=True):
+            last, side = _stage_tables(state, steps, stage, first, fields)
             tables += side
             window = steps[-1].rule
             if isinstance(window, Pool):  # Its variances need each image paired with itself.
                 own.advance(stage, side, side)
-                sums = np.maximum(own.sums(_diagonal_slots(stage, following)), 0)
+                sums = np.maximum(own.sums(stage.diagonal), 0)
                 if state.has_stand_ins:  # Slabs leave them out.
                     sums[0] += STAND_IN * sums[1] * (sums[0] == 0)
                 moments = sums / window.divisor * last.unit**2
             else:
                 moments, _ = window.update_diagonal(state, Diagonal(last.moments))
             state.watch_range(moments, window.where)
-            first, unit = Scaled.of(moments), last.unit / np.sqrt(np.longdouble(window.divisor))
+            first, unit = _Scaled.of(moments), last.unit / np.sqrt(np.longdouble(window.divisor))
             fields = [np.broadcast_to(ratio(unit, first.unit), moments[0].shape)]
         return moments, (*tables, ratio(unit, np.sqrt(moments[0]))[0].astype(float))
 
@@ -147,16 +158,81 @@ def _work(stage: Stage) -> int:
     return stage.offsets * int(stage.instructions["size"].sum())
 
 
-def _diagonal_slots(stage: Stage, following: Stage | None) -> Indices:
-    """Each new position's sum with itself lies where the `following` stage loads offset 0 from."""
+class _Scaled(NamedTuple):
+    """A step's diagonal, and each image's unit. A slab is divided by the units of both images."""
 
-    def loaded(axis: Runs) -> Indices:
-        first, count = axis.bounds[0, 0]
-        runs = axis.runs[first:][:count]
-        return np.concatenate(
-            [axis.others[run["first"]] + np.arange(run["length"]) for run in runs]
-        )
+    moments: Wide
+    unit: Wide
 
-    if following is None:
-        return np.zeros(1, np.intp)
-    return np.add.outer(loaded(following.rows) * stage.pooled[1], loaded(following.columns)).ravel()
+    @classmethod
+    def of(cls, moments: Wide) -> "_Scaled":
+        """Units near the largest deviations. As powers of two, they change without rounding."""
+        largest = moments[0].max(axis=0)
+        return cls(moments, np.ldexp(np.sign(largest), np.frexp(largest)[1] // 2))
+
+    @property
+    def deviation(self) -> Wide:
+        deviation = ratio(np.sqrt(self.moments[0]), self.unit)
+        return deviation * (deviation > _FAINTEST)
+
+
+def _input_fields(x: Array, moments: Wide) -> tuple[_Scaled, list[Wide]]:
+    """One field for each channel, whose products add up to the first slab."""
+    channels = x.shape[-1]
+    unit = _Scaled.of(moments * channels).unit
+    fields = ratio(x.reshape(len(x), -1, channels).T, unit)
+    return _Scaled(moments, unit / np.sqrt(np.longdouble(channels))), list(fields)
+
+
+def _stage_tables(
+    state: DiagonalPass, steps: Sequence[Step], stage: Stage, first: _Scaled, fields: list[Wide]
+) -> tuple[_Scaled, Side]:
+    """Takes the diagonal up to the stage's last window. `fields` are those of its first step."""
+    fields = fields.copy()
+    factors: list[Wide] = []
+    field_counts = dict(stage.instructions[["step", "fields"]].tolist())
+
+    def apply(place: int, *inputs: _Scaled) -> _Scaled:
+        rule, old = steps[place].rule, inputs[0]
+        if place == len(steps) - 1:
+            return old
+        moments, tables = rule.update_diagonal(state, *(Diagonal(each.moments) for each in inputs))
+        state.watch_range(moments, rule.where)
+        new = _Scaled.of(moments)
+        match rule:
+            case PatchMean(divisor=divisor):  # Slabs take the sum, and the unit makes it a mean.
+                root = np.sqrt(np.max(divisor), dtype=np.longdouble)
+                return _Scaled(moments, np.sign(new.unit) * old.unit / root)
+            case AffineMap(weight_variance=w, bias_variance=b, gains=gains):
+                roots = np.sqrt(np.array([(w, b), gains], np.longdouble))
+                for weights, biases in roots[: len(moments)]:
+                    factors.extend(ratio(each, new.unit) for each in (weights * old.unit, biases))
+            case AddKernels(weights=shares):
+                for share, each in zip(shares, inputs, strict=True):
+                    factors.append(ratio(math.sqrt(share) * each.unit, new.unit))
+            case Normalise():
+                fields.append(ratio(new.deviation, old.deviation))
+            case Activate(activation=Homogeneous(symmetric_lipschitz=gain)):
+                at_zero, at_kink = exact_zeros(tables)
+                both = np.broadcast_arrays(old.deviation * (1 - at_zero), at_kink)
+                fields.extend(both[: field_counts[place]])
+                return _Scaled(moments, old.unit * gain)
+            case Activate():
+                fields.extend(_activation_fields(rule, tables, old, new))
+            case _:
+                return old
+        return new
+
+    last = Graph(tuple(steps)).walk(first, apply)
+    stacked = np.concatenate(fields).astype(float, order="C")
+    return last, Side(stacked, np.array(factors, float).reshape(-1, len(first.unit)))
+
+
+def _activation_fields(rule: Activate, tables: Tables, old: _Scaled, new: _Scaled) -> list[Any]:
+    form = row_form(rule.activation)
+    assert form is not None
+    factor, own = form.fields(tables[0])
+    inverse, factor = ratio(1.0, old.deviation), factor * new.deviation
+    at_zero, at_kink = exact_zeros(tables)
+    for_tangent = [inverse * factor * at_kink] * (len(old.moments) - 1)
+    return [inverse * (1 - at_zero), factor, *for_tangent, *own]

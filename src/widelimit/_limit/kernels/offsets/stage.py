@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from widelimit._limit.kernels.offsets.geometry import Runs
+from widelimit._limit.kernels.offsets.geometry import Indices, Runs
 from widelimit._networks.activations import arcs
 from widelimit._support.checks import Array
 
@@ -50,6 +50,7 @@ class Stage(NamedTuple):
     size: int  # The positions of its largest slab.
     width: int  # The columns of its widest.
     pooled: tuple[int, int]  # The rows and columns of its result.
+    diagonal: Indices  # The slots of that result in which a position is paired with itself.
     rounding: float  # A smaller gap is taken as 0.
     relu_tables: tuple = arcs.RELU_TABLES
 

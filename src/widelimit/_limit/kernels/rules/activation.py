@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 
 from widelimit._limit.kernels.diagonal import SMALLEST, STAND_IN, Diagonal, DiagonalPass, Wide
-from widelimit._limit.kernels.rule import KernelRule, Tables, kernel_rules
-from widelimit._networks import layers
+from widelimit._limit.kernels.rule import KernelRule, Tables
 from widelimit._networks.activations import Activation, DiagonalMoments, Tile
-from widelimit._networks.graph import Node
 from widelimit._support.checks import Array
 from widelimit._support.floats import ratio
 
@@ -80,8 +78,3 @@ class Activate(KernelRule):
 def exact_zeros(tables: Tables) -> Array:
     """Where a point is exactly 0, and so independent of all others; and its slope's factor."""
     return tables[1].swapaxes(0, 1) if len(tables) > 1 else np.array([[[0.0]], [[1.0]]])
-
-
-@kernel_rules.register
-def _(op: layers.Nonlinearity, node: Node) -> list[KernelRule]:
-    return [Activate(op.activation)]

@@ -1,20 +1,17 @@
 """Dense and convolutional layers (Lee et al., 2018; Jacot et al., 2018; Novak et al., 2019)."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from widelimit._limit.kernels.diagonal import STAND_IN, Diagonal, DiagonalPass, Wide
-from widelimit._limit.kernels.rule import KernelRule, Tables, kernel_rules
+from widelimit._limit.kernels.rule import KernelRule, Tables
 from widelimit._limit.kernels.rules import sums
-from widelimit._limit.kernels.rules.spatial import PatchMean
-from widelimit._networks import layers
 from widelimit._networks.activations import Tile
 from widelimit._networks.activations.tile import NO_TANGENT
 from widelimit._networks.affine import Laws
 from widelimit._networks.graph import Node
-from widelimit._networks.windows import Windowed
 from widelimit._support.checks import Array
 from widelimit._support.floats import ratio
 
@@ -35,6 +32,16 @@ class AffineMap(KernelRule):
     gains: Gains
     laws: Laws = Laws("gaussian", "gaussian")
     raw_fan_in: int = 0  # The number of values that it reads, if no weights come before it.
+
+    @classmethod
+    def of(cls, node: Node) -> Self:
+        op = node.op
+        weights, biases = op._rates(node.fan_in)
+        # The fan-in is multiplied back exactly, so that the NTK parameterization is recognised.
+        is_own = weights == op.weight_variance / node.fan_in
+        gains = Gains(op.weight_variance if is_own else weights * node.fan_in, biases)
+        raw_fan_in = 0 if node.input_is_random else node.fan_in
+        return cls(op.weight_variance, op.bias_variance, gains, op._laws, raw_fan_in)
 
     @property
     def adds_own_kernel(self) -> bool:
@@ -78,14 +85,3 @@ class AffineMap(KernelRule):
         elif tile.tangent.size:
             tile.tangent += tile.correlation
         return tile
-
-
-@kernel_rules.register
-def _(op: layers.Affine, node: Node) -> list[KernelRule]:
-    weights, biases = op._rates(node.fan_in)
-    # The fan-in is multiplied back exactly, so that the NTK parameterization is recognised.
-    is_own = weights == op.weight_variance / node.fan_in
-    gains = Gains(op.weight_variance if is_own else weights * node.fan_in, biases)
-    raw_fan_in = 0 if node.input_is_random else node.fan_in
-    affine = AffineMap(op.weight_variance, op.bias_variance, gains, op._laws, raw_fan_in)
-    return [PatchMean.of(node), affine] if isinstance(op, Windowed) else [affine]

@@ -6,12 +6,10 @@ import dataclasses
 import numpy as np
 
 from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Wide
-from widelimit._limit.kernels.rule import KernelRule, Tables, kernel_rules
-from widelimit._networks import layers
+from widelimit._limit.kernels.rule import KernelRule, Tables
 from widelimit._networks.activations import Tile
 from widelimit._networks.activations.tile import NO_TANGENT
 from widelimit._networks.attention import MECHANISMS
-from widelimit._networks.graph import Node
 from widelimit._support.checks import Array
 from widelimit._support.floats import ratio
 
@@ -102,18 +100,3 @@ class PositionKernel(KernelRule):
         correlation = left[0].mT @ right[0]
         tangent = np.zeros(correlation.shape) if tiles[0].tangent.size else NO_TANGENT
         return Tile.from_correlation(correlation, tangent)
-
-
-@kernel_rules.register
-def _(op: layers.Attend, node: Node) -> list[KernelRule]:
-    return [AttentionWeights(op.mechanism)]
-
-
-@kernel_rules.register
-def _(op: layers.Aggregate, node: Node) -> list[KernelRule]:
-    return [Edges()]
-
-
-@kernel_rules.register
-def _(op: layers.Positions, node: Node) -> list[KernelRule]:
-    return [PositionKernel(op._features(node.shape[:-1]))]

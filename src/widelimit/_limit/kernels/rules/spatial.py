@@ -8,8 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Wide
-from widelimit._limit.kernels.rule import KernelRule, Tables, kernel_rules
-from widelimit._networks import layers
+from widelimit._limit.kernels.rule import KernelRule, Tables
 from widelimit._networks.activations import Tile
 from widelimit._networks.graph import Node
 from widelimit._networks.operation import Shape
@@ -160,35 +159,19 @@ class Pool(Window):
         return np.maximum(np.ascontiguousarray(summed), 0)
 
 
-@compiled
-def _sum_all(values: Array, left: Array, right: Array, positions: int) -> Array:
-    """Σ left[p, i] values[p, i, q, j] right[q, j] over both positions, in one pass."""
-    count, count2 = len(left) // positions, len(right) // positions
-    out, sums = np.zeros((1, count, count2)), np.empty(len(right))
-    for i in range(count):
-        sums[:] = 0
-        for p in range(positions):
-            factor, row = left[p * count + i], values[p * count + i]
-            for j in range(len(row)):
-                sums[j] += factor * row[j]
-        for q in range(positions):
-            for j in range(count2):
-                out[0, i, j] += sums[q * count2 + j] * right[q * count2 + j]
-    return out
-
-
 class PoolAll(Pool):
-    """The window that covers every position."""
+    """The window that covers every position. One pass over a tile is faster than one per axis."""
 
     def update_own(self, tables: Tables, *tiles: Tile) -> Tile:
         return super().update_pairs(tables, tables, *tiles)
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
+        before, before2 = (s.before.reshape(math.prod(self.positions), -1) for s in (left, right))
+
         def summed(values: Array) -> Array:
-            factors = left.before.reshape(-1), right.before.reshape(-1)
-            values = _sum_all(values[0], *factors, math.prod(self.positions))
-            _rescale(values, left.inverse_after, right.inverse_after)
-            return values
+            rows = np.einsum("pi,pik->ik", before, values.reshape(*before.shape, -1))
+            sums = np.einsum("iqj,qj->ij", rows.reshape(-1, *before2.shape), before2)
+            return np.ascontiguousarray(sums * left.inverse_after.mT * right.inverse_after)
 
         return tiles[0].mapped(summed)
 
@@ -212,12 +195,3 @@ class KeepSamePositions(KernelRule):
 
         (old,) = tiles
         return Tile(kept(old.correlation), kept(old.gap), kept(old.tangent))
-
-
-@kernel_rules.register
-def _(op: WindowPool | GlobalPool | layers.Flatten, node: Node) -> list[KernelRule]:
-    if len(node.input_shape) == 1:  # Vectors are flat already.
-        return []
-    if isinstance(op, GlobalPool):
-        return [PoolAll.of(node)]
-    return [(Pool if op._mixes_positions else PatchMean).of(node)]

@@ -1,13 +1,17 @@
-"""Compiled loops for sums of independent signals: a bias, or two branches.
+"""Sums of independent signals, which are a bias or two branches, and products of branches.
 
 A sum over its deviation is a·(first part) + b·(second part), where each part has variance 1 and
 a² + b² = 1. So for two points, 1 − ρ = a a′ (1 − ρ₁) + b b′ (1 − ρ₂) + ((a − a′)² + (b − b′)²) / 2.
 No term is negative, so a small gap keeps its digits.
 """
 
+import dataclasses
+
 import numpy as np
 
-from widelimit._limit.kernels.diagonal import Wide
+from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Wide
+from widelimit._limit.kernels.rule import KernelRule, Tables
+from widelimit._networks.activations import Tile
 from widelimit._support.checks import Array
 from widelimit._support.compiled import compiled, inlined
 
@@ -82,7 +86,7 @@ def add_gradients(correlation: Array, tangent: Array, left: Array, right: Array)
 
 
 @compiled
-def add_branch(
+def _add_branch(
     skip: tuple[Array, Array, Array], branch: tuple[Array, Array, Array], left: Array, right: Array
 ) -> None:
     """Adds the tile `branch` to the tile `skip`; each is (correlation, gap, tangent)."""
@@ -106,3 +110,50 @@ def add_branch(
                 tangents, tangents2 = skip[2][batch, i], branch[2][batch, i]
                 for j in range(len(g)):
                     tangents[j] = a * a2[j] * tangents[j] + b * b2[j] * tangents2[j]
+
+
+@dataclasses.dataclass(frozen=True)
+class AddKernels(KernelRule):
+    """A weighted sum of the two kernels."""
+
+    weights: tuple[float, float] = (1.0, 1.0)
+
+    def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
+        first, second = (w * each.moments for w, each in zip(self.weights, inputs, strict=True))
+        moments = first + second
+        return moments, (root_shares(first[0], second[0], moments[0]),)
+
+    def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
+        _add_branch(tiles[0].arrays, tiles[1].arrays, *left, *right)
+        return tiles[0]
+
+
+@compiled
+def _multiply(first: tuple[Array, Array, Array], second: tuple[Array, Array, Array]) -> None:
+    """Multiplies the tile `first` by the tile `second`; each is (correlation, gap, tangent)."""
+    for batch in range(first[0].shape[0]):
+        for i in range(first[0].shape[1]):
+            rho, g = first[0][batch, i], first[1][batch, i]
+            rho2, g2 = second[0][batch, i], second[1][batch, i]
+            if len(first[2]):
+                tangents, tangents2 = first[2][batch, i], second[2][batch, i]
+                for j in range(len(g)):
+                    tangents[j] = tangents[j] * rho2[j] + rho[j] * tangents2[j]
+            for j in range(len(g)):
+                rho[j] *= rho2[j]
+                g[j] += g2[j] * (1 - g[j])  # 1 − |ρ₁ρ₂|, without cancellation.
+
+
+class MultiplyKernels(KernelRule):
+    """K ← K₁ K₂ for independent branches, and by the product rule T ← T₁ K₂ + K₁ T₂."""
+
+    def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
+        first, second = inputs
+        moments = first.moments * second.variance
+        state.watch_product(moments[0], np.minimum(first.variance, second.variance) > 0, self.where)
+        moments[1:] += first.variance * second.moments[1:]
+        return moments, ()
+
+    def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
+        _multiply(tiles[0].arrays, tiles[1].arrays)
+        return tiles[0]

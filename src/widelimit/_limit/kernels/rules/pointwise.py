@@ -1,16 +1,47 @@
-"""Normalisation, and the learned gains that follow it. Neither changes a correlation."""
+"""Dropout, normalisation, and the learned gains that follow it."""
 
 import dataclasses
 import math
 
+import numpy as np
+
 from widelimit._limit.kernels.diagonal import STAND_IN, Diagonal, DiagonalPass, Wide
-from widelimit._limit.kernels.rule import KernelRule, Tables, kernel_rules
+from widelimit._limit.kernels.rule import KernelRule, Tables
 from widelimit._limit.kernels.rules.affine import AffineMap, Gains
 from widelimit._networks import layers
 from widelimit._networks.activations import Tile
-from widelimit._networks.affine import trains
 from widelimit._networks.graph import Graph, Node
 from widelimit._support.floats import ratio
+
+
+@dataclasses.dataclass(frozen=True)
+class Mask(KernelRule):
+    """Dropout, with a mask of its own for each row and position (Schoenholz et al., 2017).
+
+    A mask has mean 1 and mean square 1 / (1 − rate). So variances grow, and covariances stay.
+    """
+
+    rate: float
+
+    def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
+        return inputs[0].moments / (1 - self.rate), ()
+
+    def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
+        (tile,) = tiles
+        for values in tile.arrays:
+            values *= 1 - self.rate
+        tile.gap += self.rate
+        return tile
+
+    def update_own(self, tables: Tables, *tiles: Tile) -> Tile:
+        """A position with itself has one mask, so its correlation stays 1."""
+        (tile,) = tiles
+        diagonals = [np.einsum("ipp->ip", each) for each in tile.arrays if each.size]  # Views.
+        before = [each.copy() for each in diagonals]
+        self.update_pairs(tables, tables, tile)
+        for diagonal, values in zip(diagonals, before, strict=True):
+            diagonal[...] = values
+        return tile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,13 +109,3 @@ def _reaches_activation(graph: Graph[Node], index: int) -> bool:
             if not isinstance(op, layers.Affine):
                 pending.append(reader)
     return False
-
-
-@kernel_rules.register
-def _(op: layers.LayerNorm, node: Node) -> list[KernelRule]:
-    return [Normalise(op)]
-
-
-@kernel_rules.register
-def _(op: layers.Scale, node: Node) -> list[KernelRule]:
-    return [Rescale(op.factor**2, 0.0, Gains(*map(float, trains(op.trainable))))]
