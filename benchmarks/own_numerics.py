@@ -24,7 +24,7 @@ from widelimit._distance.one_input import radial
 from widelimit._distance.transport.auction import auction_plan
 from widelimit._distance.transport.entropic import entropic_cost
 from widelimit._finite.sampling import affine
-from widelimit._limit.inference.cholesky import factor_in_place
+from widelimit._limit.inference.system import factor_in_place
 from widelimit._limit.sampling import pivoted_cholesky
 from widelimit._networks.activations import arcs
 from widelimit._support.blas import one_blas_thread

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import widelimit as wl
-from widelimit._cli import terminal
+from widelimit._cli import outputs, terminal
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's devices and limits")
 
@@ -138,7 +138,7 @@ def test_control_characters_do_not_reach_the_terminal(capsys, monkeypatch):
     for is_terminal, expected in ((True, spelled), (False, text)):
         monkeypatch.setattr(sys, "stdout", stream := io.StringIO())
         stream.isatty = is_terminal.__bool__
-        with terminal.writing(None) as results:
+        with outputs.writing(None) as results:
             results.write(text)
         assert stream.getvalue() == expected
 
@@ -149,11 +149,11 @@ def test_control_characters_do_not_reach_the_terminal(capsys, monkeypatch):
 def test_a_signal_leaves_no_hidden_file(tmp_path, hangup, ending):
     script = f"""
 import pathlib, signal
-from widelimit._cli import app, main, terminal
+from widelimit._cli import app, main, outputs
 
 @app.app.command()
 def write():
-    with terminal.writing(pathlib.Path("k.csv")):
+    with outputs.writing(pathlib.Path("k.csv")):
         signal.raise_signal(signal.SIGHUP)
         signal.raise_signal(signal.SIGTERM)
 

@@ -18,7 +18,7 @@ import pytest
 from cases import TESTS, assert_agrees
 
 import widelimit as wl
-from widelimit._limit.kernels import driver, long_run, resume_checks, tiling
+from widelimit._limit.kernels import driver, long_run, tiling
 from widelimit._limit.kernels.program import Program, build_program
 from widelimit._networks.graph import lower
 from widelimit._support import files, progress, unfinished
@@ -314,12 +314,12 @@ def test_outputs_that_cannot_be_resumed(run):
 
 
 def test_a_run_that_ends_while_another_starts_keeps_its_kernel(run, monkeypatch):
-    def locked(file, real=unfinished.locked):
+    def lock(descriptor, real=filelock.lock_descriptor, **options):
         UNFINISHED.rename(OUTPUT)
-        return real(file)
+        return real(descriptor, **options)
 
     UNFINISHED.write_text("complete")
-    monkeypatch.setattr(unfinished, "locked", locked)
+    monkeypatch.setattr(filelock, "lock_descriptor", lock)
     assert "Another run" in run(*KERNEL, status=2).err
     assert contents() == {"K.npy": b"complete"}
 
@@ -364,7 +364,7 @@ def stored(monkeypatch):
         shutil.copyfile(TESTS / "formats" / f"kernel-{number}.npy.unfinished", UNFINISHED)
         with unfinished.open_unfinished(OUTPUT) as file:
             versions = file.settings["versions"] | {"widelimit": wl.__version__}
-        monkeypatch.setattr(resume_checks, "versions", lambda: versions)
+        monkeypatch.setattr(long_run, "_versions", lambda: versions)
 
     return copy
 
@@ -438,9 +438,7 @@ def ahead_of(monkeypatch, owner, name, action):
 
 
 @pytest.mark.parametrize("is_replaced", [True, False])
-@pytest.mark.parametrize(
-    "moment", [(resume_checks, "checksum"), (driver, "spread"), (Path, "rename")]
-)
+@pytest.mark.parametrize("moment", [(long_run, "_checksum"), (driver, "spread"), (Path, "rename")])
 def test_a_run_whose_file_is_deleted_touches_no_other(run, monkeypatch, moment, is_replaced):
     expected = {"K.npy": b"older"} | ({UNFINISHED.name: b"another run's"} if is_replaced else {})
 
@@ -474,7 +472,7 @@ def test_without_locks_two_runs_never_share_a_file(monkeypatch):
             second.start({"shape": [2, 2], "steps": 1, "kind": "nngp"})
             second.array()[...] = 2
             late[...] = 1
-            with pytest.raises(wl.InputError, match="deleted, moved or replaced"):
+            with pytest.raises(wl.InputError, match="deleted, moved or changed"):
                 first.finish()
             second.finish()
     assert contents() == {"K.npy": saved(np.full((2, 2), 2.0))}

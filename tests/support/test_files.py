@@ -65,7 +65,7 @@ def test_a_journal_needs_no_fsync(tmp_path, decline):
 @pytest.mark.parametrize("appends", [True, False])
 def test_a_sweep_fails_if_its_journal_is_no_longer_its_own(tmp_path, is_deleted, appends):
     path = tmp_path / "sweep.jsonl"
-    with pytest.raises(wl.InputError, match="during the sweep"), open_journal(path) as journal:
+    with pytest.raises(wl.InputError, match="during the run"), open_journal(path) as journal:
         append = journal.start_appending()
         append({"settings": {}})
         if is_deleted:

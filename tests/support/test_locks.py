@@ -6,21 +6,26 @@ import sys
 import filelock
 import pytest
 
-from widelimit._support.locks import locked
+import widelimit as wl
+from widelimit._support.files import LockedFile
 
 
 def is_free(path):
-    with path.open("ab", buffering=0) as file, locked(file) as free:
-        return free
+    try:
+        with LockedFile(path, "a", path):
+            return True
+    except wl.InputError:
+        return False
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
 def test_a_kill_frees_the_file_although_a_forked_worker_lives_on(tmp_path):
     script = """
-import os, sys
-from widelimit._support.locks import locked
+import os, pathlib, sys
+from widelimit._support.files import LockedFile
 
-with open(sys.argv[1], "ab", buffering=0) as file, locked(file):
+path = pathlib.Path(sys.argv[1])
+with LockedFile(path, "a", path):
     if not os.fork():
         print(flush=True)
     sys.stdin.read()

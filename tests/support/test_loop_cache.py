@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from numba.core import caching
 
-from widelimit._support import compiled, loop_cache
+from widelimit._support import compiled
 
 SOURCE = """
 from widelimit._support.compiled import compiled
@@ -92,8 +92,8 @@ CHANGES = {
     "the class": lambda patch: patch.delattr(caching, "FunctionCache"),
     "its locator": lambda patch: patch.setattr(caching, "FunctionCache", renamed("_impl")),
     "its files": lambda patch: patch.setattr(caching, "FunctionCache", renamed("_cache_file")),
-    "the call to load": lambda patch: patch.delattr(loop_cache._CheckedFiles, "load"),
-    "the call to save": lambda patch: patch.delattr(loop_cache._CheckedFiles, "save"),
+    "the call to load": lambda patch: patch.delattr(compiled._CheckedFiles, "load"),
+    "the call to save": lambda patch: patch.delattr(compiled._CheckedFiles, "save"),
     "the serialiser": lambda patch: patch.setitem(sys.modules, "numba.core.serialize", None),
 }
 

@@ -7,15 +7,14 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 
 import widelimit
-from widelimit._cli import arrays, paths, predict, report, reproduce, sweep, user_code
+from widelimit._cli import arrays, outputs, predict, report, reproduce, sweep, user_code
 from widelimit._cli.options import with_option_groups
-from widelimit._cli.streams import guarded_streams
-from widelimit._cli.terminal import notice
+from widelimit._cli.terminal import guarded_streams, notice
 from widelimit._support import files
 from widelimit._support.errors import WidelimitError
 from widelimit._support.phrases import options_as_flags
@@ -62,23 +61,31 @@ def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     for framework in ("PYTORCH", "JAX", "TENSORFLOW", "CUPY"):  # POT would import each it finds.
         os.environ.setdefault(f"POT_BACKEND_DISABLE_{framework}", "1")
-    paths.forget()
-    user_code.forget()
+    outputs.claimed.clear()
     with guarded_streams(), _tidy_termination(), options_as_flags(), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: notice(f"Warning: {message}")
-        try:
-            _run(arguments)
-        except (WidelimitError, OSError) as error:
-            _refuse(str(error))
-        except MemoryError as error:
-            detail = f" ({error})" if str(error) else ""
-            _refuse(f"Out of memory{detail}. Use fewer rows, draws or --workers.")
-        except SystemExit as ending:
-            _exit(ending.code)
-        except Exception as error:
-            if message := user_code.blame(error):
-                _refuse(message)
+        status = _exit_status(arguments)
+        # The module is heavy, and no solver can be running unless it has been loaded.
+        if status and (interrupts := sys.modules.get("widelimit._support.interrupts")):
+            interrupts.exit_if_still_solving(status)
+    raise SystemExit(status)
+
+
+def _exit_status(arguments: list[str]) -> Any:
+    try:
+        _run(arguments)
+    except SystemExit as ending:  # Typer always ends so.
+        return ending.code
+    except (WidelimitError, OSError) as error:
+        notice(f"Error: {error}")
+    except MemoryError as error:
+        detail = f" ({error})" if str(error) else ""
+        notice(f"Error: Out of memory{detail}. Use fewer rows, draws or --workers.")
+    except Exception as error:
+        if not (message := user_code.blame(error)):
             raise
+        notice(f"Error: {message}")
+    return _REFUSED
 
 
 def _run(arguments: list[str]) -> None:
@@ -88,18 +95,6 @@ def _run(arguments: list[str]) -> None:
         if not ending.code:
             sys.stdout.flush()  # It is no success if the last results cannot be written.
         raise
-
-
-def _refuse(message: str) -> NoReturn:
-    notice(f"Error: {message}")
-    _exit(_REFUSED)
-
-
-def _exit(status: Any) -> NoReturn:
-    # The module is heavy, and no solver can be running unless it has been loaded.
-    if status and (interrupts := sys.modules.get("widelimit._support.interrupts")):
-        interrupts.exit_if_still_solving(status)
-    raise SystemExit(status) from None
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from typing import IO, Annotated, Any
 import typer
 
 import widelimit as wl
-from widelimit._cli import paths, terminal
+from widelimit._cli import outputs, terminal
 from widelimit._cli.options import FILE_HELP, NetworkOptions, RunOptions, TableOptions
 from widelimit._support.errors import InputError
 from widelimit._support.files import is_stream
@@ -47,14 +47,14 @@ def kernel(
     net, inputs = model.for_limit(rows)
     with run.start() as runner:
         if mapped:
-            paths.require_unclaimed(mapped)
+            outputs.require_unclaimed(mapped)
             try:
                 if write_kernel(net, inputs, kind.value, mapped, resume, runner, terminal.notice):
                     terminal.notice(f"Wrote {mapped}")
                 return
             except NoMemoryMapsError as reason:  # The kernel is then computed in memory.
                 terminal.notice(f"Warning: {reason}")
-        with terminal.writing(output, "wb" if binary else "w") as stream:
+        with outputs.writing(output, "wb" if binary else "w") as stream:
             compute = wl.nngp if kind is KernelKind.nngp else wl.ntk
             _write(stream, compute(net, inputs, **vars(runner)), binary)
 
@@ -72,13 +72,13 @@ def sample(
     model, binary = network.load(run.seed), _is_binary(output)
     model, rows = table.read_for(model, file)
     net, inputs = model.for_limit(rows) if limit else model.for_sampling(rows)
-    with terminal.writing(output, "wb" if binary else "w") as stream, run.start() as runner:
+    with outputs.writing(output, "wb" if binary else "w") as stream, run.start() as runner:
         draw = wl.sample_limit if limit else wl.sample
         _write(stream, draw(net, inputs, draws, rng=run.seed, **vars(runner)), binary)
 
 
 def _is_binary(output: Path | None) -> bool:
-    return output is not None and terminal.suffix_of(output, "--output", ".npy", ".csv") == ".npy"
+    return output is not None and outputs.suffix_of(output, "--output", ".npy", ".csv") == ".npy"
 
 
 def _write(stream: IO[Any], values: Any, binary: bool) -> None:

@@ -5,23 +5,26 @@ import dataclasses
 import functools
 import inspect
 import io
+import logging
 import re
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import widelimit as wl
-from widelimit._cli import models, paths
-from widelimit._cli.cluster import connected
+from widelimit._cli import models
+from widelimit._cli.outputs import claim_input
 from widelimit._cli.terminal import announcing_compilation, notice
-from widelimit._support.errors import InputError
+from widelimit._support.errors import InputError, ResourceError, WidelimitError, import_extra
 
 if TYPE_CHECKING:
     from widelimit._support.parallel import Runner
 
 FILE_HELP = "One input in each row: text, .xlsx, Parquet, .npy, .npz or .gz; - for standard input."
+_CONNECT_SECONDS = 10
 
 
 def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
@@ -52,6 +55,7 @@ def whole_numbers(text: str, flag: str) -> list[int]:
 
 @dataclasses.dataclass(frozen=True)
 class NetworkOptions:
+    context: typer.Context
     hidden: Annotated[str, _network("Hidden widths; '' for none.", metavar="N,N")] = "256,256"
     outputs: Annotated[int, _network("Output units.", metavar="N")] = 1
     activation: Annotated[
@@ -81,7 +85,12 @@ class NetworkOptions:
             metavar="N,N",
         ),
     ] = None
-    given: frozenset[str] = dataclasses.field(default=frozenset(), init=False)  # As flags.
+
+    @property
+    def given(self) -> set[str]:
+        """The options on the command line, even those that it sets to their defaults."""
+        sources = {name: self.context.get_parameter_source(name) for name in vars(self)}
+        return {name for name, source in sources.items() if source and source.name != "DEFAULT"}
 
     def load(self, seed: int) -> models.Model:
         if self.model is None:
@@ -161,7 +170,7 @@ class TableOptions:
 
             source = _as_file(INPUTS[:example_rows])
         else:
-            paths.claim_input(source := file)
+            claim_input(source := file)
             if model.reference and (array := _array_with_positions(file)) is not None:
                 source = _as_file(array.reshape(len(array), -1))
                 model = dataclasses.replace(model, shape=model.shape or array.shape[1:])
@@ -172,7 +181,7 @@ class TableOptions:
 
         if file is None:
             raise InputError("--target names a column of FILE, so give one.")
-        paths.claim_input(file)
+        claim_input(file)
         table, targets = read_table_and_target(file, target, **vars(self))
         return _announced(table), targets
 
@@ -217,8 +226,48 @@ class RunOptions:
     def start(self) -> Iterator["Runner"]:
         from widelimit._support.parallel import Runner
 
-        with announcing_compilation(), connected(self.scheduler) as client:
+        with announcing_compilation(), _connected(self.scheduler) as client:
             yield Runner(self.workers, client, progress=True)
+
+
+@contextlib.contextmanager
+def _connected(address: str | None) -> Iterator[Any]:
+    """A Dask client, or None without an address."""
+    if address is None:
+        yield None
+        return
+    distributed = import_extra("distributed", "dask")
+    with contextlib.ExitStack() as stack:
+        # Dask's loggers print a traceback for each failure that the client also raises.
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
+        try:
+            client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"No Dask scheduler answers at {address} ({error}). Start one with: dask scheduler"
+            ) from error
+        stack.enter_context(client)
+        try:
+            if not client.nthreads():
+                notice(
+                    f"Waiting for a worker. Start one with: dask worker {client.scheduler.address}"
+                )
+            yield client
+        except WidelimitError:
+            raise
+        except distributed.KilledWorker as error:
+            raise ResourceError(
+                "One task ended every Dask worker that tried it. Their logs say why; most often "
+                "they ran out of memory."
+            ) from error
+        except Exception as error:
+            # Dask raises one of several errors, depending on the call that meets the loss.
+            if client.status == "running" and not isinstance(error, CancelledError):
+                raise
+            raise InputError(
+                f"Lost the Dask scheduler at {address}. Start it again, and repeat the command."
+            ) from error
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -229,27 +278,18 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
         for name, each in parameters.items()
         if dataclasses.is_dataclass(each.annotation)
     }
-    flat = [each for name, each in parameters.items() if name not in groups]
-    flat += [
-        each for group in groups.values() for each in inspect.signature(group).parameters.values()
-    ]
-
-    if "context" not in parameters:
-        kind = inspect.Parameter.KEYWORD_ONLY
-        flat.append(inspect.Parameter("context", kind, annotation=typer.Context))
+    flat = {name: each for name, each in parameters.items() if name not in groups}
+    for group in groups.values():
+        flat |= inspect.signature(group).parameters
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
-        context = values["context"] if "context" in parameters else values.pop("context")
         for name, group in groups.items():
-            fields = {field: values.pop(field) for field in inspect.signature(group).parameters}
-            values[name] = group(**fields)
-            if group is NetworkOptions:  # A flag conflicts with --model even at its default value.
-                given = (f for f in fields if context.get_parameter_source(f).name != "DEFAULT")
-                vars(values[name])["given"] = frozenset(given)
-        command(**values)
+            fields = inspect.signature(group).parameters
+            values[name] = group(**{field: values[field] for field in fields})
+        command(**{name: values[name] for name in parameters})
 
-    signature = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flat])
-    vars(run)["__signature__"] = signature
-    run.__annotations__ = {each.name: each.annotation for each in flat}
+    keywords = [each.replace(kind=each.KEYWORD_ONLY) for each in flat.values()]
+    vars(run)["__signature__"] = inspect.Signature(keywords)
+    run.__annotations__ = {each.name: each.annotation for each in keywords}
     return run

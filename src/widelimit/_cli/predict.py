@@ -11,7 +11,7 @@ import typer
 from widelimit._cli import terminal
 from widelimit._cli.arrays import KernelKind
 from widelimit._cli.options import NetworkOptions, RunOptions, TableOptions
-from widelimit._cli.terminal import plotting
+from widelimit._cli.outputs import claim_input, plotting, writing
 from widelimit._support.errors import InputError
 
 
@@ -67,8 +67,8 @@ def predict(
     from widelimit._tables import read_prediction_tables, write_csv
 
     model = network.load(run.seed)
-    terminal.refuse_overwriting(output, train, test)
-    terminal.refuse_overwriting(plot, train, test)
+    claim_input(train)
+    claim_input(test)
     if model.shape and table.categories is None:  # Pixels are not codes.
         table = dataclasses.replace(table, categories="")
     data = read_prediction_tables(train, test, target, task=task.value, encode=auto, **vars(table))
@@ -93,7 +93,7 @@ def predict(
         tune=auto,
         kept=kept.union(ARCHITECTURE) if network.model else kept,
     )
-    with terminal.writing(output) as stream, plotting(plot) as ax, run.start() as runner:
+    with writing(output) as stream, plotting(plot) as ax, run.start() as runner:
         fitted, choice, _ = fit(net, x, data.targets, settings, runner)
         if auto:
             prediction_output.announce_choice(choice, data)

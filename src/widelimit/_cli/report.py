@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import widelimit as wl
-from widelimit._cli import models, terminal
+from widelimit._cli import models, outputs, terminal
 from widelimit._cli.options import FILE_HELP, Effort, NetworkOptions, RunOptions, TableOptions
 
 _EXAMPLE_ROWS = 4
@@ -34,7 +34,7 @@ def report(
     """How far is this network from its Gaussian limit, and how wide must it be?"""
     model = network.load(run.seed)
     if output:
-        terminal.suffix_of(output, "--output", ".html", ".htm")
+        outputs.suffix_of(output, "--output", ".html", ".htm")
     if target is None:
         (model, inputs), y = table.read_for(model, file, _EXAMPLE_ROWS), None
     else:
@@ -42,7 +42,7 @@ def report(
     net, x = model.for_either(inputs)
     models.announce_rescaling(model, net)
     source = {None: "the built-in example", "-": "standard input"}.get(file) or Path(str(file)).name
-    page = terminal.writing(output) if output else contextlib.nullcontext()
+    page = outputs.writing(output) if output else contextlib.nullcontext()
     with page as stream, run.start() as runner:
         found = wl.report(
             net, x, target=y, tolerance=tolerance, effort=effort, rng=run.seed, **vars(runner)

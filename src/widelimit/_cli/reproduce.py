@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from widelimit._cli import terminal
+from widelimit._cli import outputs, terminal
 from widelimit._cli.options import RunOptions
 from widelimit._support.errors import InputError
 
@@ -34,8 +34,8 @@ def reproduce(
     with run.start() as runner:
         for name in chosen:
             with (
-                terminal.writing(output / f"{name}.json") as text,
-                terminal.writing(output / f"{name}.png", "wb") as picture,
+                outputs.writing(output / f"{name}.json") as text,
+                outputs.writing(output / f"{name}.png", "wb") as picture,
             ):
                 figure, numbers = FIGURES[name](Experiment(draws, run.seed, runner))
                 figure.savefig(picture, format="png")

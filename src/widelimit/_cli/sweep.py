@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import widelimit as wl
-from widelimit._cli import models, paths, streams, terminal
+from widelimit._cli import models, outputs, terminal
 from widelimit._cli.options import (
     FILE_HELP,
     Effort,
@@ -17,7 +17,6 @@ from widelimit._cli.options import (
     numbers,
     whole_numbers,
 )
-from widelimit._cli.terminal import plotting
 
 
 class Of(enum.StrEnum):
@@ -53,8 +52,8 @@ def sweep(
     net, inputs = model.for_limit(rows) if of is Of.joint else model.for_either(rows)
     models.announce_rescaling(model, net)
     if output:
-        paths.claim_output(output)
-    with plotting(plot) as ax, run.start() as runner:
+        outputs.claim_output(output)
+    with outputs.plotting(plot) as ax, run.start() as runner:
         found = wl.sweep(
             net,
             inputs,
@@ -64,7 +63,7 @@ def sweep(
             p=numbers(p, "--p"),
             draws=draws,
             effort=effort,
-            output=output and streams.redirected(output),
+            output=output and terminal.redirected(output),
             rng=run.seed,
             **vars(runner),
         )

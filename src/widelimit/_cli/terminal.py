@@ -1,19 +1,26 @@
-"""Notices on standard error, and results on standard output or in a file."""
+"""Results on standard output, and notices on standard error.
+
+Either stream may be closed, full, no longer read, or written to by users' code.
+"""
 
 import contextlib
+import errno
+import io
 import json
+import os
 import re
 import sys
-import types
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, Literal, cast
+from typing import IO, Any
 
-from widelimit._cli import paths
-from widelimit._cli.streams import redirected, results
+from widelimit._support import files
 from widelimit._support.errors import InputError
-from widelimit._support.files import atomic_output
 
+_READER_LEFT = 1
+_TEXT: Any = {"encoding": "utf-8", "errors": "backslashreplace"}
+_STDOUT, _STDERR = 1, 2
+_STDOUT_PATHS = ("/dev/stdout", "/dev/fd/1", "/proc/self/fd/1")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -40,48 +47,6 @@ def as_json(value: Any) -> str:
     return json.dumps(value, indent=2, allow_nan=False)
 
 
-def suffix_of(path: Path, flag: str, *allowed: str) -> str:
-    if path.suffix.lower() not in allowed:
-        raise InputError(f"{flag} must end in {' or '.join(allowed)}; got {str(path)!r}.")
-    return path.suffix.lower()
-
-
-def refuse_overwriting(output: Path | None, *sources: str | None) -> None:
-    """Keeps `output`, and every later output of this run, from replacing the `sources`."""
-    for source in filter(None, sources):
-        paths.claim_input(source)
-    if output:
-        paths.require_unclaimed(output)
-
-
-@contextlib.contextmanager
-def writing(path: Path | None, mode: Literal["w", "wb"] = "w") -> Iterator[IO[Any]]:
-    """Standard output, or a file that appears only when complete. Enter it before the work."""
-    if path is None:
-        screen = types.SimpleNamespace(write=lambda text: results().write(printable(text)))
-        yield cast(IO[str], screen) if results().isatty() else results()
-        return
-    paths.claim_output(path)
-    with atomic_output(redirected(path), mode) as stream:
-        yield stream
-    notice(f"Wrote {path}")
-
-
-@contextlib.contextmanager
-def plotting(path: Path | None) -> Iterator[Any]:
-    """Axes to draw on, or None. Enter it before the work, so that a bad path is refused early."""
-    if path is None:
-        yield None
-        return
-    from widelimit.plots._style import canvas
-
-    kind = suffix_of(path, "--plot", ".png", ".svg", ".pdf")[1:]
-    with writing(path, "wb") as stream:
-        figure = canvas(7, 5)
-        yield figure.subplots()
-        figure.savefig(stream, format=kind)
-
-
 @contextlib.contextmanager
 def announcing_compilation() -> Iterator[None]:
     """Says why a first run is slow. numba sends this event only when its cache has no answer."""
@@ -100,3 +65,113 @@ def announcing_compilation() -> Iterator[None]:
 
     with event.install_listener("numba:compile", FirstCompilation()):
         yield
+
+
+class _Notices:
+    """A stream that discards everything after a failed write. No work is lost for a notice."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self.stream = stream
+        self.failure: OSError | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        self._attempt(self.stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self.stream.flush)
+
+    def _attempt(self, action: Any, *arguments: str) -> None:
+        try:
+            action(*arguments)
+        except OSError as error:
+            self.failure = self.failure or error
+            # Python flushes the stream again at exit, and would complain if that failed.
+            with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+                os.dup2(nowhere.fileno(), self.stream.fileno())
+
+
+class _Results(_Notices):
+    """Here a failed write ends the command, but only once its output files are complete."""
+
+    def _attempt(self, action: Any, *arguments: str) -> None:
+        super()._attempt(action, *arguments)
+        if self.failure and not files.drafts:
+            if isinstance(self.failure, BrokenPipeError):
+                raise SystemExit(_READER_LEFT)
+            reason = "it is closed" if self.failure.errno == errno.EBADF else self.failure.strerror
+            raise InputError(f"Cannot write to standard output: {reason}.")
+
+
+_results: list[Any] = []  # The stream of each command that is running.
+
+
+def results() -> Any:
+    """Where a command prints its results. `sys.stdout` may lead elsewhere."""
+    return _results[-1] if _results else sys.stdout
+
+
+@contextlib.contextmanager
+def guarded_streams() -> Iterator[None]:
+    _replace_closed_streams()
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(**_TEXT)
+    _results.append(_Results(sys.stdout))
+    notices: Any = _Notices(sys.stderr)
+    with contextlib.redirect_stdout(results()), contextlib.redirect_stderr(notices):
+        try:
+            yield
+        finally:
+            # After an error, a second one would add nothing.
+            _Notices(_results.pop().stream).flush()
+
+
+@contextlib.contextmanager
+def reserved_stdout(for_good: bool) -> Iterator[None]:
+    """Whatever else is written to standard output, by Python or by C, goes to standard error.
+
+    C's buffers and `atexit` still write as the process ends, hence `for_good`.
+    """
+    ours, original = results(), results().stream
+    with contextlib.ExitStack() as restore:
+        ours.flush()
+        duplicate = restore.enter_context(open(os.dup(_STDOUT), "w", **_TEXT))  # noqa: PTH123
+        with contextlib.suppress(io.UnsupportedOperation):  # A caller may keep results in memory.
+            if original.fileno() == _STDOUT:
+                ours.stream = duplicate
+                restore.callback(setattr, ours, "stream", original)
+        if not for_good:
+            restore.callback(os.dup2, duplicate.fileno(), _STDOUT)
+        restore.callback(_Notices(original).flush)
+        restore.callback(_Notices(duplicate).flush)
+        os.dup2(_STDERR, _STDOUT)
+        restore.enter_context(contextlib.redirect_stdout(sys.stderr))
+        yield
+        ours.flush()
+
+
+def redirected(output: Path) -> Path:
+    """`output`, or if that names standard output, where `reserved_stdout` has moved it."""
+    names = {str(output), str(output.readlink() if os.path.islink(output) else output)}  # noqa: PTH114
+    if names.isdisjoint(_STDOUT_PATHS) or sys.stdout is results():
+        return output
+    return Path(f"/dev/fd/{results().fileno()}")
+
+
+def _replace_closed_streams() -> None:
+    """Otherwise an output file would get a closed stream's descriptor, and with it the notices.
+
+    Each stand-in takes the lowest free descriptor, which is its own. Standard output's is
+    read-only, so that writing results still fails.
+    """
+    for name, access, mode in (
+        ("stdin", os.O_RDONLY, "r"),
+        ("stdout", os.O_RDONLY, "w"),
+        ("stderr", os.O_WRONLY, "w"),
+    ):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, access), mode))

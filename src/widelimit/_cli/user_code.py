@@ -12,14 +12,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from widelimit._cli import paths, streams
+from widelimit._cli import outputs, terminal
 from widelimit._support.errors import InputError, WidelimitError
 
 _files: set[str] = set()  # Those that --model has imported.
-
-
-def forget() -> None:
-    _files.clear()
 
 
 def shielded(command: Callable[..., None]) -> Callable[..., None]:
@@ -36,7 +32,7 @@ def shielded(command: Callable[..., None]) -> Callable[..., None]:
         context = values["context"]
         files = {each.name for each in context.command.params if each.param_type_name == "argument"}
         is_whole_process = context.obj == sys.argv[1:]
-        with contextlib.chdir(Path.cwd()), streams.reserved_stdout(for_good=is_whole_process):
+        with contextlib.chdir(Path.cwd()), terminal.reserved_stdout(for_good=is_whole_process):
             for name, value in values.items():
                 if isinstance(value, Path):
                     values[name] = value.absolute()
@@ -56,7 +52,7 @@ def find(reference: str) -> Any:
         module = _from_file(Path(source)) if source.endswith(".py") else _by_name(source)
     if file := getattr(module, "__file__", None):
         _files.add(file)
-        paths.claim_input(file)
+        outputs.claim_input(file)
     with running(f"Looking up {name} in {source}"):
         return functools.reduce(getattr, name.split("."), module)
 

@@ -1,4 +1,4 @@
-"""Output files that are either complete or untouched."""
+"""Output files: some are either complete or untouched, and a later run continues the others."""
 
 import contextlib
 import errno
@@ -8,9 +8,11 @@ import secrets
 import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any, Literal, TypeAlias
 
 from widelimit._support.errors import InputError
+
+Opener: TypeAlias = Callable[[str, int], int]
 
 # These stand for a stream that is already open, even when it leads to a regular file.
 _OPEN_STREAMS = ("/dev/stdin", "/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
@@ -25,10 +27,13 @@ drafts: dict[Path, os.stat_result | None] = {}
 Where another run may reuse the name, the value identifies our own file.
 """
 
+_held: set["LockedFile"] = set()
+
 
 def is_stream(path: Path) -> bool:
     """Whether `path` is a device, a pipe or anything else that a regular file must not replace."""
-    return str(path).startswith(_OPEN_STREAMS) or (path.exists() and not path.is_file())
+    exists = os.path.exists(path)  # noqa: PTH110  Never raises.
+    return str(path).startswith(_OPEN_STREAMS) or (exists and not path.is_file())
 
 
 @contextlib.contextmanager
@@ -41,17 +46,15 @@ def atomic_output(
     directly. A path that cannot be written is refused on entry, before the block does its work.
     """
     path = Path(path)
-    with explained(path):
-        direct = is_stream(path)
-    if direct:
-        with _CheckedFile(path, "a", path).buffered(mode) as stream:
+    if is_stream(path):
+        with OutputFile(path, "a", path).buffered(mode) as stream:
             yield stream
         return
     target = writable_target(path)
     draft = private_name(target)
     drafts[draft] = None
     try:
-        file = _CheckedFile(draft, "x", path, opener_for(target))
+        file = OutputFile(draft, "x", path, opener_for(target))
         with file.buffered(mode) as stream:
             yield stream
             stream.flush()
@@ -77,7 +80,7 @@ def private_name(target: Path) -> Path:
     return target.parent / f".{target.name[:40]}.{secrets.token_hex(6)}.part"
 
 
-def opener_for(target: Path) -> Callable[[str, int], int]:
+def opener_for(target: Path) -> Opener:
     """Creates files that nobody can read who cannot read `target`, so that no chmod is needed."""
 
     def opener(path: str, flags: int) -> int:
@@ -139,13 +142,14 @@ def if_supported() -> Iterator[None]:
             raise
 
 
-class _CheckedFile(io.FileIO):
+class OutputFile(io.FileIO):
     """A file whose every failed write raises an error that names `output`."""
 
-    def __init__(self, path: Path, mode: str, output: Path, opener: Any = None) -> None:
+    def __init__(self, path: Path, mode: str, output: Path, opener: Opener | None = None) -> None:
         self.output = output
         with explained(output):
             super().__init__(path, mode, opener=opener)
+        self.descriptor = super().fileno()
 
     def buffered(self, mode: str) -> IO[Any]:
         binary = io.BufferedWriter(self)
@@ -157,7 +161,7 @@ class _CheckedFile(io.FileIO):
 
     def sync(self) -> None:
         with explained(self.output), if_supported():
-            os.fsync(super().fileno())
+            os.fsync(self.descriptor)
 
     def fileno(self) -> int:
         # Given a descriptor, NumPy writes through C's buffer, and misses a failure to empty it.
@@ -179,3 +183,64 @@ def explained(path: Path) -> Iterator[None]:
         if error.errno == errno.ENOENT and not folder.exists():
             advice = f"the folder {folder} does not exist. Create it."
         raise InputError(f"Cannot write {path}: {advice}") from error
+
+
+class LockedFile(OutputFile):
+    """A file with one writer at a time, by the system's lock, which ends with its process.
+
+    The lock does not stop a deletion, after which another run may take the name, and some file
+    systems have no locks. So a run checks `is_in_place` before it records, renames or removes.
+    """
+
+    def __init__(self, path: Path, mode: str, output: Path, opener: Opener | None = None) -> None:
+        import filelock
+
+        super().__init__(path, mode, output, opener)
+        self._place = path.absolute()  # A user's model may change the working folder.
+        self.identity, is_free = os.fstat(self.descriptor), True
+        _held.add(self)
+        with contextlib.suppress(OSError):  # A file system without locks must stay usable.
+            is_free = filelock.lock_descriptor(self.descriptor, blocking=False)
+        # A run that ended since the opening has renamed the file, or removed it.
+        if not is_free or not self.is_in_place:
+            self.close()
+            raise InputError(f"Another run is writing {output}. Wait, or choose another name.")
+
+    def close(self) -> None:
+        if self in _held:
+            import filelock
+
+            _held.remove(self)
+            with contextlib.suppress(OSError):  # Closing the file frees it too.
+                filelock.unlock_descriptor(self.descriptor)
+        super().close()
+
+    @property
+    def is_in_place(self) -> bool:
+        with explained(self.output):
+            return is_at(self.identity, self._place)
+
+    def require_in_place(self) -> None:
+        if not self.is_in_place:
+            raise self.taken_away()
+
+    def taken_away(self) -> InputError:
+        return InputError(
+            f"Cannot write {self.output}: {self._place.name} was deleted, moved or changed during "
+            "the run. Unless another run has taken over, start it again."
+        )
+
+    def write_at(self, offset: int, data: bytes) -> None:
+        self.seek(offset)
+        while data:
+            data = data[self.write(data) :]
+
+
+def _close_inherited() -> None:
+    """A forked worker shares its parent's locks, and would keep them if the parent were killed."""
+    while _held:
+        _held.pop().close()  # It is no longer held, so this leaves the parent's lock in force.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)

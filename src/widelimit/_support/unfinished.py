@@ -10,9 +10,6 @@ Until it is complete, K.npy is written as K.npy.unfinished. In format 2, that ho
 
 To finish, NumPy's header replaces ours, the file is renamed, and all that follows the array is cut
 off. The settings move to an extended attribute, the receipt, where the file system has those.
-
-The user may delete the file during a run, and another run may then take its name. So a run checks
-that the name leads to its own file before it records, renames or removes anything.
 """
 
 import contextlib
@@ -35,7 +32,6 @@ from rich.filesize import decimal
 from widelimit._support import files
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError, ResourceError
-from widelimit._support.locks import locked
 
 Settings: TypeAlias = dict[str, Any]
 Checksums: TypeAlias = NDArray[np.uint32]
@@ -67,52 +63,52 @@ def open_unfinished(output: Path) -> Iterator["Unfinished"]:
 
     Opening changes nothing in it. A file that this run leaves without finished steps is removed.
     """
-    with contextlib.ExitStack() as holding:
-        unfinished = Unfinished(output, holding)
-        try:
-            yield unfinished
-        finally:
-            if unfinished.is_draft:
-                unfinished.remove()
+    with contextlib.closing(Unfinished(output)) as unfinished:
+        unfinished.read()
+        yield unfinished
 
 
 class Unfinished:
-    """`settings`, `progress` and `checksums` are those on disk, or None if they are missing."""
+    """`settings`, `progress` and `checksums` are those on disk, and empty if they are missing."""
 
-    def __init__(self, output: Path, holding: contextlib.ExitStack) -> None:
-        self.output, self._target, self._holding = output, files.writable_target(output), holding
+    def __init__(self, output: Path) -> None:
+        self.output, self._target = output, files.writable_target(output)
         self.path = _beside(self._target)
+        self.settings: Settings = {}
+        self.progress, self.checksums = Progress(), np.zeros(0, CHECKSUM)
         self._map: mmap.mmap | None = None
-        self._sound, self.is_draft = True, False
-        self.settings: Settings | None = None
-        self.checksums: Checksums | None = None
-        with files.explained(output):
-            self._open()
-            header = self._file.read(_HEADER.size)
-            self._read_trailer()
+        self._sound = True
+        self.file = self._open()
+
+    def _open(self) -> files.LockedFile:
+        if os.path.islink(self.path) or files.is_stream(self.path):  # noqa: PTH114  Never raises.
+            raise self._in_the_way()
+        return files.LockedFile(self.path, "r+", self.output, files.opener_for(self._target))
+
+    def close(self) -> None:
+        """A draft holds no work, and is removed."""
+        if files.drafts.get(self.path) is self.file.identity:
+            self._release_on_windows()
+            files.discard(self.path)
+        self.file.close()
+
+    def read(self) -> None:
+        with files.explained(self.output):
+            header, trailer = _ends(self.file)
+            self._read_trailer(trailer)
         self.progress = self._progress_in(header)
-        self._mark_draft(self.is_empty)
+        if self.is_empty:
+            files.drafts[self.path] = self.file.identity
 
-    def _open(self) -> None:
-        if self.path.is_symlink() or files.is_stream(self.path):
-            raise _in_the_way(self.path, self.output)
-        file = io.FileIO(self.path, "r+", opener=files.opener_for(self._target))
-        self._file, self._identity = self._holding.enter_context(file), os.fstat(file.fileno())
-        # A run that ended since the opening has renamed the file, or removed it.
-        if not self._holding.enter_context(locked(file)) or not self.is_in_place:
-            raise InputError(f"Another run is writing {self.output}. Wait, or choose another name.")
-
-    def _read_trailer(self) -> None:
-        size = self._file.seek(0, os.SEEK_END)
-        self._file.seek(max(0, size - _SETTINGS_BYTES))
+    def _read_trailer(self, trailer: bytes) -> None:
+        size = self.file.seek(0, os.SEEK_END)
         with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
-            _, line, _ = self._file.readall().rsplit(b"\n", 2)
+            _, line, _ = trailer.rsplit(b"\n", 2)
             settings = json.loads(line)
             between, steps = size - len(line) - 2 - _array_end(settings), settings["steps"]
             if type(steps) is int and between in (0, CHECKSUM.itemsize * steps):
-                self._file.seek(_array_end(settings))
-                if between:
-                    self.checksums = np.frombuffer(self._file.readall()[:between], CHECKSUM).copy()
+                self.file.seek(_array_end(settings))
+                self.checksums = np.frombuffer(self.file.readall()[:between], CHECKSUM)
                 self.settings = settings
 
     def _progress_in(self, header: bytes) -> Progress:
@@ -129,26 +125,22 @@ class Unfinished:
                 f"{self.path} has the format of another version of widelimit. Finish it with "
                 "that version, or delete it."
             )
-        raise _in_the_way(self.path, self.output)
+        raise self._in_the_way()
 
     @property
     def is_empty(self) -> bool:
-        return self.settings is None and not self.progress.steps
-
-    @property
-    def is_in_place(self) -> bool:
-        return files.is_at(self._identity, self.path)
+        return not self.settings and not self.progress.steps
 
     def start(self, settings: Settings) -> None:
         """Begins an array of `settings["shape"]`, which is made in `settings["steps"]`."""
         with files.explained(self.output):
             # Without locks another run may still write to this file, so it is never reused.
-            self._require_in_place()
+            self.file.require_in_place()
             self._release_on_windows()
             self.path.unlink()
-            self._holding.close()
-            self._open()
-            self._mark_draft(True)
+            self.file.close()
+            self.file = self._open()
+            files.drafts[self.path] = self.file.identity
             self.settings, self.progress = settings, Progress()
             self._write_progress(self.progress)
             end = _array_end(settings)
@@ -159,25 +151,22 @@ class Unfinished:
                         f"Cannot write {self.output}: it needs {decimal(end)}, and the disk has "
                         f"{decimal(disk.free)} free. Make room, or choose another path."
                     )
-            _reserve(self._file, end)
+            _reserve(self.file, end)
         self.write_trailer(np.zeros(settings["steps"], CHECKSUM))
 
     def write_trailer(self, checksums: Checksums) -> None:
         """Writes all that follows the array. This also brings format 1 up to date."""
-        assert self.settings is not None
         line = json.dumps(self.settings, allow_nan=False).encode()
-        with files.explained(self.output):
-            self._write(_array_end(self.settings), checksums.tobytes() + b"\n" + line + b"\n")
+        self.file.write_at(_array_end(self.settings), checksums.tobytes() + b"\n" + line + b"\n")
         self.checksums = checksums.copy()
 
     def array(self) -> Array:
         """The array, as a memory map."""
-        assert self.settings is not None
         end = _array_end(self.settings)
         with files.explained(self.output):
-            _reserve(self._file, end)  # A copy of the file may have holes.
+            _reserve(self.file, end)  # A copy of the file may have holes.
         try:
-            self._map = mmap.mmap(self._file.fileno(), end)
+            self._map = mmap.mmap(self.file.descriptor, end)
         except OSError as error:
             raise NoMemoryMapsError(
                 f"The system refuses a memory map of {self.output} ({error.strerror}), so a run "
@@ -187,59 +176,58 @@ class Unfinished:
 
     def record(self, progress: Progress, checksums: Checksums) -> None:
         """Notes the steps that are done, once everything that the array holds is on disk."""
-        assert self.settings is not None and self.checksums is not None
         if not self._sound:
             return
         self._sync()
-        with files.explained(self.output):
-            self._require_in_place()
-            if len(changed := np.flatnonzero(checksums != self.checksums)):
-                offset = _array_end(self.settings) + CHECKSUM.itemsize * int(changed[0])
-                self._write(offset, checksums[changed[0] : changed[-1] + 1].tobytes())
-            self._write_progress(progress)
+        self.file.require_in_place()
+        if len(changed := np.flatnonzero(checksums != self.checksums)):
+            offset = _array_end(self.settings) + CHECKSUM.itemsize * int(changed[0])
+            self.file.write_at(offset, checksums[changed[0] : changed[-1] + 1].tobytes())
+        self._write_progress(progress)
         self.progress, self.checksums = progress, checksums.copy()
-        self._mark_draft(False)
+        files.drafts.pop(self.path, None)
 
     def finish(self) -> None:
         """Replaces the output. The array must be complete, and no longer in use."""
-        assert self.settings is not None and self._map is not None
+        assert self._map is not None
         self._sync()
-        header, layout = io.BytesIO(), {"descr": "<f8", "fortran_order": False}
-        np.lib.format.write_array_header_1_0(
-            header, layout | {"shape": tuple(self.settings["shape"])}
-        )
+        layout = {"descr": "<f8", "fortran_order": False, "shape": tuple(self.settings["shape"])}
+        np.lib.format.write_array_header_1_0(header := io.BytesIO(), layout)
         with files.explained(self.output):
-            self._require_in_place()
-            self._write(0, header.getvalue())
+            self.file.require_in_place()
+            self.file.write_at(0, header.getvalue())
             self._sync()
             if files.copy_permissions(self._target, self.path):
                 return self._rename(_array_end(self.settings))
         # The output is private, and this older file cannot be made so. A new file can.
         with files.atomic_output(self.output, "wb") as stream:
             stream.write(memoryview(self._map)[: _array_end(self.settings)])
-        self.remove()
+        files.drafts[self.path] = self.file.identity  # So that it goes when it is closed.
 
     def _rename(self, size: int) -> None:
         """A rename takes whatever has the name by then, so the file is checked under another."""
-        aside, own = files.private_name(self._target), _ends(self._file)
+        aside, own = files.private_name(self._target), _ends(self.file)
         self._release_on_windows()
         try:
             self.path.rename(aside)
             with io.FileIO(aside) as moved:  # Some file systems give a renamed file a new identity.
                 if _ends(moved) != own:
-                    raise self._taken_away()
+                    raise self.file.taken_away()
             aside.replace(self._target)
         finally:
             if aside.exists():
                 aside.rename(self.path)
         self._map = None
-        self._mark_draft(False)
-        with contextlib.suppress(OSError):  # NumPy ignores whatever follows the array.
-            if self._file.closed:
+        files.drafts.pop(self.path, None)
+        # NumPy ignores whatever follows the array, and only Linux has extended attributes.
+        with contextlib.suppress(OSError, AttributeError):
+            if self.file.closed:
                 os.truncate(self._target, size)
             else:
-                self._file.truncate(size)
-                _leave_receipt(self._file.fileno(), self.settings)
+                self.file.truncate(size)
+                stamp = _stamp(self.file.descriptor)
+                receipt = {"format": 1, "stamp": stamp, "settings": self.settings}
+                os.setxattr(self.file.descriptor, _RECEIPT, json.dumps(receipt).encode())
 
     def finished_settings(self) -> Settings | None:
         """Those of the run that wrote the output, if it has its receipt and is unchanged since."""
@@ -248,60 +236,36 @@ class Unfinished:
             io.FileIO(self._target) as output,
         ):
             receipt = json.loads(os.getxattr(output.fileno(), _RECEIPT))  # Only Linux has this.
-            if receipt["format"] == 1 and receipt["stamp"] == _stamp(os.fstat(output.fileno())):
+            if receipt["format"] == 1 and receipt["stamp"] == _stamp(output.fileno()):
                 return dict(receipt["settings"])
         return None
 
-    def remove(self) -> None:
-        self._mark_draft(True)
-        self._release_on_windows()
-        files.discard(self.path)
-        self.is_draft = False
-
-    def _mark_draft(self, is_draft: bool) -> None:
-        """A draft holds no work, and goes when the run ends."""
-        self.is_draft = is_draft
-        if is_draft:
-            files.drafts[self.path] = self._identity
-        else:
-            files.drafts.pop(self.path, None)
-
-    def _require_in_place(self) -> None:
-        if not self.is_in_place:
-            raise self._taken_away()
-
-    def _taken_away(self) -> InputError:
+    def _in_the_way(self) -> InputError:
         return InputError(
-            f"Cannot write {self.output}: {self.path.name} was deleted, moved or replaced during "
-            "the run. Unless another run has taken over, repeat the command."
+            f"Cannot write {self.output}: {self.path} is in the way, and is no unfinished run. "
+            "Move it, or choose another name."
         )
 
     def _release_on_windows(self) -> None:
         """There an open file can be neither renamed nor removed."""
         if os.name == "nt":
             self._map = None
-            self._holding.close()
+            self.file.close()
 
     def _sync(self) -> None:
         assert self._map is not None
         # After a failure the system may drop the pages, and report success the next time.
         try:
-            with files.explained(self.output):
-                with files.if_supported():
-                    self._map.flush()
-                with files.if_supported():
-                    os.fsync(self._file.fileno())
+            with files.explained(self.output), files.if_supported():
+                self._map.flush()
+            self.file.sync()
         except InputError:
             self._sound = False
             raise
 
     def _write_progress(self, progress: Progress) -> None:
-        self._write(0, _HEADER.pack(_FORMAT, progress.steps, progress.seconds, *progress.errors))
-
-    def _write(self, offset: int, data: bytes) -> None:
-        self._file.seek(offset)
-        while data:
-            data = data[self._file.write(data) :]
+        steps, seconds, errors = progress
+        self.file.write_at(0, _HEADER.pack(_FORMAT, steps, seconds, *errors))
 
 
 def _beside(target: Path) -> Path:
@@ -311,39 +275,27 @@ def _beside(target: Path) -> Path:
     return target.with_name(name + _SUFFIX)
 
 
-def _ends(file: io.FileIO) -> bytes:
+def _ends(file: io.FileIO) -> tuple[bytes, bytes]:
     """The header and the settings, which tell a complete array from any other."""
     file.seek(0)
     header = file.read(_HEADER.size)
     file.seek(max(0, file.seek(0, os.SEEK_END) - _SETTINGS_BYTES))
-    return header + file.readall()
-
-
-def _in_the_way(path: Path, output: Path) -> InputError:
-    return InputError(
-        f"Cannot write {output}: {path} is in the way, and is no unfinished run. "
-        "Move it, or choose another name."
-    )
+    return header, file.readall()
 
 
 def _array_end(settings: Settings) -> int:
     return _HEADER.size + 8 * math.prod(settings["shape"])
 
 
-def _reserve(file: io.FileIO, size: int) -> None:
+def _reserve(file: files.LockedFile, size: int) -> None:
     """Claims the disk space now. Through a map, a write that finds the disk full is a SIGBUS."""
     if hasattr(os, "posix_fallocate"):
         with files.if_supported():
-            return os.posix_fallocate(file.fileno(), 0, size)
+            return os.posix_fallocate(file.descriptor, 0, size)
     while (end := file.seek(0, os.SEEK_END)) < size:
         file.write(bytes(min(2**22, size - end)))
 
 
-def _leave_receipt(descriptor: int, settings: Settings | None) -> None:
-    receipt = {"format": 1, "stamp": _stamp(os.fstat(descriptor)), "settings": settings}
-    with contextlib.suppress(OSError, AttributeError):
-        os.setxattr(descriptor, _RECEIPT, json.dumps(receipt).encode())
-
-
-def _stamp(status: os.stat_result) -> list[int]:
+def _stamp(descriptor: int) -> list[int]:
+    status = os.fstat(descriptor)
     return [status.st_size, status.st_mtime_ns]

@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from widelimit._limit.inference.choice import ARCHITECTURE, VARIANCES, Settings
 from widelimit._limit.inference.fitting import fit
-from widelimit._limit.inference.inducing import Inducing
+from widelimit._limit.inference.sparse import Inducing
 from widelimit._networks import Network
 from widelimit._networks.activations import Activation
 from widelimit._networks.graph.rescaling import with_variances
@@ -19,7 +19,7 @@ from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError, warn_accuracy
 from widelimit._support.parallel import Runner
-from widelimit.sklearn._settings import NetworkParameters
+from widelimit.sklearn._kernel import NetworkParameters
 from widelimit.stored import stored_by_name
 
 

@@ -1,23 +1,71 @@
-"""A network as a kernel for scikit-learn's own estimators."""
+"""A network as a kernel for scikit-learn, and the parameters that our estimators share with it."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.gaussian_process.kernels import Hyperparameter, Kernel
 
+from widelimit._limit.inference.choice import VARIANCES
+from widelimit._limit.inference.tuning import at_depth, plain_stack
 from widelimit._limit.kernels import kernel_diagonals, nngp, ntk
-from widelimit._networks import Network
-from widelimit._networks.activations import Activation
-from widelimit._networks.graph.rescaling import with_variances
+from widelimit._networks import MLP, Network
+from widelimit._networks.activations import Activation, as_activation
+from widelimit._networks.graph import check_network
+from widelimit._networks.graph.rescaling import mean_variances, with_variances
 from widelimit._support import checks
 from widelimit._support.checks import Array
+from widelimit._support.errors import InputError
 from widelimit._support.parallel import Runner
-from widelimit.sklearn._settings import NetworkParameters
 from widelimit.stored import stored_by_name
 
+_DEFAULT_NET = MLP([256, 256], weight_variance=2.0, bias_variance=0.1)
 _KERNELS = {"nngp": nngp, "ntk": ntk}
 _LOG_STEP = 2e-5  # Central differences then err by about 1e-10 × depth².
+
+
+class NetworkParameters:
+    net: Network | None
+    image_shape: tuple[int, int, int] | None
+    depth: int | None = None  # Pickles of version 1.0 have neither.
+    activation: str | Activation | None = None
+
+    def _architecture(self) -> Network:
+        """`net`, with the given `depth` and `activation`."""
+        net = _DEFAULT_NET if self.net is None else self.net
+        check_network(net)
+        if self.depth is None and self.activation is None:
+            return net
+        if not (stack := plain_stack(net)):
+            raise InputError(
+                "depth and activation need an MLP, or the same plain stack of layers. For other "
+                "networks, search over net."
+            )
+        if self.depth is not None:
+            stack = at_depth(stack, self.depth, "depth")
+        return dataclasses.replace(
+            stack, activation=as_activation(self.activation or stack.activation)
+        )
+
+    def _variances(self) -> dict[str, float]:
+        """As given, or else the network's own."""
+        variances = dict(zip(VARIANCES, mean_variances(self._architecture()), strict=True))
+        for name in VARIANCES:
+            if (given := getattr(self, name)) is not None:
+                variances[name] = checks.real(given, name, minimum=0)
+        return variances
+
+    def _shaped(self, X: ArrayLike, name: str = "X") -> Array:
+        x, shape = checks.inputs(X, name), self.image_shape
+        if shape is None:
+            return x
+        if np.shape(shape) != (3,) or np.prod(shape) != x[0].size:
+            raise InputError(
+                f"image_shape must be (rows, columns, channels), with the {x[0].size} values of a "
+                f"row of {name}; got {shape!r}."
+            )
+        return x.reshape(len(x), *shape)
 
 
 @stored_by_name

@@ -229,7 +229,7 @@ def test_a_lost_scheduler_gets_one_line(monkeypatch, capsys):
     log = logging.getLogger("distributed.client")
     monkeypatch.setattr(log, "handlers", [logging.StreamHandler()])
     monkeypatch.setattr(wl, "sweep", lose_the_scheduler)
-    monkeypatch.setattr("widelimit._cli.cluster._CONNECT_SECONDS", 2)
+    monkeypatch.setattr("widelimit._cli.options._CONNECT_SECONDS", 2)
     with (
         distributed.LocalCluster(
             n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0"

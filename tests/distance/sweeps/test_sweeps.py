@@ -177,7 +177,7 @@ def test_a_second_sweep_on_one_file_is_refused(finished, tmp_path, monkeypatch):
     path, compute = tmp_path / "runs.jsonl", sweeps._compute
 
     def start_another(*given):
-        with pytest.raises(wl.InputError, match="another sweep is using it"):
+        with pytest.raises(wl.InputError, match="Another run is writing"):
             wl.sweep(NET, X, **GRID, output=path, rng=4)
         return compute(*given)
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from scipy import linalg, stats
 
 import widelimit as wl
-from widelimit._limit.inference import inducing
+from widelimit._limit.inference import sparse
 from widelimit.layers import Conv, Dense, Dropout, Flatten, Nonlinearity, Sequential
 
 NET = wl.MLP([64, 64], weight_variance=2, bias_variance=0.1)
@@ -47,8 +47,8 @@ def titsias(kernel, x, y, z, tests, noise):
     ],
 )
 def test_titsias_formulas(net, shape, kind, targets, rng, monkeypatch):
-    monkeypatch.setattr(inducing, "_BLOCK_ROWS", 32)  # Several tasks, and a short last block.
-    monkeypatch.setattr(inducing, "_FEWEST_TASKS", 2)
+    monkeypatch.setattr(sparse, "_BLOCK_ROWS", 32)  # Several tasks, and a short last block.
+    monkeypatch.setattr(sparse, "_FEWEST_TASKS", 2)
     x, z, tests = (rng.normal(size=(count, *shape)) for count in (150, 80, 7))
     y = rng.normal(size=(150, *targets))
     fitted = wl.posterior(net, x, y, kernel=kind, noise_variance=0.3, inducing=z)

@@ -1,50 +1,56 @@
 """A sweep's file: JSON Lines that only grow, so that a rerun can pick up where one stopped."""
 
 import contextlib
-import io
+import dataclasses
+import functools
 import json
+import math
 import os
+import reprlib
+import sys
+import types
+import typing
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from widelimit._support.errors import InputError
-from widelimit._support.files import if_supported, is_at, is_stream
-from widelimit._support.locks import locked
+from widelimit._support.estimate import stored_kind
+from widelimit._support.files import LockedFile, explained, is_stream
 from widelimit._support.memory import require_memory
-from widelimit._support.results import SCHEMA
+from widelimit._support.results import SCHEMA, Result
 
 Record: TypeAlias = dict[str, Any]
+Point = TypeVar("Point", bound=Result)
 
 _OPENING = b'{"schema": %d, "settings": {' % SCHEMA
 _COPIES_IN_MEMORY = 8
+# JSON has no infinity, so these fields store it as null.
+_UNBOUNDED = ("distance.upper", "bound.trivial", "bound.relative")
+_WANTED = {float: "a finite number", int: "a whole number", str: "text", bool: "true or false"}
+_field_types = functools.cache(typing.get_type_hints)
 
 
 @contextlib.contextmanager
 def open_journal(output: str | os.PathLike[str]) -> Iterator["Journal"]:
     """The journal in `output`, which no other sweep can open until the block ends."""
-    path = Path(output)
-    with contextlib.ExitStack() as stack:
-        with _explained(path):
-            if is_stream(path):
-                raise _unusable(path, "a sweep reads its output back, so give it a regular file")
-            file = stack.enter_context(path.open("a+b", buffering=0))
-            if not stack.enter_context(locked(file)):
-                raise _unusable(path, "another sweep is using it. Wait, or choose another output")
-            size = file.seek(0, os.SEEK_END)
-            require_memory(_COPIES_IN_MEMORY * size, f"Reading {path}", "Choose another output.")
-            file.seek(0)
-            contents = file.readall()
-        yield (journal := Journal(path, file, contents))
+    if is_stream(path := Path(output)):
+        raise InputError(f"Cannot write {path}: a sweep reads it back, so give a regular file.")
+    with LockedFile(path, "a+", path) as file:
+        yield (journal := Journal(file))
         journal.require_unchanged()
 
 
 class Journal:
     """The records in a file. Reading changes nothing, so a file that is refused stays whole."""
 
-    def __init__(self, path: Path, file: io.FileIO, contents: bytes) -> None:
-        self.path, self._file, self._length = path, file, len(contents)
-        self._place = path.absolute()  # A user's model may change the working folder.
+    def __init__(self, file: LockedFile) -> None:
+        self.path, size = file.output, file.identity.st_size
+        require_memory(_COPIES_IN_MEMORY * size, f"Reading {self.path}", "Choose another output.")
+        with explained(self.path):
+            file.seek(0)
+            contents = file.readall()
+        self._file, self._length = file, len(contents)
         *lines, last = contents.split(b"\n")
         self.records = [
             self._parse(line, number) for number, line in enumerate(lines, 1) if line.strip()
@@ -85,30 +91,24 @@ class Journal:
     def start_appending(self) -> Callable[[Record], None]:
         """Drops a half-written last line, and returns the function that adds a record."""
         self.require_unchanged()
-        with _explained(self.path):
-            if self._sound_length < self._length:
-                self._file.truncate(self._sound_length)
-            self._length = self._sound_length + self._file.write(self._separator)
+        if self._sound_length < self._length:
+            with explained(self.path):
+                self._length = self._file.truncate(self._sound_length)
+        self._write(self._separator)
         return self._append
 
     def require_unchanged(self) -> None:
-        """The lock does not stop a deletion, and some file systems have no locks."""
-        with _explained(self.path):
-            status = os.fstat(self._file.fileno())
-            if not is_at(status, self._place) or status.st_size != self._length:
-                raise _unusable(
-                    self.path, "it was deleted, moved or changed during the sweep. Run it again"
-                )
+        if not self._file.is_in_place or self._file.seek(0, os.SEEK_END) != self._length:
+            raise self._file.taken_away()
 
     def _append(self, record: Record) -> None:
-        line = json.dumps({"schema": SCHEMA} | record, allow_nan=False).encode() + b"\n"
         self.require_unchanged()
-        self._length += len(line)
-        with _explained(self.path):
-            while line:
-                line = line[self._file.write(line) :]
-            with if_supported():
-                os.fsync(self._file.fileno())
+        self._write(json.dumps({"schema": SCHEMA} | record, allow_nan=False).encode() + b"\n")
+        self._file.sync()
+
+    def _write(self, data: bytes) -> None:
+        self._file.write_at(self._length, data)
+        self._length += len(data)
 
 
 def _is_cut_off(last: bytes) -> bool:
@@ -122,13 +122,70 @@ def _is_cut_off(last: bytes) -> bool:
     return False
 
 
-def _unusable(path: Path, reason: str | None) -> InputError:
-    return InputError(f"Cannot keep the sweep in {path}: {reason}.")
+def stored_seed(journal: Journal) -> int:
+    """The seed of a journal that has records."""
+    seed = journal.records[0]["settings"].get("seed")
+    if type(seed) is not int or seed < 0:
+        raise journal.refusal("the seed in record 1 is damaged")
+    return seed
 
 
-@contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise _unusable(path, error.strerror) from error
+def stored_points(journal: Journal, kind: type[Point]) -> list[Point]:
+    points = []
+    for number, record in enumerate(journal.records, 1):
+        try:
+            points.append(_result(kind, _with_kind(record), ""))
+        except _Damaged as error:
+            raise journal.refusal(f"record {number} is damaged ({error})") from None
+    return points
+
+
+class _Damaged(Exception):
+    def __init__(self, name: str, value: Any, wanted: str) -> None:
+        super().__init__(f"{name} is {'null' if value is None else reprlib.repr(value)}, {wanted}")
+
+
+def _with_kind(record: Record) -> Record:
+    """Version 1 of the package stored no kind. A damaged record is left for `_result` to name."""
+    match record.get("distance"):
+        case {"method": str(method), "lower": int(lower) | float(lower)}:
+            return record | {"distance": {"kind": stored_kind(method, lower)} | record["distance"]}
+    return record
+
+
+def _result(kind: Any, record: Record, prefix: str) -> Any:
+    """The dataclass `kind`, with each field checked against its type."""
+    values = {}
+    for field in dataclasses.fields(kind):
+        name = prefix + field.name
+        if field.name in record:
+            values[field.name] = _value(_field_types(kind)[field.name], record[field.name], name)
+        elif field.default is dataclasses.MISSING:
+            raise _Damaged(prefix[:-1] or "it", record, f"with no {field.name}")
+    return kind(**values)
+
+
+def _value(kind: Any, value: Any, name: str) -> Any:
+    if value is None and name in _UNBOUNDED:
+        return math.inf
+    if isinstance(kind, types.UnionType):  # Always `something | None`.
+        return None if value is None else _value(typing.get_args(kind)[0], value, name)
+    if typing.get_origin(kind) is typing.Literal:
+        if value not in typing.get_args(kind):
+            raise _Damaged(name, value, f"not one of {', '.join(typing.get_args(kind))}")
+        return value
+    if dataclasses.is_dataclass(kind):
+        if not isinstance(value, dict):
+            raise _Damaged(name, value, "not an object")
+        return _result(kind, value, f"{name}.")
+    if typing.get_origin(kind) is tuple:
+        items = typing.get_args(kind)
+        if not isinstance(value, list) or (... not in items and len(value) != len(items)):
+            raise _Damaged(name, value, "not a list of the right length")
+        return tuple(_value(items[0], each, f"an entry of {name}") for each in value)
+    is_finite = type(value) in (int, float) and abs(value) <= sys.float_info.max
+    if not (is_finite if kind is float else type(value) is kind):
+        raise _Damaged(name, value, f"not {_WANTED[kind]}")
+    if name.endswith(".value") and value < 0:
+        raise _Damaged(name, value, "below 0")
+    return value

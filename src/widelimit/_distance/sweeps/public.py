@@ -25,8 +25,7 @@ from widelimit._distance.joint.true_distance import (
 )
 from widelimit._distance.marginals.answer import measure_marginal, require_last_dense
 from widelimit._distance.marginals.contrasts import MARGINAL_QUESTIONS
-from widelimit._distance.sweeps.journal import open_journal
-from widelimit._distance.sweeps.records import stored_points, stored_seed
+from widelimit._distance.sweeps.journal import open_journal, stored_points, stored_seed
 from widelimit._distance.sweeps.settings import network_settings, own_depth
 from widelimit._distance.sweeps.slopes import Slope, distance_slope, kind_of
 from widelimit._finite.subject import Subject, network_subject, subject_of

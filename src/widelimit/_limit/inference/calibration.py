@@ -16,8 +16,9 @@ import numpy as np
 from scipy import special
 
 from widelimit._limit.inference.gaussian_process import Posterior
+from widelimit._limit.inference.sparse import SparseSystem
 from widelimit._limit.inference.subsets import with_rare_rows
-from widelimit._limit.inference.system import SparseSystem, System
+from widelimit._limit.inference.system import System
 from widelimit._limit.inference.training import Indices, Rows, TrainingSet
 from widelimit._limit.kernels import kernel_matrices
 from widelimit._support.blas import one_blas_thread
@@ -67,8 +68,8 @@ class Link:
 
 def rare_classes(rows: Rows) -> tuple[int, ...]:
     """For `rows` whose targets are one-hot labels."""
-    weights = rows.all_weights @ rows.targets
-    counts = np.maximum(rows.all_weights, 1) @ rows.targets
+    weights = rows.weights @ rows.targets
+    counts = np.maximum(rows.weights, 1) @ rows.targets
     is_rare = (weights < _RARE_SHARE * weights.max()) & (counts >= _FEWEST_RARE_ROWS)
     return tuple(np.flatnonzero(is_rare).tolist())
 
@@ -189,15 +190,15 @@ def sparsely_held_out(
     """
     system = fitted._system
     assert isinstance(system, SparseSystem)
-    screened, stands_for = with_rare_rows(rows.targets, rows.all_weights, _MOST_SCREENED_ROWS)
+    screened, stands_for = with_rare_rows(rows.targets, rows.weights, _MOST_SCREENED_ROWS)
     rows = rows.take(screened)
-    weights, means = rows.all_weights * stands_for, fitted._mean(rows.x, runner)
+    weights, means = rows.weights * stands_for, fitted._mean(rows.x, runner)
     chosen, stands_for = with_rare_rows(np.c_[rows.targets, means], weights, _MOST_ROWS)
     some = rows.take(chosen)
     (cross,) = kernel_matrices(fitted.net, some.x, fitted._data.x, (fitted.kernel,), runner)
     with one_blas_thread():
         leverages = system.leverages(cross)
-    leverages = np.minimum(np.minimum(some.all_weights, 1) * leverages, 1 - 1e-12)[:, None]
+    leverages = np.minimum(np.minimum(some.weights, 1) * leverages, 1 - 1e-12)[:, None]
     means = (means[chosen] - leverages * (some.targets - offset) / scale) / (1 - leverages)
     return HeldOut(means, some.targets.argmax(axis=1), weights[chosen] * stands_for)
 

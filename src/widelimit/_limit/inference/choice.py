@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import linalg
 
-from widelimit._limit.inference.inducing import Inducing
+from widelimit._limit.inference.sparse import Inducing
 from widelimit._limit.inference.subsets import counted_rows, whole_copies, with_rare_rows
 from widelimit._limit.inference.training import Rows
 from widelimit._limit.inference.tuning import at_depth, plain_stack
@@ -97,11 +97,11 @@ def _sample(rows: Rows, most: int, labels: bool) -> Rows:
 
     A rare class keeps its weight: the search only has to learn what sets the class apart.
     """
-    chosen, stands_for = with_rare_rows(rows.targets, rows.all_weights, most)
+    chosen, stands_for = with_rare_rows(rows.targets, rows.weights, most)
     rows = rows.take(chosen)
     if labels:
         return rows
-    return dataclasses.replace(rows, weights=rows.all_weights * stands_for / stands_for.max())
+    return dataclasses.replace(rows, weights=rows.weights * stands_for / stands_for.max())
 
 
 def _without_copies(rows: Rows) -> Rows:
@@ -160,7 +160,7 @@ class _LeaveOneOut:
         try:
             matrix = self._matrix(point)
             loss, d_loss_d_kernel, gradient[_NOISE] = _leave_one_out(
-                matrix, point[_NOISE], targets, self.rows.all_weights
+                matrix, point[_NOISE], targets, self.rows.weights
             )
             for index, name in enumerate(VARIANCES):
                 if name not in self.settings.kept:
@@ -206,7 +206,7 @@ class _LeaveOneOut:
 
 def _standardised(rows: Rows) -> Array:
     """The targets that vary, with mean 0 and variance 1, times the roots of the weights."""
-    targets, weights = rows.targets[:, ~is_constant(rows.targets)], rows.all_weights
+    targets, weights = rows.targets[:, ~is_constant(rows.targets)], rows.weights
     targets = targets / np.abs(targets).max(axis=0)
     targets = (targets - weights @ targets / weights.sum()) * np.sqrt(weights)[:, None]
     return targets / np.sqrt(np.square(targets).mean(axis=0))

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._limit.inference import calibration, inducing, remainder, scale_and_noise
+from widelimit._limit.inference import calibration, remainder, scale_and_noise, sparse
 from widelimit._limit.inference.choice import Choice, Settings, choose_network
 from widelimit._limit.inference.gaussian_process import conditioned, sparsely_conditioned
-from widelimit._limit.inference.inducing import Spectrum
 from widelimit._limit.inference.learners import Classifier, GroupedRegressor, Regressor
 from widelimit._limit.inference.scale_and_noise import likeliest_groups
+from widelimit._limit.inference.sparse import Spectrum
 from widelimit._limit.inference.system import TOO_LARGE
 from widelimit._limit.inference.training import KERNELS, Indices, Rows, checked_rows, merged
 from widelimit._limit.kernels import kernel_matrices
@@ -58,7 +58,7 @@ def fit(
     rows = dataclasses.replace(given, targets=targets, target_shape=unit.shape)
     checks.one_of(settings.kernel, "kernel", KERNELS)
     noise = _relative_noise(settings, unit)
-    if noise is None and (typical := np.median(rows.all_weights)) > _MOST_TYPICAL_WEIGHT:
+    if noise is None and (typical := np.median(rows.weights)) > _MOST_TYPICAL_WEIGHT:
         warn_accuracy(
             f"A typical sample_weight is {typical:.3g}, and counts as that many copies of its row, "
             "so the fit may follow the noise. If the weights are relative, divide them by their "
@@ -72,7 +72,7 @@ def fit(
         groups = list(_exact_parts(choice, rows, noise, settings, runner))
     else:
         inputs = choice.inputs(inputs)
-        spectrum = inducing.spectrum_of(choice.net, settings.kernel, rows, inputs, runner)
+        spectrum = sparse.spectrum_of(choice.net, settings.kernel, rows, inputs, runner)
         groups = list(_sparse_parts(choice, spectrum, noise, settings, runner))
     parts = tuple(_in_units_of_y(part, offset[columns], unit[columns]) for columns, part in groups)
     fitted = parts[0].posterior
@@ -145,12 +145,12 @@ def _inducing_unless_exact(
                 merged(net, rows).require_room()
                 return None
         wanted = _USUAL_INDUCING
-        while wanted > _FEWEST_INDUCING and not memory.fits(inducing.memory_needed(wanted, runner)):
+        while wanted > _FEWEST_INDUCING and not memory.fits(sparse.memory_needed(wanted, runner)):
             wanted //= 2
-    if (inputs := inducing.inducing_inputs(net, rows, wanted)) is None:
+    if (inputs := sparse.inducing_inputs(net, rows, wanted)) is None:
         merged(net, rows).require_room(remedy="Use fewer inducing rows.")
         return None
-    inducing.require_room(len(inputs), runner)
+    sparse.require_room(len(inputs), runner)
     if settings.inducing is None:
         warn_accuracy(
             f"An exact fit on {len(rows.x):,} rows would be slow or would not fit in memory, so "

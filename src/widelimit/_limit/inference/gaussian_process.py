@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._limit.inference import remainder, scale_and_noise
-from widelimit._limit.inference.inducing import Inducing, Spectrum, inducing_inputs, spectrum_of
+from widelimit._limit.inference import remainder, scale_and_noise, sparse
 from widelimit._limit.inference.prediction import Prediction, Predictor
-from widelimit._limit.inference.system import SparseSystem, System, solve_sparse, solve_system
+from widelimit._limit.inference.sparse import Inducing, SparseSystem, Spectrum
+from widelimit._limit.inference.system import System, solve_system
 from widelimit._limit.inference.training import KERNELS, Anchors, TrainingSet, checked_rows, merged
 from widelimit._limit.kernels import distinct_points, kernel_matrices
 from widelimit._limit.sampling import sample_gaussian
@@ -185,8 +185,8 @@ def posterior(
     kernel = checks.one_of(kernel, "kernel", KERNELS)
     if (noise := noise_variance) is not None:
         noise = checks.real(noise, "noise_variance", minimum=0)
-    if (inputs := inducing_inputs(net, rows, inducing)) is not None:
-        spectrum = spectrum_of(net, kernel, rows, inputs, runner)
+    if (inputs := sparse.inducing_inputs(net, rows, inducing)) is not None:
+        spectrum = sparse.spectrum_of(net, kernel, rows, inputs, runner)
         if noise is None:
             return _sparse_with_chosen_noise(spectrum, runner)
         return sparsely_conditioned(spectrum, noise)
@@ -244,7 +244,7 @@ def conditioned(
 def sparsely_conditioned(spectrum: Spectrum, noise: float) -> Posterior:
     anchors = Anchors(spectrum.x, spectrum.rows.target_shape, spectrum.rows.columns)
     return dataclasses.replace(
-        _posterior(spectrum.net, spectrum.kernel, noise, anchors, solve_sparse(spectrum, noise)),
+        _posterior(spectrum.net, spectrum.kernel, noise, anchors, sparse.solve(spectrum, noise)),
         inducing=len(spectrum.x),
         unexplained_variance=spectrum.unexplained / spectrum.count * spectrum.unit,
     )

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from widelimit._limit.inference.inducing import Spectrum
 from widelimit._limit.inference.prediction import Prediction
 from widelimit._limit.inference.scale_and_noise import Modes, exact_modes, with_unknown_noise
+from widelimit._limit.inference.sparse import Spectrum
 from widelimit._limit.inference.subsets import neighbourhoods
 from widelimit._limit.inference.training import Rows, merged
 from widelimit._support.blas import one_blas_thread
@@ -88,7 +88,7 @@ def _agreement(covariance: Array, residuals: Rows) -> Array:
     is_near = np.zeros(correlation.shape, bool)
     np.put_along_axis(is_near, correlation.argsort(axis=1)[:, -_NEAREST:], True, axis=1)
     first, second = np.nonzero(np.triu(is_near | is_near.T, 1))
-    values = residuals.targets * np.sqrt(residuals.all_weights)[:, None]
+    values = residuals.targets * np.sqrt(residuals.weights)[:, None]
     near = correlation[first, second]
     terms = near[:, None] * values[first] * values[second]
     sums = terms.sum(axis=0), np.square(terms).sum(axis=0), near @ near
@@ -122,4 +122,4 @@ def missed_variances(spectrum: Spectrum, ridge: float, noise: Array | float) -> 
     variance, freedom = _residuals(spectrum, ridge)
     errors = variance * (spectrum.count + freedom)
     stated = spectrum.unexplained * spectrum.unit + ridge * freedom
-    return np.maximum(errors - spectrum.count * noise - stated, 0) / spectrum.rows.all_weights.sum()
+    return np.maximum(errors - spectrum.count * noise - stated, 0) / spectrum.rows.weights.sum()

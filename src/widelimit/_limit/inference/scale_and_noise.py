@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from widelimit._limit.inference.inducing import Spectrum
+from widelimit._limit.inference.sparse import Spectrum
 from widelimit._limit.inference.subsets import counted_rows, neighbourhoods, whole_copies
 from widelimit._limit.inference.training import Indices, Rows, TrainingSet
 from widelimit._support.blas import one_blas_thread

@@ -59,7 +59,7 @@ def counted_rows(
     """
     table = np.column_stack([inputs, rows.targets])
     table, first, place = np.unique(table, axis=0, return_index=True, return_inverse=True)
-    weights = np.bincount(place.reshape(-1), rows.all_weights).astype(float)
+    weights = np.bincount(place.reshape(-1), rows.weights).astype(float)
     copies = whole_copies(weights)
     at = np.unique(table[:, : -rows.targets.shape[1]], axis=0, return_inverse=True)[1].reshape(-1)
     repeated, disputed = (np.bincount(at, copies) > 1).sum(), (np.bincount(at) > 1).sum()

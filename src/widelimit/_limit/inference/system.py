@@ -1,17 +1,24 @@
-"""The linear system (K + noise I) α = y, exact or sparse, regularised only as float64 demands."""
+"""The linear system (K + noise I) α = y, regularised only as float64 demands.
+
+Its Cholesky factor is computed in place and in blocks. On 4000 rows LAPACK's is no more than a
+tenth faster. Through SciPy it holds the GIL, and so ignores Ctrl-C, throughout; through NumPy it
+needs two more matrices in memory (benchmarks/own_numerics.py).
+"""
 
 import dataclasses
+import functools
 import math
+from typing import Any
 
 import numpy as np
+from scipy import linalg
 
-from widelimit._limit.inference.cholesky import backward_solve, factor_in_place, forward_solve
-from widelimit._limit.inference.inducing import Spectrum
 from widelimit._limit.inference.training import Indices, TrainingSet
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError
-from widelimit._support.parallel import Runner
+from widelimit._support.parallel import Runner, checkpoint, spans
+from widelimit._support.progress import progress_bar
 from widelimit.stored import stored_by_name
 
 _EPS = float(np.finfo(np.float64).eps)
@@ -20,6 +27,8 @@ _STATED_ERROR = 1e-4  # Beyond it, a warning.
 _SINGULAR_ERROR = 0.05  # Beyond it, noise is added.
 _REGULARISED_ERROR = 1e-6  # What the added noise must reach.
 TOO_LARGE = "y is too large for this kernel in float64. Scale y down, or x up."
+_BLOCK = 256  # Enough columns for BLAS to run at full speed.
+_MOST_ROWS = 1024  # In one thread's task.
 
 
 @stored_by_name
@@ -59,7 +68,7 @@ class System:
     def caveat(self, option: str) -> str | None:
         """What the user should know, if anything. `option` names the noise."""
         if self.regularization:
-            return _added("The training kernel is singular", self.regularization, option)
+            return noise_added("The training kernel is singular", self.regularization, option)
         if self.worst_rounding_error > _STATED_ERROR:
             return (
                 "The training kernel is nearly singular: rounding may move the mean by "
@@ -132,65 +141,76 @@ def _log_density_of_repeats(data: TrainingSet, noise: float) -> float:
     return -0.5 * (scatter * scatter + data.means.shape[1] * normaliser)
 
 
-@stored_by_name
-@dataclasses.dataclass(frozen=True, eq=False)
-class SparseSystem:
-    """The posterior of Titsias (2009), with the inducing inputs in place of the training inputs.
-
-    The function is φᵀu plus an independent remainder with the kernel K − Q. The data inform only
-    the standard normal u, by linear regression, and the remainder keeps its prior.
-    """
-
-    to_features: Array  # Shared by all targets' systems, and so stored once.
-    informed: Array  # The root of the prior variance that the data remove from each feature.
-    precisions: Array  # Each feature's eigenvalue, plus the noise.
-    coefficients: Array
-    regularization: float
-    log_marginal_likelihood: float
-
-    def mean(self, cross: Array) -> Array:
-        return cross @ self.coefficients
-
-    def whitened(self, cross: Array) -> Array:
-        return (cross @ self.to_features) * self.informed
-
-    def leverages(self, cross: Array) -> Array:
-        """How far a training row of weight 1 at each test moves the mean towards its target."""
-        return np.square(cross @ self.to_features) @ (1 / self.precisions)
-
-    def caveat(self, option: str) -> str | None:
-        reason = "The rows do not determine the values at the inducing inputs"
-        return _added(reason, self.regularization, option) if self.regularization else None
-
-
-def solve_sparse(spectrum: Spectrum, noise: float) -> SparseSystem:
-    added = max(spectrum.least_noise - noise, 0.0)
-    relative = (noise + added) / spectrum.unit
-    totals = spectrum.eigenvalues + relative
-    with np.errstate(over="ignore", invalid="ignore"):
-        weights = spectrum.products / totals[:, None]
-        coefficients = spectrum.to_features @ weights * spectrum.sizes
-    if not np.isfinite(coefficients).all():
-        raise FloatRangeError(TOO_LARGE)
-    informed = np.sqrt(spectrum.eigenvalues / totals * spectrum.unit)
-    bound = _bound(spectrum, weights, noise + added) if relative else -math.inf
-    return SparseSystem(spectrum.to_features, informed, totals, coefficients, float(added), bound)
-
-
-def _bound(spectrum: Spectrum, weights: Array, noise: float) -> float:
-    """log N(y; 0, Q + noise) − tr(K − Q) / (2 noise), summed over the targets."""
-    with np.errstate(over="ignore", divide="ignore"):
-        residuals = np.maximum(spectrum.squares - (weights * spectrum.products).sum(axis=0), 0)
-        misfit = np.square(np.sqrt(residuals) * spectrum.sizes / math.sqrt(noise)).sum()
-        log_ratio = math.log(spectrum.unit) - math.log(noise)
-        log_determinant = np.logaddexp(0, np.log(spectrum.eigenvalues) + log_ratio).sum()
-        log_determinant += spectrum.count * (math.log(2 * math.pi) + math.log(noise))
-        trace = np.float64(spectrum.unexplained) * spectrum.unit / noise
-        return -0.5 * float(misfit + len(spectrum.sizes) * (log_determinant + trace))
-
-
-def _added(reason: str, regularization: float, option: str) -> str:
+def noise_added(reason: str, regularization: float, option: str) -> str:
     return (
         f"{reason} in float64, so a regularization of {regularization:.2g} was added to {option}. "
         f"Give a larger {option} to choose it yourself."
     )
+
+
+def factor_in_place(matrix: Array, deviations: Array, least_pivot: float, runner: Runner) -> bool:
+    """Write L, with L Lᵀ = C, to the lower triangle of `matrix`; fail at a pivot too small.
+
+    C has a unit diagonal, and C_ij = matrix_ij / (deviations_i deviations_j) above it. The entries
+    above the diagonal are kept, so that a failed attempt can be repeated.
+    """
+    count, threads = len(matrix), Runner(runner.workers)
+    blocks = spans(count, _BLOCK)
+    show = runner.progress and len(blocks) > 1
+    with one_blas_thread(), progress_bar("Factoring", len(blocks), show) as advance:
+        for block in blocks:
+            above = np.triu(_correlations(matrix, deviations, block, block), 1)
+            done = matrix[block, : block.start]
+            try:
+                corner: Any = np.linalg.cholesky(above.T + np.eye(len(above)) - done @ done.T)
+            except np.linalg.LinAlgError:
+                return False
+            if not corner.diagonal().min() ** 2 > least_pivot:
+                return False
+            np.copyto(matrix[block, block], corner, where=np.tri(len(corner), dtype=bool))
+            solve = functools.partial(_factor_rows, matrix, deviations, block, corner)
+            list(threads.map(solve, _even_spans(block.stop, count), "Factoring"))
+            advance()
+    return True
+
+
+def forward_solve(factor: Array, rows: Array) -> Array:
+    """Overwrite `rows` with rows L⁻ᵀ, for the L in the lower triangle of `factor`."""
+    for block in spans(len(factor), _BLOCK):
+        checkpoint()
+        rest = rows[:, block] - rows[:, : block.start] @ factor[block, : block.start].T
+        rows[:, block] = _divided(rest, factor[block, block], transposed=True)
+    return rows
+
+
+def backward_solve(factor: Array, rows: Array) -> Array:
+    """Overwrite `rows` with rows L⁻¹."""
+    for block in reversed(spans(len(factor), _BLOCK)):
+        checkpoint()
+        rest = rows[:, block] - rows[:, block.stop :] @ factor[block.stop :, block]
+        rows[:, block] = _divided(rest, factor[block, block], transposed=False)
+    return rows
+
+
+def _even_spans(start: int, stop: int) -> list[slice]:
+    """Row blocks for the threads. They ignore the number of workers, so rounding does too."""
+    parts = 4 * -(-(stop - start) // (4 * _MOST_ROWS))
+    size = max(_BLOCK // 2, -(-(stop - start) // max(parts, 1)))
+    return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
+
+
+def _correlations(matrix: Array, deviations: Array, rows: slice, columns: slice) -> Array:
+    return matrix[rows, columns] / np.outer(deviations[rows], deviations[columns])
+
+
+def _factor_rows(
+    matrix: Array, deviations: Array, block: slice, corner: Array, rows: slice
+) -> None:
+    rest = _correlations(matrix, deviations, block, rows)
+    rest -= matrix[block, : block.start] @ matrix[rows, : block.start].T
+    matrix[rows, block] = _divided(rest.T, corner, transposed=True)
+
+
+def _divided(rows: Array, corner: Array, *, transposed: bool) -> Array:
+    """`rows` times the inverse of the lower triangle of `corner`, or of its transpose."""
+    return linalg.blas.dtrsm(1.0, corner.T, rows, side=1, trans_a=not transposed, overwrite_b=1)

@@ -38,23 +38,17 @@ class Rows(Anchors):
     """The rows as given. One of weight w has 1/w of the noise variance, as w copies would."""
 
     targets: Array  # (rows, targets)
-    weights: Array | None = None  # All above 0.
+    weights: Array  # All above 0. One that all rows share is broadcast, and takes no memory.
 
     def take(self, which: Indices | Flags | slice) -> "Rows":
-        weights = None if self.weights is None else self.weights[which]
-        return dataclasses.replace(
-            self, x=self.x[which], targets=self.targets[which], weights=weights
-        )
+        x, targets, weights = self.x[which], self.targets[which], self.weights[which]
+        return dataclasses.replace(self, x=x, targets=targets, weights=weights)
 
     def in_units(self, units: Array | float, columns: Indices | slice = slice(None)) -> "Rows":
         """With these `columns` of the targets alone, divided by `units`."""
         targets = self.targets[:, columns] / units
         shape = targets.shape[1:] if self.target_shape else ()
         return dataclasses.replace(self, targets=targets, target_shape=shape)
-
-    @property
-    def all_weights(self) -> Array:
-        return np.ones(len(self.x)) if self.weights is None else self.weights
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -89,7 +83,7 @@ def checked_rows(
     lower(net, x.shape[1:])  # A network that does not fit x is the first thing to say.
     y = checked_targets(y, len(x))
     rows = Rows(x, y.shape[1:], columns, y.reshape(len(y), -1), _checked_weights(weights, len(x)))
-    return rows if rows.weights is None or rows.weights.all() else rows.take(rows.weights > 0)
+    return rows if rows.weights.all() else rows.take(rows.weights > 0)
 
 
 def training_set(net: Network, x: ArrayLike, y: ArrayLike) -> TrainingSet:
@@ -98,7 +92,7 @@ def training_set(net: Network, x: ArrayLike, y: ArrayLike) -> TrainingSet:
 
 def merged(net: Network, rows: Rows) -> TrainingSet:
     distinct, copies = distinct_points(lower(net, rows.x.shape[1:]), rows.x)
-    targets, weights = rows.targets, rows.all_weights[:, None]
+    targets, weights = rows.targets, rows.weights[:, None]
     counts = np.bincount(copies, weights[:, 0]).astype(float)
     # As offsets from the first copy, so that equal targets have no scatter at all.
     means = targets[np.unique(copies, return_index=True)[1]]
@@ -109,10 +103,8 @@ def merged(net: Network, rows: Rows) -> TrainingSet:
     )
 
 
-def _checked_weights(weights: ArrayLike | None, rows: int) -> Array | None:
-    if weights is None:
-        return None
-    found = checks.finite_array(weights, "sample_weight")
+def _checked_weights(weights: ArrayLike | None, rows: int) -> Array:
+    found = checks.finite_array(1 if weights is None else weights, "sample_weight")
     if found.shape not in ((), (rows,)):
         raise InputError(
             f"sample_weight has shape {found.shape}, but x has {rows} inputs. Give one for each."

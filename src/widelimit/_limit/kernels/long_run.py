@@ -1,33 +1,54 @@
-"""A kernel that is written to a file as it is computed, and that a later run can finish."""
+"""A kernel that is written to a file as it is computed, and that a later run can finish.
+
+Its settings hold everything that decides the bits of a kernel. A checksum covers each tile, and
+symmetry covers its mirror image. A checksum of 0 marks a tile that is still to be computed.
+"""
 
 import contextlib
 import dataclasses
+import hashlib
 import time
+import zlib
 from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from widelimit._limit.kernels import resume_checks
+import widelimit
 from widelimit._limit.kernels.diagonal import Errors
-from widelimit._limit.kernels.driver import fill_tiles, kernel_diagonals
+from widelimit._limit.kernels.driver import fill_kernel, fill_tiles, kernel_diagonals
 from widelimit._limit.kernels.program import build_program
 from widelimit._limit.kernels.public import checked_inputs
-from widelimit._limit.kernels.tiling import Tiling
+from widelimit._limit.kernels.tiling import Rows, Tiling, crossing
 from widelimit._networks import Network
 from widelimit._networks.graph import lower
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
-from widelimit._support.parallel import Runner
+from widelimit._support.parallel import SERIAL, Runner, spans
 from widelimit._support.progress import duration, time_left
-from widelimit._support.unfinished import Checksums, Progress, Settings, Unfinished, open_unfinished
+from widelimit._support.unfinished import (
+    CHECKSUM,
+    Checksums,
+    Progress,
+    Settings,
+    Unfinished,
+    open_unfinished,
+)
 
 Notify = Callable[[str], None]
 
 _RECORD_SECONDS = 1.0
 _WORK_PER_WAIT = 10  # Records are further apart on a slow disk.
 _PROTECTED_SECONDS = 600  # So much work is never discarded for another kernel.
+_LIBRARIES = ("numpy", "scipy", "numba")
+_KEPT_CHARACTERS = 1500  # Even if JSON doubles each, the settings stay within 4 kB.
+_SHOWN_CHARACTERS = 200  # Of a network, in a message.
+# Pairs of releases of which the later can continue the work of the earlier.
+_SAME_TILES = {("widelimit", earlier, "2.0.0") for earlier in ("1.0.0", "1.1.0", "1.2.0")}
+_ROUNDING = 1e-9  # Relative to the variances: what another processor may change.
+_DIAGONAL_ROUNDING = 1e-12  # Relative: what other blocks of inputs may change.
 
 
 def write_kernel(
@@ -37,50 +58,50 @@ def write_kernel(
     x, _ = checked_inputs(net, x, None)
     program = build_program(lower(net, x.shape[1:]), tangent=kind == "ntk")
     quiet = dataclasses.replace(runner, progress=False)  # `_fill` shows the time left instead.
-    with open_unfinished(output) as file:
+    with open_unfinished(output) as run:
         tiling = Tiling(program, x, None, quiet)
-        settings = resume_checks.run_settings(net, x, kind, tiling)
-        if file.is_empty and resume and _is_finished(file, settings, notify):
+        settings = _run_settings(net, x, kind, tiling)
+        if run.is_empty and resume and _is_finished(run, settings, notify):
             return False
-        if not _can_continue(file, settings, resume, notify):
-            file.start(settings)
-        kernel = file.array()
-        if file.checksums is None:
+        if not _can_continue(run, settings, resume, notify):
+            run.start(settings)
+        kernel = run.array()
+        if not len(run.checksums):  # It has format 1.
             (diagonal,) = kernel_diagonals(net, x, (kind,), runner, Errors())
-            claimed = file.progress.steps
-            file.write_trailer(resume_checks.plausible_tiles(kernel, tiling, claimed, diagonal))
+            claimed = run.progress.steps
+            run.write_trailer(_plausible_tiles(kernel, tiling, claimed, diagonal))
         try:
-            _fill(file, kernel, tiling, kind, notify)
+            _fill(run, kernel, tiling, kind, notify)
             del kernel  # Windows cannot rename a file that is mapped.
-            file.finish()
+            run.finish()
         except BaseException:
-            if file.progress.steps and file.is_in_place:
-                notify(f"{_kept(file)}. To continue, repeat the command with --resume.")
+            if run.progress.steps and run.file.is_in_place:
+                notify(f"{_kept(run)}. To continue, repeat the command with --resume.")
             raise
     return True
 
 
-def _is_finished(file: Unfinished, settings: Settings, notify: Notify) -> bool:
-    if (before := file.finished_settings()) is None:
-        notify(f"There is no unfinished run of {file.output}. Starting from the beginning.")
+def _is_finished(run: Unfinished, settings: Settings, notify: Notify) -> bool:
+    if (before := run.finished_settings()) is None:
+        notify(f"There is no unfinished run of {run.output}. Starting from the beginning.")
         return False
-    if cause := resume_checks.other_kernel(before, settings):
+    if cause := _other_kernel(before, settings):
         raise InputError(
-            f"Cannot resume {file.output}: it is complete, and was made with {cause}. "
+            f"Cannot resume {run.output}: it is complete, and was made with {cause}. "
             "To replace it, leave out --resume."
         )
-    notify(f"{file.output} is complete already.")
+    notify(f"{run.output} is complete already.")
     return True
 
 
-def _can_continue(file: Unfinished, settings: Settings, resume: bool, notify: Notify) -> bool:
+def _can_continue(run: Unfinished, settings: Settings, resume: bool, notify: Notify) -> bool:
     """False if the file may be emptied. Raises if it may be neither continued nor emptied."""
-    if file.is_empty:
+    if run.is_empty:
         return False
-    before, seconds = file.settings, file.progress.seconds
-    if before is None:
+    before, seconds = run.settings, run.progress.seconds
+    if not before:
         problem, remedy = "is damaged", "Delete it to start again."
-    elif cause := resume_checks.other_run(before, settings):
+    elif cause := _other_run(before, settings):
         problem = f"was started with {cause}"
         remedy = "Go back to that, choose another output, or delete the file to start again."
     else:
@@ -88,38 +109,38 @@ def _can_continue(file: Unfinished, settings: Settings, resume: bool, notify: No
             notify("Warning: This machine rounds otherwise, so the last digits may differ.")
         return True
     if resume:
-        raise InputError(f"Cannot resume {file.output}: {file.path.name} {problem}. {remedy}")
+        raise InputError(f"Cannot resume {run.output}: {run.path.name} {problem}. {remedy}")
     if seconds >= _PROTECTED_SECONDS:
         raise InputError(
-            f"Cannot write {file.output}: {file.path.name} holds {duration(seconds)} of work, and "
+            f"Cannot write {run.output}: {run.path.name} holds {duration(seconds)} of work, and "
             f"{problem}. {remedy}"
         )
-    notify(f"Replacing {file.path.name}, which {problem}.")
+    notify(f"Replacing {run.path.name}, which {problem}.")
     return False
 
 
-def _kept(file: Unfinished) -> str:
-    assert file.settings is not None
-    return f"{file.path.name} holds {file.progress.steps:,} of {file.settings['steps']:,} tiles"
+def _kept(run: Unfinished) -> str:
+    return f"{run.path.name} holds {run.progress.steps:,} of {run.settings['steps']:,} tiles"
 
 
-def _verified(file: Unfinished, kernel: Array, tiling: Tiling, notify: Notify) -> Checksums:
+def _verified(run: Unfinished, kernel: Array, tiling: Tiling, notify: Notify) -> Checksums:
     """The checksums of the tiles that can be kept. The file's own count of them is not trusted."""
-    assert file.checksums is not None
-    checksums = resume_checks.sound_tiles(kernel, tiling, file.checksums)
-    claimed = file.progress.steps
-    file.progress = file.progress._replace(steps=int(np.count_nonzero(checksums)))
-    if file.progress.steps < claimed:
-        notify(f"Warning: Some tiles in {file.path.name} fail their check, and are computed again.")
-    if file.progress.steps:
-        notify(f"{_kept(file)}. Continuing from there.")
+    stored, checksums, claimed = run.checksums, run.checksums.copy(), run.progress.steps
+    for number, place in zip(np.flatnonzero(stored), tiling.places(stored != 0), strict=False):
+        if _checksum(kernel, *place) != stored[number] or not _is_mirrored(kernel, *place):
+            checksums[number] = 0
+    run.progress = run.progress._replace(steps=int(np.count_nonzero(checksums)))
+    if run.progress.steps < claimed:
+        notify(f"Warning: Some tiles in {run.path.name} fail their check, and are computed again.")
+    if run.progress.steps:
+        notify(f"{_kept(run)}. Continuing from there.")
     return checksums
 
 
-def _fill(file: Unfinished, kernel: Array, tiling: Tiling, kind: str, notify: Notify) -> None:
-    checksums = _verified(file, kernel, tiling, notify)
-    missing, errors = checksums == 0, Errors(*file.progress.errors)
-    done, earlier, numbers = file.progress.steps, file.progress.seconds, np.flatnonzero(missing)
+def _fill(run: Unfinished, kernel: Array, tiling: Tiling, kind: str, notify: Notify) -> None:
+    checksums = _verified(run, kernel, tiling, notify)
+    missing, errors = checksums == 0, Errors(*run.progress.errors)
+    done, earlier, numbers = run.progress.steps, run.progress.seconds, np.flatnonzero(missing)
     tiles = fill_tiles(tiling, [kernel], (kind,), errors, missing)
     if tiling.runner.is_cluster and missing.any():  # Hours in a batch queue are not work.
         tiling.runner.executor.wait_for_workers(1)
@@ -127,14 +148,14 @@ def _fill(file: Unfinished, kernel: Array, tiling: Tiling, kind: str, notify: No
     due = start + _RECORD_SECONDS
 
     def record() -> None:
-        if (steps := int(np.count_nonzero(checksums))) > file.progress.steps:
+        if (steps := int(np.count_nonzero(checksums))) > run.progress.steps:
             seconds = earlier + time.monotonic() - start
-            file.record(Progress(steps, seconds, dataclasses.astuple(errors)), checksums)
+            run.record(Progress(steps, seconds, dataclasses.astuple(errors)), checksums)
 
     try:
         with contextlib.closing(tiles), time_left("Kernel", tiling.count, done, notify) as advance:
             for place, number in zip(tiles, numbers, strict=True):
-                checksums[number] = resume_checks.checksum(kernel, *place)
+                checksums[number] = _checksum(kernel, *place)
                 advance()
                 if (now := time.monotonic()) >= due:
                     record()
@@ -142,3 +163,111 @@ def _fill(file: Unfinished, kernel: Array, tiling: Tiling, kind: str, notify: No
     finally:
         record()
     errors.warn()
+
+
+def _run_settings(net: Network, x: Array, kind: str, tiling: Tiling) -> Settings:
+    text, side = repr(net), tiling.left
+    return {
+        "shape": [len(x), len(x)],
+        "steps": tiling.count,
+        "kind": kind,
+        "network": _cut(text.encode("ascii", "backslashreplace").decode(), _KEPT_CHARACTERS),
+        "network_sha256": hashlib.sha256(text.encode()).hexdigest(),
+        "inputs": list(x.shape),
+        "inputs_sha256": _digest(x),
+        "versions": _versions(),
+        "tiling": [side.blocks[0].stop, side.panels[0].stop],
+        "probe": _probe(x, kind, tiling).tolist(),
+    }
+
+
+def _versions() -> dict[str, str]:
+    return {"widelimit": widelimit.__version__} | {name: version(name) for name in _LIBRARIES}
+
+
+def _digest(x: Array) -> str:
+    digest = hashlib.sha256()
+    for rows in spans(len(x), max(1, 2**20 // x[0].size)):
+        digest.update(x[rows].astype("<f8").tobytes())
+    return digest.hexdigest()
+
+
+def _probe(x: Array, kind: str, tiling: Tiling) -> Array:
+    """The kernel of three inputs. It shows an edit to a custom activation that keeps its name."""
+    flat = x.reshape(len(x), -1)
+    largest = int(np.maximum(flat.max(axis=1), -flat.min(axis=1)).argmax())
+    few, kernel = x[[0, -1, largest]], np.empty((3, 3))
+    fill_kernel(Tiling(tiling.program, few, None, SERIAL), [kernel], (kind,), Errors())
+    return kernel
+
+
+def _cut(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[:length]} [...]"
+
+
+def _excerpt(old: str, new: str) -> str:
+    """A part of `old` that shows where `new` first departs from it."""
+    same = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), 0)
+    start = old.rfind(" ", 0, max(same - _SHOWN_CHARACTERS // 2, 0)) + 1
+    return ("[...] " if start else "") + _cut(old[start:], _SHOWN_CHARACTERS)
+
+
+def _other_kernel(before: Settings, now: Settings) -> str | None:
+    """What made the kernel `before` a different one, to follow "with". None if nothing did."""
+    if before.get("network_sha256") != now["network_sha256"]:
+        return f"another network, {_excerpt(str(before.get('network')), now['network'])}"
+    if any(before.get(name) != now[name] for name in ("inputs", "inputs_sha256", "shape")):
+        if (shape := before.get("inputs", [])) == now["inputs"]:
+            return "other inputs of the same shape (check the file and the table's options)"
+        return f"other inputs, of shape {tuple(shape)} and not {tuple(now['inputs'])}"
+    if before.get("kind") != now["kind"]:
+        return f"--kind {before.get('kind')}, not {now['kind']}"
+    old, new = np.array(before.get("probe", ()), float), np.array(now["probe"])
+    deviations = np.sqrt(new.diagonal())
+    allowed = _ROUNDING * np.outer(deviations, deviations)
+    if old.shape != new.shape or (abs(old - new) > allowed).any():
+        return "another network of the same description (its code has changed)"
+    return None
+
+
+def _other_run(before: Settings, now: Settings) -> str | None:
+    """As `other_kernel`, but also for what changes only the rounding or the order of the tiles."""
+    if cause := _other_kernel(before, now):
+        return cause
+    for name, number in now["versions"].items():
+        found = before.get("versions", {}).get(name)
+        if found != number and (name, found, number) not in _SAME_TILES:
+            return f"{name} {found}, not {number}"
+    if any(before.get(name) != now[name] for name in ("tiling", "steps")):
+        return "another tiling, by another build of widelimit"
+    return None
+
+
+def _checksum(kernel: Array, rows: Rows, columns: Rows) -> int:
+    return zlib.crc32(np.ascontiguousarray(kernel[crossing(rows, columns)]).data) or 1
+
+
+def _plausible_tiles(kernel: Array, tiling: Tiling, count: int, diagonal: Array) -> Checksums:
+    """Checksums for the first `count` tiles of a file of format 1, which stored none.
+
+    Each entry is checked against its second copy: its mirror image, or the fresh `diagonal`. One
+    mismatch condemns all tiles, since a long stretch of damage can cover both copies of others.
+    """
+    checksums = np.zeros(tiling.count, CHECKSUM)
+    inputs = np.arange(len(kernel))
+    for number, (rows, columns) in enumerate(tiling.places(np.arange(tiling.count) < count)):
+        tile = kernel[crossing(rows, columns)]
+        if not tile.all():  # Zeros may be a tile that was never written.
+            continue
+        own = np.intersect1d(inputs[rows], inputs[columns])
+        fits_diagonal = np.allclose(
+            kernel[own, own], diagonal[own], rtol=_DIAGONAL_ROUNDING, atol=0
+        )
+        if not (fits_diagonal and _is_mirrored(kernel, rows, columns)):
+            return np.zeros(tiling.count, CHECKSUM)
+        checksums[number] = _checksum(kernel, rows, columns)
+    return checksums
+
+
+def _is_mirrored(kernel: Array, rows: Rows, columns: Rows) -> bool:
+    return np.array_equal(kernel[crossing(rows, columns)], kernel[crossing(columns, rows)].T)

@@ -1,4 +1,4 @@
-"""One pass over the training rows, which reduces them to their moments on a few inducing inputs.
+"""The sparse posterior: one pass reduces the rows to their moments on a few inducing inputs.
 
 Let L Lᵀ be the kernel of the inducing inputs z. A row x has the features φ = L⁻¹ K(z, x), and
 Q = φᵀφ′ is the part of the kernel that z explains. The sparse posterior needs only the sums of
@@ -8,13 +8,19 @@ Q = φᵀφ′ is the part of the kernel that z explains. The sparse posterior n
 import dataclasses
 import functools
 import itertools
+import math
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import linalg
 
-from widelimit._limit.inference.cholesky import backward_solve, forward_solve
+from widelimit._limit.inference.system import (
+    TOO_LARGE,
+    backward_solve,
+    forward_solve,
+    noise_added,
+)
 from widelimit._limit.inference.training import Indices, Rows
 from widelimit._limit.kernels import distinct_rows, kernel_diagonals, kernel_matrices
 from widelimit._limit.kernels.driver import Errors
@@ -28,6 +34,7 @@ from widelimit._support.errors import FloatRangeError
 from widelimit._support.interrupts import interruptibly
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import SERIAL, Runner, checkpoint, spans
+from widelimit.stored import stored_by_name
 
 Inducing: TypeAlias = int | ArrayLike | None
 
@@ -130,7 +137,7 @@ def spectrum_of(net: Network, kernel: str, rows: Rows, inputs: Array, runner: Ru
     blocks = max(1, min(most, len(rows.x) // (_FEWEST_TASKS * _BLOCK_ROWS)))
     parts = spans(len(rows.x), blocks * _BLOCK_ROWS)
     task = functools.partial(_sums, runner.share(basis), sizes)
-    total = _Sums.empty(len(basis.x), len(sizes))
+    total = _Sums(len(basis.x), len(sizes))
     for sums in runner.map(task, map(rows.take, parts), "Summing rows", len(parts)):
         total.add(sums)
     total.errors.warn()
@@ -174,17 +181,11 @@ def _basis(net: Network, kernel: str, inputs: Array, runner: Runner) -> _Basis:
     return _Basis(net, kernel, inputs[kept], unit, scales, factor, head)
 
 
-@dataclasses.dataclass(eq=False)
 class _Sums:
-    gram: Array
-    products: Array
-    squares: Array
-    variance: float = 0.0
-    errors: Errors = dataclasses.field(default_factory=Errors)
-
-    @classmethod
-    def empty(cls, features: int, targets: int) -> "_Sums":
-        return cls(np.zeros((features, features)), np.zeros((features, targets)), np.zeros(targets))
+    def __init__(self, features: int, targets: int) -> None:
+        self.gram, self.products = np.zeros((features, features)), np.zeros((features, targets))
+        self.squares, self.variance, self.count = np.zeros(targets), 0.0, 0.0
+        self.errors = Errors()
 
     @np.errstate(over="ignore", invalid="ignore")
     def add(self, other: "_Sums") -> None:
@@ -192,27 +193,28 @@ class _Sums:
         self.products += other.products
         self.squares += other.squares
         self.variance += other.variance
+        self.count += other.count
         self.errors.note(other.errors)
 
 
 @np.errstate(over="ignore", invalid="ignore")  # The sums are checked at the end.
 def _sums(basis: _Basis, sizes: Array, rows: Rows) -> _Sums:
-    total, head, kinds = _Sums.empty(len(basis.x), len(sizes)), basis.head, (basis.kernel,)
+    total, head, kinds = _Sums(len(basis.x), len(sizes)), basis.head, (basis.kernel,)
     for block in map(rows.take, spans(len(rows.x), _BLOCK_ROWS)):
         checkpoint()
         (cross,) = kernel_matrices(basis.net, block.x, basis.x, kinds, SERIAL, errors=total.errors)
         (variances,) = kernel_diagonals(basis.net, block.x, kinds, SERIAL, errors=total.errors)
-        roots = np.sqrt(block.all_weights)[:, None]
+        roots = np.sqrt(block.weights)[:, None]
         targets = block.targets / sizes * roots
         cross *= basis.scales
-        if block.weights is not None:
-            cross *= roots
+        cross *= roots
         forward_solve(basis.factor[:head, :head], cross[:, :head])
         cross[:, head:] -= cross[:, :head] @ basis.factor[head:, :head].T
         total.gram += cross.T @ cross
         total.products += cross.T @ targets
         total.squares += np.square(targets).sum(axis=0)
-        total.variance += float(block.all_weights @ (variances / basis.unit))
+        total.variance += float(block.weights @ (variances / basis.unit))
+        total.count += float(np.maximum(block.weights, 1).sum())
         del cross  # Or it would still take memory while the next one is computed.
     return total
 
@@ -233,7 +235,64 @@ def _diagonalised(basis: _Basis, total: _Sums, rows: Rows, sizes: Array) -> Spec
         products=products,
         squares=total.squares,
         unexplained=max(total.variance - float(np.trace(gram)), 0),
-        count=len(rows.x) if rows.weights is None else float(np.maximum(rows.weights, 1).sum()),
+        count=total.count,
         unit=basis.unit,
         sizes=sizes,
     )
+
+
+@stored_by_name
+@dataclasses.dataclass(frozen=True, eq=False)
+class SparseSystem:
+    """The posterior of Titsias (2009), with the inducing inputs in place of the training inputs.
+
+    The function is φᵀu plus an independent remainder with the kernel K − Q. The data inform only
+    the standard normal u, by linear regression, and the remainder keeps its prior.
+    """
+
+    to_features: Array  # Shared by all targets' systems, and so stored once.
+    informed: Array  # The root of the prior variance that the data remove from each feature.
+    precisions: Array  # Each feature's eigenvalue, plus the noise.
+    coefficients: Array
+    regularization: float
+    log_marginal_likelihood: float
+
+    def mean(self, cross: Array) -> Array:
+        return cross @ self.coefficients
+
+    def whitened(self, cross: Array) -> Array:
+        return (cross @ self.to_features) * self.informed
+
+    def leverages(self, cross: Array) -> Array:
+        """How far a training row of weight 1 at each test moves the mean towards its target."""
+        return np.square(cross @ self.to_features) @ (1 / self.precisions)
+
+    def caveat(self, option: str) -> str | None:
+        reason = "The rows do not determine the values at the inducing inputs"
+        return noise_added(reason, self.regularization, option) if self.regularization else None
+
+
+def solve(spectrum: Spectrum, noise: float) -> SparseSystem:
+    added = max(spectrum.least_noise - noise, 0.0)
+    relative = (noise + added) / spectrum.unit
+    totals = spectrum.eigenvalues + relative
+    with np.errstate(over="ignore", invalid="ignore"):
+        weights = spectrum.products / totals[:, None]
+        coefficients = spectrum.to_features @ weights * spectrum.sizes
+    if not np.isfinite(coefficients).all():
+        raise FloatRangeError(TOO_LARGE)
+    informed = np.sqrt(spectrum.eigenvalues / totals * spectrum.unit)
+    bound = _bound(spectrum, weights, noise + added) if relative else -math.inf
+    return SparseSystem(spectrum.to_features, informed, totals, coefficients, float(added), bound)
+
+
+def _bound(spectrum: Spectrum, weights: Array, noise: float) -> float:
+    """log N(y; 0, Q + noise) − tr(K − Q) / (2 noise), summed over the targets."""
+    with np.errstate(over="ignore", divide="ignore"):
+        residuals = np.maximum(spectrum.squares - (weights * spectrum.products).sum(axis=0), 0)
+        misfit = np.square(np.sqrt(residuals) * spectrum.sizes / math.sqrt(noise)).sum()
+        log_ratio = math.log(spectrum.unit) - math.log(noise)
+        log_determinant = np.logaddexp(0, np.log(spectrum.eigenvalues) + log_ratio).sum()
+        log_determinant += spectrum.count * (math.log(2 * math.pi) + math.log(noise))
+        trace = np.float64(spectrum.unexplained) * spectrum.unit / noise
+        return -0.5 * float(misfit + len(spectrum.sizes) * (log_determinant + trace))
