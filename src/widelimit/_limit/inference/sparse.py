@@ -207,7 +207,8 @@ def _sums(basis: _Basis, sizes: Array, rows: Rows) -> _Sums:
         roots = np.sqrt(block.weights)[:, None]
         targets = block.targets / sizes * roots
         cross *= basis.scales
-        cross *= roots
+        if (roots != 1).any():
+            cross *= roots
         forward_solve(basis.factor[:head, :head], cross[:, :head])
         cross[:, head:] -= cross[:, :head] @ basis.factor[head:, :head].T
         total.gram += cross.T @ cross
