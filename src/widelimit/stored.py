@@ -95,6 +95,7 @@ _MOVED = {
 }
 _RENAMED = {
     "_activations.homogeneous.Identity": "activation.Identity",
+    "_activations.unlisted.TanhGelu": "TanhGelu",  # Now the layer; its field is unused.
     "compat._layers._Affine": "AffineLeaf",
     "compat._layers._Aggregate": "Leaf",
     "compat._layers._Dropout": "Leaf",

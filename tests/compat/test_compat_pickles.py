@@ -1,5 +1,6 @@
 """Pickles name no private module, and those that do, from earlier versions, still open."""
 
+import copyreg
 import io
 import pickle
 
@@ -28,7 +29,12 @@ class PublicOnly(pickle.Unpickler):
 
 
 def restored(value):
-    return PublicOnly(io.BytesIO(pickle.dumps(value))).load()
+    pickler = pickle.Pickler(stream := io.BytesIO())
+    # Dask, once imported, takes over the pickling of every error.
+    table = copyreg.dispatch_table.items()
+    pickler.dispatch_table = {kind: how for kind, how in table if not issubclass(kind, Exception)}
+    pickler.dump(value)
+    return PublicOnly(io.BytesIO(stream.getvalue())).load()
 
 
 def test_a_model_and_what_is_made_of_it():

@@ -159,3 +159,15 @@ def test_the_wrong_result_is_refused(ax):
         plots.posterior_band(wl.gradient_flow(NET, X, [1, 0, 2]).predict(X, time=[1, 2, 3]), X, ax)
     with pytest.raises(wl.InputError, match="inputs' kernel"):
         plots.pairs(np.zeros((5, 3, 1)), np.eye(2), ax)
+
+
+def test_a_users_own_layout_is_left_alone():
+    figure = Figure(figsize=(9, 6))
+    grid = figure.subplots(2, 2)
+    figure.tight_layout()
+    places = [each.get_position().bounds for each in grid.flat]
+    draws = wl.sample(NET, X, 500, rng=0)
+    for each in grid.flat:
+        plots.output_density(draws, wl.nngp(NET, X), each)
+    assert_legends_cover_nothing(figure)
+    assert [each.get_position().bounds for each in grid.flat] == places

@@ -158,6 +158,19 @@ def test_a_branch_that_only_a_large_batch_takes_sees_the_modules_own_type():
     assert (draws(lambda z: torch.finfo(z.dtype).eps) == expected).all()
 
 
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_branch_on_how_many_rows_were_selected_sees_the_modules_own_type(side):
+    def draws(eps):
+        def forward(m, z):
+            return z * 1e7 * eps(z) if len((z[:1, 0] > 0).nonzero()) == side else z
+
+        return wl.sample(wl.TorchModel(functools.partial(around, forward), width=4), X, 12, rng=0)
+
+    expected = draws(lambda z: torch.finfo(torch.float32).eps)
+    assert (draws(lambda z: torch.finfo(z.dtype).eps) == expected).all()
+    assert (draws(lambda z: 1e-7) != expected).any()
+
+
 def test_an_integer_buffer_may_be_a_factor():
     module = around(lambda m, z: z * m.factor)
     module.register_buffer("factor", torch.tensor(2))

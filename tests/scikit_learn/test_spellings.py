@@ -5,7 +5,7 @@ import pytest
 from cases import assert_agrees
 
 import widelimit as wl
-from widelimit.layers import Dense, Nonlinearity, Sequential
+from widelimit.layers import Dense, Flatten, Nonlinearity, Sequential
 from widelimit.sklearn import NetworkClassifier, NetworkKernel, NetworkRegressor
 
 SETTINGS = [
@@ -71,3 +71,10 @@ def test_layers_of_two_parameterizations_are_no_mlp(table):
         NetworkKernel(net, kernel="ntk", depth=2)(table[0])
     with pytest.raises(wl.InputError, match="needs an MLP"):
         wl.tune(net, *table, depths=[2])
+
+
+def test_a_stack_that_flattens_images_keeps_doing_so_at_another_depth():
+    x = np.random.default_rng(0).normal(size=(5, 4))
+    net = Sequential(Flatten(), Dense(8), Nonlinearity("relu"), Dense(1))
+    found = NetworkKernel(net, depth=2, image_shape=(2, 2, 1))(x)
+    assert found == pytest.approx(wl.nngp(wl.MLP([8, 8]), x))

@@ -4,9 +4,11 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
+from matplotlib import rcParams
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine, TightLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.transforms import offset_copy
 
@@ -17,8 +19,8 @@ BLUE, VERMILION, GREEN, ORANGE = "#0072B2", "#D55E00", "#009E73", "#E69F00"
 PURPLE, SKY, BLACK, GREY = "#CC79A7", "#56B4E9", "#000000", "#777777"
 CYCLE = (BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY, BLACK)
 MARKERS = "osD^v<>P"
-_LEGEND_DROP = 30  # Points below the axes, which clear the ticks and the label of the x axis.
-_CHARACTERS_PER_INCH = 15  # Of a legend's small type.
+_LEGEND_DROP = 3  # Font sizes below the axes, which clear the ticks and the label of the x axis.
+_CHARACTERS_PER_INCH = 15  # Of a legend's small type, at the usual font size of 10.
 _HANDLE_CHARACTERS = 9  # The room that an entry takes beside its label.
 
 
@@ -33,8 +35,10 @@ def axes(ax: Axes | None, **labels: Any) -> Axes:
 
 
 def add_legend(ax: Axes, extra: Sequence[Artist] = ()) -> None:
-    """Below the axes, where it covers nothing. Matplotlib's "best" place only covers least.
+    """Where it covers nothing, whereas Matplotlib's "best" place only covers least.
 
+    That is below the axes if the figure's layout engine makes room there, or if the y limits are
+    fixed. Otherwise it is above the data.
     A label that several artists share appears once, in grey, after the others.
     """
     artists = [*extra, *ax.get_legend_handles_labels()[0]]
@@ -43,16 +47,21 @@ def add_legend(ax: Axes, extra: Sequence[Artist] = ()) -> None:
     if not (entries := {str(each.get_label()): each for each in artists}):
         return
     figure: Any = ax.figure.figure  # The whole one, if `ax` is in a subfigure.
-    room = _CHARACTERS_PER_INCH * ax.bbox.width / figure.dpi
+    room = _CHARACTERS_PER_INCH * ax.bbox.width / figure.dpi * 10 / rcParams["font.size"]
     columns = int(room / (max(map(len, entries)) + _HANDLE_CHARACTERS))
+    place: dict[str, Any] = {"loc": "upper center"}
+    has_engine = isinstance(figure.get_layout_engine(), ConstrainedLayoutEngine | TightLayoutEngine)
+    if is_below := has_engine or not ax.get_autoscaley_on():
+        drop = _LEGEND_DROP * rcParams["font.size"]
+        place = {
+            "loc": "upper center"
+            if columns
+            else "upper right",  # It then extends under the y labels.
+            "bbox_to_anchor": (0, 0, 1, 0),
+            "bbox_transform": offset_copy(ax.transAxes, figure, y=-drop, units="points"),
+        }
     legend = ax.legend(
-        handles=entries.values(),
-        loc="upper center" if columns else "upper right",  # It then extends under the y labels.
-        bbox_to_anchor=(0, 0, 1, 0),
-        bbox_transform=offset_copy(ax.transAxes, figure, y=-_LEGEND_DROP, units="points"),
-        ncols=max(columns, 1),
-        fontsize="small",
-        frameon=False,
+        handles=entries.values(), ncols=max(columns, 1), fontsize="small", frameon=False, **place
     )
     handle: Any
     for label, handle in zip(entries, legend.legend_handles, strict=True):
@@ -60,8 +69,17 @@ def add_legend(ax: Axes, extra: Sequence[Artist] = ()) -> None:
             handle.set_color(GREY)
             if isinstance(handle, Line2D):
                 handle.set(markeredgecolor=GREY, markerfacecolor=GREY)
-    if figure.get_layout_engine() is None:  # The legend would be cut off.
-        figure.set_layout_engine("tight")
+    if is_below and not has_engine:  # The axes give up the room themselves.
+        left, bottom, width, height = ax.get_position().bounds
+        share = min(legend.get_window_extent().height / ax.bbox.height, 2 / 3)
+        ax.set_position((left, bottom + share * height, width, (1 - share) * height))
+        ax.set_in_layout(True)  # A later `tight_layout` may still move them.
+    elif not is_below:
+        # The data keep the part of the axes under the legend, and at least a third of them.
+        kept = max((legend.get_window_extent().y0 - ax.bbox.y0) / ax.bbox.height, 1 / 3)
+        bottom, _ = ax.get_ylim()  # This also brings the scales up to date.
+        _, top = (ax.transAxes + ax.transData.inverted()).transform((0, 1 / kept))
+        ax.set_ylim(bottom, top, auto=None)  # What is drawn later still rescales the axes.
 
 
 def canvas(width: float, height: float) -> Figure:

@@ -1,5 +1,6 @@
 """A network as a kernel for scikit-learn, and the parameters that our estimators share with it."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -12,8 +13,9 @@ from widelimit._limit.inference.tuning import at_depth, plain_stack
 from widelimit._limit.kernels import kernel_diagonals, nngp, ntk
 from widelimit._networks import MLP, Network
 from widelimit._networks.activations import Activation, as_activation
-from widelimit._networks.graph import check_network
+from widelimit._networks.graph import as_mlp, check_network, lower
 from widelimit._networks.graph.rescaling import mean_variances, with_variances
+from widelimit._networks.layers import Flatten, Sequential
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
@@ -44,8 +46,18 @@ class NetworkParameters:
             )
         if self.depth is not None:
             stack = at_depth(stack, self.depth, "depth")
-        return dataclasses.replace(
+        stack = dataclasses.replace(
             stack, activation=as_activation(self.activation or stack.activation)
+        )
+        if self.image_shape is None:
+            return stack
+        with contextlib.suppress(InputError):  # It takes no images.
+            if as_mlp(lower(net, tuple(self.image_shape))):
+                return Sequential(
+                    Flatten(), dataclasses.replace(stack, input_features=None)._as_layers()
+                )
+        raise InputError(
+            "With image_shape, depth and activation need a stack that begins with Flatten."
         )
 
     def _variances(self) -> dict[str, float]:

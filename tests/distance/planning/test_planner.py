@@ -81,7 +81,8 @@ def test_a_floor_above_the_tolerance_gets_no_upper_end():
 def test_the_range_holds_the_crossing_of_any_power_law(rate, crossing):
     values = {width: 0.01 * (width / crossing) ** -rate for width in (16, 64, 256)}
     low, high = width_from([measured(n, v, 0.015 * v) for n, v in values.items()], 0.01).range
-    assert low <= math.ceil(crossing) <= high
+    # A slower fall than 1/√width cannot be told from the approach to a floor.
+    assert low <= math.ceil(crossing) <= (high or math.inf) and (high or rate < 0.5)
 
 
 def test_the_range_allows_for_a_slower_rate_than_was_measured():
@@ -166,6 +167,12 @@ def test_a_dip_below_the_floor_is_not_taken_for_the_width(start):
     found = wl.required_width(net, [[1.0]], 0.006, of="outputs", effort=0.01, rng=0)
     floor = float(re.search(r"tends to ([\d.]+)%", found.estimated_method)[1]) / 100
     assert found.estimated is None and floor == pytest.approx(at_floor, abs=0.001)
+
+
+def test_a_fall_towards_a_floor_gives_no_width():
+    points = [measured(n, 0.03 + 1 / n, 0.002, Drift(-0.1, 0.1)) for n in (32, 128)]
+    found = width_from(points, 0.025)
+    assert found.estimated is found.range[1] is None and "level off near 3%" in found.method
 
 
 def test_beyond_the_measurements_the_widest_one_speaks():

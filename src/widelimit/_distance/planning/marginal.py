@@ -154,8 +154,9 @@ class _FixedVariances(_MarginalSearch):
 class _DefaultBiases(_MarginalSearch):
     """The limit changes with the width, so a forecast from afar is in doubt."""
 
-    rounds, points = 4, 2
-    drift, further_effort = _CHANGING_VARIANCES, 0.4
+    rounds = 4
+    drift = _CHANGING_VARIANCES
+    further_effort = 0.4
 
     def forecast(self, measured: Measurement) -> Forecast:
         # It may have sampled narrower networks, but with the biases of the width asked for.
@@ -170,8 +171,9 @@ class _DefaultBiases(_MarginalSearch):
 class _UnknownFamily(_MarginalSearch):
     """Nothing is known of them but what sampling shows."""
 
-    rounds, points = 2, 2
-    drift, further_effort = _CHANGING_VARIANCES, 0.6
+    rounds = 2
+    drift = _CHANGING_VARIANCES
+    further_effort = 0.6
 
     def forecast(self, measured: Measurement) -> Forecast:
         """The last bias shrinks as PyTorch's default does, unless two widths show that it stays."""

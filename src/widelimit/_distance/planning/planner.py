@@ -21,8 +21,8 @@ _FAR = 1000  # A search starts from the rate at this multiple of the width, whic
 _SLACK = 0.004  # Of the tolerance, in each search.
 _PRECISE = 1.2  # A range whose ends are within this factor needs no further measurement.
 _CLOSE = 1.25  # A width within this factor of one that was asked for is not measured.
+_TRUSTED = 2  # Up to this multiple of its width, a forecast needs no test of its rate.
 STRIDE = 4  # Widths this far apart show the rate best, and cost little more.
-_LEAST_RATE = 0.19  # A distance that falls as a lower power of the width has levelled off.
 
 
 class Drift(NamedTuple):
@@ -104,11 +104,12 @@ def _wanted(found: Width, search: Search, tolerance: float) -> Iterator[int]:
     ]
     wanted = []
     if found.estimated and resolved:
-        wanted = [found.estimated, measured[0] // 2 if low < measured[0] else None, high]
+        below = measured[0] // 2 if low < measured[0] else None
+        wanted = [found.estimated, below, high or 2 * found.estimated]
     if not found.estimated and found.range and low > measured[-1]:
         wanted = [STRIDE * measured[-1]]
     yield from (each for each in wanted if each and each < min(lost, default=math.inf))
-    if len(resolved) < search.points:
+    if len(resolved) < search.points or (found.estimated and not high and len(resolved) == 1):
         yield max(measured[0] // STRIDE, 1)
         if not high:  # No narrower network exists, so a wider one may yet be enough.
             yield STRIDE * measured[-1]
@@ -166,18 +167,19 @@ class _Band:
         if narrower:
             between = math.isqrt(narrower[-1].width * forecast.width)
             self.start = between if forecast.holds_below else forecast.width
-        self.drift, self.other, self.has_levelled_off = forecast.drift, None, False
+        self.drift, self.other, self.floor = forecast.drift, None, 0.0
         if forecast.drift != Drift() and (others := wider or narrower):
             self.other = min(others, key=lambda each: abs(_span(each, forecast) - math.log(STRIDE)))
             narrow, wide = sorted((forecast, self.other), key=lambda each: each.width)
-            self.drift = _measured_drift(narrow, wide).including(forecast.drift)
-            # A slow fall that was forecast is only the way out of a dip.
-            is_slow = _rate(narrow, wide) < _LEAST_RATE < self.drift.likely
-            self.has_levelled_off = is_slow and not wider and wide.estimate.value > tolerance
+            measured = _measured_drift(narrow, wide)
+            self.drift = measured.including(forecast.drift)
+            # A fall that is plainly slower than was thought possible may be that towards a floor.
+            if not wider and measured.least > forecast.drift.most:
+                self.floor = _floor(narrow, wide)
 
     @functools.cached_property
     def estimated(self) -> int | None:
-        if self.has_levelled_off:
+        if self.floor > self.tolerance:
             return None
         return self._crossing(1, lambda ratio: ratio**self.drift.likely)
 
@@ -193,7 +195,7 @@ class _Band:
         grow = self._near.upper / self._near.value
         high = self._crossing(grow, lambda ratio: max(self._growths(ratio)))
         is_untested = self.forecast.drift != Drift() and not self.other
-        return None if is_untested and high and high > self.forecast.width else high
+        return None if is_untested and high and high > _TRUSTED * self.forecast.width else high
 
     @functools.cached_property
     def _near(self) -> Estimate:
@@ -214,10 +216,11 @@ class _Band:
         return _last_crossing(distance, self.tolerance, forecast.width)
 
     def why_none(self) -> str:
-        if not (self.has_levelled_off and self.other):
+        if self.floor <= self.tolerance or not self.other:
             return self.forecast.why_none()
         return (
-            f"The distance hardly falls from width {self.other.width:,} to {self.forecast.width:,}."
+            f"The distance hardly falls from width {self.other.width:,} to "
+            f"{self.forecast.width:,}, and may level off near {100 * self.floor:.2g}%."
         )
 
     def method(self) -> str:
@@ -241,9 +244,10 @@ def _span(first: Forecast, second: Forecast) -> float:
     return abs(math.log(first.width / second.width))
 
 
-def _rate(narrow: Forecast, wide: Forecast) -> float:
-    """p, if the distance falls as width^−p between the two."""
-    return math.log(narrow.estimate.value / wide.estimate.value) / _span(narrow, wide)
+def _floor(narrow: Forecast, wide: Forecast) -> float:
+    """a, if the distance is a + b / width at both. It is no higher than the wide one's."""
+    near, far = (each.estimate.value * each.width for each in (narrow, wide))
+    return min((far - near) / (wide.width - narrow.width), wide.estimate.value)
 
 
 def _measured_drift(narrow: Forecast, wide: Forecast) -> Drift:

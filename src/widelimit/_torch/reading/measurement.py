@@ -39,9 +39,8 @@ class MeasuredLayers:
         )
         self._mixed = mixed_weights or mixed_biases
         self.notes: list[str] = []
-        self.layers: dict[
-            TracedStep, Any
-        ] = {}  # Each is a separate object, so its id names its step.
+        # Each layer is a separate object, so its id names its step.
+        self.layers: dict[TracedStep, Any] = {}
         kinks_matter = _reaches_a_kink(steps)
         for step in steps:
             settings: dict[str, Any] = {}

@@ -122,7 +122,7 @@ class CheckedModel:
                     "make returned the same weights twice. It must draw new ones in each call: "
                     "remove any manual_seed or loading of weights, and pass rng= when you sample."
                 )
-            self._with_gradients = calls.needs_gradients(module, few)
+            module.with_gradients = calls.needs_gradients(module, few)
             self.outputs = calls.run(module, few).shape[1]
         self._model, self._trial, self._may_branch = model, module, may_branch
         self.build_trainable = functools.partial(_widened, model)
@@ -135,7 +135,7 @@ class CheckedModel:
                 before = python_generators()
                 calls.run(self._trial, self.x)  # All the rows may take another branch than a few.
                 with_rules = self._trial.precision.is_needed or python_generators() != before
-        return functools.partial(_widened, self._model, self._with_gradients, with_rules)
+        return functools.partial(_widened, self._model, self._trial.with_gradients, with_rules)
 
     @contextlib.contextmanager
     def example(self) -> Iterator[Module]:

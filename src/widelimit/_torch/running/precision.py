@@ -129,9 +129,13 @@ class Precision(torch.overrides.TorchFunctionMode):
             return function(*args, **kwargs)
         result = self.apply(name, function, args, kwargs)
         if not self.is_needed:
-            reads_values = not tensors_in(result) and name not in _SHAPE_QUERIES
+            outputs = tensors_in(result)
+            reads_values = not outputs and name not in _SHAPE_QUERIES
+            # An index or a mask that follows from values, or from chance, can decide a shape.
+            is_from_values = any(map(is_inexact, tensors_in(args, kwargs))) or "rand" in name
+            selects = "unique" in name or (is_from_values and not all(map(is_inexact, outputs)))
             has_rule = name in _RULED or function == _GET_TYPE or _named_type(args, kwargs)
-            self.is_needed = bool(reads_values or has_rule)
+            self.is_needed = bool(reads_values or selects or has_rule)
         return result
 
     def apply(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
