@@ -71,7 +71,7 @@ def add_legend(ax: Axes, extra: Sequence[Artist] = ()) -> None:
                 handle.set(markeredgecolor=GREY, markerfacecolor=GREY)
     if is_below and not has_engine:  # The axes give up the room themselves.
         left, bottom, width, height = ax.get_position().bounds
-        share = min(legend.get_window_extent().height / ax.bbox.height, 2 / 3)
+        share = min((ax.bbox.y0 - legend.get_window_extent().y0) / ax.bbox.height, 2 / 3)
         ax.set_position((left, bottom + share * height, width, (1 - share) * height))
         ax.set_in_layout(True)  # A later `tight_layout` may still move them.
     elif not is_below:

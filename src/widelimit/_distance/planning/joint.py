@@ -1,6 +1,7 @@
 """The width at which all rows together are within a tolerance of their limit."""
 
 import math
+from collections.abc import Iterator
 
 from widelimit._distance.bounds import bound_from, spectra_of
 from widelimit._distance.joint.effort import plan_sampling
@@ -89,6 +90,9 @@ class _SampledEstimates(Search):
         self.subject, self.effort, self.seed = subject, effort, seed
         super().__init__([self._affordable(_FIRST_WIDTH)], [])
         self.measure(self.asked[0])
+
+    def wanted(self, found: Width) -> Iterator[int]:
+        return filter(None, [found.estimated])
 
     def reachable(self, wanted: int) -> int | None:
         width = self._affordable(min(wanted, _MOST_SAMPLED_WIDTH))

@@ -77,12 +77,36 @@ class Search(abc.ABC):
     def measure(self, width: int) -> None:
         """Brings `forecasts` up to date."""
 
+    def wanted(self, found: Width) -> Iterator[int]:
+        """Widths worth measuring next, the best first."""
+        low, high = found.range or (1, None)
+        if high and high <= _PRECISE * low:
+            return
+        measured, resolved = sorted(self.asked), _resolved(self.forecasts)
+        # Where a small distance is lost in noise, that of a wider network would be more so.
+        lost = [
+            each.width
+            for each in self.forecasts
+            if not each.estimate.lower and each not in resolved
+        ]
+        wanted = []
+        if found.estimated and resolved:
+            below = measured[0] // 2 if low < measured[0] else None
+            wanted = [found.estimated, below, high or 2 * found.estimated]
+        if not found.estimated and found.range and low > measured[-1]:
+            wanted = [STRIDE * measured[-1]]
+        yield from (each for each in wanted if each and each < min(lost, default=math.inf))
+        if len(resolved) < self.points or (found.estimated and not high and len(resolved) == 1):
+            yield max(measured[0] // STRIDE, 1)
+            if not high:  # No narrower network exists, so a wider one may yet be enough.
+                yield STRIDE * measured[-1]
+
 
 def plan_width(search: Search, tolerance: float) -> Width:
     """Measures nearer and nearer to the answer, until its range is narrow or the rounds run out."""
     for _ in range(search.rounds):
         found = width_from(search.forecasts, tolerance)
-        for width in filter(None, map(search.reachable, _wanted(found, search, tolerance))):
+        for width in filter(None, map(search.reachable, search.wanted(found))):
             if all(max(width / old, old / width) > _CLOSE for old in search.asked):
                 search.asked.append(width)
                 search.measure(width)
@@ -90,29 +114,6 @@ def plan_width(search: Search, tolerance: float) -> Width:
         else:
             return found
     return width_from(search.forecasts, tolerance)
-
-
-def _wanted(found: Width, search: Search, tolerance: float) -> Iterator[int]:
-    """Widths worth measuring next, the best first."""
-    low, high = found.range or (1, None)
-    if high and high <= _PRECISE * low:
-        return
-    measured, resolved = sorted(search.asked), _resolved(search.forecasts)
-    # Where a small distance is lost in noise, that of a wider network would be more so.
-    lost = [
-        each.width for each in search.forecasts if not each.estimate.lower and each not in resolved
-    ]
-    wanted = []
-    if found.estimated and resolved:
-        below = measured[0] // 2 if low < measured[0] else None
-        wanted = [found.estimated, below, high or 2 * found.estimated]
-    if not found.estimated and found.range and low > measured[-1]:
-        wanted = [STRIDE * measured[-1]]
-    yield from (each for each in wanted if each and each < min(lost, default=math.inf))
-    if len(resolved) < search.points or (found.estimated and not high and len(resolved) == 1):
-        yield max(measured[0] // STRIDE, 1)
-        if not high:  # No narrower network exists, so a wider one may yet be enough.
-            yield STRIDE * measured[-1]
 
 
 def _resolved(forecasts: list[Forecast]) -> list[Forecast]:
