@@ -9,7 +9,8 @@ Draws have the shape (chains, draws, ...), and each result has the shape of the 
 import math
 
 import numpy as np
-from scipy import fft, special, stats
+import scipy  # It loads `stats`, which is slow, on first use.
+from scipy import fft, special
 
 from widelimit._support.checks import Array
 from widelimit._support.floats import ratio
@@ -40,7 +41,7 @@ def _split(draws: Array) -> Array:
 
 
 def _normal_scores(draws: Array) -> Array:
-    ranks = stats.rankdata(draws.reshape(-1, *draws.shape[2:]), axis=0)
+    ranks = scipy.stats.rankdata(draws.reshape(-1, *draws.shape[2:]), axis=0)
     return special.ndtri((ranks - 3 / 8) / (len(ranks) + 1 / 4)).reshape(draws.shape)
 
 

@@ -11,7 +11,8 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, stats
+import scipy  # It loads `stats`, which is slow, on first use.
+from scipy import linalg
 
 from widelimit._finite.conditioning.results import Diagnostics, Evidence, Moments, Tests
 from widelimit._finite.expansion import fluctuations
@@ -105,8 +106,8 @@ class FirstOrder:
         found = Moments(
             tests.mean + terms.mean.mean(axis=0),
             np.maximum(tests.deviation**2 + terms.variance.mean(axis=0), 0),
-            np.hypot(stats.sem(terms.mean), left_out),
-            np.hypot(stats.sem(terms.variance), 2 * tests.deviation * left_out),
+            np.hypot(scipy.stats.sem(terms.mean), left_out),
+            np.hypot(scipy.stats.sem(terms.variance), 2 * tests.deviation * left_out),
         )
         return found, self.diagnostics
 
@@ -115,7 +116,7 @@ class FirstOrder:
 
     def evidence(self, effort: float, runner: Runner) -> Evidence:
         terms, _ = self._terms(self.x[:0], effort, runner)
-        shift, error = float(terms.log_evidence.mean()), stats.sem(terms.log_evidence)
+        shift, error = float(terms.log_evidence.mean()), scipy.stats.sem(terms.log_evidence)
         # The shift may be small by cancellation while the next term is not.
         size = max(abs(shift), math.sqrt(terms.likelihood_variance.mean()) / 4)
         left_out = _TRUNCATION * self.parameter * size

@@ -14,7 +14,8 @@ before it changes anything else that can be seen.
 import math
 
 import numpy as np
-from scipy import special, stats
+import scipy  # It loads `stats`, which is slow, on first use.
+from scipy import special
 
 from widelimit._support.checks import Array
 from widelimit._torch.reading.parameters import resolution
@@ -86,7 +87,7 @@ def bias_probability(weights: Array, biases: Array) -> float:
         return 1.0
     by_unit = weights.reshape(len(weights), -1, len(biases))  # Flatten makes taps of positions.
     sizes = np.abs(biases), np.abs(by_unit).sum(axis=(0, 1))
-    correlation = stats.spearmanr(*sizes).statistic if all(map(np.ptp, sizes)) else 0.0
+    correlation = scipy.stats.spearmanr(*sizes).statistic if all(map(np.ptp, sizes)) else 0.0
     by_rank = special.ndtr(-correlation * math.sqrt(len(biases) - 1))
     return 2 * min(float(by_rank), alignment_probability(by_unit, biases))
 
