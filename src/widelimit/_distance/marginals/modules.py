@@ -63,13 +63,14 @@ def measure_model(
         contrasts = contrasts.among(math.comb(len(x), contrasts.rows.shape[1]))
 
     def measure(read: Callable[..., Outcome], count: int) -> Iterator[Outcome]:
-        return measure_draws(checked.build, read, batch, count, stream.spawn(1)[0], runner)
+        build = checked.build_in_float32 if single else checked.build
+        return measure_draws(build, read, batch, count, stream.spawn(1)[0], runner)
 
     layer = None
     if name:
         first_unit = functools.partial(readout.first_unit, name)
         layer = readout.readout_law(measure(first_unit, _LAW_DRAWS))
-    read = functools.partial(_first_features, name if layer else None, single)
+    read = functools.partial(_first_features, name if layer else None)
     pilot = np.array(list(measure(read, _PILOT_DRAWS)))
     scale = layer.weight_deviation if layer else 1.0
     bias = layer.bias_deviation if layer and of == "outputs" else 0.0  # It cancels in a difference.
@@ -131,10 +132,8 @@ def _deviations(features: Array) -> Array:
     return np.hypot.reduce(features, axis=(0, 2), initial=0.0) / math.sqrt(len(features))
 
 
-def _first_features(name: str | None, single: bool, module: Module, x: Inputs) -> Array:
+def _first_features(name: str | None, module: Module, x: Inputs) -> Array:
     """For each input what the first output's unit reads, or without a `name`, that output."""
-    if single:
-        module.to_float32()
     values = readout.features(name, module, x)[:, 0].double().numpy()
     return values if name else values[:, :1]
 
@@ -147,7 +146,7 @@ def _plan(model: CheckedModel, effort: float, may_round: bool) -> tuple[str | No
         is_costly = running > building and _BUDGET.affordable(building + running) < _ENOUGH_DRAWS
         if may_round and is_costly:
             with contextlib.suppress(InputError):  # It may hold a part that works in float64 only.
-                _first_features(name, True, module, model.x)
+                _first_features(name, model.build_in_float32(), model.x)
                 single, running = True, running / _SINGLE_PRECISION_GAIN
     remedy = "Use fewer or smaller inputs or a lower width"
     require_effort(_BUDGET.least_effort(building + running), effort, "This module", remedy)

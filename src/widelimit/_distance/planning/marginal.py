@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -194,7 +195,11 @@ class _UnknownFamily(_MarginalSearch):
             width //= 2
         return width
 
-    def _affords(self, width: int) -> bool:
+    @functools.cached_property
+    def _affords(self) -> Callable[[int], bool]:
+        return functools.cache(self._has_enough_draws)  # Each answer builds and runs modules.
+
+    def _has_enough_draws(self, width: int) -> bool:
         try:
             return (
                 affordable_draws(self.subject.at_width(width).net, self.subject.x) >= _ENOUGH_DRAWS

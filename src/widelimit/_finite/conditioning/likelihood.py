@@ -138,9 +138,7 @@ class Regression:
         inverse = self.whitener.mT @ self.whitener
         inverse *= -self.weights.shape[2]
         gradient = inverse @ self.features if self.by_rows else self.features @ inverse
-        # For one target it is an outer product, at which `matmul` is slow.
-        product = np.multiply if self.weights.shape[2] == 1 else np.matmul
-        gradient += product(self.residuals, self.weights.mT)
+        _add_product(gradient, self.residuals, np.ascontiguousarray(self.weights.mT))
         return gradient
 
     def predict(self, features: Array) -> tuple[Array, Array]:
@@ -152,6 +150,18 @@ class Regression:
             whitened = features @ self.whitener.mT
             variances = np.vecdot(whitened, whitened)
         return features @ self.weights, np.maximum(variances, 0)
+
+
+@compiled
+def _add_product(total: Floats, left: Floats, right: Floats) -> None:
+    """total += left @ right. With few targets to sum over, NumPy makes a force 4% slower."""
+    for network in range(len(total)):
+        for row in range(total.shape[1]):
+            out = total[network, row]
+            for target in range(left.shape[2]):
+                factor, term = left[network, row, target], right[network, target]
+                for column in range(len(out)):
+                    out[column] += factor * term[column]
 
 
 def inverse_cholesky(matrices: Floats) -> Floats:

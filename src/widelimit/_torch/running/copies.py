@@ -11,6 +11,7 @@ Importing this file imports PyTorch.
 
 import contextlib
 import copy
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -104,22 +105,38 @@ class WidenedModule(nn.Module):
 
     Unless it runs `with_gradients`, it keeps no graph for a backward pass, which saves memory.
     Unless it runs `with_rules`, it goes without `Precision`, which would triple a small pass.
+    In `single` precision it works in float32, so one that was made in that type runs as it is.
     """
 
-    def __init__(self, module: nn.Module, with_gradients: bool = True, with_rules: bool = True):
+    def __init__(
+        self,
+        module: nn.Module,
+        with_gradients: bool = True,
+        with_rules: bool = True,
+        single: bool = False,
+    ) -> None:
         super().__init__()
         self.with_gradients, self.with_rules = with_gradients, with_rules
         self.module, self.precision = module, Precision(next(inexact_types(module)))
-        _widen(module, self.precision)
+        tensors = itertools.chain(module.parameters(), module.buffers())
+        self._is_as_made = single and all(
+            each.is_cpu and (each.dtype == torch.float32 or not is_inexact(each))
+            for each in tensors
+        )
+        if self._is_as_made:
+            self.with_rules = False
+        else:
+            _widen(module, self.precision)
+        if single and not self._is_as_made:
+            self.precision.working, self.with_rules = torch.float32, True
+            module.float()
 
     def __call__(self, x: torch.Tensor) -> Any:
         mode = contextlib.nullcontext() if self.with_gradients else torch.no_grad()
+        if self._is_as_made and x.is_floating_point():
+            x = x.float()
         with mode, self.precision if self.with_rules else contextlib.nullcontext():
             return getattr(self.module, "_orig_mod", self.module)(x)  # As before torch.compile.
-
-    def to_float32(self) -> None:
-        self.precision.working, self.with_rules = torch.float32, True
-        self.module.float()
 
     def __repr__(self) -> str:
         return repr(self.module)  # It identifies the journals of sweeps.

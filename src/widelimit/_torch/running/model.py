@@ -124,8 +124,10 @@ class CheckedModel:
                 )
             module.with_gradients = calls.needs_gradients(module, few)
             self.outputs = calls.run(module, few).shape[1]
-        self._model, self._trial, self._may_branch = model, module, may_branch
+        self._trial, self._may_branch = module, may_branch
         self.build_trainable = functools.partial(_widened, model)
+        self.build_with_rules = functools.partial(_widened, model, module.with_gradients)
+        self.build_in_float32 = functools.partial(self.build_with_rules, single=True)
 
     @functools.cached_property
     def build(self) -> Callable[[], Module]:
@@ -135,15 +137,14 @@ class CheckedModel:
                 before = python_generators()
                 calls.run(self._trial, self.x)  # All the rows may take another branch than a few.
                 with_rules = self._trial.precision.is_needed or python_generators() != before
-        return functools.partial(_widened, self._model, self._trial.with_gradients, with_rules)
+        return functools.partial(self.build_with_rules, with_rules)
 
     @contextlib.contextmanager
     def example(self) -> Iterator[Module]:
         """One module to inspect, from a fixed seed."""
-        build = self.build
         with borrowed(one_thread=True):
             seed_generators(0)
-            yield calls.materialised(build, self.x)
+            yield calls.materialised(self.build_with_rules, self.x)
 
     def sample_outputs(self, draws: int, stream: np.random.SeedSequence, runner: Runner) -> Array:
         with self.example() as module:
@@ -173,10 +174,12 @@ class CheckedModel:
         return sampled_tangent_kernels(self.build_trainable, self.x, draws, stream, runner)
 
 
-def _widened(model: TorchModel, with_gradients: bool = True, with_rules: bool = True) -> Module:
+def _widened(
+    model: TorchModel, with_gradients: bool = True, with_rules: bool = True, single: bool = False
+) -> Module:
     from widelimit._torch.running.copies import WidenedModule  # It imports PyTorch.
 
-    return WidenedModule(model._made(), with_gradients, with_rules)
+    return WidenedModule(model._made(), with_gradients, with_rules, single)
 
 
 def _weights_vary(model: TorchModel, x: Inputs) -> bool:

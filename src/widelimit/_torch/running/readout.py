@@ -93,7 +93,7 @@ def first_unit(name: str, module: Module, x: Inputs) -> tuple[Array, float]:
     layer = module.get_submodule(name)
     if import_torch().nn.parameter.is_lazy(layer.weight):
         run(module, x)
-    weights = layer.weight[0, :_WEIGHTS_READ].detach().numpy().copy()
+    weights = layer.weight[0, :_WEIGHTS_READ].detach().numpy().astype(float)
     return weights, 0.0 if layer.bias is None else layer.bias[0].item()
 
 
