@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import widelimit as wl
+from widelimit._torch.running.model import CheckedModel
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -98,3 +99,14 @@ def test_a_default_models_width_lies_past_the_dip_that_its_bias_makes():
     biases = [1 / 6, 1 / 48, 1 / 48]
     net = wl.MLP([16, 16], weights="uniform", weight_variance=1 / 3, bias_variance=biases)
     assert low <= wl.required_width(net, X / 4, 0.01, **options).estimated <= high < 5 * low
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_a_module_in_single_precision_is_the_same_function(dtype):
+    checked = CheckedModel(wl.TorchModel(lambda width: normalised(width).to(dtype), width=8), X)
+    outputs = []
+    for build in (checked.build, checked.build_in_float32):
+        torch.manual_seed(0)
+        outputs.append(build()(torch.tensor(X, dtype=torch.float64)))
+    assert outputs[1].dtype == torch.float32
+    assert outputs[1].numpy() == pytest.approx(outputs[0].numpy(), abs=1e-5)

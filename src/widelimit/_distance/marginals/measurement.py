@@ -53,6 +53,7 @@ class Measurement:
     by_channel: bool = False  # The moments are those of single channels, which are independent.
     variance_gap: VarianceGap | None = None  # None where the variance is the limit's at any width.
     shape_error: float = 0.0  # Relative, beyond that of sampling.
+    modules: int = 0  # How many were drawn, if the networks are PyTorch's.
     bias_deviation: float = 0.0  # A module's, in the units of its outputs.
     biases_shrink_from: int | None = None  # From this width on, its variance falls as 1 / width.
 

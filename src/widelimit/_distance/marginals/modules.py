@@ -116,6 +116,7 @@ def measure_model(
         bias=bias / units,
         depth=1,
         method=f"{phrase}, against the Gaussian of the model's own mean and variance",
+        modules=draws,
         bias_deviation=bias,
         shape_error=2 * layer.bias_error * float(np.square(bias / units).mean()) if layer else 0.0,
     )

@@ -200,6 +200,9 @@ class _UnknownFamily(_MarginalSearch):
         return functools.cache(self._has_enough_draws)  # Each answer builds and runs modules.
 
     def _has_enough_draws(self, width: int) -> bool:
+        own = self.measurements[0]
+        if width > own.width and own.modules < _ENOUGH_DRAWS * self.effort:
+            return False  # A wider module affords fewer still.
         try:
             return (
                 affordable_draws(self.subject.at_width(width).net, self.subject.x) >= _ENOUGH_DRAWS
