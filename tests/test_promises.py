@@ -1,7 +1,7 @@
 """Released programs and stored data keep working. The files in formats/ only ever grow."""
 
 import dataclasses
-import importlib
+import importlib.util
 import inspect
 import io
 import json
@@ -177,9 +177,9 @@ class PublicOnly(pickle.Unpickler):
 
 
 def test_every_stored_name_and_moved_module_leads_somewhere():
-    assert all(
-        stored_names.find(name).__name__ == name.split(".")[-1] for name in stored_names._HOME_OF
-    )
+    for name, home in stored_names._HOME_OF.items():
+        if importlib.util.find_spec("torch") or not home.startswith("_torch"):
+            assert stored_names.find(name).__name__ == name.split(".")[-1]
     for package, modules in stored_names._MOVED.items():
         for module in modules.split():
             assert not (Path(wl.__file__).parent / package / f"{module}.py").exists()

@@ -48,14 +48,12 @@ def marginal_width(
             method="The network has no hidden layer, and meets the tolerance."
         )
     if not measurement:
-        return exact_width(
-            lambda width: (
-                measure_marginal(subject.at_width(width), of, effort, seed).estimate.value
-            ),
-            tolerance,
-            start=subject.width * estimate.value / tolerance,
-            slack=_SLACK_ON_MANY_ROWS if len(subject.x) > 1 else 0.0,
-        )
+
+        def exact(width: int) -> float:
+            return measure_marginal(subject.at_width(width), of, effort, seed).estimate.value
+
+        slack = _SLACK_ON_MANY_ROWS if len(subject.x) > 1 else 0.0
+        return exact_width(exact, tolerance, subject.width * estimate.value / tolerance, slack)
     if not network:
         return plan_width(_UnknownFamily(subject, of, effort, seed, measurement), tolerance)
     if has_default_biases(network.graph):
@@ -143,11 +141,11 @@ class _FixedVariances(_MarginalSearch):
     def curve(self, end: int) -> tuple[tuple[int, float], ...]:
         """A few points from the subject's width to `end`, each from the nearest forecast below."""
         widths = sorted({round(each) for each in np.geomspace(self.asked[0], end, 5)})
+        forecasts = sorted(self.forecasts, key=lambda each: each.width)
 
         def value(width: int) -> float:
-            return min(self.forecasts, key=lambda f: (f.width > width, abs(f.width - width))).value(
-                width
-            )
+            below = [each for each in forecasts if each.width <= width]
+            return (below[-1] if below else forecasts[0]).value(width)
 
         return tuple((width, value(width)) for width in widths)
 
