@@ -100,3 +100,10 @@ def test_the_search_finds_the_least_width(answer, power, ceiling, start):
 
     assert least_width(distance, 1, start) == answer
     assert len(calls) <= (6 if ceiling == math.inf else 40)
+
+
+def test_a_network_with_a_gaussian_output_needs_no_width_though_it_is_no_stack():
+    parts = layers.Dense(8), layers.Nonlinearity("tanh"), layers.Dense(8)
+    net = layers.Sequential(*parts, layers.Nonlinearity("sign"), layers.Dense(1))
+    found = wl.required_width(net, X[:1], 0.01, effort=0.02, rng=0)
+    assert (found.estimated, found.estimated_range) == (1, (1, 1))

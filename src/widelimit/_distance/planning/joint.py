@@ -44,9 +44,9 @@ def joint_widths(
     if not (width := found.estimated):
         return found._replace(range=None), proven
     # The true distance over its estimate, at least and at most, is carried on as 1/width.
-    if subject.stack and len(subject.x) == 1:
+    if (subject.stack and len(subject.x) == 1) or (own and not own.value):
         least, most = 1.0, 1.0
-    elif own and own.value:
+    elif own:
         least, most = own.lower / own.value, own.upper / own.value
     else:  # The rows' exact distances give a lower bound, and only the proof an upper one.
         rows, _ = exact_rows(subject.at_width(width))
