@@ -14,6 +14,7 @@ from widelimit._support.checks import Array
 _KEPT = math.erf(math.sqrt(2))
 _EDGE = 4 * math.exp(-2) / math.sqrt(2 * math.pi) / _KEPT
 _CUT_VARIANCE = 1 - _EDGE
+CUT_DEVIATION = math.sqrt(_CUT_VARIANCE)
 _CUT_FOURTH_MOMENT = 3 * _CUT_VARIANCE - 4 * _EDGE
 
 
@@ -48,7 +49,7 @@ LAWS = {
     "uniform": Law(lambda u: math.sqrt(12) * (u - 0.5), -1.2),
     "rademacher": Law(lambda u: np.copysign(1.0, u - 0.5), -2.0),
     "truncated_normal": Law(
-        lambda u: special.ndtri(0.5 + _KEPT * (u - 0.5)) / math.sqrt(_CUT_VARIANCE),
+        lambda u: special.ndtri(0.5 + _KEPT * (u - 0.5)) / CUT_DEVIATION,
         _CUT_FOURTH_MOMENT / _CUT_VARIANCE**2 - 3,
     ),
 }

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -16,7 +16,7 @@ from widelimit._networks.operation import Shape
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError, NotCoveredError
 from widelimit._torch.reading import behaviour, inputs
-from widelimit._torch.reading.measurement import MeasuredLayers, frozen_notes
+from widelimit._torch.reading.measurement import KnownLaws, MeasuredLayers, frozen_notes
 from widelimit._torch.reading.reader import Reader
 from widelimit._torch.reading.replica import Replica
 from widelimit._torch.reading.steps import View, leading_to
@@ -32,11 +32,29 @@ _PART = (
 )
 
 
+class Blueprint(NamedTuple):
+    """A module's layers as they were traced, and the inputs that they take."""
+
+    wired: layers.Wired
+    input_channels: int | None
+    input_size: InputSize | None = None
+
+    def network(self, parts: Sequence[layers.Layer] | None = None) -> layers.Sequential:
+        """With these `parts` in place of the module's own."""
+        wired = self.wired
+        if parts:
+            wired = layers.Wired(*parts, inputs=wired.inputs, names=wired.names)
+        net = layers.Sequential(*nested(wired, regroup=True), input_channels=self.input_channels)
+        return with_input_size(net, self.input_size)
+
+
 class Conversion(NamedTuple):
     net: Network
     notes: list[str]
     inputs: Callable[[Array], Array]  # From the module's layout to the network's.
     layout_notes: list[str]  # The same in words.
+    measured: MeasuredLayers
+    blueprint: Blueprint
 
 
 def announce(notes: list[str]) -> None:
@@ -49,6 +67,7 @@ def converted(
     parameterization: str = "standard",
     *,
     may_be_part: bool = False,
+    known: KnownLaws | None = None,
 ) -> Conversion:
     """`shape` is that of the example's inputs. A part may need a Gaussian input."""
     with _nesting_explained(), borrowed():
@@ -56,13 +75,14 @@ def converted(
         layout, (start, *steps) = reader.layout, leading_to(output.step)
         if not (affine := [step for step in steps if step.is_affine]):
             raise InputError(_NO_WEIGHTS)
-        measured = MeasuredLayers(steps, parameterization)
+        measured = MeasuredLayers(steps, parameterization, known or {})
         wired, notes = measured.wired(), measured.notes
         if not (is_whole := _is_whole(wired, start.shape, may_be_part)):
             notes.append(_PART)
         is_convolution = affine[0].parameters["weights"].values.ndim > 2
         channels = start.shape[-1] if is_convolution and start.positions else None
-        net = layers.Sequential(*nested(wired, regroup=True), input_channels=channels)
+        blueprint = Blueprint(wired, channels)
+        net = blueprint.network()
         if not (any_size := behaviour.holds_at_other_sizes(reader, output, net, measured.layers)):
             if not shape:
                 raise InputError(
@@ -76,10 +96,12 @@ def converted(
     behaviour.require_untrained(net, measured.layers, start.shape)
     if is_whole:
         size = measured.fix_sizes()
-        with_input_size(net, size if any_size else InputSize("shape", start.shape))
+        size = size if any_size else InputSize("shape", start.shape)
+        blueprint = blueprint._replace(input_size=size)
+        net = blueprint.network()
     mlp = None if start.positions else measured.as_mlp(net.layers, start.shape[-1])
     notes += measured.law_notes(bool(mlp)) + frozen_notes(steps, parameterization)
-    return Conversion(mlp or net, notes, layout.inputs, layout.notes())
+    return Conversion(mlp or net, notes, layout.inputs, layout.notes(), measured, blueprint)
 
 
 @contextlib.contextmanager

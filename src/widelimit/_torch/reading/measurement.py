@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -23,12 +23,18 @@ _ROUNDING = 0.005  # Of a bound in bfloat16, relative.
 _UNLIKELY = 1e-4  # Uniform values that stay this improbably far below a bound have a lower one.
 _SPREAD_POSITIONS = layers.Flatten | layers.Positions  # They make channels of the positions.
 
+# The law and the deviation of parameters that need no measuring, by their `Parameters.storage`.
+KnownLaws: TypeAlias = Mapping[Any, tuple[str, float]]
+
 
 class MeasuredLayers:
     """The `layers` for some steps, and `notes` on what was measured and assumed."""
 
-    def __init__(self, steps: list[TracedStep], parameterization: str) -> None:
+    def __init__(self, steps: list[TracedStep], parameterization: str, known: KnownLaws) -> None:
         _check_parameters(steps)
+        self._known = known
+        # For each affine step, the relative standard errors of its weight and bias variances.
+        self.errors: dict[TracedStep, tuple[float, float]] = {}
         affine = [step for step in steps if step.is_affine]
         # The likeliest laws for all layers together, and whether some layer plainly has another.
         self._weights, mixed_weights = parameters.likeliest_law(
@@ -58,6 +64,16 @@ class MeasuredLayers:
         assert step.weights
         weights, biases = step.weights.values, step.biases.values if step.biases else np.zeros(1)
         fan_in = weights[0].size
+        exact = [self._known.get(each.storage) for each in step.parameters.values()]
+        self.errors[step] = (0, 0) if all(exact) else (weights.size**-0.5, biases.size**-0.5)
+        if all(exact):
+            (law, deviation), (bias_law, bias_deviation) = [*exact, ("gaussian", 0.0)][:2]
+            return {
+                "weight_variance": fan_in * deviation**2,
+                "bias_variance": bias_deviation**2,
+                "weights": law,
+                "biases": None if bias_law == law or not bias_deviation else bias_law,
+            }
         weight_variance = fan_in * float(np.square(weights).mean())
         bias_variance = float(np.square(biases).mean())
         note = f"from {weights.size:,} weights" + (" only" if weights.size < _NOISY else "")

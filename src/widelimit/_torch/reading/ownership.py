@@ -43,7 +43,7 @@ def parameters_in(replica: Replica, tensor: Tensor) -> Parameters:
         return _by_gradient(replica, tensor)
     storage, offsets = _memory(tensor)
     for twin, original in replica.originals.items():  # It may be a detached view.
-        if twin.layout == torch.strided and twin.is_contiguous() and _storage(twin) == storage:
+        if twin.layout == torch.strided and twin.is_contiguous() and storage_of(twin) == storage:
             storage, places = _memory(original)
             return Parameters(values, 1.0, False, storage, places.ravel()[offsets])
     return Parameters(values, 1.0, False, storage, offsets)
@@ -76,14 +76,14 @@ def _by_gradient(replica: Replica, tensor: Tensor) -> Parameters:
     return Parameters(values, factor, original.requires_grad, storage, offsets.ravel()[places])
 
 
-def _storage(tensor: Tensor) -> tuple[Any, int]:
+def storage_of(tensor: Tensor) -> tuple[Any, int]:
     return tensor.device, tensor.untyped_storage().data_ptr()
 
 
 def _memory(tensor: Tensor) -> tuple[Any, Any]:
     grids = np.indices(tensor.shape, sparse=True)
     steps = (grid * stride for grid, stride in zip(grids, tensor.stride(), strict=True))
-    return _storage(tensor), sum(steps, np.array(tensor.storage_offset()))
+    return storage_of(tensor), sum(steps, np.array(tensor.storage_offset()))
 
 
 class Ledger:
