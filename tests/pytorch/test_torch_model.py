@@ -169,7 +169,6 @@ REFUSED = {
     "no module": (lambda n: wl.MLP([n]), wl.InputError, "must return"),
     "error": (lambda n: 1 / 0, wl.InputError, r"<lambda>\(4\) failed with ZeroDivisionError"),
     "layout": (lambda n: nn.Linear(7, n), wl.InputError, "own layout"),
-    "tuple": (lambda n: nn.GRU(3, n), wl.InputError, "one tensor"),
     "rows lost": (lambda n: shallow(n).append(nn.Flatten(0)), wl.InputError, "first axis"),
     "nan": (lambda n: shallow(n, nn.Threshold(9, np.nan)), wl.FloatRangeError, "NaN"),
     "huge": (lambda n: nn.Linear(10**7, 10**7), wl.ResourceError, "memory"),

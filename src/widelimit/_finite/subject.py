@@ -29,7 +29,6 @@ from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner
 from widelimit._torch import TorchModel
 from widelimit._torch.public import draw_module
-from widelimit._torch.running import calls
 from widelimit._torch.running.global_state import import_torch
 from widelimit._torch.running.model import CheckedModel
 from widelimit._torch.running.tangent import sampled_tangent_kernels
@@ -87,7 +86,7 @@ class Subject(abc.ABC):
 
 def subject_of(net: Network | TorchModel, x: ArrayLike, runner: Runner) -> Subject:
     if isinstance(net, TorchModel):
-        return _ModuleSubject(net, calls.checked_inputs(x), runner)
+        return _ModuleSubject(*net._on(x), runner)
     return network_subject(net, x, runner)
 
 
@@ -275,7 +274,7 @@ class _ModuleSubject(Subject):
         return dataclasses.replace(self, net=dataclasses.replace(self.net, width=width))
 
     def with_tests(self, x_test: ArrayLike) -> tuple[Self, NDArray[Any]]:
-        x, tests = self._checked.x, calls.checked_inputs(x_test, "x_test")
+        x, tests = self._checked.x, self.net._rows(x_test)
         # Indices must stay integers and features must be floats, but nothing is rounded.
         with np.errstate(invalid="ignore"):
             alike = tests.astype(x.dtype)

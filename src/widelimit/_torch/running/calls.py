@@ -17,6 +17,8 @@ from widelimit._torch.running.global_state import import_torch, seed_generators
 if TYPE_CHECKING:
     import torch
 
+    from widelimit._torch.running.signature import Signature
+
 Module: TypeAlias = "torch.nn.Module"
 Tensor: TypeAlias = "torch.Tensor"
 Inputs: TypeAlias = NDArray[Any]  # Floats, integers or Booleans, in the module's own layout.
@@ -25,6 +27,7 @@ Build: TypeAlias = Callable[[], Module]  # Draws a float64 module from the globa
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _TRIAL_ROWS = 8  # Enough for the statistics of a batch, and quick.
 _WRONG_TYPE = ("Long", "long int", "Bool", "bool")  # In PyTorch's messages.
+_NO_MEMORY = ("allocate memory", "out of memory")  # On the CPU, and on an accelerator.
 
 
 def summary(error: BaseException) -> str:
@@ -41,7 +44,7 @@ def explained(what: str, advice: str = "") -> Iterator[None]:
     except (WidelimitError, CancelledError):
         raise
     except Exception as error:
-        if isinstance(error, MemoryError) or "allocate memory" in str(error):
+        if isinstance(error, MemoryError) or any(each in str(error) for each in _NO_MEMORY):
             raise ResourceError(
                 f"{what} ran out of memory. Use fewer inputs, or a narrower module."
             ) from error
@@ -115,26 +118,27 @@ def needs_gradients(module: Module, x: Inputs) -> bool:
 
 
 def run(module: Module, x: Inputs) -> Tensor:
-    """The outputs, as a tensor of shape (inputs, outputs).
+    """The outputs, as a float64 tensor on the CPU, of shape (inputs, outputs).
 
     Call it with gradients enabled, unless `needs_gradients` says otherwise.
     """
     torch = import_torch()
-    advice = "It runs in float64, and takes x in its own layout."
+    advice = "It runs in float64 by default, and takes x in its own layout."
     with explained(f"The module, on inputs of shape {x.shape},", advice):
         outputs = module(torch.from_numpy(x.copy()))  # A copy, since it may work in place.
     if not isinstance(outputs, torch.Tensor) or not outputs.is_floating_point():
         found = outputs.dtype if isinstance(outputs, torch.Tensor) else type(outputs).__name__
         raise InputError(
-            f"The module must return one tensor of real numbers; got {found}. Wrap it in a module "
-            "that picks the output."
+            f"The module must return a tensor of real numbers; got {found}. If it returns several "
+            "things, pick one with output=."
         )
     if not outputs.numel() or (len(x) > 1 and outputs.shape[:1] != (len(x),)):
         raise InputError(
             f"The module's output has shape {tuple(outputs.shape)} for {len(x)} inputs. Its first "
-            "axis must count the inputs, as with batch_first=True."
+            "axis must count the inputs, as with batch_first=True. If it returns several tensors, "
+            "pick one with output=."
         )
-    outputs = outputs.double().reshape(len(x), -1)
+    outputs = outputs.cpu().double().reshape(len(x), -1)
     require_finite(outputs.detach().numpy(), "outputs")
     return outputs
 
@@ -159,7 +163,7 @@ def flat_gradient(value: Tensor, parameters: list[Tensor], out: Tensor = None) -
     def flat(parameter: Tensor, gradient: Tensor) -> Tensor:
         if gradient is None:
             return torch.zeros(real_size(parameter), dtype=torch.float64)
-        dense = gradient.to_dense().resolve_conj()
+        dense = gradient.to_dense().resolve_conj().cpu()
         return (torch.view_as_real(dense) if dense.is_complex() else dense).double().reshape(-1)
 
     return torch.cat(list(map(flat, parameters, gradients)), out=out)
@@ -185,9 +189,9 @@ def require_finite(values: Array, what: str) -> None:
         )
 
 
-def float64_copy(module: Module) -> Module:
+def float64_copy(module: Module, signature: "Signature | None" = None) -> Module:
     """A module that acts as `module` does, and leaves it as it is."""
     from widelimit._torch.running.copies import Copy  # It imports PyTorch.
 
     with explained("Copying the module"):
-        return Copy(module)
+        return Copy(module, signature=signature)

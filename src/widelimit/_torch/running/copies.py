@@ -11,13 +11,13 @@ Importing this file imports PyTorch.
 
 import contextlib
 import copy
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from widelimit._torch.running.global_state import device_generator
 from widelimit._torch.running.precision import (
     Precision,
     is_inexact,
@@ -25,6 +25,7 @@ from widelimit._torch.running.precision import (
     real_type,
     tensors_in,
 )
+from widelimit._torch.running.signature import Arguments, Signature
 
 _BOOKKEEPING = set(vars(nn.Module()))  # The attributes that every module has. None is a tensor.
 
@@ -60,10 +61,19 @@ def inexact_types(module: nn.Module) -> Iterator[torch.dtype]:
 
 
 class Copy(nn.Module):
-    """Holds the copy, with its hooks and replaced methods, as `module`."""
+    """Holds the copy, with its hooks and replaced methods, as `module`.
 
-    def __init__(self, module: nn.Module, precision: Precision | None = None) -> None:
+    Without a `signature` it takes one tensor, and returns whatever the module does.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        precision: Precision | None = None,
+        signature: Signature | None = None,
+    ) -> None:
         super().__init__()
+        self.signature = signature
         self.precision = precision = precision or Precision(next(inexact_types(module)))
         self.originals: dict[torch.Tensor, torch.Tensor] = {}  # The user's, for each of ours.
         members = list(members_of(module))
@@ -88,8 +98,13 @@ class Copy(nn.Module):
     def __call__(self, x: torch.Tensor, observer: Callable[..., None] | None = None) -> Any:
         """The module's output. `observer` is told the name and arguments of every operation."""
         self.precision.observer = observer
+        return self.on(self.signature.unpack(x, self.precision.own) if self.signature else (x,))
+
+    def on(self, arguments: Arguments) -> Any:
         with _attributes_kept(self._users), self.precision:
-            return self.module(x)
+            if self.signature:
+                return self.signature.call(self.module, arguments)
+            return self.module(*arguments)
 
     @property
     def refers_back(self) -> bool:
@@ -105,38 +120,41 @@ class WidenedModule(nn.Module):
 
     Unless it runs `with_gradients`, it keeps no graph for a backward pass, which saves memory.
     Unless it runs `with_rules`, it goes without `Precision`, which would triple a small pass.
-    In `single` precision it works in float32, so one that was made in that type runs as it is.
+    With a narrower `dtype` it works in that type, so one that was made in it runs as it is.
     """
 
     def __init__(
         self,
         module: nn.Module,
+        signature: Signature,
+        device: torch.device,
+        dtype: torch.dtype,
         with_gradients: bool = True,
         with_rules: bool = True,
-        single: bool = False,
     ) -> None:
         super().__init__()
         self.with_gradients, self.with_rules = with_gradients, with_rules
         self.module, self.precision = module, Precision(next(inexact_types(module)))
-        tensors = itertools.chain(module.parameters(), module.buffers())
-        self._is_as_made = single and all(
-            each.is_cpu and (each.dtype == torch.float32 or not is_inexact(each))
-            for each in tensors
-        )
-        if self._is_as_made:
-            self.with_rules = False
-        else:
-            _widen(module, self.precision)
-        if single and not self._is_as_made:
-            self.precision.working, self.with_rules = torch.float32, True
-            module.float()
+        self.signature, self.precision.device, self.precision.working = signature, device, dtype
+        tensors = [*module.parameters(), *module.buffers()]
+        if dtype != torch.float64:
+            is_as_made = all(each.dtype == dtype for each in tensors if is_inexact(each))
+            # In half precision, the module's own casts to float32 are there for accuracy.
+            self.with_rules = dtype == torch.float32 and not is_as_made
+            if is_as_made and all(each.device == device for each in tensors):
+                return
+        _widen(module, self.precision)
 
     def __call__(self, x: torch.Tensor) -> Any:
+        precision = self.precision
+        arguments = self.signature.unpack(
+            x, lambda each: each.to(precision.working_type(each.dtype)).to(precision.device)
+        )
+        module = getattr(self.module, "_orig_mod", self.module)  # As before torch.compile.
         mode = contextlib.nullcontext() if self.with_gradients else torch.no_grad()
-        if self._is_as_made and x.is_floating_point():
-            x = x.float()
-        with mode, self.precision if self.with_rules else contextlib.nullcontext():
-            return getattr(self.module, "_orig_mod", self.module)(x)  # As before torch.compile.
+        rules = precision if self.with_rules else contextlib.nullcontext()
+        with device_generator(precision.device), mode, rules:
+            return self.signature.call(module, arguments)
 
     def __repr__(self) -> str:
         return repr(self.module)  # It identifies the journals of sweeps.
@@ -150,7 +168,7 @@ def _widen(module: nn.Module, precision: Precision) -> None:
 
     def widened(tensor: torch.Tensor) -> torch.Tensor:
         if nn.parameter.is_lazy(tensor):
-            return tensor.to("cpu", precision.working_type(tensor.dtype))
+            return tensor.to(precision.device, precision.working_type(tensor.dtype))
         return labelled(precision.carried(tensor), tensor.dtype)
 
     parts = list(module.modules())

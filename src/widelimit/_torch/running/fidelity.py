@@ -23,6 +23,7 @@ from widelimit._torch.running.calls import Inputs, Module, Tensor
 from widelimit._torch.running.copies import Copy, inexact_types
 from widelimit._torch.running.global_state import saved_generators, seed_generators
 from widelimit._torch.running.precision import Precision, is_inexact, tensors_in
+from widelimit._torch.running.signature import Signature
 
 # Well above float32's rounding, so that a unit which rounding takes across a kink crosses it in a
 # disturbed run too.
@@ -34,15 +35,16 @@ _DISTURBED_RUNS = 24  # Of each kind.
 _Values: TypeAlias = dict[str, Tensor]
 
 
-def require_faithful_copy(module: Module, x: Inputs) -> None:
+def require_faithful_copy(module: Module, x: Inputs, signature: Signature | None = None) -> None:
     """Call it within `borrowed`. A module that only runs in float64 has nothing to differ from."""
+    signature, rows = signature or Signature(), torch.from_numpy(x.copy())
     for kind in dict.fromkeys(inexact_types(module)):
-        batch = torch.from_numpy(x.copy())
-        batch = batch.to(kind) if batch.is_floating_point() else batch
-        run, as_written = functools.partial(_run, module, batch), _AsWritten(kind)
+        run, as_written = functools.partial(_run, module, signature, rows), _AsWritten(kind)
         try:
             if calls.is_lazy(module):  # Only a TorchModel's own module can be.
-                module(batch.clone())
+                signature.call(
+                    module, signature.unpack(rows, functools.partial(_input, as_written))
+                )
             theirs = run(as_written)
         except Exception:  # It takes another type.
             continue
@@ -83,11 +85,17 @@ def _distance(first: Tensor, second: Tensor) -> float:
     return float((first - second).norm()) if first.shape == second.shape else math.inf
 
 
-def _run(module: Module, batch: Tensor, precision: Precision) -> _Values:
+def _input(precision: Precision, given: Tensor) -> Tensor:
+    """Both runs start from floats in the module's own type. Ids and masks are never rounded."""
+    return precision.carried(given.to(precision.usual) if given.is_floating_point() else given)
+
+
+def _run(module: Module, signature: Signature, rows: Tensor, precision: Precision) -> _Values:
     with saved_generators():
         seed_generators(0)
-        copy = Copy(module, precision)
-        outputs = copy(precision.carried(batch)).double().reshape(-1)
+        copy = Copy(module, precision, signature)
+        arguments = signature.unpack(rows, functools.partial(_input, precision))
+        outputs = copy.on(arguments).double().reshape(-1)
         trained = [each for each in copy.parameters_in_order() if each.requires_grad]
         mixture = outputs @ torch.cos(torch.arange(len(outputs), dtype=torch.float64))
         values = {"outputs": outputs.detach()}

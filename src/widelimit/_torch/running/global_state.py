@@ -68,6 +68,28 @@ def seed_generators(seed: int) -> None:
     random.seed(2 * SEEDS + seed)
 
 
+@contextlib.contextmanager
+def device_generator(device: Any) -> Iterator[None]:
+    """Seeds an accelerator's generator from the state of Python's, and puts it back afterwards.
+
+    If it was drawn on, the host's generators advance. So they alone decide and show what is random.
+    """
+    torch = import_torch()
+    backend = getattr(torch, device.type, None)
+    if backend is None or not hasattr(backend, "get_rng_state"):
+        yield
+        return
+    saved, seed = backend.get_rng_state(device), hash(random.getstate()[1]) % SEEDS
+    seeded = torch.Generator(device).manual_seed(seed).get_state()
+    backend.set_rng_state(seeded, device)
+    try:
+        yield
+        if not torch.equal(backend.get_rng_state(device), seeded):
+            random.random(), torch.rand(1, device="cpu")
+    finally:
+        backend.set_rng_state(saved, device)
+
+
 def python_generators() -> bytes:
     """The state of the generators other than PyTorch's, to tell whether some code drew on them."""
     return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))  # noqa: NPY002

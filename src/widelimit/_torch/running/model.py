@@ -1,18 +1,18 @@
-"""Networks that are known only by sampling their PyTorch modules."""
+"""A family of PyTorch modules, and the checks that come before any of them is sampled."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from widelimit._networks.affine import MAX_WIDTH
 from widelimit._support import checks, tasks
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
+from widelimit._support.errors import InputError, NotCoveredError
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner
 from widelimit._support.results import Result
@@ -21,28 +21,38 @@ from widelimit._torch.running.calls import Inputs, Module, Tensor
 from widelimit._torch.running.draws import measure_draws, stacked
 from widelimit._torch.running.global_state import (
     borrowed,
+    device_generator,
     import_torch,
     python_generators,
     seed_generators,
 )
+from widelimit._torch.running.signature import Output, Signature, checked_output, read_arguments
 from widelimit._torch.running.tangent import sampled_tangent_kernels
 
+if TYPE_CHECKING:
+    import torch
+
+    from widelimit._torch.reading.family import Family
+
 _TRIES = 16  # A few weights of a discrete law can be equal by chance, but not this often.
+_TYPES = ("float64", "float32", "float16", "bfloat16")
+_OPTIONS = ("output", "multiple_of", "device", "dtype")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class TorchModel(Result):
-    """A network that is known only by sampling.
+    """A family of PyTorch modules, one for each width, and its member of one width.
 
-    `marginal_distance`, `trained_distance`, `report`, `sample` and `sample_kernels` take it, and
-    so do `required_width` and `sweep` for outputs and differences. At initialisation, its distance
-    is that from the Gaussian of the model's own mean and variance. That is not the distance from
-    the limit, which can be far larger. `from_torch` gives a network that has a limit.
+    Functions that sample take any such model. Where its modules convert, as with `from_torch`, the
+    kernels and predictions take it too, and use the limit of ``make(width)`` as the width grows.
 
-    It suits modules with no known limit, such as those with BatchNorm in training mode, max
-    pooling or softmax attention. They run in the mode that `make` leaves them in, with all of `x`
-    as one batch in their own layout. Further axes of the output are flattened. The arithmetic is
-    done in float64, and is checked against one module in its own precision.
+    `x` is in the module's own layout. It may be one array, a tuple of positional arguments or a
+    mapping of keywords. The first array counts the inputs, and arguments that have no row for each
+    input, such as flags or a causal mask, are passed as they are.
+
+    Modules run in the mode that `make` leaves them in, with all of `x` as one batch. Further axes
+    of the output are flattened. Arithmetic in float64 is checked against one module in its own
+    precision.
 
     The global generators of PyTorch, NumPy and Python are seeded for each draw, and put back
     afterwards. So one process draws one module at a time, and other threads should not use them
@@ -55,10 +65,25 @@ class TorchModel(Result):
         must not set a seed. A subclass of `nn.Module` that takes the width will do.
     width
         What `make` is called with.
+    output
+        Picks a tensor from what the module returns: a key, an attribute's name, an index, or a
+        function. By default it is the "logits", or else the first tensor.
+    multiple_of
+        `make` takes only the multiples of this, such as the number of attention heads.
+    device, dtype
+        Where the modules run, and in which type: by default on the CPU, in float64. Results are
+        NumPy arrays of float64 in any case. Both are kept by name.
     """
 
     make: Callable[[int], Any]
-    width: int = dataclasses.field(kw_only=True)
+    _: dataclasses.KW_ONLY
+    width: int
+    output: Output = None
+    multiple_of: int | None = None
+    device: "str | torch.device | None" = None
+    dtype: "str | torch.dtype | None" = None
+    # A `Signature` without its output, in plain values so that pickles name no private class.
+    _arguments: tuple[Any, ...] = dataclasses.field(default=(), compare=False)
     _has_no_limit = True  # For `check_network`, which cannot import this class.
 
     def __post_init__(self) -> None:
@@ -68,18 +93,86 @@ class TorchModel(Result):
                 f"lambda width: nn.Linear(3, width); got a {type(self.make).__name__}."
             )
         vars(self)["width"] = checks.integer(self.width, "width", maximum=MAX_WIDTH)
+        checked_output(self.output)
+        if self.multiple_of is not None:
+            step = vars(self)["multiple_of"] = checks.integer(self.multiple_of, "multiple_of")
+            if self.width % step:
+                raise InputError(
+                    f"width must be a multiple of {step:,}, such as "
+                    f"{self.width + -self.width % step:,}; got {self.width:,}."
+                )
+        if self.dtype is not None:
+            name = getattr(self.dtype, "__name__", str(self.dtype)).removeprefix("torch.")
+            vars(self)["dtype"] = checks.one_of(name, "dtype", _TYPES)
+        if self.device is not None:
+            vars(self)["device"] = _checked_device(self.device, str(self.dtype or "float64"))
 
     def to_dict(self) -> dict[str, Any]:
-        """The name of `make`, and the width."""
-        return {"type": "TorchModel", "make": _name(self.make), "width": self.width}
+        """The name of `make`, the width, and the options that are set."""
+        options = {name: value for name in _OPTIONS if (value := getattr(self, name)) is not None}
+        named = {name: _name(each) if callable(each) else each for name, each in options.items()}
+        return {"type": "TorchModel", "make": _name(self.make), "width": self.width} | named
 
     def __repr__(self) -> str:
-        return f"TorchModel({_name(self.make)}, width={self.width})"
+        _, (_, make), *settings = self.to_dict().items()
+        shown = (
+            f"{name}={value if callable(getattr(self, name)) else repr(value)}"
+            for name, value in settings
+        )
+        return f"TorchModel({make}, {', '.join(shown)})"
 
-    def _made(self) -> Module:
-        with calls.explained(f"{_name(self.make)}({self.width})"):
-            module = self.make(self.width)
-        if not isinstance(module, import_torch().nn.Module):
+    @property
+    def _signature(self) -> Signature:
+        return Signature(self.output, *self._arguments)
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether the module takes one tensor, and no `output` is chosen."""
+        return not self._arguments and self.output is None
+
+    def _on(self, x: Any) -> tuple[Self, Inputs]:
+        """The model bound to the arguments in `x`, and their rows as one array."""
+        if self._arguments and self._signature.has_packed(x):
+            return self, calls.checked_inputs(x)
+        signature, rows = read_arguments(x, self.output, self._copy)
+        arguments = () if signature.shared is None else signature[1:]
+        return dataclasses.replace(self, _arguments=arguments), rows
+
+    def _rows(self, x_test: Any, name: str = "x_test") -> Inputs:
+        """More inputs, packed as `_on` packed the first."""
+        return self._signature.pack(x_test, name)
+
+    def _family(self, x: Any) -> "Family":
+        """The networks that it draws. A `NotCoveredError` says why there is no such description.
+
+        Nothing is kept, since `make` may close over a state that changes.
+        """
+        model, x = self._on(x)
+        if not model._is_plain:
+            raise NotCoveredError("Only a module from one tensor to one tensor can be converted.")
+        with borrowed(one_thread=True), within_memory():
+            from widelimit._torch.reading.family import describe  # It imports PyTorch.
+
+            try:
+                if x.dtype != float:  # Whole numbers may be features.
+                    x, _ = calls.trial_inputs(model._copy(model._signature), x)
+                if x.dtype != float:
+                    raise InputError("A module that takes ids or masks cannot be converted.")
+                return describe(model._made, self.width, self.multiple_of or 1, x.shape[1:])
+            except InputError as reason:
+                raise NotCoveredError(str(reason)) from reason
+
+    def _copy(self, signature: Signature) -> Module:
+        """One to try out before the checks, when `make` might still return the user's own."""
+        with within_memory():
+            return calls.float64_copy(self._made(), signature)
+
+    def _made(self, width: int | None = None) -> Module:
+        torch, width = import_torch(), width or self.width
+        device = torch.device(self.device or "cpu")
+        with calls.explained(f"{_name(self.make)}({width})"), device_generator(device):
+            module = self.make(width)
+        if not isinstance(module, torch.nn.Module):
             raise InputError(
                 f"make must return a torch.nn.Module; got a {type(module).__name__}. A widelimit "
                 "network needs no TorchModel."
@@ -88,18 +181,17 @@ class TorchModel(Result):
 
 
 class CheckedModel:
-    """A model that has been checked on the inputs `x`, which it holds in the type that they need.
+    """A `model` that has been checked on the inputs `x`, which it holds in the type that they need.
 
     `build` draws its modules in float64. They keep no gradients unless their forward pass needs
-    them, whereas those of `build_trainable` always do.
+    them, whereas those of `build_trainable` always do. If the model has a `dtype`, all builds
+    have that type, even `build_in_float32`.
     """
 
-    def __init__(self, model: TorchModel, x: ArrayLike) -> None:
-        x = calls.checked_inputs(x)
+    def __init__(self, model: TorchModel, x: Any) -> None:
+        model, x = model._on(x)
         with borrowed(one_thread=True) as torch, within_memory():
-            # These import PyTorch.
-            from widelimit._torch.running.copies import WidenedModule
-            from widelimit._torch.running.fidelity import require_faithful_copy
+            from widelimit._torch.running.fidelity import require_faithful_copy  # Imports PyTorch.
 
             modules, states = [], []
             for seed in range(2):
@@ -113,20 +205,35 @@ class CheckedModel:
                     "make returned the same module, or the same parameters, twice. Build every "
                     "layer inside it, so that each call draws new weights."
                 )
-            module, before = WidenedModule(modules.pop(0)), python_generators()
-            self.x, few = calls.trial_inputs(module, x)
-            may_branch = python_generators() != before  # `Precision` cannot see that happen.
-            require_faithful_copy(modules.pop(), few)
-            if torch.equal(*states) or not _weights_vary(model, few):
+            module, before = _widened(model, module=modules.pop(0)), python_generators()
+            self.x, self._few = calls.trial_inputs(module, x)
+            self._may_branch = python_generators() != before  # `Precision` cannot see that happen.
+            if model.dtype in (None, "float64"):
+                require_faithful_copy(modules.pop(), self._few, model._signature)
+            if torch.equal(*states) or not _weights_vary(model, self._few):
                 raise InputError(
                     "make returned the same weights twice. It must draw new ones in each call: "
                     "remove any manual_seed or loading of weights, and pass rng= when you sample."
                 )
-            module.with_gradients = calls.needs_gradients(module, few)
-            self.outputs = calls.run(module, few).shape[1]
-        self._trial, self._may_branch = module, may_branch
+            module.with_gradients = calls.needs_gradients(module, self._few)
+            self._adopt(model, module)
+
+    def at_width(self, width: int) -> Self:
+        """The checks are not repeated, except that one module is built and run on a few rows."""
+        if width == self.model.width:
+            return self
+        model, other = dataclasses.replace(self.model, width=width), copy.copy(self)
+        vars(other).pop("build", None)
+        with borrowed(one_thread=True), within_memory():
+            seed_generators(0)
+            other._adopt(model, _widened(model, self._trial.with_gradients))
+        return other
+
+    def _adopt(self, model: TorchModel, trial: Module) -> None:
+        self.model, self._trial = model, trial
+        self.outputs = calls.run(trial, self._few).shape[1]
         self.build_trainable = functools.partial(_widened, model)
-        self.build_with_rules = functools.partial(_widened, model, module.with_gradients)
+        self.build_with_rules = functools.partial(_widened, model, trial.with_gradients)
         self.build_in_float32 = functools.partial(self.build_with_rules, single=True)
 
     @functools.cached_property
@@ -175,11 +282,29 @@ class CheckedModel:
 
 
 def _widened(
-    model: TorchModel, with_gradients: bool = True, with_rules: bool = True, single: bool = False
+    model: TorchModel,
+    with_gradients: bool = True,
+    with_rules: bool = True,
+    single: bool = False,
+    module: "Module | None" = None,
 ) -> Module:
+    """A new module of `model`, or this one, ready to run."""
+    torch = import_torch()
     from widelimit._torch.running.copies import WidenedModule  # It imports PyTorch.
 
-    return WidenedModule(model._made(), with_gradients, with_rules, single)
+    module = model._made() if module is None else module
+    device = torch.device(model.device or "cpu")
+    dtype = getattr(torch, str(model.dtype or ("float32" if single else "float64")))
+    with calls.explained("Converting the module's parameters"):
+        return WidenedModule(module, model._signature, device, dtype, with_gradients, with_rules)
+
+
+def _checked_device(device: Any, dtype: str) -> str:
+    torch = import_torch()
+    advice = 'Leave out device to run on the CPU. One without float64 needs dtype="float32".'
+    with calls.explained(f"Computing in {dtype} on the device {device!r}", advice):
+        torch.ones(1, dtype=getattr(torch, dtype), device=device).cpu()
+        return str(torch.device(device))
 
 
 def _weights_vary(model: TorchModel, x: Inputs) -> bool:

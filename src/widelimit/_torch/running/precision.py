@@ -84,7 +84,7 @@ class Precision(torch.overrides.TorchFunctionMode):
 
     def __init__(self, usual: torch.dtype) -> None:
         super().__init__()
-        self.usual, self.working = usual, torch.float64
+        self.usual, self.working, self.device = usual, torch.float64, torch.device("cpu")
         self.twins: dict[int, torch.Tensor] = {}  # What stands in for a tensor, by its id.
         self.has_swapped = False
         # Whether it has changed an operation, or might on a branch that other values would take.
@@ -94,7 +94,7 @@ class Precision(torch.overrides.TorchFunctionMode):
     def working_type(self, kind: torch.dtype) -> torch.dtype:
         if kind not in _INEXACT:
             return kind
-        return _COMPLEX[self.working] if kind.is_complex else self.working
+        return _COMPLEX.get(self.working, torch.cfloat) if kind.is_complex else self.working
 
     def nominal_type(self, tensor: torch.Tensor) -> torch.dtype:
         if not is_inexact(tensor):
@@ -103,8 +103,8 @@ class Precision(torch.overrides.TorchFunctionMode):
         return _COMPLEX.get(kind, torch.cfloat) if tensor.is_complex() else kind
 
     def carried(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy of one of the module's tensors, in the working type and on the CPU."""
-        return tensor.detach().to("cpu", self.working_type(tensor.dtype), copy=True)
+        """A copy of one of the module's tensors, in the working type and on the `device`."""
+        return tensor.detach().to(self.device, self.working_type(tensor.dtype), copy=True)
 
     def own(self, value: Any) -> Any:
         """The twin of a tensor that has one, and any tensor in the working type."""
