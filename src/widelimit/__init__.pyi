@@ -27,6 +27,10 @@ from ._finite.conditioning import PosteriorDistance as PosteriorDistance
 from ._finite.conditioning import finite_posterior as finite_posterior
 from ._finite.expansion import FiniteWidthCorrections as FiniteWidthCorrections
 from ._finite.expansion import finite_width_corrections as finite_width_corrections
+from ._finite.families.kernel import EstimatedKernel as EstimatedKernel
+from ._finite.families.kernel import estimate_nngp as estimate_nngp
+from ._finite.health import InitializationCheck as InitializationCheck
+from ._finite.health import check_initialization as check_initialization
 from ._finite.public import sample as sample
 from ._finite.public import sample_kernels as sample_kernels
 from ._finite.public import sample_limit as sample_limit

@@ -1,6 +1,7 @@
 """Pictures of results. Each function draws on `ax`, or on a new figure, and returns the axes."""
 
 from widelimit.plots._convergence import convergence, layer_shares
+from widelimit.plots._health import initialization
 from widelimit.plots._learning import finite_posterior_band, posterior_band, training_curves
 from widelimit.plots._outputs import function_draws, kernel_heat_map, output_density, pairs
 from widelimit.plots._phases import phase_diagram
@@ -9,6 +10,7 @@ __all__ = [
     "convergence",
     "finite_posterior_band",
     "function_draws",
+    "initialization",
     "kernel_heat_map",
     "layer_shares",
     "output_density",

@@ -16,6 +16,7 @@ from widelimit._support.errors import InputError
 from widelimit.plots._style import BLACK, BLUE, CYCLE, SKY, VERMILION, add_legend, axes
 
 _MOST_PAIRED = 8
+_LEAST_SPAN = 0.1  # Of a colour scale, relative to its larger end. Its labels then need few digits.
 
 
 def _outputs(draws: ArrayLike) -> Array:
@@ -48,16 +49,18 @@ def kernel_heat_map(kernel: ArrayLike | Kernels, ax: Axes | None = None) -> Axes
     """A matrix from `nngp` or `ntk`, with a colour bar. Of `kernels`, it draws the NNGP.
 
     In a large matrix the colours span the middle 99% of the entries, so that a few do not hide all.
+    They span at least a tenth of the entries' size, so that a nearly constant matrix looks it.
     """
     matrix = _kernel(kernel)
     ax = axes(ax, xlabel="Input", ylabel="Input")
     rows, columns = matrix.shape
     low, high = np.quantile(matrix, [0.005, 0.995])
     is_cut = matrix.size > 400 and high - low > 1e-9 * np.ptp(matrix)
-    limits: dict[str, Any] = {"vmin": low, "vmax": high} if is_cut else {}
-    image = ax.imshow(
-        matrix, cmap="viridis", extent=(0.5, columns + 0.5, rows + 0.5, 0.5), **limits
-    )
+    low, high = (low, high) if is_cut else (matrix.min(), matrix.max())
+    if high - low < (span := _LEAST_SPAN * max(abs(low), abs(high))):
+        low, high = (high - span, high) if high > 0 else (low, low + span)
+    extent = (0.5, columns + 0.5, rows + 0.5, 0.5)
+    image = ax.imshow(matrix, cmap="viridis", extent=extent, vmin=low, vmax=high)
     ax.set_aspect(columns / rows)
     bar = ax.inset_axes((1.04, 0, 0.05, 1))
     ax.figure.colorbar(image, cax=bar, label="Kernel", extend="both" if is_cut else "neither")
