@@ -32,6 +32,7 @@ late = wl.MLP([4], activation=wl.custom_activation(picky), weight_variance=1e8)
 """
 MODULES = """
 from torch import nn
+import widelimit as wl
 def cnn(width, *middle):
     print("making")
     return nn.Sequential(
@@ -40,6 +41,19 @@ def cnn(width, *middle):
     )
 def pooled(width):
     return cnn(width, nn.MaxPool2d(2))
+def fixed(width):
+    return nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 1))
+def mlp(width):
+    layers = nn.Sequential(nn.Linear(2, width), nn.ReLU(), nn.Linear(width, 1, bias=False))
+    for parameter in layers.parameters():
+        nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5)
+    return layers
+class Text(nn.Sequential):
+    def __init__(self, width):
+        super().__init__(nn.Embedding(9, width), nn.Flatten(), nn.ReLU(), nn.Linear(3 * width, 2))
+    def forward(self, ids):
+        return {"ids": ids, "logits": (y := super().forward(ids)), "first": y[:, :1]}
+first = wl.TorchModel(Text, width=4, output="first", dtype="float32")
 module = cnn(16)
 for parameter in module.parameters():
     nn.init.normal_(parameter)
@@ -143,6 +157,45 @@ def test_pytorch_models_take_their_own_layout(run):
     assert "sample take any module" in run("sample", *flags, "--limit", status=2).err
     wrong = run("kernel", "images.csv", "--shape", "3,4,2", "--model", "my_modules:cnn", status=2)
     assert "Check --columns and --shape" in wrong.err
+
+
+@pytest.mark.filterwarnings("ignore:With these laws")  # Few uniform weights feed each unit.
+def test_a_function_of_the_width_gives_what_its_torch_model_does(run):
+    pytest.importorskip("torch")
+    names = runpy.run_path("my_modules.py")
+    run("--version")
+    model, flags = wl.TorchModel(names["cnn"], width=16), ["--model=my_modules:cnn", "--hidden=16"]
+    kernel = numbers(run("kernel", "images.npy", *flags))
+    draws = numbers(run("sample", "images.npy", "--limit", "--draws", 3, *flags))
+    assert (kernel == wl.nngp(model, IMAGES)).all()
+    assert (draws == wl.sample_limit(model, IMAGES, 3, rng=0)[..., 0]).all()
+    flags = ["x.csv", "--model=my_modules:mlp", "--hidden=16", "--widths=8", "--effort=0.01"]
+    run("sweep", *flags, "--of", "outputs", "--output", "sweep.jsonl")
+    model = wl.TorchModel(names["mlp"], width=16)
+    (point,) = wl.sweep(model, X, widths=[8], of="outputs", effort=0.01, rng=0).points
+    stored = json.loads(Path("sweep.jsonl").read_text().splitlines()[-1])
+    assert stored["distance"]["value"] == point.distance.value
+    assert "leaves out what vanishes" in run("sweep", *flags, "--rows", 1).err
+    assert "for one module" in run("kernel", "x.csv", "--model", "my_modules:fixed").err
+
+
+def test_token_ids(run):
+    pytest.importorskip("torch")
+    names, ids = runpy.run_path("my_modules.py"), np.array([[1, 8, 0], [2, 3, 3], [3, 5, 7]])
+    run("--version")
+    np.savetxt("ids.csv", ids, "%d", delimiter=",")
+    flags = "ids.csv", "--model", "my_modules:first"
+    found = numbers(run("sample", *flags, "--draws", 2))
+    assert (found == wl.sample(names["first"], ids, 2, rng=0)[..., 0]).all()
+    found = run("report", *flags, "--effort", 0.01, "--json")
+    assert json.loads(found.out)["network"]["output"] == "first"
+    for rows in ("1", "3"):  # One row would become zeros, which are valid ids.
+        found = run("report", *flags, "--standardize", "--rows", rows, status=2)
+        assert "--standardize would destroy" in found.err
+    assert (
+        "It takes token ids"
+        in run("report", "images.csv", "--columns=1-3", *flags[1:], status=2).err
+    )
 
 
 UNRULY = """

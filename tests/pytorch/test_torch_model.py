@@ -194,18 +194,14 @@ def test_too_many_draws_are_refused(call, monkeypatch):
         call(model, X, 10)
 
 
-def test_whatever_needs_a_limit_says_what_takes_it():
-    model, y = wl.TorchModel(shallow, width=4), np.ones(3)
-    functions = wl.nngp, wl.ntk, wl.kernels, wl.distance, wl.bound, wl.to_torch
+def test_whatever_needs_a_network_says_what_takes_a_model():
+    model = wl.TorchModel(shallow, width=4)
+    functions = wl.distance, wl.bound, wl.to_torch
     for call in (
         *functions,
         functools.partial(wl.required_width, tolerance=0.1),
         functools.partial(wl.sweep, widths=[4]),
-        lambda *both: wl.sample_limit(*both, 5),
         lambda *both: wl.empirical_distance(*both, draws=50),
-        lambda *both: wl.posterior(*both, y, noise_variance=0.1),
-        lambda *both: wl.gradient_flow(*both, y),
-        lambda *both: wl.tune(*both, y),
         lambda net, x: wl.sup_norm_bound(net, [0], [1]),
     ):
         with pytest.raises(wl.NotCoveredError, match="sample and sample_kernels"):

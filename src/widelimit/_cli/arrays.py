@@ -71,7 +71,7 @@ def sample(
     """Outputs of random finite networks, as (draws, rows, outputs)."""
     model, binary = network.load(run.seed), _is_binary(output)
     model, rows = table.read_for(model, file)
-    net, inputs = model.for_limit(rows) if limit else model.for_sampling(rows)
+    net, inputs = model.for_limit(rows) if limit else model.for_either(rows)
     with outputs.writing(output, "wb" if binary else "w") as stream, run.start() as runner:
         draw = wl.sample_limit if limit else wl.sample
         _write(stream, draw(net, inputs, draws, rng=run.seed, **vars(runner)), binary)

@@ -22,8 +22,9 @@ class Model:
     made: Any
     shape: tuple[int, ...] | None = None
     reference: str | None = None  # The value of --model.
-    sampled: "wl.TorchModel | None" = None  # If more modules like `made` can be drawn.
+    family: "wl.TorchModel | None" = None  # If more modules like `made` can be drawn.
     width: int | None = None  # If a function made it.
+    is_standardized: bool = False  # Whether --standardize is given.
 
     def for_limit(self, rows: Any, *more_rows: Any) -> tuple[Any, ...]:
         """A widelimit network, and the rows of each table as its inputs.
@@ -32,27 +33,30 @@ class Model:
         """
         import numpy as np
 
+        from widelimit._limit.families import arranged, limit_of
+
         batches = [self._shaped(each) for each in (rows, *more_rows)]
         if not _is_module(self.made):
             return self.made, *batches
-        _require_fit(self.made, batches[0])
-        found = self._converted(batches[0])
+        self._require_fit(batches[0])
+        refusal = None
+        if self.family:
+            try:
+                net, layout = limit_of(self.family, batches[0])
+                return net, *(arranged(layout, each) for each in batches)
+            except NotCoveredError as reason:
+                refusal = reason.__cause__ or reason
+        found = self._converted(batches[0], refusal)
         if not found.layout_notes:  # Tables keep their names.
             return found.net, *batches
         return found.net, *(found.inputs(np.asarray(each)) for each in batches)
 
-    def for_sampling(self, rows: Any) -> tuple[Any, ...]:
-        return (self.sampled, self._shaped(rows)) if self.sampled else self.for_limit(rows)
-
     def for_either(self, rows: Any) -> tuple[Any, ...]:
-        """`for_limit`, or `for_sampling` if the module has no known limit."""
-        try:
+        """The `TorchModel` itself if there is one, and otherwise `for_limit`."""
+        if not self.family:
             return self.for_limit(rows)
-        except NotCoveredError as refusal:
-            if not self.sampled:
-                raise
-            notice(f"{self.reference} is sampled, since it has no known limit. {refusal.__cause__}")
-            return self.for_sampling(rows)
+        self._require_fit(x := self._shaped(rows))
+        return self.family, x
 
     def _shaped(self, rows: Any) -> Any:
         import numpy as np
@@ -67,21 +71,58 @@ class Model:
             )
         return values.reshape(len(values), *self.shape)
 
-    def _converted(self, x: Any) -> Any:
+    def _converted(self, x: Any, refusal: BaseException | None) -> Any:
+        """The one module's network. `refusal` says why the family's limit does not serve."""
         import numpy as np
 
         from widelimit._torch.reading.conversion import announce, converted
 
         try:
+            if self.family and not self.family._is_plain:
+                raise InputError("it has an output option.")
             found = converted(self.made, np.shape(x)[1:])
         except InputError as reason:
-            remedy = "" if self.sampled else ", if --model names a function of the width"
+            remedy = "" if self.family else ", if --model names a function of the width"
             raise NotCoveredError(
-                f"This needs the limit of {self.reference}, which from_torch refuses: {reason} "
-                f"The commands report and sample take any module{remedy}."
+                f"This needs the limit of {self.reference}, which is not known: "
+                f"{refusal or reason} The commands report and sample take any module{remedy}."
             ) from reason
+        if refusal:
+            notice(f"{refusal} So this is for one module, of width {self.width}, by from_torch.")
         announce(found.notes)
         return found
+
+    def _require_fit(self, x: Any) -> None:
+        """Otherwise inputs of the wrong kind would be taken for a module without a limit."""
+        import numpy as np
+
+        from widelimit._torch.running import calls
+        from widelimit._torch.running.global_state import borrowed
+        from widelimit._torch.running.signature import Signature
+
+        rows, takes_ids = calls.checked_inputs(x), False
+        with borrowed(), user_code.running("The module"):
+            if calls.is_lazy(self.made):  # It has no size yet that could fail to fit.
+                return
+            copy = calls.float64_copy(
+                self.made, Signature(self.family.output if self.family else None)
+            )
+            with contextlib.suppress(InputError):
+                takes_ids = calls.trial_inputs(copy, np.zeros_like(rows))[0].dtype == np.int64
+            if takes_ids and self.is_standardized:
+                raise InputError(
+                    f"{self.reference} takes whole numbers, such as token ids, which --standardize "
+                    "would destroy. Leave it out."
+                )
+            try:
+                calls.trial_inputs(copy, rows)
+            except FloatRangeError:
+                return  # The limit may still be in range, and has its own check.
+            except InputError as reason:
+                advice = "Check --columns and --shape."
+                if takes_ids:
+                    advice = "It takes token ids: whole numbers from 0, within its vocabulary."
+                raise InputError(f"{reason} {advice}") from reason
 
 
 def load(reference: str, width: int | None, shape: tuple[int, ...] | None, seed: int) -> Model:
@@ -98,13 +139,14 @@ def load(reference: str, width: int | None, shape: tuple[int, ...] | None, seed:
             width = width or _DEFAULT_WIDTH
             with user_code.running(f"{reference}({width})"):
                 found = make(width)
-        if isinstance(found, wl.TorchModel):
-            make, width = found.make, found.width
+        if family := found if isinstance(found, wl.TorchModel) else None:
+            make, width = family.make, family.width
             with user_code.running(f"{reference}.make({width})"):
                 found = make(width)
     if _is_module(found):
-        sampled = wl.TorchModel(make, width=width) if make and width else None
-        return Model(found, shape, reference, sampled, width)
+        if make and width and not family:
+            family = wl.TorchModel(make, width=width)
+        return Model(found, shape, reference, family, width)
     if not isinstance(found, wl.MLP | wl.layers.Sequential):
         raise InputError(
             f"--model must name an MLP, a layers.Sequential, an nn.Module, or a function of the "
@@ -114,7 +156,15 @@ def load(reference: str, width: int | None, shape: tuple[int, ...] | None, seed:
 
 
 def announce_rescaling(model: Model, net: Any) -> None:
-    if model.width and not isinstance(net, wl.TorchModel):
+    if isinstance(net, wl.TorchModel) or not model.width:
+        return
+    if model.family:
+        notice(
+            f"This rescales the network that has the limit of {model.reference}. It leaves out "
+            "what vanishes with the width, such as PyTorch's default biases, so the modules may "
+            "be farther from the limit. --of outputs, without --depths, measures the modules."
+        )
+    else:
         notice(
             f"{model.reference} was called once, at width {model.width}. Other widths rescale that "
             "network's hidden layers."
@@ -128,8 +178,8 @@ def _seeded(seed: int) -> Iterator[None]:
     A module may be built as its file is imported, so PyTorch is seeded first, if it is installed.
     Layers that cannot fit in memory are refused meanwhile.
     """
+    from widelimit._torch.running.calls import within_memory
     from widelimit._torch.running.global_state import SEEDS, saved_generators, seed_generators
-    from widelimit._torch.running.model import within_memory
 
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(ImportError):
@@ -142,18 +192,3 @@ def _seeded(seed: int) -> Iterator[None]:
 def _is_module(value: Any) -> bool:
     nn = sys.modules.get("torch.nn")
     return nn is not None and isinstance(value, nn.Module)
-
-
-def _require_fit(module: Any, x: Any) -> None:
-    """Otherwise inputs of the wrong size would be taken for a module without a limit."""
-    from widelimit._torch.running import calls
-    from widelimit._torch.running.global_state import borrowed
-
-    rows = calls.checked_inputs(x)[:2]
-    try:
-        with borrowed(), user_code.running("The module"):
-            calls.run(calls.float64_copy(module), rows)
-    except FloatRangeError:
-        return  # The limit may still be in range, and has its own check.
-    except InputError as reason:
-        raise InputError(f"{reason} Check --columns and --shape.") from reason

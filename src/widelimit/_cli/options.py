@@ -104,7 +104,8 @@ class NetworkOptions:
         if len(widths) != 1:
             raise InputError(f"With --model, --hidden takes one width; got {self.hidden!r}.")
         shape = tuple(whole_numbers(self.shape or "", "--shape"))
-        return models.load(self.model, widths[0], shape or None, seed)
+        model = models.load(self.model, widths[0], shape or None, seed)
+        return dataclasses.replace(model, is_standardized=self.context.params["standardize"])
 
     def _mlp(self) -> "wl.MLP":
         weight_variance = numbers(self.weight_variance, "--weight-variance")

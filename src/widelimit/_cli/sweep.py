@@ -49,7 +49,8 @@ def sweep(
     model, rows = table.read_for(
         network.load(run.seed), file, example_rows=1 + (of is Of.differences)
     )
-    net, inputs = model.for_limit(rows) if of is Of.joint else model.for_either(rows)
+    needs_network = of is Of.joint or depths is not None
+    net, inputs = model.for_limit(rows) if needs_network else model.for_either(rows)
     models.announce_rescaling(model, net)
     if output:
         outputs.claim_output(output)

@@ -5,6 +5,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from widelimit._finite.subject import network_subject, subject_of
+from widelimit._limit.families import arranged, limit_of
 from widelimit._networks import Network
 from widelimit._support import checks
 from widelimit._support.checks import Array
@@ -37,7 +38,7 @@ def sample(
         An `MLP`, a `layers.Sequential` or a `TorchModel`.
     x
         Shape (inputs, features), or (inputs, rows, columns, channels) for images. A `TorchModel`
-        takes its module's own layout.
+        takes its module's own layout, and also a tuple of arguments or a mapping of keywords.
     draws
         The number of networks.
     rng
@@ -55,7 +56,7 @@ def sample(
 
 
 def sample_limit(
-    net: Network,
+    net: Network | TorchModel,
     x: ArrayLike,
     draws: int,
     *,
@@ -67,13 +68,14 @@ def sample_limit(
     """Draws from the infinite-width limit: each output is N(0, K), K = ``nngp(net, x)``.
 
     K may be singular: the draws then lie in its range, and no jitter is added.
-    The arguments are those of `sample`.
+    The arguments are those of `sample`. The modules of a `TorchModel` must convert.
 
     Returns
     -------
     Shape (draws, inputs, outputs). Equal inputs have exactly equal outputs.
     """
-    subject = network_subject(net, x, Runner(workers, executor, progress))
+    limit, layout = limit_of(net, x)
+    subject = network_subject(limit, arranged(layout, x), Runner(workers, executor, progress))
     return subject.draw_limit(checks.integer(draws, "draws"), root_stream(rng))
 
 

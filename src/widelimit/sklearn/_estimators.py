@@ -9,6 +9,7 @@ from sklearn.metrics import r2_score
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
+from widelimit._limit.families import Layout, Model, arranged
 from widelimit._limit.inference.choice import ARCHITECTURE, VARIANCES, Settings
 from widelimit._limit.inference.fitting import fit
 from widelimit._limit.inference.sparse import Inducing
@@ -29,10 +30,11 @@ class _NetworkEstimator(NetworkParameters, BaseEstimator):
     bias_variance: float | None = None
     tune: bool = False
     inducing: Inducing = None
+    _layout: Layout = None
 
     def __init__(
         self,
-        net: Network | None = None,
+        net: Network | Model | None = None,
         *,
         kernel: str = "nngp",
         depth: int | None = None,
@@ -68,7 +70,9 @@ class _NetworkEstimator(NetworkParameters, BaseEstimator):
         X, y = validate_data(self, X, y, allow_nd=True, multi_output=numeric, y_numeric=numeric)
         if classify:
             check_classification_targets(y)
-        x, net, inducing = self._shaped(X), self._architecture(), self.inducing
+        x, self._read = self._shaped(X), None  # What `make` builds may have changed.
+        _, self._layout = self._network(x)
+        x, net, inducing = arranged(self._layout, x), self._architecture(), self.inducing
         kept = {name for name in (*ARCHITECTURE, *VARIANCES) if getattr(self, name) is not None}
         if kept.intersection(VARIANCES):
             net = with_variances(net, *self._variances().values())
@@ -76,7 +80,7 @@ class _NetworkEstimator(NetworkParameters, BaseEstimator):
             raise InputError(f"tune must be True or False; got {self.tune!r}.")
         if inducing is not None and not np.isscalar(inducing):
             checks.same_order(inducing, "inducing", tuple(getattr(self, "feature_names_in_", ())))
-            inducing = self._shaped(inducing, "inducing")
+            inducing = arranged(self._layout, self._shaped(inducing, "inducing"), "inducing")
         settings = Settings(
             classify=classify,
             kernel=self.kernel,
@@ -93,7 +97,7 @@ class _NetworkEstimator(NetworkParameters, BaseEstimator):
         check_is_fitted(self)
         checks.refuse_non_numbers(X, "X")
         x = self._shaped(validate_data(self, X, reset=False, allow_nd=True))
-        scales = getattr(self, "feature_scales_", None)
+        x, scales = arranged(self._layout, x, "X"), getattr(self, "feature_scales_", None)
         return x if scales is None else x * scales, Runner(self.workers)
 
 

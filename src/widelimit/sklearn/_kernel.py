@@ -1,21 +1,24 @@
 """A network as a kernel for scikit-learn, and the parameters that our estimators share with it."""
 
 import contextlib
+import copy
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.gaussian_process.kernels import Hyperparameter, Kernel
 
+from widelimit._limit.families import Layout, Model, arranged, limit_of
 from widelimit._limit.inference.choice import VARIANCES
 from widelimit._limit.inference.tuning import at_depth, plain_stack
 from widelimit._limit.kernels import kernel_diagonals, nngp, ntk
 from widelimit._networks import MLP, Network
 from widelimit._networks.activations import Activation, as_activation
-from widelimit._networks.graph import as_mlp, check_network, lower
+from widelimit._networks.graph import as_mlp, lower
 from widelimit._networks.graph.rescaling import mean_variances, with_variances
 from widelimit._networks.layers import Flatten, Sequential
+from widelimit._networks.operation import Shape
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
@@ -28,15 +31,27 @@ _LOG_STEP = 2e-5  # Central differences then err by about 1e-10 × depth².
 
 
 class NetworkParameters:
-    net: Network | None
+    net: Network | Model | None
     image_shape: tuple[int, int, int] | None
     depth: int | None = None  # Pickles of version 1.0 have neither.
     activation: str | Activation | None = None
+    # A model that was read, the shape of its inputs, and its limit. Reading takes a while.
+    _read: tuple[Model, Shape | None, tuple[Network, Layout]] | None = None
+
+    def _network(self, x: Array | None = None) -> tuple[Network, Layout]:
+        """`net`, or a model's limit on `x`. Without `x`, that on the inputs it last saw."""
+        if not isinstance(self.net, Model):
+            return limit_of(_DEFAULT_NET if self.net is None else self.net)
+        if x is None and self.image_shape is not None:
+            x = np.zeros((1, *self.image_shape))
+        shape = None if x is None else x.shape[1:]
+        if not self._read or self._read[0] is not self.net or shape not in (None, self._read[1]):
+            self._read = self.net, shape, limit_of(self.net, x)
+        return self._read[2]
 
     def _architecture(self) -> Network:
         """`net`, with the given `depth` and `activation`."""
-        net = _DEFAULT_NET if self.net is None else self.net
-        check_network(net)
+        net, layout = self._network()
         if self.depth is None and self.activation is None:
             return net
         if not (stack := plain_stack(net)):
@@ -52,7 +67,7 @@ class NetworkParameters:
         if self.image_shape is None:
             return stack
         with contextlib.suppress(InputError):  # It takes no images.
-            if as_mlp(lower(net, tuple(self.image_shape))):
+            if as_mlp(lower(net, layout[1].shape if layout else tuple(self.image_shape))):
                 return Sequential(
                     Flatten(), dataclasses.replace(stack, input_features=None)._as_layers()
                 )
@@ -87,7 +102,8 @@ class NetworkKernel(NetworkParameters, Kernel):
     Parameters
     ----------
     net
-        An `MLP` or a `layers.Sequential`. By default two ReLU layers, with variances 2 and 0.1.
+        An `MLP`, a `layers.Sequential`, or a `TorchModel` as for `nngp`. By default two ReLU
+        layers, with variances 2 and 0.1.
     kernel
         "nngp" or "ntk".
     depth, activation
@@ -99,14 +115,15 @@ class NetworkKernel(NetworkParameters, Kernel):
     weight_variance_bounds, bias_variance_bounds
         (lowest, highest), or "fixed".
     image_shape
-        (rows, columns, channels), to read each row of X as an image.
+        (rows, columns, channels), to read each row of X as an image. For a `TorchModel`, the
+        three are in the module's own order.
     workers
         The number of threads; by default, all usable cores.
     """
 
     def __init__(
         self,
-        net: Network | None = None,
+        net: Network | Model | None = None,
         *,
         kernel: str = "nngp",
         depth: int | None = None,
@@ -157,7 +174,9 @@ class NetworkKernel(NetworkParameters, Kernel):
         """The kernel matrix, and with `eval_gradient` its derivatives in `theta`."""
         checks.same_order(Y, "Y", checks.column_names(X), "X")
         x, x2 = self._shaped(X), None if Y is None else self._shaped(Y, "Y")
-        matrix = _KERNELS[self._kind](self.network, x, x2, workers=self.workers)
+        _, layout = self._network(x)
+        inputs = arranged(layout, x, "X"), arranged(layout, x2, "Y")
+        matrix = _KERNELS[self._kind](self.network, *inputs, workers=self.workers)
         if not eval_gradient:
             return matrix
         gradient = np.empty((*matrix.shape, self.n_dims))
@@ -170,13 +189,19 @@ class NetworkKernel(NetworkParameters, Kernel):
     def diag(self, X: ArrayLike) -> Array:
         """The diagonal of ``self(X)``, without the rest."""
         x = self._shaped(X)
+        x = arranged(self._network(x)[1], x)
         return kernel_diagonals(self.network, x, (self._kind,), Runner(self.workers))[0]
 
     def is_stationary(self) -> bool:
         return False
 
     def __repr__(self) -> str:
-        return f"NetworkKernel({self.network!r}, kernel={self.kernel!r})"
+        net = self.net if isinstance(self.net, Model) and not self._read else self.network
+        return f"NetworkKernel({net!r}, kernel={self.kernel!r})"
+
+    def __sklearn_clone__(self) -> Self:
+        """A fit clones its kernel at every step, and should not read a model each time."""
+        return copy.copy(self)
 
     @property
     def _kind(self) -> str:

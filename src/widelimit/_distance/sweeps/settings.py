@@ -31,6 +31,7 @@ def network_settings(subject: Subject) -> Record:
     if not network:
         with CheckedModel(net, x[:64]).example() as module:
             layout = repr((net, module, x.shape))
+        layout += net._signature.fingerprint() if net._arguments else ""
         unknown = dict.fromkeys(("activation", "outputs", "weight_variance", "bias_variance"))
         return unknown | {"inputs": inputs, "network": hashlib.sha256(layout.encode()).hexdigest()}
     if stack := network.stack:

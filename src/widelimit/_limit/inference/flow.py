@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from widelimit._limit.families import Layout, Model, arranged, limit_of
 from widelimit._limit.inference.prediction import Prediction, Predictor, Rule
 from widelimit._limit.inference.system import System, solve_system
 from widelimit._limit.inference.training import FACTOR_ROOM, KERNELS, TrainingSet, training_set
@@ -99,7 +100,7 @@ class GradientFlow(Dynamics, Result):
     Attributes
     ----------
     net, kernel, ridge, learning_rate
-        As given.
+        As given. For a `TorchModel`, `net` is its limit's network, which takes channels last.
     regularization
         What is added to `ridge` at infinite time because the kernel is singular in float64.
     """
@@ -112,6 +113,7 @@ class GradientFlow(Dynamics, Result):
     _data: TrainingSet = dataclasses.field(repr=False)
     _system: System = dataclasses.field(repr=False)
     _nngp: Array | None = dataclasses.field(repr=False)  # Only beside the NTK.
+    _layout: Layout = dataclasses.field(default=None, repr=False)
 
     def predict(
         self,
@@ -133,7 +135,7 @@ class GradientFlow(Dynamics, Result):
         """
         runner = Runner(workers, executor, progress)
         predictor = Predictor(self.net, self._data, _kinds(self.kernel), runner)
-        tests = predictor.checked(x_test)
+        tests = predictor.checked(arranged(self._layout, x_test, "x_test"))
         is_array = np.iterable(time) and not isinstance(time, str | bytes)
         times = map(_checked_time, _times(time) if is_array else [time])
         rules, caveats = zip(*map(self._rule_at, times), strict=True)
@@ -181,7 +183,7 @@ def _kinds(kernel: str) -> tuple[str, ...]:
 
 
 def gradient_flow(
-    net: Network,
+    net: Network | Model,
     x: ArrayLike,
     y: ArrayLike,
     *,
@@ -215,7 +217,8 @@ def gradient_flow(
     workers, executor, progress
         The number of threads, an executor or Dask client for the kernels, and progress bars.
     """
-    data, runner = training_set(net, x, y), Runner(workers, executor, progress)
+    net, layout = limit_of(net, x)
+    data, runner = training_set(net, arranged(layout, x), y), Runner(workers, executor, progress)
     kernel = checks.one_of(kernel, "kernel", KERNELS)
     ridge = checks.real(ridge, "ridge", minimum=0)
     learning_rate = checks.real(learning_rate, "learning_rate", above=0)
@@ -231,6 +234,7 @@ def gradient_flow(
         _data=data,
         _system=system,
         _nngp=matrices[0] if kernel == "ntk" else None,
+        _layout=layout,
     )
 
 

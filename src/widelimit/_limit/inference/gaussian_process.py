@@ -8,11 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from widelimit._limit.families import Layout, Model, arranged, limit_of
 from widelimit._limit.inference import remainder, scale_and_noise, sparse
 from widelimit._limit.inference.prediction import Prediction, Predictor
 from widelimit._limit.inference.sparse import Inducing, SparseSystem, Spectrum
 from widelimit._limit.inference.system import System, solve_system
-from widelimit._limit.inference.training import KERNELS, Anchors, TrainingSet, checked_rows, merged
+from widelimit._limit.inference.training import (
+    KERNELS,
+    Anchors,
+    Rows,
+    TrainingSet,
+    checked_rows,
+    merged,
+)
 from widelimit._limit.kernels import distinct_points, kernel_matrices
 from widelimit._limit.sampling import sample_gaussian
 from widelimit._networks import Network
@@ -34,7 +42,7 @@ class Posterior(Result):
     Attributes
     ----------
     net, kernel
-        As given.
+        As given. For a `TorchModel`, `net` is its limit's network, which takes channels last.
     noise_variance
         As given, or as it was chosen.
     kernel_scale
@@ -69,6 +77,7 @@ class Posterior(Result):
     kernel_scale: float = 1.0
     _data: Anchors = dataclasses.field(repr=False)
     _system: System | SparseSystem = dataclasses.field(repr=False)
+    _layout: Layout = dataclasses.field(default=None, repr=False)
 
     def predict(
         self,
@@ -81,7 +90,7 @@ class Posterior(Result):
     ) -> Prediction:
         """The mean and variance at `x_test`, and with `full_covariance` their covariance."""
         predictor = self._predictor(Runner(workers, executor, progress))
-        tests = predictor.checked(x_test)
+        tests = predictor.checked(arranged(self._layout, x_test, "x_test"))
         unscaled = predictor.predict(tests, self._rule, full_covariance)
         covariance = unscaled.covariance
         if covariance is not None:
@@ -107,7 +116,7 @@ class Posterior(Result):
         """
         runner, stream = Runner(workers, executor, progress), root_stream(rng)
         predictor = self._predictor(runner)
-        tests = predictor.checked(x_test)
+        tests = predictor.checked(arranged(self._layout, x_test, "x_test"))
         tests, copies = distinct_points(lower(self.net, tests.shape[1:]), tests)
         shape = (checks.integer(draws, "draws"), len(copies), math.prod(self._data.target_shape))
         require_memory(
@@ -115,7 +124,8 @@ class Posterior(Result):
             f"{shape[0]:,} draws at {shape[1]:,} tests",
             "Ask for fewer of either.",
         )
-        prediction = self.predict(tests, full_covariance=True, **vars(runner))
+        on_tests = dataclasses.replace(self, _layout=None)  # They are arranged already.
+        prediction = on_tests.predict(tests, full_covariance=True, **vars(runner))
         assert prediction.covariance is not None
         prior = self.kernel_scale * predictor.prior_variances(tests) + self.missed_variance
         values = sample_gaussian(prediction.covariance, prior, shape, copies, stream, runner)
@@ -136,7 +146,7 @@ class Posterior(Result):
 
 
 def posterior(
-    net: Network,
+    net: Network | Model,
     x: ArrayLike,
     y: ArrayLike,
     *,
@@ -160,7 +170,8 @@ def posterior(
     Parameters
     ----------
     net
-        An `MLP` or a `layers.Sequential`. Its number of outputs plays no part.
+        An `MLP` or a `layers.Sequential`. Its number of outputs plays no part. Or a `TorchModel`
+        as for `nngp`: all inputs, tests too, are then in the module's own layout.
     x
         Shape (inputs, features), or (inputs, rows, columns, channels) for images.
     y
@@ -181,10 +192,19 @@ def posterior(
         The number of threads, an executor or Dask client for the kernel or the blocks of rows, and
         progress bars.
     """
-    rows, runner = checked_rows(net, x, y), Runner(workers, executor, progress)
+    net, layout = limit_of(net, x)
+    rows, runner = checked_rows(net, arranged(layout, x), y), Runner(workers, executor, progress)
     kernel = checks.one_of(kernel, "kernel", KERNELS)
     if (noise := noise_variance) is not None:
         noise = checks.real(noise, "noise_variance", minimum=0)
+    if not np.isscalar(inducing):
+        inducing = arranged(layout, inducing, "inducing")
+    return dataclasses.replace(_fitted(net, rows, kernel, noise, inducing, runner), _layout=layout)
+
+
+def _fitted(
+    net: Network, rows: Rows, kernel: str, noise: float | None, inducing: Inducing, runner: Runner
+) -> Posterior:
     if (inputs := sparse.inducing_inputs(net, rows, inducing)) is not None:
         spectrum = sparse.spectrum_of(net, kernel, rows, inputs, runner)
         if noise is None:

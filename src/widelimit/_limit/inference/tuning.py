@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import logging
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from widelimit._limit.families import Model, arranged, limit_of
 from widelimit._limit.inference.system import solve_system
 from widelimit._limit.inference.training import KERNELS, TrainingSet, training_set
 from widelimit._limit.kernels import kernel_diagonals, kernel_matrices
@@ -48,7 +50,8 @@ class Tuning(Result):
     Attributes
     ----------
     net
-        The network, with the chosen variances and depth.
+        The network, with the chosen variances and depth. For a `TorchModel` it is the limit's
+        network, which takes channels last.
     noise_variance
         In the squared units of y.
     log_marginal_likelihood
@@ -61,7 +64,7 @@ class Tuning(Result):
 
 
 def tune(
-    net: Network,
+    net: Network | Model,
     x: ArrayLike,
     y: ArrayLike,
     *,
@@ -90,7 +93,8 @@ def tune(
     workers, executor, progress
         The number of threads, an executor or Dask client for the kernels, and a progress bar.
     """
-    data, runner = training_set(net, x, y), Runner(workers, executor)
+    net, layout = limit_of(net, x)
+    data, runner = training_set(net, arranged(layout, x), y), Runner(workers, executor)
     kernel = checks.one_of(kernel, "kernel", KERNELS)
     if noise_variance is not None:
         noise_variance = checks.real(noise_variance, "noise_variance", minimum=0)
@@ -105,6 +109,12 @@ def tune(
     best, caveat = max(results, key=lambda result: result[0].log_marginal_likelihood)
     if caveat:
         warn_accuracy(caveat)
+    if layout:
+        logging.getLogger("widelimit").warning(
+            "The tuned network takes inputs of shape %s, with channels last, and not the module's "
+            "layout.",
+            data.x.shape[1:],
+        )
     return best
 
 

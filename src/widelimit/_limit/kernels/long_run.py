@@ -55,7 +55,7 @@ def write_kernel(
     net: Network, x: Any, kind: str, output: Path, resume: bool, runner: Runner, notify: Notify
 ) -> bool:
     """Writes the kernel of `x` to a .npy file. Returns False if that held it already."""
-    x, _ = checked_inputs(net, x, None)
+    net, x, _ = checked_inputs(net, x, None)
     program = build_program(lower(net, x.shape[1:]), tangent=kind == "ntk")
     quiet = dataclasses.replace(runner, progress=False)  # `_fill` shows the time left instead.
     with open_unfinished(output) as run:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from widelimit._limit.families import Model, arranged, limit_of
 from widelimit._limit.kernels.driver import KINDS, kernel_matrices
 from widelimit._limit.kernels.layerwise import layer_matrices
 from widelimit._networks import Network
-from widelimit._networks.graph import check_network, lower
+from widelimit._networks.graph import lower
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
@@ -48,7 +49,7 @@ class LayerKernels(Kernels):
 
 
 def nngp(
-    net: Network,
+    net: Network | Model,
     x: ArrayLike,
     x2: ArrayLike | None = None,
     *,
@@ -66,7 +67,9 @@ def nngp(
     Parameters
     ----------
     net
-        An `MLP` or a `layers.Sequential`. Its widths matter only to `Concatenate`.
+        An `MLP` or a `layers.Sequential`. Its widths matter only to `Concatenate`. Or a
+        `TorchModel` whose modules convert, for the limit of ``make(width)``. Its inputs are in the
+        module's own layout.
     x, x2
         Vectors (inputs, features), or else (inputs, *positions, channels). Without `x2`,
         the kernel of `x` with itself, which is exactly symmetric. Under `Dropout`, `x2` has
@@ -93,7 +96,7 @@ def nngp(
 
 
 def ntk(
-    net: Network,
+    net: Network | Model,
     x: ArrayLike,
     x2: ArrayLike | None = None,
     *,
@@ -108,12 +111,14 @@ def ntk(
     In the NTK parameterization, which is the layers' default,
     T = K at the first affine layer, and T = K + w E[f′(u) f′(v)] T at each later one. The
     arguments are those of `nngp`. Activations without a closed form are good to 1e-8.
+
+    A `TorchModel` has the NTK of gradient descent on its own parameters, at its own width.
     """
     return _kernel(net, x, x2, "ntk", out, Runner(workers, executor, progress), keep_positions)
 
 
 def kernels(
-    net: Network,
+    net: Network | Model,
     x: ArrayLike,
     x2: ArrayLike | None = None,
     *,
@@ -124,13 +129,13 @@ def kernels(
 ) -> Kernels:
     """`nngp` and `ntk` from one pass, for the price of the NTK alone."""
     runner = Runner(workers, executor, progress)
-    x, x2 = checked_inputs(net, x, x2)
+    net, x, x2 = checked_inputs(net, x, x2)
     both = kernel_matrices(net, x, x2, KINDS, runner, keep_positions=keep_positions)
     return Kernels(nngp=both[0], ntk=both[1])
 
 
 def layer_kernels(
-    net: Network,
+    net: Network | Model,
     x: ArrayLike,
     x2: ArrayLike | None = None,
     *,
@@ -151,22 +156,23 @@ def layer_kernels(
     One pass serves all layers. With `keep_positions`, or with weights or biases that are not
     Gaussian, each layer takes a pass of its own.
     """
-    x, x2 = checked_inputs(net, x, x2)
+    net, x, x2 = checked_inputs(net, x, x2)
     found = layer_matrices(net, x, x2, KINDS, Runner(workers, executor, progress), keep_positions)
     return tuple(LayerKernels(layer=name, nngp=both[0], ntk=both[1]) for name, both in found)
 
 
-def checked_inputs(net: Network, x: Any, x2: Any) -> tuple[Array, Array | None]:
-    check_network(net)
+def checked_inputs(net: Network | Model, x: Any, x2: Any) -> tuple[Network, Array, Array | None]:
+    net, layout = limit_of(net, x)
+    x, x2 = arranged(layout, x), arranged(layout, x2, "x2")
     checks.same_order(x2, "x2", checks.column_names(x))
     x = checks.inputs(x)
-    return x, None if x2 is None else checks.inputs_like(x2, "x2", x)
+    return net, x, None if x2 is None else checks.inputs_like(x2, "x2", x)
 
 
 def _kernel(
-    net: Network, x: Any, x2: Any, kind: str, out: Any, runner: Runner, keep_positions: bool
+    net: Network | Model, x: Any, x2: Any, kind: str, out: Any, runner: Runner, keep_positions: bool
 ) -> Array:
-    x, x2 = checked_inputs(net, x, x2)
+    net, x, x2 = checked_inputs(net, x, x2)
     if out is not None:
         positions = lower(net, x.shape[1:], keep_positions=keep_positions).last.shape[:-1]
         shape = (len(x), len(x if x2 is None else x2), *positions * 2)

@@ -23,17 +23,17 @@ class _Scope(NamedTuple):
 def check_network(net: Any) -> None:
     if isinstance(net, Network):
         return
-    if getattr(net, "_has_no_limit", False):
+    if hasattr(net, "_limit_network"):
         raise NotCoveredError(
-            f"This needs the network's limit, but a {type(net).__name__} is known only by "
-            "sampling. marginal_distance, trained_distance, report, sample and sample_kernels "
-            'take it, and so do required_width and sweep with of="outputs" or "differences". If '
-            "its module has a known limit, convert one with from_torch(model.make(model.width))."
+            f"This needs a network, and not a {type(net).__name__}: convert one module with "
+            "from_torch(model.make(model.width)). The kernels, the predictions, marginal_distance, "
+            "trained_distance, report, sample and sample_kernels take the model itself, and so do "
+            'required_width and sweep with of="outputs" or "differences".'
         )
     if any(kind.__module__.startswith("torch.nn") for kind in type(net).__mro__):
         raise InputError(
             f"net is a PyTorch module, {type(net).__name__}. Convert it with from_torch(module), "
-            "or, if it has no known limit, sample it as a TorchModel."
+            "or give the function that makes it: TorchModel(make, width=...)."
         )
     raise InputError(
         f"net must be an MLP or a layers.Sequential, and come before the inputs; got a "

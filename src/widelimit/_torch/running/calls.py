@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, InputError, ResourceError, WidelimitError
+from widelimit._support.memory import require_memory
 from widelimit._support.parallel import checkpoint
 from widelimit._torch.running.global_state import import_torch, seed_generators
 
@@ -49,6 +50,28 @@ def explained(what: str, advice: str = "") -> Iterator[None]:
                 f"{what} ran out of memory. Use fewer inputs, or a narrower module."
             ) from error
         raise InputError(f"{what} failed with {summary(error)}. {advice}".strip()) from error
+
+
+@contextlib.contextmanager
+def within_memory() -> Iterator[None]:
+    """A parameter is registered before its values are written, so a huge one can be refused."""
+    nn = import_torch().nn
+
+    def check(module: Any, name: str, parameter: Any) -> None:
+        if parameter is not None and not nn.parameter.is_lazy(parameter):
+            what = f"Drawing the {name} of a {type(module).__name__}"
+            require_memory(16.0 * parameter.numel(), what, "Lower the width.")
+
+    with nn.modules.module.register_module_parameter_registration_hook(check):
+        yield
+
+
+def checked_device(device: Any, dtype: str) -> str:
+    torch = import_torch()
+    advice = 'Leave out device to run on the CPU. One without float64 needs dtype="float32".'
+    with explained(f"Computing in {dtype} on the device {device!r}", advice):
+        torch.ones(1, dtype=getattr(torch, dtype), device=device).cpu()
+        return str(torch.device(device))
 
 
 def checked_inputs(value: Any, name: str = "x") -> Inputs:

@@ -153,7 +153,9 @@ class WidenedModule(nn.Module):
         module = getattr(self.module, "_orig_mod", self.module)  # As before torch.compile.
         mode = contextlib.nullcontext() if self.with_gradients else torch.no_grad()
         rules = precision if self.with_rules else contextlib.nullcontext()
-        with device_generator(precision.device), mode, rules:
+        # Tensors that the pass creates belong on the device. Naming one slows every operation.
+        place = contextlib.nullcontext() if precision.device.type == "cpu" else precision.device
+        with device_generator(precision.device), place, mode, rules:
             return self.signature.call(module, arguments)
 
     def __repr__(self) -> str:

@@ -17,6 +17,7 @@ from widelimit._torch.running.global_state import import_torch
 
 _VECTORISED_ENTRIES = 2**21  # In the gradients and activations of one call of vmap.
 _ROUNDING = 1e-10  # Two ways to one gradient may differ by this share of its largest entry.
+_SINGLE_ROUNDING = 1e-5  # The same in float32. In half precision, inputs are taken together.
 
 
 class GradientPlan(NamedTuple):
@@ -67,7 +68,7 @@ class Jacobian:
                 # vmap warns where it loops over an operation, which we would otherwise do.
                 warnings.filterwarnings("ignore", "There is a performance drop")
                 gradients, values = differentiate(parameters, torch.tensor(x[span]))
-            calls.require_finite(values.detach().numpy(), "outputs")
+            calls.require_finite(values.detach().cpu().double().numpy(), "outputs")
             for part, name in zip(out[span].split(sizes, dim=2), parameters, strict=True):
                 part.view(gradients[name].shape).copy_(gradients[name].detach())
 
@@ -98,9 +99,11 @@ def plan_for(module: Module, x: Inputs) -> GradientPlan:
     # Irregular weights, so that no effect of one input on another cancels.
     weights = torch.cos(torch.arange(outputs.numel()).double()).reshape(outputs.shape)
     whole = _gradient(module, (weights * outputs).sum())
+    types = {each.dtype for each in trained_parameters(module).values()}
+    rounding = _ROUNDING if types <= {torch.double, torch.cdouble} else _SINGLE_ROUNDING
     try:
         alone = (weights[i] * run(module, few[i : i + 1])[0] for i in range(len(few)))
-        if not _agree(sum(_gradient(module, each.sum()) for each in alone), whole):
+        if not _agree(sum(_gradient(module, each.sum()) for each in alone), whole, rounding):
             return together
     except InputError:
         return together
@@ -112,7 +115,7 @@ def plan_for(module: Module, x: Inputs) -> GradientPlan:
         Jacobian(vectorised, module, few).fill(slice(0, len(few)), slice(0, 1), trials[1])
     except Exception:  # vmap refuses branches on values and many operations, in as many ways.
         return singly
-    return vectorised if _agree(*trials) else singly
+    return vectorised if _agree(trials[0], trials[1], rounding) else singly
 
 
 def _reaches_outside(module: Module) -> bool:
@@ -174,8 +177,8 @@ def _require_live(node: Any, module: Module) -> None:
         )
 
 
-def _agree(first: Tensor, second: Tensor) -> bool:
-    return bool((first - second).abs().max() <= _ROUNDING * second.abs().max())
+def _agree(first: Tensor, second: Tensor, rounding: float) -> bool:
+    return bool((first - second).abs().max() <= rounding * second.abs().max())
 
 
 def _gradient(module: Module, value: Tensor, out: Tensor = None) -> Tensor:

@@ -4,20 +4,22 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import logging
+import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from widelimit._networks import Network
 from widelimit._networks.affine import MAX_WIDTH
 from widelimit._support import checks, tasks
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError, NotCoveredError
-from widelimit._support.memory import require_memory
+from widelimit._support.errors import FloatRangeError, InputError, NotCoveredError, ResourceError
 from widelimit._support.parallel import Runner
 from widelimit._support.results import Result
-from widelimit._torch.running import calls, readout
-from widelimit._torch.running.calls import Inputs, Module, Tensor
+from widelimit._torch.running import calls
+from widelimit._torch.running.calls import Inputs, Module, Tensor, within_memory
 from widelimit._torch.running.draws import measure_draws, stacked
 from widelimit._torch.running.global_state import (
     borrowed,
@@ -37,6 +39,8 @@ if TYPE_CHECKING:
 _TRIES = 16  # A few weights of a discrete law can be equal by chance, but not this often.
 _TYPES = ("float64", "float32", "float16", "bfloat16")
 _OPTIONS = ("output", "multiple_of", "device", "dtype")
+# The sentences of a conversion's refusal that are meant for a caller of from_torch.
+_ADVICE_ON_MODULES = re.compile(r" [A-Z][^.]*(as a TorchModel|as example=)\.")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -84,7 +88,6 @@ class TorchModel(Result):
     dtype: "str | torch.dtype | None" = None
     # A `Signature` without its output, in plain values so that pickles name no private class.
     _arguments: tuple[Any, ...] = dataclasses.field(default=(), compare=False)
-    _has_no_limit = True  # For `check_network`, which cannot import this class.
 
     def __post_init__(self) -> None:
         if not callable(self.make) or hasattr(type(self.make), "state_dict"):
@@ -105,7 +108,7 @@ class TorchModel(Result):
             name = getattr(self.dtype, "__name__", str(self.dtype)).removeprefix("torch.")
             vars(self)["dtype"] = checks.one_of(name, "dtype", _TYPES)
         if self.device is not None:
-            vars(self)["device"] = _checked_device(self.device, str(self.dtype or "float64"))
+            vars(self)["device"] = calls.checked_device(self.device, str(self.dtype or "float64"))
 
     def to_dict(self) -> dict[str, Any]:
         """The name of `make`, the width, and the options that are set."""
@@ -145,22 +148,48 @@ class TorchModel(Result):
     def _family(self, x: Any) -> "Family":
         """The networks that it draws. A `NotCoveredError` says why there is no such description.
 
-        Nothing is kept, since `make` may close over a state that changes.
+        Without `x`, it takes the simplest inputs that run. Nothing is kept, since `make` may close
+        over a state that changes.
         """
-        model, x = self._on(x)
+        model, x = (self, None) if x is None else self._on(x)
         if not model._is_plain:
             raise NotCoveredError("Only a module from one tensor to one tensor can be converted.")
+        if x is not None and x.ndim == 1:
+            raise NotCoveredError("Only inputs with an axis of features can be converted.")
         with borrowed(one_thread=True), within_memory():
-            from widelimit._torch.reading.family import describe  # It imports PyTorch.
+            # These import PyTorch.
+            from widelimit._torch.reading.family import describe
+            from widelimit._torch.reading.inputs import runnable_shapes
+            from widelimit._torch.reading.replica import Replica
 
             try:
-                if x.dtype != float:  # Whole numbers may be features.
-                    x, _ = calls.trial_inputs(model._copy(model._signature), x)
-                if x.dtype != float:
-                    raise InputError("A module that takes ids or masks cannot be converted.")
-                return describe(model._made, self.width, self.multiple_of or 1, x.shape[1:])
+                shape = next(runnable_shapes(Replica(self._made()))) if x is None else x.shape[1:]
+                return describe(self._made, self.width, self.multiple_of or 1, shape)
             except InputError as reason:
-                raise NotCoveredError(str(reason)) from reason
+                raise NotCoveredError(_ADVICE_ON_MODULES.sub("", str(reason))) from reason
+
+    def _limit_network(self, x: Any) -> tuple[Network, Callable[[Array], Array]]:
+        """For `_limit/families.py`, which cannot import this class."""
+        try:
+            family = self._family(x)
+        except NotCoveredError as refusal:
+            reason = str(refusal)
+            # The fault may lie with x or with make, and then sampling would fail too.
+            with contextlib.suppress(ResourceError, FloatRangeError):
+                if x is not None and CheckedModel(self, x).x.dtype != float:
+                    reason = "A module that takes token ids or masks cannot be converted."
+            raise NotCoveredError(
+                f"The limit of {self!r} has no exact kernel here. {reason} estimate_nngp(model, x) "
+                "estimates the limit's kernel by sampling."
+            ) from refusal
+        if family.exponent:
+            logging.getLogger("widelimit").warning(
+                "The outputs of %r %s as width^%g, so its kernel is the leading term at this "
+                "width, which goes as width^%g.",
+                *(self, "grow" if family.exponent > 0 else "vanish"),
+                *(family.exponent, 2 * family.exponent),
+            )
+        return family.limit(self.width), family.inputs
 
     def _copy(self, signature: Signature) -> Module:
         """One to try out before the checks, when `make` might still return the user's own."""
@@ -260,23 +289,6 @@ class CheckedModel:
         outputs = measure_draws(self.build, calls.outputs_of, self.x, draws, stream, runner)
         return stacked(outputs, draws, shape)
 
-    def sample_covariances(
-        self, draws: int, stream: np.random.SeedSequence, runner: Runner
-    ) -> Array:
-        tasks.require_room_for_kernels(draws, len(self.x))
-        with self.example() as module:
-            read = functools.partial(readout.covariance_terms, readout.find_readout(module, self.x))
-        kernels, squares = np.empty((draws, len(self.x), len(self.x))), np.empty((2, draws))
-        terms = measure_draws(self.build, read, self.x, draws, stream, runner)
-        with np.errstate(all="ignore"):
-            for draw, (products, *mean_squares) in enumerate(terms):
-                kernels[draw], squares[:, draw] = tasks.symmetric(products), mean_squares
-            # One draw's mean square would add noise of its own to the spread of the kernels.
-            kernels *= squares[0].mean()
-            kernels += squares[1].mean()
-        calls.require_finite(kernels, "kernels")
-        return kernels
-
     def sample_tangents(self, draws: int, stream: np.random.SeedSequence, runner: Runner) -> Array:
         return sampled_tangent_kernels(self.build_trainable, self.x, draws, stream, runner)
 
@@ -299,14 +311,6 @@ def _widened(
         return WidenedModule(module, model._signature, device, dtype, with_gradients, with_rules)
 
 
-def _checked_device(device: Any, dtype: str) -> str:
-    torch = import_torch()
-    advice = 'Leave out device to run on the CPU. One without float64 needs dtype="float32".'
-    with calls.explained(f"Computing in {dtype} on the device {device!r}", advice):
-        torch.ones(1, dtype=getattr(torch, dtype), device=device).cpu()
-        return str(torch.device(device))
-
-
 def _weights_vary(model: TorchModel, x: Inputs) -> bool:
     torch = import_torch()
 
@@ -322,20 +326,6 @@ def _weights_vary(model: TorchModel, x: Inputs) -> bool:
 
     first = weights(0)
     return any(not all(map(torch.equal, first, weights(seed))) for seed in range(1, _TRIES))
-
-
-@contextlib.contextmanager
-def within_memory() -> Iterator[None]:
-    """A parameter is registered before its values are written, so a huge one can be refused."""
-    nn = import_torch().nn
-
-    def check(module: Any, name: str, parameter: Any) -> None:
-        if parameter is not None and not nn.parameter.is_lazy(parameter):
-            what = f"Drawing the {name} of a {type(module).__name__}"
-            require_memory(16.0 * parameter.numel(), what, "Lower the width.")
-
-    with nn.modules.module.register_module_parameter_registration_hook(check):
-        yield
 
 
 def _name(make: Any) -> str:

@@ -45,7 +45,10 @@ class Signature(NamedTuple):
         if list(given) != list(shared):
             raise InputError(f"{name} must have the arguments that x has: {', '.join(shared)}.")
         paths = list(given)
-        parts = [_packed(given.pop(paths[at]), paths[at], *rest) for at, *rest in self.columns]
+        parts = [
+            _packed(given.pop(paths[at]), paths[at], shape, kind)
+            for at, shape, kind in self.columns
+        ]
         for path, value in given.items():
             if not _is_same(value, shared[path]):
                 raise InputError(f"{path} has no row for each input, so it must be as it is in x.")
@@ -56,6 +59,12 @@ class Signature(NamedTuple):
     def has_packed(self, x: Any) -> bool:
         size = sum(math.prod(shape) for _, shape, _ in self.columns)
         return isinstance(x, np.ndarray) and x.shape[1:] == (size,)
+
+    def fingerprint(self) -> str:
+        """All that the rows leave out, in full. Sweeps' journals store its hash."""
+        leaves = _leaves(self.shared).items()
+        shared = {at: v if (found := _array(v)) is None else found.tolist() for at, v in leaves}
+        return repr((self.columns, shared))
 
     def unpack(self, rows: Tensor, convert: Callable[[Tensor], Tensor]) -> Arguments:
         """The module's arguments, with each tensor passed through `convert`."""
@@ -73,8 +82,10 @@ class Signature(NamedTuple):
         )
 
     def call(self, module: Module, arguments: Arguments) -> Any:
-        """The tensor that `output` picks. If there is none, `calls.run` says so."""
-        result = module(**arguments) if isinstance(arguments, dict) else module(*arguments)
+        return self.pick(module(**arguments) if isinstance(arguments, dict) else module(*arguments))
+
+    def pick(self, result: Any) -> Any:
+        """The tensor that `output` stands for. If there is none, `calls.run` says so."""
         if callable(self.output):
             result = self.output(result)
         elif self.output is not None:
@@ -102,8 +113,9 @@ def read_arguments(
 def _readings(x: Any, output: Output) -> list[Signature]:
     """The ways to read `x`, with the likeliest first.
 
-    The first array counts the inputs, and any other of its length has a row for each. But if that
-    is also the length of a sequence, then such an array may be shared, as a causal mask is.
+    The first array counts the inputs, unless it is named as a mask. Any other of its length has a
+    row for each. But if that is also the length of a sequence, then such an array may be shared, as
+    a causal mask is.
     """
     is_call = isinstance(x, tuple) and not all(map(_is_numbers, x))
     if not (is_call or isinstance(x, Mapping)):
@@ -174,7 +186,7 @@ def _array(value: Any) -> Inputs | None:
             return None
         value = value.detach().cpu()
         value = value.double() if value.is_floating_point() else value
-    if isinstance(value, list) or getattr(value, "ndim", 0):
+    if isinstance(value, list) or getattr(value, "ndim", 0) > 0:
         with contextlib.suppress(ValueError):  # The rows of a list may differ in length.
             array = np.asarray(value)
             return array if array.dtype.kind in "biuf" and array.size else None

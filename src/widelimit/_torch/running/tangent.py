@@ -3,17 +3,15 @@
 import functools
 import itertools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from widelimit._networks.graph import costs
 from widelimit._support.budget import require_time
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
 from widelimit._support.memory import require_memory
-from widelimit._support.parallel import SERIAL, Runner, spans
+from widelimit._support.parallel import Runner, spans
 from widelimit._support.tasks import require_room_for_kernels, symmetric
 from widelimit._torch.running import calls
 from widelimit._torch.running.calls import Build, Inputs, Module, Tensor
@@ -23,64 +21,6 @@ from widelimit._torch.running.jacobians import GradientPlan, Jacobian, plan_for
 
 BLOCK_ENTRIES = 2**25  # In a block of gradients. Two are held.
 _GROUP_ENTRIES = 2**21  # Outputs are taken together only while one input's share is this small.
-
-
-def empirical_ntk(module: Any, x: ArrayLike, x2: ArrayLike | None = None) -> Array:
-    """The NTK of one `nn.Module`, trained or not: the mean over outputs f of ∇f(x) · ∇f(x′).
-
-    Gradients are taken in the parameters that have ``requires_grad``, and a complex one counts as
-    two real ones. The work is done on a float64 copy, so the module stays as it is. On a few
-    inputs, the copy must give the outputs and gradients that the module gives in its own precision.
-    Gradients are held in two blocks of 270 MB at most, or of one input's gradient if that is
-    larger.
-
-    The module runs in the mode that it is in. If inputs interact, as in BatchNorm in training mode,
-    `x` is one batch and `x2` another, and gradients pass through the batch's statistics. Dropout
-    draws one mask for each batch from PyTorch's generator, whose state is then put back. In both
-    cases each gradient costs a backward pass of the whole batch, which must fit in memory.
-
-    Parameters
-    ----------
-    module
-        It takes one tensor and returns one, each with the inputs on its first axis.
-    x, x2
-        Inputs in the module's own layout. Without `x2`, the kernel is that of `x` with itself.
-
-    Returns
-    -------
-    Shape (inputs in x, inputs in x2).
-    """
-    nn = import_torch().nn
-    if not isinstance(module, nn.Module):
-        raise InputError(
-            f"module must be a torch.nn.Module; got a {type(module).__name__}. Draw one from a "
-            "network with to_torch, or use sample_kernels for the NTKs of many."
-        )
-    if calls.is_lazy(module):
-        raise InputError(
-            "module has lazy parameters or buffers that are not yet made. Call it once first."
-        )
-    from widelimit._torch.running.fidelity import require_faithful_copy  # It imports PyTorch.
-
-    batches = [calls.checked_inputs(x)]
-    if x2 is not None:
-        batches.append(calls.checked_inputs(x2, "x2"))
-    with borrowed():  # Trials use up random numbers and may change buffers, so they get a copy.
-        trial = calls.float64_copy(module)
-        accepted = [calls.trial_inputs(trial, each) for each in batches]
-        longer, few = max(accepted, key=lambda each: len(each[0]))
-        batches = [each for each, _ in accepted]
-        with calls.explained("Differentiating the module"):
-            plan = plan_for(trial, longer)
-        del trial
-        require_faithful_copy(module, few)
-    sizes = [len(each) for each in batches]
-    require_room(plan, *sizes)
-    require_time(nanoseconds(plan, *sizes), "This kernel", "Use fewer inputs or outputs.", SERIAL)
-    with borrowed():
-        copy = calls.float64_copy(module)
-        jacobians = [Jacobian(plan, copy, each) for each in batches]
-        return tangent_kernel(jacobians[-1:], jacobians[0]).T.copy()
 
 
 def sampled_tangent_kernels(
@@ -105,11 +45,16 @@ def own_kernel(plan: GradientPlan, module: Module, x: Inputs) -> Array:
     return tangent_kernel([jacobian], jacobian)
 
 
-def tangent_kernel(batches: list[Jacobian], other: Jacobian, by_output: bool = False) -> Array:
+def tangent_kernel(
+    batches: list[Jacobian],
+    other: Jacobian,
+    by_output: bool = False,
+    advance: Callable[[], None] = lambda: None,
+) -> Array:
     """The NTK of the inputs of all `batches` with those of `other`, which may be the first of them.
 
     It is the mean over outputs, or `by_output` has a row and a column for each output of an input.
-    Call it within `borrowed`.
+    Call it within `borrowed`. It calls `advance` after each product of two blocks.
     """
     torch, plan, sizes = import_torch(), other.plan, [len(each.x) for each in batches]
     kept = plan.outputs if by_output else 1  # The kernel's rows for each input.
@@ -140,6 +85,7 @@ def tangent_kernel(batches: list[Jacobian], other: Jacobian, by_output: bool = F
                     place = part[rows.start * kept :, columns.start * kept :]
                     products = (left @ right.T).numpy() / (plan.outputs // kept)
                     place[: len(left), : len(right)] += products
+                    advance()
     calls.require_finite(kernel, "gradients")
     if batches[0] is other:
         parts[0][...] = symmetric(parts[0])
