@@ -14,6 +14,7 @@ nav:
   - Guides:
       - guides/pytorch.md
       - guides/finite-models.md
+      - guides/initialization.md
       - guides/kernels.md
       - guides/layers.md
       - guides/distance.md

@@ -109,6 +109,41 @@ def test_kernel_heat_map(ax):
     assert (ax.images[0].get_array() == wl.nngp(NET, X)).all()
 
 
+@pytest.mark.parametrize("rows", [3, 30])
+@pytest.mark.parametrize("scale", [1, -250])
+def test_a_nearly_constant_kernel_looks_constant(ax, rows, scale):
+    kernel = scale * (1 - 2e-5 * np.random.default_rng(0).random((rows, rows)))
+    (image,) = plots.kernel_heat_map(kernel, ax).images
+    assert np.ptp(image.to_rgba(kernel), axis=(0, 1)).max() < 0.01
+    ax.figure.draw_without_rendering()
+    bar = image.colorbar.ax.yaxis
+    assert not bar.get_offset_text().get_text()
+    assert all(len(label.get_text()) <= 5 for label in bar.get_ticklabels())
+
+
+def test_a_varied_kernel_takes_the_whole_colour_scale(ax):
+    assert plots.kernel_heat_map([[1, 0.5], [0.5, 1]], ax).images[0].get_clim() == (0.5, 1)
+
+
+def test_initialization(ax):
+    result = wl.check_initialization(wl.MLP([8] * 4, activation="tanh", weight_variance=100), X)
+    lines = labelled(plots.initialization(result, ax))
+    assert lines["activations"].tolist() == [[1, 2, 3, 4, 5], [each.rms for each in result.layers]]
+    assert lines["their spread between inputs"][1].tolist() == [e.signal for e in result.layers]
+    assert lines["gradient"][1].tolist() == [each.gradient for each in result.layers]
+    assert lines["mostly dead or saturated"][0].tolist() == [1, 2, 3, 4]
+    assert "problem" in ax.get_title() and ax.get_yscale() == "log"
+    with pytest.raises(wl.InputError, match="check_initialization"):
+        plots.initialization(NET, ax)
+
+
+def test_initialization_marks_overflow_and_draws_no_signal_of_one_row(ax):
+    result = wl.check_initialization(wl.MLP([8] * 5, weight_variance=1e100), X[:1])
+    lines = labelled(plots.initialization(result, ax))
+    assert lines["overflow or NaN"][0].tolist() == [1, 2, 4, 5, 6]
+    assert "their spread between inputs" not in lines
+
+
 def test_output_density(ax):
     kernel = wl.nngp(NET, X)
     z, density = labelled(plots.output_density(wl.sample(NET, X, 500, rng=0), kernel, ax, row=1))[

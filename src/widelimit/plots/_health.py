@@ -20,8 +20,8 @@ _MOST_MARKED = 60  # Layers. More markers would merge.
 def initialization(result: InitializationCheck, ax: Axes | None = None) -> Axes:
     """Each layer's activations, their standard deviation between inputs, and its gradient.
 
-    Healthy curves stay level. Layers with mostly dead or saturated units are marked along the
-    bottom, and a line shows where values first overflow. Sizes of 0 leave gaps.
+    Healthy curves stay level, or repeat from block to block. Layers with mostly dead or saturated
+    units are marked along the bottom, and so are those that overflow. Sizes of 0 leave gaps.
     """
     require(result, InitializationCheck, "check_initialization")
     verdict = "passed" if result.passed else counted(len(result.problems), "problem")
@@ -40,14 +40,16 @@ def initialization(result: InitializationCheck, ax: Axes | None = None) -> Axes:
             ax.set_yscale("log")
     if ax.get_yscale() == "log":  # Within a factor of 100, a model is healthy, and should look it.
         ax.update_datalim([(1, ax.dataLim.y1 / 100)])
-    by_height = ax.get_xaxis_transform()
-    if len(
-        inactive := places[(column("dead") >= MOST_DEAD) | (column("saturated") > MOST_SATURATED)]
-    ):
-        heights, label = np.full(len(inactive), 0.02), "mostly dead or saturated"
-        ax.plot(inactive, heights, "x", color=ORANGE, transform=by_height, label=label)
-    for place in places[np.isinf(column("rms"))][:1]:
-        ax.plot([place] * 2, [0, 1], ":", color=BLACK, transform=by_height, label="overflow or NaN")
+    is_inactive = (column("dead") >= MOST_DEAD) | (column("saturated") > MOST_SATURATED)
+    overflows = np.isinf(column("rms")) | np.isinf(column("gradient"))
+    marks = {
+        "mostly dead or saturated": (is_inactive, ORANGE),
+        "overflow or NaN": (overflows, BLACK),
+    }
+    for label, (is_marked, colour) in marks.items():
+        if is_marked.any():
+            bottom, by_height = np.full(is_marked.sum(), 0.02), ax.get_xaxis_transform()
+            ax.plot(places[is_marked], bottom, "x", color=colour, transform=by_height, label=label)
     ax.set_xlim(0.5, len(places) + 0.5)
     ax.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
     add_legend(ax)

@@ -59,6 +59,7 @@ def kernel_heat_map(kernel: ArrayLike | Kernels, ax: Axes | None = None) -> Axes
     low, high = (low, high) if is_cut else (matrix.min(), matrix.max())
     if high - low < (span := _LEAST_SPAN * max(abs(low), abs(high))):
         low, high = (high - span, high) if high > 0 else (low, low + span)
+        is_cut = matrix.min() < low or matrix.max() > high
     extent = (0.5, columns + 0.5, rows + 0.5, 0.5)
     image = ax.imshow(matrix, cmap="viridis", extent=extent, vmin=low, vmax=high)
     ax.set_aspect(columns / rows)

@@ -92,6 +92,7 @@ def survey_limit(graph: Graph[Node], x: Array) -> Survey:
         activations=[op.activation.name for op in ops if isinstance(op, layers.Nonlinearity)],
         x=x,
         has_branches=any(isinstance(op, layers.Add) for op in ops),
+        has_dropout=any(isinstance(op, layers.Dropout) and op.rate for op in ops),
         stuck=[node.where for node in zeros if not moments[node.inputs[0]].any()],
     )
 
@@ -152,7 +153,7 @@ def _slopes(node: Node, inputs: list[Array], edges: Array | None) -> list[Array]
             return mixing(terms * weight, terms * weight**2)
         case layers.Attend():
             weights = MECHANISMS[op.mechanism](np.repeat(inputs[1][:, 0], [1, count - 1]))
-            return mixing(weights.sum(), weights @ weights)
+            return mixing(weights.sum(), np.square(weights).sum())
         case layers.Aggregate() if edges is not None:
             total = np.sqrt(np.square(edges.sum(axis=-2)).mean())
             return mixing(total, np.square(edges).sum(axis=-2).mean())

@@ -17,8 +17,7 @@ from widelimit._finite.health.results import LayerHealth
 from widelimit._finite.health.verdict import FLAT_SLOPE, Survey, different_rows, listed
 from widelimit._support.errors import FloatRangeError, InputError, NotCoveredError
 from widelimit._torch.running import calls
-from widelimit._torch.running.calls import Inputs
-from widelimit._torch.running.copies import Copy
+from widelimit._torch.running.calls import Inputs, Module
 from widelimit._torch.running.global_state import seed_generators
 from widelimit._torch.running.precision import mapped, tensors_in
 
@@ -51,11 +50,11 @@ class _Layer:
 class _Pass(torch.overrides.TorchFunctionMode):
     """One forward and one backward pass. Without finite `outputs` there is only the first."""
 
-    def __init__(self, copy: Copy, x: Inputs, seed: int) -> None:
+    def __init__(self, copy: Module, x: Inputs, seed: int) -> None:
         super().__init__()
         self.layers: dict[str, _Layer] = {}
         self.activations: list[str] = []
-        self.has_branches = False
+        self.has_branches = self.has_dropout = False
         self.outputs: Tensor | None = None
         self.gradients: dict[Tensor, Tensor | None] = {}  # Of the parameters that are trained.
         self._latest: _Layer | None = None
@@ -74,6 +73,8 @@ class _Pass(torch.overrides.TorchFunctionMode):
             return output
         self._latest = self.layers.setdefault(name, _Layer(module))
         self._latest.values += [each.requires_grad_() for each in found]  # Frozen layers too.
+        if isinstance(module, nn.LSTM | nn.GRU):  # Their gates are hidden in one operation.
+            self.activations.append("recurrent layer")
         # The next layer may work in place.
         return mapped(lambda each: each.clone() if torch.is_tensor(each) else each, output)
 
@@ -81,7 +82,9 @@ class _Pass(torch.overrides.TorchFunctionMode):
         name, kwargs = getattr(function, "__name__", "").strip("_"), kwargs or {}
         if name.startswith("dropout") and args and args[0].ndim:
             # All inputs share a mask, or its noise would pass for a signal.
-            return args[0] * function(torch.ones_like(args[0][:1]), *args[1:], **kwargs)
+            mask = function(torch.ones_like(args[0][:1]), *args[1:], **kwargs)
+            self.has_dropout |= not mask.all()
+            return args[0] * mask
         if name in ("add", "iadd") and len(terms := tensors_in(args)) == 2:
             self.has_branches |= terms[0].shape == terms[1].shape and terms[1].grad_fn is not None
         result = function(*args, **kwargs)
@@ -106,7 +109,7 @@ class _Pass(torch.overrides.TorchFunctionMode):
             layer.gradients += [] if gradient is None else [gradient]
 
 
-def _layers_of(copy: Copy) -> dict[str, nn.Module]:
+def _layers_of(copy: Module) -> dict[str, nn.Module]:
     """By name. A parametrization, such as `weight_norm`, belongs to the layer that it serves."""
     return {
         f"{path} ({type(module).__name__})" if path else type(module).__name__: module
@@ -152,7 +155,7 @@ def _input_share(values: Tensor, rows: int) -> float | None:
     return min(float((by_row - by_row[0]).var(dim=0).mean() / by_row.square().mean()), 1.0)
 
 
-def _some_rows(copy: Copy, x: Inputs) -> Inputs:
+def _some_rows(copy: Module, x: Inputs) -> Inputs:
     """A few different rows, unless the module needs all. It may not take a batch of one."""
     try:
         return calls.trial_inputs(copy, different_rows(x, _MOST_ROWS))[0]
@@ -162,18 +165,13 @@ def _some_rows(copy: Copy, x: Inputs) -> Inputs:
         return calls.trial_inputs(copy, x[[0, 0]] if len(x) == 1 else x)[0]
 
 
-def survey_module(copy: Copy, x: Inputs, seed: int) -> Survey:
+def survey_module(copy: Module, x: Inputs, seed: int) -> Survey:
     """It changes the parameters of `copy`."""
     batch_norm = nn.modules.batchnorm._BatchNorm
     has_batch_norm = any(isinstance(m, batch_norm) and m.training for m in copy.module.modules())
     x = _some_rows(copy, x)
     different = different_rows(x, len(x))
     first = last = _Pass(copy, x, seed)
-    if not first.layers:
-        raise NotCoveredError(
-            "The module runs no layer that has parameters, or hides them all in TorchScript. "
-            "Pass it as it was before scripting or tracing."
-        )
     notes = []
     for _ in range(_MOST_STEPS):
         if not _move_zeros(copy, last):
@@ -194,14 +192,20 @@ def survey_module(copy: Copy, x: Inputs, seed: int) -> Survey:
             **layer.inactive,
         )
 
-    rows = [health(*each) for each in first.layers.items()]
-    units = [len(layer.by_unit(layer.values[0])) for layer in first.layers.values()]
+    stuck, detached, unused = _without_gradients(copy, last, x, seed)
+    used = {name: layer for name, layer in first.layers.items() if name not in unused}
+    if not used:
+        raise NotCoveredError(
+            "The outputs depend on no layer that has parameters, unless TorchScript hides it. Pass "
+            "the module as it was before scripting or tracing, or pick another tensor with output=."
+        )
+    rows = [health(*each) for each in used.items()]
+    units = [len(layer.by_unit(layer.values[0])) for layer in used.values()]
     if first.outputs is None:
         rows, units = [*rows, LayerHealth(name="the outputs", rms=math.inf)], [*units, 1]
-    stuck, detached, unused = _without_gradients(copy, last, x, seed)
     if unused:
         notes.append(f"The outputs do not depend on {listed(unused)}.")
-    if len(rows) < _FEWEST_IN_TREND <= len(first.activations):
+    if len(first.layers) < _FEWEST_IN_TREND <= len(first.activations):
         notes.append("No trend was judged: that needs each layer to be a submodule of its own.")
     return Survey(
         layers=rows,
@@ -209,6 +213,7 @@ def survey_module(copy: Copy, x: Inputs, seed: int) -> Survey:
         activations=first.activations,
         x=different,
         has_branches=first.has_branches,
+        has_dropout=first.has_dropout,
         has_batch_norm=has_batch_norm,
         stuck=stuck,
         detached=detached,
@@ -216,7 +221,7 @@ def survey_module(copy: Copy, x: Inputs, seed: int) -> Survey:
     )
 
 
-def _move_zeros(copy: Copy, found: _Pass) -> bool:
+def _move_zeros(copy: Module, found: _Pass) -> bool:
     """Takes a step in the weights that are 0, which hold back the gradients of earlier layers."""
     biases = {each for name, each in copy.named_parameters() if "bias" in name}
     steps = {
@@ -230,10 +235,12 @@ def _move_zeros(copy: Copy, found: _Pass) -> bool:
 
 
 def _without_gradients(
-    copy: Copy, found: _Pass, x: Inputs, seed: int
+    copy: Module, found: _Pass, x: Inputs, seed: int
 ) -> tuple[list[str], list[str], list[str]]:
     """The layers that are stuck at 0, those that are cut off, and those that are not used."""
-    stuck, detached, unused = [], [], []
+    stuck: list[str] = []
+    detached: list[str] = []
+    unused: list[str] = []
     for name, module in _layers_of(copy).items():
         trained = [each for each in _own_parameters(module) if each in found.gradients]
         if any(found.gradients[each] is not None for each in trained):
@@ -246,7 +253,7 @@ def _without_gradients(
 
 
 @torch.no_grad()
-def _moves_outputs(copy: Copy, parameters: list[nn.Parameter], x: Inputs, seed: int) -> bool:
+def _moves_outputs(copy: Module, parameters: list[nn.Parameter], x: Inputs, seed: int) -> bool:
     seed_generators(seed)
     before = calls.run(copy, x)
     for each in parameters:

@@ -19,6 +19,7 @@ from widelimit._torch import TorchModel
 from widelimit._torch.running import calls
 from widelimit._torch.running.calls import Inputs, Module
 from widelimit._torch.running.global_state import borrowed, seed_generators
+from widelimit._torch.running.model import CheckedModel
 from widelimit._torch.running.signature import Output, checked_output, read_arguments
 
 _MODULES = 3  # The median of so many sets an unlucky one aside.
@@ -74,8 +75,14 @@ def health_of(subject: Subject, seed: int) -> InitializationCheck:
         with np.errstate(all="ignore"):  # Overflow is a finding.
             survey = survey_limit(network.graph, network.x)
         return judge(survey, "By mean-field theory, at infinite width")
-    model = subject.net
-    return _check_modules(lambda: model._copy(model._signature), subject.x, _MODULES, seed)
+    return _check_modules(lambda: _drawn(subject.net, subject.x), subject.x, _MODULES, seed)
+
+
+def _drawn(model: TorchModel, x: Inputs) -> Module:
+    """A `CheckedModel` refuses overflow, so it serves only lazy modules, which cannot be copied."""
+    if calls.is_lazy(copy := model._copy(model._signature)):
+        return calls.materialised(CheckedModel(model, x).build_trainable, x)
+    return copy
 
 
 def _check_modules(

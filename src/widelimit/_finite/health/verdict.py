@@ -2,8 +2,8 @@
 
 A fault of depth compounds: every layer multiplies a size by about the same factor. Healthy models
 have single large steps too, at an embedding, a normalisation or a small branch. So a trend leaves
-out the readout, and counts its largest step as its smallest. At the edge of chaos sizes still drift,
-as a power of the depth, so the change that is allowed grows with the depth.
+out the readout, and counts its largest step as its smallest. At the edge of chaos sizes still
+drift, as a power of the depth, so the change that is allowed grows with the depth.
 """
 
 import dataclasses
@@ -24,12 +24,12 @@ MOST_DEAD = 0.8  # A healthy deep ReLU network has half its units off for all in
 _DEAD_BY_CHANCE = 2.5  # give or take 0.5 / √units. This is five such deviations.
 _FEWEST_OFF = 16  # Fewer values than this can all be negative by chance.
 MOST_SATURATED = 0.5  # A tanh reaches it at a deviation of 4.
-_LARGE_START = 3.0  # Usual schemes give the first layer 0.6 to 1.7 times the size of its inputs.
+_LARGE_INPUTS = 3.0  # The schemes assume 1. Token ids are large too, but their embedding is not.
 _FEWEST_IN_BATCH = 8  # The statistics of fewer inputs are noise, which BatchNorm magnifies.
 FLAT_SLOPE = 0.02  # Of an activation's greatest. A tanh has it at ±0.99.
 
 _RECTIFIERS = {"relu", "relu6", "leaky_relu", "prelu"}
-_SMOOTH_RECTIFIERS = {"gelu", "silu", "mish"}  # Their fixed variance is unstable under any scheme.
+_NEED_NORMS = {"gelu", "silu", "mish", "recurrent layer"}  # No scheme keeps their size stable.
 _UNIT_SLOPES = {"tanh", "hardtanh", "elu", "selu", "identity"}
 
 
@@ -42,6 +42,7 @@ class Survey:
     activations: list[str]  # By name, once for each use.
     x: NDArray[Any]  # The different inputs that it ran on.
     has_branches: bool
+    has_dropout: bool
     has_batch_norm: bool = False
     stuck: Sequence[str] = ()  # Layers whose weights are 0, and will stay so.
     detached: Sequence[str] = ()  # Layers that affect the outputs, but not through autograd.
@@ -170,14 +171,16 @@ def _blockages(survey: Survey) -> Iterator[str]:
 def _remedy(survey: Survey, grows: bool = False) -> str:
     """The scheme that is critical for the commonest activation, and what else the model needs."""
     usual = statistics.mode(survey.activations or ["identity"])
-    gain = "2/fan-in (He)" if usual in _RECTIFIERS | _SMOOTH_RECTIFIERS else "1/fan-in (LeCun)"
+    gain = "2/fan-in (He)" if usual in _RECTIFIERS | _NEED_NORMS else "1/fan-in (LeCun)"
     steps = [f"draw the weights with variance {gain}", "set the biases to 0"]
-    if usual in _SMOOTH_RECTIFIERS:
+    if usual in _NEED_NORMS:
         steps.append(f"put a LayerNorm before each {usual}")
     elif usual not in _RECTIFIERS | _UNIT_SLOPES:
         steps.insert(0, f"replace {usual} by tanh")
-    if grows and survey.layers[0].rms > _LARGE_START:
+    if grows and min(survey.layers[0].rms, np.abs(survey.x).mean()) > _LARGE_INPUTS:
         steps.insert(0, "standardise the inputs")
+    if grows and survey.has_dropout:
+        steps.append("multiply the variance after each dropout by the share that it keeps")
     if grows and survey.has_branches:
         steps.append("divide each residual branch by the root of their number")
     # Each layer multiplies the size by a random factor of variance about 1/width.
