@@ -81,17 +81,18 @@ def test_kernels_match_the_outputs_of_fresh_models(build, shape):
 def test_windows_read_exactly_the_pixels_that_pytorchs_do(window):
     x = torch.randn(3, 1, 6, 7)
     module = nn.Sequential(window, nn.Flatten(), nn.Linear(window(x)[0].numel(), 1, bias=False))
-    kernel = wl.nngp(wl.from_torch(module, quiet=True), x.permute(0, 2, 3, 1))
+    net = wl.from_torch(module, quiet=True)
+    kernel = wl.nngp(net, x.permute(0, 2, 3, 1))
     # The outputs are linear in the filter, so its unit vectors give their covariance.
     if isinstance(window, nn.Conv2d):
         units = torch.eye(window.weight.numel()).reshape(-1, *window.weight.shape)
         outputs = torch.stack(
             [torch.func.functional_call(window, {"weight": each}, x) for each in units], 1
         )
-        outputs = outputs * window.weight.square().mean().sqrt()
+        outputs = outputs * (net.layers[0].weight_variance / len(units)) ** 0.5
     else:
         outputs = window(x)
-    expected = outputs.flatten(1) @ outputs.flatten(1).T * module[2].weight.square().mean()
+    expected = outputs.flatten(1) @ outputs.flatten(1).T / (3 * module[2].in_features)
     np.testing.assert_allclose(kernel, expected.detach(), atol=1e-6)
 
 
@@ -121,9 +122,8 @@ def test_the_default_is_uniform_and_its_assumptions_are_logged(caplog):
     layers = nn.Linear(30, 200), nn.ReLU(), nn.Dropout().eval(), nn.Linear(200, 1)
     net = wl.from_torch(nn.Sequential(*layers))
     assert (net.hidden, net.outputs, net.weights, net.biases) == ((200,), 1, "uniform", None)
-    assert net.weight_variances[0] == pytest.approx(30 * layers[0].weight.square().mean().item())
-    assert net.bias_variances[1] == 1 / 600
-    assert "too few biases" in caplog.text
+    assert (net.weight_variances, net.bias_variances) == ((1 / 3, 1 / 3), (1 / 90, 1 / 600))
+    assert "bias_variance 0.001667 (PyTorch's default)" in caplog.text
     assert "Weights are uniform" in caplog.text
     wl.from_torch(convolutional())
     assert "x.permute(0, 2, 3, 1)" in caplog.text

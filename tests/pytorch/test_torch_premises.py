@@ -155,8 +155,10 @@ KINKS = {
 @pytest.mark.parametrize("f", KINKS.values(), ids=KINKS)
 def test_the_slope_at_a_kink_is_autograds(f):
     module = gaussian(Net(lambda m, x: m.c(f(m.a(x))), a=nn.Linear(5, 32), c=nn.Linear(32, 1)))
-    # At a blank input, the NTK depends on the last weights' mean square alone, which is measured.
+    # At a blank input, the NTK depends on the last weights' mean square alone, so we make that
+    # the network's.
     net, x = pickle.loads(pickle.dumps(convert(module))), torch.zeros(1, 5)
+    module.c.weight.data *= net.weight_variances[1] ** 0.5 / module.c.weight.data.norm()
     gradients = torch.autograd.grad(module(x).sum(), list(module.parameters()))
     own = sum(each.square().sum() for each in gradients).item()
     assert wl.ntk(net, x).item() == pytest.approx(own, rel=1e-5)

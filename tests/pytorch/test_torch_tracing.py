@@ -164,7 +164,7 @@ def test_each_layer_keeps_its_law():
 def test_layers_that_depend_on_the_size_need_an_example(pool, expected):
     module = Net(lambda m, x: pool(m.a(x)), a=nn.Linear(4, 16, bias=False))
     x = torch.randn(3, 5, 4, dtype=torch.float64)
-    kernel = expected(x) @ expected(x).T * module.a.weight.double().square().mean().item()
+    kernel = expected(x) @ expected(x).T / 12  # PyTorch's default is 1 / (3 fan_in).
     np.testing.assert_allclose(wl.nngp(convert(module, example=x), x), kernel)
     with pytest.raises(wl.InputError, match="example="):
         convert(Net(lambda m, x: m.c(pool(m.a(x)))))

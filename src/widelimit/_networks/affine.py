@@ -8,6 +8,7 @@ import numpy as np
 
 from widelimit._networks.laws import LAWS
 from widelimit._networks.operation import Operation, Signal, added_field
+from widelimit._networks.variances import checked_variance
 from widelimit._networks.windows import PADDED, Padding, Sizes, Taps, Windowed, per_axis
 from widelimit._support import checks
 from widelimit._support.errors import InputError
@@ -52,7 +53,7 @@ class Affine(Operation):
 
     def __post_init__(self) -> None:
         for name in ("weight_variance", "bias_variance"):
-            vars(self)[name] = checks.real(getattr(self, name), name, minimum=0)
+            vars(self)[name] = checked_variance(getattr(self, name), name)
         checks.one_of(self.weights, "weights", LAWS)
         if isinstance(self.biases, bool):
             raise InputError(

@@ -11,6 +11,7 @@ from widelimit._networks.base import InputSize, with_input_size
 from widelimit._networks.laws import LAWS
 from widelimit._networks.layers import MAX_WIDTH, Dense, Nonlinearity, Sequential
 from widelimit._networks.operation import Call, Shape, Signal, Wiring
+from widelimit._networks.variances import checked_variance, factors_of
 from widelimit._support import checks
 from widelimit._support.errors import InputError
 from widelimit._support.phrases import option
@@ -74,7 +75,7 @@ class MLP(Result):
     ) -> None:
         if input_features is not None:
             input_features = checks.integer(input_features, "input_features")
-        widths, variance = _widths(hidden), functools.partial(checks.real, minimum=0)
+        widths, variance = _widths(hidden), checked_variance
         layers = len(widths) + 1
         vars(self).update(
             hidden=widths,
@@ -121,14 +122,15 @@ class MLP(Result):
     def _as_layers(self) -> Sequential:
         shared = {name: getattr(self, name) for name in ("weights", "biases", "parameterization")}
 
-        @functools.cache  # Deep networks repeat one layer.
-        def dense(width: int, weight: float, bias: float, trainable: Trainable) -> Dense:
+        @functools.cache  # Deep networks repeat one layer. Equal variances may differ in range.
+        def dense(width: int, weight: float, bias: float, trainable: Trainable, *_: Any) -> Dense:
             return Dense(
                 width, weight_variance=weight, bias_variance=bias, trainable=trainable, **shared
             )
 
         settings = self.weight_variances, self.bias_variances, self._for_each_layer(self.trainable)
-        affine = map(dense, (*self.hidden, self.outputs), *settings)
+        ranges = (map(factors_of, variances) for variances in settings[:2])
+        affine = map(dense, (*self.hidden, self.outputs), *settings, *ranges)
         nonlinearity = Nonlinearity(self.activation)
         chain = [each for layer in affine for each in (layer, nonlinearity)][:-1]
         return with_input_size(Sequential(*chain), self._input_size)

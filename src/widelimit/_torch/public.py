@@ -29,9 +29,10 @@ def from_torch(
     and the copy against the module's outputs and gradients in its own precision. The module and
     PyTorch's random state are left as they were.
 
-    Each layer's ``weight_variance`` is its fan-in times the mean square of its weights, and its
-    ``bias_variance`` the mean square of its biases, so any centred, independent initialisation is
-    followed. What was measured and assumed goes to the logger "widelimit" as a warning, which
+    Where the parameters fit a usual scheme, such as PyTorch's default, He's or Xavier's, a layer
+    gets that scheme's exact variances. Any other centred, independent initialisation is measured.
+    What error remains stays with the network, and enters the range of every distance and width.
+    What was recognised, measured and assumed goes to the logger "widelimit" as a warning, which
     Python prints on standard error by default.
 
     Parameters
@@ -51,8 +52,8 @@ def from_torch(
 
     Returns
     -------
-    An `MLP` if Linear layers alternate with one activation, and otherwise a `layers.Sequential`.
-    Both keep the law of the weights, and refuse inputs of a size that the module does not take.
+    An `MLP` if Linear layers of one law alternate with one activation, and otherwise a
+    `layers.Sequential`. Both keep the laws, and refuse inputs that the module does not take.
     Images have their **channels last**: pass ``x.permute(0, 2, 3, 1)``.
 
     Raises

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from widelimit._distance.bounds import bound_from, spectra_of
 from widelimit._distance.joint.effort import least_effort, require_sampling
 from widelimit._distance.joint.estimates import (
+    estimate_distance,
     exact_rows,
     networks_of,
     sampled_estimate,
@@ -22,6 +23,7 @@ from widelimit._distance.joint.many_rows import ManyRows
 from widelimit._distance.joint.sampled import End, Sampled, draw_pilot, sampled_bounds
 from widelimit._distance.one_input import one_input_distance
 from widelimit._finite.subject import NetworkSubject, network_subject
+from widelimit._finite.variance_errors import Spread, spread_of
 from widelimit._networks import Network
 from widelimit._networks.graph import Graph, Node, is_gaussian, lower
 from widelimit._networks.layers import Dense
@@ -58,7 +60,9 @@ class Distance(DistanceResult):
         `lower` and `upper`, divided likewise.
     kind
         "exact", or "extrapolated" for a `value` of first order in 1/width. The bracket does not
-        rest on that rate. In a sweep of outputs or differences it is as in `MarginalDistance`.
+        rest on that rate. An exact value counts as "sampled" if it depends on variances that
+        `from_torch` could only measure. In a sweep of outputs or differences it is as in
+        `MarginalDistance`.
     method
         What produced each number, and whether it is exact, proven, sampled or an estimate.
     p
@@ -175,6 +179,7 @@ def joint_distance(
         row_range = float(alone.min()), float(alone.max())
     else:
         found = _sampled_bracket(subject, effort, confidence, stream)
+    found = joint_spread(subject, effort, p).around(found, confidence)
     return Distance(
         value=found.value,
         lower=found.lower,
@@ -187,6 +192,17 @@ def joint_distance(
         limit_size=size,
         row_range=row_range,
     )
+
+
+def joint_spread(subject: NetworkSubject, effort: float, p: float = 2.0) -> Spread:
+    """What the errors of measured variances do to the relative distance."""
+
+    def rough(each: NetworkSubject, effort: float) -> float:
+        if p == 2 or not each.width:
+            return estimate_distance(each, 0, effort)
+        return joint_distance(each, effort, 0, p).relative  # It is exact, on one input.
+
+    return spread_of(subject, rough, effort)
 
 
 def require_gaussian_given_features(graph: Graph[Node]) -> None:

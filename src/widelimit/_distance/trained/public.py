@@ -1,6 +1,8 @@
 """`trained_distance`: checks its arguments, and says what to be wary of."""
 
 import dataclasses
+import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -8,11 +10,13 @@ from numpy.typing import ArrayLike
 
 from widelimit._distance.trained.effort import require_feasible
 from widelimit._distance.trained.measure import measure
+from widelimit._distance.trained.quantiles import INTERVAL
 from widelimit._distance.trained.results import TrainedDistance
 from widelimit._distance.trained.widths import unmeasured, width_range
-from widelimit._finite.subject import Subject, subject_of
+from widelimit._finite.subject import NetworkSubject, Subject, subject_of
 from widelimit._finite.training.descent import Descent, require_stable, safe_rate
 from widelimit._finite.training.trainer import Trainer
+from widelimit._finite.variance_errors import Spread, spread_of
 from widelimit._limit.inference.training import checked_targets
 from widelimit._limit.sampling import require_gaussian_limit
 from widelimit._networks import Network
@@ -114,10 +118,36 @@ def train(
         require_feasible(trainer.ensemble(descent), descent, effort, subject.runner)
         require_stable(rate, trainer.sharpness, trainer.kernel_name)
         result, caveats, is_floored = measure(trainer, descent, effort, stream, shape)
+        both = spread_of(subject, functools.partial(_rough, descent), effort, len(subject.x))
+        spread = Spread(float(np.min(both.down)), float(np.max(both.up)))
         if tolerance is not None and is_floored:
             width = unmeasured(tolerance, None, "No test row has any variance left.")
         elif tolerance is not None:
-            width = width_range(trainer, descent, result, tolerance, effort, further_stream)
+            width = width_range(trainer, descent, result, tolerance, effort, further_stream, spread)
     for caveat in caveats:
         warn_accuracy(caveat)
-    return dataclasses.replace(result, width=width)
+    return dataclasses.replace(_widened(result, spread), width=width)
+
+
+def _rough(descent: Descent, subject: NetworkSubject, effort: float) -> list[float]:
+    """The distance, and the squared coupling, which is of the same order but far less noisy."""
+    trainer = Trainer(subject)
+    require_stable(descent.learning_rate, trainer.sharpness, trainer.kernel_name)
+    found = measure(trainer, descent, effort, np.random.SeedSequence(0)).result
+    return [math.hypot(found.relative, found.standard_error), found.coupling**2]
+
+
+def _widened(result: TrainedDistance, spread: Spread) -> TrainedDistance:
+    """With the errors of measured variances."""
+    if not spread.matters:
+        return result
+    whole = spread.around(result._estimate)
+    lower, upper = map(float, spread.ends(result.lower, result.upper, INTERVAL))
+    return dataclasses.replace(
+        result,
+        standard_error=whole.standard_error,
+        lower=lower,
+        upper=upper,
+        method=f"{result.method} Its ranges allow for the measured variances.",
+        _range=(whole.lower, whole.upper),
+    )

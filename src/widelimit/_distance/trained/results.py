@@ -5,7 +5,13 @@ import math
 
 from widelimit._distance.trained.quantiles import GROUPS, INTERVAL
 from widelimit._support.checks import Array
-from widelimit._support.estimate import DistanceResult, Kind, student_reach, unless_unresolved
+from widelimit._support.estimate import (
+    DistanceResult,
+    Estimate,
+    Kind,
+    student_reach,
+    unless_unresolved,
+)
 from widelimit._support.results import Result
 
 
@@ -117,10 +123,13 @@ class TrainedDistance(DistanceResult):
     compared_with: str
     method: str
     width: WidthRange | None = None
+    _range: tuple[float, float] | None = None  # Where measured variances have widened both.
 
     @property
     def relative_range(self) -> tuple[float, float]:
         """Both intervals are symmetric about the squared distance."""
+        if self._range:
+            return self._range
         square = self.relative**2
         reach = (self.upper**2 - square) * student_reach(GROUPS) / student_reach(GROUPS, INTERVAL)
         return math.sqrt(max(square - reach, 0)), math.sqrt(square + reach)
@@ -128,6 +137,10 @@ class TrainedDistance(DistanceResult):
     @property
     def kind(self) -> Kind:
         return unless_unresolved("sampled", self.relative_range[0])
+
+    @property
+    def _estimate(self) -> Estimate:
+        return Estimate(self.relative, *self.relative_range, self.standard_error, self.kind)
 
     def __repr__(self) -> str:
         notes = f", diverged={self.diverged}" if self.diverged else ""

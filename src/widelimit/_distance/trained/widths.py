@@ -11,6 +11,7 @@ from widelimit._distance.trained.measure import DivergedError, measure
 from widelimit._distance.trained.results import TrainedDistance, WidthRange
 from widelimit._finite.training.descent import Descent
 from widelimit._finite.training.trainer import Trainer
+from widelimit._finite.variance_errors import Spread
 from widelimit._networks.layers import MAX_WIDTH
 from widelimit._support.errors import InputError
 from widelimit._support.estimate import Estimate
@@ -30,15 +31,16 @@ def width_range(
     tolerance: float,
     effort: float,
     stream: np.random.SeedSequence,
+    spread: Spread,
 ) -> WidthRange:
-    """`own` is the measurement of the subject as it is."""
+    """`own` is the measurement of the subject as it is, and `spread` that of its variances."""
     if trainer.subject.width is None:
         is_met = own.lower <= tolerance and not own.diverged
         reason = f"The network has no hidden layer, so {'any' if is_met else 'no'} width serves."
         return unmeasured(tolerance, 1 if is_met else None, reason)
     search = _TrainedWidths(trainer, descent, own, _EFFORT_SHARE * effort, stream)
     found = plan_width(search, tolerance)
-    lower, upper = found.range or (MAX_WIDTH, None)
+    lower, upper = spread.widths(found.range, 1 - _DRIFT.most) or (MAX_WIDTH, None)
     points = {each.width: each.estimate for each in sorted(search.forecasts, key=lambda f: f.width)}
     remarks = [found.method, *search.refusals.values()]
     if diverged := [f"{width:,}" for width, each in points.items() if each is _DIVERGED]:
@@ -114,5 +116,5 @@ class _TrainedWidths(Search):
             self.forecasts.append(Forecast(width, _DIVERGED))
 
     def _record(self, width: int, found: TrainedDistance) -> None:
-        estimate = Estimate(found.relative, *found.relative_range, found.standard_error, found.kind)
-        self.forecasts.append(Forecast(width, _DIVERGED if found.diverged else estimate, _DRIFT))
+        estimate = _DIVERGED if found.diverged else found._estimate
+        self.forecasts.append(Forecast(width, estimate, _DRIFT))

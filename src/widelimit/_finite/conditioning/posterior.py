@@ -22,6 +22,7 @@ from widelimit._finite.conditioning.results import (
     posterior_kind,
     worst,
 )
+from widelimit._finite.conditioning.sensitivity import posterior_spreads
 from widelimit._finite.subject import network_subject
 from widelimit._limit.inference import Posterior, Prediction
 from widelimit._limit.inference.gaussian_process import conditioned
@@ -124,6 +125,10 @@ class FinitePosterior(Result):
         parameter = self.expansion_parameter or 0.0
         rows, overall = widened(rows, parameter), widened(overall, parameter)
         value, least, most = (rows * tests.deviation).reshape(3, *limit.mean.shape)
+        of_rms, of_values = posterior_spreads(self._problem, tests.x, runner)
+        overall[1:] = of_rms.ends(overall[1], overall[2], confidence)
+        ends = of_values.ends(least.ravel(), most.ravel(), confidence)
+        least, most = (each.reshape(value.shape) for each in ends)
         verdict, is_expansion = self._verdict(diagnostics), self.expansion_parameter is not None
         return PosteriorDistance(
             value=value,

@@ -1,28 +1,34 @@
 """What depth does to variances, correlations and gradients at infinite width."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 
 import numpy as np
 
 from widelimit._limit.kernels.variance_map import (
+    LARGEST_VARIANCE,
     UNBOUNDED,
     VANISHED,
     drifts,
     neuron_moments,
+    repeated_variances,
     settled_variance,
 )
 from widelimit._networks import MLP, Network
 from widelimit._networks.activations import Activation, Tile, warn_if_inaccurate
+from widelimit._networks.affine import Affine
+from widelimit._networks.base import outline
 from widelimit._networks.graph import as_mlp, check_network, lower
 from widelimit._networks.graph.lowering import vector_shape
+from widelimit._networks.graph.rescaling import with_gaussian_laws
+from widelimit._networks.variances import variance_range
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError, NotCoveredError
 from widelimit._support.results import Result
 
-LARGEST_VARIANCE = 1e12
 CRITICAL = 1e-8  # A slope this close to 1 counts as 1. It is the error of E f′².
 _LEAST_GAP = 1e-18  # Of a fixed correlation from 1.
 _STEP = 3e-3  # Relative, of the five-point differences.
@@ -106,44 +112,61 @@ def signal_propagation(net: Network, *, input_variance: float = 1.0) -> SignalPr
     ----------
     net
         An `MLP`, or a `Sequential` that is a plain stack of dense layers. The layers between its
-        hidden layers must share their variances. Its widths and its depth play no part.
+        hidden layers must share their variances, to within the errors of `from_torch`. If they have
+        PyTorch's default biases, their mean is taken. Its widths and its depth play no other part.
     input_variance
         The mean square of an input's features. It decides where the variance starts, which matters
         if the map has several fixed points, as under GELU, or preserves all, as critical ReLU does.
     """
     mlp = plain_stack(net)
     input_variance = checks.real(input_variance, "input_variance", above=0, below=LARGEST_VARIANCE)
-    f, (weights, biases) = mlp.activation, _repeated_variances(mlp)
+    f, (weights, biases, remark) = mlp.activation, repeated_variances(mlp)
     start = mlp.weight_variances[0] * input_variance + mlp.bias_variances[0]
+    fixed, chi_1, variance_slope = _settled(f, weights, biases, start)
+    method = "exact: the activation is scale-free"
     if f.slopes is None:
-        fixed = settled_variance(f, weights, biases, start)
-        chi_1, variance_slope = _slopes(f, weights, fixed)
         method = "from the activation's Gaussian moments, with no sampling"
-    else:
-        chi_1 = variance_slope = weights * (f.slopes[0] ** 2 + f.slopes[1] ** 2) / 2
-        fixed = _homogeneous_variance(chi_1, biases, start)
-        method = "exact: the activation is scale-free"
     if variance_slope < -1:
         raise NotCoveredError(
             f"With {f}, the variance oscillates around {fixed:.3g} and never settles. "
             "Follow it through the layers with layer_kernels."
         )
     correlation, correlation_slope = _fixed_correlation(f, biases, fixed, chi_1)
-    if biases and (law := mlp.biases or mlp.weights) != "gaussian":
+    laws = {each._laws.biases for each in outline(net._as_layers()) if isinstance(each, Affine)}
+    if biases and (law := " and ".join(sorted(laws - {"gaussian"}))):
         method += f"; an approximation, since the {law} biases are taken as Gaussian"
+    corners = set(itertools.product(variance_range(weights), variance_range(biases)))
+    slopes = [_settled(f, *each, start)[1] for each in corners] if len(corners) > 1 else [chi_1]
+    if (low := min(slopes)) < (high := max(slopes)):
+        remark += f"; the variances were measured, so χ₁ is between {low:.4g} and {high:.4g}"
+        if _phase(low) != _phase(high):
+            remark += ", and the phase is not certain"
     return SignalPropagation(
         activation=str(f),
-        weight_variance=weights,
-        bias_variance=biases,
-        phase="critical" if _is_one(chi_1) else "ordered" if chi_1 < 1 else "chaotic",
+        weight_variance=float(weights),
+        bias_variance=float(biases),
+        phase=_phase(chi_1),
         fixed_variance=fixed,
         fixed_correlation=correlation,
         chi_1=chi_1,
         variance_depth_scale=_depth_scale(variance_slope),
         correlation_depth_scale=_depth_scale(correlation_slope),
         gradient_depth_scale=_depth_scale(chi_1),
-        method=method,
+        method=method + remark,
     )
+
+
+def _settled(f: Activation, weights: float, biases: float, start: float) -> tuple[float, ...]:
+    """q*, χ₁, and the slope of the variance map."""
+    if f.slopes is None:
+        fixed = settled_variance(f, weights, biases, start)
+        return fixed, *_slopes(f, weights, fixed)
+    chi_1 = weights * (f.slopes[0] ** 2 + f.slopes[1] ** 2) / 2
+    return _homogeneous_variance(chi_1, biases, start), chi_1, chi_1
+
+
+def _phase(chi_1: float) -> str:
+    return "critical" if _is_one(chi_1) else "ordered" if chi_1 < 1 else "chaotic"
 
 
 def phase_grid(
@@ -172,9 +195,11 @@ def phase_grid(
 
 
 def plain_stack(net: Network) -> MLP:
+    """Its layers may differ in law, which the maps ignore."""
     check_network(net)
     try:
-        mlp = net if isinstance(net, MLP) else as_mlp(lower(net, vector_shape(net)))
+        gaussian = with_gaussian_laws(net)
+        mlp = net if isinstance(net, MLP) else as_mlp(lower(gaussian, vector_shape(net)))
     except InputError:  # It takes no vectors.
         mlp = None
     if mlp is None or not mlp.hidden:
@@ -183,20 +208,6 @@ def plain_stack(net: Network) -> MLP:
             "one activation. Follow any other network through its layers with layer_kernels."
         )
     return mlp
-
-
-def _repeated_variances(net: MLP) -> tuple[float, float]:
-    """Those between hidden layers, or with one hidden layer those after it."""
-    layers = list(zip(net.weight_variances, net.bias_variances, strict=True))
-    repeated, *others = set(layers[1:-1] or layers[1:])
-    if others:
-        raise NotCoveredError(
-            "The layers between net's hidden layers differ in their variances, so no one map is "
-            "repeated. Give them the same ones, or follow the kernel with layer_kernels."
-        )
-    for name, value in zip(("weight_variance", "bias_variance"), repeated, strict=True):
-        checks.real(value, name, below=LARGEST_VARIANCE)
-    return repeated
 
 
 def _is_one(slope: float) -> bool:

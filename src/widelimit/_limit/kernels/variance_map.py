@@ -1,19 +1,23 @@
 """The variance map q ↦ w E f(u)² + b, with u ~ N(0, q): its fixed points, and the critical w."""
 
 import math
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from widelimit._networks import MLP
 from widelimit._networks.activations import Activation, as_activation, second_moment
 from widelimit._networks.activations.moments import DOCUMENTED_ERROR, warn_if_inaccurate
+from widelimit._networks.variances import variance_range, with_factors
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import NotCoveredError, warn_accuracy
 from widelimit._support.floats import ratio
 from widelimit._support.parallel import spans
 
+LARGEST_VARIANCE = 1e12
 VANISHED = 1e-24  # The variance that stands for the limit 0.
 UNBOUNDED = 1e24  # The one that stands for ∞.
 NOISE = 1e-10  # A smaller relative change of a variance may be an error of quadrature.
@@ -42,6 +46,29 @@ def neuron_moments(f: Activation, variances: Array | float) -> NeuronMoments:
     exists = np.isfinite(mean_square)
     mean_square, slope_square = np.where(exists, [mean_square, slope_square], np.inf)
     return NeuronMoments(mean_square, slope_square, np.where(exists, gain, 0), found.error)
+
+
+def repeated_variances(net: MLP) -> tuple[float, float, str]:
+    """w and b between hidden layers, or after the only one; and a remark on what was assumed."""
+    inner, remark = slice(1, max(len(net.hidden), 2)), ""
+    weights, biases = net.weight_variances[inner], net.bias_variances[inner]
+    defaults = [1 / (3 * fan_in) for fan_in in net.hidden[: len(biases)]]
+    if len(set(biases)) > 1 and np.allclose(biases, defaults, atol=0):
+        biases = (math.fsum(biases) / len(biases),)
+        remark = "; PyTorch's default biases differ with the fan-in, so their mean is taken"
+    return _common(weights, "weight_variance"), _common(biases, "bias_variance"), remark
+
+
+def _common(variances: Sequence[float], name: str) -> float:
+    """The middle one of `variances` that agree to within their ranges, with all of those ranges."""
+    lows, highs = zip(*map(variance_range, variances), strict=True)
+    if max(lows) > min(highs):
+        raise NotCoveredError(
+            "The layers between net's hidden layers differ in their variances, so no one map is "
+            "repeated. Give them the same ones, or follow the kernel with layer_kernels."
+        )
+    middle = checks.real(statistics.median_low(variances), name, below=LARGEST_VARIANCE)
+    return middle and with_factors(middle, (min(lows) / middle, max(highs) / middle))
 
 
 def drifts(value: float, other: float) -> bool:

@@ -1,12 +1,14 @@
 """What kind of network a graph is. Every theory asks here, and none asks which class built it."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
 from widelimit._networks import MLP, layers
 from widelimit._networks.graph.graph import Graph, Node
 from widelimit._networks.mlp import MAX_DEPTH
+from widelimit._networks.variances import factors_of
 from widelimit._support.checks import Array
 
 _MEASURED = 2.5  # The factor by which a variance that `from_torch` took from few values may be off.
@@ -36,12 +38,14 @@ def is_gaussian(graph: Graph[Node]) -> bool:
 def has_default_biases(graph: Graph[Node]) -> bool:
     """Whether they are PyTorch's: uniform, with variance 1 / (3 fan_in).
 
-    One variance for all layers is the user's own choice, even if it happens to fit.
+    One variance for all layers is the user's own choice, even if it happens to fit, unless the
+    weights have PyTorch's variance too.
     """
     nodes = [node for node in affine_nodes(graph) if node.op.bias_variance]
+    vary = len({node.op.bias_variance for node in affine_nodes(graph)}) > 1
     return (
         any(node.input_is_random for node in nodes)
-        and len({node.op.bias_variance for node in affine_nodes(graph)}) > 1
+        and (vary or all(math.isclose(node.op.weight_variance, 1 / 3) for node in nodes))
         and all(
             node.op._laws.biases == "uniform"
             and 1 / _MEASURED < 3 * node.fan_in * node.op.bias_variance < _MEASURED
@@ -100,7 +104,7 @@ def as_mlp(graph: Graph[Node]) -> MLP | None:
         return None
 
     def shared(values: list[Any]) -> Any:
-        return values[0] if len(set(values)) == 1 else values
+        return values[0] if len({(each, factors_of(each)) for each in values}) == 1 else values
 
     return MLP(
         [each.width for each in dense[:-1]],

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -13,6 +13,7 @@ from widelimit._networks.base import Shell, fold, outline
 from widelimit._networks.graph.graph import Graph, Node
 from widelimit._networks.graph.lowering import lower
 from widelimit._networks.graph.patterns import affine_nodes, has_default_biases, input_shape
+from widelimit._networks.variances import factors_of, with_factors
 from widelimit._support.errors import InputError, NotCoveredError
 
 
@@ -152,11 +153,19 @@ def with_biases_following(resized: Network, graph: Graph[Node]) -> Network:
         return resized
     old, new = affine_nodes(graph), affine_nodes(lower(resized, input_shape(graph)))
     variances = (a.op.bias_variance * a.fan_in / b.fan_in for a, b in zip(old, new, strict=True))
-    if isinstance(resized, MLP):
-        return dataclasses.replace(resized, bias_variance=tuple(variances))
-    return _with_affine_layers(
-        resized, lambda layer: dataclasses.replace(layer, bias_variance=next(variances))
-    )
+    factors = (factors_of(node.op.bias_variance) for node in old)
+    return with_layer_variances(resized, "bias_variance", map(with_factors, variances, factors))
+
+
+def with_layer_variances(net: Network, name: str, variances: Iterable[float]) -> Network:
+    """`name` is "weight_variance" or "bias_variance". There is one for each affine node."""
+    remaining = iter(variances)
+
+    def changed(layer: Any) -> Any:
+        value = tuple(remaining) if isinstance(layer, MLP) else next(remaining)
+        return dataclasses.replace(layer, **{name: value})
+
+    return _with_affine_layers(net, changed)
 
 
 def _with_widths(net: Network, widths: Sequence[Any]) -> Network:

@@ -16,9 +16,10 @@ from widelimit._networks.operation import Shape
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError, NotCoveredError
 from widelimit._torch.reading import behaviour, inputs
-from widelimit._torch.reading.measurement import KnownLaws, MeasuredLayers, frozen_notes
+from widelimit._torch.reading.measurement import MeasuredLayers, frozen_notes
 from widelimit._torch.reading.reader import Reader
 from widelimit._torch.reading.replica import Replica
+from widelimit._torch.reading.schemes import KnownLaws
 from widelimit._torch.reading.steps import View, leading_to
 from widelimit._torch.reading.tracing import trace
 from widelimit._torch.running.fidelity import require_faithful_copy
@@ -100,7 +101,7 @@ def converted(
         blueprint = blueprint._replace(input_size=size)
         net = blueprint.network()
     mlp = None if start.positions else measured.as_mlp(net.layers, start.shape[-1])
-    notes += measured.law_notes(bool(mlp)) + frozen_notes(steps, parameterization)
+    notes += measured.law_notes() + frozen_notes(steps, parameterization)
     return Conversion(mlp or net, notes, layout.inputs, layout.notes(), measured, blueprint)
 
 

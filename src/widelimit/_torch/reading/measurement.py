@@ -2,29 +2,22 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
-
-import numpy as np
+import statistics
+from collections.abc import Sequence
+from typing import Any
 
 from widelimit._networks import MLP, layers
 from widelimit._networks.activations.derived import with_slope_at_zero
 from widelimit._networks.affine import Trainable
 from widelimit._networks.base import InputSize, with_input_size
-from widelimit._support.checks import Array
-from widelimit._torch.reading import parameters
+from widelimit._networks.variances import relative_error
+from widelimit._torch.reading import parameters, schemes
 from widelimit._torch.reading.ownership import Ledger
 from widelimit._torch.reading.replica import refusal
+from widelimit._torch.reading.schemes import Drawn, KnownLaws
 from widelimit._torch.reading.steps import TracedStep
 
-_FEW_BIASES = 16  # Fewer say less about their variance than PyTorch's default does.
-_NOISY = 1000  # With fewer weights, a measured variance is several per cent off.
-_ROUNDING = 0.005  # Of a bound in bfloat16, relative.
-_UNLIKELY = 1e-4  # Uniform values that stay this improbably far below a bound have a lower one.
 _SPREAD_POSITIONS = layers.Flatten | layers.Positions  # They make channels of the positions.
-
-# The law and the deviation of parameters that need no measuring, by their `Parameters.storage`.
-KnownLaws: TypeAlias = Mapping[Any, tuple[str, float]]
 
 
 class MeasuredLayers:
@@ -32,18 +25,21 @@ class MeasuredLayers:
 
     def __init__(self, steps: list[TracedStep], parameterization: str, known: KnownLaws) -> None:
         _check_parameters(steps)
-        self._known = known
-        # For each affine step, the relative standard errors of its weight and bias variances.
-        self.errors: dict[TracedStep, tuple[float, float]] = {}
         affine = [step for step in steps if step.is_affine]
-        # The likeliest laws for all layers together, and whether some layer plainly has another.
-        self._weights, mixed_weights = parameters.likeliest_law(
-            step.weights.values for step in affine if step.weights
+        drawn = dict(zip(affine, schemes.initialisation(steps, known), strict=True))
+        # For each affine step, the relative standard errors of its weight and bias variances.
+        self.errors = {
+            step: (relative_error(weights.variance), relative_error(biases.variance))
+            for step, (weights, biases) in drawn.items()
+        }
+        # The commonest laws, which parameters that are all 0 are given too.
+        of_weights, of_biases = (
+            [each.law for each in kind if each.variance]
+            for kind in zip(*drawn.values(), strict=True)
         )
-        self._biases, mixed_biases = parameters.likeliest_law(
-            (step.biases.values for step in affine if step.biases), expected=self._weights
-        )
-        self._mixed = mixed_weights or mixed_biases
+        self._weights = statistics.mode(of_weights or ["gaussian"])
+        self._biases = statistics.mode(of_biases or [self._weights])
+        self._mixed = len(set(of_weights)) > 1 or len(set(of_biases)) > 1
         self.notes: list[str] = []
         # Each layer is a separate object, so its id names its step.
         self.layers: dict[TracedStep, Any] = {}
@@ -53,52 +49,24 @@ class MeasuredLayers:
             if kinks_matter and (slope := step.slope_at_zero) is not None:
                 settings["activation"] = with_slope_at_zero(step.layer.activation, slope)
             if step.is_affine:
-                settings = self._variances_and_laws(step) | {"parameterization": parameterization}
+                settings = self._variances_and_laws(step, *drawn[step])
+                settings["parameterization"] = parameterization
             if parameterization == "standard" and step.parameters:
                 settings["trainable"] = _trainable(step)
             self.layers[step] = dataclasses.replace(step.layer, **settings)
             if step.note and step.note not in self.notes:
                 self.notes.append(step.note)
 
-    def _variances_and_laws(self, step: TracedStep) -> dict[str, Any]:
-        assert step.weights
-        weights, biases = step.weights.values, step.biases.values if step.biases else np.zeros(1)
-        fan_in = weights[0].size
-        exact = [self._known.get(each.storage) for each in step.parameters.values()]
-        self.errors[step] = (0, 0) if all(exact) else (weights.size**-0.5, biases.size**-0.5)
-        if all(exact):
-            (law, deviation), (bias_law, bias_deviation) = [*exact, ("gaussian", 0.0)][:2]
-            return {
-                "weight_variance": fan_in * deviation**2,
-                "bias_variance": bias_deviation**2,
-                "weights": law,
-                "biases": None if bias_law == law or not bias_deviation else bias_law,
-            }
-        weight_variance = fan_in * float(np.square(weights).mean())
-        bias_variance = float(np.square(biases).mean())
-        note = f"from {weights.size:,} weights" + (" only" if weights.size < _NOISY else "")
-        if biases.any() and biases.size < _FEW_BIASES:
-            # PyTorch takes a transposed convolution's fan-in from its output channels.
-            transposed = isinstance(step.layer, layers.ConvTranspose)
-            default_fan_in = weights[..., 0].size if transposed else fan_in
-            if _is_default(weights, biases, default_fan_in):
-                bias_variance = 1 / (3 * default_fan_in)
-                note += "; too few biases to measure, so PyTorch's default of 1 / (3 fan_in)"
-            else:
-                note += f", and biases that number only {biases.size}"
-        self.notes.append(
-            f"{step.where} has weight_variance {weight_variance:.4g} and bias_variance "
-            f"{bias_variance:.4g} ({note})."
-        )
-        # A small layer says little about its law, so it keeps the common one if it can.
-        law = parameters.likeliest_law([weights], expected=self._weights)[0]
-        usual = self._biases if law == self._weights else law
-        bias_law = parameters.likeliest_law([biases], expected=usual)[0] if biases.any() else law
+    def _variances_and_laws(
+        self, step: TracedStep, weights: Drawn, biases: Drawn
+    ) -> dict[str, Any]:
+        self.notes.append(f"{step.where} has weight_variance {weights} and bias_variance {biases}.")
+        law = weights.law if weights.variance else self._weights
         return {
-            "weight_variance": weight_variance,
-            "bias_variance": bias_variance,
+            "weight_variance": weights.variance,
+            "bias_variance": biases.variance,
             "weights": law,
-            "biases": None if bias_law == law else bias_law,
+            "biases": biases.law if biases.variance and biases.law != law else None,
         }
 
     def wired(self) -> layers.Wired:
@@ -112,6 +80,8 @@ class MeasuredLayers:
         dense = [layer for layer in chain[::2] if isinstance(layer, layers.Dense)]
         activations = {getattr(layer, "activation", None) for layer in chain[1::2]}
         if len(chain) != 2 * len(dense) - 1 or len(activations) > 1 or None in activations:
+            return None
+        if self._mixed:  # An MLP has one law for its weights, and one for its biases.
             return None
         trainable = [layer.trainable for layer in dense]
         return MLP(
@@ -127,14 +97,12 @@ class MeasuredLayers:
             input_features=features,
         )
 
-    def law_notes(self, is_mlp: bool) -> list[str]:
+    def law_notes(self) -> list[str]:
         weights, biases = self._weights, self._biases
         of_biases = "" if biases == weights else f", and biases {biases}"
         notes = [f"Weights are {weights}{of_biases}."]
-        if is_mlp and self._mixed:
-            notes.append("The layers differ in law. All are given the first layer's.")
         for step, layer in self.layers.items():
-            if step.is_affine and not is_mlp:
+            if step.is_affine:
                 own_biases = layer._laws.biases if layer.bias_variance else biases
                 if (layer.weights, own_biases) != (weights, biases):
                     of_biases = f" and {own_biases} biases" if layer.bias_variance else ""
@@ -215,10 +183,3 @@ def _trainable(step: TracedStep) -> Trainable:
     if weights == biases:
         return weights
     return "weights" if weights else "biases"
-
-
-def _is_default(weights: Array, biases: Array, fan_in: int) -> bool:
-    """Whether both could be uniform within ±1/√fan_in, the weights filling that range."""
-    reach, bias_reach = (math.sqrt(fan_in) * float(abs(each).max()) for each in (weights, biases))
-    chance = min(min(reach + _ROUNDING, 1) ** weights.size, min(bias_reach, 1) ** biases.size)
-    return max(reach, bias_reach) < 1 + _ROUNDING and chance > _UNLIKELY

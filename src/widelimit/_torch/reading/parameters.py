@@ -1,22 +1,16 @@
-"""What an array of parameters says of the initialisation that drew it."""
+"""Whether an array of parameters can be independent draws from one centred law."""
 
 import math
-from collections.abc import Iterable
 
 import numpy as np
 from scipy import special
 
-from widelimit._networks.laws import LAWS
 from widelimit._support.checks import Array
 
 _FALSE_ALARM = 1e-9  # For each test of each array.
 _SPARSE = 0.1  # A larger share of zeros cannot come from rounding.
 _ROWS_TESTED = 64  # For orthogonality, which shows in any few rows.
 _POWER_STEPS = 20  # A singular value that stands out of the bulk has converged by then.
-_DECISIVE = 6.0  # A difference of log likelihoods.
-# What each law's log likelihood must make up before it is chosen, as the rarer laws need more.
-_HANDICAPS = {"gaussian": 0.0, "uniform": 1.0, "rademacher": 1.0, "truncated_normal": 5.0}
-_CUT = float(LAWS["truncated_normal"].quantile(np.ones(1))[0])  # In its own deviations.
 
 
 def fault(values: Array) -> str | None:
@@ -77,38 +71,6 @@ def _dependence(matrix: Array, eps: float) -> str | None:
     if math.sqrt(np.linalg.norm(vector)) > edge + math.sqrt(-2 * math.log(_FALSE_ALARM)):
         return "are correlated, as after training"
     return None
-
-
-def likeliest_law(arrays: Iterable[Array], expected: str | None = None) -> tuple[str, bool]:
-    """One law for all `arrays`, each at its own scale, and whether any of them plainly differs.
-
-    It is never a law that the first array rules out, since the first layer shapes the limit.
-    """
-    scores = np.array([_log_likelihoods(each) for each in arrays if each.size > 1 and each.any()])
-    if not len(scores):
-        return expected or "gaussian", False
-    handicaps = np.array([-_DECISIVE if law == expected else _HANDICAPS[law] for law in _HANDICAPS])
-    each = scores - handicaps
-    rejected = each < each.max(axis=1, keepdims=True) - _DECISIVE
-    pooled = np.where(rejected[0], -math.inf, np.maximum(scores, -1e100).sum(axis=0) - handicaps)
-    choice = int(pooled.argmax())
-    return list(_HANDICAPS)[choice], bool(rejected[:, choice].any())
-
-
-def _log_likelihoods(values: Array) -> list[float]:
-    """Under each law of `_HANDICAPS`, at about its best scale."""
-    count, sizes = values.size, np.abs(values) / _root_mean_square(values)
-    peak = float(sizes.max())
-    sigma = max(peak, _CUT) / 2  # Of the normal before it was cut.
-    gaussian = -0.5 * math.log(2 * math.pi * math.e)
-    truncated = -0.5 / sigma**2 - math.log(sigma * math.sqrt(2 * math.pi) * math.erf(math.sqrt(2)))
-    # A bounded law gains about 1 by fitting its bound to the largest value.
-    return [
-        count * gaussian,
-        -count * math.log(2 * peak) - 1,
-        10.0 * count if np.ptp(sizes) == 0 else -math.inf,
-        count * truncated - 1,
-    ]
 
 
 def _root_mean_square(values: Array) -> float:
