@@ -67,7 +67,7 @@ def _show(found: "wl.Report", example: str | None) -> None:
     from rich.padding import Padding
     from rich.table import Table
 
-    from widelimit._studies.report import verdict, wording
+    from widelimit._studies.report import table, verdict, wording
 
     console = terminal.console()
 
@@ -79,18 +79,21 @@ def _show(found: "wl.Report", example: str | None) -> None:
             grid.add_row(*line)
         console.print(Padding.indent(grid, 2))
 
+    if health := verdict.health(found):
+        console.print(health[0], style="bold red")
+        console.print("\n".join(health[1:]), end="\n\n")
     console.print(verdict.TITLE, style="bold")
-    table, (headings, *rows) = Table.grid(padding=(0, 2)), verdict.table(found)
-    for style in ("cyan", "", ""):
-        table.add_column(style=style, overflow="fold")
-    table.add_row(*headings, style="dim")
+    answers, (headings, *rows) = Table.grid(padding=(0, 2)), table.table(found)
+    for style in ["cyan", *[""] * (len(headings) - 1)]:
+        answers.add_column(style=style, overflow="fold")
+    answers.add_row(*headings, style="dim")
     for row in rows:
-        table.add_row(*row)
-    console.print(Padding.indent(table, 2))
+        answers.add_row(*row)
+    console.print(Padding.indent(answers, 2))
     console.print(verdict.scope(found), end="\n\n")
     console.print(verdict.verdict(found), style="bold")
-    if advice := verdict.advice(found):
-        console.print(advice)
+    for text in filter(None, [verdict.advice(found), verdict.about_the_limit(found)]):
+        console.print(text)
     console.print(verdict.meaning(found), style="dim", end="\n\n")
     network, inputs = wording.setting(found)
     show([network, inputs._replace(text=f"{inputs.text}, from {example}") if example else inputs])

@@ -5,14 +5,17 @@ asks which class `net` has. It asks whether there is a `network`, and what that 
 """
 
 import abc
+import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from widelimit._finite.families.kernel import sampled_covariances
 from widelimit._finite.sampling import finite, kernels
 from widelimit._finite.sampling.stack import as_stack
 from widelimit._limit.kernels import distinct_points, kernel_diagonals, kernel_matrices, limit_size
@@ -24,17 +27,26 @@ from widelimit._networks.graph.rescaling import with_biases_following
 from widelimit._support import checks, tasks
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
+from widelimit._support.errors import InputError
 from widelimit._support.interrupts import interruptibly
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner
 from widelimit._torch import TorchModel
 from widelimit._torch.public import draw_module
-from widelimit._torch.running.global_state import import_torch
+from widelimit._torch.running.global_state import borrowed, import_torch
 from widelimit._torch.running.model import CheckedModel
 from widelimit._torch.running.tangent import sampled_tangent_kernels
 
+if TYPE_CHECKING:
+    from widelimit._torch.reading.family import Family
+
 Value = TypeVar("Value")
 Rows = list[int] | NDArray[np.intp]
+
+_MOST_TRIED = 3e6  # Parameters, of a module that is built and run to see whether it exists.
+# A larger one keeps to multiples of these, which attention heads and splits nearly always fit.
+_USUAL_HEAD, _USUAL_GROUP = 64, 16
+_MOST_DIVISOR = 4096
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,8 +59,27 @@ class Subject(abc.ABC):
 
     @property
     def network(self) -> "NetworkSubject | None":
-        """The subject with its graph and its limit. None if it is known only by sampling."""
+        """The subject with its graph. None for a family of PyTorch modules."""
         return None
+
+    @property
+    def limit(self) -> "NetworkSubject | None":
+        """A network that has the limit's kernel, if that is known."""
+        return self.network
+
+    @property
+    def steady(self) -> "NetworkSubject | None":
+        """The subject as a network, if its variances are already those of the limit."""
+        return self.network
+
+    @property
+    def widens_as_steady(self) -> bool:
+        """Whether a width means the same for the subject and for its `steady` network."""
+        return True
+
+    @abc.abstractmethod
+    def fitting_width(self, width: int) -> int:
+        """The least width from this one up that it can have."""
 
     @property
     @abc.abstractmethod
@@ -86,7 +117,7 @@ class Subject(abc.ABC):
 
 def subject_of(net: Network | TorchModel, x: ArrayLike, runner: Runner) -> Subject:
     if isinstance(net, TorchModel):
-        return _ModuleSubject(*net._on(x), runner)
+        return ModuleSubject(*net._on(x), runner)
     return network_subject(net, x, runner)
 
 
@@ -147,7 +178,6 @@ class NetworkSubject(Subject):
         return self.stack is not None and len(set(self.stack.hidden)) > 1
 
     def fitting_width(self, width: int) -> int:
-        """The least width from this one up that the network can have."""
         return width if self.stack else rescaling.next_fitting_width(self.net, self.graph, width)
 
     def at_width(self, width: int) -> Self:
@@ -160,6 +190,16 @@ class NetworkSubject(Subject):
         has_joins = any(isinstance(node.op, layers.Join) for node in self.graph.nodes)
         kept = {} if has_joins or has_default_biases(self.graph) else self._kept
         return dataclasses.replace(self, net=with_biases_following(net, self.graph), _kept=kept)
+
+    @property
+    def without_last_factors(self) -> "NetworkSubject":
+        """Constant factors on the outputs change no relative distance."""
+        parts = list(getattr(self.net, "layers", ()))
+        if not parts or not isinstance(parts[-1], layers.Scale):
+            return self
+        return network_subject(
+            layers.Sequential(*parts[:-1]), self.x, self.runner
+        ).without_last_factors
 
     def with_net(self, net: Network) -> Self:
         return dataclasses.replace(self, net=net, _kept={})
@@ -255,8 +295,83 @@ def _module(graph: Graph[Node], shape: tuple[int, ...]) -> Any:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _ModuleSubject(Subject):
+class ModuleSubject(Subject):
+    """A `TorchModel`. Where its modules convert, it also knows the networks that they are."""
+
     net: TorchModel
+    # What other widths and rows share: the family, or the reason why there is none.
+    _shared: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def family(self) -> "Family | None":
+        if not self._shared:
+            try:
+                family = self.net._family(self.x)
+                self._as_network(family, family.at(self.width))  # It may end in positions.
+                self._shared["family"] = family
+            except InputError as reason:
+                self._shared["refusal"] = str(reason)
+        return self._shared.get("family")
+
+    @property
+    def refusal(self) -> str | None:
+        return None if self.family else self._shared["refusal"]
+
+    @functools.cached_property
+    def described(self) -> NetworkSubject | None:
+        """The network that the modules of this width are draws of."""
+        return self._as_network(self.family, self.family.at(self.width)) if self.family else None
+
+    @functools.cached_property
+    def limit(self) -> NetworkSubject | None:
+        if not self.family:
+            return None
+        return self.steady or self._as_network(self.family, self.family.limit(self.width))
+
+    @functools.cached_property
+    def steady(self) -> NetworkSubject | None:
+        is_steady = self.family and self.family.at(self.width) == self.family.limit(self.width)
+        return self.described if is_steady else None
+
+    def once(self, compute: Callable[[], Value], *key: Hashable) -> Value:
+        """Kept for this width and these rows."""
+        kept = vars(self).setdefault("_kept", {})
+        if key not in kept:
+            kept[key] = compute()
+        return kept[key]
+
+    @property
+    def widens_as_steady(self) -> bool:
+        wider = self.at_width(3 * self.width).steady
+        if not self.steady or not wider or self.steady.width != self.width:
+            return False
+        graphs = self.steady.at_width(3 * self.width).graph, wider.graph
+        return rescaling.hidden_widths(graphs[0]) == rescaling.hidden_widths(graphs[1])
+
+    def _as_network(self, family: "Family", net: Network) -> NetworkSubject:
+        return network_subject(net, family.inputs(self.x.astype(float)), self.runner)
+
+    def fitting_width(self, width: int) -> int:
+        """It tries the multiples of each divisor of its own width, the smallest divisor first."""
+        own, step = self.width, self.net.multiple_of or 1
+        divisors = (each for each in range(step, min(own, _MOST_DIVISOR), step) if own % each == 0)
+        for candidate in dict.fromkeys(width + -width % each for each in divisors):
+            if self._exists(candidate):
+                return candidate
+        return width + -width % own
+
+    def _exists(self, width: int) -> bool:
+        """A large module is only laid out, which misses what its forward pass would refuse."""
+        with self._checked.example() as module:
+            size = sum(each.numel() for each in module.parameters()) * (width / self.width) ** 2
+        with contextlib.suppress(InputError):
+            if size <= _MOST_TRIED:
+                return bool(self._checked.at_width(width))
+            usual = _USUAL_GROUP if self.family else _USUAL_HEAD
+            if self.net.multiple_of or width % math.gcd(self.width, usual) == 0:
+                with borrowed() as torch, torch.device("meta"):
+                    return bool(self.net._made(width))
+        return False
 
     @property
     def width(self) -> int:
@@ -287,9 +402,7 @@ class _ModuleSubject(Subject):
 
     def draw(self, what: str, draws: int, stream: np.random.SeedSequence) -> Array:
         model = self._checked
-        sampler = {
-            "outputs": model.sample_outputs,
-            "nngp": model.sample_covariances,
-            "ntk": model.sample_tangents,
-        }
-        return sampler[what](draws, stream, self.runner)
+        if what == "nngp":
+            return sampled_covariances(model, draws, stream, self.runner)
+        sampler = model.sample_outputs if what == "outputs" else model.sample_tangents
+        return sampler(draws, stream, self.runner)

@@ -48,6 +48,10 @@ class Contrasts(NamedTuple):
         """Along the last axis."""
         return values @ (self.counts / self.counts.sum())
 
+    def root_mean(self, squares: Array) -> float:
+        """Of one estimate for each contrast, which noise may have made negative."""
+        return math.sqrt(max(float(self.mean(squares)), 0.0))
+
     def sampling_variance(self, values: Array) -> float:
         """Of that mean. Neighbouring strata are alike, so their differences show their spread."""
         if len(values) < 2:

@@ -18,9 +18,8 @@ from widelimit._networks.graph.forward import variates
 from widelimit._networks.laws import LAWS, Law
 from widelimit._support.checks import Array
 from widelimit._support.floats import ratio
-from widelimit._support.jackknife import replicated_sums
+from widelimit._support.jackknife import BATCHES, replicated_sums
 
-BATCHES = 16  # Independent ones, for the jackknife.
 MOST_REPLICATES = 256  # More last layers on one draw of the features add little.
 _VARIANCE_BINS = 104
 _BIN_RATIO = 1.25  # So the bins reach from 1e-5 to 1e5 of the mean variance.
@@ -123,10 +122,13 @@ def histogram_cost(counts: Array) -> Array:
     return 2 - 2 * ratio((centred * normal_means).sum(axis=1), np.sqrt(variance)) - rounding
 
 
-def inverted_cost(moments: Array, bias: float, bias_law: Law, terms: float) -> Array:
+def inverted_cost(
+    moments: Array, bias: float, bias_law: Law, terms: float, thinning: float = 1.0
+) -> Array:
     """For the bias plus the normalised sum of `terms` independent copies of the sampled sum.
 
-    The characteristic function is inverted by Gil-Pelaez's formula.
+    The characteristic function is inverted by Gil-Pelaez's formula. Each copy's own terms, given
+    its variance, are `thinning` times as many as were sampled.
     """
     moments = moments[:, moments[0, :, 0] > 0]
     masses = ratio(moments[..., 0], moments[..., 0].sum(axis=1, keepdims=True))
@@ -136,7 +138,7 @@ def inverted_cost(moments: Array, bias: float, bias_law: Law, terms: float) -> A
     v, fourth, sixth, bias = v / unit, fourth / unit**2, sixth / unit**3, bias / math.sqrt(unit)
     mean = (masses * v).sum(axis=1, keepdims=True)
 
-    cumulants = fourth - 3 * v**2, sixth - 15 * fourth * v + 30 * v**3
+    cumulants = (fourth - 3 * v**2) / thinning, (sixth - 15 * fourth * v + 30 * v**3) / thinning**2
 
     def characteristic(t: Array, chosen: slice) -> Array:
         parts = (each[chosen] for each in (masses, v, mean, *cumulants))

@@ -1,170 +1,198 @@
-"""Measures a `TorchModel` against the Gaussian of its own mean and variance."""
+"""The way to the limit of a family that is known only by sampling.
 
-import contextlib
+The variance at each width is a series in 1/width, after a power is divided out. So is the
+fluctuation of the variance between modules, and the limit is Gaussian only if that dies away.
+"""
+
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
-from widelimit._distance.marginals.contrasts import MOST_CONTRASTS, choose_contrasts
-from widelimit._distance.marginals.histograms import (
-    BATCHES,
-    MOST_REPLICATES,
-    Histograms,
-    drawn_outputs,
-)
+from widelimit._distance.marginals.contrasts import Contrasts
+from widelimit._distance.marginals.curve import FAR, VANISHING_BIASES, FamilyCurve, LimitKind, Trend
+from widelimit._distance.marginals.histograms import Histograms
 from widelimit._distance.marginals.measurement import Measurement
-from widelimit._limit.kernels import distinct_rows
-from widelimit._support.budget import Budget, require_effort
-from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
-from widelimit._support.parallel import Runner
-from widelimit._torch import TorchModel
-from widelimit._torch.running import calls, readout
-from widelimit._torch.running.calls import Inputs, Module
-from widelimit._torch.running.draws import Outcome, measure_draws
-from widelimit._torch.running.global_state import import_torch
-from widelimit._torch.running.model import CheckedModel
+from widelimit._distance.marginals.survey import NO_VARIANCE, Sums, Survey
+from widelimit._finite.families.extrapolation import FITTED_WIDTHS, Series, exact_power, powers
+from widelimit._finite.families.ladder import Ladder
+from widelimit._support.checks import Array, Flags
+from widelimit._support.estimate import student_reach
+from widelimit._support.jackknife import BATCHES, debiased, standard_error
 
-BATCH_ROWS = 64  # A module runs on one batch of at most so many rows.
-_BUDGET = Budget(nanoseconds=12e9, least=128, most=6000)
-_ENOUGH_DRAWS = 1000  # A module that affords fewer runs in single precision.
-_LAW_DRAWS = 128  # They tell the law of the last layer.
-_PILOT_DRAWS = 16  # They give each contrast its scale.
-_OUTPUTS = 2e6  # For the histograms, at effort 1.
-_ROUNDINGS = 1000  # A contrast that varies by fewer roundings of its size counts as constant.
-_OPERATION = 0.04  # Nanoseconds for a floating-point operation,
-_VALUE = 4.0  # for a value that a submodule passes on,
-_PARAMETER = 15.0  # for drawing a parameter,
-_SUBMODULE = 8e4  # and for building a submodule.
-_SINGLE_PRECISION_GAIN = 3.5
+_SPREAD_TO_DISTANCE = 3 / math.sqrt(96)  # w over Var v / (E v)², where both are small.
+_UNFITTED = 0.1  # Of the widest modules' fluctuation: what the fit of its limit may miss.
+_NEGLIGIBLE = 2e-4  # A floor that is lower, such as that from the eps of a LayerNorm.
+_DOUBTFUL = 0.1  # A distance. If this much could remain unseen, the limit is undecided.
 
 
-def measure_model(
-    model: TorchModel,
-    x: Inputs,
-    of: str,
-    effort: float,
-    stream: np.random.SeedSequence,
-    runner: Runner,
-    may_round: bool = True,
-) -> Measurement | None:
-    """As `measure_network`. A costly module `may_round` to single precision."""
-    generator = np.random.default_rng(stream.spawn(1)[0])
-    checked = CheckedModel(model, x[np.sort(generator.permutation(len(x))[:BATCH_ROWS])])
-    batch, (name, draws, single) = checked.x, _plan(checked, effort, may_round)
-    rows = np.arange(len(batch))
-    if of == "differences":
-        rows = np.unique(distinct_rows(batch.astype(float))[1], return_index=True)[1]
-    contrasts = choose_contrasts(of, batch.astype(float), rows, MOST_CONTRASTS, generator)
-    if len(batch) < len(x):
-        contrasts = contrasts.among(math.comb(len(x), contrasts.rows.shape[1]))
-
-    def measure(read: Callable[..., Outcome], count: int) -> Iterator[Outcome]:
-        build = checked.build_in_float32 if single else checked.build
-        return measure_draws(build, read, batch, count, stream.spawn(1)[0], runner)
-
-    layer = None
-    if name:
-        first_unit = functools.partial(readout.first_unit, name)
-        layer = readout.readout_law(measure(first_unit, _LAW_DRAWS))
-    read = functools.partial(_first_features, name if layer else None)
-    pilot = np.array(list(measure(read, _PILOT_DRAWS)))
-    scale = layer.weight_deviation if layer else 1.0
-    bias = layer.bias_deviation if layer and of == "outputs" else 0.0  # It cancels in a difference.
-
-    def features_of(values: Array) -> Array:
-        chosen = values[..., contrasts.rows, :] * scale
-        return chosen[..., 0, :] - chosen[..., 1, :] if contrasts.are_pairs else chosen[..., 0, :]
-
-    means = features_of(pilot).mean(axis=0)
-    centres = np.zeros_like(means) if layer else means  # Centred weights centre the output.
-    units = np.hypot(_deviations(features_of(pilot) - centres), bias)
-    sizes = _deviations(pilot[:, contrasts.rows[:, 0]]) * scale
-    kept = units > _ROUNDINGS * np.finfo(np.float32 if single else float).eps * sizes
-    if single and not kept.all():
-        return measure_model(model, x, of, effort, stream, runner, may_round=False)
-    contrasts, centres, units = contrasts.kept(kept), centres[kept], units[kept]
-    if not kept.any():
+def sampled_curve(found: Survey, of: str, rows: int) -> FamilyCurve | None:
+    """None if nothing varies. `rows` were given."""
+    parts = [
+        (chosen.contrasts, sums, np.all([each.varies for each in sums], axis=0))
+        for chosen, sums in zip(found.chosen, found.sums, strict=True)
+        if chosen.of == of
+    ]
+    trends = [
+        _SampledTrend(found.ladder, contrasts.kept(varies), sums, varies)
+        for contrasts, sums, varies in parts
+        if varies.any()
+    ]
+    if not trends and of == "differences":
+        parts[0][0].kept(parts[0][2])  # It refuses differences that are all lost.
+    if not trends:
         return None
+    widths = tuple(each.width for each in found.ladder.rungs)
+    return FamilyCurve(list(trends), widths, _method(found, trends, rows))
 
-    histograms, numbers = Histograms.empty(BATCHES, len(units)), np.arange(len(units))
-    replicates = int(np.clip(effort * _OUTPUTS / draws / len(units), 1, MOST_REPLICATES))
-    for draw, values in enumerate(measure(read, draws)):
-        features, part = (features_of(values) - centres) / units[:, None], histograms.batch(draw)
-        if layer:
-            part.add_moments(numbers, features[..., None], layer.laws.weights)
-            features = drawn_outputs(features, layer.laws, bias / units, replicates, generator)
-        part.add_outputs(numbers, features)
-    what = "the last layer's input" if layer else "the first output itself"
-    precision = " in float32" if single else ""
-    phrase = f"{what} in {draws:,} modules of width {model.width:,}{precision}, on {contrasts}"
-    if len(batch) < len(x):
-        phrase += f" from one random batch of {len(batch)}"
-    if not layer:
-        phrase += (
-            " (no last Linear with independent weights of a known law was found, so a small "
-            "distance is not resolved)"
+
+def _method(found: Survey, trends: list["_SampledTrend"], rows: int) -> str:
+    readouts = [each.sums[0].source.readout for each in trends]
+    what = "the last layer's input" if all(readouts) else "the outputs themselves"
+    batch = f"one random batch of {found.rows}" if found.rows < rows else "all"
+    text = f"sampled: {what} in {found.ladder}, on {batch} of the {rows:,} rows"
+    if any(each.is_tied for each in filter(None, readouts)):
+        text += ". The readout is tied, so these are the logits of tokens that a row does not hold"
+    if not all(readouts):
+        text += (
+            ". Some outputs are not those of a linear layer with independent weights of a known "
+            "law, so a small distance is not resolved"
         )
-    return Measurement(
-        histograms=histograms,
-        contrasts=contrasts,
-        width=model.width,
-        laws=layer and layer.laws,
-        bias=bias / units,
-        depth=1,
-        method=f"{phrase}, against the Gaussian of the model's own mean and variance",
-        modules=draws,
-        bias_deviation=bias,
-        shape_error=2 * layer.bias_error * float(np.square(bias / units).mean()) if layer else 0.0,
-    )
+    return text
 
 
-def affordable_draws(model: TorchModel, x: Inputs) -> int:
-    """How many draws `measure_model` would take at effort 1, or 0 if that would overrun."""
-    _, draws, _ = _plan(CheckedModel(model, x[:BATCH_ROWS]), effort=1.0, may_round=True)
-    return draws if draws > _BUDGET.least else 0
+class _SampledTrend(Trend):
+    """The contrasts of one source that vary, which are those `kept` of its `sums`."""
 
+    def __init__(self, ladder: Ladder, contrasts: Contrasts, sums: list[Sums], kept: Flags) -> None:
+        self.ladder, self.contrasts, self.sums, self._kept = ladder, contrasts, sums, kept
+        self.outputs, self._readout = sums[0].source.outputs, sums[0].source.readout
+        # These are (widths, replicates, contrasts). Variances leave out the readout's bias.
+        means, log_variances, spreads = np.stack([each.moments() for each in sums], 1)[..., kept]
+        widths, self._biases = ladder.widths, np.array([each.bias**2 for each in sums])
 
-def _deviations(features: Array) -> Array:
-    """The root mean square length over draws, of features (draws, contrasts, terms)."""
-    return np.hypot.reduce(features, axis=(0, 2), initial=0.0) / math.sqrt(len(features))
+        # The powers of the width, for the two parts of the variance and for their sum.
+        self._of_weights = powers(widths[ladder.start :], log_variances[ladder.start :])
+        self._of_biases = exact_power(widths, self._biases)
+        self._of_weights[log_variances[-1, 0] == NO_VARIANCE] = self._of_biases - 1
+        self._powers = np.maximum(self._of_weights, self._of_biases)
+        self.exponent = float(self._powers.max()) / 2
+        self._logs = self._series(log_variances - np.log(widths)[:, None, None] * self._of_weights)
 
+        self._means = None if self._readout else self._series_of_means(means, log_variances[-1, 0])
+        if self._readout:
+            fluctuations = contrasts.mean(np.log1p(spreads))  # Layers multiply their 1 + spread.
+        else:
+            costs = (each.mean_costs for each in self.measurements)
+            fluctuations = np.array([each - each[0] + debiased(each) for each in costs])
+        self._fluctuations = self._series(fluctuations[..., None])
+        self.kind, self.obstacle = self._judged()
+        if self._biases.any() and (self._of_biases < self._powers).any():
+            self.cause = VANISHING_BIASES
 
-def _first_features(name: str | None, module: Module, x: Inputs) -> Array:
-    """For each input what the first output's unit reads, or without a `name`, that output."""
-    values = readout.features(name, module, x)[:, 0].double().numpy()
-    return values if name else values[:, :1]
+    def _series_of_means(self, means: Array, widest_logs: Array) -> Series:
+        """In deviations of the widest modules."""
+        # Outputs may settle around a constant, as after a sigmoid, while their spread vanishes.
+        stays = (self._powers < 0) & (np.abs(means[-1, 0]) > 3 * np.exp(widest_logs / 2))
+        self._of_means = np.where(stays, 0, self._powers / 2)
+        scaled = means / self.ladder.widths[:, None, None] ** self._of_means
+        return self._series(scaled / np.exp(self._logs.replicates[-1, 0] / 2))
 
+    def _series(self, replicates: Array) -> Series:
+        return Series(self.ladder.widths, replicates, self.ladder.start)
 
-def _plan(model: CheckedModel, effort: float, may_round: bool) -> tuple[str | None, int, bool]:
-    """The readout's name, the number of draws, and whether to run them in single precision."""
-    with model.example() as module:
-        name, single = readout.find_readout(module, model.x), False
-        building, running = _nanoseconds(module, model.x)
-        is_costly = running > building and _BUDGET.affordable(building + running) < _ENOUGH_DRAWS
-        if may_round and is_costly:
-            with contextlib.suppress(InputError):  # It may hold a part that works in float64 only.
-                _first_features(name, model.build_in_float32(), model.x)
-                single, running = True, running / _SINGLE_PRECISION_GAIN
-    remedy = "Use fewer or smaller inputs or a lower width"
-    require_effort(_BUDGET.least_effort(building + running), effort, "This module", remedy)
-    return name, _BUDGET.draws(building + running, effort), single
+    @functools.cached_property
+    def measurements(self) -> list[Measurement]:
+        kept = self._kept
+        return [
+            Measurement(
+                histograms=Histograms(s.histograms.moments[:, kept], s.histograms.counts[:, kept]),
+                contrasts=self.contrasts,
+                width=rung.width,
+                laws=s.source.readout and s.source.readout.laws,
+                bias=s.bias / s.units[kept],
+                depth=1,
+            )
+            for rung, s in zip(self.ladder.rungs, self.sums, strict=True)
+        ]
 
+    def _variances(self, width: int) -> tuple[Array, Array]:
+        """From the weights, as replicates, and from the bias; without the power of the width."""
+        widths = self.ladder.widths
+        nearest = int(np.abs(np.log(widths / width)).argmin())
+        of_biases = self._of_biases if self._biases.any() else 0.0
+        biases = self._biases[nearest] * (width / widths[nearest]) ** of_biases
+        weights = np.exp(self._logs.at(width)) * float(width) ** (self._of_weights - self._powers)
+        return weights, biases / float(width) ** self._powers
 
-def _nanoseconds(module: Module, x: Inputs) -> tuple[float, float]:
-    """The rough costs of building the module and of running it, counted and not timed."""
-    torch, values = import_torch(), []
+    @functools.cached_property
+    def _limit(self) -> Array:
+        weights = np.exp(self._logs.limit) * (self._of_weights == self._powers)
+        return weights + self._variances(FAR)[1] * (self._of_biases == self._powers)
 
-    def count(part: Module, arguments: Any, output: Any) -> None:
-        values.append(output.numel() if isinstance(output, torch.Tensor) else 0)
+    def scale(self, width: int) -> tuple[Array, Array, float]:
+        deviations = np.sqrt(np.add(*self._variances(width)) / self._limit)
+        # What the fit misses falls with the width, like its other terms.
+        left = min(self.ladder.widths[-1] / width, 1) if self._logs.is_settled else 1
+        doubt, means = self._logs.error / 2 * left * deviations[0].max(), np.zeros_like(deviations)
+        if self._means:
+            shifts = self._means.at(width) - self._means.limit
+            unit = np.exp((self._logs.replicates[-1, 0] - self._logs.limit) / 2)
+            means = shifts * unit * float(width) ** (self._of_means - self._powers / 2)
+            doubt = math.hypot(doubt, self._means.error * left)
+        return deviations, means, doubt
 
-    parts = [p for p in module.module.modules() if not isinstance(p, torch.jit.ScriptModule)]
-    with contextlib.ExitStack() as hooks:
-        for part in parts:
-            hooks.enter_context(part.register_forward_hook(count))
-        calls.run(module, x)
-    building = _SUBMODULE * len(parts) + _PARAMETER * sum(p.numel() for p in module.parameters())
-    return building, _OPERATION * calls.operations(module, x) + _VALUE * sum(values)
+    def shape(self, width: int) -> tuple[Array, float]:
+        measured = [each for each in self.measurements if each.width <= width][-1]
+        (weights, biases), (before, bias) = map(self._variances, (width, measured.width))
+        factor = np.sqrt(biases / bias * before[0] / weights[0]) if self._biases.all() else None
+        floor, most = self._floor
+        own = self._distance(self._fluctuations.at(measured.width)[0, 0])
+        costs, error = measured.shape(width, factor, min(floor / own, 1) if own else 0.0)
+        gone = 1 - measured.width / width
+        return costs, math.hypot(
+            error, gone * (most - floor) / student_reach(BATCHES) if gone else 0
+        )
+
+    def _distance(self, fluctuation: float) -> float:
+        fluctuation = max(fluctuation, 0)
+        return _SPREAD_TO_DISTANCE * fluctuation if self._readout else math.sqrt(fluctuation)
+
+    @functools.cached_property
+    def _floor(self) -> tuple[float, float]:
+        """The distance that lasting fluctuations leave, or 0 if it is not plain; and its most."""
+        series = self._fluctuations
+        if len(series.widths) - series.start < FITTED_WIDTHS:
+            return 0.0, math.inf
+        lasting, widest = series.limit[:, 0], max(series.replicates[-1, 0, 0], 0)
+        margin = student_reach(BATCHES) * float(standard_error(lasting))
+        margin += _UNFITTED * abs(widest - lasting[0]) + (0 if series.is_settled else series.error)
+        # One that still grows at the widest modules is there to stay.
+        is_plain = lasting[0] > margin or (
+            not series.is_settled and widest > series.replicates[-2, 0, 0]
+        )
+        floor = self._distance(lasting[0]) if is_plain else 0.0
+        return floor, self._distance(max(lasting[0], 0) + margin)
+
+    def _judged(self) -> tuple[LimitKind, str]:
+        (floor, most), widest = self._floor, self.ladder.rungs[-1].width
+        if math.isinf(most):
+            return "undecided", "The limit is not known, since make fails at other widths."
+        if not self._logs.is_settled and self._logs.error > 20 * _NEGLIGIBLE:
+            return "undecided", f"The variance is still changing at width {widest:,}."
+        if floor > _NEGLIGIBLE and not self._readout:
+            return "not gaussian", (
+                "The outputs keep another law, as they do after a softmax or an activation. If the "
+                "model ends in one, ask about the values before it."
+            )
+        if floor > _NEGLIGIBLE:
+            return "not gaussian", (
+                "Some part of the model does not widen, such as an embedding, a bottleneck or the "
+                "number of attention heads, so its randomness never averages out."
+            )
+        law = self._readout.laws.biases if self._readout else "gaussian"
+        if law != "gaussian" and np.any(self._powers == self._of_biases):
+            return "not gaussian", f"The last layer's bias is {law}, and keeps its share."
+        if max(most, self._logs.error / 2) > _DOUBTFUL:
+            return "undecided", f"The samples up to width {widest:,} do not show the limit."
+        return "gaussian", ""

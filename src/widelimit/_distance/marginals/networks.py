@@ -14,7 +14,6 @@ import numpy as np
 
 from widelimit._distance.marginals.contrasts import MOST_CONTRASTS, choose_contrasts
 from widelimit._distance.marginals.histograms import (
-    BATCHES,
     MOST_REPLICATES,
     Histograms,
     drawn_outputs,
@@ -37,6 +36,7 @@ from widelimit._support.budget import Budget, require_effort
 from widelimit._support.checks import Array
 from widelimit._support.errors import NotCoveredError
 from widelimit._support.floats import ratio
+from widelimit._support.jackknife import BATCHES
 from widelimit._support.parallel import SERIAL, Runner, spans
 
 _CHUNK_ENTRIES = 2**17

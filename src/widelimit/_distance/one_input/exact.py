@@ -154,6 +154,24 @@ def row_distances(net: MLP, x: Array, p: float, runner: Runner) -> Array:
     return _interpolated(compute, firsts)[row_of].T
 
 
+def variance_gaps(net: MLP, x: Array) -> Array:
+    """For each row, the output's deviation over the limit's, less 1. It is good to three digits."""
+    if net.activation.slopes is not None or len(net.hidden) < 2:
+        return np.zeros(len(x))
+
+    def gap(first: float) -> float:
+        law = output_law(net, _limit_deviations(net, first), Resolution(_POINTS[0], 2, 1))
+        return math.expm1(math.log1p(np.exp(law.log_weight) @ np.expm1(law.value)) / 2)
+
+    firsts = _first_deviations(net, x)
+    with one_blas_thread():
+        if len(distinct := np.unique(firsts)) <= len(_NODES[::2]):
+            return np.array(list(map(gap, distinct)))[np.searchsorted(distinct, firsts)]
+        logs = np.log(np.maximum(firsts, distinct[distinct > 0][0]))
+        nodes = logs.min() + max(np.ptp(logs), _LEAST_LENGTH) * _NODES[::2]
+        return Chebyshev.fit(nodes, list(map(gap, np.exp(nodes))), len(nodes) - 1)(logs)
+
+
 def _interpolated(compute: Callable[[Array], Array], firsts: Array) -> Array:
     """Rows of (value, error) at sorted deviations, by Chebyshev pieces of log W in log deviation.
 

@@ -2,27 +2,24 @@
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable
 
 import numpy as np
 
 from widelimit._distance.marginals.answer import Marginal, measure_marginal
+from widelimit._distance.marginals.curve import FAR, FamilyCurve
 from widelimit._distance.marginals.measurement import Measurement
-from widelimit._distance.marginals.modules import affordable_draws
-from widelimit._distance.planning.planner import Drift, Forecast, Search, plan_width
+from widelimit._distance.planning.planner import Drift, Forecast, Search, plan_width, width_on_curve
 from widelimit._distance.planning.search import ANY_WIDTH, Width, exact_width
 from widelimit._finite.subject import Subject
 from widelimit._networks.graph.patterns import has_default_biases
 from widelimit._networks.layers import MAX_WIDTH
-from widelimit._support.errors import InputError
 from widelimit._support.estimate import Estimate
+from widelimit._support.phrases import option, percent
 
 _SLACK_ON_MANY_ROWS = 0.004  # They take many quadratures, so their search stops a little sooner.
 # Where variances may change with the width, a forecast can be off by 7% for each doubling.
 _CHANGING_VARIANCES = Drift(-0.1, 0.1)
-_ENOUGH_DRAWS = 400  # Of a module, at effort 1.
-_NARROWEST_MODULE = 8  # Narrower ones often lack the heads or groups of their family.
+_NARROWER_TRIES = 3
 _LONGEST_STEP = 64  # From one measured width to the next.
 
 
@@ -38,7 +35,10 @@ def marginal_width(
     network = subject.network
     if network and network.is_uneven:
         subject, own = subject.at_width(subject.width or 1), None
-    estimate, measurement = own or measure_marginal(subject, of, effort, seed)
+    own = own or measure_marginal(subject, of, effort, seed)
+    if own.curve:
+        return _of_family(subject, of, tolerance, effort, seed, own.curve)
+    estimate, measurement = own.estimate, own.measurement
     if not measurement and not estimate.value:
         return ANY_WIDTH._replace(method="The distance is 0 at any width.")
     if subject.width is None:
@@ -53,9 +53,9 @@ def marginal_width(
             return measure_marginal(subject.at_width(width), of, effort, seed).estimate.value
 
         slack = _SLACK_ON_MANY_ROWS if len(subject.x) > 1 else 0.0
-        return exact_width(exact, tolerance, subject.width * estimate.value / tolerance, slack)
-    if not network:
-        return plan_width(_UnknownFamily(subject, of, effort, seed, measurement), tolerance)
+        start = subject.width * estimate.value / tolerance
+        return exact_width(exact, tolerance, start, slack).fitted(subject.fitting_width)
+    assert network
     if has_default_biases(network.graph):
         found = plan_width(_DefaultBiases(subject, of, effort, seed, measurement), tolerance)
         remark = " The biases shrink with the width, as PyTorch's default ones do."
@@ -66,6 +66,41 @@ def marginal_width(
     if not found.estimated:
         return found
     return found.fitted(network.fitting_width)._replace(method=found.method + remark)
+
+
+def _of_family(
+    subject: Subject, of: str, tolerance: float, effort: float, seed: int, curve: FamilyCurve
+) -> Width:
+    """Modules that convert are cheap to sample again, if the answer lies below the first sample."""
+    found = width_on_curve(curve.at, curve.widths[0], tolerance)
+    for _ in range(_NARROWER_TRIES if subject.limit else 0):
+        least = curve.widths[0]
+        if not found.range or found.range[0] > 1 or not found.estimated:
+            break
+        share = min(curve.at(least).value / tolerance, 1)
+        narrower = subject.fitting_width(max(int(least * share * 3 / 4), 1))
+        lower = narrower < least and measure_marginal(subject.at_width(narrower), of, effort, seed)
+        if not lower or not lower.curve:
+            break
+        curve = lower.curve
+        found = width_on_curve(curve.at, curve.widths[0], tolerance)
+
+    widest = max(curve.widths[-1], subject.width or 1)
+    end = max(found.estimated or _LONGEST_STEP * widest, widest)
+    widths = sorted({round(each) for each in np.geomspace(curve.widths[0], end, 7)})
+    found = found._replace(curve=tuple((each, curve.at(each).value) for each in widths))
+    obstacle, far = curve.obstacle, curve.at(FAR)
+    why = f" {obstacle.obstacle}" if obstacle else ""
+    if found.estimated:
+        method = (
+            f"From modules of width {widest:,} and less, and their way to the limit; not a bound."
+        )
+        return found.fitted(subject.fitting_width)._replace(method=method, sampled_up_to=widest)
+    if obstacle and obstacle.kind == "not gaussian" and far.value > tolerance / 2:
+        method = f"The distance levels off near {percent(far.value)}.{why}"
+        return found._replace(method=method, floor=far.value)
+    more = why or f" Raise {option('effort')}."
+    return found._replace(method=f"The samples do not show where the tolerance is met.{more}")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -88,14 +123,18 @@ class _SampledLaw(Forecast):
     def near(self, width: int) -> Estimate:
         return self.measurement.at(max(width, self.width))
 
-    def why_none(self) -> str:
+    def floor(self) -> float | None:
         laws = self.measurement.laws
-        if not laws or laws.biases == "gaussian" or not self.measurement.bias.any():
+        stays = laws and laws.biases != "gaussian" and self.measurement.bias.any()
+        return self.value(MAX_WIDTH) if stays and not self.measurement.biases_shrink_from else None
+
+    def why_none(self) -> str:
+        if not (floor := self.floor()) or not self.measurement.laws:
             return super().why_none()
         return (
-            f"As the network widens it tends to {100 * self.value(MAX_WIDTH):.2g}% from the "
-            f"Gaussian, because its last layer's bias is {laws.biases}. With a Gaussian one, it "
-            "would tend to 0."
+            f"As the network widens the distance levels off near {percent(floor)}, because its "
+            f"last layer's bias is {self.measurement.laws.biases}. With a Gaussian one, it would "
+            "tend to 0."
         )
 
 
@@ -117,8 +156,7 @@ class _MarginalSearch(Search):
 
     def below(self, wanted: int) -> int:
         """A forecast holds best for wider networks, so the measurement is made a little lower."""
-        assert self.subject.network
-        return self.subject.network.fitting_width(max(wanted * 3 // 4, 1))
+        return self.subject.fitting_width(max(wanted * 3 // 4, 1))
 
     def measure(self, width: int) -> None:
         resized, effort = self.subject.at_width(width), self.further_effort * self.effort
@@ -165,52 +203,3 @@ class _DefaultBiases(_MarginalSearch):
 
     def reachable(self, wanted: int) -> int:
         return self.below(wanted)
-
-
-class _UnknownFamily(_MarginalSearch):
-    """Nothing is known of them but what sampling shows."""
-
-    rounds = 2
-    drift = _CHANGING_VARIANCES
-    further_effort = 0.6
-
-    def forecast(self, measured: Measurement) -> Forecast:
-        """The last bias shrinks as PyTorch's default does, unless two widths show that it stays."""
-        first, last, shrinks = self.measurements[0], self.measurements[-1], True
-        if first is not last and first.bias_deviation and last.bias_deviation:
-            change = math.log(first.bias_deviation / last.bias_deviation)
-            shrinks = change / math.log(last.width / first.width) > 0.25  # The default's is 1/2.
-        if shrinks:
-            measured = dataclasses.replace(measured, biases_shrink_from=measured.width)
-        return super().forecast(measured)
-
-    def reachable(self, wanted: int) -> int | None:
-        """The width times a power of two, which stays a multiple of the heads or groups."""
-        width = start = min(self.asked, key=lambda each: abs(math.log(each / wanted)))
-        while 2 * width <= min(wanted, _LONGEST_STEP * start) and self._affords(2 * width):
-            width *= 2
-        while width > wanted and width % 2 == 0 and width >= 2 * _NARROWEST_MODULE:
-            width //= 2
-        return width
-
-    @functools.cached_property
-    def _affords(self) -> Callable[[int], bool]:
-        return functools.cache(self._has_enough_draws)  # Each answer builds and runs modules.
-
-    def _has_enough_draws(self, width: int) -> bool:
-        own = self.measurements[0]
-        if width > own.width and own.modules < _ENOUGH_DRAWS * self.effort:
-            return False  # A wider module affords fewer still.
-        try:
-            return (
-                affordable_draws(self.subject.at_width(width).net, self.subject.x) >= _ENOUGH_DRAWS
-            )
-        except InputError:  # The module does not exist at that width, or is too large to build.
-            return False
-
-    def measure(self, width: int) -> None:
-        try:
-            super().measure(width)
-        except InputError:  # Likewise.
-            return
-        self.forecasts[0] = self.forecast(self.measurements[0])

@@ -55,6 +55,10 @@ class Forecast:
         """One whose relative range holds for the `value` near this width."""
         return self.estimate
 
+    def floor(self) -> float | None:
+        """Where it levels off, if it is known to."""
+        return None
+
     def why_none(self) -> str:
         """Why no width serves."""
         return out_of_reach("distance", self.value(MAX_WIDTH))
@@ -116,6 +120,31 @@ def plan_width(search: Search, tolerance: float) -> Width:
     return width_from(search.forecasts, tolerance)
 
 
+def width_on_curve(curve: Callable[[int], Estimate], least: int, tolerance: float) -> Width:
+    """For a distance that has a range at every width from `least` up, and so needs no forecast.
+
+    Unless the whole range comes within the tolerance, an estimate would rest on noise.
+    """
+
+    def crossing(end: str, start: int) -> int | None:
+        def distance(width: int) -> float:
+            return float(getattr(curve(max(width, least)), end))
+
+        if not distance(MAX_WIDTH) <= tolerance:
+            return None
+        if start:
+            return least_width(distance, tolerance, start, _SLACK)
+        return _last_crossing(distance, tolerance, least)
+
+    if not (high := crossing("upper", 0)):
+        low = crossing("lower", 0)
+        return Width(None, (low, None) if low else None, "")
+    estimated = min(crossing("value", high) or high, high)
+    low = min(crossing("lower", estimated) or 1, estimated)
+    low = 1 if low <= least else max(math.floor(low * (1 - _SLACK)), least)
+    return Width(max(estimated, least), (low, max(high, least)), "")
+
+
 def _resolved(forecasts: list[Forecast]) -> list[Forecast]:
     return [each for each in forecasts if each.estimate.kind != "unresolved"]
 
@@ -137,13 +166,15 @@ def width_from(forecasts: list[Forecast], tolerance: float) -> Width:
         _joined(bands, edge) for edge in ("estimated", "low", "high")
     )
     if not estimated:
-        return Width(None, (max(low, failed + 1), None) if low else None, source.why_none(), curve)
-    estimated = max(estimated, failed + 1)
+        open_range = (max(low, failed + 1), None) if low else None
+        return Width(None, open_range, source.why_none(), curve, floor=source.levels_off_at())
+    if estimated <= failed:  # A measurement refutes the forecast, and so its upper end.
+        estimated, high = failed + 1, None
     low = max(min(low or 1, estimated), failed + 1)
     # A width that passed limits the range unless it is below the answer, and so in a dip.
     ends = [max(high, estimated)] if high else []
     high = min([*ends, *(each for each in passed if each >= estimated)], default=None)
-    return Width(estimated, (low, high), source.method(), curve)
+    return Width(estimated, (low, high), source.method(), curve, resolved[-1].width)
 
 
 def _joined(bands: list["_Band"], edge: str) -> tuple[int | None, "_Band"]:
@@ -165,7 +196,10 @@ class _Band:
         narrower = [each for each in resolved if each.width < forecast.width]
         wider = [each for each in resolved if each.width > forecast.width]
         self.start = 0  # It speaks for the widths above this one.
+        self.drift_below = Drift() if forecast.holds_below else _ANY_RATE
         if narrower:
+            if forecast.holds_below and forecast.drift != Drift():
+                self.drift_below = _measured_drift(narrower[-1], forecast)
             between = math.isqrt(narrower[-1].width * forecast.width)
             self.start = between if forecast.holds_below else forecast.width
         self.drift, self.other, self.floor = forecast.drift, None, 0.0
@@ -203,8 +237,7 @@ class _Band:
         return self.forecast.near(self.estimated or MAX_WIDTH)
 
     def _growths(self, ratio: float) -> list[float]:
-        is_unknown = ratio < 1 and not self.forecast.holds_below
-        drift = self.drift.including(_ANY_RATE) if is_unknown else self.drift
+        drift = self.drift.including(self.drift_below) if ratio < 1 else self.drift
         return [ratio**drift.least, ratio**drift.most]
 
     def _crossing(self, factor: float, growth: Callable[[float], float]) -> int | None:
@@ -215,6 +248,9 @@ class _Band:
             return factor * forecast.value(width) * growth(width / forecast.width)
 
         return _last_crossing(distance, self.tolerance, forecast.width)
+
+    def levels_off_at(self) -> float | None:
+        return self.floor if self.floor > self.tolerance else self.forecast.floor()
 
     def why_none(self) -> str:
         if self.floor <= self.tolerance or not self.other:

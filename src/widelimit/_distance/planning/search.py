@@ -14,6 +14,8 @@ class Width(NamedTuple):
     range: tuple[int, int | None] | None
     method: str
     curve: tuple[tuple[int, float], ...] = ()  # Widths, with the distance that was found at each.
+    sampled_up_to: int | None = None  # The widest that the answer was sampled at, if any was.
+    floor: float | None = None  # Where the distance levels off, if that is why no width serves.
 
     def fitted(self, fitting: Callable[[int], int]) -> "Width":
         """With the estimate and the range's upper end raised to widths that can be built."""

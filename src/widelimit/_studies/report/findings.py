@@ -6,8 +6,10 @@ from typing import Any
 from widelimit._distance.bounds import Bound
 from widelimit._distance.joint.empirical import EmpiricalDistance
 from widelimit._distance.joint.true_distance import Distance
+from widelimit._distance.marginals.curve import LimitKind
 from widelimit._distance.planning.public import RequiredWidth
 from widelimit._distance.planning.search import Width
+from widelimit._finite.health import InitializationCheck
 from widelimit._finite.subject import Subject, subject_of
 from widelimit._networks import Network
 from widelimit._studies.report.targets import Subset
@@ -20,7 +22,11 @@ from widelimit._torch import TorchModel
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Answer(Result):
-    """A relative distance, and the width that meets the tolerance, each with its range at 99%."""
+    """A relative distance, and the width that meets the tolerance, each with its range at 99%.
+
+    For single outputs and differences it has the further fields of a `MarginalDistance`. Where the
+    distance levels off above the tolerance, it does so at `floor`.
+    """
 
     relative: float
     relative_range: tuple[float, float]
@@ -29,6 +35,14 @@ class Answer(Result):
     width: int | None
     width_range: tuple[int, int | None] | None
     width_method: str
+    floor: float | None = None
+    shape: float | None = None
+    shape_range: tuple[float, float] | None = None
+    limit_kind: LimitKind | None = None
+    exponent: float = 0.0
+    _sampled_up_to: int | None = None  # As in `Width`.
+    _difference: str = ""  # Why `relative` is more than `shape`.
+    _obstacle: str = ""  # Why the limit is not plainly Gaussian.
     _curve: tuple[tuple[int, float], ...] = ()  # As in `Width`. The page draws it.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -46,6 +60,8 @@ class Answer(Result):
             width=width.estimated,
             width_range=width.range,
             width_method=width.method,
+            floor=width.floor,
+            _sampled_up_to=width.sampled_up_to,
             _curve=width.curve,
         )
 
@@ -131,6 +147,7 @@ class Findings(Result):
     layer_effects: LayerEffects | None = None
     tolerance: float | None = None
     subset: Subset | None = None
+    initialization: InitializationCheck | None = None
     _effort: float = 1.0
     _illustrations: Illustrations | None = None
 

@@ -3,13 +3,14 @@
 import dataclasses
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit._distance.bounds import bound_from, spectra_of
-from widelimit._finite.subject import NetworkSubject, subject_of
+from widelimit._finite.health import InitializationCheck, health_of
+from widelimit._finite.subject import ModuleSubject, NetworkSubject, subject_of
 from widelimit._networks import Network
 from widelimit._networks.graph import is_gaussian
 from widelimit._networks.graph.patterns import has_default_biases
@@ -21,6 +22,7 @@ from widelimit._studies.report.study import Study
 from widelimit._studies.report.targets import checked_target
 from widelimit._support import checks
 from widelimit._support.budget import checked_effort
+from widelimit._support.errors import FloatRangeError, InputError
 from widelimit._support.files import atomic_output
 from widelimit._support.parallel import Runner
 from widelimit._support.results import SCHEMA
@@ -38,9 +40,12 @@ class Report(Findings):
     ----------
     network
         The network.
+    initialization
+        What `check_initialization` found. If it did not pass, the report says that first.
     answers
         The opening table. For "outputs", "differences" and "joint", it has the ``relative``
         distance and the ``width`` that meets the `tolerance`, each with its range and its method.
+        The first two also have the ``shape`` and the ``limit_kind`` of `marginal_distance`.
     subset
         With a target, `answers` also has "posterior" and "trained". These are the rows they used.
     layer_effects
@@ -130,18 +135,21 @@ def report(
         seed=seed,
         notes=notes,
     )
-    if not (network := subject.network):
-        notes.append(
-            "A TorchModel is known only by sampling, so each distance is from the Gaussian of its "
-            "own mean and variance. Its limit can be much farther, since these may change with the "
-            "width, as they do with PyTorch's default biases. There is no kernel, bound or row for "
-            "all inputs together."
-        )
+    health = _health(study)
     absent = dict.fromkeys(("limit", "bound", "paper_bound", "empirical_distance"))
-    parts = _about_the_limit(network, study) if network else {}
+    try:
+        parts = _about_the_limit(study)
+    except FloatRangeError as reason:
+        if subject.network and (not health or health.passed):
+            raise
+        parts = {}
+        notes.append(f"No kernel. {reason}")
     found = {key: study.attempt(each.name, each.answer, study) for key, each in QUESTIONS.items()}
     answers: dict[str, Answer] = {key: answer for key, answer in found.items() if answer}
-    if network:
+    subset = study.targets.subset if study.targets else None
+    if subset and study.conditioned:
+        subset = dataclasses.replace(subset, conditioned=tuple(study.conditioned[1]))
+    if network := subject.network:
         settings = network, answers, study.effort, seed
         parts["layer_effects"] = study.attempt("advice on layers", layer_effects, *settings)
     return Report(
@@ -150,7 +158,8 @@ def report(
         answers=answers,
         distance=study.distance,
         required_width=study.required_width,
-        subset=study.targets.subset if study.targets else None,
+        subset=subset,
+        initialization=health,
         tolerance=study.tolerance,
         seed=seed,
         notes=tuple(notes),
@@ -160,13 +169,41 @@ def report(
     )
 
 
-def _about_the_limit(subject: NetworkSubject, study: Study) -> dict[str, Any]:
-    """The fields of a `Report` that only a network with a known limit has."""
+def _health(study: Study) -> InitializationCheck | None:
+    try:
+        return health_of(study.subject, study.seed)
+    except InputError as reason:  # If the model cannot run at all, the first question says so.
+        study.notes.append(f"No check of the initialisation. {reason}")
+        return None
+
+
+def _about_the_limit(study: Study) -> dict[str, Any]:
+    """The fields of a `Report` that need the limit's kernel."""
+    if steady := study.subject.steady:
+        return _about_a_network(steady, study)
+    modules = cast(ModuleSubject, study.subject)
+    if not modules.limit or not modules.described:
+        study.notes.append(
+            "The modules do not convert, so their limit was found by sampling, and estimate_nngp "
+            "gives its kernel. There is no bound, and no row for all inputs together. "
+            f"{modules.refusal}"
+        )
+        return {}
+    study.notes.append(
+        "There is no bound, and no row for all inputs together, since these need variances that do "
+        "not change with the width."
+    )
+    described = limit.described_limit(modules.limit)
+    drawn = limit.illustrate(modules.described, described, 0.0, study.seed, None)
+    return {"limit": limit.summarise(described), "_illustrations": drawn}
+
+
+def _about_a_network(subject: NetworkSubject, study: Study) -> dict[str, Any]:
     if has_default_biases(subject.graph):
         study.notes.append(
             "These are PyTorch's default biases, which vanish as the model widens. Each distance "
             "is from the Gaussian process with this width's variances, and the model's limit can "
-            "be much farther."
+            "be much farther. For the distance from that, pass a TorchModel."
         )
     described = limit.described_limit(subject)
     parts: dict[str, Any] = {"limit": limit.summarise(described)}

@@ -1,23 +1,22 @@
 """The questions of a report's opening table. Each is one function, and one entry in `QUESTIONS`."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from widelimit._distance.marginals.answer import measure_marginal
+from widelimit._distance.marginals.answer import measure_marginal, shape_of
 from widelimit._distance.planning.marginal import marginal_width
 from widelimit._distance.planning.posterior import posterior_width
 from widelimit._distance.planning.search import Width
 from widelimit._distance.trained.public import train
-from widelimit._finite.conditioning import finite_posterior
 from widelimit._studies.report.findings import Answer, joint_answer
-from widelimit._studies.report.study import Study
-from widelimit._support.errors import NotCoveredError, ResourceError
+from widelimit._studies.report.study import NOISE_VARIANCE, OTHER_WIDENING, PASSED_OVER, Study
+from widelimit._support.errors import NotCoveredError
 from widelimit._support.estimate import Estimate
 
-_NOISE_VARIANCE, _STEPS = 0.1, 100  # Of the posterior and of training, on standardised targets.
-_POSTERIOR_EFFORT, _LEAST_POSTERIOR_EFFORT = 0.4, 0.25  # Shorter chains seldom converge.
+_STEPS = 100  # Of training.
 
 
 def _marginal(of: str, study: Study) -> Answer | None:
@@ -25,9 +24,20 @@ def _marginal(of: str, study: Study) -> Answer | None:
     if of == "differences" and (subject.x == subject.x[0]).all():
         return None
     own = measure_marginal(subject, of, effort, seed)
-    return Answer.of(
-        own.estimate, _planned(marginal_width, subject, of, study.tolerance, effort, seed, own)
+    width = _planned(marginal_width, subject, of, study.tolerance, effort, seed, own)
+    answer = dataclasses.replace(
+        Answer.of(own.estimate, width), limit_kind=own.limit_kind, exponent=own.exponent
     )
+    if own.shape or not subject.network:  # That of an exact distance takes further quadratures.
+        shape = shape_of(subject, own)
+        answer = dataclasses.replace(answer, shape=shape.value, shape_range=shape[1:3])
+    if curve := own.curve:
+        answer = dataclasses.replace(
+            answer,
+            _difference=curve.difference_at(subject.width or 1),
+            _obstacle=curve.obstacle.obstacle if curve.obstacle else "",
+        )
+    return answer
 
 
 def _joint(study: Study) -> Answer | None:
@@ -36,29 +46,21 @@ def _joint(study: Study) -> Answer | None:
 
 
 def _posterior(study: Study) -> Answer | None:
-    if not (targets := study.targets):
+    if not (targets := study.targets) or not (conditioned := study.conditioned):
         return None
-    if not study.whole.network:
-        raise NotCoveredError("It needs a plain stack of dense layers with Gaussian weights.")
-    rows, runner = list(targets.subset.conditioned), study.whole.runner
-    x, tests = study.whole.x[rows], study.whole.x[list(targets.subset.tests)]
-    fitted = finite_posterior(
-        study.whole.net,
-        x,
-        targets.y[rows],
-        noise_variance=_NOISE_VARIANCE,
-        effort=max(_POSTERIOR_EFFORT * study.effort, _LEAST_POSTERIOR_EFFORT),
-        rng=study.seed,
-        **vars(runner),
-    )
+    assert study.whole.steady
+    (fitted, rows), runner = conditioned, study.whole.runner
+    tests = study.whole.steady.x[list(targets.subset.tests)]
     found = fitted.distance(tests, **vars(runner))
     if not found.converged:
         raise NotCoveredError("The sampler did not converge. Raise effort.")
-    width = _planned(posterior_width, fitted, tests, study.tolerance, runner)
+    width = Width(None, None, OTHER_WIDENING)
+    if study.whole.widens_as_steady:
+        width = _planned(posterior_width, fitted, tests, study.tolerance, runner)
     points = {_even_width(study): found.rms, width.estimated: study.tolerance}
     width = width._replace(curve=tuple(sorted((n, value) for n, value in points.items() if n)))
     method = (
-        f"sampled: finite_posterior ({found.method}) with noise variance {_NOISE_VARIANCE}, "
+        f"sampled: finite_posterior ({found.method}) with noise variance {NOISE_VARIANCE}, "
         f"on {targets.described(rows)}"
     )
     return Answer.of(Estimate.between(found.rms, *found.relative_range, found.kind, method), width)
@@ -98,7 +100,7 @@ def _planned(plan: Callable[..., Width], *arguments: Any) -> Width:
     """A distance is worth giving even where its width cannot be found."""
     try:
         return plan(*arguments)
-    except (NotCoveredError, ResourceError) as reason:
+    except PASSED_OVER as reason:
         return Width(None, None, str(reason))
 
 
@@ -124,6 +126,8 @@ QUESTIONS = {
         functools.partial(_marginal, "differences"),
     ),
     "joint": Question("All {rows} together", "joint distance", _joint),
-    "posterior": Question("After conditioning", "distance after conditioning", _posterior),
-    "trained": Question("After training", "distance after training", _trained),
+    "posterior": Question(
+        "After conditioning on {rows}", "distance after conditioning", _posterior
+    ),
+    "trained": Question("After training on {rows}", "distance after training", _trained),
 }

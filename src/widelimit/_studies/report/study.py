@@ -2,22 +2,31 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from widelimit._distance.joint.true_distance import Distance, joint_distance
 from widelimit._distance.planning.joint import joint_widths
 from widelimit._distance.planning.public import RequiredWidth, as_required
-from widelimit._finite.subject import Subject
+from widelimit._finite.conditioning import FinitePosterior, finite_posterior
+from widelimit._finite.conditioning.first_order import LARGEST_PARAMETER, is_expandable
+from widelimit._finite.subject import NetworkSubject, Subject
 from widelimit._studies.report.targets import Targets, choose_targets
 from widelimit._support import errors
 
 # The bracket would take most of a minute, and the other parts grow with the rows too.
 _MANY_ROWS, _SHARE_ON_MANY_ROWS = 1000, 0.5
+NOISE_VARIANCE = 0.1  # Of the posterior, on standardised targets.
+_POSTERIOR_EFFORT, _LEAST_POSTERIOR_EFFORT = 0.4, 0.25  # Shorter chains seldom converge.
+OTHER_WIDENING = (
+    "A width is found for it only if the model's narrowest layer has the model's width."
+)
 # After these a report goes on without the part. Any other error is the user's to mend.
-_PASSED_OVER = (
+PASSED_OVER = (
     errors.NotCoveredError,
     errors.ResourceError,
     errors.ConvergenceError,
@@ -42,13 +51,13 @@ class Study:
         """None if the part cannot be had, with a note that says why."""
         try:
             return compute(*arguments)
-        except _PASSED_OVER as reason:
+        except PASSED_OVER as reason:
             self.notes.append(f"No {name}. {reason}")
             return None
 
     @functools.cached_property
     def distance(self) -> Distance | None:
-        if not (network := self.subject.network):
+        if not (network := self.subject.steady):
             return None
         effort = self.effort * (_SHARE_ON_MANY_ROWS if len(network.x) > _MANY_ROWS else 1)
         return self.attempt("joint distance", joint_distance, network, effort, self.seed)
@@ -57,8 +66,11 @@ class Study:
     def required_width(self) -> RequiredWidth | None:
         if not self.distance:
             return None
+        if not self.subject.widens_as_steady:
+            self.notes.append(f"No width for all rows together. {OTHER_WIDENING}")
+            return None
         settings = self.tolerance, self.effort, self.seed
-        widths = self.attempt("width", joint_widths, self.subject.network, *settings, self.distance)
+        widths = self.attempt("width", joint_widths, self.subject.steady, *settings, self.distance)
         return widths and as_required(*widths, self.tolerance, "joint")
 
     @functools.cached_property
@@ -68,3 +80,43 @@ class Study:
         return self.attempt(
             "distance after data", choose_targets, self.whole, self.target, self.seed
         )
+
+    @functools.cached_property
+    def conditioned(self) -> tuple[FinitePosterior, list[int]] | None:
+        return self.targets and self.attempt("distance after conditioning", self._fit, self.targets)
+
+    def _fit(self, targets: Targets) -> tuple[FinitePosterior, list[int]]:
+        """The distance grows with the rows, so all are used if the quickest method holds."""
+        if not (network := self.whole.steady):
+            raise errors.NotCoveredError(
+                "It needs a plain stack of dense layers, with Gaussian weights whose variances do "
+                "not change with the width."
+            )
+        effort = max(_POSTERIOR_EFFORT * self.effort, _LEAST_POSTERIOR_EFFORT)
+        options: dict[str, Any] = {
+            "noise_variance": NOISE_VARIANCE,
+            "effort": effort,
+            "rng": self.seed,
+        }
+        options |= vars(network.runner)
+
+        def fit(rows: list[int], method: str) -> FinitePosterior:
+            x, y = network.x[rows], targets.y[rows]
+            return finite_posterior(network.net, x, y, method=method, **options)
+
+        rows, few = targets.others, list(targets.subset.conditioned)
+        if len(rows) > len(few) and _may_expand(network.on_rows(rows)):
+            with warnings.catch_warnings(action="ignore", category=errors.AccuracyWarning):
+                fitted = fit(rows, "first_order")
+            if fitted.converged:
+                return fitted, rows
+        return fit(few, "auto"), few
+
+
+def _may_expand(subject: NetworkSubject) -> bool:
+    """The expansion parameter is at least about the degrees of freedom over the last width."""
+    if not (net := subject.stack) or not (net.is_gaussian and net.hidden and is_expandable(net)):
+        return False
+    eigenvalues = subject.spectrum * subject.variances.sum() if subject.size else np.zeros(1)
+    freedom = np.sum(eigenvalues / (eigenvalues + NOISE_VARIANCE))
+    return bool(freedom - 2 <= LARGEST_PARAMETER * net.hidden[-1])

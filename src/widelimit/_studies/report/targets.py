@@ -17,6 +17,7 @@ from widelimit._support.results import Result
 _CONDITIONED_ROWS = 32  # Chains, and training, then take well under a minute each.
 _TRAINED_ROWS = 16
 _TEST_ROWS = 10
+_MOST_CONDITIONED_ROWS = 2000  # By the correction of first order.
 _MOST_OUTPUTS = 1000
 
 
@@ -33,13 +34,19 @@ class Targets(NamedTuple):
     y: Array  # For every row, with a column for each output.
     what: str
     subset: Subset
+    others: list[int]  # All rows that differ from the tests, or a random few thousand.
 
     def described(self, rows: list[int]) -> str:
         return f"{len(rows)} random rows and {self.what}, at {len(self.subset.tests)} other rows"
 
 
 def choose_targets(subject: Subject, target: NDArray[Any], seed: int) -> Targets:
-    return Targets(*standard_targets(target, subject.outputs), _choose_subset(subject.x, seed))
+    y, what = standard_targets(target, subject.outputs)
+    places = distinct_rows(subject.x.astype(float))[1]
+    subset = _choose_subset(places, seed)
+    others = np.flatnonzero(~np.isin(places, places[list(subset.tests)]))
+    others = np.random.default_rng([seed, 2]).permutation(others)[:_MOST_CONDITIONED_ROWS]
+    return Targets(y, what, subset, sorted(others.tolist()))
 
 
 def checked_target(target: ArrayLike, rows: int) -> NDArray[Any]:
@@ -59,13 +66,13 @@ def checked_target(target: ArrayLike, rows: int) -> NDArray[Any]:
     return values[:, 0] if values.shape[1:] == (1,) else values
 
 
-def _choose_subset(x: Array, seed: int) -> Subset:
+def _choose_subset(places: NDArray[np.intp], seed: int) -> Subset:
     """At random among the distinct rows, so that no test row is a training row."""
-    first = np.unique(distinct_rows(x.astype(float))[1], return_index=True)[1]
+    first = np.unique(places, return_index=True)[1]
     if len(first) < 3:
         raise NotCoveredError("It needs at least three different rows.")
     order = np.random.default_rng([seed, 1]).permutation(first).tolist()
-    count = min(_TEST_ROWS, len(order) // 3)
+    count = min(_TEST_ROWS, max(len(order) // 3, min(len(order) - 2, 2)))  # BatchNorm needs two.
     tests, rest = tuple(order[:count]), tuple(order[count:])
     return Subset(conditioned=rest[:_CONDITIONED_ROWS], trained=rest[:_TRAINED_ROWS], tests=tests)
 

@@ -1,13 +1,24 @@
-"""The opening of a report: its table, its verdict and its advice."""
-
-from typing import NamedTuple
+"""The sentences that open a report: its health, its verdict and its advice."""
 
 from widelimit._distance.marginals.contrasts import MARGINAL_QUESTIONS
-from widelimit._networks.graph import is_gaussian
-from widelimit._networks.graph.patterns import has_default_biases
-from widelimit._studies.report.findings import Answer, Findings, joint_answer
-from widelimit._studies.report.questions import QUESTIONS
-from widelimit._studies.report.wording import down, number, plain_stack, setting, up
+from widelimit._studies.report.findings import Answer, Findings
+from widelimit._studies.report.table import (
+    answers,
+    is_exact,
+    is_from_limit,
+    label,
+    rows_after_data,
+    shows_shape,
+    table,
+    tolerance,
+)
+from widelimit._studies.report.wording import (
+    MOST_WIDTH,
+    percent,
+    percent_range,
+    plain_stack,
+    setting,
+)
 
 TITLE = "Wide enough for what?"
 _MEANING = (
@@ -19,121 +30,66 @@ _MEANING_OF_SHAPE = (
     "A distance is how far the outputs must be moved, in root mean square, to follow the Gaussian "
     "that has this width's variances, as a share of their size. Ranges hold at about 99%."
 )
+_SHAPE_ALONE = (
+    "The shape alone is the distance from the Gaussian of this width's mean and variance."
+)
 _SUBJECTS = {
     "outputs": "one output of this network",
     "differences": "a difference",
     "joint": "this network",
 }
-
-
-class TableRow(NamedTuple):
-    question: str
-    distance: str
-    width: str
-
-
-def answers(report: Findings) -> dict[str, Answer]:
-    """A report that was stored without them still has the one for all rows together."""
-    if report.answers is None and report.distance:
-        return {"joint": joint_answer(report.distance, report.required_width)}
-    return report.answers or {}
-
-
-def _is_from_limit(report: Findings) -> bool:
-    """Otherwise the Gaussian of comparison has this width's variances, and the limit has others."""
-    network = report._subject.network
-    return network is not None and not has_default_biases(network.graph)
-
-
-def distance_heading(report: Findings) -> str:
-    return "Distance from the limit" if _is_from_limit(report) else "Distance from a Gaussian"
+_NEAR = 2  # A width within this factor of one that was sampled does not count as extrapolated.
 
 
 def meaning(report: Findings) -> str:
-    return _MEANING if _is_from_limit(report) else _MEANING_OF_SHAPE
+    return _MEANING if is_from_limit(report) else _MEANING_OF_SHAPE
 
 
-def tolerance(report: Findings) -> float:
-    return report.tolerance or (report.required_width.tolerance if report.required_width else 0.01)
-
-
-def percent(relative: float) -> str:
-    return f"{number(100 * relative)}%"
-
-
-def label(report: Findings, question: str) -> str:
-    rows, network = report.inputs.rows_used, report._subject.network
-    text = QUESTIONS[question].label.format(rows=f"{rows:,} rows" if rows > 1 else "outputs")
-    # A report stored by version 1.2 may hold the joint distance of the network's Gaussian twin.
-    is_twin = question == "joint" and network and not is_gaussian(network.graph)
-    return f"{text}, if the weights were Gaussian" if is_twin else text
-
-
-def table(report: Findings) -> list[TableRow]:
-    """The headings, then a row for each question."""
-    rows = [TableRow("", distance_heading(report), f"Width for {100 * tolerance(report):g}%")]
-    for question, answer in answers(report).items():
-        # On one row with one output, the joint distance is that of one output.
-        if question != "joint" or not _repeats_one_output(report):
-            rows.append(TableRow(label(report, question), _distance(answer), _width(answer)))
-    return rows
-
-
-def _repeats_one_output(report: Findings) -> bool:
-    stack = plain_stack(report)
-    is_single = stack is not None and stack.outputs == report.inputs.rows_used == 1
-    return is_single and "outputs" in answers(report)
-
-
-def _is_exact(answer: Answer) -> bool:
-    low, high = answer.relative_range
-    return high - low <= 1e-3 * answer.relative and answer.kind != "sampled"
-
-
-def _distance(answer: Answer) -> str:
-    low, high = answer.relative_range
-    ends = "exact" if _is_exact(answer) else f"{down(100 * low)}% to {up(100 * high)}%"
-    return f"{percent(answer.relative)} ({ends})"
-
-
-def _width(answer: Answer) -> str:
-    if not answer.width_range or _is_exact(answer):
-        return f"{answer.width:,}" if answer.width else "none found"
-    low, high = answer.width_range
-    ends = f"{low:,} to {high:,}" if high else f"{low:,} or more"
-    return f"{answer.width:,} ({ends})" if answer.width else ends
+def health(report: Findings) -> list[str]:
+    """What is wrong with the initialisation, if anything is."""
+    if not (found := report.initialization) or found.passed:
+        return []
+    return [
+        "The initialisation is not healthy. Mend it before you choose a width.",
+        *found.problems,
+    ]
 
 
 def scope(report: Findings) -> str:
-    if not (after := _after_data(report)) or not report.subset:
+    if not _after_data(report):
         return "These concern the network at initialisation, not training."
-    counts = {"posterior": len(report.subset.conditioned), "trained": len(report.subset.trained)}
-    uses = " and ".join(f"{label(report, name).split()[1]} uses {counts[name]}" for name in after)
-    if report.limit is None:
-        return (
-            f"Of the rows, {uses}, at random; that distance is from the model's own linearisation, "
-            "at other rows. The rest concern the network at initialisation."
-        )
-    return (
-        f"Of the rows, {uses}, at random; those distances are shares of the limit's remaining "
-        "deviation at other rows. The rest concern the network at initialisation."
-    )
+    text = "After data, a distance is a share of the limit's remaining deviation at other rows."
+    if not report._subject.network and "trained" in answers(report):
+        text = "After training, the distance is from the model's own linearisation, at other rows."
+    return f"{text} The rest concern the network at initialisation."
 
 
 def _after_data(report: Findings) -> dict[str, Answer]:
-    return {
-        name: each for name, each in answers(report).items() if name in ("posterior", "trained")
-    }
+    return {name: each for name, each in answers(report).items() if rows_after_data(report, name)}
 
 
 def verdict(report: Findings) -> str:
-    after = [
-        f"{label(report, name)} it is about {percent(each.relative)} away."
-        if each.relative_range[0]
-        else f"{label(report, name)} it is at most {up(100 * each.relative_range[1])}% away."
-        for name, each in _after_data(report).items()
-    ]
-    return " ".join([_at_initialisation(report), *after])
+    sentences = [_at_initialisation(report)]
+    for name, answer in _after_data(report).items():
+        assert report.subset
+        others = report.inputs.rows - len(report.subset.tests)
+        is_few = 2 * rows_after_data(report, name) <= others
+        caveat = f"; on all {report.inputs.rows:,} it can be much further" if is_few else ""
+        how_far = _how_far(answer, "away") if _is_resolved(answer) else _how_far(answer, "")
+        sentences.append(f"{label(report, name)} it is {how_far}{caveat}.")
+    return " ".join(sentences)
+
+
+def _is_resolved(answer: Answer) -> bool:
+    return answer.kind != "unresolved"
+
+
+def _how_far(answer: Answer, from_what: str) -> str:
+    if not _is_resolved(answer):
+        return f"not resolved ({percent_range(*answer.relative_range)})"
+    value = percent(answer.relative)
+    about = "about " if value[0].isdigit() and not is_exact(answer) else ""
+    return f"{about}{value} {from_what}".strip()
 
 
 def _at_initialisation(report: Findings) -> str:
@@ -145,37 +101,89 @@ def _at_initialisation(report: Findings) -> str:
     if not any(answer.relative_range[1] for answer in chosen.values()):
         return "This network's outputs are exactly Gaussian, at any width."
     (name, first), *others = chosen.items()
-    distance = f"{_about(first)}{percent(first.relative)}"
-    gaussian = "its Gaussian limit" if _is_from_limit(report) else "a Gaussian"
-    text = f"At initialisation, {_SUBJECTS[name]} is {distance} from {gaussian}"
-    text += "".join(
-        f", and a difference {_about(each)}{percent(each.relative)}" for _, each in others
+    gaussian = "its Gaussian limit" if first.limit_kind in (None, "gaussian") else "its limit"
+    gaussian = (
+        "the Gaussian of its limit's variance" if first.limit_kind == "not gaussian" else gaussian
     )
-    goal, them = f"{100 * tolerance(report):g}%", "both" if others else "it"
-    if unmet := next((each for each in chosen.values() if each.width is None), None):
-        if all(each.relative <= tolerance(report) for each in chosen.values()):
-            return f"{text}. It is within {goal} at this width. {unmet.width_method}"
-        return f"{text}. No width is found that brings {them} within {goal}. {unmet.width_method}"
-    most = max(chosen.values(), key=lambda each: each.width or 0)
-    width = f"a width of {_about(most)}{most.width:,}"
-    if report._subject.width is None:
-        return f"{text}."
-    if report.limit is None:
-        need = f"the model needs {width}"
-    elif plain_stack(report):
-        need = f"the hidden layers need {width}"
+    gaussian = gaussian if is_from_limit(report) else "a Gaussian"
+    if _is_resolved(first):
+        text = f"At initialisation, {_SUBJECTS[name]} is {_how_far(first, f'from {gaussian}')}"
     else:
-        need = f"the narrowest hidden layer needs {width}, with the others in proportion"
+        text = f"At initialisation, the distance of {_SUBJECTS[name]} is {_how_far(first, '')}"
+    for _, each in others:
+        noun = "a difference" if _is_resolved(each) else "that of a difference"
+        text += f", and {noun} is {_how_far(each, '' if _is_resolved(first) else 'away')}"
+    if any(each.kind == "extrapolated" for key, each in chosen.items() if key != "joint"):
+        text += ", as extrapolated from narrower networks"
+    if report._subject.width is None and all(each.width for each in chosen.values()):
+        return f"{text}."
+    text = f"{text}. {_recommendation(report, list(chosen.values()))}"
     if report.answers and "differences" not in found and (report._x != report._x[0]).any():
-        missing = "Differences may need far more; the notes say why they are missing."
-        return f"{text}. To have it within {goal}, {need}. {missing}"
-    if all(each.relative <= tolerance(report) for each in chosen.values()):
-        return f"{text}. That is wide enough: to keep {them} within {goal}, {need}."
-    return f"{text}. To bring {them} within {goal}, {need}."
+        text += " Differences may need far more; the notes say why they are missing."
+    return text
 
 
-def _about(answer: Answer) -> str:
-    return "" if _is_exact(answer) else "about "
+def _recommendation(report: Findings, chosen: list[Answer]) -> str:
+    """The upper end of the highest range, so that the width serves unless that range fails."""
+    goal, them = f"{100 * tolerance(report):g}%", "both" if len(chosen) > 1 else "it"
+    is_within = all(each.relative_range[1] <= tolerance(report) for each in chosen)
+    unmet = [each for each in chosen if not _safe_width(each)]
+    if worst := max(unmet, key=lambda each: (each.floor or 0, not each.width), default=None):
+        why = "" if worst.width else f" {worst.width_method}"
+        if is_within:
+            return f"It is within {goal} at this width.{why}"
+        if worst.floor or not worst.width_range:
+            return f"No width is found that brings {them} within {goal}.{why}"
+        least = max(each.width_range[0] for each in chosen if each.width_range)
+        if least > MOST_WIDTH:
+            return f"No width below a million brings {them} within {goal}."
+        known = f", but it is at least {least:,}" if least > 1 else ""
+        return f"The width that brings {them} within {goal} is not resolved{known}.{why}"
+    most = max(chosen, key=_safe_width)
+    if (width := _safe_width(most)) > MOST_WIDTH:
+        return f"No practical width brings {them} within {goal}: it may take over a million."
+    if not report._subject.network:
+        need = f"the model needs a width of {width:,}"
+    elif plain_stack(report):
+        need = f"the hidden layers need a width of {width:,}"
+    else:
+        need = (
+            f"the narrowest hidden layer needs a width of {width:,}, with the others in proportion"
+        )
+    if most._sampled_up_to and width > _NEAR * most._sampled_up_to:
+        need += f" (extrapolated from width {most._sampled_up_to:,})"
+    if is_within:
+        return f"That is wide enough: to keep {them} within {goal}, {need}."
+    return f"To bring {them} within {goal}, {need}."
+
+
+def _safe_width(answer: Answer) -> int:
+    """0 if there is none."""
+    return (answer.width_range[1] if answer.width_range else answer.width) or 0
+
+
+def about_the_limit(report: Findings) -> str | None:
+    """For a family of modules: what its limit is, and what makes the two distances differ."""
+    if not shows_shape(report):
+        return None
+    sentences, found = (
+        [_SHAPE_ALONE],
+        [each for each in answers(report).values() if each.limit_kind],
+    )
+    if difference := next((each._difference for each in found if each._difference), None):
+        sentences.append(f"The limit is further, because {difference}.")
+    elif all(map(_is_resolved, found)):
+        sentences.append("These are close to the limit's, so the two distances nearly agree.")
+    if exponent := next((each.exponent for each in found if each.exponent), None):
+        change = "diverge" if exponent > 0 else "vanish"
+        what = "outputs" if found[0].exponent else "differences"
+        sentences.append(
+            f"The {what} {change} as width^{exponent:g}, which is divided out before they are "
+            "compared."
+        )
+    said = verdict(report)
+    obstacles = dict.fromkeys(each._obstacle for each in found if each._obstacle not in said)
+    return " ".join([*sentences, *obstacles])
 
 
 def named(layers: tuple[str, ...]) -> str:
@@ -208,8 +216,10 @@ def remarks(report: Findings) -> list[str]:
 
 def plain_text(report: Findings) -> str:
     rows = table(report)
-    sizes = [max(len(row[column]) for row in rows) + 2 for column in range(3)]
+    sizes = [max(len(row[column]) for row in rows) + 2 for column in range(len(rows[0]))]
     lines = ["  " + "".join(map(str.ljust, row, sizes)).rstrip() for row in rows]
     about = [f"{name}: {text}" for name, text in setting(report)]
-    sentences = filter(None, [scope(report), verdict(report), advice(report)])
-    return "\n".join([TITLE, *lines, *sentences, *about, *remarks(report)])
+    sentences = filter(
+        None, [scope(report), verdict(report), advice(report), about_the_limit(report)]
+    )
+    return "\n".join([*health(report), TITLE, *lines, *sentences, *about, *remarks(report)])

@@ -2,15 +2,17 @@
 
 import decimal
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from widelimit._distance.bounds import Bound
 from widelimit._networks import MLP
 from widelimit._studies.report.findings import Findings
+from widelimit._support import phrases
 from widelimit._support.phrases import counted
 
 _MOST_LAYERS_LISTED = 8
+MOST_WIDTH = 10**6  # No one builds a wider layer, so more digits would say nothing.
 
 
 class Line(NamedTuple):
@@ -37,6 +39,26 @@ def up(value: float) -> str:
 
 def down(value: float) -> str:
     return number(value, decimal.ROUND_FLOOR)
+
+
+def percent(relative: float, shown: Callable[[float], str] = number) -> str:
+    """Beyond 100%, the outputs have nothing in common with their limit."""
+    is_extreme = relative >= 1 or 0 < relative < phrases.LEAST_SHOWN
+    return phrases.percent(relative) if is_extreme else f"{shown(100 * relative)}%"
+
+
+def percent_range(low: float, high: float) -> str:
+    if low >= 1 or high < phrases.LEAST_SHOWN:
+        return percent(low if low >= 1 else high)
+    if high >= 1:
+        return f"{percent(low, down)} or more" if low >= phrases.LEAST_SHOWN else "no upper end"
+    if low < phrases.LEAST_SHOWN:
+        return f"at most {percent(high, up)}"
+    return f"{percent(low, down)} to {percent(high, up)}"
+
+
+def width_in_words(width: int) -> str:
+    return f"{width:,}" if width <= MOST_WIDTH else "over a million"
 
 
 def _span(ends: tuple[float, float]) -> str:
@@ -102,7 +124,7 @@ def _methods(report: Findings) -> Iterator[Line]:
 def _distance(report: Findings) -> Iterator[Line]:
     if (found := report.distance) is None:
         return
-    relative = f"{number(100 * found.relative)}% of the limit's size"
+    relative = f"{percent(found.relative)} of the limit's size"
     if _is_exact(report):
         yield Line("Value", f"{found.value:.5g}, or {relative}")
     else:
@@ -114,7 +136,7 @@ def _distance(report: Findings) -> Iterator[Line]:
 
 
 def _bound(bound: Bound) -> str:
-    text = f"{up(bound.value)} ({up(100 * bound.relative)}%)"
+    text = f"{up(bound.value)} ({percent(bound.relative, up)})"
     return text if bound.informative else f"{text}: no better than the trivial {up(bound.trivial)}"
 
 
@@ -124,9 +146,9 @@ def _bounds(report: Findings) -> Iterator[Line]:
             yield Line(label, _bound(bound))
     if report.bound and (width := report.required_width):
         goal = f"a distance of {100 * width.tolerance:g}%"
-        text = (
-            f"{goal} at width {width.guaranteed:,}" if width.guaranteed else width.guaranteed_method
-        )
+        text = width.guaranteed_method
+        if width.guaranteed:
+            text = f"{goal} at a width of {width_in_words(width.guaranteed)}"
         yield Line("Guaranteed", text)
 
 

@@ -1,7 +1,7 @@
 """A description of `make(width)` at every width, and of its limit, where its modules convert.
 
 Two modules of different widths are converted. Each size must be linear in the width, and each
-variance and factor a constant times a power of a size. The result is checked at a third width.
+variance and factor a constant times a power of a size. The result is checked at two other widths.
 
 A signal's size then goes as a power of the width too. The limit keeps the terms of the highest
 power at each layer. That drops PyTorch's default biases, whose variance is 1 / (3 fan-in).
@@ -34,8 +34,9 @@ from widelimit._torch.running.initialisation import drawn_laws
 # Times the unit. A multiplier of muP is 1 at its base width, and leaves no trace there. So these
 # are neither the model's own width nor powers of two.
 _FITTED = 3, 5
-_LEAST_UNIT, _LARGE_UNIT = 16, 64  # The unit is the model's width, if that lies between them.
+_LEAST_UNIT, _MOST_UNIT = 16, 64
 _MOST_CHECKED_WIDTH = 2048  # A wider module takes many seconds to convert.
+_FEW_PARAMETERS = 300_000  # A module of this size converts in a moment.
 _PRECISION = 1e-4  # Of a variance that was read from float32 parameters, with room to spare.
 _ZERO = -math.inf  # The power of a signal that is 0.
 
@@ -124,9 +125,16 @@ class Family:
 
 
 def describe(make: Callable[[int], Module], width: int, step: int, shape: Shape) -> Family:
-    """`make` takes the multiples of `step`. A `NotCoveredError` says why there is no description."""
+    """`make` takes the multiples of `step`. A `NotCoveredError` says why there is none."""
     unit = width * math.ceil(_LEAST_UNIT / width)
-    unit = min(unit, step * math.ceil(_LARGE_UNIT / step)) if unit > 2 * _LARGE_UNIT else unit
+    while unit >= 2 * _LEAST_UNIT and unit % (2 * step) == 0:
+        unit //= 2
+    unit = min(unit, step * math.ceil(_MOST_UNIT / step))
+    own = width if width <= _MOST_CHECKED_WIDTH else 8 * unit
+    checks = {own: _converted(make, own, shape)}  # It comes first, since most modules fail here.
+    size = sum(s.weights.values.size for s in checks[own].measured.layers if s.weights)
+    if (factor := min(math.isqrt(_FEW_PARAMETERS // size), _MOST_CHECKED_WIDTH // own)) > 1:
+        checks[factor * own] = _converted(make, factor * own, shape)
     widths = [each * unit for each in _FITTED]
     narrow, wide = (_converted(make, each, shape) for each in widths)
     if _skeleton(narrow) != _skeleton(wide):
@@ -135,9 +143,9 @@ def describe(make: Callable[[int], Module], width: int, step: int, shape: Shape)
     rules = tuple(_rule(widths, *zip(*pair, strict=True)) for pair in pairs)
     family = Family(wide.blueprint, rules, wide.inputs)
     _require_growth(wide.blueprint.wired, rules)
-    checked = width if width <= _MOST_CHECKED_WIDTH else 8 * unit
-    if not _agrees(family, checked, _converted(make, checked, shape), shape):
-        raise _undescribed(f"at width {checked:,} it does not follow the rule of other widths.")
+    for each, found in checks.items():
+        if not _agrees(family, each, found, shape):
+            raise _undescribed(f"at width {each:,} it does not follow the rule of other widths.")
     family.limit(width)  # It may refuse.
     return family
 
@@ -148,7 +156,7 @@ def _undescribed(reason: str) -> NotCoveredError:
 
 def _converted(make: Callable[[int], Module], width: int, shape: Shape) -> Conversion:
     with borrowed(one_thread=True):
-        module, laws = drawn_laws(lambda: make(width))
+        (module, _), laws = drawn_laws(lambda: make(width))
     named = dict(module.named_parameters())
     known = {storage_of(named[name]): law for name, law in laws.items()}
     found = converted(module, shape, known=known)
@@ -163,7 +171,7 @@ def _skeleton(found: Conversion) -> list[Any]:
     """All that may not change with the width."""
     parts: list[Any] = list(found.blueprint.wired.parts)
     for place, layer in enumerate(parts):
-        if isinstance(layer, layers.Affine):
+        if isinstance(layer, layers.Dense | layers.Conv):
             parts[place] = dataclasses.replace(
                 layer._with_width(1), weight_variance=0, bias_variance=0
             )
@@ -235,7 +243,7 @@ def _agrees(family: Family, width: int, found: Conversion, shape: Shape) -> bool
         [node.channels for node in nodes if isinstance(node.op, layers.Affine)]
         for nodes in (lower(net, x.shape[1:], keep_positions=True).nodes for net in nets)
     ]
-    if len(sizes[0]) != len(sizes[1]) or np.abs(np.subtract(*sizes)).max() > 1:
+    if len(sizes[0]) != len(sizes[1]) or np.ptp(sizes, axis=0).max() > 1:
         return False
     ours, theirs = (
         kernel_matrices(with_gaussian_laws(net), x, None, ("nngp",), SERIAL, None, True)[0]

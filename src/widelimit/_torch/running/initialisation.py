@@ -7,6 +7,7 @@ replay each random draw that building a module makes, and look for that multiple
 Importing this file imports PyTorch.
 """
 
+import collections
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -41,17 +42,17 @@ class _Draw(NamedTuple):
     variates: Array  # Of variance 1.
 
 
-def drawn_laws(build: Callable[[], Module]) -> tuple[Module, dict[str, DrawnLaw]]:
-    """A module, and the law of each of its parameters that can be read, by name.
+def drawn_laws(build: Callable[[], Module]) -> tuple[list[Module], dict[str, DrawnLaw]]:
+    """Two modules, and the law of each of their parameters that can be read, by name.
 
     Call it within `borrowed`. It takes two modules, since any one number is a multiple of another.
     """
     arrays: list[dict[str, tuple[int, Array]]] = []
-    draws = []
+    modules, draws = [], []
     for seed in range(2):
         seed_generators(seed)
         with _Replay() as replay:
-            module = build()
+            modules.append(module := build())
         dense = [(n, p) for n, p in module.named_parameters() if _is_dense_and_real(p)]
         arrays.append({name: (each.numel(), _some(each)) for name, each in dense})
         draws.append(replay.draws)
@@ -61,14 +62,18 @@ def drawn_laws(build: Callable[[], Module]) -> tuple[Module, dict[str, DrawnLaw]
         if first[:2] == second[:2]:
             both = first._replace(variates=np.append(first.variates, second.variates))
             candidates.setdefault(first.size, []).append(both)
-    laws = {}
+    laws, users = {}, collections.defaultdict(list)
     for name in arrays[0].keys() & arrays[1].keys():
         (size, one), (other_size, other) = (each[name] for each in arrays)
         if np.array_equal(one, other):
             laws[name] = DrawnLaw("gaussian", 0.0)
         elif size == other_size and (law := _law(np.append(one, other), candidates.get(size, []))):
             laws[name] = law
-    return module, laws
+            standard = np.append(one, other) / law.deviation
+            if law.law != "rademacher":  # A few signs can be equal by chance.
+                users[standard.round(4).tobytes()].append(name)
+    copies = {name for names in users.values() if len(names) > 1 for name in names}
+    return modules, {name: law for name, law in laws.items() if name not in copies}
 
 
 def _law(values: Array, candidates: list[_Draw]) -> DrawnLaw | None:

@@ -1,135 +1,220 @@
-"""The Linear layer that gives a module's outputs: which it is, what it reads, and its law."""
+"""Where a module's outputs come from: the linear layers that give them, and what those read.
+
+If a unit's weights are independent of the features that it reads, its law follows from those
+features, with far less noise than its own values have. Any other output is taken as it is.
+
+Importing this file imports PyTorch.
+"""
 
 import contextlib
-import math
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from widelimit._networks.affine import Laws
-from widelimit._networks.laws import LAWS
 from widelimit._support.checks import Array
-from widelimit._torch.reading import parameters
-from widelimit._torch.running.calls import Inputs, Module, Tensor, run
-from widelimit._torch.running.global_state import import_torch
+from widelimit._torch.running import calls
+from widelimit._torch.running.calls import Build, Inputs, Module
+from widelimit._torch.running.global_state import borrowed, seed_generators
+from widelimit._torch.running.initialisation import DrawnLaw, drawn_laws
 
-_FALSE_ALARM = 1e-6  # The chance that the test of a law rejects the right one.
-_LEVELS = (np.arange(256) + 0.5) / 256  # The probabilities at which that test looks.
-_ATOM = 1e-6  # In deviations. Values this near to a quantile count as equal to it.
-_WEIGHTS_READ = 1024  # Of each draw. They are enough to tell the law.
+_PRODUCTS = {"linear", "matmul", "mm"}
+_ROUNDINGS = 8  # By which an output may differ from a multiple of its unit.
+_NO_BIAS = DrawnLaw("gaussian", 0.0)
 
 
-class ReadoutLaw(NamedTuple):
+class Readout(NamedTuple):
+    """A linear layer whose units, times a constant, are outputs. The deviations include that."""
+
+    call: int  # Its place among the products of a forward pass.
     laws: Laws
     weight_deviation: float
     bias_deviation: float
-    bias_error: float  # Relative, of its variance.
+    is_tied: bool  # To an embedding. It then stands for the tokens that a row does not hold.
 
 
-def find_readout(module: Module, x: Inputs) -> str | None:
-    """The name of the Linear that gives the outputs, if its weights are centred, independent
-    and used nowhere else."""
-    torch = import_torch()
-    linear = {n: part for n, part in module.named_modules() if isinstance(part, torch.nn.Linear)}
-    outputs, seen = _watched(module, x, linear)
-    if not seen:
-        return None
-    name, given = seen[-1]
-    layer = linear[name]
-    uses = sum(each is layer.weight for _, each in module.named_parameters(remove_duplicate=False))
-    if uses > 1 or sum(each == name for each, _ in seen) > 1:
-        return None
-    if given is None or layer.weight.is_complex() or layer.weight.layout != torch.strided:
-        return None
-    if parameters.fault(layer.weight.detach().numpy()):
-        return None
-    expected = torch.nn.functional.linear(given, layer.weight, layer.bias)
-    if expected.shape[0] != len(x) or expected.numel() != outputs.numel():
-        return None
-    return name if torch.allclose(expected.reshape(outputs.shape), outputs, 1e-12, 0) else None
+class Source(NamedTuple):
+    """Some of the outputs: the units of one `readout`, or without one, all that have none."""
+
+    outputs: int
+    places: NDArray[np.intp]  # The positions at which the readout acts, or else the outputs.
+    readout: Readout | None
+
+    @property
+    def bias_variance(self) -> float:
+        return self.readout.bias_deviation**2 if self.readout else 0.0
 
 
-def features(name: str | None, module: Module, x: Inputs) -> Tensor:
-    """What the Linear of this `name` reads, or else the outputs, as (inputs, positions, terms)."""
-    outputs, seen = _watched(module, x, {name: module.get_submodule(name)} if name else {})
-    values = seen[0][1] if name else outputs
-    return values.reshape(len(x), -1, values.shape[-1])
+class _Product(NamedTuple):
+    features: Tensor
+    weight: Tensor  # (units, terms): a parameter, or a view of one.
+    bias: Tensor | None
+    result: Tensor
 
 
-def covariance_terms(name: str | None, module: Module, x: Inputs) -> tuple[Array, float, float]:
-    """The products of the `features` between all inputs, and the mean squared weight and bias.
-
-    Without a `name`, the outputs count as the features of one more unit.
-    """
-    values = features(name, module, x)
-    products = (values.flatten(1) @ values.flatten(1).T / values.shape[1]).numpy()
-    if name is None:
-        return products, 1 / values.shape[2], 0.0
-    layer = module.get_submodule(name)
-    bias_square = 0.0 if layer.bias is None else layer.bias.detach().square().mean().item()
-    return products, layer.weight.detach().square().mean().item(), bias_square
+class _Enough(BaseException):
+    """Ends a forward pass early. The handlers of users' code let it through."""
 
 
-def _watched(module: Module, x: Inputs, parts: dict[str, Module]) -> tuple[Tensor, list[Any]]:
-    """The outputs, and the name and input of each call of one of the `parts`."""
-    seen, names = [], {part: name for name, part in parts.items()}
+class _Watcher(torch.overrides.TorchFunctionMode):
+    """Numbers the products with a parameter, and keeps those that are `wanted`, or all."""
 
-    def record(part: Module, arguments: tuple[Any, ...], options: dict[str, Any], _: Any) -> None:
-        given = (*arguments, *options.values())[0]
+    def __init__(self, wanted: Collection[int] | None = None, stops: bool = False) -> None:
+        super().__init__()
+        self.wanted, self.last = wanted, max(wanted) if wanted and stops else None
+        self.count, self.seen = 0, dict[int, _Product]()
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if name not in _PRODUCTS or len(args) < 2 or not _is_free_matrix(args[1]):
+            return function(*args, **kwargs or {})
+        call, self.count = self.count, self.count + 1
+        result = None if call == self.last else function(*args, **kwargs or {})
         # The tensors of a torch.func transform do not outlive it.
-        is_transformed = import_torch()._C._functorch.is_functorch_wrapped_tensor(given)
-        seen.append((names[part], None if is_transformed else given.detach()))
-
-    with contextlib.ExitStack() as hooks:
-        for part in names:
-            hooks.enter_context(part.register_forward_hook(record, with_kwargs=True))
-        return run(module, x).detach(), seen
-
-
-def first_unit(name: str, module: Module, x: Inputs) -> tuple[Array, float]:
-    """The weights and the bias that give the first output."""
-    layer = module.get_submodule(name)
-    if import_torch().nn.parameter.is_lazy(layer.weight):
-        run(module, x)
-    weights = layer.weight[0, :_WEIGHTS_READ].detach().numpy().astype(float)
-    return weights, 0.0 if layer.bias is None else layer.bias[0].item()
+        is_transformed = torch._C._functorch.is_functorch_wrapped_tensor(args[0])
+        if (self.wanted is None or call in self.wanted) and not is_transformed:
+            weight = args[1] if name == "linear" else args[1].T
+            bias = args[2] if len(args) > 2 else (kwargs or {}).get("bias")
+            self.seen[call] = _Product(args[0].detach().clone(), weight, bias, result)
+        if call == self.last:
+            raise _Enough
+        return result
 
 
-def readout_law(units: Iterable[tuple[Array, float]]) -> ReadoutLaw | None:
-    """From many draws of `first_unit`. None unless they are independent, and of a law we know."""
-    weights, biases = map(np.array, zip(*units, strict=True))
-    if not weights.any():
+def _is_free_matrix(tensor: Any) -> bool:
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.ndim != 2:
+        return False
+    return isinstance(_whole(tensor), torch.nn.Parameter) and tensor.is_floating_point()
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def read(sources: list[Source], module: Module, x: Inputs) -> list[Tensor]:
+    """For each source (inputs, positions, terms): a readout's features, or else all outputs."""
+    wanted = [each.readout.call for each in sources if each.readout]
+    watcher, outputs = _Watcher(wanted, stops=len(wanted) == len(sources)), None
+    with watcher if wanted else contextlib.nullcontext(), contextlib.suppress(_Enough):
+        outputs = calls.run(module, x).detach()
+
+    def values(source: Source) -> Tensor:
+        if not source.readout:
+            return outputs[..., None]  # type: ignore[index]
+        features = watcher.seen[source.readout.call].features
+        return features.reshape(len(x), -1, features.shape[-1])
+
+    return list(map(values, sources))
+
+
+def covariance(sources: list[Source], module: Module, x: Inputs) -> Array:
+    """Between inputs, given the features, and averaged over the outputs. Biases are left out."""
+    total = np.zeros((len(x), len(x)))
+    for source, values in zip(sources, read(sources, module, x), strict=True):
+        chosen = values[:, source.places].cpu().double().flatten(1)
+        variance = source.readout.weight_deviation**2 if source.readout else 1.0
+        with np.errstate(all="ignore"):
+            total += (chosen @ chosen.T).numpy() * (variance * source.outputs / len(source.places))
+    calls.require_finite(total, "kernels")
+    return total / sum(each.outputs for each in sources)
+
+
+def bias_variance(sources: list[Source]) -> float:
+    """What `covariance` leaves out."""
+    return float(np.average([s.bias_variance for s in sources], 0, [s.outputs for s in sources]))
+
+
+def find_sources(build: Build, x: Inputs, *, with_tied: bool = True) -> list[Source]:
+    """The sources of all outputs, from two modules.
+
+    An output that is a multiple of a unit changes from one module to the other by the same ratio.
+    """
+    with borrowed(one_thread=True):
+        modules, laws = drawn_laws(lambda: calls.materialised(build, x))
+        (outputs, products), (other_outputs, other_products) = (_run(m, x) for m in modules)
+        law_of = {id(p): laws[name] for name, p in modules[0].named_parameters() if name in laws}
+        sources, rest = [], np.arange(outputs.shape[1])
+        for call in sorted(products.keys() & other_products.keys(), reverse=True):
+            product = products[call]
+            weights = law_of.get(id(_whole(product.weight)))
+            biases = _NO_BIAS if product.bias is None else law_of.get(id(_whole(product.bias)))
+            results = product.result, other_products[call].result
+            if not (len(rest) and weights and weights.deviation and biases):
+                continue
+            units, factor = _matching_units((outputs[:, rest], other_outputs[:, rest]), results)
+            if not factor or (is_tied := _is_tied(modules[0], x, call, product)) is None:
+                continue
+            if with_tied or not is_tied:
+                of_weights, of_biases = (abs(factor) * each.deviation for each in (weights, biases))
+                readout = Readout(
+                    call, Laws(weights.law, biases.law), of_weights, of_biases, is_tied
+                )
+                positions = np.unique(units[units >= 0] // len(product.weight))
+                sources.append(Source(int((units >= 0).sum()), positions, readout))
+                rest = rest[units < 0]
+    return [*sources, Source(len(rest), rest, None)] if len(rest) else sources
+
+
+def _run(module: Module, x: Inputs, watcher: _Watcher | None = None) -> Any:
+    """The outputs, if it gets that far, and the products. Dropout always has the same masks."""
+    seed_generators(0)
+    outputs = None
+    with watcher or _Watcher() as watcher, contextlib.suppress(_Enough):
+        outputs = calls.outputs_of(module, x)
+    return outputs, watcher.seen
+
+
+def _matching_units(
+    outputs: tuple[Array, Array], results: tuple[Tensor, Tensor]
+) -> tuple[NDArray[np.intp], float]:
+    """For each output its entry in a row of the `results`, or -1; and their factor, or 0."""
+    rows, rounding = len(outputs[0]), _ROUNDINGS * torch.finfo(results[0].dtype).eps
+    if results[0].shape != results[1].shape or results[0].numel() % rows:
+        return np.full(outputs[0].shape[1], -1), 0.0
+    units = [each.detach().cpu().double().numpy().reshape(rows, -1) for each in results]
+    mixture = 2 + np.cos(np.arange(rows))  # Any one row may be 0.
+
+    def fitting(chosen: NDArray[np.intp]) -> tuple[NDArray[np.intp], float]:
+        factors = mixture @ outputs[0] / (mixture @ units[0])[chosen]
+        again = mixture @ outputs[1] / (mixture @ units[1])[chosen]
+        alike = factors[np.isfinite(factors) & np.isclose(factors, again, rounding**0.5, 0)]
+        factor = float(np.sort(alike)[len(alike) // 2]) if len(alike) else 0.0
+        pairs = zip(outputs, units, strict=True)
+        fits = np.all([np.isclose(a, factor * b[:, chosen], rounding, 0) for a, b in pairs], (0, 1))
+        return np.where(fits, chosen, -1), factor if fits.any() else 0.0
+
+    with np.errstate(all="ignore"):
+        if units[0].shape == outputs[0].shape:  # The usual case needs no search.
+            found = fitting(np.arange(units[0].shape[1]))
+            if found[1] and (found[0] >= 0).all():
+                return found
+        wanted, ratios = (mixture @ a / (mixture @ b) for a, b in (outputs, units))
+        order = np.argsort(ratios)
+        middles = (ratios[order[1:]] + ratios[order[:-1]]) / 2
+        return fitting(order[np.searchsorted(middles, wanted)])
+
+
+def _is_tied(module: Module, x: Inputs, call: int, product: _Product) -> bool | None:
+    """Whether the features depend on some units' parameters. None if they do on every unit's."""
+
+    def moves_features(units: slice | int, rows: slice) -> bool:
+        parts = [each.detach() for each in (product.weight, product.bias) if each is not None]
+        saved = [each.clone() for each in parts]
+        for each in parts:
+            each[units] = each[units].roll(1) - each[units] / 2 if each[units].ndim else 1.0
+        features = _run(module, x, _Watcher([call], stops=True))[1][call].features
+        for each, before in zip(parts, saved, strict=True):
+            each.copy_(before)
+        both = (each.reshape(len(x), -1)[rows] for each in (features, product.features))
+        return not torch.allclose(*both, 1e-9, 0)
+
+    if not moves_features(slice(None), slice(None)):
+        return False
+    tokens = np.arange(len(product.weight))
+    if not all(len(absent := np.setdiff1d(tokens, row)) for row in x[::-1]):
         return None
-    weight_law, weight_deviation = _law(weights.ravel())
-    # A bias that never changes only shifts the output.
-    bias_law, bias_deviation = _law(biases) if np.ptp(biases) else ("gaussian", 0.0)
-    if not (weight_law and bias_law and _are_independent(weights / weight_deviation, weight_law)):
-        return None
-    error = 2 / len(biases) if bias_law == "uniform" else math.sqrt(2 / len(biases))
-    return ReadoutLaw(Laws(weight_law, bias_law), weight_deviation, bias_deviation, error)
-
-
-def _law(values: Array) -> tuple[str | None, float]:
-    """The likeliest law and its deviation, unless the Kolmogorov–Smirnov test rejects it."""
-    law, count = parameters.likeliest_law([values])[0], len(values)
-    deviation = math.sqrt(np.square(values).mean())
-    if law == "uniform":  # Its largest value says more than its mean square.
-        deviation = np.abs(values).max() * (1 + 1 / count) / math.sqrt(3)
-    quantiles, ordered = LAWS[law].quantile(_LEVELS) * deviation, np.sort(values)
-    below = np.searchsorted(ordered, quantiles - _ATOM * deviation) / count
-    above = np.searchsorted(ordered, quantiles + _ATOM * deviation) / count
-    gap = np.maximum(below - _LEVELS, _LEVELS - above).max(initial=0)
-    fits = special.kolmogorov(gap * math.sqrt(count)) > _FALSE_ALARM
-    return law if fits else None, deviation
-
-
-def _are_independent(weights: Array, law: str) -> bool:
-    """Sums of independent terms have known variances. Orthogonal or centred rows do not."""
-    terms = weights.shape[1]
-    sums, squares = weights.sum(axis=1), np.square(weights).sum(axis=1)
-    expected = terms * (2 + LAWS[law].excess_kurtosis)
-    return 0.5 < np.square(sums).mean() / terms < 2 and (
-        not expected or 0.3 < squares.var() / expected < 3
-    )
+    return None if moves_features(int(absent[len(absent) // 2]), slice(1)) else True

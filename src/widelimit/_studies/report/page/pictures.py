@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from widelimit import plots
-from widelimit._studies.report import verdict
+from widelimit._studies.report import table, verdict
 from widelimit._studies.report.findings import Answer, Findings, Illustrations, LayerEffects
 from widelimit._studies.report.questions import QUESTIONS
 from widelimit._support.checks import Array
@@ -53,8 +53,18 @@ def _picture(caption: str, draw: Callable[[Axes], object]) -> Picture:
 
 
 def pictures(report: Findings) -> Iterator[Picture]:
+    health = report.initialization
+    caption = "Each layer's signal and gradient at initialisation."
+    if health and not health.passed:
+        yield _picture(caption, functools.partial(plots.initialization, health))
+    yield from _distance_pictures(report)
+    if health and health.passed and len(health.layers) > 1:
+        yield _picture(caption, functools.partial(plots.initialization, health))
+
+
+def _distance_pictures(report: Findings) -> Iterator[Picture]:
     subject, drawn = report._subject, report._illustrations
-    found = {name: each for name, each in verdict.answers(report).items() if each.relative}
+    found = {name: each for name, each in table.answers(report).items() if each.relative}
     if found and (width := subject.width):
         caption = (
             "Distance against width. Dots with ranges are this network. Dotted lines carry the "
@@ -71,7 +81,7 @@ def pictures(report: Findings) -> Iterator[Picture]:
         yield _picture(caption, functools.partial(_against_rows, report, found, curve))
     if effects := report.layer_effects:
         caption = (
-            f"{verdict.label(report, effects.question)}, with each hidden layer doubled in turn."
+            f"{table.label(report, effects.question)}, with each hidden layer doubled in turn."
         )
         yield _picture(caption, functools.partial(_layers, report, effects))
     if drawn and len(drawn.correlation) > 1:
@@ -86,8 +96,8 @@ def pictures(report: Findings) -> Iterator[Picture]:
 
 
 def _distance_axes(ax: Axes, report: Findings, xlabel: str) -> None:
-    axes(ax, xscale="log", yscale="log", xlabel=xlabel, ylabel=verdict.distance_heading(report))
-    tolerance = verdict.tolerance(report)
+    axes(ax, xscale="log", yscale="log", xlabel=xlabel, ylabel=table.distance_heading(report))
+    tolerance = table.tolerance(report)
     ax.axhline(
         tolerance,
         color=BLACK,
@@ -105,7 +115,9 @@ def _finish(ax: Axes) -> None:
     ax.xaxis.set_major_formatter(
         lambda value, _: f"{value:,.0f}" if 1 <= value < 1e7 else f"{value:g}"
     )
-    ax.yaxis.set_major_formatter(lambda value, _: f"{100 * value:.3g}%")
+    ax.yaxis.set_major_formatter(
+        lambda value, _: f"{100 * value:.3g}%" if value <= 1 else f"{value:,.0f} ×"
+    )
     ax.figure.legend(loc="outside lower center", ncols=2, fontsize="small", frameon=False)
 
 
@@ -129,7 +141,7 @@ def _against_width(report: Findings, found: dict[str, Answer], own: int, ax: Axe
             *zip(*curve, strict=True),
             color=colour,
             linewidth=thickness,
-            label=verdict.label(report, name),
+            label=table.label(report, name),
         )
         if name in ("outputs", "differences", "joint") and answer.width:  # Others may fall slower.
             (first, above), (last, below) = curve[0], curve[-1]
@@ -145,14 +157,14 @@ def _against_rows(
 ) -> None:
     _distance_axes(ax, report, "Rows")
     for name in [each for each in ("outputs", "differences") if each in found]:
-        ax.axhline(found[name].relative, color=_colour(name), label=verdict.label(report, name))
+        ax.axhline(found[name].relative, color=_colour(name), label=table.label(report, name))
     ax.plot([*curve], [*curve.values()], ".-", color=_colour("joint"), label="These rows together")
     _with_range(ax, report.inputs.rows_used, found["joint"], _colour("joint"))
     _finish(ax)
 
 
 def _layers(report: Findings, effects: LayerEffects, ax: Axes) -> None:
-    axes(ax, xlabel=verdict.distance_heading(report), ylabel="Layer doubled")
+    axes(ax, xlabel=table.distance_heading(report), ylabel="Layer doubled")
     doubled = effects.doubled
     ax.barh(
         range(len(doubled) + 1),

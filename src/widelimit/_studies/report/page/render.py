@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 import widelimit
-from widelimit._studies.report import verdict, wording
+from widelimit._studies.report import table, verdict, wording
 from widelimit._studies.report.findings import Findings
 from widelimit._studies.report.page.pictures import pictures
 
@@ -22,7 +22,7 @@ def render_page(
     own = {
         "Network": repr(report.network),
         "Seed": str(report.seed),
-        "Tolerance": f"{verdict.tolerance(report):g}",
+        "Tolerance": f"{table.tolerance(report):g}",
         "Effort": f"{report._effort:g}",
     }
     return _rendered(
@@ -39,7 +39,7 @@ def render_page(
 
 def render_summary(report: Findings) -> str:
     """The page's opening and its first picture."""
-    first = list(itertools.islice(pictures(report), bool(verdict.answers(report))))
+    first = list(itertools.islice(pictures(report), bool(table.answers(report))))
     return _rendered("notebook.html.jinja", report, notes=verdict.remarks(report), pictures=first)
 
 
@@ -51,10 +51,12 @@ def _rendered(template: str, report: Findings, **values: Any) -> str:
     )
     return environment.get_template(template).render(
         title=verdict.TITLE,
-        rows=verdict.table(report),
+        health=verdict.health(report),
+        rows=table.table(report),
         scope=verdict.scope(report),
         verdict=verdict.verdict(report),
         advice=verdict.advice(report),
+        limit=verdict.about_the_limit(report),
         meaning=verdict.meaning(report),
         setting=wording.setting(report),
         **values,

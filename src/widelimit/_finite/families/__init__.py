@@ -1,0 +1,1 @@
+"""The limit of a family of PyTorch modules, from samples at several widths."""

@@ -1,0 +1,157 @@
+"""Chooses the widths at which a family of modules is sampled, and the draws at each.
+
+Building a module costs its width squared, while the noise of its covariance falls only as the root
+of its width. So many narrow modules say more about the limit than a few wide ones.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from widelimit._finite.families.extrapolation import FITTED_WIDTHS
+from widelimit._support.budget import Budget, require_effort
+from widelimit._support.checks import Array
+from widelimit._support.errors import InputError
+from widelimit._support.jackknife import BATCHES
+from widelimit._support.parallel import Runner
+from widelimit._torch.running import calls
+from widelimit._torch.running.calls import Inputs, Module
+from widelimit._torch.running.draws import Outcome, measure_draws
+from widelimit._torch.running.global_state import import_torch
+from widelimit._torch.running.model import CheckedModel
+
+if TYPE_CHECKING:
+    from widelimit._torch.running.readout import Source
+
+# For each width.
+BUDGET = Budget(nanoseconds=4.5e9, least=4 * BATCHES, most=4000)
+_USUAL_START = 32  # Below it, terms beyond 1/width² begin to show.
+_LEAST_START = 8  # For a module whose wider versions cost too much.
+_MOST_OVERRUN = 1.5  # Of its budget, by the widest.
+_OPERATION = 0.04  # Nanoseconds for a floating-point operation,
+_VALUE = 4.0  # for a value that a submodule passes on,
+_PARAMETER = 15.0  # for drawing a parameter,
+_SUBMODULE = 8e4  # and for building a submodule.
+_SINGLE_PRECISION_GAIN = 3.5
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rung:
+    """The modules of one width."""
+
+    model: CheckedModel
+    draws: int
+    single: bool  # Whether they run in float32.
+
+    @property
+    def width(self) -> int:
+        return self.model.model.width
+
+    @functools.cached_property
+    def sources(self) -> "list[Source]":
+        from widelimit._torch.running.readout import find_sources  # It imports PyTorch.
+
+        return find_sources(self.model.build, self.model.x)
+
+    def measure(
+        self, read: Callable[[Module, Inputs], Outcome], seed: int, runner: Runner
+    ) -> Iterator[Outcome]:
+        build = self.model.build_in_float32 if self.single else self.model.build
+        stream = np.random.SeedSequence([seed, self.width])
+        return measure_draws(build, read, self.model.x, self.draws, stream, runner)
+
+
+class Ladder(NamedTuple):
+    rungs: list[Rung]  # The narrowest first.
+    start: int  # The first that the series in 1/width goes through.
+
+    @property
+    def widths(self) -> Array:
+        return np.array([each.width for each in self.rungs], float)
+
+    def __str__(self) -> str:
+        widths = ", ".join(f"{each.width:,}" for each in self.rungs)
+        precision = " in float32" if any(each.single for each in self.rungs) else ""
+        return f"{sum(each.draws for each in self.rungs):,} modules of widths {widths}{precision}"
+
+
+def choose_ladder(
+    checked: CheckedModel, effort: float, *, may_round: bool = True, with_own: bool = True
+) -> Ladder:
+    """Four widths that double, and `with_own` the model's too, if that can be afforded.
+
+    They are the model's width times powers of two, so they keep to its heads and groups.
+    """
+    own, step = checked.model.width, checked.model.multiple_of or 1
+
+    @functools.cache
+    def priced(width: int) -> tuple[CheckedModel, float, bool] | None:
+        with contextlib.suppress(InputError):  # It does not exist at that width.
+            if width % step == 0:
+                return (model := checked.at_width(width)), *_price(model, may_round)
+        return None
+
+    def affords(width: int) -> bool:
+        found = priced(width)
+        return found is not None and _MOST_OVERRUN * BUDGET.affordable(found[1]) >= BUDGET.least
+
+    def halves(least: int, width: int) -> int:
+        while width % 2 == 0 and width // 2 >= least and priced(width // 2):
+            width //= 2
+        return width
+
+    first = halves(_USUAL_START, own) if own >= _USUAL_START else own * -(-_USUAL_START // own)
+    while not all(affords(first * 2**power) for power in range(FITTED_WIDTHS)):
+        if (narrower := halves(max(first // 2, _LEAST_START), first)) == first:
+            break
+        first = narrower
+    widths = [first * 2**power for power in range(FITTED_WIDTHS)]
+    if not all(map(affords, widths)):  # Closer widths cost less, and some may not exist.
+        multiples = (first * each for each in range(1, 2 * FITTED_WIDTHS))
+        widths = list(itertools.islice(filter(priced, multiples), FITTED_WIDTHS)) or [own]
+    if with_own and own not in widths:
+        nearest = own
+        while nearest > widths[-1] and not affords(nearest):
+            nearest = nearest // 2 if nearest % 2 == 0 else 0
+        if nearest and (nearest < widths[0] or nearest >= 2 * widths[-1] or nearest == own):
+            widths = sorted({*widths, nearest})
+    plans = list(filter(None, map(priced, widths)))
+    remedy = "Use fewer or smaller inputs, or fewer layers"
+    require_effort(BUDGET.least_effort(plans[-1][1]), effort, "This module", remedy)
+    rungs = [
+        Rung(model, BUDGET.draws(cost, effort) // BATCHES * BATCHES, single)
+        for model, cost, single in plans
+    ]
+    return Ladder(rungs, int(widths[0] == own < first))
+
+
+def _price(model: CheckedModel, may_round: bool) -> tuple[float, bool]:
+    """The nanoseconds for a draw, and whether to run it in single precision."""
+    building, running = nanoseconds(model)
+    if may_round and BUDGET.affordable(building + running) < BUDGET.most:
+        # It may hold a part that works in float64 only, or overflow.
+        with model.example(), contextlib.suppress(InputError):
+            calls.run(model.build_in_float32(), model.x)
+            return building + running / _SINGLE_PRECISION_GAIN, True
+    return building + running, False
+
+
+def nanoseconds(model: CheckedModel) -> tuple[float, float]:
+    """The rough costs of building a module and of running it, counted and not timed."""
+    torch, values = import_torch(), []
+
+    def count(part: Module, arguments: Any, output: Any) -> None:
+        values.append(output.numel() if isinstance(output, torch.Tensor) else 0)
+
+    with model.example() as module, contextlib.ExitStack() as hooks:
+        parts = [p for p in module.module.modules() if not isinstance(p, torch.jit.ScriptModule)]
+        for part in parts:
+            hooks.enter_context(part.register_forward_hook(count))
+        operations = calls.operations(module, model.x)
+    building = _SUBMODULE * len(parts) + _PARAMETER * sum(p.numel() for p in module.parameters())
+    return building, _OPERATION * operations + _VALUE * sum(values)
