@@ -33,14 +33,16 @@ KnownLaws: TypeAlias = Mapping[Any, tuple[str, float]]
 # The priors are rough odds of meeting each in practice. That of PyTorch's default is 1.
 _LAWS = {"gaussian": 0.7, "uniform": 0.25, "rademacher": 0.02, "truncated_normal": 0.01}
 _FAN_IN, _FAN_OUT, _FAN_MEAN, _NO_FAN = range(4)
-_UNLISTED = 0.25, 0.05, 0.05, 0.15  # For each fan, of all gains that are not a scheme's together.
+# Of all gains together that are no scheme's, for each fan. Biases seldom depend on one.
+_WEIGHT_FANS = {_FAN_IN: 0.25, _FAN_OUT: 0.05, _FAN_MEAN: 0.05, _NO_FAN: 0.15}
+_BIAS_FANS = {_FAN_IN: 0.02, _NO_FAN: 0.5}
 _LOG_GAINS = 20.0  # Those gains are spread evenly over so many factors of e.
 _DEVIATIONS = "0.001", "0.01", "0.02", "0.05", "0.1", "0.5", "1"
 # The probability that a layer has a hypothesis of its own. Heads often do, but seldom for biases.
 _OWN_WEIGHTS, _OWN_BIASES = 0.1, 0.005
 _DEFAULT_BIASES = 300  # Beside default weights, default biases are this many times likelier.
-_FAN_BIASES = 0.05  # Other biases follow their fan-in so much less often than weights do.
-_OTHER_LAW = 0.005  # And they have a law that no weights have so much less often.
+_FAN_BIASES = 0.02  # Other biases follow a scheme by fan-in so much less often than weights do.
+_OTHER_LAW = 0.003  # A law is this much less likely where the other parameters have another.
 _GRID = 301  # Points, a tenth of their distance from the best fit apart.
 _SIGN_EVIDENCE = 10.0  # The log likelihood of each value, where all have exactly one size.
 # The density at 0 of a normal that is cut at two deviations, over the uniform's on that interval.
@@ -100,6 +102,7 @@ def _schemes(steps: list[TracedStep]) -> list[_Scheme]:
 class _Prior(NamedTuple):
     schemes: list[_Scheme]
     laws: dict[str, float]  # The odds of each. PyTorch's default is always uniform.
+    fans: dict[int, float]  # Those of the other gains.
     own: float  # The probability that a layer has a hypothesis of its own.
 
 
@@ -142,7 +145,7 @@ class _Sample:
         return self.size * np.choose(given.laws, [gaussian, uniform, signs, truncated])
 
 
-def _hypotheses(prior: _Prior, samples: list[_Sample], fans: list[int]) -> _Hypotheses:
+def _hypotheses(prior: _Prior, samples: list[_Sample]) -> _Hypotheses:
     """The schemes, and then for each law and fan a grid of gains around those that fit."""
     columns = [
         (math.log(gain), fan, list(_LAWS).index(law), 0.0, odds * share)
@@ -153,21 +156,27 @@ def _hypotheses(prior: _Prior, samples: list[_Sample], fans: list[int]) -> _Hypo
     # A bounded law's likelihood falls by a factor of e within 2 / size of its best fit.
     finest = 0.2 / sum(sizes)
     offsets = finest * np.sinh(np.linspace(-1, 1, _GRID) * math.asinh(_LOG_GAINS / 2 / finest))
-    cells, unlisted = np.gradient(offsets), sum(_UNLISTED) / sum(_UNLISTED[fan] for fan in fans)
-    for fan, (law, share) in itertools.product(fans, enumerate(prior.laws.values())):
+    cells = np.gradient(offsets)
+    for fan, (law, share) in itertools.product(prior.fans, enumerate(prior.laws.values())):
         fits = [each.fits[law] + each.log_fans[fan] for each in samples]
         centre = np.quantile(fits, 0.5, weights=sizes, method="inverted_cdf")
-        priors = unlisted * _UNLISTED[fan] * share * cells / _LOG_GAINS
+        priors = prior.fans[fan] * share * cells / _LOG_GAINS
         parts.append([centre + offsets, np.full(_GRID, fan), np.full(_GRID, law), cells, priors])
     found = _Hypotheses._make(map(np.concatenate, zip(*parts, strict=True)))
     return found._replace(priors=found.priors / found.priors.sum())
 
 
+def _beside(used: set[str]) -> dict[str, float]:
+    return {law: share * (1 if law in used else _OTHER_LAW) for law, share in _LAWS.items()}
+
+
 def _inferred(samples: list[_Sample], prior: _Prior) -> list[Drawn]:
-    schemes, _, chance = prior
-    shared = _hypotheses(prior, samples, sorted({each.fan for each in schemes}))
-    alone = [_hypotheses(prior, [each], [_NO_FAN]) for each in samples]
-    pairs = list(zip(samples, alone, strict=True))
+    shared, schemes, chance = _hypotheses(prior, samples), prior.schemes, prior.own
+    largest = max(samples, key=lambda each: each.size)
+    common = shared.laws[np.argmax(np.log(shared.priors) + largest.log_likelihoods(shared))]
+    # For one layer alone, the fans are only other names for the gain.
+    laws, fans = _beside({list(_LAWS)[common]}), {_NO_FAN: sum(prior.fans.values())}
+    pairs = [(each, _hypotheses(prior._replace(laws=laws, fans=fans), [each])) for each in samples]
     if_own = [np.log(chance * own.priors) + each.log_likelihoods(own) for each, own in pairs]
     if_shared = [math.log1p(-chance) + each.log_likelihoods(shared) for each in samples]
     either = np.logaddexp(if_shared, special.logsumexp(if_own, axis=1, keepdims=True))
@@ -200,16 +209,16 @@ def _summary(
 def initialisation(steps: list[TracedStep], known: KnownLaws) -> list[tuple[Drawn, Drawn]]:
     """Of the weights and the biases of each affine step."""
     affine, usual = [step for step in steps if step.is_affine], _schemes(steps)
-    weights = _of_kind(affine, "weights", known, _Prior([_DEFAULT, *usual], _LAWS, _OWN_WEIGHTS))
+    prior = _Prior([_DEFAULT, *usual], _LAWS, _WEIGHT_FANS, _OWN_WEIGHTS)
+    weights = _of_kind(affine, "weights", known, prior)
     is_default = any(each.scheme == _DEFAULT.name for each in weights)
     schemes = [
         _DEFAULT._replace(prior=_DEFAULT_BIASES) if is_default else _DEFAULT,
         *(each for each in usual if each.fan == _NO_FAN),
         *(each._replace(prior=_FAN_BIASES * each.prior) for each in usual if each.fan == _FAN_IN),
     ]
-    used = {each.law for each in weights}
-    laws = {law: share * (1 if law in used else _OTHER_LAW) for law, share in _LAWS.items()}
-    biases = _of_kind(affine, "biases", known, _Prior(schemes, laws, _OWN_BIASES))
+    laws = _beside({each.law for each in weights})
+    biases = _of_kind(affine, "biases", known, _Prior(schemes, laws, _BIAS_FANS, _OWN_BIASES))
     return list(zip(weights, biases, strict=True))
 
 
