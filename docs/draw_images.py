@@ -34,3 +34,7 @@ exec(re.findall(r"```python\n(.*?)```", guide, re.DOTALL)[0], names)
 ax = plots.finite_posterior_band(names["found"], names["x_test"], observed=(names["x"], names["y"]))
 ax.figure.set_size_inches(6, 4)
 ax.figure.savefig(images / "finite-posterior.png", dpi=130)
+
+guide = Path("docs/guides/initialization.md").read_text(encoding="utf-8")
+with chdir(images):
+    exec(re.findall(r"```python\n(.*?)```", guide, re.DOTALL)[0], {})

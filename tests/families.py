@@ -1,6 +1,7 @@
 """Families of PyTorch modules, and their distances by plain PyTorch and closed forms."""
 
 import functools
+import itertools
 import math
 
 import numpy as np
@@ -13,7 +14,7 @@ X = torch.randn(4, 10, generator=torch.Generator().manual_seed(0), dtype=torch.f
 
 def mlp(width, depth=2, activation=nn.ReLU, weights=None, biases=None):
     sizes = [10, *[width] * depth, 1]
-    linear = [nn.Linear(a, b) for a, b in zip(sizes, sizes[1:], strict=False)]
+    linear = [nn.Linear(a, b) for a, b in itertools.pairwise(sizes)]
     for layer in linear if weights else ():
         weights(layer.weight)
         (biases or nn.init.zeros_)(layer.bias)

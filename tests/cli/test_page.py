@@ -35,7 +35,7 @@ def assert_sound(source):
     links = [
         value for _, found in page.tags for name, value in found.items() if name in ("src", "href")
     ]
-    assert len(links) == 7
+    assert len(links) == 8
     assert all(link.startswith("data:image/png;base64,") for link in links)
     assert "script" not in dict(page.tags)
     text = "".join(page.text)

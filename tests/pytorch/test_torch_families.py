@@ -54,6 +54,19 @@ def test_a_law_is_read_exactly_even_from_one_number(fill, law, deviation, shape)
     assert law_of(fill, shape) == (law, pytest.approx(deviation, rel=1e-5))
 
 
+def test_one_random_sign_is_not_taken_for_a_constant():
+    for bit in range(8):  # Some of these are equal in the first two modules.
+        found = law_of(lambda w, bit=bit: 2 * torch.randn(8)[bit].sign().reshape(1), (1,))
+        assert found == ("rademacher", 2)
+
+
+@pytest.mark.parametrize(("cut", "law"), [(2, "truncated_normal"), (100, "gaussian")])
+def test_a_normal_is_also_read_from_the_quantiles_of_uniform_variates(cut, law):
+    reach = math.erf(cut / math.sqrt(2))
+    found = law_of(lambda w: w.uniform_(-reach, reach).erfinv_().mul_(math.sqrt(2)))
+    assert found == (law, pytest.approx(0.87962566 if cut == 2 else 1, rel=1e-5))
+
+
 def test_a_normal_that_is_cut_at_two_deviations_is_told_from_one_that_is_not():
     found = law_of(lambda w: nn.init.trunc_normal_(w, std=0.5, a=-1, b=1))
     assert found == ("truncated_normal", pytest.approx(0.5 * 0.87962566, rel=1e-5))
@@ -134,6 +147,10 @@ def test_a_family_that_follows_no_rule_is_not_given_a_kernel(make, reason):
         wl.nngp(wl.TorchModel(make, width=64), X)
 
 
+def test_signal_propagation_takes_the_limit_of_a_model():
+    assert wl.signal_propagation(wl.TorchModel(he, width=16)).phase == "critical"
+
+
 def test_a_bias_that_keeps_its_share_leaves_a_floor():
     make = functools.partial(
         mlp, weights=nn.init.kaiming_normal_, biases=lambda b: b.data.uniform_(-9, 9)
@@ -152,6 +169,7 @@ def test_the_width_is_what_make_takes_and_not_that_of_a_layer():
     assert low <= 4 * ours.estimated <= high
 
 
+@pytest.mark.slow
 def test_a_width_below_the_models_own_is_measured():
     options = {"of": "outputs", "effort": 0.1, "rng": 0}
     found = wl.required_width(wl.TorchModel(mlp, width=2048), X, 0.5, **options)

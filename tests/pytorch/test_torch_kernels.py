@@ -232,3 +232,17 @@ def test_gradient_flow_follows_gradient_descent():
     assert (np.abs(ours.mean(axis=0) - theirs.mean(axis=0)) < 4 * error).all()
     # Training is under way, and far from done.
     assert 0.01 < np.mean((ours[:, : len(y)] - y) ** 2) / np.mean(y**2) < 0.5
+
+
+def test_a_lost_gradient_is_refused_even_if_only_some_rows_meet_it():
+    class Stale(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(1, 1)
+            self.doubled = self.layer.weight * 2
+
+        def forward(self, x):
+            return x @ self.doubled if (x == 3).any() else self.layer(x)
+
+    with pytest.raises(wl.InputError, match="cannot be followed"):
+        wl.empirical_ntk(Stale(), np.arange(12.0)[[0, 1, 2, 4, 5, 6, 7, 8, 9, 3, 10, 11], None])

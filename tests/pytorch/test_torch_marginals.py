@@ -4,9 +4,11 @@ import functools
 import json
 import math
 import re
+import shutil
 
 import numpy as np
 import pytest
+from cases import TESTS
 from scipy import stats
 
 import widelimit as wl
@@ -224,6 +226,20 @@ def test_a_model_gets_a_report_and_a_sweep(tmp_path):
     swept = wl.sweep(model, X, rng=0, **options)
     assert swept.points[0].distance.value > swept.points[1].distance.value
     assert wl.sweep(model, X, **options) == swept
+
+
+def test_a_journal_of_version_1_opens_whole_and_goes_on_with_the_shape(tmp_path, caplog):
+    def normalised(width):
+        return nn.Sequential(
+            nn.Linear(2, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Linear(width, 3)
+        )
+
+    sample = TESTS / "formats" / "sweep-1-model.jsonl"
+    model, x = wl.TorchModel(normalised, width=8), [[1.0, 2], [0, -1], [3, 1]]
+    options = {"of": "outputs", "effort": 0.05, "output": shutil.copy(sample, tmp_path)}
+    old, new = (each.distance for each in wl.sweep(model, x, widths=[8, 16], **options).points)
+    assert old.value == json.loads(sample.read_text())["distance"]["value"]
+    assert "own mean and variance" in new.method and "start a new file" in caplog.text
 
 
 def test_a_report_shows_both_distances_and_recommends_the_upper_end():

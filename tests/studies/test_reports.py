@@ -113,7 +113,7 @@ def test_a_target_adds_the_distances_of_the_rows_that_it_names(rng):
     y = 5 + 3 * np.sin(x[:, 0])
     found = wl.report(net, x, target=y, tolerance=0.1, effort=0.03, rng=0)
     train, tests, y = list(found.subset.trained), list(found.subset.tests), (y - y.mean()) / y.std()
-    assert not {*train} & {*tests} and "After training it is about" in repr(found)
+    assert not {*train} & {*tests} and "After training on 8 rows it is about" in repr(found)
     fitted = wl.finite_posterior(net, x[train], y[train], noise_variance=0.1, effort=0.25, rng=1)
     rate = float(re.search(r"learning rate ([\d.]+),", found.answers["trained"].method)[1])
     trained = wl.trained_distance(
@@ -139,6 +139,41 @@ def test_a_target_that_says_nothing_gets_a_note(target, reason):
         wl.report(wl.MLP([8]), np.eye(4), target=target[1:])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("width", "rows"), [(2048, 90), (16, 32)])
+def test_conditioning_uses_all_rows_where_the_first_order_holds(width, rows, rng, monkeypatch):
+    monkeypatch.delitem(questions.QUESTIONS, "trained")
+    net, x = wl.MLP([width], weight_variance=2, bias_variance=0.1), rng.normal(size=(100, 4))
+    y = np.sin(x[:, 0])
+    found = wl.report(net, x, target=y, effort=0.02, rng=0)
+    used, tests, y = (
+        list(found.subset.conditioned),
+        list(found.subset.tests),
+        (y - y.mean()) / y.std(),
+    )
+    assert len(used) == rows and f"After conditioning on {rows} rows  " in repr(found)
+    assert ("on all 100 it can be much further" in repr(found)) == (rows < 90)
+    fitted = wl.finite_posterior(net, x[used], y[used], noise_variance=0.1, effort=0.25, rng=1)
+    own, (low, high) = fitted.distance(x[tests]), found.answers["posterior"].relative_range
+    assert max(low, own.rms_lower) <= min(high, own.rms_upper)
+
+
+@given(st.floats(1e-300, 1e300), st.floats(1, 1e9))
+def test_a_percentage_has_a_meaning_at_any_size(low, factor):
+    for text in (wording.percent(low), wording.percent_range(low, low * factor)):
+        numbers = [float(each) for each in re.findall(r"(\S+)%", text)]
+        assert all(0.001 <= each <= 100 for each in numbers) and not re.search(r"\de", text)
+
+
+def test_a_search_for_a_width_that_fails_leaves_the_rest_of_the_report(monkeypatch):
+    def fail(*_):
+        raise wl.FloatRangeError("It is lost in rounding.")
+
+    monkeypatch.setattr(questions, "marginal_width", fail)
+    found = wl.report(wl.MLP([16]), [[1, 2]], effort=0.005, rng=0)
+    assert found.answers["outputs"].relative > 0 and "lost in rounding" in repr(found)
+
+
 def test_each_column_of_a_target_gets_its_own_scale(rng):
     x = rng.normal(size=(20, 2))
     y, _ = targets.standard_targets(x * [1000, 1] + 5, 2)
@@ -161,8 +196,7 @@ def test_a_stored_report_on_a_gaussian_twin_says_so(tmp_path):
         assert "All 4 rows together, if the weights were Gaussian" in text
 
 
-@pytest.mark.parametrize("converted", [False, True])
-def test_a_default_module_is_not_said_to_be_near_its_limit(converted, tmp_path):
+def test_a_converted_default_module_is_not_said_to_be_near_its_limit(tmp_path):
     torch = pytest.importorskip("torch")
 
     def make(width):
@@ -171,7 +205,7 @@ def test_a_default_module_is_not_said_to_be_near_its_limit(converted, tmp_path):
         )
 
     torch.manual_seed(0)
-    model = wl.from_torch(make(32), quiet=True) if converted else wl.TorchModel(make, width=8)
+    model = wl.from_torch(make(32), quiet=True)
     found = wl.report(model, np.eye(2), tolerance=0.5, effort=0.003, rng=0)
     found.write_html(tmp_path / "page.html")
     for text in (repr(found), (tmp_path / "page.html").read_text(encoding="utf-8")):

@@ -54,7 +54,8 @@ def require_time(nanoseconds: float, what: str, remedy: str, runner: Runner) -> 
     """Refuses work that would not end. `what` starts the message and `remedy` ends it."""
     limit = _MOST_HOURS * (1 if runner.executor is None else _CLUSTER_FACTOR)
     if (hours := nanoseconds / _HOUR) > limit:
+        rounded = float(f"{hours:.2g}")
         raise ResourceError(
-            f"{what} would take about {hours:.2g} core-hours, and the limit for one call is "
+            f"{what} would take about {rounded:,.0f} core-hours, and the limit for one call is "
             f"{limit:,}. {remedy}"
         )

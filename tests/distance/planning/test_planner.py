@@ -165,7 +165,7 @@ def test_a_dip_below_the_floor_is_not_taken_for_the_width(start):
     assert at_dip < 0.006 < at_floor
     net = linear(*FAMILIES["floor"](start))
     found = wl.required_width(net, [[1.0]], 0.006, of="outputs", effort=0.01, rng=0)
-    floor = float(re.search(r"tends to ([\d.]+)%", found.estimated_method)[1]) / 100
+    floor = float(re.search(r"levels off near ([\d.]+)%", found.estimated_method)[1]) / 100
     assert found.estimated is None and floor == pytest.approx(at_floor, abs=0.001)
 
 
@@ -185,3 +185,15 @@ def test_beyond_the_measurements_the_widest_one_speaks():
 def test_a_range_holds_its_estimate_where_only_some_widths_can_be_built():
     found = Width(101, (95, 107), "").fitted({101: 110, 107: 107}.get)
     assert (found.estimated, found.range) == (110, (95, 110))
+
+
+def test_a_width_that_failed_takes_away_the_upper_end_of_the_forecast_that_it_refutes():
+    diverged = Forecast(16, Estimate.between(math.inf, math.inf, math.inf, "unresolved", ""))
+    assert width_from([diverged, measured(96, 0.05, 0.001)], 0.8).range == (17, 96)
+
+
+def test_the_range_follows_a_steep_fall_between_two_measurements():
+    points = [measured(n, v, v / 55) for n, v in ((8, 0.42), (17, 0.027), (64, 0.0072))]
+    low, high = width_from(points, 0.047).range
+    crossing = 8 * (17 / 8) ** (math.log(0.42 / 0.047) / math.log(0.42 / 0.027))
+    assert low <= crossing <= high

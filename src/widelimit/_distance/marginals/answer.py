@@ -1,6 +1,7 @@
 """The distance of one output, or of one difference, by the best method that the subject allows."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple, cast
 
@@ -17,6 +18,7 @@ from widelimit._distance.marginals.networks import measure_network
 from widelimit._distance.marginals.survey import Survey, survey
 from widelimit._distance.one_input.exact import variance_gaps
 from widelimit._finite.subject import ModuleSubject, NetworkSubject, Subject, subject_of
+from widelimit._finite.variance_errors import spread_of
 from widelimit._networks import Network, layers
 from widelimit._networks.graph import is_gaussian
 from widelimit._networks.graph.patterns import has_default_biases
@@ -169,9 +171,18 @@ def require_last_dense(subject: Subject) -> None:
 def measure_marginal(subject: Subject, of: str, effort: float, seed: int) -> Marginal:
     require_last_dense(subject)
     if subject.network:
-        return _of_network(subject.network, of, effort, seed)
+        found = _of_network(subject.network, of, effort, seed)
+        spread = spread_of(subject, functools.partial(rough_marginal, of), effort)
+        shape = found.shape and spread.around(found.shape)
+        return found._replace(estimate=spread.around(found.estimate), shape=shape)
     modules = cast(ModuleSubject, subject)
     return _of_described(modules, of, effort, seed) or _of_sampled(modules, of, effort, seed)
+
+
+def rough_marginal(of: str, subject: NetworkSubject, effort: float) -> float:
+    """For `spread_of`, which needs a positive value from a fixed seed."""
+    found = _of_network(subject, of, effort, 0).estimate
+    return math.hypot(found.value, found.standard_error)
 
 
 def _of_network(subject: NetworkSubject, of: str, effort: float, seed: int) -> Marginal:

@@ -109,6 +109,10 @@ class FamilyCurve:
         kind: Kind = "sampled" if width in self.widths else "extrapolated"
         shape = Estimate.sampled(own, math.hypot(error, _of_root(own, own_rows)), BATCHES, kind)
 
+        shape = shape._replace(
+            method=f"{self.method}; from the Gaussian of its own mean and variance"
+        )
+
         scale, least, most = length_range(np.concatenate(gaps, axis=1))
         margin, value = (
             reach * error * (stretched / own if own else 1),

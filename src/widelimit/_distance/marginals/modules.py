@@ -77,7 +77,9 @@ class _SampledTrend(Trend):
         self._of_weights[log_variances[-1, 0] == NO_VARIANCE] = self._of_biases - 1
         self._powers = np.maximum(self._of_weights, self._of_biases)
         self.exponent = float(self._powers.max()) / 2
-        self._logs = self._series(log_variances - np.log(widths)[:, None, None] * self._of_weights)
+        self._logs = self.ladder.series(
+            log_variances - np.log(widths)[:, None, None] * self._of_weights
+        )
 
         self._means = None if self._readout else self._series_of_means(means, log_variances[-1, 0])
         if self._readout:
@@ -85,7 +87,7 @@ class _SampledTrend(Trend):
         else:
             costs = (each.mean_costs for each in self.measurements)
             fluctuations = np.array([each - each[0] + debiased(each) for each in costs])
-        self._fluctuations = self._series(fluctuations[..., None])
+        self._fluctuations = self.ladder.series(fluctuations[..., None])
         self.kind, self.obstacle = self._judged()
         if self._biases.any() and (self._of_biases < self._powers).any():
             self.cause = VANISHING_BIASES
@@ -96,10 +98,7 @@ class _SampledTrend(Trend):
         stays = (self._powers < 0) & (np.abs(means[-1, 0]) > 3 * np.exp(widest_logs / 2))
         self._of_means = np.where(stays, 0, self._powers / 2)
         scaled = means / self.ladder.widths[:, None, None] ** self._of_means
-        return self._series(scaled / np.exp(self._logs.replicates[-1, 0] / 2))
-
-    def _series(self, replicates: Array) -> Series:
-        return Series(self.ladder.widths, replicates, self.ladder.start)
+        return self.ladder.series(scaled / np.exp(self._logs.replicates[-1, 0] / 2))
 
     @functools.cached_property
     def measurements(self) -> list[Measurement]:
@@ -165,12 +164,11 @@ class _SampledTrend(Trend):
         if len(series.widths) - series.start < FITTED_WIDTHS:
             return 0.0, math.inf
         lasting, widest = series.limit[:, 0], max(series.replicates[-1, 0, 0], 0)
-        margin = student_reach(BATCHES) * float(standard_error(lasting))
-        margin += _UNFITTED * abs(widest - lasting[0]) + (0 if series.is_settled else series.error)
+        reach, growth = student_reach(BATCHES), np.diff(series.replicates[-2:, :, 0], axis=0)[0]
+        margin = reach * float(standard_error(lasting)) + _UNFITTED * abs(widest - lasting[0])
+        margin += 0 if series.is_settled else series.error
         # One that still grows at the widest modules is there to stay.
-        is_plain = lasting[0] > margin or (
-            not series.is_settled and widest > series.replicates[-2, 0, 0]
-        )
+        is_plain = lasting[0] > margin or growth[0] > reach * standard_error(growth)
         floor = self._distance(lasting[0]) if is_plain else 0.0
         return floor, self._distance(max(lasting[0], 0) + margin)
 
@@ -179,7 +177,10 @@ class _SampledTrend(Trend):
         if math.isinf(most):
             return "undecided", "The limit is not known, since make fails at other widths."
         if not self._logs.is_settled and self._logs.error > 20 * _NEGLIGIBLE:
-            return "undecided", f"The variance is still changing at width {widest:,}."
+            return "undecided", (
+                f"The variance is still changing at width {widest:,}, as it does where weights have "
+                "a fixed deviation. The limit may lie far beyond what these widths show."
+            )
         if floor > _NEGLIGIBLE and not self._readout:
             return "not gaussian", (
                 "The outputs keep another law, as they do after a softmax or an activation. If the "

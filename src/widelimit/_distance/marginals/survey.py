@@ -64,13 +64,13 @@ class Sums:
     varies: Flags
 
     @classmethod
-    def started(cls, source: "Source", of: str, pilot: Array, single: bool) -> "Sums":
+    def started(cls, source: "Source", of: str, pilot: Array, rounding: float) -> "Sums":
         """The `pilot` is (draws, contrasts, 1 + terms), as `_features` gives them."""
         sizes, features = pilot[..., 0].max(axis=0), pilot[..., 1:]
         centres = np.zeros(len(sizes)) if source.readout else features.mean(axis=(0, 2))
         bias = math.sqrt(source.bias_variance) if of == "outputs" else 0.0
         units = np.hypot(_deviations(features - centres[:, None]), bias)
-        varies = units > _ROUNDINGS * np.finfo(np.float32 if single else float).eps * sizes
+        varies = units > min(_ROUNDINGS * rounding, 0.02) * sizes
         histograms = Histograms.empty(BATCHES, len(units))
         powers = np.zeros((BATCHES, 3, len(units)))
         return cls(
@@ -189,7 +189,7 @@ def _sampled(
     replicates = int(np.clip(effort * _OUTPUTS / rung.draws / MOST_CONTRASTS, 1, MOST_REPLICATES))
     pilot, in_batch = list(itertools.islice(draws, _CHUNK)), rung.draws // BATCHES
     sums = [
-        Sums.started(sources[each.source], each.of, np.array(values), rung.single)
+        Sums.started(sources[each.source], each.of, np.array(values), rung.rounding)
         for each, values in zip(chosen, zip(*pilot, strict=True), strict=True)
     ]
     draws = itertools.chain(pilot, draws)

@@ -6,7 +6,12 @@ from collections.abc import Iterator
 from widelimit._distance.bounds import bound_from, spectra_of
 from widelimit._distance.joint.effort import plan_sampling
 from widelimit._distance.joint.estimates import estimate_distance, exact_rows
-from widelimit._distance.joint.true_distance import Distance, joint_distance, require_bracket
+from widelimit._distance.joint.true_distance import (
+    Distance,
+    joint_distance,
+    joint_spread,
+    require_bracket,
+)
 from widelimit._distance.planning.planner import Forecast, Search, plan_width
 from widelimit._distance.planning.search import ANY_WIDTH, Width, exact_width
 from widelimit._finite.subject import NetworkSubject
@@ -53,7 +58,10 @@ def joint_widths(
         least, most = math.hypot(*rows) / (tolerance * subject.size), math.inf
     high = min(width * most, proven.estimated or math.inf)
     low = max(math.floor(width * min(least, 1)), 1)
-    return found._replace(range=(low, math.ceil(high) if high <= MAX_WIDTH else None)), proven
+    ends = low, math.ceil(high) if high <= MAX_WIDTH else None
+    if own and not (subject.stack and len(subject.x) == 1):  # A bracket has the variances' errors.
+        return found._replace(range=ends), proven
+    return found._replace(range=joint_spread(subject, effort).widths(ends)), proven
 
 
 def _of_stack(subject: NetworkSubject, tolerance: float, seed: int) -> Width:

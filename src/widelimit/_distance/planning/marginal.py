@@ -5,12 +5,13 @@ import functools
 
 import numpy as np
 
-from widelimit._distance.marginals.answer import Marginal, measure_marginal
+from widelimit._distance.marginals.answer import Marginal, measure_marginal, rough_marginal
 from widelimit._distance.marginals.curve import FAR, FamilyCurve
 from widelimit._distance.marginals.measurement import Measurement
 from widelimit._distance.planning.planner import Drift, Forecast, Search, plan_width, width_on_curve
 from widelimit._distance.planning.search import ANY_WIDTH, Width, exact_width
 from widelimit._finite.subject import Subject
+from widelimit._finite.variance_errors import widths_of, without_variance_errors
 from widelimit._networks.graph.patterns import has_default_biases
 from widelimit._networks.layers import MAX_WIDTH
 from widelimit._support.estimate import Estimate
@@ -32,6 +33,14 @@ def marginal_width(
     own: Marginal | None = None,
 ) -> Width:
     """`own` is the subject's distance, if the caller has it."""
+    found = _width(without_variance_errors(subject), of, tolerance, effort, seed, own)
+    rough = functools.partial(rough_marginal, of)
+    return found._replace(range=widths_of(subject, found.estimated, found.range, rough, effort))
+
+
+def _width(
+    subject: Subject, of: str, tolerance: float, effort: float, seed: int, own: Marginal | None
+) -> Width:
     network = subject.network
     if network and network.is_uneven:
         subject, own = subject.at_width(subject.width or 1), None
@@ -85,8 +94,8 @@ def _of_family(
         curve = lower.curve
         found = width_on_curve(curve.at, curve.widths[0], tolerance)
 
-    widest = max(curve.widths[-1], subject.width or 1)
-    end = max(found.estimated or _LONGEST_STEP * widest, widest)
+    widest = curve.widths[-1]
+    end = max(found.estimated or _LONGEST_STEP * widest, widest, subject.width or 1)
     widths = sorted({round(each) for each in np.geomspace(curve.widths[0], end, 7)})
     found = found._replace(curve=tuple((each, curve.at(each).value) for each in widths))
     obstacle, far = curve.obstacle, curve.at(FAR)

@@ -10,6 +10,7 @@ from widelimit._distance.planning.planner import Forecast, width_from
 from widelimit._distance.planning.search import ANY_WIDTH, Width
 from widelimit._finite.conditioning import first_order
 from widelimit._finite.conditioning.posterior import FinitePosterior, relative_distances
+from widelimit._finite.conditioning.sensitivity import posterior_spreads
 from widelimit._support.estimate import CONFIDENCE, Estimate
 from widelimit._support.parallel import Runner
 
@@ -38,9 +39,9 @@ def posterior_width(
     first_order.require_expandable(net, "Measure the distance at a few widths.")
     narrowest = dataclasses.replace(net, hidden=(1,) * len(net.hidden))
     method = dataclasses.replace(fitted._problem, net=narrowest).with_parameter(runner)
-    _, overall, _ = relative_distances(
-        method, fitted._limit_at(x_test, runner)[1], CONFIDENCE, runner
-    )
+    tests = fitted._limit_at(x_test, runner)[1]
+    _, overall, _ = relative_distances(method, tests, CONFIDENCE, runner)
+    overall[1:] = posterior_spreads(method, tests.x, runner)[0].ends(*overall[1:])
     value, lower, upper = overall.tolist()
     holds = math.ceil(method.parameter / first_order.LARGEST_PARAMETER)
     most = max(math.ceil(upper / tolerance + method.parameter / 2), holds, 1)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
@@ -23,9 +24,9 @@ from widelimit._distance.joint.true_distance import (
     joint_distance,
     require_gaussian_given_features,
 )
-from widelimit._distance.marginals.answer import measure_marginal, require_last_dense
+from widelimit._distance.marginals.answer import measure_marginal, require_last_dense, shape_of
 from widelimit._distance.marginals.contrasts import MARGINAL_QUESTIONS
-from widelimit._distance.sweeps.journal import open_journal, stored_points, stored_seed
+from widelimit._distance.sweeps.journal import Journal, open_journal, stored_points, stored_seed
 from widelimit._distance.sweeps.settings import network_settings, own_depth
 from widelimit._distance.sweeps.slopes import Slope, distance_slope, kind_of
 from widelimit._finite.subject import Subject, network_subject, subject_of
@@ -209,7 +210,8 @@ def sweep(
             seed = stored_seed(journal)
         settings = network_settings(subject) | {"seed": seed, "effort": effort, "draws": draws}
         settings |= {} if of == "joint" else {"of": of}
-        done = {}
+        done, of_shape = {}, not subject.network and bool(journal and _holds_shapes(journal))
+        settings |= {} if subject.network or of_shape else {"from": "limit"}
         if journal:
             journal.require_settings(settings)
             done = {(at.width, at.depth, at.p): at for at in stored_points(journal, SweepPoint)}
@@ -218,7 +220,7 @@ def sweep(
         append = journal and journal.start_appending()
         inner = 1 if executor is not None else max(1, runner.threads // max(len(missing), 1))
         subject = dataclasses.replace(subject, runner=Runner(inner))
-        compute = functools.partial(_compute, subject, of, effort, draws, seed)
+        compute = functools.partial(_compute, subject, of, effort, draws, seed, of_shape)
         for point, place in zip(runner.map(compute, missing, "Sweep"), missing, strict=True):
             done[place] = point
             if append:
@@ -229,6 +231,16 @@ def sweep(
         points = tuple(done[place] for place in group)
         curves.append(Curve(depth=depth, p=order, slope=slope_of(points, of), points=points))
     return Sweep(settings=settings, curves=tuple(curves))
+
+
+def _holds_shapes(journal: Journal) -> bool:
+    """Version 1 measured only the shape of a `TorchModel`. Such a journal goes on in that way."""
+    if holds := bool(journal.records) and "from" not in journal.records[0]["settings"]:
+        logging.getLogger("widelimit").warning(
+            f"{journal.path} holds distances from the Gaussian of the model's own mean and "
+            "variance, and so will its new points. For those from the limit, start a new file."
+        )
+    return holds
 
 
 def _require_feasible(
@@ -293,7 +305,13 @@ def _grid(subject: Subject, widths: Any, depths: Any, p: Any) -> list[Place]:
 
 
 def _compute(
-    subject: Subject, of: str, effort: float, draws: int | None, seed: int, place: Place
+    subject: Subject,
+    of: str,
+    effort: float,
+    draws: int | None,
+    seed: int,
+    of_shape: bool,
+    place: Place,
 ) -> SweepPoint:
     width, depth, p = place
     rng = np.random.default_rng([seed, width, depth, *p.as_integer_ratio()])
@@ -306,7 +324,8 @@ def _compute(
         if draws is not None:
             sampled, _ = compare_samples(network, draws, p, rng)
     else:
-        found = _as_distance(measure_marginal(member, of, effort, whole_seed(rng)).estimate)
+        marginal = measure_marginal(member, of, effort, whole_seed(rng))
+        found = _as_distance(shape_of(member, marginal) if of_shape else marginal.estimate)
         if subject.network and has_default_biases(subject.network.graph):
             remark = "The biases shrink with the width, as PyTorch's default ones do."
             found = dataclasses.replace(found, method=f"{found.method}. {remark}")

@@ -18,7 +18,6 @@ from widelimit._finite.conditioning.results import (
     LogEvidence,
     PosteriorDistance,
     Tests,
-    length_interval,
     posterior_kind,
     worst,
 )
@@ -33,6 +32,7 @@ from widelimit._support import checks
 from widelimit._support.budget import checked_effort
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, NotCoveredError, ResourceError, warn_accuracy
+from widelimit._support.jackknife import length_interval
 from widelimit._support.parallel import Runner, spans
 from widelimit._support.results import Result
 from widelimit._support.streams import Seed, root_stream

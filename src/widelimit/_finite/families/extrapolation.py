@@ -28,7 +28,8 @@ class Series:
 
     widths: Array
     replicates: Array
-    start: int = 0
+    start: int
+    may_settle: bool
 
     @property
     def limit(self) -> Array:
@@ -45,7 +46,7 @@ class Series:
     @functools.cached_property
     def is_settled(self) -> bool:
         """Whether each change is as much smaller than the one before as 1/width makes it."""
-        if len(self.widths) - self.start < FITTED_WIDTHS:
+        if len(self.widths) - self.start < FITTED_WIDTHS or not self.may_settle:
             return False
         steps, changes = np.diff(1 / self.widths[self.start :]), self._changes
         return all(

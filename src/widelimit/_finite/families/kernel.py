@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from widelimit._finite.families.extrapolation import FITTED_WIDTHS, Series, exact_power, powers
+from widelimit._finite.families.extrapolation import FITTED_WIDTHS, exact_power, powers
 from widelimit._finite.families.ladder import Ladder, Rung, choose_ladder
 from widelimit._support import tasks
 from widelimit._support.budget import checked_effort
@@ -106,7 +106,7 @@ def sampled_covariances(
     read = functools.partial(readout.covariance, sources)
     kernels = measure_draws(model.build, read, model.x, draws, stream, runner)
     kernels_drawn = stacked(map(tasks.symmetric, kernels), draws, (len(model.x),) * 2)
-    kernels_drawn += readout.bias_variance(sources)
+    kernels_drawn += readout.bias_square(sources)
     return kernels_drawn
 
 
@@ -122,17 +122,17 @@ def _mean(rung: Rung, seed: int, runner: Runner) -> Array:
 
 def _extrapolated(ladder: Ladder, kernels: Array) -> EstimatedKernel:
     """The last biases are known exactly, so only the `kernels` without them are extrapolated."""
-    from widelimit._torch.running.readout import bias_variance  # It imports PyTorch.
+    from widelimit._torch.running.readout import bias_square  # It imports PyTorch.
 
     widths, traces = ladder.widths, np.einsum("wrii->wr", kernels)[..., None]
-    biases = np.array([bias_variance(each.sources) for each in ladder.rungs])
+    biases = np.array([bias_square(each.sources) for each in ladder.rungs])
     of_weights = float(powers(widths, np.log(traces))[0]) if traces.all() else -math.inf
     power = max(of_weights, of_biases := exact_power(widths, biases))
     power = 0.0 if power == -math.inf else power
     value, error = np.zeros((2, *kernels.shape[2:]))
     if of_weights == power:
         scaled = kernels.reshape(*kernels.shape[:2], -1) / widths[:, None, None] ** power
-        series, size = Series(widths, scaled), math.sqrt(np.square(scaled[-1, 0]).mean())
+        series, size = ladder.series(scaled), math.sqrt(np.square(scaled[-1, 0]).mean())
         value = series.limit[0].reshape(value.shape)
         error = np.hypot(standard_error(series.limit), series.error / 2).reshape(value.shape)
         if not series.is_settled and series.error > _NEGLIGIBLE * size:

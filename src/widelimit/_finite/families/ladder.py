@@ -9,11 +9,11 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from widelimit._finite.families.extrapolation import FITTED_WIDTHS
+from widelimit._finite.families.extrapolation import FITTED_WIDTHS, Series
 from widelimit._support.budget import Budget, require_effort
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
@@ -29,10 +29,11 @@ if TYPE_CHECKING:
     from widelimit._torch.running.readout import Source
 
 # For each width.
-BUDGET = Budget(nanoseconds=4.5e9, least=4 * BATCHES, most=4000)
+BUDGET = Budget(nanoseconds=3.8e9, least=4 * BATCHES, most=4000)
 _USUAL_START = 32  # Below it, terms beyond 1/width² begin to show.
 _LEAST_START = 8  # For a module whose wider versions cost too much.
 _MOST_OVERRUN = 1.5  # Of its budget, by the widest.
+_SATURATING = 30  # A gain at which activations are near their asymptotes.
 _OPERATION = 0.04  # Nanoseconds for a floating-point operation,
 _VALUE = 4.0  # for a value that a submodule passes on,
 _PARAMETER = 15.0  # for drawing a parameter,
@@ -52,6 +53,11 @@ class Rung:
     def width(self) -> int:
         return self.model.model.width
 
+    @property
+    def rounding(self) -> float:
+        kind = "float32" if self.single else self.model.model.dtype or "float64"
+        return float(import_torch().finfo(getattr(import_torch(), str(kind))).eps)
+
     @functools.cached_property
     def sources(self) -> "list[Source]":
         from widelimit._torch.running.readout import find_sources  # It imports PyTorch.
@@ -66,18 +72,51 @@ class Rung:
         return measure_draws(build, read, self.model.x, self.draws, stream, runner)
 
 
-class Ladder(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ladder:
     rungs: list[Rung]  # The narrowest first.
     start: int  # The first that the series in 1/width goes through.
+
+    def series(self, replicates: Array) -> Series:
+        return Series(self.widths, replicates, self.start, may_settle=not self.is_in_transition)
 
     @property
     def widths(self) -> Array:
         return np.array([each.width for each in self.rungs], float)
 
+    @functools.cached_property
+    def is_in_transition(self) -> bool:
+        """Whether hidden weights keep a small deviation, such as 0.02, as the modules widen.
+
+        Their sums then go on growing far beyond the sampled widths, until activations and attention
+        saturate. So no series in 1/width holds yet, however well one may fit.
+        """
+        if len(self.rungs) < 2:
+            return False
+        (narrow, wide), growth = map(_matrices, self.rungs[-2:]), self.widths[-1] / self.widths[-2]
+        return any(
+            wide[name][0] / size > growth**1.5 and gain * growth**0.5 < wide[name][1] < _SATURATING
+            for name, (size, gain) in narrow.items()
+            if name in wide
+        )
+
     def __str__(self) -> str:
         widths = ", ".join(f"{each.width:,}" for each in self.rungs)
-        precision = " in float32" if any(each.single for each in self.rungs) else ""
+        chosen = self.rungs[0].model.model.dtype
+        kind = "float32" if any(each.single for each in self.rungs) else chosen
+        precision = f" in {kind}" if kind else ""
         return f"{sum(each.draws for each in self.rungs):,} modules of widths {widths}{precision}"
+
+
+def _matrices(rung: Rung) -> dict[str, tuple[int, float]]:
+    """For each matrix of weights, its size and its gain: the mean square times the fan-in."""
+    with rung.model.example() as module:
+        dense = (each for each in module.named_parameters() if not each[1].is_sparse)
+        return {
+            name: (each.numel(), each.detach().abs().square().sum().item() / len(each))
+            for name, each in dense
+            if each.ndim > 1 and each.numel()
+        }
 
 
 def choose_ladder(
@@ -133,7 +172,7 @@ def choose_ladder(
 def _price(model: CheckedModel, may_round: bool) -> tuple[float, bool]:
     """The nanoseconds for a draw, and whether to run it in single precision."""
     building, running = nanoseconds(model)
-    if may_round and BUDGET.affordable(building + running) < BUDGET.most:
+    if may_round and not model.model.dtype and BUDGET.affordable(building + running) < BUDGET.most:
         # It may hold a part that works in float64 only, or overflow.
         with model.example(), contextlib.suppress(InputError):
             calls.run(model.build_in_float32(), model.x)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from widelimit._limit.families import Model, limit_of
 from widelimit._limit.kernels.variance_map import (
     LARGEST_VARIANCE,
     UNBOUNDED,
@@ -20,7 +21,7 @@ from widelimit._networks import MLP, Network
 from widelimit._networks.activations import Activation, Tile, warn_if_inaccurate
 from widelimit._networks.affine import Affine
 from widelimit._networks.base import outline
-from widelimit._networks.graph import as_mlp, check_network, lower
+from widelimit._networks.graph import as_mlp, lower
 from widelimit._networks.graph.lowering import vector_shape
 from widelimit._networks.graph.rescaling import with_gaussian_laws
 from widelimit._networks.variances import variance_range
@@ -98,7 +99,7 @@ class SignalPropagation(Result):
         return "\n  ".join(lines)
 
 
-def signal_propagation(net: Network, *, input_variance: float = 1.0) -> SignalPropagation:
+def signal_propagation(net: Network | Model, *, input_variance: float = 1.0) -> SignalPropagation:
     """The fixed points, depth scales and phase of `net`'s hidden layer, repeated without end.
 
     With w and b the layer's variances, it maps a variance and a correlation by
@@ -118,7 +119,7 @@ def signal_propagation(net: Network, *, input_variance: float = 1.0) -> SignalPr
         The mean square of an input's features. It decides where the variance starts, which matters
         if the map has several fixed points, as under GELU, or preserves all, as critical ReLU does.
     """
-    mlp = plain_stack(net)
+    mlp = plain_stack(limit_of(net)[0])
     input_variance = checks.real(input_variance, "input_variance", above=0, below=LARGEST_VARIANCE)
     f, (weights, biases, remark) = mlp.activation, repeated_variances(mlp)
     start = mlp.weight_variances[0] * input_variance + mlp.bias_variances[0]
@@ -196,7 +197,6 @@ def phase_grid(
 
 def plain_stack(net: Network) -> MLP:
     """Its layers may differ in law, which the maps ignore."""
-    check_network(net)
     try:
         gaussian = with_gaussian_laws(net)
         mlp = net if isinstance(net, MLP) else as_mlp(lower(gaussian, vector_shape(net)))

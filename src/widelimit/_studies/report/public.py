@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from widelimit._distance.bounds import bound_from, spectra_of
 from widelimit._finite.health import InitializationCheck, health_of
 from widelimit._finite.subject import ModuleSubject, NetworkSubject, subject_of
+from widelimit._finite.variance_errors import without_variance_errors
 from widelimit._networks import Network
 from widelimit._networks.graph import is_gaussian
 from widelimit._networks.graph.patterns import has_default_biases
@@ -150,7 +151,7 @@ def report(
     if subset and study.conditioned:
         subset = dataclasses.replace(subset, conditioned=tuple(study.conditioned[1]))
     if network := subject.network:
-        settings = network, answers, study.effort, seed
+        settings = without_variance_errors(network), answers, study.effort, seed
         parts["layer_effects"] = study.attempt("advice on layers", layer_effects, *settings)
     return Report(
         network=net,

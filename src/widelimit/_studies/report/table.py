@@ -85,9 +85,14 @@ def is_exact(answer: Answer) -> bool:
     return high - low <= 1e-3 * answer.relative and answer.kind not in ("sampled", "unresolved")
 
 
+def is_resolved(answer: Answer) -> bool:
+    """A distance that is too small to show needs no resolving."""
+    return answer.kind != "unresolved" or answer.relative_range[1] < phrases.LEAST_SHOWN
+
+
 def _distance(answer: Answer) -> str:
     value, ends = percent(answer.relative), percent_range(*answer.relative_range)
-    if answer.kind == "unresolved":
+    if not is_resolved(answer):
         return f"not resolved ({ends})"
     if is_exact(answer):
         return f"{value} (exact)"

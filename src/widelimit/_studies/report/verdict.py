@@ -6,6 +6,7 @@ from widelimit._studies.report.table import (
     answers,
     is_exact,
     is_from_limit,
+    is_resolved,
     label,
     rows_after_data,
     shows_shape,
@@ -75,17 +76,13 @@ def verdict(report: Findings) -> str:
         others = report.inputs.rows - len(report.subset.tests)
         is_few = 2 * rows_after_data(report, name) <= others
         caveat = f"; on all {report.inputs.rows:,} it can be much further" if is_few else ""
-        how_far = _how_far(answer, "away") if _is_resolved(answer) else _how_far(answer, "")
+        how_far = _how_far(answer, "away")
         sentences.append(f"{label(report, name)} it is {how_far}{caveat}.")
     return " ".join(sentences)
 
 
-def _is_resolved(answer: Answer) -> bool:
-    return answer.kind != "unresolved"
-
-
 def _how_far(answer: Answer, from_what: str) -> str:
-    if not _is_resolved(answer):
+    if not is_resolved(answer):
         return f"not resolved ({percent_range(*answer.relative_range)})"
     value = percent(answer.relative)
     about = "about " if value[0].isdigit() and not is_exact(answer) else ""
@@ -106,13 +103,13 @@ def _at_initialisation(report: Findings) -> str:
         "the Gaussian of its limit's variance" if first.limit_kind == "not gaussian" else gaussian
     )
     gaussian = gaussian if is_from_limit(report) else "a Gaussian"
-    if _is_resolved(first):
+    if is_resolved(first):
         text = f"At initialisation, {_SUBJECTS[name]} is {_how_far(first, f'from {gaussian}')}"
     else:
         text = f"At initialisation, the distance of {_SUBJECTS[name]} is {_how_far(first, '')}"
     for _, each in others:
-        noun = "a difference" if _is_resolved(each) else "that of a difference"
-        text += f", and {noun} is {_how_far(each, '' if _is_resolved(first) else 'away')}"
+        noun = "a difference" if is_resolved(each) else "that of a difference"
+        text += f", and {noun} is {_how_far(each, '' if is_resolved(first) else 'away')}"
     if any(each.kind == "extrapolated" for key, each in chosen.items() if key != "joint"):
         text += ", as extrapolated from narrower networks"
     if report._subject.width is None and all(each.width for each in chosen.values()):
@@ -172,7 +169,7 @@ def about_the_limit(report: Findings) -> str | None:
     )
     if difference := next((each._difference for each in found if each._difference), None):
         sentences.append(f"The limit is further, because {difference}.")
-    elif all(map(_is_resolved, found)):
+    elif all(map(is_resolved, found)):
         sentences.append("These are close to the limit's, so the two distances nearly agree.")
     if exponent := next((each.exponent for each in found if each.exponent), None):
         change = "diverge" if exponent > 0 else "vanish"

@@ -8,6 +8,7 @@ Importing this file imports PyTorch.
 """
 
 import collections
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,8 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from widelimit._networks.laws import CUT_DEVIATION
-from widelimit._support.checks import Array
+from widelimit._networks.laws import CUT_DEVIATION, LAWS
+from widelimit._support.checks import Array, Flags
 from widelimit._torch.reading.parameters import resolution
 from widelimit._torch.running.calls import Module, Tensor
 from widelimit._torch.running.global_state import seed_generators
@@ -26,6 +27,8 @@ _LAW_OF_CALL = {
     **dict.fromkeys(("uniform_", "kaiming_uniform_", "rand", "rand_like"), "uniform"),
 }
 _ENTRIES_KEPT = 4096  # Of each array, evenly spaced.
+_FEW = 12  # Fewer random signs can be equal by chance, so they are drawn in this many modules.
+_QUANTILE_ERROR = 1e-4  # Of a normal quantile in float32, short of the far tails.
 _ROUNDINGS = 8  # The most by which a parameter may differ from its multiple of the variates.
 
 
@@ -47,49 +50,67 @@ def drawn_laws(build: Callable[[], Module]) -> tuple[list[Module], dict[str, Dra
 
     Call it within `borrowed`. It takes two modules, since any one number is a multiple of another.
     """
-    arrays: list[dict[str, tuple[int, Array]]] = []
     modules, draws = [], []
     for seed in range(2):
         seed_generators(seed)
         with _Replay() as replay:
-            modules.append(module := build())
-        dense = [(n, p) for n, p in module.named_parameters() if _is_dense_and_real(p)]
-        arrays.append({name: (each.numel(), _some(each)) for name, each in dense})
+            modules.append(build())
         draws.append(replay.draws)
-    candidates: dict[int, list[_Draw]] = {}
+    candidates = collections.defaultdict(list)
     # A later draw overwrites an earlier one, so the last is the likeliest.
     for first, second in reversed(list(zip(*draws, strict=False))):
-        if first[:2] == second[:2]:
-            both = first._replace(variates=np.append(first.variates, second.variates))
-            candidates.setdefault(first.size, []).append(both)
+        if (first.law, first.size) == (second.law, second.size):
+            candidates[first.size].append((first.law, np.array([first.variates, second.variates])))
+
+    @functools.cache
+    def parameters(seed: int) -> dict[str, Tensor]:
+        seed_generators(seed)
+        named = (modules[seed] if seed < 2 else build()).named_parameters()
+        return {name: each for name, each in named if _is_dense_and_real(each)}
+
     laws, users = {}, collections.defaultdict(list)
-    for name in arrays[0].keys() & arrays[1].keys():
-        (size, one), (other_size, other) = (each[name] for each in arrays)
-        if np.array_equal(one, other):
-            laws[name] = DrawnLaw("gaussian", 0.0)
-        elif size == other_size and (law := _law(np.append(one, other), candidates.get(size, []))):
+    for name, parameter in parameters(0).items():
+        if name not in parameters(1) or parameters(1)[name].shape != parameter.shape:
+            continue
+        values = np.array([_some(parameters(seed)[name]) for seed in range(2)])
+        if parameter.numel() < _FEW and values.any() and not np.ptp(np.abs(values)):
+            values = np.array([_some(parameters(seed)[name]) for seed in range(_FEW)])
+        if law := _law(values, candidates[parameter.numel()]):
             laws[name] = law
-            standard = np.append(one, other) / law.deviation
-            if law.law != "rademacher":  # A few signs can be equal by chance.
-                users[standard.round(4).tobytes()].append(name)
+            if law.deviation and values.size > _FEW:
+                users[values.tobytes()].append(name)
     copies = {name for names in users.values() if len(names) > 1 for name in names}
     return modules, {name: law for name, law in laws.items() if name not in copies}
 
 
-def _law(values: Array, candidates: list[_Draw]) -> DrawnLaw | None:
-    rounding = _ROUNDINGS * max(resolution(values), 2.0**-23)
-    if np.ptp(np.abs(values)) == 0 and len(values) > 2:
-        return DrawnLaw("rademacher", abs(float(values[0])))
-    for law, _, variates in candidates:
-        factor = float(np.median(values / np.where(variates, variates, 1)))
-        fits = np.abs(values - factor * variates) <= rounding * abs(factor)
+def _law(values: Array, candidates: list[tuple[str, Array]]) -> DrawnLaw | None:
+    """`values` and each candidate's variates are (modules, entries)."""
+    if (values == values[0]).all():
+        return DrawnLaw("gaussian", 0.0)
+    if not np.ptp(np.abs(values)):
+        return DrawnLaw("rademacher", abs(float(values[0, 0])))
+    values, rounding = values[:2], _ROUNDINGS * max(resolution(values), 2.0**-23)
+    for law, variates in candidates:
+        factor, fits = _multiple(values, variates, rounding)
         # An embedding's row for padding is set to 0.
-        if fits.mean() > 0.9 and (fits | (values == 0)).all() and values.any():
-            return DrawnLaw(law, abs(factor))
-        is_cut = np.abs(values).max() <= (2 + rounding) * abs(factor)
+        if fits.mean() > 0.9 and (fits | (values == 0)).all():
+            return DrawnLaw(law, factor)
+        # PyTorch cuts a normal by drawing its tails again or, in older versions, by its quantiles.
+        is_cut = np.abs(values).max() <= (2 + rounding) * factor
         if law == "gaussian" and is_cut and np.array_equal(fits, np.abs(variates) <= 2):
-            return DrawnLaw("truncated_normal", abs(factor) * CUT_DEVIATION) if fits.any() else None
+            return DrawnLaw("truncated_normal", factor * CUT_DEVIATION)
+        for other in ("gaussian", "truncated_normal") if law == "uniform" else ():
+            levels = (variates / math.sqrt(12) + 0.5).clip(1e-9, 1 - 1e-9)
+            factor, fits = _multiple(values, LAWS[other].quantile(levels), _QUANTILE_ERROR)
+            if values.size > _FEW and fits.mean() > 0.99:
+                return DrawnLaw(other, factor)
     return None
+
+
+def _multiple(values: Array, variates: Array, error: float) -> tuple[float, Flags]:
+    """The size of the usual factor between them, and where it holds."""
+    factor = float(np.median(values / np.where(variates, variates, 1)))
+    return abs(factor), np.abs(values - factor * variates) < error * abs(factor)
 
 
 class _Replay(torch.overrides.TorchFunctionMode):

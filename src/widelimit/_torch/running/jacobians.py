@@ -37,7 +37,15 @@ class Jacobian:
 
     def __init__(self, plan: GradientPlan, module: Module, x: Inputs) -> None:
         self.plan, self.module, self.x = plan, module, x
-        self._values = run(module, x) if plan.method == "together" else None
+        self._values = self._run(x) if plan.method == "together" else None
+
+    def _run(self, x: Inputs) -> Tensor:
+        """Other rows than those of the plan's trial may take another branch."""
+        values = run(self.module, x)
+        if hasattr(self.module, "dead_ends"):
+            for node in _graph_nodes(values):
+                _require_live(node, self.module)
+        return values
 
     def fill(self, rows: slice, outputs: slice, out: Tensor) -> None:
         """Writes one block to `out`, which has the shape (rows, outputs, parameters)."""
@@ -45,7 +53,7 @@ class Jacobian:
             return self._fill_by_vmap(self.x[rows], outputs, out)
         batch = self._values
         for place, row in enumerate(range(rows.start, rows.stop)):
-            values = run(self.module, self.x[row : row + 1])[0] if batch is None else batch[row]
+            values = self._run(self.x[row : row + 1])[0] if batch is None else batch[row]
             for index in range(out.shape[1]):
                 _gradient(self.module, values[outputs.start + index], out[place, index])
 

@@ -34,6 +34,7 @@ class Readout(NamedTuple):
     laws: Laws
     weight_deviation: float
     bias_deviation: float
+    constant_square: float  # The mean square of a bias that is never random.
     is_tied: bool  # To an embedding. It then stands for the tokens that a row does not hold.
 
 
@@ -123,9 +124,10 @@ def covariance(sources: list[Source], module: Module, x: Inputs) -> Array:
     return total / sum(each.outputs for each in sources)
 
 
-def bias_variance(sources: list[Source]) -> float:
+def bias_square(sources: list[Source]) -> float:
     """What `covariance` leaves out."""
-    return float(np.average([s.bias_variance for s in sources], 0, [s.outputs for s in sources]))
+    squares = [s.bias_variance + s.readout.constant_square if s.readout else 0.0 for s in sources]
+    return float(np.average(squares, weights=[each.outputs for each in sources]))
 
 
 def find_sources(build: Build, x: Inputs, *, with_tied: bool = True) -> list[Source]:
@@ -149,14 +151,21 @@ def find_sources(build: Build, x: Inputs, *, with_tied: bool = True) -> list[Sou
             if not factor or (is_tied := _is_tied(modules[0], x, call, product)) is None:
                 continue
             if with_tied or not is_tied:
-                of_weights, of_biases = (abs(factor) * each.deviation for each in (weights, biases))
-                readout = Readout(
-                    call, Laws(weights.law, biases.law), of_weights, of_biases, is_tied
-                )
+                readout = _readout(call, product, (weights, biases), abs(factor), is_tied)
                 positions = np.unique(units[units >= 0] // len(product.weight))
                 sources.append(Source(int((units >= 0).sum()), positions, readout))
                 rest = rest[units < 0]
     return [*sources, Source(len(rest), rest, None)] if len(rest) else sources
+
+
+def _readout(
+    call: int, product: _Product, laws: tuple[DrawnLaw, DrawnLaw], factor: float, is_tied: bool
+) -> Readout:
+    (weights, biases), constant = laws, 0.0
+    if product.bias is not None and not biases.deviation:
+        constant = factor**2 * product.bias.detach().square().mean().item()
+    deviations = factor * weights.deviation, factor * biases.deviation
+    return Readout(call, Laws(weights.law, biases.law), *deviations, constant, is_tied)
 
 
 def _run(module: Module, x: Inputs, watcher: _Watcher | None = None) -> Any:
