@@ -34,6 +34,7 @@ nav:
       - methods/bounds.md
       - methods/one-input.md
       - methods/marginals.md
+      - methods/families.md
       - methods/bracket.md
       - methods/heat-path.md
       - methods/finite-posterior.md

@@ -32,7 +32,7 @@ from widelimit._support.phrases import counted
 from widelimit._support.streams import Seed, whole_seed
 from widelimit._torch import TorchModel
 
-_EFFORT_BESIDE_KERNELS = 0.3  # Exact kernels give most of the distance if the variances change.
+_EFFORT_BESIDE_KERNELS = 0.25  # Exact kernels give most of the distance if the variances change.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)

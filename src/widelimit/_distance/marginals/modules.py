@@ -178,8 +178,8 @@ class _SampledTrend(Trend):
             return "undecided", "The limit is not known, since make fails at other widths."
         if not self._logs.is_settled and self._logs.error > 20 * _NEGLIGIBLE:
             return "undecided", (
-                f"The variance is still changing at width {widest:,}, as it does where weights have "
-                "a fixed deviation. The limit may lie far beyond what these widths show."
+                f"The variance is still changing at width {widest:,}, as it does where weights "
+                "have a fixed deviation. The limit may lie far beyond what these widths show."
             )
         if floor > _NEGLIGIBLE and not self._readout:
             return "not gaussian", (

@@ -11,7 +11,8 @@ import itertools
 import math
 
 import numpy as np
-from scipy import optimize, special
+import scipy  # It loads `optimize`, which is slow, on first use.
+from scipy import special
 
 from widelimit._finite.conditioning.chain import LARGEST_STEP, TEST_FORCES, Sampler
 from widelimit._finite.conditioning.hidden import Floats
@@ -111,7 +112,7 @@ def _acceptance_ratio(upward: Array, downward: Array) -> tuple[float, float, flo
         return float(up - down)
 
     finite = np.concatenate([upward[np.isfinite(upward)], downward])
-    value = optimize.brentq(imbalance, finite.min() - 50, finite.max() + 50)
+    value = scipy.optimize.brentq(imbalance, finite.min() - 50, finite.max() + 50)
     shares = log_shares(value)
     variance = sum(len(each) * special.softmax(each).var(ddof=1) for each in shares)
     return value, math.sqrt(variance), float(np.exp(shares).sum())

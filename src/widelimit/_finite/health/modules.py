@@ -101,9 +101,8 @@ class _Pass(torch.overrides.TorchFunctionMode):
         mixture = torch.randn_like(outputs)
         if outputs.requires_grad and found:
             with calls.explained("Differentiating the module"):
-                found = torch.autograd.grad(
-                    outputs, [*parameters, *values], mixture / mixture.norm(), allow_unused=True
-                )
+                total = (outputs * mixture / mixture.norm()).sum()
+                found = torch.autograd.grad(total, [*parameters, *values], allow_unused=True)
         self.gradients = dict(zip(parameters, found, strict=False))
         for layer, gradient in zip(owners, found[len(parameters) :], strict=True):
             layer.gradients += [] if gradient is None else [gradient]

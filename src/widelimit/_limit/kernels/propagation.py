@@ -119,7 +119,8 @@ def signal_propagation(net: Network | Model, *, input_variance: float = 1.0) -> 
         The mean square of an input's features. It decides where the variance starts, which matters
         if the map has several fixed points, as under GELU, or preserves all, as critical ReLU does.
     """
-    mlp = plain_stack(limit_of(net)[0])
+    net, _ = limit_of(net)
+    mlp = plain_stack(net)
     input_variance = checks.real(input_variance, "input_variance", above=0, below=LARGEST_VARIANCE)
     f, (weights, biases, remark) = mlp.activation, repeated_variances(mlp)
     start = mlp.weight_variances[0] * input_variance + mlp.bias_variances[0]

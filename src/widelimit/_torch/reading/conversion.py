@@ -94,7 +94,9 @@ def converted(
         if parameterization == "standard":
             behaviour.require_same_gradients(reader)
         require_faithful_copy(module, inputs.probe(layout.shape).numpy())
-    behaviour.require_untrained(net, measured.layers, start.shape)
+    # Parameters that are multiples of fresh variates have not been trained.
+    if any(each.storage not in (known or {}) for s in steps for each in s.parameters.values()):
+        behaviour.require_untrained(net, measured.layers, start.shape)
     if is_whole:
         size = measured.fix_sizes()
         size = size if any_size else InputSize("shape", start.shape)

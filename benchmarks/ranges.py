@@ -1,6 +1,6 @@
 """How often the ranges and widths of a `TorchModel` hold, against plain PyTorch. Needs PyTorch.
 
-    python benchmarks/coverage.py [NAME...]
+    python benchmarks/ranges.py [NAME...]
 
 The true distance is that of sorted outputs from the limit's quantiles, and its own noise is
 allowed for. The limit's variance is a closed form, or a mean over millions of single units.
