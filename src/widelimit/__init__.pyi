@@ -16,6 +16,8 @@ from ._distance.sweeps import sweep as sweep
 from ._distance.trained import TrainedDistance as TrainedDistance
 from ._distance.trained import WidthRange as WidthRange
 from ._distance.trained import trained_distance as trained_distance
+from ._distance.transfer import LearningRateTransfer as LearningRateTransfer
+from ._distance.transfer import learning_rate_transfer as learning_rate_transfer
 from ._distance.transport import gaussian_wasserstein as gaussian_wasserstein
 from ._distance.transport import sinkhorn_divergence as sinkhorn_divergence
 from ._distance.transport import sliced_wasserstein as sliced_wasserstein

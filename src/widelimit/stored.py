@@ -22,6 +22,7 @@ Class = TypeVar("Class", bound=type)
 _HOMES = {
     "_distance.sweeps.public": "Curve SweepPoint",
     "_distance.sweeps.slopes": "Slope",
+    "_distance.transfer.results": "BestRate TrainingRun",
     "_finite.conditioning.chain": "Sampler",
     "_finite.conditioning.first_order": "FirstOrder",
     "_finite.conditioning.hidden": "HiddenLayers",

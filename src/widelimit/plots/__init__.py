@@ -5,6 +5,7 @@ from widelimit.plots._health import initialization
 from widelimit.plots._learning import finite_posterior_band, posterior_band, training_curves
 from widelimit.plots._outputs import function_draws, kernel_heat_map, output_density, pairs
 from widelimit.plots._phases import phase_diagram
+from widelimit.plots._transfer import learning_rates
 
 __all__ = [
     "convergence",
@@ -13,6 +14,7 @@ __all__ = [
     "initialization",
     "kernel_heat_map",
     "layer_shares",
+    "learning_rates",
     "output_density",
     "pairs",
     "phase_diagram",

@@ -26,7 +26,7 @@ Point = TypeVar("Point", bound=Result)
 _OPENING = b'{"schema": %d, "settings": {' % SCHEMA
 _COPIES_IN_MEMORY = 8
 # JSON has no infinity, so these fields store it as null.
-_UNBOUNDED = ("distance.upper", "bound.trivial", "bound.relative")
+_UNBOUNDED = ("distance.upper", "bound.trivial", "bound.relative", "loss")
 _WANTED = {float: "a finite number", int: "a whole number", str: "text", bool: "true or false"}
 _field_types = functools.cache(typing.get_type_hints)
 
