@@ -184,11 +184,15 @@ def test_token_ids(run):
     names, ids = runpy.run_path("my_modules.py"), np.array([[1, 8, 0], [2, 3, 3], [3, 5, 7]])
     run("--version")
     np.savetxt("ids.csv", ids, "%d", delimiter=",")
-    flags = "ids.csv", "--model", "my_modules:first"
+    flags, text = ("ids.csv", "--model", "my_modules:first"), "--model=my_modules:Text"
     found = numbers(run("sample", *flags, "--draws", 2))
     assert (found == wl.sample(names["first"], ids, 2, rng=0)[..., 0]).all()
     found = run("report", *flags, "--effort", 0.01, "--json")
     assert json.loads(found.out)["network"]["output"] == "first"
+    assert "takes token ids or masks" in run("kernel", "ids.csv", text, status=2).err
+    np.savetxt("padded.csv", [[8, 0, 0], [8, 0, 0]] * 60 + [[8, 1, 1]], "%d", delimiter=",")
+    assert "Add --standardize" in run("sample", "padded.csv", "--draws", 1).err
+    assert "--standardize" not in run("sample", "padded.csv", "--draws", 1, text).err
     for rows in ("1", "3"):  # One row would become zeros, which are valid ids.
         found = run("report", *flags, "--standardize", "--rows", rows, status=2)
         assert "--standardize would destroy" in found.err

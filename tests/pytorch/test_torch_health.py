@@ -41,6 +41,12 @@ def drawn(module, variance, bias=0.0, bias_deviation=0.0):
     return module
 
 
+def constant(module):
+    for parameter in module.parameters():
+        nn.init.constant_(parameter, 0.02)
+    return module
+
+
 def with_head(module, factor):
     for parameter in module[-1].parameters():
         parameter.data *= factor
@@ -63,9 +69,9 @@ def residual(factor, blocks=16):
 
 
 class Recurrent(nn.Module):
-    def __init__(self, layers=1):
+    def __init__(self, layers=1, **options):
         super().__init__()
-        self.lstm = nn.LSTM(32, 32, layers, batch_first=True)
+        self.lstm = nn.LSTM(32, 32, layers, batch_first=True, **options)
 
     def forward(self, x):
         return self.lstm(x)[0]
@@ -78,6 +84,17 @@ class Apply(nn.Module):
 
     def forward(self, x):
         return self.function(x)
+
+
+class Shifted(nn.Module):
+    """Its biases start at 0 and are a matrix, as the relative positions of a Swin are."""
+
+    def __init__(self):
+        super().__init__()
+        self.bias_table = nn.Parameter(torch.zeros(1, 10))
+
+    def forward(self, x):
+        return x + self.bias_table
 
 
 def cnn():
@@ -160,6 +177,8 @@ HEALTHY = {
     "zero branches and head": (lambda: with_head(residual(0, 8), 0), vectors),
     "tiny branches": (lambda: residual(1e-5, 8), vectors),
     "muP readout": (lambda: with_head(drawn(mlp(4, 256), 2), 256**-0.5), vectors),
+    "a table of biases": (lambda: nn.Sequential(Shifted(), mlp(2)), vectors),
+    "constant head": (lambda: nn.Sequential(mlp(2), constant(nn.Linear(1, 3))), vectors),
     "BatchNorm CNN": (cnn, images),
     "BatchNorm MLP": (lambda: mlp(6, before=nn.BatchNorm1d), vectors),
     "LSTM": (lambda: nn.Sequential(nn.Embedding(100, 32), Recurrent(2), nn.Linear(32, 2)), tokens),
@@ -173,7 +192,7 @@ def test_healthy_modules_pass(name, seeds):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["GPT-2", "Llama", "BERT", "ViT", "ResNet-18"])
+@pytest.mark.parametrize("name", ["GPT-2", "Llama", "BERT", "ViT", "Swin", "ResNet-18"])
 def test_hugging_face_models_pass(name):
     hf = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -184,11 +203,16 @@ def test_hugging_face_models_pass(name):
         "Llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**sizes)),
         "BERT": lambda: hf.BertForSequenceClassification(hf.BertConfig(**sizes)),
         "ViT": lambda: hf.ViTModel(hf.ViTConfig(image_size=16, patch_size=4, **sizes)),
+        "Swin": lambda: hf.SwinForImageClassification(
+            hf.SwinConfig(
+                image_size=16, embed_dim=8, depths=[2, 2], num_heads=[2, 2], window_size=2
+            )
+        ),
         "ResNet-18": lambda: hf.ResNetForImageClassification(
             hf.ResNetConfig(layer_type="basic", **stages)
         ),
     }[name]
-    if name in ("ViT", "ResNet-18"):
+    if name in ("ViT", "Swin", "ResNet-18"):
         assert_always_passes(make, images, range(20), lambda x: {"pixel_values": x})
     else:
         masked = lambda ids: {"input_ids": ids, "attention_mask": ids > 0}  # noqa: E731
@@ -201,9 +225,16 @@ def dropped_out():
     return module
 
 
-def stacked_lstms(norm):
-    parts = [each for _ in range(8) for each in (norm(32), Recurrent())]
+def time_first(x):
+    return x.transpose(0, 1)
+
+
+def on_sequences(*parts):
     return nn.Sequential(nn.Linear(10, 32), Apply(lambda x: x[:, None].repeat(1, 5, 1)), *parts)
+
+
+def stacked_lstms(norm):
+    return on_sequences(*(each for _ in range(8) for each in (norm(32), Recurrent())))
 
 
 def detached(frozen=False):
@@ -258,6 +289,18 @@ FAULTS = {
         "The signal dies",
         "put a LayerNorm before each recurrent layer",
         lambda: drawn(stacked_lstms(nn.LayerNorm), 2),
+    ),
+    "one deep LSTM": (
+        lambda: on_sequences(Recurrent(8, dropout=0.2)),
+        "The signal dies",
+        "put a LayerNorm before each recurrent layer",
+        lambda: drawn(stacked_lstms(nn.LayerNorm), 2),
+    ),
+    "constant": (
+        lambda: constant(mlp(2, 64, nn.Tanh)),
+        "All units of 0 (Linear) and 2 (Linear) are equal",
+        LECUN,
+        lambda: drawn(mlp(2, 64, nn.Tanh), 1),
     ),
     "residual": (
         lambda: residual(1),
@@ -317,6 +360,42 @@ def test_a_fault_is_found_and_its_remedy_works(name, seeds):
         assert remedy in found.problems[0]
         json.dumps(found.to_dict(), allow_nan=False)
         assert wl.check_initialization(repaired(), x, rng=seed).problems == ()
+
+
+@pytest.mark.parametrize(
+    "noisy",
+    [
+        lambda: nn.Sequential(Apply(time_first), nn.Dropout(), Apply(time_first)),
+        lambda: Recurrent(2, dropout=0.5),
+        lambda: nn.TransformerEncoderLayer(32, 4, 32, dropout=0.5, batch_first=True),
+    ],
+    ids=["time first", "within an LSTM", "within attention"],
+)
+def test_no_dropout_passes_for_a_signal(noisy):
+    module = on_sequences(noisy(), nn.Linear(32, 4)).double()
+    x = 1 + 1e-3 * vectors().double()
+    found = wl.check_initialization(module, x, rng=0).layers[-1]
+    outputs = module.eval()(x).detach()
+    share = outputs.var(dim=0).mean() / outputs.square().mean()
+    assert found.input_share == pytest.approx(share.item(), abs=0, rel=1e-6)
+
+
+def test_a_model_is_checked_in_its_own_type():
+    def only_single(x):  # As the grouped products of a mixture of experts.
+        assert x.element_size() == 4
+        return x
+
+    def make(width):
+        return nn.Sequential(mlp(8, width), Apply(only_single))
+
+    found = wl.check_initialization(wl.TorchModel(make, width=64, dtype="float32"), vectors())
+    assert found.problems[0].startswith("The signal dies")
+    with pytest.raises(wl.InputError, match="unless a TorchModel has a dtype"):
+        wl.check_initialization(make(64), vectors())
+    own = make(64)
+    with pytest.raises(wl.InputError, match="the same module"):
+        wl.check_initialization(wl.TorchModel(lambda _: own, width=1, dtype="float16"), vectors())
+    assert all(each.dtype == torch.float32 for each in own.parameters())
 
 
 def test_large_inputs_are_told_to_shrink():

@@ -38,7 +38,7 @@ class Model:
         batches = [self._shaped(each) for each in (rows, *more_rows)]
         if not _is_module(self.made):
             return self.made, *batches
-        self._require_fit(batches[0])
+        self._require_fit(rows)
         refusal = None
         if self.family:
             try:
@@ -55,8 +55,8 @@ class Model:
         """The `TorchModel` itself if there is one, and otherwise `for_limit`."""
         if not self.family:
             return self.for_limit(rows)
-        self._require_fit(x := self._shaped(rows))
-        return self.family, x
+        self._require_fit(rows)
+        return self.family, self._shaped(rows)
 
     def _shaped(self, rows: Any) -> Any:
         import numpy as np
@@ -92,35 +92,45 @@ class Model:
         announce(found.notes)
         return found
 
-    def _require_fit(self, x: Any) -> None:
-        """Otherwise inputs of the wrong kind would be taken for a module without a limit."""
+    def takes_ids(self, rows: Any) -> bool:
         import numpy as np
 
         from widelimit._torch.running import calls
-        from widelimit._torch.running.global_state import borrowed
+
+        if not _is_module(self.made):
+            return False
+        with user_code.running("The module"):
+            return calls.takes_ids(self._copy, np.shape(self._shaped(rows)))
+
+    def _copy(self) -> Any:
+        from widelimit._torch.running import calls
         from widelimit._torch.running.signature import Signature
 
-        rows, takes_ids = calls.checked_inputs(x), False
-        with borrowed(), user_code.running("The module"):
-            if calls.is_lazy(self.made):  # It has no size yet that could fail to fit.
-                return
-            copy = calls.float64_copy(
-                self.made, Signature(self.family.output if self.family else None)
+        if self.family:
+            return self.family._copy(self.family._signature)
+        return calls.float64_copy(self.made, Signature())
+
+    def _require_fit(self, rows: Any) -> None:
+        """Otherwise inputs of the wrong kind would be taken for a module without a limit."""
+        from widelimit._torch.running import calls
+        from widelimit._torch.running.global_state import borrowed
+
+        x = calls.checked_inputs(self._shaped(rows))
+        if calls.is_lazy(self.made):  # It has no size yet that could fail to fit.
+            return
+        if self.is_standardized and self.takes_ids(rows):
+            raise InputError(
+                f"{self.reference} takes whole numbers, such as token ids, which --standardize "
+                "would destroy. Leave it out."
             )
-            with contextlib.suppress(InputError):
-                takes_ids = calls.trial_inputs(copy, np.zeros_like(rows))[0].dtype == np.int64
-            if takes_ids and self.is_standardized:
-                raise InputError(
-                    f"{self.reference} takes whole numbers, such as token ids, which --standardize "
-                    "would destroy. Leave it out."
-                )
+        with borrowed(), user_code.running("The module"):
             try:
-                calls.trial_inputs(copy, rows)
+                calls.trial_inputs(self._copy(), x)
             except FloatRangeError:
                 return  # The limit may still be in range, and has its own check.
             except InputError as reason:
                 advice = "Check --columns and --shape."
-                if takes_ids:
+                if self.takes_ids(rows):
                     advice = "It takes token ids: whole numbers from 0, within its vocabulary."
                 raise InputError(f"{reason} {advice}") from reason
 

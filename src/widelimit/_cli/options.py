@@ -175,19 +175,25 @@ class TableOptions:
             if model.reference and (array := _array_with_positions(file)) is not None:
                 source = _as_file(array.reshape(len(array), -1))
                 model = dataclasses.replace(model, shape=model.shape or array.shape[1:])
-        return model, _announced(wl.read_table(source, **vars(self)))
+        return model, _announced(wl.read_table(source, **vars(self)), model)
 
-    def read_with_target(self, file: str | None, target: str) -> tuple["wl.Table", Any]:
+    def read_with_target(
+        self, file: str | None, target: str, model: models.Model | None = None
+    ) -> tuple["wl.Table", Any]:
         from widelimit._tables.prediction import read_table_and_target
 
         if file is None:
             raise InputError("--target names a column of FILE, so give one.")
         claim_input(file)
         table, targets = read_table_and_target(file, target, **vars(self))
-        return _announced(table), targets
+        return _announced(table, model), targets
 
 
-def _announced(table: "wl.Table") -> "wl.Table":
+def _announced(table: "wl.Table", model: models.Model | None) -> "wl.Table":
+    """Token ids have no scale, so they get no advice on it."""
+    others = tuple(each for each in table.notices if "--standardize" not in each)
+    if model and others != table.notices and model.takes_ids(table):
+        table = dataclasses.replace(table, notices=others)
     for message in table.notices:
         notice(message)
     return table

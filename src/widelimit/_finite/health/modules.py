@@ -48,10 +48,14 @@ class _Layer:
 
 
 class _Pass(torch.overrides.TorchFunctionMode):
-    """One forward and one backward pass. Without finite `outputs` there is only the first."""
+    """A forward pass, and a backward one unless it `is_quiet` or has no finite `outputs`.
 
-    def __init__(self, copy: Module, x: Inputs, seed: int) -> None:
+    A quiet pass skips dropout.
+    """
+
+    def __init__(self, copy: Module, x: Inputs, seed: int, is_quiet: bool = False) -> None:
         super().__init__()
+        self.is_quiet = is_quiet
         self.layers: dict[str, _Layer] = {}
         self.activations: list[str] = []
         self.has_branches = self.has_dropout = False
@@ -59,32 +63,37 @@ class _Pass(torch.overrides.TorchFunctionMode):
         self.gradients: dict[Tensor, Tensor | None] = {}  # Of the parameters that are trained.
         self._latest: _Layer | None = None
         seed_generators(seed)
+        state = torch.get_rng_state()
         with contextlib.ExitStack() as hooks, contextlib.suppress(FloatRangeError), self:
             for name, module in _layers_of(copy).items():
                 hook = functools.partial(self._record, name)
                 hooks.enter_context(module.register_forward_hook(hook))
             self.outputs = calls.run(copy, x)
-        if self.outputs is not None:
+        self.is_random = not torch.equal(state, torch.get_rng_state())
+        if self.outputs is not None and not is_quiet:
             self._differentiate(self.outputs, [p for p in copy.parameters() if p.requires_grad])
 
     def _record(self, name: str, module: nn.Module, _: object, output: Any) -> Any:
         found = [each for each in tensors_in(output) if each.is_floating_point() and each.numel()]
         if not found:
             return output
+        if isinstance(module, nn.RNNBase) and len(found) > 1:
+            # The whole stack is one operation, which shows only each layer's last state.
+            self.activations += ["recurrent layer"] * module.num_layers
+            for depth, state in enumerate(found[1].chunk(module.num_layers)[:-1]):
+                inner = self.layers.setdefault(f"{name}, layer {depth}", _Layer(module))
+                inner.values.append(state.movedim(0, -2).detach().requires_grad_())
         self._latest = self.layers.setdefault(name, _Layer(module))
         self._latest.values += [each.requires_grad_() for each in found]  # Frozen layers too.
-        if isinstance(module, nn.LSTM | nn.GRU):  # Their gates are hidden in one operation.
-            self.activations.append("recurrent layer")
         # The next layer may work in place.
         return mapped(lambda each: each.clone() if torch.is_tensor(each) else each, output)
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", "").strip("_"), kwargs or {}
-        if name.startswith("dropout") and args and args[0].ndim:
-            # All inputs share a mask, or its noise would pass for a signal.
-            mask = function(torch.ones_like(args[0][:1]), *args[1:], **kwargs)
-            self.has_dropout |= not mask.all()
-            return args[0] * mask
+        if name.startswith("dropout") and kwargs.get("training") and kwargs.get("p"):
+            self.has_dropout = True
+            if self.is_quiet:
+                return args[0]
         if name in ("add", "iadd") and len(terms := tensors_in(args)) == 2:
             self.has_branches |= terms[0].shape == terms[1].shape and terms[1].grad_fn is not None
         result = function(*args, **kwargs)
@@ -100,12 +109,30 @@ class _Pass(torch.overrides.TorchFunctionMode):
         # A plain sum of the outputs would have no gradient through a softmax or a normalisation.
         mixture = torch.randn_like(outputs)
         if outputs.requires_grad and found:
-            with calls.explained("Differentiating the module"):
+            advice = "If it has activation checkpointing, turn that off."
+            with calls.explained("Differentiating the module", advice):
                 total = (outputs * mixture / mixture.norm()).sum()
                 found = torch.autograd.grad(total, [*parameters, *values], allow_unused=True)
         self.gradients = dict(zip(parameters, found, strict=False))
         for layer, gradient in zip(owners, found[len(parameters) :], strict=True):
             layer.gradients += [] if gradient is None else [gradient]
+
+
+def _without_noise(copy: Module, x: Inputs, seed: int) -> _Pass:
+    """A pass in evaluation mode, since the noise of training would pass for a signal.
+
+    Layers that keep statistics stay in their mode: they have gathered none yet.
+    """
+    parts = [
+        part
+        for part in copy.module.modules()
+        if part.training and not any(map(torch.is_floating_point, part.buffers(recurse=False)))
+    ]
+    with contextlib.ExitStack() as restore:
+        for part in parts:
+            restore.callback(setattr, part, "training", True)
+            part.training = False
+        return _Pass(copy, x, seed, is_quiet=True)
 
 
 def _layers_of(copy: Module) -> dict[str, nn.Module]:
@@ -154,6 +181,16 @@ def _input_share(values: Tensor, rows: int) -> float | None:
     return min(float((by_row - by_row[0]).var(dim=0).mean() / by_row.square().mean()), 1.0)
 
 
+def _has_equal_units(layer: _Layer) -> bool:
+    """In their values and in their gradients, so that training cannot part them."""
+    if not layer.gradients or not any(p.requires_grad for p in _own_parameters(layer.module)):
+        return False
+    return all(
+        len(each) > 1 and each.any() and torch.allclose(each, each[:1], atol=0)
+        for each in map(layer.by_unit, (layer.values[0], layer.gradients[0]))
+    )
+
+
 def _some_rows(copy: Module, x: Inputs) -> Inputs:
     """A few different rows, unless the module needs all. It may not take a batch of one."""
     try:
@@ -170,7 +207,10 @@ def survey_module(copy: Module, x: Inputs, seed: int) -> Survey:
     has_batch_norm = any(isinstance(m, batch_norm) and m.training for m in copy.module.modules())
     x = _some_rows(copy, x)
     different = different_rows(x, len(x))
-    first = last = _Pass(copy, x, seed)
+    first = last = quiet = _Pass(copy, x, seed)
+    if first.is_random and len(different) > 1:
+        with contextlib.suppress(InputError):  # It may give other outputs in evaluation mode.
+            quiet = _without_noise(copy, x, seed)
     notes = []
     for _ in range(_MOST_STEPS):
         if not _move_zeros(copy, last):
@@ -182,17 +222,19 @@ def survey_module(copy: Module, x: Inputs, seed: int) -> Survey:
         largest = torch.finfo(copy.precision.nominal_type(layer.values[0])).max
         rms = _norm(layer.values, largest) / math.sqrt(sum(map(torch.numel, layer.values)))
         gradients = last.layers.get(name, layer).gradients
-        is_measured = len(different) > 1 and math.isfinite(rms)
+        values = quiet.layers.get(name, layer).values[0]
+        is_measured = len(different) > 1 and math.isfinite(rms) and values.isfinite().all()
         return LayerHealth(
             name=name,
             rms=rms,
-            input_share=_input_share(layer.values[0], len(x)) if is_measured else None,
+            input_share=_input_share(values, len(x)) if is_measured else None,
             gradient=_norm(gradients, largest) if gradients else None,
             **layer.inactive,
         )
 
     stuck, detached, unused = _without_gradients(copy, last, x, seed)
-    used = {name: layer for name, layer in first.layers.items() if name not in unused}
+    idle = [module for name, module in _layers_of(copy).items() if name in unused]
+    used = {name: layer for name, layer in first.layers.items() if layer.module not in idle}
     if not used:
         raise NotCoveredError(
             "The outputs depend on no layer that has parameters, unless TorchScript hides it. Pass "
@@ -216,6 +258,7 @@ def survey_module(copy: Module, x: Inputs, seed: int) -> Survey:
         has_batch_norm=has_batch_norm,
         stuck=stuck,
         detached=detached,
+        symmetric=[name for name, layer in last.layers.items() if _has_equal_units(layer)],
         notes=notes,
     )
 
@@ -244,7 +287,9 @@ def _without_gradients(
         trained = [each for each in _own_parameters(module) if each in found.gradients]
         if any(found.gradients[each] is not None for each in trained):
             weights = [each for each in trained if each.ndim > 1]
-            stuck += [name] if weights and not any(map(torch.any, weights)) else []
+            gradients = tensors_in([found.gradients[each] for each in weights])
+            if weights and not any(map(torch.any, [*weights, *gradients])):
+                stuck.append(name)
         elif trained:
             matters = name in found.layers and _moves_outputs(copy, trained, x, seed)
             (detached if matters else unused).append(name)

@@ -19,7 +19,6 @@ from widelimit._torch import TorchModel
 from widelimit._torch.running import calls
 from widelimit._torch.running.calls import Inputs, Module
 from widelimit._torch.running.global_state import borrowed, seed_generators
-from widelimit._torch.running.model import CheckedModel
 from widelimit._torch.running.signature import Output, checked_output, read_arguments
 
 _MODULES = 3  # The median of so many sets an unlucky one aside.
@@ -31,9 +30,10 @@ def check_initialization(
     """Whether signals and gradients survive a model's depth, and if not, what to change.
 
     It looks for activations or gradients that explode or vanish, a signal that dies although the
-    activations keep their size, dead ReLUs, saturated tanh or sigmoid units, overflow or NaN, and
-    weights that cannot get a gradient. A trend is a problem if it changes a size by more than a
-    factor of 100, or in a very deep model by a power of the depth. No single layer makes a trend.
+    activations keep their size, dead ReLUs, saturated tanh or sigmoid units, overflow or NaN, units
+    that are all equal, and weights that cannot get a gradient. A trend is a problem if it changes a
+    size by more than a factor of 100, or in a very deep model by a power of the depth. No single
+    layer makes a trend.
 
     Parameters
     ----------
@@ -62,10 +62,7 @@ def check_initialization(
             "module must be a torch.nn.Module, a TorchModel, an MLP or a layers.Sequential, and "
             f"come before the inputs; got a {type(module).__name__}."
         )
-    if calls.is_lazy(module):
-        raise InputError(
-            "module has lazy parameters or buffers that are not yet made. Call it once first."
-        )
+    calls.require_made(module)
     signature, rows = read_arguments(x, output, lambda each: calls.float64_copy(module, each))
     return _check_modules(lambda: calls.float64_copy(module, signature), rows, 1, seed)
 
@@ -79,10 +76,8 @@ def health_of(subject: Subject, seed: int) -> InitializationCheck:
 
 
 def _drawn(model: TorchModel, x: Inputs) -> Module:
-    """A `CheckedModel` refuses overflow, so it serves only lazy modules, which cannot be copied."""
-    if calls.is_lazy(copy := model._copy(model._signature)):
-        return calls.materialised(CheckedModel(model, x).build_trainable, x)
-    return copy
+    """Not by a `CheckedModel`, which refuses overflow."""
+    return calls.materialised(lambda: model._copy(model._signature), x)
 
 
 def _check_modules(

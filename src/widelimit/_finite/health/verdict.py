@@ -46,6 +46,7 @@ class Survey:
     has_batch_norm: bool = False
     stuck: Sequence[str] = ()  # Layers whose weights are 0, and will stay so.
     detached: Sequence[str] = ()  # Layers that affect the outputs, but not through autograd.
+    symmetric: Sequence[str] = ()  # Layers whose units are all equal, and will stay so.
     notes: Sequence[str] = ()
 
 
@@ -157,6 +158,11 @@ def _blockages(survey: Survey) -> Iterator[str]:
         yield (
             f"No gradient reaches {listed(survey.detached)}, though the outputs depend on it. "
             "Remove the detach() or no_grad() in between, or freeze it with requires_grad_(False)."
+        )
+    if survey.symmetric:
+        yield (
+            f"All units of {listed(survey.symmetric)} are equal and get the same gradient, so they "
+            f"stay equal. {_remedy(survey)}"
         )
     if survey.stuck:
         yield (

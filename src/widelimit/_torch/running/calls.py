@@ -13,7 +13,7 @@ from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, InputError, ResourceError, WidelimitError
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import checkpoint
-from widelimit._torch.running.global_state import import_torch, seed_generators
+from widelimit._torch.running.global_state import borrowed, import_torch, seed_generators
 
 if TYPE_CHECKING:
     import torch
@@ -108,10 +108,24 @@ def trial_inputs(module: Module, x: Inputs) -> tuple[Inputs, Inputs]:
     raise min(errors, key=lambda error: any(word in str(error) for word in _WRONG_TYPE))
 
 
+def takes_ids(build: Build, shape: tuple[int, ...]) -> bool:
+    """Whether a module takes inputs of this shape as whole numbers, and not as floats."""
+    with borrowed(), contextlib.suppress(InputError):
+        return trial_inputs(build(), np.zeros(shape))[0].dtype != float
+    return False
+
+
 def is_lazy(module: Module) -> bool:
     """Whether it has tensors that only its first call will create."""
     tensors = [*module.parameters(), *module.buffers()]
     return any(map(import_torch().nn.parameter.is_lazy, tensors))
+
+
+def require_made(module: Module) -> None:
+    if is_lazy(module):
+        raise InputError(
+            "module has lazy parameters or buffers that are not yet made. Call it once first."
+        )
 
 
 def has_hooks(module: Module) -> bool:
@@ -146,7 +160,7 @@ def run(module: Module, x: Inputs) -> Tensor:
     Call it with gradients enabled, unless `needs_gradients` says otherwise.
     """
     torch = import_torch()
-    advice = "It runs in float64 by default, and takes x in its own layout."
+    advice = "It takes x in its own layout, and runs in float64 unless a TorchModel has a dtype."
     with explained(f"The module, on inputs of shape {x.shape},", advice):
         outputs = module(torch.from_numpy(x.copy()))  # A copy, since it may work in place.
     if not isinstance(outputs, torch.Tensor) or not outputs.is_floating_point():

@@ -82,10 +82,7 @@ def empirical_ntk(
             f"module must be a torch.nn.Module; got a {type(module).__name__}. Draw one from a "
             "network with to_torch, or use sample_kernels for the NTKs of many."
         )
-    if calls.is_lazy(module):
-        raise InputError(
-            "module has lazy parameters or buffers that are not yet made. Call it once first."
-        )
+    calls.require_made(module)
     from widelimit._torch.running.fidelity import require_faithful_copy  # It imports PyTorch.
 
     copy_for = functools.partial(calls.float64_copy, module)

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 _TRIES = 16  # A few weights of a discrete law can be equal by chance, but not this often.
 _TYPES = ("float64", "float32", "float16", "bfloat16")
 _OPTIONS = ("output", "multiple_of", "device", "dtype")
+_TAKES_IDS = "A module that takes token ids or masks cannot be converted."
 # The sentences of a conversion's refusal that are meant for a caller of from_torch.
 _ADVICE_ON_MODULES = re.compile(r" [A-Z][^.]*(as a TorchModel|as example=)\.")
 
@@ -166,6 +167,8 @@ class TorchModel(Result):
                 shape = next(runnable_shapes(Replica(self._made()))) if x is None else x.shape[1:]
                 return describe(self._made, self.width, self.multiple_of or 1, shape)
             except InputError as reason:
+                if x is not None and calls.takes_ids(lambda: self._copy(Signature()), x.shape):
+                    raise NotCoveredError(_TAKES_IDS) from reason
                 raise NotCoveredError(_ADVICE_ON_MODULES.sub("", str(reason))) from reason
 
     def _limit_network(self, x: Any) -> tuple[Network, Callable[[Array], Array]]:
@@ -173,14 +176,13 @@ class TorchModel(Result):
         try:
             family = self._family(x)
         except NotCoveredError as refusal:
-            reason = str(refusal)
             # The fault may lie with x or with make, and then sampling would fail too.
             with contextlib.suppress(ResourceError, FloatRangeError):
-                if x is not None and CheckedModel(self, x).x.dtype != float:
-                    reason = "A module that takes token ids or masks cannot be converted."
+                if x is not None:
+                    CheckedModel(self, x)
             raise NotCoveredError(
-                f"The limit of {self!r} has no exact kernel here. {reason} estimate_nngp(model, x) "
-                "estimates the limit's kernel by sampling."
+                f"The limit of {self!r} has no exact kernel here. {refusal} "
+                "estimate_nngp(model, x) estimates the limit's kernel by sampling."
             ) from refusal
         if family.exponent:
             logging.getLogger("widelimit").warning(
@@ -194,7 +196,11 @@ class TorchModel(Result):
     def _copy(self, signature: Signature) -> Module:
         """One to try out before the checks, when `make` might still return the user's own."""
         with within_memory():
-            return calls.float64_copy(self._made(), signature)
+            module = self._made()
+            if self.dtype in (None, "float64") and not calls.is_lazy(module):
+                return calls.float64_copy(module, signature)
+            _require_separate(module, self._made())
+            return _widened(dataclasses.replace(self, _arguments=signature[1:]), module=module)
 
     def _made(self, width: int | None = None) -> Module:
         torch, width = import_torch(), width or self.width
@@ -227,13 +233,7 @@ class CheckedModel:
                 seed_generators(seed)
                 modules.append(model._made())
                 states.append(torch.get_rng_state())
-            # This comes before any change to them, in case they are the user's own.
-            first, second = ({id(module), *map(id, module.parameters())} for module in modules)
-            if first & second:
-                raise InputError(
-                    "make returned the same module, or the same parameters, twice. Build every "
-                    "layer inside it, so that each call draws new weights."
-                )
+            _require_separate(*modules)
             module, before = _widened(model, module=modules.pop(0)), python_generators()
             self.x, self._few = calls.trial_inputs(module, x)
             self._may_branch = python_generators() != before  # `Precision` cannot see that happen.
@@ -291,6 +291,16 @@ class CheckedModel:
 
     def sample_tangents(self, draws: int, stream: np.random.SeedSequence, runner: Runner) -> Array:
         return sampled_tangent_kernels(self.build_trainable, self.x, draws, stream, runner)
+
+
+def _require_separate(*modules: Module) -> None:
+    """This comes before any change to two modules, in case they are the user's own."""
+    first, second = ({id(module), *map(id, module.parameters())} for module in modules)
+    if first & second:
+        raise InputError(
+            "make returned the same module, or the same parameters, twice. Build every layer "
+            "inside it, so that each call draws new weights."
+        )
 
 
 def _widened(
