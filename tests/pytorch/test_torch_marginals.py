@@ -151,6 +151,81 @@ def test_a_last_layer_whose_weights_depend_on_each_other_is_not_resampled():
     assert low < math.sqrt(2 - 2 * math.sqrt(3 / math.pi)) < high < 1.6 * low
 
 
+class Multiplied(nn.Module):
+    """It multiplies its parameters before it uses them, as in the NTK parameterisation."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.body = he(width)[:-1]
+        self.weight, self.bias = nn.Parameter(torch.randn(width, 2)), nn.Parameter(torch.randn(2))
+
+    def forward(self, x):
+        weight = self.weight.T * (2 / len(self.weight)) ** 0.5
+        return nn.functional.linear(self.body(torch.maximum(x, x - 1)), weight, 0.5 * self.bias)
+
+
+def test_a_last_layer_may_multiply_its_parameters():
+    model = wl.TorchModel(Multiplied, width=32)
+    net = wl.MLP([32, 32], weight_variance=2, bias_variance=[0, 0, 0.25])
+    found = wl.marginal_distance(model, X, effort=0.05, rng=0)
+    assert "last layer's input" in found.method
+    assert found.shape_range[0] < wl.marginal_distance(net, X).shape < found.shape_range[1]
+    within(wl.estimate_nngp(model, X, effort=0.05, rng=0), wl.nngp(net, X))
+
+
+def test_a_last_layer_that_is_divided_by_its_own_norm_is_not_resampled():
+    def make(width):
+        return nn.Sequential(he(width)[:-1], nn.utils.spectral_norm(nn.Linear(width, 1)))
+
+    found = wl.marginal_distance(wl.TorchModel(make, width=32), X, effort=0.01, rng=0)
+    assert "the outputs themselves" in found.method
+
+
+def test_a_small_mean_that_stays_is_not_taken_for_one_that_grows():
+    """The output is a normal of variance 1 / width around 0.05, and so is always its own limit."""
+
+    class Offset(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.values = nn.Parameter(torch.randn(width))
+
+        def forward(self, x):
+            return self.values.mean() * torch.ones_like(x[:, :1]) + 0.05
+
+    found = wl.required_width(wl.TorchModel(Offset, width=32), X[:1], 0.5, of="outputs", **QUICK)
+    assert found.estimated_range[1] <= 64
+
+
+def test_an_odd_width_does_not_force_wide_modules_on_the_sampler():
+    found = wl.estimate_nngp(wl.TorchModel(opaque, width=1001), X, effort=0.03, rng=0)
+    assert "widths 32, 64, 128, 256" in found.method
+    within(found, wl.nngp(wl.TorchModel(mlp, width=64), X))
+
+
+def test_rounding_in_constant_features_is_not_taken_for_the_limit():
+    """On equal rows BatchNorm gives 0, which leaves the last layer's uniform bias."""
+    model = wl.TorchModel(normalised, width=32)
+    found = wl.marginal_distance(model, np.zeros((6, 10)), effort=0.03, rng=0)
+    assert found.relative == pytest.approx(math.sqrt(2 - 2 * math.sqrt(3 / math.pi)), rel=0.03)
+    assert found.exponent == -0.5
+
+
+def test_a_last_layer_of_zeros_is_not_said_to_be_wide_enough():
+    def make(width):
+        module = he(width)
+        nn.init.zeros_(module[-1].weight)
+        return module
+
+    text = repr(wl.report(wl.TorchModel(make, width=16), X, effort=0.02, rng=0))
+    assert "do not vary between draws" in text and "nearly agree" not in text
+
+
+def test_the_narrowest_sample_is_not_given_as_the_width_that_is_needed():
+    model = wl.TorchModel(lambda n: Opaque(he(n)), width=32)
+    text = repr(wl.report(model, X, tolerance=0.5, effort=0.02, rng=0))
+    assert "needs a width of at most 32." in text and "32 (1 to 32)" not in text
+
+
 class Tied(nn.Module):
     def __init__(self, width):
         super().__init__()

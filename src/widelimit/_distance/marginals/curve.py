@@ -16,6 +16,7 @@ from widelimit._distance.marginals.contrasts import Contrasts
 from widelimit._support.checks import Array
 from widelimit._support.estimate import Estimate, Kind, student_reach, unless_unresolved
 from widelimit._support.jackknife import BATCHES, length_range
+from widelimit._support.phrases import percent
 
 LimitKind: TypeAlias = Literal["gaussian", "not gaussian", "vanishes", "diverges", "undecided"]
 
@@ -80,8 +81,7 @@ class FamilyCurve:
         if trend.contrasts.mean(means**2) > trend.contrasts.mean((deviations - 1) ** 2):
             return "at this width the mean is not yet the limit's"
         factor = math.exp(trend.contrasts.mean(np.log(np.maximum(deviations, 1e-300))))
-        size = f"{factor:.2%} of" if 0.01 < factor < 1.1 else f"{factor:,.3g} times"
-        size = f"{factor:,.0f} times" if 1000 <= factor < 1e6 else size
+        size = _in_words(factor)
         return f"at this width the standard deviation is {size} the limit's: {trend.cause}"
 
     @functools.cached_property
@@ -95,29 +95,25 @@ class FamilyCurve:
 
     def _measure(self, width: int) -> tuple[Estimate, Estimate]:
         total, reach = sum(each.outputs for each in self.trends), student_reach(BATCHES)
-        gaps, sums = [], np.zeros(6)
+        gaps, sums = [], np.zeros(6)  # Mean squares over the outputs, which are named below.
         for trend in self.trends:
             share, contrasts = trend.outputs / total, trend.contrasts
             (deviations, means, doubt), (costs, error) = trend.scale(width), trend.shape(width)
             roots = np.sqrt(share * contrasts.counts / contrasts.counts.sum())
             gaps += [(deviations - 1) * roots, means * roots]
             squares = means[0] ** 2 + (deviations[0] - 1) ** 2 + deviations[0] * costs
-            means_of = contrasts.mean(np.array([costs, deviations[0] * costs]))
+            mean_costs = contrasts.mean(np.array([costs, deviations[0] * costs]))
             of_rows = [share * contrasts.sampling_variance(each) for each in (costs, squares)]
-            sums += share * np.array([*means_of, error**2, doubt**2, *of_rows])
+            sums += share * np.array([*mean_costs, error**2, doubt**2, *of_rows])
+        # w and √σ w; the errors of w and of the scale; and what sampling rows adds to w² and W².
         own, stretched, error, doubt, own_rows, of_rows = np.sqrt(np.maximum(sums, 0)).tolist()
         kind: Kind = "sampled" if width in self.widths else "extrapolated"
         shape = Estimate.sampled(own, math.hypot(error, _of_root(own, own_rows)), BATCHES, kind)
-
-        shape = shape._replace(
-            method=f"{self.method}; from the Gaussian of its own mean and variance"
-        )
+        shape_method = f"{self.method}; from the Gaussian of its own mean and variance"
 
         scale, least, most = length_range(np.concatenate(gaps, axis=1))
-        margin, value = (
-            reach * error * (stretched / own if own else 1),
-            math.hypot(scale, stretched),
-        )
+        value = math.hypot(scale, stretched)
+        margin = reach * error * (stretched / own if own else 1)
         lower = math.hypot(max(least - doubt, 0), max(stretched - margin, 0))
         upper = math.hypot(most + doubt, stretched + margin)
         below, above = (
@@ -127,13 +123,23 @@ class FamilyCurve:
         lower, upper = max(value - below, 0.0), value + above
         kind = unless_unresolved(kind, lower if upper <= _UNRESOLVED * lower else 0)
         error = max(below, above) / reach
-        return Estimate(value, lower, upper, error, kind, self.method), shape
+        found = Estimate(value, lower, upper, error, kind, self.method)
+        return found, shape._replace(method=shape_method)
 
 
 def kind_of_limit(exponent: float, otherwise: LimitKind) -> LimitKind:
     if not exponent:
         return otherwise
     return "vanishes" if exponent < 0 else "diverges"
+
+
+def _in_words(factor: float) -> str:
+    """For a sentence that goes on with "the limit's"."""
+    if factor < 0.5:
+        return f"{percent(factor)} of"
+    if factor < 1.1:
+        return f"{percent(abs(factor - 1))} {'below' if factor < 1 else 'above'}"
+    return f"{float(f'{factor:.3g}'):,g} times" if factor < 1e5 else "over 100,000 times"
 
 
 def _of_root(root: float, error: float) -> float:

@@ -19,11 +19,15 @@ from widelimit._finite.families.ladder import Ladder
 from widelimit._support.checks import Array, Flags
 from widelimit._support.estimate import student_reach
 from widelimit._support.jackknife import BATCHES, debiased, standard_error
+from widelimit._support.phrases import option
 
 _SPREAD_TO_DISTANCE = 3 / math.sqrt(96)  # w over Var v / (E v)², where both are small.
 _UNFITTED = 0.1  # Of the widest modules' fluctuation: what the fit of its limit may miss.
 _NEGLIGIBLE = 2e-4  # A floor that is lower, such as that from the eps of a LayerNorm.
 _DOUBTFUL = 0.1  # A distance. If this much could remain unseen, the limit is undecided.
+_WITHOUT_READOUT = (
+    "Small distances are resolved only for outputs of a linear layer with independent weights."
+)
 
 
 def sampled_curve(found: Survey, of: str, rows: int) -> FamilyCurve | None:
@@ -81,7 +85,7 @@ class _SampledTrend(Trend):
             log_variances - np.log(widths)[:, None, None] * self._of_weights
         )
 
-        self._means = None if self._readout else self._series_of_means(means, log_variances[-1, 0])
+        self._means = None if self._readout else self._series_of_means(means)
         if self._readout:
             fluctuations = contrasts.mean(np.log1p(spreads))  # Layers multiply their 1 + spread.
         else:
@@ -92,12 +96,16 @@ class _SampledTrend(Trend):
         if self._biases.any() and (self._of_biases < self._powers).any():
             self.cause = VANISHING_BIASES
 
-    def _series_of_means(self, means: Array, widest_logs: Array) -> Series:
+    def _series_of_means(self, means: Array) -> Series:
         """In deviations of the widest modules."""
         # Outputs may settle around a constant, as after a sigmoid, while their spread vanishes.
-        stays = (self._powers < 0) & (np.abs(means[-1, 0]) > 3 * np.exp(widest_logs / 2))
+        # A mean does so if it is plainly not 0, and falls less than halfway as fast as the spread.
+        widths, (narrowest, widest) = self.ladder.widths, np.abs(means[[0, -1], 0])
+        is_plain = widest > student_reach(BATCHES) * standard_error(means[-1])
+        is_slow = widest > narrowest * (widths[-1] / widths[0]) ** (self._powers / 4)
+        stays = (self._powers < 0) & is_plain & is_slow
         self._of_means = np.where(stays, 0, self._powers / 2)
-        scaled = means / self.ladder.widths[:, None, None] ** self._of_means
+        scaled = means / widths[:, None, None] ** self._of_means
         return self.ladder.series(scaled / np.exp(self._logs.replicates[-1, 0] / 2))
 
     @functools.cached_property
@@ -178,7 +186,7 @@ class _SampledTrend(Trend):
             return "undecided", "The limit is not known, since make fails at other widths."
         if not self._logs.is_settled and self._logs.error > 20 * _NEGLIGIBLE:
             return "undecided", (
-                f"The variance is still changing at width {widest:,}, as it does where weights "
+                f"The variance may still be changing at width {widest:,}, as it does where weights "
                 "have a fixed deviation. The limit may lie far beyond what these widths show."
             )
         if floor > _NEGLIGIBLE and not self._readout:
@@ -195,5 +203,6 @@ class _SampledTrend(Trend):
         if law != "gaussian" and np.any(self._powers == self._of_biases):
             return "not gaussian", f"The last layer's bias is {law}, and keeps its share."
         if max(most, self._logs.error / 2) > _DOUBTFUL:
-            return "undecided", f"The samples up to width {widest:,} do not show the limit."
+            remedy = f"Raise {option('effort')}." if self._readout else _WITHOUT_READOUT
+            return "undecided", f"Modules up to width {widest:,} do not show the limit. {remedy}"
         return "gaussian", ""

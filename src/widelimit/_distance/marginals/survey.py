@@ -38,6 +38,7 @@ _LEAST_CONTRASTS = 12  # For each source.
 _OUTPUTS = 4e5  # For the histograms of each width, at effort 1.
 _ROUNDINGS = 1000  # A contrast that varies by fewer roundings of its size counts as constant.
 NO_VARIANCE = -600.0  # Stands for the logarithm of 0.
+_ERASED = 1e-20  # A smaller variance, beside that of the bias, is only the features' rounding.
 _CHUNK = 32  # Draws that are entered at once.
 
 
@@ -83,8 +84,8 @@ class Sums:
         first, second = first / counts, second / counts
         units, zeros = np.where(self.varies, self.units, 1), np.zeros_like(first)
         if self.source.readout:
-            means, variances = zeros, first
-            spreads = np.maximum(ratio(second, first**2) - 1, 0)
+            means, variances = zeros, np.where(first > _ERASED, first, 0)
+            spreads = np.maximum(ratio(second, variances**2) - 1, 0)
         else:
             means, spreads = first * units + self.centres, zeros
             variances = (second - first**2) * counts / (counts - 1)

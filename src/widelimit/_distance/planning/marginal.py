@@ -106,8 +106,10 @@ def _of_family(
         )
         return found.fitted(subject.fitting_width)._replace(method=method, sampled_up_to=widest)
     if obstacle and obstacle.kind == "not gaussian" and far.value > tolerance / 2:
-        method = f"The distance levels off near {percent(far.value)}.{why}"
-        return found._replace(method=method, floor=far.value)
+        level = f"near {percent(far.value)}" if far.value < 1 else "above 100%"
+        return found._replace(method=f"The distance levels off {level}.{why}", floor=far.value)
+    if obstacle and obstacle.kind == "undecided":
+        return found._replace(method=obstacle.obstacle)
     more = why or f" Raise {option('effort')}."
     return found._replace(method=f"The samples do not show where the tolerance is met.{more}")
 

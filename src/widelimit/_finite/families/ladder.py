@@ -124,7 +124,8 @@ def choose_ladder(
 ) -> Ladder:
     """Four widths that double, and `with_own` the model's too, if that can be afforded.
 
-    They are the model's width times powers of two, so they keep to its heads and groups.
+    They are the model's width times powers of two, so they keep to its heads and groups. Only if
+    that leaves them too costly, as with a width of 1001, do they start from the usual width.
     """
     own, step = checked.model.width, checked.model.multiple_of or 1
 
@@ -139,13 +140,20 @@ def choose_ladder(
         found = priced(width)
         return found is not None and _MOST_OVERRUN * BUDGET.affordable(found[1]) >= BUDGET.least
 
+    def affords_all(first: int) -> bool:
+        return all(affords(first * 2**power) for power in range(FITTED_WIDTHS))
+
     def halves(least: int, width: int) -> int:
+        """It is halved for as long as the module exists, and is at least that wide."""
         while width % 2 == 0 and width // 2 >= least and priced(width // 2):
             width //= 2
         return width
 
     first = halves(_USUAL_START, own) if own >= _USUAL_START else own * -(-_USUAL_START // own)
-    while not all(affords(first * 2**power) for power in range(FITTED_WIDTHS)):
+    usual = _USUAL_START + -_USUAL_START % step
+    if first > 2 * usual and not affords_all(first) and affords_all(usual):
+        first = usual
+    while not affords_all(first):
         if (narrower := halves(max(first // 2, _LEAST_START), first)) == first:
             break
         first = narrower
@@ -157,7 +165,8 @@ def choose_ladder(
         nearest = own
         while nearest > widths[-1] and not affords(nearest):
             nearest = nearest // 2 if nearest % 2 == 0 else 0
-        if nearest and (nearest < widths[0] or nearest >= 2 * widths[-1] or nearest == own):
+        # A half that is near the other widths would add little to them.
+        if nearest == own or nearest >= 2 * widths[-1]:
             widths = sorted({*widths, nearest})
     plans = list(filter(None, map(priced, widths)))
     remedy = "Use fewer or smaller inputs, or fewer layers"

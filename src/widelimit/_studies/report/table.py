@@ -115,6 +115,8 @@ def _width(answer: Answer) -> str:
     if not answer.width_range or is_exact(answer):
         return f"{answer.width:,}" if answer.width else "none found"
     ends = f"{low:,} to {high:,}" if high and high <= MOST_WIDTH else f"{low:,} or more"
+    if low == 1 and high and 1 < high <= MOST_WIDTH and answer._sampled_up_to:
+        return f"at most {high:,}"  # The estimate may be no more than the narrowest sample.
     if answer.width:
         return f"{answer.width:,} ({ends})"
     return ends if high else "not resolved" + (f" ({ends})" if low > 1 else "")

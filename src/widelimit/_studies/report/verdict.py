@@ -96,15 +96,16 @@ def _at_initialisation(report: Findings) -> str:
     if not (chosen := chosen or {name: found[name] for name in found if name == "joint"}):
         return "No distance is available for this network; the notes say why."
     if not any(answer.relative_range[1] for answer in chosen.values()):
-        return "This network's outputs are exactly Gaussian, at any width."
+        if report.limit and report.limit.size:
+            return "This network's outputs are exactly Gaussian, at any width."
+        return (
+            "This network's outputs do not vary between draws, as with a last layer or inputs of "
+            "zeros. They are exactly Gaussian only in the sense that a constant is."
+        )
     (name, first), *others = chosen.items()
-    gaussian = "its Gaussian limit" if first.limit_kind in (None, "gaussian") else "its limit"
-    gaussian = (
-        "the Gaussian of its limit's variance" if first.limit_kind == "not gaussian" else gaussian
-    )
-    gaussian = gaussian if is_from_limit(report) else "a Gaussian"
     if is_resolved(first):
-        text = f"At initialisation, {_SUBJECTS[name]} is {_how_far(first, f'from {gaussian}')}"
+        how_far = _how_far(first, f"from {_reference(report, first)}")
+        text = f"At initialisation, {_SUBJECTS[name]} is {how_far}"
     else:
         text = f"At initialisation, the distance of {_SUBJECTS[name]} is {_how_far(first, '')}"
     for _, each in others:
@@ -120,11 +121,21 @@ def _at_initialisation(report: Findings) -> str:
     return text
 
 
+def _reference(report: Findings, answer: Answer) -> str:
+    """What the distance is measured from."""
+    if not is_from_limit(report):
+        return "a Gaussian"
+    if answer.limit_kind == "not gaussian" or (answer.exponent and answer.floor):
+        return "the Gaussian of its limit's variance"
+    return "its Gaussian limit" if answer.limit_kind in (None, "gaussian") else "its limit"
+
+
 def _recommendation(report: Findings, chosen: list[Answer]) -> str:
     """The upper end of the highest range, so that the width serves unless that range fails."""
     goal, them = f"{100 * tolerance(report):g}%", "both" if len(chosen) > 1 else "it"
     is_within = all(each.relative_range[1] <= tolerance(report) for each in chosen)
     unmet = [each for each in chosen if not _safe_width(each)]
+    # The highest floor says most, and after that an answer that has no width at all.
     if worst := max(unmet, key=lambda each: (each.floor or 0, not each.width), default=None):
         why = "" if worst.width else f" {worst.width_method}"
         if is_within:
@@ -140,7 +151,8 @@ def _recommendation(report: Findings, chosen: list[Answer]) -> str:
     if (width := _safe_width(most)) > MOST_WIDTH:
         return f"No practical width brings {them} within {goal}: it may take over a million."
     if not report._subject.network:
-        need = f"the model needs a width of {width:,}"
+        least = max((each.width_range or (width,))[0] for each in chosen)
+        need = f"the model needs a width of {'at most ' if least == 1 < width else ''}{width:,}"
     elif plain_stack(report):
         need = f"the hidden layers need a width of {width:,}"
     else:
@@ -161,22 +173,20 @@ def _safe_width(answer: Answer) -> int:
 
 def about_the_limit(report: Findings) -> str | None:
     """For a family of modules: what its limit is, and what makes the two distances differ."""
-    if not shows_shape(report):
+    found = [each for each in answers(report).values() if each.limit_kind]
+    if not shows_shape(report) or not any(each.relative_range[1] for each in found):
         return None
-    sentences, found = (
-        [_SHAPE_ALONE],
-        [each for each in answers(report).values() if each.limit_kind],
-    )
+    sentences = [_SHAPE_ALONE]
     if difference := next((each._difference for each in found if each._difference), None):
         sentences.append(f"The limit is further, because {difference}.")
     elif all(map(is_resolved, found)):
         sentences.append("These are close to the limit's, so the two distances nearly agree.")
     if exponent := next((each.exponent for each in found if each.exponent), None):
-        change = "diverge" if exponent > 0 else "vanish"
+        change = "diverges" if exponent > 0 else "vanishes"
         what = "outputs" if found[0].exponent else "differences"
         sentences.append(
-            f"The {what} {change} as width^{exponent:g}, which is divided out before they are "
-            "compared."
+            f"The standard deviation of the {what} {change} as width^{exponent:g}, which is "
+            "divided out before they are compared."
         )
     said = verdict(report)
     obstacles = dict.fromkeys(each._obstacle for each in found if each._obstacle not in said)

@@ -24,7 +24,6 @@ from widelimit._torch.running.initialisation import DrawnLaw, drawn_laws
 
 _PRODUCTS = {"linear", "matmul", "mm"}
 _ROUNDINGS = 8  # By which an output may differ from a multiple of its unit.
-_NO_BIAS = DrawnLaw("gaussian", 0.0)
 
 
 class Readout(NamedTuple):
@@ -52,9 +51,19 @@ class Source(NamedTuple):
 
 class _Product(NamedTuple):
     features: Tensor
-    weight: Tensor  # (units, terms): a parameter, or a view of one.
+    weight: Tensor  # (units, terms)
     bias: Tensor | None
     result: Tensor
+
+
+class _Origin(NamedTuple):
+    """The parameter that a product's weight or bias is a multiple of."""
+
+    parameter: Tensor  # In the shape of that weight or bias.
+    law: DrawnLaw  # With the deviation of the multiple.
+
+
+_CONSTANT = _Origin(torch.empty(0, device="cpu"), DrawnLaw("gaussian", 0.0))
 
 
 class _Enough(BaseException):
@@ -62,7 +71,7 @@ class _Enough(BaseException):
 
 
 class _Watcher(torch.overrides.TorchFunctionMode):
-    """Numbers the products with a parameter, and keeps those that are `wanted`, or all."""
+    """Numbers the products with a matrix, and keeps those that are `wanted`, or all."""
 
     def __init__(self, wanted: Collection[int] | None = None, stops: bool = False) -> None:
         super().__init__()
@@ -71,12 +80,12 @@ class _Watcher(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
-        if name not in _PRODUCTS or len(args) < 2 or not _is_free_matrix(args[1]):
+        if name not in _PRODUCTS or len(args) < 2 or not _is_matrix(args[1]):
             return function(*args, **kwargs or {})
         call, self.count = self.count, self.count + 1
         result = None if call == self.last else function(*args, **kwargs or {})
         # The tensors of a torch.func transform do not outlive it.
-        is_transformed = torch._C._functorch.is_functorch_wrapped_tensor(args[0])
+        is_transformed = any(map(torch._C._functorch.is_functorch_wrapped_tensor, args[:2]))
         if (self.wanted is None or call in self.wanted) and not is_transformed:
             weight = args[1] if name == "linear" else args[1].T
             bias = args[2] if len(args) > 2 else (kwargs or {}).get("bias")
@@ -86,14 +95,9 @@ class _Watcher(torch.overrides.TorchFunctionMode):
         return result
 
 
-def _is_free_matrix(tensor: Any) -> bool:
-    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.ndim != 2:
-        return False
-    return isinstance(_whole(tensor), torch.nn.Parameter) and tensor.is_floating_point()
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
+def _is_matrix(tensor: Any) -> bool:
+    is_dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
+    return is_dense and tensor.ndim == 2 and tensor.is_floating_point()
 
 
 def read(sources: list[Source], module: Module, x: Inputs) -> list[Tensor]:
@@ -138,24 +142,51 @@ def find_sources(build: Build, x: Inputs, *, with_tied: bool = True) -> list[Sou
     with borrowed(one_thread=True):
         modules, laws = drawn_laws(lambda: calls.materialised(build, x))
         (outputs, products), (other_outputs, other_products) = (_run(m, x) for m in modules)
-        law_of = {id(p): laws[name] for name, p in modules[0].named_parameters() if name in laws}
+        named = [dict(each.named_parameters()) for each in modules]
+        drawn = [(named[0][name], named[1][name], law) for name, law in laws.items()]
         sources, rest = [], np.arange(outputs.shape[1])
         for call in sorted(products.keys() & other_products.keys(), reverse=True):
-            product = products[call]
-            weights = law_of.get(id(_whole(product.weight)))
-            biases = _NO_BIAS if product.bias is None else law_of.get(id(_whole(product.bias)))
-            results = product.result, other_products[call].result
-            if not (len(rest) and weights and weights.deviation and biases):
+            if not len(rest):
+                break
+            product, other = products[call], other_products[call]
+            weights = _origin(product.weight, other.weight, drawn)
+            biases = _origin(product.bias, other.bias, drawn)
+            if not (weights and weights.law.deviation and biases):
                 continue
+            results = product.result, other.result
+            parameters = [weights.parameter, biases.parameter]
             units, factor = _matching_units((outputs[:, rest], other_outputs[:, rest]), results)
-            if not factor or (is_tied := _is_tied(modules[0], x, call, product)) is None:
-                continue
-            if with_tied or not is_tied:
-                readout = _readout(call, product, (weights, biases), abs(factor), is_tied)
+            is_tied = _is_tied(modules[0], x, call, product, parameters) if factor else None
+            if is_tied is not None and (with_tied or not is_tied):
+                readout = _readout(call, product, (weights.law, biases.law), abs(factor), is_tied)
                 positions = np.unique(units[units >= 0] // len(product.weight))
                 sources.append(Source(int((units >= 0).sum()), positions, readout))
                 rest = rest[units < 0]
     return [*sources, Source(len(rest), rest, None)] if len(rest) else sources
+
+
+def _origin(
+    used: Tensor | None, again: Tensor | None, drawn: list[tuple[Tensor, Tensor, DrawnLaw]]
+) -> _Origin | None:
+    """Of a tensor that is `used` in one module and `again` in the other.
+
+    `drawn` has each parameter of both, and its law. The NTK parameterisation, muP and weight
+    normalisation multiply a parameter before they use it, by a factor that is not random.
+    """
+    if used is None or again is None:
+        return _CONSTANT
+    whole = used if used._base is None else used._base
+    if own := next((law for first, _, law in drawn if first is whole), None):
+        return _Origin(used, own)
+    rounding = _ROUNDINGS * max(torch.finfo(used.dtype).eps, torch.finfo(torch.float32).eps)
+    transposed = [(first.T, second.T, law) for first, second, law in drawn if first.ndim == 2]
+    for first, second, law in drawn + transposed:
+        if law.deviation and first.shape == used.shape == again.shape:
+            factor = ((used * first).sum() / first.square().sum()).item()
+            pairs = (used, factor * first), (again, factor * second)
+            if factor and all(torch.allclose(a, b.to(a.dtype), rounding, 0) for a, b in pairs):
+                return _Origin(first, law._replace(deviation=abs(factor) * law.deviation))
+    return _CONSTANT if torch.equal(used, again) else None
 
 
 def _readout(
@@ -207,13 +238,15 @@ def _matching_units(
         return fitting(order[np.searchsorted(middles, wanted)])
 
 
-def _is_tied(module: Module, x: Inputs, call: int, product: _Product) -> bool | None:
-    """Whether the features depend on some units' parameters. None if they do on every unit's."""
+def _is_tied(
+    module: Module, x: Inputs, call: int, product: _Product, parameters: list[Tensor]
+) -> bool | None:
+    """Whether the features depend on some units' `parameters`. None if they do on every unit's."""
 
     def moves_features(units: slice | int, rows: slice) -> bool:
-        parts = [each.detach() for each in (product.weight, product.bias) if each is not None]
+        parts = [each.detach() for each in parameters if each.numel()]
         saved = [each.clone() for each in parts]
-        for each in parts:
+        for each in parts:  # The change is no mere factor, which a normalisation would undo.
             each[units] = each[units].roll(1) - each[units] / 2 if each[units].ndim else 1.0
         features = _run(module, x, _Watcher([call], stops=True))[1][call].features
         for each, before in zip(parts, saved, strict=True):
