@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-# Of d, the logarithm of the rate over the best rate. Only "lopsided" resembles the fitted shapes.
+# Of d, the logarithm of the rate over the best rate. The fit has none of them exactly.
 SHAPES = {
     "smooth": lambda d: 1 + 0.1 * d**2,
     "lopsided": lambda d: 1 + 0.15 * (math.exp(2 * d) - 1 - 2 * d),

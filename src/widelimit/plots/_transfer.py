@@ -47,5 +47,9 @@ def learning_rates(result: LearningRateTransfer, ax: Axes | None = None) -> Axes
             top, by_height = [1 - _ROW * row] * len(diverged), ax.get_xaxis_transform()
             ax.plot(diverged, top, "x", color=colour, transform=by_height, label="diverged")
             ax.update_datalim([(rate, 1) for rate in diverged], updatey=False)
+    if any(run.diverged for run in result.runs):  # Room for the crosses, above the losses.
+        ax.get_ylim()  # This brings the scales up to date.
+        height = 1 + _ROW * (len(result.best) + 1)
+        ax.set_ylim(top=(ax.transAxes + ax.transData.inverted()).transform((0, height))[1])
     add_legend(ax)
     return ax

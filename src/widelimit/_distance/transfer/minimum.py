@@ -1,16 +1,18 @@
 """Where a noisy, lopsided curve of the loss against the logarithm of the rate has its minimum.
 
-At a distance d from the minimum, the curve is a + b / (1/g + 1/cap), with b ≥ 0 and
+At a distance d from the minimum, the curve is a + b (1 − exp(−g(d) / cap)), with b ≥ 0, and g is
 
-    g(d) = (exp(−p d) − 1) / p + (exp(q d) − 1) / q.
+    max(−d, steepness · d)^power,  or  (exp(−p d) − 1) / p + (exp(q d) − 1) / q.
 
-Small p and q give a parabola, and a large q a cliff. A few runs cannot choose among these shapes,
-so every shape, place of the minimum and level of noise counts in proportion to its likelihood.
+These run from a parabola to a cliff. A few runs cannot choose among them, so every shape, place of
+the minimum and level of noise counts in proportion to its likelihood.
 """
 
+import dataclasses
+import functools
 import itertools
 import math
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -20,8 +22,9 @@ from widelimit._support.estimate import CONFIDENCE
 Losses: TypeAlias = dict[tuple[float, int], float]  # Of one width, by rate and repeat.
 Outcome: TypeAlias = Literal["found", "lower edge", "upper edge", "flat", "diverged"]
 
-# p, q and the cap, which is in units of g a decade below the minimum. Real losses level off.
-_SHAPES = np.array(list(itertools.product((0.1, 1, 3), (0.1, 1, 3, 10, 100), (0.5, 2, 20))))
+_TWO_SIDED = list(itertools.product((1, 2), (0.7, 1, 1.4, 2, 3, 6, 500)))  # Power and steepness.
+_SMOOTH = list(itertools.product((0.1, 1), (0.5, 1, 1.5, 2.2, 3.3, 5, 10)))  # p and q.
+_CAPS = (0.4, 1.5, 10)  # In units of g a decade below the minimum. Losses level off.
 _NOISES = np.geomspace(1e-4, 1, 14)  # Deviations of one run, as shares of the span of the losses.
 _MISFITS = np.array([0.05, 0.15, 0.5])  # Errors of the shapes, as shares of a loss's excess.
 _CELLS = 6  # Places for the minimum between two neighbouring rates.
@@ -30,7 +33,8 @@ _HUGE = 100  # Times the loss of rates that are too small to learn much.
 _CLEAR_RISE = 4  # Deviations of the noise. The extremes of ten runs lie about 3 apart by chance.
 
 
-class Curve(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class LossCurve:
     """The runs of one width. Positive losses are held as logarithms, which evens their noise."""
 
     rates: Array
@@ -38,7 +42,7 @@ class Curve(NamedTuple):
     ceiling: float  # A loss above it has diverged.
 
     @classmethod
-    def of(cls, losses: Losses) -> "Curve":
+    def of(cls, losses: Losses) -> "LossCurve":
         rates = sorted({rate for rate, _ in losses})
         repeats = range(1 + max(repeat for _, repeat in losses))
         table = np.array([[losses.get((rate, k), np.nan) for rate in rates] for k in repeats])
@@ -62,6 +66,17 @@ class Curve(NamedTuple):
         places = np.linspace(0, count - 1, _CELLS * (count - 1) + 1)
         return np.interp(places, np.arange(count), np.log(self.rates))
 
+    @functools.cached_property
+    def shapes(self) -> Array:
+        """Each shape at each rate, with its minimum in each cell: (shapes, cells, rates)."""
+        distances = np.log(self.rates) - (self.edges[1:] + self.edges[:-1])[:, None] / 2
+        heights = _rises(distances) / _rises(np.array([[-math.log(10)]]))
+        return np.concatenate([-np.expm1(-heights / cap) for cap in _CAPS])
+
+    @functools.cached_property
+    def fitted(self) -> tuple[Array, float]:
+        return self.fit(self.means)
+
     def fit(self, means: Array) -> tuple[Array, float]:
         """The probability that the minimum is in each cell, and the deviation of a run's noise."""
         x, edges, best = np.log(self.rates), self.edges, means.argmin()
@@ -80,11 +95,11 @@ class Curve(NamedTuple):
         cost = (scatter / of_run + (counts - 1) * np.log(of_run) - np.log(weights)).sum(axis=1)
         cost += 2 * np.log(weights.sum(axis=1))
 
-        centres = (edges[1:] + edges[:-1]) / 2
-        shapes = _shapes(x[is_kept] - centres[:, None]).reshape(-1, len(excess))
+        shapes = self.shapes[:, :, is_kept].reshape(-1, len(excess))
         cost = cost[:, None] + _residual_squares(shapes, excess, weights)
-        mass = np.exp((cost.min() - cost) / 2).reshape(len(noise), len(_SHAPES), -1).sum(axis=1)
-        mass = (mass + np.finfo(float).tiny) * np.diff(edges) * (centres < cliff)
+        likelihood = np.exp(np.maximum((cost.min() - cost) / 2, -100))  # Underflow is slow.
+        mass = likelihood.reshape(len(noise), len(self.shapes), -1).sum(axis=1)
+        mass *= np.diff(edges) * (edges[:-1] < cliff)
         mass /= mass.sum()
         return mass.sum(axis=0), span * math.exp(mass.sum(axis=1) @ np.log(noise[:, 0]))
 
@@ -93,7 +108,7 @@ class Curve(NamedTuple):
         if np.isinf(means := self.means).all():
             return "diverged"
         best = means.argmin()
-        is_higher = means > means[best] + _CLEAR_RISE * self.fit(means)[1]
+        is_higher = means > means[best] + _CLEAR_RISE * self.fitted[1]
         if is_higher[:best].any():
             return "found" if is_higher[best:].any() else "upper edge"
         return "lower edge" if is_higher.any() else "flat"
@@ -102,29 +117,31 @@ class Curve(NamedTuple):
         """With the ends of its range, which also covers the fits to resampled seeds."""
         repeats, is_repeated = len(self.table), ~np.isnan(self.table).any(axis=0)
         picks = np.sort(np.random.default_rng(0).integers(repeats, size=(_RESAMPLES, repeats)))
-        resampled = []
+        is_stable = np.isfinite(self.means)
+        # A few seeds understate their spread, so each resample is moved further from the mean.
+        stretch, resampled = 1 / max(repeats - 1, 1), []
         for pick, count in zip(*np.unique(picks, axis=0, return_counts=True), strict=True):
             means = np.where(is_repeated, self.table[pick].mean(axis=0), self.means)
+            means[is_stable] += stretch * (means[is_stable] - self.means[is_stable])
             resampled.append(count * self.fit(means)[0])
         least, most = self._quantiles(np.sum(resampled, axis=0), (1 - CONFIDENCE) / 2)
-        middle, _ = self._quantiles(self.fit(self.means)[0], 0.5)
-        return middle, min(least, middle), max(most, middle)
+        middle, _ = self._quantiles(self.fitted[0], 0.5)
+        # The curve may have any shape between two runs, so the range is no finer than the grid.
+        low, high = self.rates[np.searchsorted(self.rates, middle) - 1 :][:2].tolist()
+        return middle, min(least, low), max(most, high)
 
     def _quantiles(self, mass: Array, tail: float) -> list[float]:
+        """The two rates that each have the share `tail` of the `mass` beyond them."""
         below = np.append(0, mass.cumsum()) / mass.sum()
         return np.exp(np.interp([tail, 1 - tail], below, self.edges)).tolist()
 
 
-def _shapes(distances: Array) -> Array:
-    """Each of the shapes at `distances`, along a new first axis."""
-    p, q, cap = _SHAPES.T[:, :, None, None]
-
-    def g(d: Array | float) -> Array:
-        # The cap is reached long before an exponent of 100.
-        return np.expm1(np.minimum(-p * d, 100)) / p + np.expm1(np.minimum(q * d, 100)) / q
-
-    height = g(distances) / g(-math.log(10))
-    return height / (1 + height / cap)
+def _rises(d: Array) -> Array:
+    """Every g(d), along a new first axis."""
+    d = d.clip(-50, 50)  # Every cap is reached long before, and exp would overflow.
+    two_sided = [np.maximum(-d, steepness * d) ** power for power, steepness in _TWO_SIDED]
+    smooth = [np.expm1(-p * d) / p + np.expm1(q * d) / q for p, q in _SMOOTH]
+    return np.array(two_sided + smooth)
 
 
 def _residual_squares(shapes: Array, values: Array, weights: Array) -> Array:
@@ -132,7 +149,7 @@ def _residual_squares(shapes: Array, values: Array, weights: Array) -> Array:
     total = weights.sum(axis=1, keepdims=True)
     centred = values - weights @ values[:, None] / total
     shapes = shapes - shapes[:, values.argmin(), None]  # The heaviest point, to limit cancellation.
-    variance = weights @ shapes.T**2 - (weights @ shapes.T) ** 2 / total
+    variance = weights @ shapes.T**2 - (weights / np.sqrt(total) @ shapes.T) ** 2
     covariance = np.maximum((weights * centred) @ shapes.T, 0)
-    explained = np.divide(covariance**2, variance, out=np.zeros_like(variance), where=variance > 0)
-    return np.maximum((weights * centred**2).sum(axis=1, keepdims=True) - explained, 0)
+    explained = covariance**2 / np.maximum(variance, np.finfo(float).eps)  # A shape may be level.
+    return (weights * centred**2).sum(axis=1, keepdims=True) - explained

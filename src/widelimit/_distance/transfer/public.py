@@ -12,7 +12,7 @@ from concurrent.futures import Executor, ProcessPoolExecutor
 import numpy as np
 
 from widelimit._distance.sweeps.journal import open_journal, stored_points, stored_seed
-from widelimit._distance.transfer.minimum import Curve, Losses
+from widelimit._distance.transfer.minimum import LossCurve, Losses
 from widelimit._distance.transfer.results import BestRate, LearningRateTransfer, TrainingRun
 from widelimit._distance.transfer.running import Train, name_of, run
 from widelimit._distance.transfer.search import search
@@ -98,11 +98,11 @@ def learning_rate_transfer(
             for task, repeat in repeats.items():
                 runs.append(made := done[task])
                 losses[made.width][made.rate, repeat] = made.loss
-    return _summarise({width: Curve.of(losses[width]) for width in widths}, runs, seed)
+    return _summarise({width: LossCurve.of(losses[width]) for width in widths}, runs, seed)
 
 
 def _summarise(
-    curves: dict[int, Curve], runs: list[TrainingRun], seed: int
+    curves: dict[int, LossCurve], runs: list[TrainingRun], seed: int
 ) -> LearningRateTransfer:
     best = []
     for width, curve in curves.items():

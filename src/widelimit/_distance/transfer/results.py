@@ -63,11 +63,11 @@ class LearningRateTransfer(Result):
     @property
     def exponent(self) -> float | None:
         """The best rate goes as this power of the width. None if some width has no best rate."""
-        return None if self._remedies() else self._power_law(0, 1)[0]
+        return None if self._remedies() else self._power_law()[0]
 
     @property
     def exponent_range(self) -> tuple[float, float] | None:
-        return None if self._remedies() else self._power_law(0, 1)[1:]
+        return None if self._remedies() else self._power_law()[1:]
 
     @property
     def transfers(self) -> bool | None:
@@ -94,31 +94,38 @@ class LearningRateTransfer(Result):
         log_width = math.log(checks.integer(width, "width"))
         if remedies := self._remedies():
             raise NotCoveredError(" ".join(["No rate can be predicted.", *remedies]))
-        rate, least, most = np.exp(self._power_law(1, log_width)).tolist()
+        rate, least, most = np.exp(self._power_law(log_width)).tolist()
         return rate, least, most
 
-    def _power_law(self, intercepts: float, slopes: float) -> tuple[float, float, float]:
-        """`intercepts` · log factor + `slopes` · exponent, and the ends of its range.
+    def _power_law(self, log_width: float | None = None) -> tuple[float, float, float]:
+        """The log rate at a width, or else the exponent; and the ends of its range.
 
-        That is a weighted sum of the log best rates, whose independent errors add in squares. The
+        Either is a weighted sum of the log best rates, whose independent errors add in squares. The
         scatter about the line that those errors do not explain is the misfit of a power law.
         """
         design = np.array([(1, math.log(each.width)) for each in self.best])
         log_rates = np.log(np.array([each.rate for each in self.best], dtype=float))
         ends = np.log(np.array([each.rate_range for each in self.best], dtype=float))
         margins: Array = np.abs(ends - log_rates[:, None])
-        squares, misfit = (margins**2).mean(axis=1), 0.0
+        squares, misfit, bend = (margins**2).mean(axis=1), 0.0, 0.0
         if spare := len(design) - 2:
-            unexplained = np.eye(len(design)) - design @ np.linalg.pinv(design)
-            scatter = special.ndtri((1 + CONFIDENCE) / 2) * (unexplained @ log_rates)
-            misfit = max(scatter @ scatter - unexplained.diagonal() @ squares, 0) / spare
-        scales = (squares + misfit) ** -0.5
-        shares = np.array([intercepts, slopes]) @ np.linalg.pinv(scales[:, None] * design) * scales
+            off_line = np.eye(len(design)) - design @ np.linalg.pinv(design)
+            scatter = np.sum((special.ndtri((1 + CONFIDENCE) / 2) * off_line @ log_rates) ** 2)
+            misfit = max(scatter - off_line.diagonal() @ squares, 0) / spare
+        if misfit and log_width is not None:
+            # A misfit may be a bend, which grows faster beyond the widths than a scatter would.
+            line, parabola = (np.polyfit(design[:, 1], log_rates, degree) for degree in (1, 2))
+            bend = np.polyval(np.polysub(parabola, line), log_width) * misfit * spare / scatter
+        scales, wanted = (squares + misfit) ** -0.5, (0, 1) if log_width is None else (1, log_width)
+        shares = np.array(wanted) @ np.linalg.pinv(scales[:, None] * design) * scales
         margins = np.where(shares[:, None] > 0, margins, margins[:, ::-1])
-        # A new width has a misfit of its own.
-        below, above = np.sqrt(shares**2 @ (margins**2 + misfit) + intercepts * misfit).tolist()
-        value = float(shares @ log_rates)
-        return value, value - below, value + above
+        below, above = np.sqrt(shares**2 @ (margins**2 + misfit))
+        value = shares @ log_rates
+        return (
+            float(value),
+            float(value - below + min(bend, 0)),
+            float(value + above + max(bend, 0)),
+        )
 
     def _remedies(self) -> list[str]:
         return [
@@ -130,7 +137,7 @@ class LearningRateTransfer(Result):
     def _verdict(self) -> list[str]:
         if remedies := self._remedies():
             return ["No result: not every width has a best rate.", *remedies]
-        law = "It goes as width^{:.2f} ({:.2f} to {:.2f}).".format(*self._power_law(0, 1))
+        law = "It goes as width^{:.2f} ({:.2f} to {:.2f}).".format(*self._power_law())
         if self.transfers is None:
             remedy = "To decide, add a much narrower or wider width, or raise seeds."
             return [f"Undecided whether the best rate transfers. {law}".replace("-", "−"), remedy]
@@ -142,7 +149,7 @@ class LearningRateTransfer(Result):
         for best in self.best:
             runs = [each for each in self.runs if each.width == best.width]
             found: str = best.outcome
-            if best.rate_range:
+            if best.rate and best.rate_range:
                 found = "{:.3g} ({:.3g} to {:.3g})".format(best.rate, *best.rate_range)
             diverged = sum(each.diverged for each in runs)
             lines.append(f"width {best.width}: {found}; {len(runs)} runs, {diverged} diverged")

@@ -7,7 +7,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from widelimit._distance.transfer.minimum import Curve, Losses
+from widelimit._distance.transfer.minimum import LossCurve, Losses
+from widelimit._support.estimate import CONFIDENCE
 
 Round: TypeAlias = list[tuple[float, int]]  # The rate and repeat of runs that can go side by side.
 
@@ -15,14 +16,14 @@ _LEAST_GRID = 5  # Rates. The curve has about as many parameters.
 _BRACKET = 2.0  # The ratio of neighbouring rates at which one seed has done what it can.
 _FINEST = 1.1  # The ratio of rates that nobody needs to tell apart.
 _NEIGHBOURS = 2  # On each side of the best rate, which are repeated with every seed.
-_EXTRA_RATES = 2  # With every seed. Three seeds and four decades then take at most 25 runs.
+_RULED_OUT = (1 - CONFIDENCE) / 2  # The chance of the minimum in a gap that is not worth a run.
 
 
 def search(losses: Losses, least: float, most: float, seeds: int) -> Iterator[Round]:
     """Yields rounds of runs. The caller adds each round's results to `losses` before the next."""
     yield [(rate, 0) for rate in _first_grid(least, most)]
     while True:
-        curve = Curve.of(losses)
+        curve = LossCurve.of(losses)
         if np.isinf(curve.means).all():
             return
         gaps = [pair for pair in itertools.pairwise(_near_best(curve, 1)) if _is_wide(*pair)]
@@ -30,9 +31,11 @@ def search(losses: Losses, least: float, most: float, seeds: int) -> Iterator[Ro
             break
         yield [(_between(*pair), 0) for pair in gaps]
 
-    budget = len(losses) + (2 * _NEIGHBOURS + 1) * (seeds - 1) + _EXTRA_RATES * max(seeds, 3)
+    # Three seeds and four decades take at most 25 runs. More seeds can resolve a finer grid.
+    new_rates = {1: 6, 2: 3, 3: 2}.get(seeds, 4)
+    budget = len(losses) + (2 * _NEIGHBOURS + 1) * (seeds - 1) + new_rates * seeds
     if seeds > 1:
-        trial = [rate for rate in _near_best(curve, 1) if math.isfinite(losses[rate, 0])]
+        trial = _stable(curve, _near_best(curve, 1))
         yield [(rate, 1) for rate in trial]
         if all(losses[rate, 1] == losses[rate, 0] for rate in trial):
             seeds = 1  # The training ignores the seed, so the runs are better spent on new rates.
@@ -44,17 +47,19 @@ def search(losses: Losses, least: float, most: float, seeds: int) -> Iterator[Ro
 
 
 def _refinement(losses: Losses, seeds: int) -> Round:
-    """The repeats that the best rates lack; or else a new rate where the minimum is likeliest."""
-    curve = Curve.of(losses)
-    stable = curve.rates[np.isfinite(curve.means)]
-    near = [rate for rate in _near_best(curve, _NEIGHBOURS) if rate in stable]
+    """The repeats that the best rates lack; or else a new rate where the minimum may be."""
+    curve = LossCurve.of(losses)
+    near = _stable(curve, _near_best(curve, _NEIGHBOURS))
     if missing := [run for run in itertools.product(near, range(seeds)) if run not in losses]:
         return missing
     if curve.outcome() != "found":
         return []
-    gap = curve.fit(curve.means)[0].reshape(len(curve.rates) - 1, -1).sum(axis=1).argmax()
-    low, high = curve.rates[gap : gap + 2].tolist()
-    return [(_between(low, high), k) for k in range(seeds)] if high > _FINEST * low else []
+    # What a gap adds to the deviation of the minimum's place.
+    steps = np.diff(np.log(curve.rates))
+    chances = curve.fitted[0].reshape(len(steps), -1).sum(axis=1)
+    doubts = steps * np.sqrt(chances) * (steps > math.log(_FINEST)) * (chances > _RULED_OUT)
+    rate = _between(*curve.rates[doubts.argmax() :][:2])
+    return [(rate, repeat) for repeat in range(seeds) if doubts.any()]
 
 
 def _first_grid(least: float, most: float) -> list[float]:
@@ -73,9 +78,13 @@ def _first_grid(least: float, most: float) -> list[float]:
     return grid
 
 
-def _near_best(curve: Curve, neighbours: int) -> list[float]:
+def _near_best(curve: LossCurve, neighbours: int) -> list[float]:
     best = int(curve.means.argmin())
     return curve.rates[max(best - neighbours, 0) : best + neighbours + 1].tolist()
+
+
+def _stable(curve: LossCurve, rates: list[float]) -> list[float]:
+    return [rate for rate in rates if rate in curve.rates[np.isfinite(curve.means)]]
 
 
 def _is_wide(low: float, high: float) -> bool:
