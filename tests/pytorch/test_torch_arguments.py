@@ -315,3 +315,16 @@ def test_hugging_face_models_need_no_wrapper(name):
     np.testing.assert_allclose(found, logits.detach(), atol=1e-12)
     kernel = wl.empirical_ntk(twins[-1], x, outputs=[0, -1])
     np.testing.assert_allclose(kernel, plain_ntk(twins[-1], logits[:, [0, -1]]), 1e-9)
+
+
+def test_a_tuple_of_one_array_is_that_array_everywhere():
+    def make(width):
+        module = nn.Sequential(nn.Linear(3, width), nn.ReLU(), nn.Linear(width, 1))
+        for parameter in module.parameters():
+            nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5 * (parameter.ndim > 1))
+        return module
+
+    x, more = np.split(np.random.default_rng(0).normal(size=(5, 3)), [2])
+    module, model = make(8), wl.TorchModel(make, width=8)
+    for kernel, subject in ((wl.empirical_ntk, module), (wl.nngp, model)):
+        np.testing.assert_array_equal(kernel(subject, (x,), (more,)), kernel(subject, x, more))

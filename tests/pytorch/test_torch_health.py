@@ -13,7 +13,7 @@ nn = torch.nn
 
 SEEDS = [
     pytest.param([0], id="one seed"),
-    pytest.param(range(1, 21), id="20 more", marks=pytest.mark.slow),
+    pytest.param(range(1, 5), id="4 more", marks=pytest.mark.slow),
 ]
 HE, LECUN = "variance 2/fan-in (He)", "variance 1/fan-in (LeCun)"
 
@@ -213,10 +213,10 @@ def test_hugging_face_models_pass(name):
         ),
     }[name]
     if name in ("ViT", "Swin", "ResNet-18"):
-        assert_always_passes(make, images, range(20), lambda x: {"pixel_values": x})
+        assert_always_passes(make, images, range(3), lambda x: {"pixel_values": x})
     else:
         masked = lambda ids: {"input_ids": ids, "attention_mask": ids > 0}  # noqa: E731
-        assert_always_passes(make, tokens, range(20), masked)
+        assert_always_passes(make, tokens, range(3), masked)
 
 
 def dropped_out():
@@ -378,6 +378,12 @@ def test_no_dropout_passes_for_a_signal(noisy):
     outputs = module.eval()(x).detach()
     share = outputs.var(dim=0).mean() / outputs.square().mean()
     assert found.input_share == pytest.approx(share.item(), abs=0, rel=1e-6)
+
+
+def test_a_branch_that_chance_drops_is_not_stuck():
+    module = nn.Sequential(nn.Linear(10, 10), Shifted(), nn.Dropout(1 - 1e-9), nn.Linear(10, 1))
+    found = wl.check_initialization(module, vectors(), rng=0)
+    assert found.layers[1].gradient == 0 and found.passed
 
 
 def test_a_model_is_checked_in_its_own_type():

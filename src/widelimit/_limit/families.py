@@ -27,6 +27,11 @@ class Model(Protocol):
         """The limit's network, and what takes inputs from the module's layout to that one's."""
 
 
+def unwrapped(x: Any) -> Any:
+    """The array, if `x` is a tuple of one positional argument."""
+    return x[0] if isinstance(x, tuple) and len(x) == 1 and getattr(x[0], "ndim", 0) else x
+
+
 def limit_of(net: Network | Model, x: ArrayLike | None = None) -> tuple[Network, Layout]:
     """A network is its own limit. Without `x`, a model must show the shape of its inputs."""
     if not isinstance(net, Model):
@@ -35,18 +40,18 @@ def limit_of(net: Network | Model, x: ArrayLike | None = None) -> tuple[Network,
     limit, inputs = net._limit_network(x)
     if x is None:
         return limit, None
-    shape = checks.inputs(x).shape[1:]
+    shape = checks.inputs(unwrapped(x)).shape[1:]
     places = np.arange(math.prod(shape), dtype=float).reshape(1, *shape)
-    if np.array_equal(moved := inputs(places), places):
+    if np.array_equal(moved := inputs(places), places) and unwrapped(x) is x:
         return limit, None
-    return limit, (shape, moved[0].astype(np.intp), checks.column_names(x))
+    return limit, (shape, moved[0].astype(np.intp), checks.column_names(unwrapped(x)))
 
 
 def arranged(layout: Layout, x: Any, name: str = "x") -> Any:
     """`x` as the limit's network takes it."""
     if layout is None or x is None:
         return x
-    shape, places, columns = layout
+    x, (shape, places, columns) = unwrapped(x), layout
     checks.same_order(x, name, columns)
     x = checks.inputs_like(x, name, np.empty((0, *shape)))
     return x.reshape(len(x), -1).take(places, axis=1)

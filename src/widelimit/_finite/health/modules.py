@@ -48,10 +48,7 @@ class _Layer:
 
 
 class _Pass(torch.overrides.TorchFunctionMode):
-    """A forward pass, and a backward one unless it `is_quiet` or has no finite `outputs`.
-
-    A quiet pass skips dropout.
-    """
+    """A forward pass, and with finite `outputs` a backward one. A quiet one skips dropout."""
 
     def __init__(self, copy: Module, x: Inputs, seed: int, is_quiet: bool = False) -> None:
         super().__init__()
@@ -70,7 +67,7 @@ class _Pass(torch.overrides.TorchFunctionMode):
                 hooks.enter_context(module.register_forward_hook(hook))
             self.outputs = calls.run(copy, x)
         self.is_random = not torch.equal(state, torch.get_rng_state())
-        if self.outputs is not None and not is_quiet:
+        if self.outputs is not None:
             self._differentiate(self.outputs, [p for p in copy.parameters() if p.requires_grad])
 
     def _record(self, name: str, module: nn.Module, _: object, output: Any) -> Any:
@@ -209,7 +206,7 @@ def survey_module(copy: Module, x: Inputs, seed: int) -> Survey:
     different = different_rows(x, len(x))
     first = last = quiet = _Pass(copy, x, seed)
     if first.is_random and len(different) > 1:
-        with contextlib.suppress(InputError):  # It may give other outputs in evaluation mode.
+        with contextlib.suppress(InputError), torch.no_grad():  # It may run only in training.
             quiet = _without_noise(copy, x, seed)
     notes = []
     for _ in range(_MOST_STEPS):
@@ -233,6 +230,9 @@ def survey_module(copy: Module, x: Inputs, seed: int) -> Survey:
         )
 
     stuck, detached, unused = _without_gradients(copy, last, x, seed)
+    if stuck and first.is_random:  # Stochastic depth may have dropped the branch by chance.
+        with contextlib.suppress(InputError):
+            stuck = _without_gradients(copy, _without_noise(copy, x, seed), x, seed)[0]
     idle = [module for name, module in _layers_of(copy).items() if name in unused]
     used = {name: layer for name, layer in first.layers.items() if layer.module not in idle}
     if not used:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from widelimit._limit.families import unwrapped
 from widelimit._support.errors import InputError
 from widelimit._torch.running.calls import Inputs, Module, Tensor, checked_inputs, run
 from widelimit._torch.running.global_state import borrowed, import_torch
@@ -38,7 +39,7 @@ class Signature(NamedTuple):
     def pack(self, x: Any, name: str = "x") -> Inputs:
         """The rows of `x`. Those that are packed already stay as they are."""
         if self.shared is None or self.has_packed(x):
-            return checked_inputs(x, name)
+            return checked_inputs(unwrapped(x), name)
         if isinstance(x, Mapping) and isinstance(self.shared, dict) and set(x) == set(self.shared):
             x = {key: x[key] for key in self.shared}
         given, shared = _leaves(x, name), _leaves(self.shared, name)
@@ -99,9 +100,7 @@ def read_arguments(
     x: Any, output: Output, module_for: Callable[[Signature], Module]
 ) -> tuple[Signature, Inputs]:
     """The signature of `x`, and its rows. Where there is doubt, it is what a module accepts."""
-    if isinstance(x, tuple) and len(x) == 1 and not _is_numbers(x) and _array(x[0]) is not None:
-        x = x[0]
-    if len(readings := _readings(x, output)) > 1:
+    if len(readings := _readings(unwrapped(x), output)) > 1:
         for signature in readings:
             with borrowed(one_thread=True), contextlib.suppress(InputError):
                 rows = signature.pack(x)
