@@ -122,6 +122,23 @@ def test_a_power_of_the_width_is_named_and_divided_out(make, kind, exponent):
     assert found.relative == pytest.approx(wl.marginal_distance(wl.MLP([64, 64]), X).relative)
 
 
+def test_the_ntk_parameterisation_gets_the_answers_of_a_plain_stack():
+    class Layer(nn.Module):
+        def __init__(self, fan_in, width):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(width, fan_in))
+            self.bias = nn.Parameter(torch.randn(width))
+
+        def forward(self, x):
+            return nn.functional.linear(x, self.weight / x.shape[1] ** 0.5, 0.5 * self.bias)
+
+    model = wl.TorchModel(lambda n: nn.Sequential(Layer(10, n), nn.ReLU(), Layer(n, 1)), width=32)
+    net = wl.MLP([32], weight_variance=1, bias_variance=0.25)
+    ours, theirs = (wl.report(each, X[:1], effort=0.02, rng=0) for each in (model, net))
+    assert ours.distance.value == pytest.approx(theirs.distance.value, rel=1e-6)
+    assert ours.bound.value == pytest.approx(theirs.bound.value, rel=1e-6)
+
+
 def test_an_activation_becomes_its_asymptote_if_its_input_grows_or_vanishes():
     saturating = functools.partial(mlp, activation=nn.Tanh, weights=nn.init.normal_)
     first = wl.nngp(wl.MLP([8], activation="tanh", weight_variance=[10, 1]), X)

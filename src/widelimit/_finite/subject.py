@@ -5,10 +5,8 @@ asks which class `net` has. It asks whether there is a `network`, and what that 
 """
 
 import abc
-import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -16,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from widelimit._finite.families.kernel import sampled_covariances
+from widelimit._finite.families.widths import buildable_width
 from widelimit._finite.sampling import finite, kernels
 from widelimit._finite.sampling.stack import as_stack
 from widelimit._limit.kernels import distinct_points, kernel_diagonals, kernel_matrices, limit_size
@@ -33,7 +32,7 @@ from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner
 from widelimit._torch import TorchModel
 from widelimit._torch.public import draw_module
-from widelimit._torch.running.global_state import borrowed, import_torch
+from widelimit._torch.running.global_state import import_torch
 from widelimit._torch.running.model import CheckedModel
 from widelimit._torch.running.tangent import sampled_tangent_kernels
 
@@ -42,11 +41,6 @@ if TYPE_CHECKING:
 
 Value = TypeVar("Value")
 Rows = list[int] | NDArray[np.intp]
-
-_MOST_TRIED = 3e6  # Parameters, of a module that is built and run to see whether it exists.
-# A larger one keeps to multiples of these, which attention heads and splits nearly always fit.
-_USUAL_HEAD, _USUAL_GROUP = 64, 16
-_MOST_DIVISOR = 4096
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -190,16 +184,6 @@ class NetworkSubject(Subject):
         has_joins = any(isinstance(node.op, layers.Join) for node in self.graph.nodes)
         kept = {} if has_joins or has_default_biases(self.graph) else self._kept
         return dataclasses.replace(self, net=with_biases_following(net, self.graph), _kept=kept)
-
-    @property
-    def without_last_factors(self) -> "NetworkSubject":
-        """Constant factors on the outputs change no relative distance."""
-        parts = list(getattr(self.net, "layers", ()))
-        if not parts or not isinstance(parts[-1], layers.Scale):
-            return self
-        return network_subject(
-            layers.Sequential(*parts[:-1]), self.x, self.runner
-        ).without_last_factors
 
     def with_net(self, net: Network) -> Self:
         return dataclasses.replace(self, net=net, _kept={})
@@ -349,29 +333,11 @@ class ModuleSubject(Subject):
         return rescaling.hidden_widths(graphs[0]) == rescaling.hidden_widths(graphs[1])
 
     def _as_network(self, family: "Family", net: Network) -> NetworkSubject:
-        return network_subject(net, family.inputs(self.x.astype(float)), self.runner)
+        x = family.inputs(self.x.astype(float))
+        return network_subject(family.with_factors_folded(net), x, self.runner)
 
     def fitting_width(self, width: int) -> int:
-        """It tries the multiples of each divisor of its own width, the smallest divisor first."""
-        own, step = self.width, self.net.multiple_of or 1
-        divisors = (each for each in range(step, min(own, _MOST_DIVISOR), step) if own % each == 0)
-        for candidate in dict.fromkeys(width + -width % each for each in divisors):
-            if self._exists(candidate):
-                return candidate
-        return width + -width % own
-
-    def _exists(self, width: int) -> bool:
-        """A large module is only laid out, which misses what its forward pass would refuse."""
-        with self._checked.example() as module:
-            size = sum(each.numel() for each in module.parameters()) * (width / self.width) ** 2
-        with contextlib.suppress(InputError):
-            if size <= _MOST_TRIED:
-                return bool(self._checked.at_width(width))
-            usual = _USUAL_GROUP if self.family else _USUAL_HEAD
-            if self.net.multiple_of or width % math.gcd(self.width, usual) == 0:
-                with borrowed() as torch, torch.device("meta"):
-                    return bool(self.net._made(width))
-        return False
+        return buildable_width(self._checked, width, may_have_heads=not self.family)
 
     @property
     def width(self) -> int:

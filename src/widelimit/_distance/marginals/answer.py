@@ -218,7 +218,7 @@ def _of_described(subject: ModuleSubject, of: str, effort: float, seed: int) -> 
     """None unless the modules convert, to networks that end in a dense layer."""
     if not subject.family or not subject.described:
         return None
-    network, exponent = subject.described.without_last_factors, subject.family.exponent
+    network, exponent = subject.described, subject.family.exponent
     if not isinstance(network.graph.last.op, layers.Dense):
         return None
     if subject.steady:
@@ -260,7 +260,7 @@ def shape_of(subject: Subject, marginal: Marginal) -> Estimate:
     """That of an exact distance follows from W² = (σ − 1)² + σ w², as the outputs are centred."""
     if marginal.shape or not (found := marginal.estimate).value or not subject.steady:
         return marginal.shape or marginal.estimate
-    network = subject.steady.without_last_factors
+    network = subject.steady
     assert network.stack
     varying = network.variances > 0
     if not (gaps := variance_gaps(network.stack, network.flat[varying])).any():

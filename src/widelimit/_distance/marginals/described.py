@@ -32,6 +32,7 @@ def described_curve(subject: ModuleSubject, measured: Measurement) -> FamilyCurv
     trend = _DescribedTrend(subject, measured)
     if not trend.kept.any():
         return None
+    # The width that was sampled is that of the narrowest layer, so it is turned into the model's.
     least = math.ceil(
         subject.width * measured.width / (_described(subject).width or measured.width)
     )
@@ -41,7 +42,7 @@ def described_curve(subject: ModuleSubject, measured: Measurement) -> FamilyCurv
 
 def _described(subject: ModuleSubject) -> NetworkSubject:
     assert subject.described
-    return subject.described.without_last_factors
+    return subject.described
 
 
 class _DescribedTrend(Trend):
@@ -57,7 +58,7 @@ class _DescribedTrend(Trend):
         self.contrasts = measured.contrasts._replace(
             counts=measured.contrasts.counts * self.kept + 1e-300
         )
-        last = subject.limit.without_last_factors.graph.last
+        last = subject.limit.graph.last
         self.kind = "gaussian"
         own, far = (affine_nodes(each.graph) for each in (_described(subject), subject.limit))
         if any(
@@ -93,8 +94,7 @@ class _DescribedTrend(Trend):
         """The logarithm of the variance at this width over the limit's, with Gaussian weights."""
         if self._is_steady:
             return np.zeros(len(self._rows))
-        network = self.subject.at_width(width).described
-        assert network
+        network = _described(self.subject.at_width(width))
         if not (variances := self._variances(network))[self.kept].any():
             raise FloatRangeError(
                 "The differences between these rows are lost in rounding, as when depth draws all "
@@ -107,12 +107,9 @@ class _DescribedTrend(Trend):
     @functools.cached_property
     def _calibration(self) -> tuple[float, float]:
         """The gaps with the network's own laws over those with Gaussian ones, and its error."""
-        own, limit, gaps = (
-            self.subject.described,
-            self.subject.limit,
-            self._gaps(self.subject.width),
-        )
-        assert own and limit
+        own, limit = _described(self.subject), self.subject.limit
+        assert limit
+        gaps = self._gaps(self.subject.width)
         if is_gaussian(own.graph) or not gaps.any():
             return 1.0, 0.0
         order = np.flatnonzero(gaps)[np.argsort(gaps[gaps != 0])]
@@ -135,11 +132,9 @@ class _DescribedTrend(Trend):
         return _DRIFT * min(4 * change, abs(math.log(width / self.subject.width)))
 
     def scale(self, width: int) -> tuple[Array, Array, float]:
-        (factor, error), narrowest = self._calibration, self._narrowest(width)
-        gaps, (sampled, left_out) = (
-            factor * self._gaps(width),
-            self.measured.log_variances(narrowest),
-        )
+        factor, error = self._calibration
+        gaps = factor * self._gaps(width)
+        sampled, left_out = self.measured.log_variances(self._narrowest(width))
         deviations = np.exp((gaps + sampled) / 2)
         doubts = error * np.abs(gaps) + 3 * (left_out + self._drift(width)) * np.abs(sampled[0])
         doubt = self.contrasts.root_mean(np.square(deviations[0] * doubts / 2))

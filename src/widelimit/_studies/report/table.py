@@ -50,10 +50,8 @@ def rows_after_data(report: Findings, question: str) -> int:
 
 
 def label(report: Findings, question: str) -> str:
-    rows, network = (
-        rows_after_data(report, question) or report.inputs.rows_used,
-        report._subject.network,
-    )
+    rows = rows_after_data(report, question) or report.inputs.rows_used
+    network = report._subject.network
     text = QUESTIONS[question].label.format(rows=f"{rows:,} rows" if rows > 1 else "outputs")
     # A report stored by version 1.2 may hold the joint distance of the network's Gaussian twin.
     is_twin = question == "joint" and network and not is_gaussian(network.graph)

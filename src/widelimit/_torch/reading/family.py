@@ -99,12 +99,35 @@ class Family:
         power = self._leading(1)[1]
         return 0.0 if power == _ZERO else power
 
+    @staticmethod
+    def with_factors_folded(net: Network) -> Network:
+        """The same law of outputs, with each factor beside a dense layer moved into its variances.
+
+        The NTK parameterisation and muP then give a plain stack, though its NTK is another one.
+        """
+        if not isinstance(net, layers.Sequential):
+            return net
+        parts: list[Any] = []
+        for layer in net.layers:
+            while parts and isinstance(parts[-1], layers.Scale) and isinstance(layer, layers.Dense):
+                variance = _tidy(layer.weight_variance * parts.pop().factor ** 2)
+                layer = dataclasses.replace(layer, weight_variance=variance)
+            if parts and isinstance(parts[-1], layers.Dense) and isinstance(layer, layers.Scale):
+                dense, square = parts.pop(), layer.factor**2
+                layer = dataclasses.replace(
+                    dense,
+                    weight_variance=_tidy(dense.weight_variance * square),
+                    bias_variance=_tidy(dense.bias_variance * square),
+                )
+            parts.append(layer)
+        return net if len(parts) == len(net.layers) else layers.Sequential(*parts)
+
     def _layers(self, width: int, leading: bool) -> list[Any]:
         parts = list(self.blueprint.wired.parts)
         for place, rule in enumerate(self.rules):
             layer: Any = parts[place]
             if isinstance(rule, _Power):
-                parts[place] = dataclasses.replace(layer, factor=_tidy(rule.at(width, leading)))
+                parts[place] = dataclasses.replace(layer, factor=rule.at(width, leading))
             elif rule:
                 fan_in = rule.fan_in.leading(width) if leading else rule.fan_in.at(width)
                 parts[place] = dataclasses.replace(
@@ -196,7 +219,9 @@ def _rule(widths: list[int], steps: Any, parts: Any) -> _Affine | _Power | None:
             narrow, wide = map(size.at, widths)
             exponent = round(4 * math.log(values[1] / values[0], wide / narrow)) / 4
             if math.isclose(values[1] / values[0], (wide / narrow) ** exponent, rel_tol=_PRECISION):
-                return _Power(_tidy(values[1] / wide**exponent), size, exponent)
+                constant = values[1] / wide**exponent
+                # A factor such as √2 is no fraction, and a near one would only distort it.
+                return _Power(_tidy(constant) if steps[0].is_affine else constant, size, exponent)
         raise _undescribed(f"the scale of {steps[0].where} is not a power of the width.")
 
     width = _Size(Fraction(1))
