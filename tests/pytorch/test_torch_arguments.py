@@ -328,3 +328,12 @@ def test_a_tuple_of_one_array_is_that_array_everywhere():
     module, model = make(8), wl.TorchModel(make, width=8)
     for kernel, subject in ((wl.empirical_ntk, module), (wl.nngp, model)):
         np.testing.assert_array_equal(kernel(subject, (x,), (more,)), kernel(subject, x, more))
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.TransformerEncoderLayer])
+def test_steps_in_time_are_not_taken_for_inputs(kind):
+    x = torch.ones(5, 3, 4)
+    with pytest.raises(wl.InputError, match=r"first axis as time.*batch_first=True"):
+        wl.sample(wl.TorchModel(lambda width: kind(4, width), width=2), x, 1)
+    model = wl.TorchModel(lambda width: kind(4, width, batch_first=True), width=2)
+    assert wl.sample(model, x.transpose(0, 1), 1).shape[1] == 3

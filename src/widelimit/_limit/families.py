@@ -29,7 +29,8 @@ class Model(Protocol):
 
 def unwrapped(x: Any) -> Any:
     """The array, if `x` is a tuple of one positional argument."""
-    return x[0] if isinstance(x, tuple) and len(x) == 1 and getattr(x[0], "ndim", 0) else x
+    is_alone = isinstance(x, tuple) and len(x) == 1
+    return x[0] if is_alone and getattr(x[0], "ndim", 0) > 0 else x
 
 
 def limit_of(net: Network | Model, x: ArrayLike | None = None) -> tuple[Network, Layout]:

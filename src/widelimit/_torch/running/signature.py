@@ -27,6 +27,7 @@ Column: TypeAlias = tuple[int, tuple[int, ...], str]
 _ADDITIVE = "additive mask"  # Of 0 and -inf. It is packed as 0 and 1, since rows must be finite.
 _LARGEST_ID = 2**53  # Beyond it, float64 skips whole numbers.
 _MOST_READINGS = 16  # All there are, if four arguments are in doubt.
+_SEQUENCE_LAYERS = {f"torch.nn.modules.{name}" for name in ("rnn", "activation", "transformer")}
 
 
 class Signature(NamedTuple):
@@ -83,6 +84,11 @@ class Signature(NamedTuple):
         )
 
     def call(self, module: Module, arguments: Arguments) -> Any:
+        if _takes_time_first(module) and next(_tensors(arguments)).ndim == 3:
+            raise InputError(
+                f"This {type(module).__name__} reads the first axis as time, but that axis must "
+                "count the inputs. Build it with batch_first=True, and give x that layout."
+            )
         return self.pick(module(**arguments) if isinstance(arguments, dict) else module(*arguments))
 
     def pick(self, result: Any) -> Any:
@@ -147,6 +153,13 @@ def checked_output(output: Any) -> Output:
             f"module returns; got {output!r}."
         )
     return output
+
+
+def _takes_time_first(module: Module) -> bool:
+    """As PyTorch's own layers for sequences do by default. Another module may swap the axes."""
+    return type(module).__module__ in _SEQUENCE_LAYERS and not all(
+        getattr(part, "batch_first", True) for part in module.modules()
+    )
 
 
 def _is_numbers(value: Any) -> bool:
