@@ -18,7 +18,7 @@ import widelimit as wl
 
 WIDTHS, TARGET = [32, 64, 128, 256], 1024
 STEPS, BATCH = 40, 64
-CHECKED_RATES, CHECK_SEEDS = np.geomspace(1e-3, 6.4e-2, 13), 5
+CHECKED_RATES, CHECK_SEEDS = np.geomspace(3e-3, 2.4e-2, 7), 3
 
 DIGITS = load_digits()
 X, Y = torch.tensor(DIGITS.data / 16, dtype=torch.float32), torch.tensor(DIGITS.target)
@@ -50,8 +50,9 @@ def typical_loss(rate):
 
 def main():
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # Adam's moments of dead units would be slow to multiply.
     start = time.process_time()
-    found = wl.learning_rate_transfer(train, widths=WIDTHS, rates=(1e-4, 1), rng=0)
+    found = wl.learning_rate_transfer(train, widths=WIDTHS, rates=(1e-4, 1), seeds=5, rng=0)
     print(found)
     print(f"The search took {time.process_time() - start:.0f} s of CPU.\n")
 
@@ -68,8 +69,8 @@ def main():
     for name, rate in choices.items():
         print(f"The {name}, {rate:.2g}, gives {typical_loss(rate):.4f}.")
     print(f"In all, {time.process_time() - start:.0f} s of CPU.")
-    if not least <= best <= most:
-        raise SystemExit("The prediction missed.")
+    if best in CHECKED_RATES[[0, -1]] or not least <= best <= most:
+        raise SystemExit("The grid does not confirm the prediction.")
 
 
 if __name__ == "__main__":

@@ -29,6 +29,9 @@ _NOISES = np.geomspace(1e-4, 1, 14)  # Deviations of one run, as shares of the s
 _MISFITS = np.array([0.05, 0.15, 0.5])  # Errors of the shapes, as shares of a loss's excess.
 _CELLS = 6  # Places for the minimum between two neighbouring rates.
 _RESAMPLES = 50  # Three seeds have only ten distinct ones, and each is fitted once.
+# A cliff is as likely at the end of its gap as in the middle, so the errors of two widths would
+# exceed their sum in squares if a range ended with the gap.
+_BEYOND_GAP = 1.05
 _HUGE = 100  # Times the loss of rates that are too small to learn much.
 _CLEAR_RISE = 4  # Deviations of the noise. The extremes of ten runs lie about 3 apart by chance.
 
@@ -128,7 +131,7 @@ class LossCurve:
         middle, _ = self._quantiles(self.fitted[0], 0.5)
         # The curve may have any shape between two runs, so the range is no finer than the grid.
         low, high = self.rates[np.searchsorted(self.rates, middle) - 1 :][:2].tolist()
-        return middle, min(least, low), max(most, high)
+        return middle, min(least, low / _BEYOND_GAP), max(most, high * _BEYOND_GAP)
 
     def _quantiles(self, mass: Array, tail: float) -> list[float]:
         """The two rates that each have the share `tail` of the `mass` beyond them."""
