@@ -15,6 +15,7 @@ nav:
       - guides/pytorch.md
       - guides/finite-models.md
       - guides/initialization.md
+      - guides/scaling.md
       - guides/kernels.md
       - guides/layers.md
       - guides/distance.md
@@ -35,6 +36,7 @@ nav:
       - methods/one-input.md
       - methods/marginals.md
       - methods/families.md
+      - methods/scaling.md
       - methods/bracket.md
       - methods/heat-path.md
       - methods/finite-posterior.md

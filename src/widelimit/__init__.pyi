@@ -57,6 +57,8 @@ from ._networks.activations import activation as activation
 from ._networks.activations import custom_activation as custom_activation
 from ._studies.report import Report as Report
 from ._studies.report import report as report
+from ._studies.scaling import ScalingCheck as ScalingCheck
+from ._studies.scaling import check_scaling as check_scaling
 from ._support.errors import AccuracyWarning as AccuracyWarning
 from ._support.errors import ConvergenceError as ConvergenceError
 from ._support.errors import FloatRangeError as FloatRangeError

@@ -55,6 +55,7 @@ _HOMES = {
     "_networks.variances": "MeasuredVariance",
     "_studies.report.findings": "Answer Illustrations Inputs LayerEffect LayerEffects Limit",
     "_studies.report.targets": "Subset",
+    "_studies.scaling.recipe": "Multiplier Recipe Training _Scaling",
     "_support.errors": "MissingExtraError",
     "_support.parallel": "Runner",
     "_torch.reading.activations": "TorchDerivative TorchFunction",

@@ -15,7 +15,8 @@ MODELS = runpy.run_path(str(TESTS.parent / "benchmarks" / "models.py"))["models"
 # A fixed deviation makes the variance of a sum over the width grow in proportion to it. The LSTM's
 # input weights shrink with the width, like all its others.
 LIMITS = {
-    **dict.fromkeys(("GPT-2", "Llama", "BERT", "ViT"), ("diverges", 0.5)),
+    **dict.fromkeys(("GPT-2", "Llama", "ViT"), ("diverges", 0.5)),
+    "BERT": ("diverges", 1),  # Two such sums, as its pooler's tanh is linear at these widths.
     "ResNet-18": ("gaussian", 0),
     "LSTM": ("vanishes", -0.5),
     "Tabular": ("not gaussian", 0),

@@ -38,7 +38,7 @@ def report(
     if target is None:
         (model, inputs), y = table.read_for(model, file, _EXAMPLE_ROWS), None
     else:
-        inputs, y = table.read_with_target(file, target)
+        inputs, y = table.read_with_target(file, target, model)
     net, x = model.for_either(inputs)
     models.announce_rescaling(model, net)
     source = {None: "the built-in example", "-": "standard input"}.get(file) or Path(str(file)).name

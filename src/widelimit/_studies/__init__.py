@@ -1,4 +1,4 @@
-"""What is assembled from many answers: a report, and the reproductions of published figures."""
+"""What is assembled from many answers: a report, a check of scaling, and published figures."""
 
 import numpy as np
 

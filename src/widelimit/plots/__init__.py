@@ -5,6 +5,7 @@ from widelimit.plots._health import initialization
 from widelimit.plots._learning import finite_posterior_band, posterior_band, training_curves
 from widelimit.plots._outputs import function_draws, kernel_heat_map, output_density, pairs
 from widelimit.plots._phases import phase_diagram
+from widelimit.plots._scaling import scaling
 from widelimit.plots._transfer import learning_rates
 
 __all__ = [
@@ -19,5 +20,6 @@ __all__ = [
     "pairs",
     "phase_diagram",
     "posterior_band",
+    "scaling",
     "training_curves",
 ]

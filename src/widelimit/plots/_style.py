@@ -1,7 +1,9 @@
 """What all pictures share. Nothing here changes Matplotlib's global settings."""
 
+import base64
 import collections
-from collections.abc import Sequence
+import io
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from matplotlib import rcParams
@@ -85,6 +87,14 @@ def add_legend(ax: Axes, extra: Sequence[Artist] = ()) -> None:
 def canvas(width: float, height: float) -> Figure:
     """A figure that needs no display, and that pyplot does not keep."""
     return Figure(figsize=(width, height), dpi=130, layout="constrained")
+
+
+def encoded(draw: Callable[[Axes], object]) -> str:
+    """A picture for a page or a notebook, as a PNG in base 64."""
+    figure, png = canvas(5.4, 4.2), io.BytesIO()
+    draw(figure.subplots())
+    figure.savefig(png, format="png", metadata={"Software": None})
+    return base64.b64encode(png.getvalue()).decode()
 
 
 def require(result: Any, kind: type, source: str) -> None:

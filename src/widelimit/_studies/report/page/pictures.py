@@ -1,8 +1,6 @@
 """The pictures of a report's page, most useful first."""
 
-import base64
 import functools
-import io
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -27,7 +25,7 @@ from widelimit.plots._style import (
     SKY,
     VERMILION,
     axes,
-    canvas,
+    encoded,
 )
 
 _PALETTE = BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY
@@ -46,10 +44,7 @@ def _colour(question: str) -> str:
 
 
 def _picture(caption: str, draw: Callable[[Axes], object]) -> Picture:
-    figure, png = canvas(5.4, 4.2), io.BytesIO()
-    draw(figure.subplots())
-    figure.savefig(png, format="png", metadata={"Software": None})
-    return Picture(caption, base64.b64encode(png.getvalue()).decode())
+    return Picture(caption, encoded(draw))
 
 
 def pictures(report: Findings) -> Iterator[Picture]:

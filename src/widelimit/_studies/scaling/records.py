@@ -1,0 +1,54 @@
+"""What is known of a model's structure, and what one run of its training showed."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Matrix(NamedTuple):
+    """One use of a matrix of weights. The fields are those of a `watching.Product`."""
+
+    name: str
+    fan_in: float
+    fan_out: float
+    gain: float
+    layer: str | None
+    source: str | None
+
+
+class Head(NamedTuple):
+    size: int
+    reach: float  # The size of a score of attention, if its query and its key were aligned.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Anatomy:
+    """The parts of a model, as names of parameters."""
+
+    needs_rules: bool = False  # Whether the training makes tensors of its own, in float32.
+    names: tuple[str, ...] = ()  # All that have a gradient, or are frozen.
+    sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)  # At the narrowest width.
+    frozen: tuple[str, ...] = ()  # They require no gradient.
+    left_out: tuple[str, ...] = ()  # The loss does not depend on them.
+    widening: frozenset[str] = frozenset()
+    square: frozenset[str] = frozenset()  # Both of their axes widen.
+    readouts: tuple[str, ...] = ()
+    small_readouts: tuple[str, ...] = ()  # They start smaller than muP's.
+    # Whether the readouts' values are set to 0, so that the loss has one gradient at all widths.
+    is_centred: bool = False
+    scoring: frozenset[str] = frozenset()  # They act only through the scores of attention.
+    # For each attention layer, what `runs.query_layer` found, and the parameters of its scores.
+    queries: Mapping[str, tuple[str, int] | None] = dataclasses.field(default_factory=dict)
+    projections: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+
+
+class Run(NamedTuple):
+    shares: dict[str, float]  # Σ |⟨∇L, ΔW⟩| over the steps.
+    updates: dict[str, float]  # ‖ΔW‖ / ‖W‖
+    gradients: dict[str, float]  # Their root mean square.
+    activations: dict[tuple[str, str], float]  # The same, by the matrix before and their reader.
+    matrices: dict[tuple[str, bool], Matrix]
+    heads: dict[str, Head]
+    # For each readout, ‖h‖ ‖∂L/∂h‖ of its features h: what moving them by their own size would do.
+    leverages: dict[str, float]
+    settings: dict[str, tuple[bool, float, float]]  # Whether by SGD, Adam's ε, and rate × decay.

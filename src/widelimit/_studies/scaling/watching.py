@@ -1,0 +1,210 @@
+"""Watches a forward pass: the gain of each matrix, the size of each activation, and attention.
+
+It sees PyTorch's functions and not its layers, so a model may be written in any way.
+
+Importing this file imports PyTorch.
+"""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from widelimit._torch.running.precision import tensors_in
+
+_PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm", "baddbmm", "einsum", "conv")
+_ATTENTION = "multi_head_attention_forward"
+_COMPOSITES = ("lstm", "gru", "rnn_", _ATTENTION)  # Each holds several matrices.
+_FACTORS = {"mul": 1, "__mul__": 1, "__rmul__": 1, "div": -1, "__truediv__": -1}
+_ACTIVATIONS = ("relu", "gelu", "silu", "elu", "tanh", "sigmoid", "mish", "softplus", "_norm")
+
+
+@dataclasses.dataclass
+class Product:
+    """One use of a matrix of weights."""
+
+    name: str  # Of the parameter.
+    is_lookup: bool
+    fan_in: float
+    fan_out: float
+    gain: float  # The weights' root mean square, times √fan_in and any constant factor beside it.
+    layer: str | None  # The submodule that does nothing but this product.
+    source: str | None  # The submodule whose output it reads.
+    features: Tensor | None
+    result: Tensor
+    node: Any  # Its step of the backward pass.
+
+
+class Attention(NamedTuple):
+    head: int  # The size of one.
+    reach: float  # The size of a score, if its query and its key were aligned.
+    query: Tensor | None  # None inside nn.MultiheadAttention.
+    layer: str
+    products: list[Product]  # Those just before it.
+
+
+def root_mean_square(values: Tensor) -> float:
+    return float(values.detach().norm()) / math.sqrt(values.numel() or 1)
+
+
+class Watcher(torch.overrides.TorchFunctionMode):
+    """The products with the parameters that are `centred` get the value 0, and keep their gradient.
+
+    With `cuts_scores`, no gradient passes through the scores of attention.
+    """
+
+    def __init__(
+        self, module: nn.Module, centred: Collection[str] = (), cuts_scores: bool = False
+    ) -> None:
+        super().__init__()
+        self.module, self.centred, self.cuts_scores = module, centred, cuts_scores
+        self.products: list[Product] = []
+        self.attentions: list[Attention] = []
+        self.sizes: dict[tuple[str, str], float] = {}  # By the last matrix, and what reads them.
+        # Parameters, and tensors that are computed from them alone. Each is kept to hold its id.
+        self._weights = {id(each): (name, each) for name, each in module.named_parameters()}
+        self._scaled: tuple[Tensor | None, float] = None, 1.0  # The last multiple of a tensor.
+        self._pair: tuple[Tensor, Tensor, Any, float] | None = None  # The last product of two.
+        self._running: list[tuple[str, nn.Module]] = []
+        self._returned: tuple[str, Any] = "", None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        def leave(path: str, output: Any) -> None:
+            self._running.pop()
+            self._returned = path, output
+
+        with contextlib.ExitStack() as stack:
+            for path, part in self.module.named_modules():
+                if not isinstance(part, torch.jit.ScriptModule):
+                    enter = part.register_forward_pre_hook(
+                        lambda part, _, path=path: self._running.append((path, part))
+                    )
+                    stack.enter_context(enter)
+                    stack.enter_context(
+                        part.register_forward_hook(lambda _, __, y, path=path: leave(path, y))
+                    )
+            with self:
+                yield
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if not torch.is_grad_enabled() or not (tensors := tensors_in(args, kwargs)):
+            return function(*args, **kwargs)
+        weights = [self._weights[id(each)] for each in tensors if id(each) in self._weights]
+        signals = [each for each in tensors if id(each) not in self._weights and each.ndim]
+        if not signals:
+            return self._of_weights(function(*args, **kwargs), weights)
+        if name == "scaled_dot_product_attention":
+            args = self._note_scaled_attention(*args, **kwargs)
+        elif name == "softmax" and self._pair:
+            args = self._note_softmax(*args)
+        matrices = [(label, each) for label, each in weights if each.ndim > 1]
+        has_matrices = bool(matrices) and name.startswith((*_PRODUCTS, *_COMPOSITES, "embedding"))
+        if has_matrices or name.rstrip("_").endswith(_ACTIVATIONS):
+            self._note_size(name, signals[0])
+        result = function(*args, **kwargs)
+        if has_matrices:
+            return self._note_product(name, matrices, signals[0], result, args)
+        if name in _FACTORS and len(signals) == 1 and not weights and len(args) == 2:
+            self._note_factor(signals[0], args, _FACTORS[name], result)
+        elif name.startswith(_PRODUCTS) and len(signals) > 1 and result.requires_grad:
+            edge = torch.autograd.graph.get_gradient_edge(result)
+            self._pair = signals[-2], signals[-1], edge, kwargs.get("alpha", 1.0)
+        return result
+
+    def _of_weights(self, result: Any, weights: list[tuple[str, Tensor]]) -> Any:
+        if weights and isinstance(result, Tensor):
+            name, _ = max(weights, key=lambda each: each[1].numel())
+            self._weights.setdefault(id(result), (name, result))
+        return result
+
+    def _note_size(self, reader: str, values: Tensor) -> None:
+        if self.products and values.is_floating_point():
+            # A factor just before a product counts towards its gain.
+            is_factor = self._scaled[0] is values and reader.startswith(_PRODUCTS)
+            size = root_mean_square(values) / (self._scaled[1] if is_factor else 1)
+            self.sizes.setdefault((self.products[-1].name, reader), size)
+
+    def _note_factor(self, signal: Tensor, args: Any, power: int, result: Tensor) -> None:
+        other = args[1] if args[0] is signal else args[0]
+        if isinstance(other, complex) or not (factor := abs(float(other))):
+            return
+        if self.products and signal is self.products[-1].result:
+            self.products[-1].gain *= factor**power
+            self.products[-1].result = result
+        else:
+            self._scaled = result, factor**power
+
+    def _note_product(
+        self, op: str, matrices: list[tuple[str, Tensor]], signal: Tensor, result: Any, args: Any
+    ) -> Any:
+        output, is_lookup = tensors_in(result)[0], op.startswith("embedding")
+        path, part = self._running[-1] if self._running else ("", self.module)
+        layer = path if self._running and not any(part.children()) and path else None
+        source = self._returned[0] if self._returned[1] is signal else None
+        factor = self._scaled[1] if self._scaled[0] is signal else 1.0
+        if op == _ATTENTION:
+            self._note_attention_layer(args[0], args[1], args[4], matrices, path)
+        for name, weight in matrices:
+            # Of a product (rows × in) (in × out), whichever way it is written.
+            fan_in = math.sqrt(signal.numel() * weight.numel() / (output.numel() or 1))
+            if is_lookup or op.startswith((*_COMPOSITES, "linear", "conv1", "conv2", "conv3")):
+                fan_in = 1 if is_lookup else weight[0].numel()
+            gain = root_mean_square(weight) * math.sqrt(fan_in) * factor
+            sizes = fan_in, weight.numel() / fan_in
+            places = layer, source, None if is_lookup else signal, output, output.grad_fn
+            self.products.append(Product(name, is_lookup, *sizes, gain, *places))
+        if name in self.centred and not is_lookup and result is output:
+            self.products[-1].result = result = result - result.detach()
+        return result
+
+    def _note_attention(self, query: Tensor, key: Tensor, scale: float) -> None:
+        reach = scale * query.shape[-1] * root_mean_square(query) * root_mean_square(key)
+        path = self._running[-1][0] if self._running else ""
+        self.attentions.append(Attention(query.shape[-1], reach, query, path, self.products[-4:]))
+
+    def _note_scaled_attention(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        query, key = [*args, *(kwargs[each] for each in ("query", "key") if each in kwargs)][:2]
+        self._note_attention(query, key, kwargs.get("scale") or query.shape[-1] ** -0.5)
+        return (*(each.detach() for each in args[:2]), *args[2:]) if self.cuts_scores else args
+
+    def _note_softmax(self, *args: Any) -> tuple[Any, ...]:
+        assert self._pair
+        (query, key, edge, alpha), self._pair = self._pair, None
+        if not args or args[0].ndim < 3 or not args[0].requires_grad:
+            return args
+        ones = torch.ones_like(args[0])
+        (slopes,) = torch.autograd.grad(args[0], edge, ones, retain_graph=True, allow_unused=True)
+        if slopes is None:
+            return args
+        self._note_attention(query, key, alpha * float(slopes.abs().max()))
+        return (args[0].detach(), *args[1:]) if self.cuts_scores else args
+
+    def _note_attention_layer(
+        self, query: Tensor, key: Tensor, heads: int, matrices: list[Any], path: str
+    ) -> None:
+        """nn.MultiheadAttention is one function, which always divides by the root of the head."""
+        width = query.shape[-1]
+        of_query, of_key = (each for _, each in [*matrices, matrices[0]][:2])
+        if len(of_query) == 3 * width:
+            of_query, of_key, _ = of_query.chunk(3)
+        elif len(matrices) > 3:  # The output's projection comes first.
+            of_query, of_key = matrices[1][1], matrices[2][1]
+        sizes = root_mean_square(query @ of_query.T) * root_mean_square(key @ of_key.T)
+        head = width // heads
+        self.attentions.append(Attention(head, math.sqrt(head) * sizes, None, path, []))
+
+    def last_products(self, loss: Tensor) -> set[str]:
+        """The matrices from which the loss is reached with no other in between."""
+        names = {each.node: each.name for each in self.products if not each.is_lookup}
+        pending, seen = [loss.grad_fn], set()
+        while pending:
+            if (node := pending.pop()) is not None and node not in seen:
+                seen.add(node)
+                pending.extend(each for each, _ in node.next_functions if node not in names)
+        return {names[node] for node in seen if node in names}
