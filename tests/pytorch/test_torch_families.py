@@ -179,6 +179,13 @@ def test_a_bias_that_keeps_its_share_leaves_a_floor():
     assert found.estimated is None and "levels off" in found.estimated_method
 
 
+@pytest.mark.parametrize("make", [mlp, he])
+def test_a_width_keeps_to_the_multiples_that_make_takes(make):
+    model = wl.TorchModel(make, width=48, multiple_of=24)
+    found = wl.required_width(model, X, 0.02, of="outputs", effort=0.02, rng=0)
+    assert found.estimated % 24 == found.estimated_range[1] % 24 == 0
+
+
 def test_the_width_is_what_make_takes_and_not_that_of_a_layer():
     options = {"of": "differences", "effort": 0.05, "rng": 0}
     ours = wl.required_width(wl.TorchModel(lambda n: he(4 * n), width=16), X, 0.01, **options)

@@ -1,20 +1,14 @@
-"""What a question is asked about: a family of networks, one for each width, on its inputs.
-
-A public function builds a `Subject` from `net` and `x`, and passes it on. No code beyond this door
-asks which class `net` has. It asks whether there is a `network`, and what that one's graph is.
-"""
+"""What every subject offers, and the subject that is a network of ours."""
 
 import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from widelimit._finite.families.kernel import sampled_covariances
-from widelimit._finite.families.widths import buildable_width
 from widelimit._finite.sampling import finite, kernels
 from widelimit._finite.sampling.stack import as_stack
 from widelimit._limit.kernels import distinct_points, kernel_diagonals, kernel_matrices, limit_size
@@ -26,18 +20,12 @@ from widelimit._networks.graph.rescaling import with_biases_following
 from widelimit._support import checks, tasks
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
 from widelimit._support.interrupts import interruptibly
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import Runner
-from widelimit._torch import TorchModel
 from widelimit._torch.public import draw_module
 from widelimit._torch.running.global_state import import_torch
-from widelimit._torch.running.model import CheckedModel
 from widelimit._torch.running.tangent import sampled_tangent_kernels
-
-if TYPE_CHECKING:
-    from widelimit._torch.reading.family import Family
 
 Value = TypeVar("Value")
 Rows = list[int] | NDArray[np.intp]
@@ -107,12 +95,6 @@ class Subject(abc.ABC):
 
     def on_rows(self, rows: Rows) -> Self:
         return dataclasses.replace(self, x=self.x[rows])
-
-
-def subject_of(net: Network | TorchModel, x: ArrayLike, runner: Runner) -> Subject:
-    if isinstance(net, TorchModel):
-        return ModuleSubject(*net._on(x), runner)
-    return network_subject(net, x, runner)
 
 
 def network_subject(net: Any, x: ArrayLike, runner: Runner) -> "NetworkSubject":
@@ -276,99 +258,3 @@ class NetworkSubject(Subject):
 def _module(graph: Graph[Node], shape: tuple[int, ...]) -> Any:
     seed = import_torch().randint(2**62, (2,)).tolist()
     return draw_module(graph, shape, np.random.default_rng(seed))
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class ModuleSubject(Subject):
-    """A `TorchModel`. Where its modules convert, it also knows the networks that they are."""
-
-    net: TorchModel
-    # What other widths and rows share: the family, or the reason why there is none.
-    _shared: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-    @property
-    def family(self) -> "Family | None":
-        if not self._shared:
-            try:
-                family = self.net._family(self.x)
-                self._as_network(family, family.at(self.width))  # It may end in positions.
-                self._shared["family"] = family
-            except InputError as reason:
-                self._shared["refusal"] = str(reason)
-        return self._shared.get("family")
-
-    @property
-    def refusal(self) -> str | None:
-        return None if self.family else self._shared["refusal"]
-
-    @functools.cached_property
-    def described(self) -> NetworkSubject | None:
-        """The network that the modules of this width are draws of."""
-        return self._as_network(self.family, self.family.at(self.width)) if self.family else None
-
-    @functools.cached_property
-    def limit(self) -> NetworkSubject | None:
-        if not self.family:
-            return None
-        return self.steady or self._as_network(self.family, self.family.limit(self.width))
-
-    @functools.cached_property
-    def steady(self) -> NetworkSubject | None:
-        is_steady = self.family and self.family.at(self.width) == self.family.limit(self.width)
-        return self.described if is_steady else None
-
-    def once(self, compute: Callable[[], Value], *key: Hashable) -> Value:
-        """Kept for this width and these rows."""
-        kept = vars(self).setdefault("_kept", {})
-        if key not in kept:
-            kept[key] = compute()
-        return kept[key]
-
-    @property
-    def widens_as_steady(self) -> bool:
-        wider = self.at_width(3 * self.width).steady
-        if not self.steady or not wider or self.steady.width != self.width:
-            return False
-        graphs = self.steady.at_width(3 * self.width).graph, wider.graph
-        return rescaling.hidden_widths(graphs[0]) == rescaling.hidden_widths(graphs[1])
-
-    def _as_network(self, family: "Family", net: Network) -> NetworkSubject:
-        x = family.inputs(self.x.astype(float))
-        return network_subject(family.with_factors_folded(net), x, self.runner)
-
-    def fitting_width(self, width: int) -> int:
-        return buildable_width(self._checked, width, may_have_heads=not self.family)
-
-    @property
-    def width(self) -> int:
-        return self.net.width
-
-    @functools.cached_property
-    def _checked(self) -> CheckedModel:
-        return CheckedModel(self.net, self.x)
-
-    @property
-    def outputs(self) -> int:
-        return self._checked.outputs
-
-    def at_width(self, width: int) -> Self:
-        return dataclasses.replace(self, net=dataclasses.replace(self.net, width=width))
-
-    def with_tests(self, x_test: ArrayLike) -> tuple[Self, NDArray[Any]]:
-        x, tests = self._checked.x, self.net._rows(x_test)
-        # Indices must stay integers and features must be floats, but nothing is rounded.
-        with np.errstate(invalid="ignore"):
-            alike = tests.astype(x.dtype)
-        subject = self if x.dtype == self.x.dtype else dataclasses.replace(self, x=x)
-        return subject, alike if (alike == tests).all() else tests
-
-    @property
-    def module_maker(self) -> Callable[[], Any]:
-        return self._checked.build_trainable
-
-    def draw(self, what: str, draws: int, stream: np.random.SeedSequence) -> Array:
-        model = self._checked
-        if what == "nngp":
-            return sampled_covariances(model, draws, stream, self.runner)
-        sampler = model.sample_outputs if what == "outputs" else model.sample_tangents
-        return sampler(draws, stream, self.runner)
