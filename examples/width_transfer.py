@@ -21,8 +21,8 @@ import widelimit as wl
 from widelimit import plots
 
 IS_QUICK = "--quick" in sys.argv
-BASE, CONTEXT, ROWS, STEPS = 32, 32, 8, 2 if IS_QUICK else 100
-TEXT = torch.tensor(list("".join(topics.values()).encode("ascii", "ignore")))
+BASE, CONTEXT, ROWS, STEPS = 32, 16, 24, 2 if IS_QUICK else 150
+TEXT = torch.tensor(list(" ".join(" ".join(topics.values()).split()).encode("ascii", "ignore")))
 TRAINING, HELD_OUT = TEXT.tensor_split([len(TEXT) * 9 // 10])
 transformers.logging.set_verbosity_error()
 
@@ -51,14 +51,15 @@ def default(width):
 
 
 def train(build, width, rate):
-    """The held-out loss. The rate rises over a tenth of the steps, and then falls to 0."""
+    """The held-out loss. The rate rises over a third of the steps, and then falls to 0."""
     module, optimiser = build(width)
     schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimiser, lambda step: rate * min(10 * (step + 1) / STEPS, 1 - step / STEPS)
+        optimiser, lambda step: rate * min(3 * (step + 1), 1.5 * (STEPS - step)) / STEPS
     )
     for _ in range(STEPS):
         optimiser.zero_grad()
         loss(module, batch(TRAINING)).backward()
+        torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
         optimiser.step()
         schedule.step()
     with torch.no_grad():
@@ -74,11 +75,16 @@ def main():
 
     figure, panels = pyplot.subplots(1, 2, figsize=(10, 4.2), sharey=True, layout="constrained")
     recipes = {"As it comes": default, "Corrected": found.corrected}
-    options = {"widths": [32, 64] if IS_QUICK else [32, 64, 128, 256], "rates": (3e-4, 0.3)}
+    options = {"widths": [32, 64] if IS_QUICK else [32, 64, 128, 256], "rates": (1e-4, 0.1)}
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         for ax, (name, build) in zip(panels, recipes.items(), strict=True):
             rates = wl.learning_rate_transfer(
-                functools.partial(train, build), **options, rng=0, executor=pool, progress=True
+                functools.partial(train, build),
+                **options,
+                output=None if IS_QUICK else f"{name}.jsonl",  # A run that is killed resumes.
+                rng=0,
+                executor=pool,
+                progress=True,
             )
             print(f"\n{name}\n{rates}")
             plots.learning_rates(rates, ax)

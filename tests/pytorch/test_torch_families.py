@@ -186,6 +186,17 @@ def test_a_width_keeps_to_the_multiples_that_make_takes(make):
     assert found.estimated % 24 == found.estimated_range[1] % 24 == 0
 
 
+@pytest.mark.parametrize(
+    ("make", "has_width"),
+    [(he, True), (lambda n: he(2 * n), False), (lambda n: Scaled(he(n), 1 / n), False)],
+)
+def test_all_rows_together_get_a_width_only_if_the_network_widens_as_the_model_does(
+    make, has_width
+):
+    joint = wl.report(wl.TorchModel(make, width=16), X[:2], effort=0.01, rng=0).answers["joint"]
+    assert joint.relative > 0 and bool(joint.width) == has_width
+
+
 def test_the_width_is_what_make_takes_and_not_that_of_a_layer():
     options = {"of": "differences", "effort": 0.05, "rng": 0}
     ours = wl.required_width(wl.TorchModel(lambda n: he(4 * n), width=16), X, 0.01, **options)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,7 +13,7 @@ from widelimit._finite.families.kernel import sampled_covariances
 from widelimit._finite.families.widths import buildable_width
 from widelimit._finite.subject.networks import NetworkSubject, Subject, Value, network_subject
 from widelimit._networks import Network
-from widelimit._networks.graph import rescaling
+from widelimit._networks.graph.patterns import affine_nodes
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
 from widelimit._torch import TorchModel
@@ -73,8 +74,14 @@ class ModuleSubject(Subject):
         wider = self.at_width(3 * self.width).steady
         if not self.steady or not wider or self.steady.width != self.width:
             return False
-        graphs = self.steady.at_width(3 * self.width).graph, wider.graph
-        return rescaling.hidden_widths(graphs[0]) == rescaling.hidden_widths(graphs[1])
+        ours, theirs = (
+            affine_nodes(each.graph) for each in (self.steady.at_width(wider.width or 1), wider)
+        )
+        return wider.width == 3 * self.width and all(
+            a.channels == b.channels
+            and math.isclose(a.op.weight_variance, b.op.weight_variance, rel_tol=1e-5)
+            for a, b in zip(ours, theirs, strict=True)
+        )
 
     def _as_network(self, family: "Family", net: Network) -> NetworkSubject:
         x = family.inputs(self.x.astype(float))

@@ -23,7 +23,8 @@ _MANY_ROWS, _SHARE_ON_MANY_ROWS = 1000, 0.5
 NOISE_VARIANCE = 0.1  # Of the posterior, on standardised targets.
 _POSTERIOR_EFFORT, _LEAST_POSTERIOR_EFFORT = 0.4, 0.25  # Shorter chains seldom converge.
 OTHER_WIDENING = (
-    "A width is found for it only if the model's narrowest layer has the model's width."
+    "Its width is found only where the hidden layers have the model's width, and the size of the "
+    "outputs does not change with it."
 )
 # After these a report goes on without the part. Any other error is the user's to mend.
 PASSED_OVER = (
