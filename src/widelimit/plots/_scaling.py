@@ -11,6 +11,7 @@ from widelimit.plots._style import CYCLE, GREY, MARKERS, add_legend, axes, requi
 
 _MOST_NAMED = 6  # More lines than colours could not be told apart.
 _LONGEST_NAME = 34
+_LEAST_REACH = 2.4  # Of the vertical axis, each way from 1, so that it has three labels.
 
 
 def scaling(result: "widelimit.ScalingCheck", ax: Axes | None = None) -> Axes:
@@ -21,7 +22,10 @@ def scaling(result: "widelimit.ScalingCheck", ax: Axes | None = None) -> Axes:
     """
     require(result, widelimit.ScalingCheck, "check_scaling")
     widths = np.array(result.widths)
-    ax = axes(ax, xscale="log", yscale="log", xlabel="Width", title=f"Training: {result.regime}")
+    title = f"Training: {result.regime}"
+    if result.stalled and result.regime != "trivial":
+        title += ", but some of it stalls"
+    ax = axes(ax, xscale="log", yscale="log", xlabel="Width", title=title)
     ax.set_ylabel(f"Share of the progress, over that at width {widths[0]:,}")
     reach = (widths / widths[0]) ** 0.25
     ax.fill_between(widths, 1 / reach, reach, color=GREY, alpha=0.15, linewidth=0, label="level")
@@ -31,11 +35,12 @@ def scaling(result: "widelimit.ScalingCheck", ax: Axes | None = None) -> Axes:
     for place, label in enumerate(named := faults[:_MOST_NAMED]):
         short = label if len(label) <= _LONGEST_NAME else f"…{label[1 - _LONGEST_NAME :]}"
         style = {"color": CYCLE[place], "marker": MARKERS[place], "markersize": 4, "zorder": 3}
-        _draw(ax, result, groups[label], short.replace("$", r"\$").lstrip("_"), **style)
+        _draw(ax, result, groups[label], short.replace("$", r"\$").lstrip("_"), place, **style)
     rest = [name for label, names in groups.items() if label not in named for name in names]
-    _draw(
-        ax, result, rest, "other parameters" if named else "parameters", color=GREY, linewidth=0.7
-    )
+    label = "other parameters" if named else "parameters"
+    _draw(ax, result, rest, label, len(named), color=GREY, linewidth=0.7)
+    low, high = ax.get_ylim()
+    ax.set_ylim(min(low, 1 / _LEAST_REACH), max(high, _LEAST_REACH))
     ax.set_xticks(widths, [f"{each:,}" for each in widths])
     ax.xaxis.set_minor_formatter(NullFormatter())
     ax.yaxis.set_major_formatter(lambda value, _: f"{value:g}")
@@ -45,15 +50,16 @@ def scaling(result: "widelimit.ScalingCheck", ax: Axes | None = None) -> Axes:
 
 
 def _draw(
-    ax: Axes, result: "widelimit.ScalingCheck", names: list[str], label: str, **style: Any
+    ax: Axes, result: "widelimit.ScalingCheck", names: list[str], label: str, row: int, **style: Any
 ) -> None:
-    """Parameters that never move lie along the bottom."""
+    """Parameters that never move lie along the bottom, in this `row`."""
     for place, name in enumerate(names):
         shares, entry = np.array(result.shares[name]), None if place else label
         if shares.all():
             ax.plot(result.widths, shares / shares[0], label=entry, **style)
         else:
-            entry, bottom = entry and f"{entry}: never moves", np.full(len(shares), 0.02)
+            entry = entry and f"{entry}: never moves"
+            bottom = np.full(len(shares), 0.02 * (row + 1))
             ax.plot(result.widths, bottom, transform=ax.get_xaxis_transform(), label=entry, **style)
 
 

@@ -9,9 +9,11 @@ from collections.abc import Callable
 
 from widelimit._studies.scaling.exponents import THRESHOLD, Diagnosis
 from widelimit._studies.scaling.recipe import Multiplier, Recipe
+from widelimit._studies.scaling.records import Settings
 
-_MOST_ROUNDS = 3  # Of changes to the rates. A readout that starts at 0 takes two.
+_MOST_ROUNDS = 4  # Of changes to the rates. Layers of zeros take two, and noise may take more.
 _READOUT_GAIN = -0.5  # Its power of the width under muP.
+_CLEAR = 2  # Standard errors. A smaller exponent changes no rate, since it may be noise.
 _EPS_SHARE = 0.1  # Of a gradient. A larger ε changes Adam's step.
 
 
@@ -32,7 +34,7 @@ def advise(
 def is_held_by_eps(found: Diagnosis) -> list[str]:
     run = found.widest
     named = (name for name in found.anatomy.names if name in run.settings and name in run.gradients)
-    return [name for name in named if run.settings[name][1] > _EPS_SHARE * run.gradients[name]]
+    return [name for name in named if run.settings[name].eps > _EPS_SHARE * run.gradients[name]]
 
 
 def _with_hidden_sizes(recipe: Recipe, found: Diagnosis) -> Recipe:
@@ -68,15 +70,21 @@ def _with_readouts(recipe: Recipe, found: Diagnosis) -> Recipe:
 
 def _with_rates(recipe: Recipe, found: Diagnosis) -> Recipe:
     """Each share's exponent is taken off its rate, and attention is divided by its head's size."""
-    rates, multipliers = dict(recipe.rates), list(recipe.multipliers)
+    rates = dict(recipe.rates)
     for name, share in found.shares.items():
         share = share.plus(found.allowance(name)[0])
         is_off = found.trends[name] != "level" or found.is_trivial or found.regime == "unstable"
-        if is_off and abs(share.value) > THRESHOLD:
+        if is_off and abs(share.value) > max(THRESHOLD, _CLEAR * share.error):
             rates[name] = rates.get(name, 0) - share.rounded
-    for layer in found.sharp_attention:
-        if place := found.anatomy.queries.get(layer):
-            reason = "Attention divides by the size of a head."
-            multipliers.append(Multiplier(*place, -found.reaches[layer].rounded, reason))
     rates = {name: power for name, power in rates.items() if power}
-    return dataclasses.replace(recipe, rates=rates, multipliers=tuple(multipliers))
+    keeps_decay = any(found.widest.settings.get(name, Settings()).decay for name in rates)
+    multipliers = recipe.multipliers + tuple(
+        Multiplier(
+            *place, -found.reaches[layer].rounded, "Attention divides by the size of a head."
+        )
+        for layer in found.sharp_attention
+        if (place := found.anatomy.queries.get(layer))
+    )
+    return dataclasses.replace(
+        recipe, rates=rates, multipliers=multipliers, keeps_decay=keeps_decay
+    )

@@ -3,7 +3,6 @@
 Importing this file imports PyTorch.
 """
 
-import contextlib
 import dataclasses
 import math
 import statistics
@@ -11,7 +10,7 @@ from collections.abc import Callable
 
 from widelimit._studies.scaling.records import Anatomy
 from widelimit._studies.scaling.runs import Trainer, matrices_of, query_layer, started
-from widelimit._studies.scaling.watching import root_mean_square
+from widelimit._studies.scaling.watching import backward_steps, root_mean_square
 from widelimit._support.errors import InputError
 
 _ROUNDING = 1e-6  # Of the usual gradient. A smaller one is 0 but for rounding, perhaps in float32.
@@ -28,11 +27,17 @@ def anatomy_of(trainer: Callable[[int, Anatomy], Trainer], widths: tuple[int, in
     found = _with_readouts(found, *(trainer(each, found) for each in widths))
     # Some losses have no gradient, or no value, where the outputs are 0.
     centred = dataclasses.replace(found, is_centred=True)
-    with contextlib.suppress(InputError):
-        gradients = trainer(widths[0], centred).observe(0)[1]
-        if any(gradients[name].any() for name in found.readouts if name in gradients):
-            found = centred
+    if _trains_readouts(trainer(widths[0], centred)):
+        found = centred
     return _with_attention(found, trainer(widths[0], found))
+
+
+def _trains_readouts(trainer: Trainer) -> bool:
+    try:
+        gradients = trainer.observe(0)[1]
+    except InputError:
+        return False
+    return any(gradients[name].any() for name in trainer.anatomy.readouts if name in gradients)
 
 
 def require_same_names(names: tuple[str, ...], trainer: Trainer) -> None:
@@ -44,7 +49,10 @@ def require_same_names(names: tuple[str, ...], trainer: Trainer) -> None:
 
 
 def _with_readouts(found: Anatomy, narrow: Trainer, wide: Trainer) -> Anatomy:
-    """A readout takes a number of features that grows to one that does not, and comes last."""
+    """A readout takes a number of features that grows to one that does not.
+
+    It comes last, or before layers of a fixed size only.
+    """
     require_same_names(tuple(narrow.parameters), wide)
     growth = math.log(wide.width / narrow.width)
 
@@ -58,19 +66,27 @@ def _with_readouts(found: Anatomy, narrow: Trainer, wide: Trainer) -> Anatomy:
             f"{wide.width:,}. It must use its argument."
         )
     watchers = narrow.watcher(), wide.watcher()
-    last = watchers[0].last_products(narrow.loss(0, watchers[0]))
+    loss = narrow.loss(0, watchers[0])
+    if any(node.name() == "CheckpointFunctionBackward" for node in backward_steps(loss)):
+        raise InputError(
+            "Reentrant activation checkpointing hides the layers inside it. Pass use_reentrant="
+            "False to checkpoint, or turn it off for this check."
+        )
+    last = watchers[0].last_products(loss, widening)
     wide.loss(0, watchers[1])
     before, after = map(matrices_of, watchers)
-    pairs = [(before[name, False], after[name, False]) for name in sorted(last)]
-    pairs = [
-        (a, b) for a, b in pairs if b.fan_in > 1.01 * a.fan_in and b.fan_out < 1.01 * a.fan_out
-    ]
+    readouts = {}  # With the power of the width in their gains.
+    for name in sorted(last):
+        a, b = before[name, False], after[name, False]
+        if b.fan_in > a.fan_in and math.isclose(b.fan_out, a.fan_out):
+            readouts[name] = power(a.gain, b.gain)
     return dataclasses.replace(
         found,
         widening=widening,
         square=frozenset(n for n in widening if sizes[n] > 1.5 and wide.parameters[n].ndim > 1),
-        readouts=tuple(a.name for a, _ in pairs),
-        small_readouts=tuple(a.name for a, b in pairs if power(a.gain, b.gain) < _SMALL_GAIN),
+        readouts=tuple(readouts),
+        small_readouts=tuple(name for name, gain in readouts.items() if gain < _SMALL_GAIN),
+        bottlenecks=frozenset(readouts) - watchers[0].last_products(loss, narrow.parameters),
     )
 
 

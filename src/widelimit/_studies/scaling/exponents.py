@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from widelimit._studies.scaling.records import Anatomy, Run
+from widelimit._studies.scaling.records import Anatomy, Run, Settings
 from widelimit._support.estimate import student_reach
 
 Regime: TypeAlias = Literal["feature-learning", "kernel", "unstable", "trivial", "undecided"]
@@ -43,8 +43,9 @@ class Exponent(NamedTuple):
 
     @property
     def rounded(self) -> float:
-        """To the nearest half."""
-        return round(2 * (self.value + self.wide)) / 2 if math.isfinite(self.value) else 0.0
+        """To the nearest half. The widest models count where they differ by more than noise."""
+        bend = math.copysign(max(abs(self.wide) - self.error, 0), self.wide)
+        return round(2 * (self.value + bend)) / 2 if math.isfinite(self.value) else 0.0
 
 
 def fit(widths: list[int], values: list[list[float]]) -> Exponent:
@@ -121,7 +122,7 @@ class Diagnosis:
         is_divided = any(each.value < THRESHOLD for each in self.reaches.values())
         if name not in self.anatomy.scoring or not is_divided:
             return 0.0, 0.0
-        return (1.0, 0.5) if self.widest.settings.get(name, (False,))[0] else (0.5, 0.0)
+        return (1.0, 0.5) if self.widest.settings.get(name, Settings()).is_sgd else (0.5, 0.0)
 
     @functools.cached_property
     def trends(self) -> dict[str, Trend]:
@@ -147,8 +148,9 @@ class Diagnosis:
         """The matrices that make activations or outputs grow before any step."""
         large = [name for (name, _), each in self.gains.items() if each.trend == "grows"]
         after = [name for (name, _), each in self.activations.items() if each.trend == "grows"]
-        readouts = [name for name in large if name in self.anatomy.readouts]
-        return tuple(dict.fromkeys((large or after[:1]) if after else readouts))
+        if not after:  # Only a readout's gain shows in no later activation.
+            large = [name for name in large if name in self.anatomy.readouts]
+        return tuple(dict.fromkeys(large or after[:1]))
 
     @functools.cached_property
     def features(self) -> Exponent:
@@ -189,6 +191,12 @@ class Diagnosis:
     @property
     def unsure(self) -> tuple[str, ...]:
         return self._with("unsure")
+
+    @property
+    def wants_seeds(self) -> bool:
+        """Whether the doubt is noise: about an exponent near 0, or a parameter of fixed size."""
+        doubts = [self.shares[name] for name in self.unsure if name in self.anatomy.widening]
+        return bool(self.unsure) and all(abs(each.value) < THRESHOLD / 2 for each in doubts)
 
     def _with(self, trend: Trend) -> tuple[str, ...]:
         return tuple(name for name, each in self.trends.items() if each == trend)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -99,7 +100,7 @@ def _checked_widths(widths: Iterable[int]) -> list[int]:
 
 
 def _first(batches: Iterable[Any], steps: int) -> list[Any]:
-    if isinstance(batches, dict) or not np.iterable(batches):
+    if isinstance(batches, Mapping) or not np.iterable(batches):
         raise InputError("batches must be an iterable of batches. For one, pass [batch].")
     with calls.explained("Reading batches"):
         found = list(itertools.islice(batches, steps))
@@ -141,7 +142,7 @@ class _Study:
     def _usual_widths(self) -> list[int]:
         """From as little as an eighth of the base, if the model can be that narrow."""
         model = self.training.model
-        first = model.width * -(-_LEAST_WIDTH // model.width)
+        first = model.width * math.ceil(_LEAST_WIDTH / model.width)
         while first % (2 * (model.multiple_of or 1)) == 0:
             if first // 2 < max(_LEAST_WIDTH, model.width // 8) or not self._runs_at(first // 2):
                 break
@@ -179,13 +180,14 @@ class _Study:
         return Trainer(self.training, recipe, width, self.batches, anatomy)
 
     def measure(self, recipe: Recipe, is_thorough: bool) -> Diagnosis:
-        """If a thorough one cannot decide, it doubles the widths, or failing that the seeds."""
+        """If a thorough one cannot decide, it doubles the widths or the seeds."""
         widths, seeds, size = self.widths, 2 if is_thorough else 1, self.size
         found = self._diagnosis(recipe, widths, seeds)
-        for _ in range(_FURTHER_WIDTHS if is_thorough else 0):
-            if found.regime != "undecided":
+        for tries in range(_FURTHER_WIDTHS + 1 if is_thorough else 0):
+            is_noise = found.wants_seeds
+            if found.regime != "undecided" or (tries == _FURTHER_WIDTHS and not is_noise):
                 break
-            if self.is_free and (size := 4 * size) <= _MOST_PARAMETERS:
+            if self.is_free and not is_noise and (size := 4 * size) <= _MOST_PARAMETERS:
                 widths = [*widths[1:], 2 * widths[-1]]
             else:
                 seeds *= 2
@@ -199,7 +201,7 @@ class _Study:
         if not self.runs or self.runs[-1][0] != recipe:
             self.runs.append((recipe, {}))
         known, anatomy = self.runs[-1][1], self.anatomy
-        counts = ([_SEEDS[0]] * len(widths) + list(_SEEDS))[-len(widths) :]
+        counts = [_SEEDS[0]] * (len(widths) - len(_SEEDS)) + list(_SEEDS[-len(widths) :])
         wanted = [
             (w, n) for w, count in zip(widths, counts, strict=True) for n in range(count * seeds)
         ]

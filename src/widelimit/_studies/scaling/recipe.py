@@ -5,6 +5,7 @@ Each change is a factor (width / base)^power. So at the base width the training 
 
 import dataclasses
 import fnmatch
+import logging
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,6 +21,10 @@ from widelimit.stored import stored_by_name
 SMALL_EPS = 1e-12
 _NUMBER = r"(?<![^.])\d+(?=\.)"  # A whole part of a dotted name, other than the last.
 _LINE = 88  # Characters.
+_OVERWRITTEN = (
+    "Every group of the corrected optimiser was given the same rate, which undoes the correction. "
+    "Multiply each group's own rate, as LambdaLR does, or give OneCycleLR a list of them."
+)
 
 
 @stored_by_name
@@ -45,14 +50,14 @@ class Multiplier(NamedTuple):
         register(_Scaling(factor, self.parts))
 
     def code(self) -> str:
-        factor = f"ratio**{self.power:g}"
+        factor = f"c=ratio**{self.power:g}"  # Bound now, since the next module changes `ratio`.
         if not self.parts:
-            return f"register_forward_pre_hook(lambda _, x: (x[0] * {factor}, *x[1:]))"
+            return f"register_forward_pre_hook(lambda _, x, {factor}: (x[0] * c, *x[1:]))"
         if self.parts == 1:
-            return f"register_forward_hook(lambda _, x, y: y * {factor})"
+            return f"register_forward_hook(lambda _, x, y, {factor}: y * c)"
         size = f"y.shape[-1] // {self.parts}"
-        scaled = f"torch.cat([y[..., : {size}] * {factor}, y[..., {size} :]], -1)"
-        return f"register_forward_hook(\n            lambda _, x, y: {scaled}\n        )"
+        scaled = f"torch.cat([y[..., : {size}] * c, y[..., {size} :]], -1)"
+        return f"register_forward_hook(lambda _, x, y, {factor}:\n            {scaled})"
 
 
 @stored_by_name
@@ -80,6 +85,7 @@ class Recipe:
     multipliers: tuple[Multiplier, ...] = ()
     thawed: tuple[str, ...] = ()
     lowers_eps: bool = False
+    keeps_decay: bool = False  # Whether weight decay makes up for the change to each rate.
 
     def module(self, model: TorchModel, width: int) -> Module:
         module, ratio = model._made(width), width / self.base
@@ -98,10 +104,11 @@ class Recipe:
         ratio = width / self.base
         factors = {p: ratio ** self.rates.get(name, 0) for name, p in module.named_parameters()}
         for each in optimizers_in(made):
-            for group in each.param_groups if self.lowers_eps else ():
-                group.update({"eps": SMALL_EPS} if "betas" in group else {})
+            for group in each.param_groups:
+                if self.lowers_eps and "betas" in group:
+                    group["eps"] = SMALL_EPS
             if self.rates:
-                _scale_rates(each, factors)
+                _scale_rates(each, factors, self.keeps_decay)
         return made
 
     def code(self, names: Iterable[str], layers: Iterable[str]) -> str:
@@ -125,12 +132,15 @@ class Recipe:
             yield f"for name, layer in module.named_modules():  # {kind.reason}"
             yield f"    if {tests}:\n        layer.{kind.code()}"
         if self.lowers_eps:
-            yield f'for group in optimizer.param_groups: group["eps"] = {SMALL_EPS}'
+            yield f'for group in optimizer.param_groups: group["eps"] = {SMALL_EPS}  # For Adam.'
         if self.rates:
             yield _table("rates", self.rates, names)
             yield "factor = {p: scale(name, rates) for name, p in module.named_parameters()}"
-            yield "optimizer.param_groups = [  # For each optimiser, before any scheduler is made."
+            yield "# For each optimiser. A schedule comes later, and must multiply these rates."
+            yield "optimizer.param_groups = ["
             yield '    group | {"params": [p], "lr": group["lr"] * factor[p]}'
+            if self.keeps_decay:
+                yield '    | {"weight_decay": group.get("weight_decay", 0) / factor[p]}'
             yield '    for group in optimizer.param_groups for p in group["params"]\n]'
 
 
@@ -147,23 +157,55 @@ def optimizers_in(made: Any) -> list[Any]:
     return found
 
 
-def _scale_rates(optimizer: Any, factors: Mapping[Tensor, float]) -> None:
-    """Gives each parameter a group of its own. A scheduler must go on seeing the old groups."""
+def _scale_rates(optimizer: Any, factors: Mapping[Tensor, float], keeps_decay: bool) -> None:
+    """Gives each parameter a group of its own."""
 
-    def split(*_: Any) -> None:
-        whole[:] = optimizer.param_groups
-        optimizer.param_groups = [
-            {key: value for key, value in group.items() if key != "param_names"}
-            | {"params": [each], "lr": group["lr"] * factors.get(each, 1.0)}
-            for group in whole
-            for each in group["params"]
-        ]
+    def own_group(group: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
+        factor = factors.get(parameter, 1.0)
+        own = group | {"params": [parameter], "lr": group["lr"] * factor}
+        own.pop("param_names", None)
+        if keeps_decay:
+            own["weight_decay"] = group.get("weight_decay", 0) / factor
+        return own
+
+    def split(groups: list[dict[str, Any]]) -> None:
+        optimizer.param_groups = [own_group(each, p) for each in groups for p in each["params"]]
+
+    def before_step(*_: Any) -> None:
+        if not whole:  # Otherwise the last step was interrupted, and left the groups split.
+            whole.extend(optimizer.param_groups)
+        split(whole)
+
+    def after_step(*_: Any) -> None:
+        optimizer.param_groups = whole.copy()
+        whole.clear()
 
     whole: list[dict[str, Any]] = []
-    if not any("initial_lr" in group for group in optimizer.param_groups):
-        return split()
-    optimizer.register_step_pre_hook(split)
-    optimizer.register_step_post_hook(lambda *_: setattr(optimizer, "param_groups", list(whole)))
+    if any("initial_lr" in group for group in optimizer.param_groups):
+        # A scheduler has been made, and must go on seeing the old groups.
+        optimizer.register_step_pre_hook(before_step)
+        optimizer.register_step_post_hook(after_step)
+    else:
+        split(optimizer.param_groups)
+
+
+def guard_rates(optimizer: Any) -> None:
+    """Warns once if rates that differ are all set to one value, which would undo the correction."""
+    is_checked = False
+
+    def rates() -> set[float]:
+        return {float(group.get("lr") or 0) for group in optimizer.param_groups}
+
+    def before_step(*_: Any) -> None:
+        nonlocal is_checked
+        # A schedule may rightly start with all rates at 0, and end with all at its floor.
+        if not is_checked and any(rates()):
+            is_checked = True
+            if len(rates()) == 1:
+                logging.getLogger("widelimit").warning(_OVERWRITTEN)
+
+    if len(rates()) > 1:
+        optimizer.register_step_pre_hook(before_step)
 
 
 def grouped(values: Mapping[str, Any], names: list[str]) -> dict[str, list[str]]:

@@ -21,6 +21,15 @@ class Head(NamedTuple):
     reach: float  # The size of a score of attention, if its query and its key were aligned.
 
 
+class Settings(NamedTuple):
+    """Of the optimiser that has a parameter."""
+
+    is_sgd: bool = False
+    eps: float = 0.0  # Adam's ε, or 0 for another optimiser.
+    decay: float = 0.0  # Rate × weight decay, if that is the share of a weight that a step removes.
+    has_penalty: bool = False  # Whether weight decay is added to a gradient that is normalised.
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Anatomy:
     """The parts of a model, as names of parameters."""
@@ -34,6 +43,7 @@ class Anatomy:
     square: frozenset[str] = frozenset()  # Both of their axes widen.
     readouts: tuple[str, ...] = ()
     small_readouts: tuple[str, ...] = ()  # They start smaller than muP's.
+    bottlenecks: frozenset[str] = frozenset()  # Readouts that layers of a fixed size follow.
     # Whether the readouts' values are set to 0, so that the loss has one gradient at all widths.
     is_centred: bool = False
     scoring: frozenset[str] = frozenset()  # They act only through the scores of attention.
@@ -51,4 +61,4 @@ class Run(NamedTuple):
     heads: dict[str, Head]
     # For each readout, ‖h‖ ‖∂L/∂h‖ of its features h: what moving them by their own size would do.
     leverages: dict[str, float]
-    settings: dict[str, tuple[bool, float, float]]  # Whether by SGD, Adam's ε, and rate × decay.
+    settings: dict[str, Settings]

@@ -11,7 +11,7 @@ from typing import Any
 
 from widelimit._studies.scaling.advice import is_held_by_eps
 from widelimit._studies.scaling.exponents import THRESHOLD, Diagnosis, Regime
-from widelimit._studies.scaling.recipe import Recipe, Training, grouped
+from widelimit._studies.scaling.recipe import Recipe, Training, grouped, guard_rates, optimizers_in
 from widelimit._support import checks
 from widelimit._support.errors import NotCoveredError
 from widelimit._support.phrases import counted
@@ -74,7 +74,11 @@ class ScalingCheck(Result):
     _recipe: Recipe | None
 
     def corrected(self, width: int) -> tuple[Module, Any]:
-        """A new module of this width and its optimiser: your own, with the advice applied."""
+        """A new module of this width and its optimiser: your own, with the advice applied.
+
+        Each parameter has a group with its own rate. A schedule must multiply these, and not set
+        them all to one value.
+        """
         width = checks.integer(width, "width")
         if not self._recipe:
             raise NotCoveredError(
@@ -82,7 +86,10 @@ class ScalingCheck(Result):
                 "`problems` names, and check again."
             )
         module = self._recipe.module(self._training.model, width)
-        return module, self._recipe.optimizer(self._training, module, width)
+        made = self._recipe.optimizer(self._training, module, width)
+        for each in optimizers_in(made):
+            guard_rates(each)
+        return module, made
 
     def _state(self, name: str) -> str:
         states = {"grows": self.growing, "stalls": self.stalled, "undecided": self.undecided}
@@ -90,7 +97,6 @@ class ScalingCheck(Result):
 
     def _groups(self) -> dict[str, list[str]]:
         """The same parameter of repeated blocks, where they behave alike. Faults come first."""
-
         names = sorted(self.exponents, key=lambda name: not self._state(name))
         return grouped({name: (self._state(name), self._sizes[name]) for name in names}, names)
 
@@ -171,7 +177,7 @@ def _on_the_ntk(found: Diagnosis) -> tuple[bool | None, str]:
         return None, "It is not known whether the NTK describes this training."
     if found.regime != "kernel":
         return False, "The NTK does not describe this training."
-    if all(is_sgd for is_sgd, _, _ in found.widest.settings.values()):
+    if all(each.is_sgd for each in found.widest.settings.values()):
         return True, "The NTK describes this training, in a model that is wide enough."
     return (
         False,
@@ -192,7 +198,8 @@ def _problems(found: Diagnosis) -> Iterator[str]:
         yield f"Activations grow with the width before any step, from {sources}."
     if steep := [name for name, trend in found.trends.items() if trend == "grows"]:
         yield f"Steps do more and more as the model widens, in {_listed(found, steep)}."
-        if not found.too_large and found.features.value < THRESHOLD:
+        hidden = [found.updates[name] for name in steep if name not in found.anatomy.readouts]
+        if not found.too_large and all(e.value < THRESHOLD for e in [found.features, *hidden]):
             yield (
                 "Only the outputs grow, while the features stay bounded. Cross-entropy can survive "
                 "that, and squared error cannot."
@@ -205,7 +212,7 @@ def _problems(found: Diagnosis) -> Iterator[str]:
     if still := [name for name in found.stalled if math.isinf(found.shares[name].value)]:
         yield (
             f"No step moves {_listed(found, still)}. Check requires_grad, and that the optimiser "
-            "has them, with a rate above 0."
+            "has them, with a rate above 0. If a warm-up starts at 0, return its scheduler too."
         )
     if slow := [name for name in found.stalled if name not in still]:
         yield f"Steps do less and less as the model widens, in {_listed(found, slow)}."
@@ -222,19 +229,30 @@ def _notes(found: Diagnosis, steps: int) -> Iterator[str]:
     )
     if any(found.allowance(name)[0] for name in found.shares):
         yield "Queries and keys start with a falling share, as they should under this attention."
+    level = (n for n, trend in found.trends.items() if trend == "level" and n not in found.stalled)
+    falling = [n for n in level if found.shares[n].plus(found.allowance(n)[0]).trend == "vanishes"]
+    if falling:
+        yield f"A falling share is no fault in {_listed(found, falling)}, as the steps stay level."
     if found.anatomy.left_out:
         yield f"The loss does not depend on {_listed(found, found.anatomy.left_out)}."
-    adaptive = [name for name, each in wide.settings.items() if each[1] and name in found.shares]
+    adaptive = [n for n in found.shares if n in wide.settings and wide.settings[n].eps]
     if held := is_held_by_eps(found):
         yield f"Adam's ε is not small beside the gradients of {_listed(found, held)}."
-    elif adaptive := [name for name in adaptive if wide.gradients.get(name)]:
-        ratios = [max(r.settings[n][1] / r.gradients[n] for n in adaptive) for r in (narrow, wide)]
-        yield "Over these, Adam's ε goes from {:.1g} to {:.1g} of the least gradient.".format(
-            *ratios
+    elif adaptive := [n for n in adaptive if narrow.gradients.get(n) and wide.gradients.get(n)]:
+        first, last = (
+            max(run.settings[n].eps / run.gradients[n] for n in adaptive) for run in (narrow, wide)
         )
-    decays = [(narrow.settings[n][2], each[2]) for n, each in wide.settings.items() if each[2]]
-    if changed := [pair for pair in decays if not math.isclose(*pair, rel_tol=0.01)]:
+        yield f"Adam's ε goes from {first:.1g} to {last:.1g} of the least gradient."
+    if any(each.has_penalty for each in wide.settings.values()):
         yield (
-            "Rate × weight decay goes from {:.2g} to {:.2g}, so a long training forgets at another "
-            "pace in a wider model.".format(*changed[0])
+            "This optimiser adds weight decay to the gradients, and will follow little else once "
+            "they are small, as in a wide model. Decouple it, as AdamW does, and check again."
         )
+    for name in sorted(narrow.settings.keys() & wide.settings.keys()):
+        first, last = narrow.settings[name].decay, wide.settings[name].decay
+        if not math.isclose(first, last, rel_tol=0.01):
+            yield (
+                f"Rate × weight decay goes from {first:.2g} to {last:.2g} in {name}, so a long "
+                "training forgets at another pace in a wider model."
+            )
+            break

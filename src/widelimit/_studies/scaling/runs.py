@@ -9,6 +9,7 @@ Importing this file imports PyTorch.
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -17,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from widelimit._studies.scaling.recipe import Recipe, Training, optimizers_in
-from widelimit._studies.scaling.records import Anatomy, Head, Matrix, Run
+from widelimit._studies.scaling.records import Anatomy, Head, Matrix, Run, Settings
 from widelimit._studies.scaling.watching import Attention, Watcher, root_mean_square
 from widelimit._support.errors import InputError
 from widelimit._support.memory import require_memory
@@ -30,6 +31,9 @@ from widelimit._torch.running.precision import Precision, is_inexact
 _COPIES = 7
 _MOST_REAL_STEPS = 3  # For layers that start at 0 behind others that do.
 _POWER_STEPS = 4  # The steps of an optimiser have a few large singular values.
+# Weight decay either shrinks the weights, or is added to a gradient that is then normalised.
+_SHRINKING = {"SGD", "AdamW", "Muon", "Adafactor"}
+_PENALISING = {"Adam", "NAdam", "RAdam", "Adamax", "RMSprop", "Adagrad"}
 
 
 @dataclasses.dataclass
@@ -53,7 +57,7 @@ class Trainer:
         with calls.explained(f"Converting the module to {self.dtype}"):
             self.module.to(self.device, self.dtype)
         if calls.is_lazy(self.module):
-            self.loss(0, Watcher(nn.Module()))
+            self.loss(0, Watcher(nn.Module(), Anatomy()))
         self.parameters = dict(self.module.named_parameters())
 
     @functools.cached_property
@@ -120,8 +124,7 @@ class Trainer:
         return found
 
     def watcher(self, cuts_scores: bool = False) -> Watcher:
-        centred = self.anatomy.readouts if self.anatomy.is_centred else ()
-        return Watcher(self.module, centred, cuts_scores)
+        return Watcher(self.module, self.anatomy, cuts_scores)
 
     def observe(self, number: int) -> tuple[Watcher, dict[str, Tensor]]:
         """If the user's step follows, it gets the same masks of dropout."""
@@ -152,10 +155,10 @@ class Trainer:
     def unblock(self, gradients: dict[str, Tensor]) -> bool:
         """Layers of zeros pass no gradient back, so they take a real step. Says if any did."""
         zeros = [n for n, each in gradients.items() if each.any() and not self.parameters[n].any()]
-        is_blocked = not all(each.any() for each in gradients.values())
-        if zeros and is_blocked:
-            self.step(0, zeros)
-        return bool(zeros and is_blocked)
+        if not zeros or all(each.any() for each in gradients.values()):
+            return False
+        self.step(0, zeros)
+        return True
 
 
 def is_real(value: Tensor) -> bool:
@@ -169,16 +172,17 @@ def require_room(parameters: float, width: int) -> None:
 
 def matrices_of(watcher: Watcher) -> dict[tuple[str, bool], Matrix]:
     """By their names, and whether they are looked up. A tied embedding is there twice."""
-    found = [
-        Matrix(p.name, p.fan_in, p.fan_out, p.gain, p.layer, p.source) for p in watcher.products
-    ]
-    pairs = zip(watcher.products, found, strict=True)
-    return {(each.name, each.is_lookup): matrix for each, matrix in reversed(list(pairs))}
+    found: dict[tuple[str, bool], Matrix] = {}
+    for each in watcher.products:
+        matrix = Matrix(each.name, each.fan_in, each.fan_out, each.gain, each.layer, each.source)
+        found.setdefault((each.name, each.is_lookup), matrix)
+    return found
 
 
 def started(trainer: Trainer) -> tuple[Watcher, Watcher, dict[str, Tensor]]:
     """The first pass; and the first in which all gradients flow, with these."""
-    first, gradients = watcher, _ = trainer.observe(0)
+    watcher, gradients = trainer.observe(0)
+    first = watcher
     if trainer.anatomy.small_readouts:  # They are as good as 0 in the limit.
         trainer.step(0, trainer.anatomy.small_readouts)
         watcher, gradients = trainer.observe(0)
@@ -191,6 +195,8 @@ def started(trainer: Trainer) -> tuple[Watcher, Watcher, dict[str, Tensor]]:
 
 def measure_run(trainer: Trainer) -> Run:
     parameters = trainer.parameters
+    for name in itertools.chain(*trainer.anatomy.projections.values()):
+        _fill_zeros(parameters[name].detach())
     references = {name: _reference(each) for name, each in parameters.items()}
     first, watcher, gradients = started(trainer)
     read = {p.name: p.features for p in watcher.products if p.name in trainer.anatomy.readouts}
@@ -229,17 +235,37 @@ def measure_run(trainer: Trainer) -> Run:
     )
 
 
-def _settings(optimizer: Any, group: dict[str, Any]) -> tuple[bool, float, float]:
+def _fill_zeros(projection: Tensor) -> None:
+    """Queries that start at 0 would hide the scale of the scores and the keys' gradient.
+
+    Training soon makes them as large as any features, so they are drawn at that size.
+    """
+    if projection.ndim != 2:
+        return
+    is_zero = ~projection.any(dim=0, keepdim=True) | ~projection.any(dim=1, keepdim=True)
+    if is_zero.any():
+        deviation = root_mean_square(projection[~is_zero]) or min(projection.shape) ** -0.5
+        projection += is_zero * deviation * torch.randn_like(projection)
+
+
+def _settings(optimizer: Any, group: dict[str, Any]) -> Settings:
     rate = float(group.get("initial_lr", group.get("lr") or 0))
     eps = float(group["eps"]) if "betas" in group and "eps" in group else 0.0
-    return isinstance(optimizer, torch.optim.SGD), eps, rate * group.get("weight_decay", 0)
+    kinds = {each.__name__ for each in type(optimizer).__mro__}  # An older PyTorch lacks some.
+    decay = group.get("weight_decay", 0)
+    if kinds & _SHRINKING or group.get("decoupled_weight_decay"):
+        return Settings("SGD" in kinds, eps, rate * decay)
+    return Settings(eps=eps, has_penalty=bool(decay) and bool(kinds & _PENALISING))
 
 
 def _reference(parameter: Tensor) -> float:
-    """The root mean square, or for one that starts at 0, that of a usual initialisation."""
-    return (
-        root_mean_square(parameter) or (parameter[0].numel() if parameter.ndim > 1 else 1) ** -0.5
-    )
+    """What an update is relative to: a matrix's root mean square, or a usual one if it is 0.
+
+    Biases and gains act on activations of order 1, however small they start.
+    """
+    if parameter.ndim < 2:
+        return 1.0
+    return root_mean_square(parameter) or parameter[0].numel() ** -0.5
 
 
 def _norm(change: Tensor, is_square: bool) -> float:

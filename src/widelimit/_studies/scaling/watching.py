@@ -14,13 +14,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from widelimit._studies.scaling.records import Anatomy
 from widelimit._torch.running.precision import tensors_in
 
 _PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm", "baddbmm", "einsum", "conv")
+_OF_VECTORS = ("matmul", "mv", "einsum")  # In other products, a vector of weights is a bias.
+_SUMS = ("add", "add_", "__add__", "__radd__", "__iadd__")
 _ATTENTION = "multi_head_attention_forward"
 _COMPOSITES = ("lstm", "gru", "rnn_", _ATTENTION)  # Each holds several matrices.
-_FACTORS = {"mul": 1, "__mul__": 1, "__rmul__": 1, "div": -1, "__truediv__": -1}
+_FACTORS = {"mul": 1, "__mul__": 1, "__rmul__": 1, "div": -1, "__truediv__": -1}  # Their powers.
 _ACTIVATIONS = ("relu", "gelu", "silu", "elu", "tanh", "sigmoid", "mish", "softplus", "_norm")
+_NEARBY = 4  # The products before an attention that may give its queries, keys and values.
 
 
 @dataclasses.dataclass
@@ -51,17 +55,22 @@ def root_mean_square(values: Tensor) -> float:
     return float(values.detach().norm()) / math.sqrt(values.numel() or 1)
 
 
+def _without_gradient(values: Tensor) -> Tensor:
+    """Unlike detaching, it saves the same tensors for the backward pass, as checkpoints require."""
+    if (view := values.view_as(values)).requires_grad:
+        view.register_hook(torch.zeros_like)
+    return view
+
+
 class Watcher(torch.overrides.TorchFunctionMode):
-    """The products with the parameters that are `centred` get the value 0, and keep their gradient.
+    """If the anatomy says so, the readouts get one value at every width, and keep their gradient.
 
     With `cuts_scores`, no gradient passes through the scores of attention.
     """
 
-    def __init__(
-        self, module: nn.Module, centred: Collection[str] = (), cuts_scores: bool = False
-    ) -> None:
+    def __init__(self, module: nn.Module, anatomy: Anatomy, cuts_scores: bool = False) -> None:
         super().__init__()
-        self.module, self.centred, self.cuts_scores = module, centred, cuts_scores
+        self.module, self.anatomy, self.cuts_scores = module, anatomy, cuts_scores
         self.products: list[Product] = []
         self.attentions: list[Attention] = []
         self.sizes: dict[tuple[str, str], float] = {}  # By the last matrix, and what reads them.
@@ -69,6 +78,8 @@ class Watcher(torch.overrides.TorchFunctionMode):
         self._weights = {id(each): (name, each) for name, each in module.named_parameters()}
         self._scaled: tuple[Tensor | None, float] = None, 1.0  # The last multiple of a tensor.
         self._pair: tuple[Tensor, Tensor, Any, float] | None = None  # The last product of two.
+        # The last multiple of rows by a vector of weights: the result, the rows, and the vector.
+        self._weighted: tuple[Tensor, Tensor, tuple[str, Tensor]] | None = None
         self._running: list[tuple[str, nn.Module]] = []
         self._returned: tuple[str, Any] = "", None
 
@@ -104,14 +115,22 @@ class Watcher(torch.overrides.TorchFunctionMode):
         elif name == "softmax" and self._pair:
             args = self._note_softmax(*args)
         matrices = [(label, each) for label, each in weights if each.ndim > 1]
+        if name in _OF_VECTORS and not matrices:
+            matrices = [(label, each) for label, each in weights if each.ndim]
         has_matrices = bool(matrices) and name.startswith((*_PRODUCTS, *_COMPOSITES, "embedding"))
         if has_matrices or name.rstrip("_").endswith(_ACTIVATIONS):
             self._note_size(name, signals[0])
         result = function(*args, **kwargs)
         if has_matrices:
             return self._note_product(name, matrices, signals[0], result, args)
+        if len(signals) == 1 and weights and self._is_centred(signals[0]) and name in _SUMS:
+            return self._centre(result)  # The readout's bias, where it is added by hand.
+        if name in ("sum", "mean") and self._weighted and self._weighted[0] is signals[0]:
+            return self._note_weighted_sum(name, *self._weighted[1:], result)
         if name in _FACTORS and len(signals) == 1 and not weights and len(args) == 2:
             self._note_factor(signals[0], args, _FACTORS[name], result)
+        elif _FACTORS.get(name) == 1 and len(weights) == 1 and signals[0].ndim == 2:
+            self._weighted = result, signals[0], weights[0]
         elif name.startswith(_PRODUCTS) and len(signals) > 1 and result.requires_grad:
             edge = torch.autograd.graph.get_gradient_edge(result)
             self._pair = signals[-2], signals[-1], edge, kwargs.get("alpha", 1.0)
@@ -140,6 +159,31 @@ class Watcher(torch.overrides.TorchFunctionMode):
         else:
             self._scaled = result, factor**power
 
+    def _is_centred(self, values: Tensor) -> bool:
+        if not self.anatomy.is_centred or not self.products:
+            return False
+        last = self.products[-1]
+        return last.result is values and last.name in self.anatomy.readouts and not last.is_lookup
+
+    def _centre(self, output: Tensor) -> Tensor:
+        """The value is 0, unless more layers follow. They need an input in order to learn."""
+        centred = output - output.detach()
+        if self.products[-1].name in self.anatomy.bottlenecks:
+            noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+            centred = centred + noise.to(output)
+        self.products[-1].result = centred
+        return centred
+
+    def _note_weighted_sum(
+        self, op: str, rows: Tensor, vector: tuple[str, Tensor], result: Tensor
+    ) -> Any:
+        """A product with a vector that is written as ``(rows * vector).mean(-1)``."""
+        if result.shape[:1] != rows.shape[:1] or result.numel() != len(rows):
+            return result
+        result = self._note_product("mv", [vector], rows, result, ())
+        self.products[-1].gain /= rows.shape[1] if op == "mean" else 1
+        return result
+
     def _note_product(
         self, op: str, matrices: list[tuple[str, Tensor]], signal: Tensor, result: Any, args: Any
     ) -> Any:
@@ -159,19 +203,18 @@ class Watcher(torch.overrides.TorchFunctionMode):
             sizes = fan_in, weight.numel() / fan_in
             places = layer, source, None if is_lookup else signal, output, output.grad_fn
             self.products.append(Product(name, is_lookup, *sizes, gain, *places))
-        if name in self.centred and not is_lookup and result is output:
-            self.products[-1].result = result = result - result.detach()
-        return result
+        return self._centre(result) if self._is_centred(result) else result
 
     def _note_attention(self, query: Tensor, key: Tensor, scale: float) -> None:
+        nearby = self.products[-_NEARBY:]
         reach = scale * query.shape[-1] * root_mean_square(query) * root_mean_square(key)
         path = self._running[-1][0] if self._running else ""
-        self.attentions.append(Attention(query.shape[-1], reach, query, path, self.products[-4:]))
+        self.attentions.append(Attention(query.shape[-1], reach, query, path, nearby))
 
     def _note_scaled_attention(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         query, key = [*args, *(kwargs[each] for each in ("query", "key") if each in kwargs)][:2]
         self._note_attention(query, key, kwargs.get("scale") or query.shape[-1] ** -0.5)
-        return (*(each.detach() for each in args[:2]), *args[2:]) if self.cuts_scores else args
+        return (*map(_without_gradient, args[:2]), *args[2:]) if self.cuts_scores else args
 
     def _note_softmax(self, *args: Any) -> tuple[Any, ...]:
         assert self._pair
@@ -183,7 +226,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
         if slopes is None:
             return args
         self._note_attention(query, key, alpha * float(slopes.abs().max()))
-        return (args[0].detach(), *args[1:]) if self.cuts_scores else args
+        return (_without_gradient(args[0]), *args[1:]) if self.cuts_scores else args
 
     def _note_attention_layer(
         self, query: Tensor, key: Tensor, heads: int, matrices: list[Any], path: str
@@ -199,12 +242,17 @@ class Watcher(torch.overrides.TorchFunctionMode):
         head = width // heads
         self.attentions.append(Attention(head, math.sqrt(head) * sizes, None, path, []))
 
-    def last_products(self, loss: Tensor) -> set[str]:
-        """The matrices from which the loss is reached with no other in between."""
-        names = {each.node: each.name for each in self.products if not each.is_lookup}
-        pending, seen = [loss.grad_fn], set()
-        while pending:
-            if (node := pending.pop()) is not None and node not in seen:
-                seen.add(node)
-                pending.extend(each for each, _ in node.next_functions if node not in names)
-        return {names[node] for node in seen if node in names}
+    def last_products(self, loss: Tensor, among: Collection[str]) -> set[str]:
+        """Those of these matrices from which the loss is reached with no other in between."""
+        names = {p.node: p.name for p in self.products if p.name in among and not p.is_lookup}
+        return {names[node] for node in backward_steps(loss, names) if node in names}
+
+
+def backward_steps(loss: Tensor, ends: Collection[Any] = ()) -> set[Any]:
+    """The nodes of the backward pass, which is not followed beyond `ends`."""
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending.extend(each for each, _ in node.next_functions if node not in ends)
+    return seen
