@@ -208,3 +208,17 @@ def test_a_failure_names_the_run_and_restores_the_generators():
 def test_bad_arguments(arguments, message):
     with pytest.raises(wl.InputError, match=message):
         wl.learning_rate_transfer(**{"train": loss_curves.train} | GRID | arguments)
+
+
+def test_a_floor_of_equal_losses_bounds_the_range():
+    """The loss is 0 within half a decade of 1 / width, as an error rate may be."""
+
+    def train(width, rate):
+        return max(0, abs(math.log10(rate * width)) - 0.5)
+
+    found = wl.learning_rate_transfer(train, widths=[16, 4096], rates=(1e-6, 10), rng=0)
+    assert found.transfers is False
+    for best in found.best:
+        least, most = best.rate_range
+        assert 0.1 < least * best.width < 1 < most * best.width < 10
+        assert train(best.width, best.rate) == 0

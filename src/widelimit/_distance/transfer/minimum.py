@@ -103,6 +103,10 @@ class LossCurve:
         likelihood = np.exp(np.maximum((cost.min() - cost) / 2, -100))  # Underflow is slow.
         mass = likelihood.reshape(len(noise), len(self.shapes), -1).sum(axis=1)
         mass *= np.diff(edges) * (edges[:-1] < cliff)
+        if len(tied := np.flatnonzero(means == means[best])) > 1:
+            # No shape has a floor, as an error rate of 0 is, so all of them fit it equally badly.
+            gaps = np.arange(len(edges) - 1) // _CELLS
+            mass *= (gaps >= tied[0] - 1) & (gaps <= tied[-1])
         mass /= mass.sum()
         return mass.sum(axis=0), span * math.exp(mass.sum(axis=1) @ np.log(noise[:, 0]))
 
