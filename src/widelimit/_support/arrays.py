@@ -1,0 +1,57 @@
+"""Code on the Python array API runs on NumPy, PyTorch and JAX alike. This is what the API lacks.
+
+Neither PyTorch nor JAX is imported unless one of its arrays is at hand.
+"""
+
+import sys
+from typing import Any, TypeAlias
+
+import array_api_compat
+import numpy as np
+import scipy.special
+
+Tensor: TypeAlias = Any  # An array of any of the three libraries.
+
+
+def is_foreign(value: Any) -> bool:
+    """Whether `value` is an array of PyTorch or of JAX."""
+    jax = sys.modules.get("jax")
+    return array_api_compat.is_torch_array(value) or bool(jax and isinstance(value, jax.Array))
+
+
+def is_traced(value: Any) -> bool:
+    """Whether a number in place of `value` would lose a gradient, or there is none, as in `jit`."""
+    if array_api_compat.is_torch_array(value):
+        functorch = sys.modules["torch"]._C._functorch
+        return value.requires_grad or functorch.is_functorch_wrapped_tensor(value)
+    jax = sys.modules.get("jax")
+    return bool(jax and isinstance(value, jax.core.Tracer))
+
+
+def namespace(*arrays: Tensor) -> Any:
+    """The functions of the arrays' library. NumPy's serve unless one of them is foreign."""
+    foreign = [each for each in arrays if is_foreign(each)]
+    return array_api_compat.array_namespace(*foreign) if foreign else np
+
+
+def like(constant: Any, array: Tensor, dtype: Any = None) -> Tensor:
+    """`constant` in the library of `array`, on its device and, by default, in its type."""
+    xp, dtype = namespace(array), dtype or array.dtype
+    if is_foreign(constant) and namespace(constant) is xp:
+        return (
+            constant.to(array.device, dtype) if hasattr(constant, "to") else constant.astype(dtype)
+        )
+    if array_api_compat.is_torch_array(array):
+        return xp.asarray(np.array(constant), dtype=dtype, device=array.device)
+    return xp.asarray(constant, dtype=dtype)  # JAX moves it to the arrays that it meets.
+
+
+def special(array: Tensor) -> Any:
+    """The library's special functions. All three have erf, erfc, ndtr and expit."""
+    if array_api_compat.is_torch_array(array):
+        return sys.modules["torch"].special
+    if is_foreign(array):
+        import jax.scipy.special
+
+        return jax.scipy.special
+    return scipy.special
