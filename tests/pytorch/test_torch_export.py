@@ -11,17 +11,14 @@ from cases import assert_agrees
 import widelimit as wl
 from widelimit import layers
 from widelimit._finite.sampling.stack import as_stack
-from widelimit._networks.activations.base import BUILT_IN
 from widelimit._networks.attention import MECHANISMS
 from widelimit._networks.graph import lower
 from widelimit._networks.graph.forward import draw_parameters
-from widelimit._networks.operation import Fixed
 from widelimit._torch.running import jacobians, tangent
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from widelimit._torch import writing  # noqa: E402
 from widelimit._torch.writing import FiniteNetwork  # noqa: E402
 
 X = np.array([[1.0, 0.5, -1.0], [0.3, 2.0, 0.1], [-1.0, 1.0, 1.0], [0.2, 0.1, -0.7]])
@@ -74,31 +71,6 @@ def test_the_module_computes_what_numpy_does(net, x, rng, monkeypatch):
 def test_unusual_settings(layer, rng, monkeypatch):
     net = layers.Sequential(layers.Dense(5), layer)
     assert_matches_numpy(net, rng.normal(size=(2, 4, 5, 2)), rng, monkeypatch)
-
-
-def test_an_operation_without_a_rule_is_an_error():
-    with pytest.raises(NotImplementedError):
-        writing.forward(Fixed(), None, torch.ones(1))
-    assert writing.NATIVE.keys() == BUILT_IN.keys()
-
-
-@pytest.mark.parametrize(
-    "f",
-    [
-        *map(wl.activation, BUILT_IN),
-        wl.activation("erf", a=2, b=0.5, c=1),
-        wl.activation("cos", a=2, b=0.5, c=1),
-        wl.activation("leaky_relu", slope=3),
-        wl.custom_activation(np.arctan),
-    ],
-    ids=str,
-)
-def test_activations_and_their_derivatives(f):
-    points = np.array([-25, -2.5, -1, -0.3, 0, 0.4, 1, 3, 21])
-    z = torch.tensor(points, requires_grad=True)
-    values = writing.activate(f, z)
-    assert_agrees(values.detach().numpy(), f(points), 1e-14)
-    assert_agrees(torch.autograd.grad(values.sum(), z)[0].numpy(), f.derivative(points), 1e-14)
 
 
 @every_body

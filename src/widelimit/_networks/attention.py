@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
-from scipy import special
 
 from widelimit._networks.affine import Dense
 from widelimit._networks.base import Composite, Layer
@@ -14,14 +13,22 @@ from widelimit._networks.merges import Add
 from widelimit._networks.operation import Call, Fixed, Shape, Signal, Wiring
 from widelimit._networks.windows import require_positions
 from widelimit._support import checks
+from widelimit._support.arrays import Tensor, detached, namespace, positive_part
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
 
-MECHANISMS: dict[str, Callable[[Array], Array]] = {
-    "softmax": lambda logits: special.softmax(logits, axis=-1),
+
+def _softmax(logits: Tensor) -> Tensor:
+    xp = namespace(logits)
+    powers = xp.exp(logits - detached(xp.max(logits, axis=-1, keepdims=True)))
+    return powers / xp.sum(powers, axis=-1, keepdims=True)
+
+
+MECHANISMS: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": _softmax,
     "identity": lambda logits: logits,
-    "relu": lambda logits: np.maximum(logits, 0),
-    "abs": np.abs,
+    "relu": positive_part,
+    "abs": abs,
 }
 
 

@@ -3,6 +3,7 @@
 Neither PyTorch nor JAX is imported unless one of its arrays is at hand.
 """
 
+import math
 import sys
 from typing import Any, TypeAlias
 
@@ -15,6 +16,8 @@ Tensor: TypeAlias = Any  # An array of any of the three libraries.
 
 def is_foreign(value: Any) -> bool:
     """Whether `value` is an array of PyTorch or of JAX."""
+    if type(value) is np.ndarray:  # The samplers ask often, and JAX's isinstance is slow.
+        return False
     jax = sys.modules.get("jax")
     return array_api_compat.is_torch_array(value) or bool(jax and isinstance(value, jax.Array))
 
@@ -55,3 +58,38 @@ def special(array: Tensor) -> Any:
 
         return jax.scipy.special
     return scipy.special
+
+
+def math_for(number: Any) -> Any:
+    """`math`, unless the number is held in a foreign array. NumPy's scalars would widen float32."""
+    return namespace(number) if is_foreign(number) else math
+
+
+def detached(array: Tensor) -> Tensor:
+    """The same values, through which no gradient passes."""
+    if array_api_compat.is_torch_array(array):
+        return array.detach()
+    return sys.modules["jax"].lax.stop_gradient(array) if is_foreign(array) else array
+
+
+# The libraries differ in the slopes of `maximum` and `abs` at a tie. In these functions, 0 belongs
+# to the negative side, as it does in PyTorch's activations.
+
+
+def step(z: Tensor) -> Tensor:
+    """1 where z > 0, and 0 elsewhere."""
+    return like(z > 0, z) if is_foreign(z) else np.greater(z, 0) * 1.0
+
+
+def positive_part(z: Tensor) -> Tensor:
+    if array_api_compat.is_torch_array(z):
+        return z.relu()
+    return namespace(z).where(z <= 0, 0.0, z) if is_foreign(z) else np.maximum(z, 0.0)
+
+
+def negative_part(z: Tensor) -> Tensor:
+    return namespace(z).where(z > 0, 0.0, z) if is_foreign(z) else np.minimum(z, 0.0)
+
+
+def magnitude(z: Tensor) -> Tensor:
+    return namespace(z).where(z > 0, z, -z) if is_foreign(z) else np.abs(z)

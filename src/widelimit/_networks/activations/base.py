@@ -37,8 +37,8 @@ class DiagonalMoments:
 class Activation(abc.ABC):
     """A function applied to each neuron. Make one with `activation` or `custom_activation`.
 
-    Call it, or its ``derivative``, on an array. ``lipschitz`` is its Lipschitz constant, or
-    None. Its other members serve the package itself.
+    Call it, or its ``derivative``, on an array of NumPy, PyTorch or JAX. ``lipschitz`` is its
+    Lipschitz constant, or None. Its other members serve the package itself.
     """
 
     name: ClassVar[str]

@@ -5,13 +5,13 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from widelimit._networks.activations import arcs
 from widelimit._networks.activations.base import built_in, graded_breakpoints
 from widelimit._networks.activations.base_closed_form import ClosedFormActivation, MomentAndSlope
 from widelimit._networks.activations.tile import Tile
 from widelimit._support import checks
+from widelimit._support.arrays import math_for, namespace, special
 from widelimit._support.checks import Array, Flags
 from widelimit._support.compiled import inlined
 
@@ -54,10 +54,11 @@ class Erf(ClosedFormActivation):
     c: float = 0.0
 
     def __call__(self, z: Array) -> Array:
-        return self.a * special.erf(np.multiply(self.b, z)) + self.c
+        return self.a * special(z).erf(namespace(z).multiply(z, self.b)) + self.c
 
     def derivative(self, z: Array) -> Array:
-        return 2 / math.sqrt(math.pi) * self.a * self.b * np.exp(-(np.multiply(self.b, z) ** 2))
+        xp = namespace(z)
+        return 2 / math.sqrt(math.pi) * self.a * self.b * xp.exp(-(xp.multiply(z, self.b) ** 2))
 
     @property
     def lipschitz(self) -> float:
@@ -85,10 +86,11 @@ class Gelu(ClosedFormActivation):
     symmetric_lipschitz = 0.8034428566059134
 
     def __call__(self, z: Array) -> Array:
-        return z * special.ndtr(z)
+        return z * special(z).ndtr(z)
 
     def derivative(self, z: Array) -> Array:
-        return special.ndtr(z) + z * np.exp(-np.square(z) / 2) / math.sqrt(2 * math.pi)
+        xp = namespace(z)
+        return special(z).ndtr(z) + z * xp.exp(-xp.square(z) / 2) / math.sqrt(2 * math.pi)
 
     def moments(self, tile: Tile, left: Array, right: Array, with_slope: Flags) -> MomentAndSlope:
         return arcs.gelu_moments(tile.correlation, tile.gap, left.copy(), right.copy(), with_slope)
@@ -101,12 +103,12 @@ class Wave(ClosedFormActivation):
         """(s, c, b) with f(z) = s·sin(bz) + c·cos(bz)."""
 
     def __call__(self, z: Array) -> Array:
-        sine, cosine, b = self.wave
-        return sine * np.sin(np.multiply(b, z)) + cosine * np.cos(np.multiply(b, z))
+        xp, (sine, cosine, b) = namespace(z), self.wave
+        return sine * xp.sin(xp.multiply(z, b)) + cosine * xp.cos(xp.multiply(z, b))
 
     def derivative(self, z: Array) -> Array:
-        sine, cosine, b = self.wave
-        return b * (sine * np.cos(np.multiply(b, z)) - cosine * np.sin(np.multiply(b, z)))
+        xp, (sine, cosine, b) = namespace(z), self.wave
+        return b * (sine * xp.cos(xp.multiply(z, b)) - cosine * xp.sin(xp.multiply(z, b)))
 
     @property
     def lipschitz(self) -> float:
@@ -132,7 +134,7 @@ class Sin(Wave):
 
     @property
     def wave(self) -> tuple[float, float, float]:
-        return self.a * math.cos(self.c), self.a * math.sin(self.c), self.b
+        return self.a * math_for(self.c).cos(self.c), self.a * math_for(self.c).sin(self.c), self.b
 
 
 @built_in
@@ -141,7 +143,7 @@ class Cos(Sin):
 
     @property
     def wave(self) -> tuple[float, float, float]:
-        return -self.a * math.sin(self.c), self.a * math.cos(self.c), self.b
+        return -self.a * math_for(self.c).sin(self.c), self.a * math_for(self.c).cos(self.c), self.b
 
 
 @built_in
@@ -154,7 +156,7 @@ class Rbf(Wave):
 
     @property
     def wave(self) -> tuple[float, float, float]:
-        return 1.0, 1.0, math.sqrt(2 * self.gamma)
+        return 1.0, 1.0, math_for(self.gamma).sqrt(2 * self.gamma)
 
 
 @built_in
@@ -164,7 +166,8 @@ class Exp(ClosedFormActivation):
     b: float = 1.0
 
     def __call__(self, z: Array) -> Array:
-        return self.a * np.exp(np.multiply(self.b, z))
+        xp = namespace(z)
+        return self.a * xp.exp(xp.multiply(z, self.b))
 
     def derivative(self, z: Array) -> Array:
         return self.b * self(z)
@@ -181,10 +184,11 @@ class Gaussian(ClosedFormActivation):
     b: float = -1.0
 
     def __call__(self, z: Array) -> Array:
-        return self.a * np.exp(self.b * np.square(z))
+        xp = namespace(z)
+        return self.a * xp.exp(self.b * xp.square(z))
 
     def derivative(self, z: Array) -> Array:
-        return np.multiply(2 * self.b, z) * self(z)
+        return namespace(z).multiply(z, 2 * self.b) * self(z)
 
     @property
     def lipschitz(self) -> float | None:

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from widelimit._networks.activations.base import Activation, DiagonalMoments, graded_breakpoints
 from widelimit._networks.activations.base_integrated import IntegratedActivation
+from widelimit._networks.activations.callbacks import in_numpy
 from widelimit._support import checks
+from widelimit._support.arrays import is_foreign
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, InputError
 
@@ -34,9 +36,13 @@ class Custom(IntegratedActivation):
     kinks: tuple[float, ...] = ()
 
     def __call__(self, z: Array) -> Array:
+        if is_foreign(z):
+            return in_numpy(z, self, self.derivative)
         return _evaluate(self.function, z, "f")
 
     def derivative(self, z: Array) -> Array:
+        if is_foreign(z):
+            return in_numpy(z, self.derivative, None)
         if self.slope is not None:
             return _evaluate(self.slope, z, "derivative")
         return self.difference(np.asarray(z, dtype=float))

@@ -9,6 +9,7 @@ import numpy as np
 from widelimit._networks.activations.base import Activation
 from widelimit._networks.activations.base_integrated import IntegratedActivation
 from widelimit._networks.activations.homogeneous import Homogeneous
+from widelimit._support.arrays import is_foreign, namespace
 from widelimit._support.checks import Array
 
 
@@ -74,10 +75,13 @@ class _WithSlopeAtZero(_Derived):
     slope: float
 
     def __call__(self, z: Array) -> Array:
+        if is_foreign(z):  # So that automatic differentiation finds `slope` too.
+            return namespace(z).where(z == 0, self.of(0 * z) + self.slope * z, self.of(z))
         return self.of(z)
 
     def derivative(self, z: Array) -> Array:
-        return np.where(np.equal(z, 0), self.slope, self.of.derivative(z))
+        xp = namespace(z)
+        return xp.where(xp.equal(z, 0), self.slope, self.of.derivative(z))
 
     def __str__(self) -> str:
         settings = [*self.of._settings(), f"slope_at_zero={self.slope:g}"]

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from widelimit._networks.activations import arcs
 from widelimit._networks.activations.base import Activation, DiagonalMoments, built_in
 from widelimit._networks.activations.tile import Tile
+from widelimit._support.arrays import is_foreign, positive_part, step
 from widelimit._support.checks import Array
 
 
@@ -25,11 +26,14 @@ class Homogeneous(Activation):
         return 0.0
 
     def __call__(self, z: Array) -> Array:
+        if is_foreign(z):
+            return self.derivative(z) * z
         choose = np.maximum if self.below <= 1 else np.minimum
         return choose(z, np.multiply(self.below, z)) + 0.0  # The sum turns −0.0 into 0.0.
 
     def derivative(self, z: Array) -> Array:
-        return np.where(np.greater(z, 0), self.slopes[1], self.slopes[0])
+        above = step(z)  # np.where branches, and is slower.
+        return self.slopes[0] * (1 - above) + self.slopes[1] * above
 
     @property
     def slopes(self) -> tuple[float, float]:
@@ -78,10 +82,10 @@ class Relu(Homogeneous):
     name = "relu"
 
     def __call__(self, z: Array) -> Array:
-        return np.maximum(z, 0.0)
+        return positive_part(z)
 
     def derivative(self, z: Array) -> Array:
-        return np.greater(z, 0) * 1.0  # np.where branches, and is several times slower.
+        return step(z)
 
 
 @built_in
@@ -115,10 +119,12 @@ class Sign(Activation):
     kinks = breakpoints = (0.0,)
 
     def __call__(self, z: Array) -> Array:
+        if is_foreign(z):  # The array API's sign fails under PyTorch's vmap.
+            return step(z) - step(-z) + 0 * z
         return np.sign(z) * 1.0
 
     def derivative(self, z: Array) -> Array:
-        return np.zeros(np.shape(z))
+        return 0 * step(z)
 
     def diagonal_moments(self, variance: NDArray[np.floating], tangent: bool) -> DiagonalMoments:
         return DiagonalMoments(np.sign(variance), np.zeros(variance.shape), _no_table(variance))

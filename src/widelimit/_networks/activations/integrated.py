@@ -3,13 +3,21 @@
 import math
 
 import numpy as np
-from scipy import special
 
 from widelimit._networks.activations.base import built_in
 from widelimit._networks.activations.base_integrated import IntegratedActivation
 from widelimit._networks.activations.closed_forms import Erf, Gaussian, Gelu
 from widelimit._networks.activations.logistic import ScaleMixture
 from widelimit._support import checks
+from widelimit._support.arrays import (
+    is_foreign,
+    magnitude,
+    namespace,
+    negative_part,
+    positive_part,
+    special,
+    step,
+)
 from widelimit._support.checks import Array
 
 
@@ -23,10 +31,10 @@ class Tanh(IntegratedActivation):
     square_stand_in = ScaleMixture(Gaussian(a=-2 / math.sqrt(math.pi)), math.sqrt(2), -1, offset=1)
 
     def __call__(self, z: Array) -> Array:
-        return np.tanh(z)
+        return namespace(z).tanh(z)
 
     def derivative(self, z: Array) -> Array:
-        decay = np.exp(-2 * np.abs(z))  # 1 − tanh² would cancel for large |z|.
+        decay = namespace(z).exp(-2 * magnitude(z))  # 1 − tanh² would cancel for large |z|.
         return 4 * decay / (1 + decay) ** 2
 
 
@@ -37,10 +45,10 @@ class Sigmoid(IntegratedActivation):
     stand_in = ScaleMixture(Erf(a=0.5), math.sqrt(8), offset=0.5)
 
     def __call__(self, z: Array) -> Array:
-        return special.expit(z)
+        return special(z).expit(z)
 
     def derivative(self, z: Array) -> Array:
-        decay = np.exp(-np.abs(z))
+        decay = namespace(z).exp(-magnitude(z))
         return decay / (1 + decay) ** 2
 
 
@@ -51,10 +59,13 @@ class Softplus(IntegratedActivation):
     symmetric_lipschitz = math.sqrt(0.5)
 
     def __call__(self, z: Array) -> Array:
+        if is_foreign(z):  # PyTorch's logaddexp has a second derivative of NaN far from 0.
+            xp = namespace(z)
+            return positive_part(z) + xp.log1p(xp.exp(-magnitude(z)))
         return np.logaddexp(0, z)
 
     def derivative(self, z: Array) -> Array:
-        return special.expit(z)
+        return special(z).expit(z)
 
 
 @built_in
@@ -65,10 +76,10 @@ class Silu(IntegratedActivation):
     stand_in = ScaleMixture(Gelu(), 2, power=1)
 
     def __call__(self, z: Array) -> Array:
-        return z * special.expit(z)
+        return z * special(z).expit(z)
 
     def derivative(self, z: Array) -> Array:
-        return special.expit(z) * (1 + z * special.expit(np.negative(z)))
+        return special(z).expit(z) * (1 + z * special(z).expit(namespace(z).negative(z)))
 
 
 @built_in
@@ -78,10 +89,11 @@ class Elu(IntegratedActivation):
     alpha: float = 1.0
 
     def __call__(self, z: Array) -> Array:
-        return np.maximum(z, 0) + self.alpha * np.expm1(np.minimum(z, 0))
+        return positive_part(z) + self.alpha * namespace(z).expm1(negative_part(z))
 
     def derivative(self, z: Array) -> Array:
-        return np.where(np.greater(z, 0), 1.0, self.alpha * np.exp(np.minimum(z, 0)))
+        xp = namespace(z)
+        return xp.where(xp.greater(z, 0), 1.0, self.alpha * xp.exp(negative_part(z)))
 
     @property
     def lipschitz(self) -> float:
@@ -103,10 +115,14 @@ class Hardtanh(IntegratedActivation):
         checks.real(self.high, "high", above=self.low)
 
     def __call__(self, z: Array) -> Array:
+        if is_foreign(z):  # The libraries' own clip has another slope at the kinks.
+            xp = namespace(z)
+            return xp.where(z <= self.low, self.low, xp.where(z >= self.high, self.high, z))
         return np.clip(z, self.low, self.high)
 
     def derivative(self, z: Array) -> Array:
-        return (np.greater(z, self.low) & np.less(z, self.high)).astype(float)
+        xp = namespace(z)
+        return step(xp.subtract(z, self.low)) * step(-xp.subtract(z, self.high))
 
     @property
     def odd(self) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 
 from widelimit._networks.activations.base_closed_form import ClosedFormActivation, MomentAndSlope
 from widelimit._networks.activations.tile import NO_TANGENT, Tile
+from widelimit._support.arrays import Tensor
 from widelimit._support.checks import Array, Flags
 from widelimit._support.parallel import checkpoint
 
@@ -40,13 +41,13 @@ class ScaleMixture(ClosedFormActivation):
     @property
     def _terms(self) -> list[tuple[float, float]]:
         scales = self.stretch * _NODES
-        return list(zip(_masses() * scales**self.power, scales, strict=True))
+        return list(zip((_masses() * scales**self.power).tolist(), scales.tolist(), strict=True))
 
-    def __call__(self, z: Array) -> Array:
-        return self.offset + np.sum([mass * self.of(z / s) for mass, s in self._terms], axis=0)
+    def __call__(self, z: Tensor) -> Tensor:
+        return self.offset + sum(mass * self.of(z / s) for mass, s in self._terms)
 
-    def derivative(self, z: Array) -> Array:
-        return np.sum([mass / s * self.of.derivative(z / s) for mass, s in self._terms], axis=0)
+    def derivative(self, z: Tensor) -> Tensor:
+        return sum(mass / s * self.of.derivative(z / s) for mass, s in self._terms)
 
     @property
     def odd(self) -> bool:

@@ -16,11 +16,12 @@ from numpy.typing import NDArray
 from widelimit._networks.activations.base import DiagonalMoments, graded_breakpoints
 from widelimit._networks.activations.base_closed_form import ClosedFormActivation, MomentAndSlope
 from widelimit._networks.activations.closed_forms import _outer
-from widelimit._networks.activations.custom import Function, _evaluate
+from widelimit._networks.activations.custom import Custom, Function
 from widelimit._networks.activations.differences import differenced_slopes
 from widelimit._networks.activations.homogeneous import Homogeneous
 from widelimit._networks.activations.tile import Tile
 from widelimit._support import checks
+from widelimit._support.arrays import is_foreign, namespace, positive_part, step
 from widelimit._support.checks import Array, Flags
 from widelimit._support.errors import InputError, NotCoveredError, warn_accuracy
 
@@ -58,10 +59,10 @@ class Polynomial(ClosedFormActivation):
         return np.polynomial.Polynomial(self.coefficients)
 
     def __call__(self, z: Array) -> Array:
-        return self.series(z)
+        return _series_at(self.series, z)
 
     def derivative(self, z: Array) -> Array:
-        return self.series.deriv()(z)
+        return _series_at(self.series.deriv(), z)
 
     @property
     def odd(self) -> bool:
@@ -87,6 +88,17 @@ class Polynomial(ClosedFormActivation):
         return moment, slope
 
 
+def _series_at(series: Any, z: Array) -> Array:
+    """Foreign arrays take Clenshaw's recurrence, which for plain powers is Horner's rule."""
+    if not is_foreign(z):
+        return series(z)
+    hermite = isinstance(series, np.polynomial.HermiteE)
+    total = previous = 0 * z
+    for k, coefficient in reversed(list(enumerate(series.coef.tolist()))):
+        total, previous = coefficient + z * total - hermite * (k + 1) * previous, total
+    return total
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class HermiteSeries(Polynomial):
     """f(z) = Σ coefficients[k]·Heₖ(z) / √k!. Written in powers of z, it would lose digits."""
@@ -109,10 +121,10 @@ class RectifiedMonomial(ClosedFormActivation):
     degree: int
 
     def __call__(self, z: Array) -> Array:
-        return np.greater_equal(z, 0) * np.maximum(z, 0.0) ** self.degree
+        return namespace(z).greater_equal(z, 0) * positive_part(z) ** self.degree
 
     def derivative(self, z: Array) -> Array:
-        return self.degree * np.greater(z, 0) * np.maximum(z, 0.0) ** max(self.degree - 1, 0)
+        return self.degree * step(z) * positive_part(z) ** max(self.degree - 1, 0)
 
     def moments(self, tile: Tile, left: Array, right: Array, with_slope: Flags) -> MomentAndSlope:
         """(σσ′)ⁿ Jₙ(θ) / 2π (Cho and Saul, 2009), by Jₙ₊₁ = (2n + 1) cos θ Jₙ + n² sin² θ Jₙ₋₁."""
@@ -140,10 +152,12 @@ class Gabor(ClosedFormActivation):
     breakpoints = graded_breakpoints((), 0.5, steps=3)
 
     def __call__(self, z: Array) -> Array:
-        return np.exp(-np.square(z)) * np.sin(z)
+        xp = namespace(z)
+        return xp.exp(-xp.square(z)) * xp.sin(z)
 
     def derivative(self, z: Array) -> Array:
-        return np.exp(-np.square(z)) * (np.cos(z) - 2 * np.sin(z) * z)
+        xp = namespace(z)
+        return xp.exp(-xp.square(z)) * (xp.cos(z) - 2 * xp.sin(z) * z)
 
     def moments(self, tile: Tile, left: Array, right: Array, with_slope: Flags) -> MomentAndSlope:
         """The envelopes turn the covariance Σ into Σ (I + 2Σ)⁻¹, under which the sines are taken.
@@ -200,7 +214,7 @@ class GivenMoments(_KernelOnly):
     slope_moment: Moment | None
 
     def __call__(self, z: Array) -> Array:
-        return super().__call__(z) if self.function is None else _evaluate(self.function, z, "f")
+        return super().__call__(z) if self.function is None else Custom(self.function)(z)
 
     def __str__(self) -> str:
         return f"{self.name}({getattr(self.moment, '__name__', type(self.moment).__name__)})"

@@ -2,8 +2,11 @@
 
 The first axis of a parameter counts the networks, or draws. Values have the shape (draws, inputs,
 *positions, channels). While all networks share them, as they do x, they have 1 in place of draws.
+
+`forward` is written on the array API. It serves the samplers in NumPy, `to_torch` and `compat`.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,15 +19,16 @@ from widelimit._networks.graph import Node
 from widelimit._networks.laws import LAWS
 from widelimit._networks.operation import Fixed, Operation
 from widelimit._networks.pooling import GlobalPool, WindowPool
-from widelimit._networks.windows import Taps, Windowed
+from widelimit._networks.windows import PADDED, Taps, Windowed
+from widelimit._support.arrays import Tensor, detached, like, namespace
 from widelimit._support.checks import Array
 from widelimit._support.normals import standard_normal
 from widelimit._support.parallel import checkpoint
 
 
 class AffineParameters(NamedTuple):
-    weights: Array  # (draws, places in the window, input channels, channels)
-    biases: Array  # (draws, 1, channels)
+    weights: Tensor  # (draws, places in the window, input channels, channels)
+    biases: Tensor  # (draws, 1, channels)
 
 
 def variates(generator: np.random.Generator, law: str, shape: tuple[int, ...]) -> Array:
@@ -53,10 +57,10 @@ def draw_parameters(op: Operation, node: Node, draws: int, generator: np.random.
     raise NotImplementedError(f"{node.where} has no rule for its parameters.")
 
 
-def forward(op: Operation, parameters: Any, *inputs: Array) -> Array:
+def forward(op: Operation, parameters: Any, *inputs: Tensor) -> Tensor:
     """`parameters` are those of `draw_parameters`, or for `Aggregate` the adjacency matrices."""
     values = inputs[0]
-    positions = values.shape[2:-1]
+    xp, positions = namespace(*inputs), tuple(values.shape[2:-1])
     match op:
         case layers.Affine():
             return _affine(op, parameters, values)
@@ -64,9 +68,9 @@ def forward(op: Operation, parameters: Any, *inputs: Array) -> Array:
             return op.activation(values)
         case WindowPool():
             divisor = np.expand_dims(op._divisor(positions), -1)
-            return sum(taps_read(op, values), np.zeros(())) / divisor
+            return sum(taps_read(op, values)) / like(divisor, values)
         case GlobalPool():
-            return values.sum(axis=tuple(range(2, values.ndim - 1))) / op._divisor(positions)
+            return xp.sum(values, axis=tuple(range(2, values.ndim - 1))) / op._divisor(positions)
         case layers.Flatten():
             return values.reshape(*values.shape[:2], -1)
         case layers.Add():
@@ -75,8 +79,8 @@ def forward(op: Operation, parameters: Any, *inputs: Array) -> Array:
             return values * inputs[1]
         case layers.Join():
             draws = max(map(len, inputs))
-            both = [np.broadcast_to(each, (draws, *each.shape[1:])) for each in inputs]
-            return np.concatenate(both, axis=-1)
+            both = [xp.broadcast_to(each, (draws, *each.shape[1:])) for each in inputs]
+            return xp.concat(both, axis=-1)
         case layers.Identity():
             return values
         case layers.Scale() if parameters is None:
@@ -87,12 +91,12 @@ def forward(op: Operation, parameters: Any, *inputs: Array) -> Array:
             return gain * values + shift
         case layers.Dropout():
             kept = np.random.default_rng(parameters).random(values.shape) >= op.rate
-            return values * (kept / (1 - op.rate))
+            return values * like(kept / (1 - op.rate), values)
         case layers.Aggregate():
             return parameters.mT @ values
         case layers.Positions():
-            features = op._features(positions).reshape(*positions, -1)
-            return np.broadcast_to(features, (1, values.shape[1], *features.shape))
+            features = like(op._features(positions).reshape(*positions, -1), values)
+            return xp.broadcast_to(features, (1, values.shape[1], *features.shape))
         case layers.Attend():
             return _attend(op, *inputs)
         case layers.LayerNorm():
@@ -100,7 +104,7 @@ def forward(op: Operation, parameters: Any, *inputs: Array) -> Array:
     raise NotImplementedError(f"{type(op).__name__} has no forward rule.")
 
 
-def _affine(op: layers.Affine, parameters: AffineParameters, values: Array) -> Array:
+def _affine(op: layers.Affine, parameters: AffineParameters, values: Tensor) -> Tensor:
     total: Any = 0
     for tap, read in enumerate(taps_read(op, values)):
         total = total + read.reshape(len(read), -1, read.shape[-1]) @ parameters.weights[:, tap]
@@ -108,41 +112,63 @@ def _affine(op: layers.Affine, parameters: AffineParameters, values: Array) -> A
     return total.reshape(len(total), *read.shape[1:-1], -1)
 
 
-def _attend(op: layers.Attend, values: Array, keys: Array) -> Array:
+def _attend(op: layers.Attend, values: Tensor, keys: Tensor) -> Tensor:
     heads = min(op.heads, values.shape[-1], keys.shape[-1])  # Rescaling may leave few channels.
-    by_head = (
-        np.array_split(each.reshape(*each.shape[:2], -1, each.shape[-1]), heads, axis=-1)
-        for each in (values, keys)
-    )
+    by_head = zip(_split(values, heads), _split(keys, heads), strict=True)
     mechanism = MECHANISMS[op.mechanism]
-    outputs = [mechanism(k @ k.mT / k.shape[-1]) @ v for v, k in zip(*by_head, strict=True)]
-    return np.concatenate(outputs, axis=-1).reshape(-1, *values.shape[1:])
+    outputs = [mechanism(k @ k.mT / k.shape[-1]) @ v for v, k in by_head]
+    return namespace(values).concat(outputs, axis=-1).reshape(-1, *values.shape[1:])
 
 
-def _normalise(op: layers.LayerNorm, values: Array) -> Array:
+def _split(values: Tensor, heads: int) -> list[Tensor]:
+    """Each head's share of the channels, with one axis of positions."""
+    flat = values.reshape(*values.shape[:2], -1, values.shape[-1])
+    shares = np.array_split(range(values.shape[-1]), heads)
+    return [flat[..., share[0] : share[-1] + 1] for share in shares]
+
+
+def _normalise(op: layers.LayerNorm, values: Tensor) -> Tensor:
+    xp, floor = namespace(values), like(math.sqrt(op.eps), values)
     axes = (-1,) if op.over == "channels" else tuple(range(2, values.ndim))
-    centred = values - values.mean(axis=axes, keepdims=True)
+    centred = values - xp.mean(values, axis=axes, keepdims=True)
     # In units of the largest entry, as squares leave the range of float64 long before values do.
-    peak = np.abs(centred).max(axis=axes, keepdims=True)
-    peak[peak == 0] = 1
-    deviation = peak * np.sqrt(np.square(centred / peak).mean(axis=axes, keepdims=True))
-    divisor = np.hypot(deviation, math.sqrt(op.eps))
-    return centred / np.where(divisor == 0, 1, divisor)
+    peak = detached(xp.max(xp.abs(centred), axis=axes, keepdims=True))
+    flat = peak == 0  # There the root has no gradient, so it gets a 1 and its result is dropped.
+    unit = xp.where(flat, 1.0, peak)
+    mean_square = xp.where(flat, 1.0, xp.mean(xp.square(centred / unit), axis=axes, keepdims=True))
+    divisor = xp.where(flat, floor, xp.hypot(unit * xp.sqrt(mean_square), floor))
+    return centred / xp.where(divisor == 0, 1.0, divisor)
 
 
-def taps_read(op: Operation, values: Array) -> Iterator[Array]:
+def taps_read(op: Operation, values: Tensor) -> Iterator[Tensor]:
     """For each place in the window of `op`, what it reads at every output position."""
     if not isinstance(op, Windowed):
         return iter([values])
-    # A padded tap has the index -1, where it now finds a zero.
-    padded = np.pad(values, [(0, 0), (0, 0), *[(0, 1)] * (values.ndim - 3), (0, 0)])
-    return _gathered(padded, op._taps(values.shape[2:-1]), axis=2)
+    taps = op._taps(tuple(values.shape[2:-1]))
+    # A transposed convolution has stride 1, on an input with zeros between its positions.
+    strides = (1,) * len(taps) if isinstance(op, layers.ConvTranspose) else op.stride
+    slices = []
+    for axis, (positions, stride) in enumerate(zip(taps, strides, strict=True)):
+        # The taps say what lies at each place of the padded input, which the window then slices.
+        places = np.arange(len(positions))[:, None] * stride + op._offsets(axis)
+        padded = np.full(places.max() + 1, PADDED)
+        padded[places] = positions
+        values = _gathered(values, padded, axis + 2)
+        ends = places[[0, -1]].T.tolist()
+        slices.append([slice(first, last + 1, stride) for first, last in ends])
+    return (_sliced(values, window) for window in itertools.product(*slices))
 
 
-def _gathered(values: Array, taps: tuple[Taps, ...], axis: int) -> Iterator[Array]:
-    if not taps:
-        checkpoint()
-        yield values
-        return
-    for positions in taps[0].T:
-        yield from _gathered(values.take(positions, axis=axis), taps[1:], axis + 1)
+def _gathered(values: Tensor, positions: Taps, axis: int) -> Tensor:
+    """`values` at these `positions` of an axis, with zeros where they are `PADDED`."""
+    xp, length = namespace(values), values.shape[axis]
+    if np.array_equal(positions, range(length)):
+        return values
+    zero = xp.zeros_like(values[(slice(None),) * axis + (slice(1),)])
+    indices = like(np.where(positions == PADDED, length, positions), values, xp.int32)
+    return xp.take(xp.concat([values, zero], axis=axis), indices, axis=axis)
+
+
+def _sliced(values: Tensor, window: tuple[slice, ...]) -> Tensor:
+    checkpoint()
+    return values[:, :, *window]
