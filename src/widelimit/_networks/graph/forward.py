@@ -19,8 +19,8 @@ from widelimit._networks.graph import Node
 from widelimit._networks.laws import LAWS
 from widelimit._networks.operation import Fixed, Operation
 from widelimit._networks.pooling import GlobalPool, WindowPool
-from widelimit._networks.windows import PADDED, Taps, Windowed
-from widelimit._support.arrays import Tensor, detached, like, namespace
+from widelimit._networks.windows import PADDED, Windowed
+from widelimit._support.arrays import Tensor, correlate, detached, is_foreign, like, namespace
 from widelimit._support.checks import Array
 from widelimit._support.normals import standard_normal
 from widelimit._support.parallel import checkpoint
@@ -105,10 +105,19 @@ def forward(op: Operation, parameters: Any, *inputs: Tensor) -> Tensor:
 
 
 def _affine(op: layers.Affine, parameters: AffineParameters, values: Tensor) -> Tensor:
+    weights, biases = parameters
+    if is_foreign(values) and len(weights) == len(values) == 1:
+        # One product or convolution has a backward pass 2 to 3 times as fast as that of the taps.
+        window = getattr(op, "size", ())
+        kernel = weights.reshape(*window, *weights.shape[-2:])
+        if not window:
+            return values @ kernel + biases
+        padded = _padded(op, values).squeeze(0)
+        return correlate(padded, kernel, _strides(op), op.dilation)[None] + biases
     total: Any = 0
     for tap, read in enumerate(taps_read(op, values)):
-        total = total + read.reshape(len(read), -1, read.shape[-1]) @ parameters.weights[:, tap]
-    total = total + parameters.biases
+        total = total + read.reshape(len(read), -1, read.shape[-1]) @ weights[:, tap]
+    total = total + biases
     return total.reshape(len(total), *read.shape[1:-1], -1)
 
 
@@ -144,29 +153,36 @@ def taps_read(op: Operation, values: Tensor) -> Iterator[Tensor]:
     """For each place in the window of `op`, what it reads at every output position."""
     if not isinstance(op, Windowed):
         return iter([values])
-    taps = op._taps(tuple(values.shape[2:-1]))
-    # A transposed convolution has stride 1, on an input with zeros between its positions.
-    strides = (1,) * len(taps) if isinstance(op, layers.ConvTranspose) else op.stride
-    slices = []
-    for axis, (positions, stride) in enumerate(zip(taps, strides, strict=True)):
-        # The taps say what lies at each place of the padded input, which the window then slices.
-        places = np.arange(len(positions))[:, None] * stride + op._offsets(axis)
-        padded = np.full(places.max() + 1, PADDED)
-        padded[places] = positions
-        values = _gathered(values, padded, axis + 2)
-        ends = places[[0, -1]].T.tolist()
-        slices.append([slice(first, last + 1, stride) for first, last in ends])
-    return (_sliced(values, window) for window in itertools.product(*slices))
+    padded, slices = _padded(op, values), []
+    for axis, stride in enumerate(_strides(op)):
+        offsets = op._offsets(axis).tolist()
+        span = padded.shape[axis + 2] - offsets[-1]
+        slices.append([slice(offset, offset + span, stride) for offset in offsets])
+    return (_sliced(padded, window) for window in itertools.product(*slices))
 
 
-def _gathered(values: Tensor, positions: Taps, axis: int) -> Tensor:
-    """`values` at these `positions` of an axis, with zeros where they are `PADDED`."""
-    xp, length = namespace(values), values.shape[axis]
-    if np.array_equal(positions, range(length)):
-        return values
-    zero = xp.zeros_like(values[(slice(None),) * axis + (slice(1),)])
-    indices = like(np.where(positions == PADDED, length, positions), values, xp.int32)
-    return xp.take(xp.concat([values, zero], axis=axis), indices, axis=axis)
+def _strides(op: Any) -> tuple[int, ...]:
+    """A transposed convolution has stride 1, on an input with zeros between its positions."""
+    return (1,) * len(op.size) if isinstance(op, layers.ConvTranspose) else op.stride
+
+
+def _padded(op: Any, values: Tensor) -> Tensor:
+    """The taps say what lies at each place of the padded input, so one rule serves all paddings."""
+    xp = namespace(values)
+    for axis, taps in enumerate(op._taps(tuple(values.shape[2:-1]))):
+        places = np.arange(len(taps))[:, None] * _strides(op)[axis] + op._offsets(axis)
+        sources = np.full(places.max() + 1, PADDED)
+        sources[places] = taps
+        # Runs of neighbours are sliced, since the gradient of a gather is slow.
+        breaks = np.flatnonzero((np.diff(sources) != 1) | (sources[:-1] == PADDED)) + 1
+        before = [slice(None)] * (axis + 2)
+        zero = xp.zeros_like(values[*before, :1])
+        runs = [
+            zero if run[0] == PADDED else values[*before, run[0] : run[-1] + 1]
+            for run in np.split(sources, breaks)
+        ]
+        values = xp.concat(runs, axis=axis + 2) if len(runs) > 1 else runs[0]
+    return values
 
 
 def _sliced(values: Tensor, window: tuple[slice, ...]) -> Tensor:
