@@ -223,3 +223,7 @@ def with_mup(mup):
         return nn.Sequential(*list(MLP(width))[:-1], mup.MuReadout(width, 4))
 
     return lambda width: mup.set_base_shapes(build(width), build(BASE), delta=build(2 * BASE))
+
+
+def adam(module, width):
+    return torch.optim.Adam(module.parameters(), 1e-3)

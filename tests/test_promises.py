@@ -1,6 +1,7 @@
 """Released programs and stored data keep working. The files in formats/ only ever grow."""
 
 import dataclasses
+import functools
 import importlib.util
 import inspect
 import io
@@ -13,6 +14,7 @@ import sys
 from pathlib import Path
 
 import joblib
+import loss_curves
 import pytest
 import typer
 from cases import TESTS
@@ -206,7 +208,7 @@ class Dense(layers.Dense):
 @pytest.mark.filterwarnings("ignore:With these laws", "ignore:The NTK's term for learned gains")
 @pytest.mark.parametrize("name", PICKLES)
 def test_a_stored_pickle_loads_and_works(name):
-    if b"torch" in (FORMATS / name).read_bytes():
+    if b"torch" in (stored := (FORMATS / name).read_bytes()) or b"recipes" in stored:
         pytest.importorskip("torch")
     loaded = joblib.load(FORMATS / name)
     assert_keeps(behaviour(loaded), PICKLES[name])
@@ -231,3 +233,14 @@ def test_a_layer_from_version_1_equals_one_built_today():
         layers.Dense(1, bias_variance=0.2),
     )
     assert (loaded, hash(loaded), repr(loaded)) == (built, hash(built), repr(built))
+
+
+def test_a_journal_of_learning_rates_opens_whole_and_continues(tmp_path):
+    sample = FORMATS / "transfer-1.jsonl"
+    train = functools.partial(loss_curves.train, shape="cliff")
+    options = {"rates": (1e-4, 1), "output": shutil.copy(sample, tmp_path)}
+    found = wl.learning_rate_transfer(train, widths=[64, 256, 512], **options)
+    runs = {(run.width, run.rate, run.seed): run.to_dict()["loss"] for run in found.runs}
+    for stored in map(json.loads, sample.read_text().splitlines()):
+        assert runs[stored["width"], stored["rate"], stored["seed"]] == stored["loss"]
+    assert (tmp_path / sample.name).read_bytes().startswith(sample.read_bytes())

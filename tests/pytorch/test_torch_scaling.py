@@ -24,6 +24,7 @@ from recipes import (  # noqa: E402
     ROLES,
     SPREADING_FAULTS,
     Transformer,
+    adam,
     batches_for,
     cross_entropy,
     frozen,
@@ -38,10 +39,6 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 def check(make, optimizer, architecture=MLP, **options):
     options = {"loss": cross_entropy, "optimizer": optimizer, "rng": 0} | options
     return wl.check_scaling(wl.TorchModel(make, width=64), batches_for(architecture), **options)
-
-
-def adam(module, width):
-    return torch.optim.Adam(module.parameters(), 1e-3)
 
 
 def check_corrected(found, architecture=MLP, **options):

@@ -222,3 +222,12 @@ def test_a_floor_of_equal_losses_bounds_the_range():
         least, most = best.rate_range
         assert 0.1 < least * best.width < 1 < most * best.width < 10
         assert train(best.width, best.rate) == 0
+
+
+def test_a_valley_between_two_powers_of_ten_is_not_lost_beside_a_plateau():
+    def train(width, rate):
+        slow = max(3.0, 3.0 - 0.5 * math.log(rate / 5e-4))
+        return slow - math.exp(-4 * math.log(rate / 3e-3) ** 2) - 0.003 * math.log(rate)
+
+    found = wl.learning_rate_transfer(train, widths=[64, 256], rates=(1e-4, 1), rng=0)
+    assert all(holds(best.rate_range, 3e-3) for best in found.best)

@@ -52,10 +52,14 @@ def _refinement(losses: Losses, seeds: int) -> Round:
     near = _stable(curve, _near_best(curve, _NEIGHBOURS))
     if missing := [run for run in itertools.product(near, range(seeds)) if run not in losses]:
         return missing
-    if curve.outcome() != "found":
-        return []
-    # What a gap adds to the deviation of the minimum's place.
     steps = np.diff(np.log(curve.rates))
+    if curve.outcome() != "found":
+        # A valley can hide between two rates, as between slow learning and a plateau of noise.
+        is_wide = steps > 2 * math.log(_BRACKET)
+        means = np.nan_to_num(np.minimum(curve.means[1:], curve.means[:-1]))
+        lowest = np.where(is_wide, means, np.inf).argmin()
+        return [(_between(*curve.rates[lowest:][:2]), 0)] if is_wide.any() else []
+    # What a gap adds to the deviation of the minimum's place.
     chances = curve.fitted[0].reshape(len(steps), -1).sum(axis=1)
     doubts = steps * np.sqrt(chances) * (steps > math.log(_FINEST)) * (chances > _RULED_OUT)
     rate = _between(*curve.rates[doubts.argmax() :][:2])
