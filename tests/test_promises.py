@@ -208,7 +208,7 @@ class Dense(layers.Dense):
 @pytest.mark.filterwarnings("ignore:With these laws", "ignore:The NTK's term for learned gains")
 @pytest.mark.parametrize("name", PICKLES)
 def test_a_stored_pickle_loads_and_works(name):
-    if b"torch" in (stored := (FORMATS / name).read_bytes()) or b"recipes" in stored:
+    if re.search(b"torch|families|recipes", (FORMATS / name).read_bytes()):  # The last two import it.
         pytest.importorskip("torch")
     loaded = joblib.load(FORMATS / name)
     assert_keeps(behaviour(loaded), PICKLES[name])

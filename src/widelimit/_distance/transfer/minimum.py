@@ -103,12 +103,15 @@ class LossCurve:
         likelihood = np.exp(np.maximum((cost.min() - cost) / 2, -100))  # Underflow is slow.
         mass = likelihood.reshape(len(noise), len(self.shapes), -1).sum(axis=1)
         mass *= np.diff(edges) * (edges[:-1] < cliff)
-        if len(tied := np.flatnonzero(means == means[best])) > 1:
-            # No shape has a floor, as an error rate of 0 is, so all of them fit it equally badly.
-            gaps = np.arange(len(edges) - 1) // _CELLS
-            mass *= (gaps >= tied[0] - 1) & (gaps <= tied[-1])
-        mass /= mass.sum()
-        return mass.sum(axis=0), span * math.exp(mass.sum(axis=1) @ np.log(noise[:, 0]))
+        deviation = span * math.exp(mass.sum(axis=1) @ np.log(noise[:, 0]) / mass.sum())
+        # Where no shape fits, as on a plateau, all fit equally badly and rule nothing out. But the
+        # minimum lies no further than the first clear rise on each side, or the end of a floor.
+        rise = 0 if np.sum(means == means[best]) > 1 else _CLEAR_RISE * deviation
+        higher = np.flatnonzero(means > means[best] + rise)
+        first, last = higher[higher < best].max(initial=0), higher[higher > best].min(initial=len(x))
+        gaps = np.arange(len(edges) - 1) // _CELLS
+        mass = mass.sum(axis=0) * ((gaps >= first) & (gaps < last))
+        return mass / mass.sum(), deviation
 
     def outcome(self) -> Outcome:
         """A minimum is found only if the loss clearly rises on both sides of it."""
