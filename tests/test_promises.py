@@ -208,7 +208,9 @@ class Dense(layers.Dense):
 @pytest.mark.filterwarnings("ignore:With these laws", "ignore:The NTK's term for learned gains")
 @pytest.mark.parametrize("name", PICKLES)
 def test_a_stored_pickle_loads_and_works(name):
-    if re.search(b"torch|families|recipes", (FORMATS / name).read_bytes()):  # The last two import it.
+    if re.search(
+        b"torch|families|recipes", (FORMATS / name).read_bytes()
+    ):  # The last two import it.
         pytest.importorskip("torch")
     loaded = joblib.load(FORMATS / name)
     assert_keeps(behaviour(loaded), PICKLES[name])

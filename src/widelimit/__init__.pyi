@@ -1,3 +1,4 @@
+from . import differentiable as differentiable
 from . import layers as layers
 from ._distance.bounds import Bound as Bound
 from ._distance.bounds import SupNormBound as SupNormBound

@@ -11,6 +11,7 @@ from widelimit._networks.operation import Operation, Signal, added_field
 from widelimit._networks.variances import checked_variance
 from widelimit._networks.windows import PADDED, Padding, Sizes, Taps, Windowed, per_axis
 from widelimit._support import checks
+from widelimit._support.arrays import is_traced
 from widelimit._support.errors import InputError
 from widelimit.stored import stored_by_name
 
@@ -67,7 +68,8 @@ class Affine(Operation):
     @property
     def _laws(self) -> Laws:
         """Biases that are all 0 count as Gaussian."""
-        return Laws(self.weights, self.biases or self.weights if self.bias_variance else "gaussian")
+        has_biases = is_traced(self.bias_variance) or self.bias_variance
+        return Laws(self.weights, self.biases or self.weights if has_biases else "gaussian")
 
     @property
     def _is_gaussian(self) -> bool:
@@ -197,8 +199,12 @@ class ConvTranspose(Conv):
             )
         vars(self)["output_padding"] = extra if any(extra) else 0
 
-    def _axis_taps(self, axis: int, length: int) -> Taps:
+    @property
+    def _steps(self) -> tuple[int, ...]:
         """It is a convolution of stride 1 on the input with stride − 1 zeros between positions."""
+        return (1,) * len(self.size)
+
+    def _axis_taps(self, axis: int, length: int) -> Taps:
         offsets, stride = self._offsets(axis), self.stride[axis]
         extent = offsets[-1] + 1
         before, outputs = extent - 1, length * stride

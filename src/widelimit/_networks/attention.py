@@ -33,7 +33,7 @@ MECHANISMS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def _projection(width: int, variance: float, name: str) -> Dense:
-    return Dense(width, weight_variance=checks.real(variance, name, minimum=0))
+    return Dense(width, weight_variance=checks.real_or_traced(variance, name, minimum=0))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -1,13 +1,13 @@
 """Graph networks. Each input is a graph, and its adjacency matrix travels in x."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from widelimit._networks.operation import Fixed, Shape, Signal
 from widelimit._support import checks
-from widelimit._support.checks import Array
+from widelimit._support.arrays import Tensor, is_traced, like, namespace
 from widelimit._support.errors import InputError
 
 
@@ -26,7 +26,7 @@ class Aggregate(Fixed):
         return inputs[0]
 
 
-def graph_inputs(features: ArrayLike, adjacency: ArrayLike) -> Array:
+def graph_inputs(features: Tensor, adjacency: Tensor) -> Tensor:
     """The `x` for a network with `Aggregate` layers: each node's features, then its edges.
 
     Parameters
@@ -39,17 +39,23 @@ def graph_inputs(features: ArrayLike, adjacency: ArrayLike) -> Array:
 
     Returns
     -------
-    Shape (graphs, nodes, channels + nodes).
+    Shape (graphs, nodes, channels + nodes). It is a NumPy array, unless either argument takes
+    gradients.
     """
-    features = checks.finite_array(features, "features")
-    adjacency = checks.finite_array(adjacency, "adjacency")
+    xp: Any = np
+    if traced := [each for each in (features, adjacency) if is_traced(each)]:
+        xp = namespace(*traced)
+        features, adjacency = like(features, traced[0]), like(adjacency, traced[0])
+    else:
+        features = checks.finite_array(features, "features")
+        adjacency = checks.finite_array(adjacency, "adjacency")
     shape = (*features.shape[:2], *features.shape[1:2])
     if features.ndim != 3 or adjacency.shape not in (shape, shape[1:]):
         raise InputError(
             f"features has shape {features.shape} and adjacency {adjacency.shape}. Give them the "
             "shapes (graphs, nodes, channels) and (graphs, nodes, nodes)."
         )
-    return np.concatenate([features, np.broadcast_to(adjacency, shape)], axis=-1)
+    return xp.concat([features, xp.broadcast_to(adjacency, shape)], axis=-1)
 
 
 def feature_shape(shape: Shape) -> Shape:

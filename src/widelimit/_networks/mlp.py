@@ -1,7 +1,6 @@
 """The fully connected network."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,8 +10,9 @@ from widelimit._networks.base import InputSize, with_input_size
 from widelimit._networks.laws import LAWS
 from widelimit._networks.layers import MAX_WIDTH, Dense, Nonlinearity, Sequential
 from widelimit._networks.operation import Call, Shape, Signal, Wiring
-from widelimit._networks.variances import checked_variance, factors_of
+from widelimit._networks.variances import checked_variance
 from widelimit._support import checks
+from widelimit._support.arrays import is_traced
 from widelimit._support.errors import InputError
 from widelimit._support.phrases import option
 from widelimit._support.results import Result
@@ -122,15 +122,18 @@ class MLP(Result):
     def _as_layers(self) -> Sequential:
         shared = {name: getattr(self, name) for name in ("weights", "biases", "parameterization")}
 
-        @functools.cache  # Deep networks repeat one layer. Equal variances may differ in range.
-        def dense(width: int, weight: float, bias: float, trainable: Trainable, *_: Any) -> Dense:
-            return Dense(
-                width, weight_variance=weight, bias_variance=bias, trainable=trainable, **shared
-            )
+        made: dict[Any, Dense] = {}  # Deep networks repeat one layer.
+
+        def dense(width: int, weight: float, bias: float, trainable: Trainable) -> Dense:
+            # Equal variances may differ in their range, and traced ones cannot be compared.
+            if (key := (width, id(weight), id(bias), trainable)) not in made:
+                made[key] = Dense(
+                    width, weight_variance=weight, bias_variance=bias, trainable=trainable, **shared
+                )
+            return made[key]
 
         settings = self.weight_variances, self.bias_variances, self._for_each_layer(self.trainable)
-        ranges = (map(factors_of, variances) for variances in settings[:2])
-        affine = map(dense, (*self.hidden, self.outputs), *settings, *ranges)
+        affine = map(dense, (*self.hidden, self.outputs), *settings)
         nonlinearity = Nonlinearity(self.activation)
         chain = [each for layer in affine for each in (layer, nonlinearity)][:-1]
         return with_input_size(Sequential(*chain), self._input_size)
@@ -183,6 +186,8 @@ def _widths(hidden: Any) -> tuple[int, ...]:
 def _per_layer(value: Any, name: str, layers: int, check: Callable[[Any, str], Any]) -> Any:
     if not _is_list(value):
         return check(value, name)
+    if is_traced(value):  # PyTorch's iteration gives views that an optimiser's step would spoil.
+        value = [value[index] for index in range(len(value))]
     values = checks.at_most(value, name, MAX_DEPTH + 1)
     if len(values) != layers:
         raise InputError(

@@ -5,6 +5,7 @@ import dataclasses
 from widelimit._networks.activations import Activation, as_activation
 from widelimit._networks.affine import Trainable, checked_trainable
 from widelimit._networks.operation import Fixed, Signal, no_limit
+from widelimit._networks.traced import in_general
 from widelimit._support import checks
 
 
@@ -28,7 +29,7 @@ class Nonlinearity(Fixed):
                 "its input is not Gaussian. It must follow Dense, Conv or a sum of them, with "
                 "nothing but pooling, scaling, aggregation or LayerNorm in between."
             )
-        return inputs[0]._replace(gaussian=False, centred=self.activation.odd)
+        return inputs[0]._replace(gaussian=False, centred=in_general(self.activation).odd)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -67,7 +68,8 @@ class Scale(Fixed):
     trainable: Trainable = dataclasses.field(default=False, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
-        vars(self)["factor"] = checks.real(self.factor, "factor", above=-1e150, below=1e150)
+        factor = checks.real_or_traced(self.factor, "factor", above=-1e150, below=1e150)
+        vars(self)["factor"] = factor
         vars(self)["trainable"] = checked_trainable(self.trainable)
 
 

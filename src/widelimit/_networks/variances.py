@@ -5,6 +5,7 @@ import statistics
 from typing import Any
 
 from widelimit._support import checks
+from widelimit._support.arrays import is_traced
 from widelimit._support.estimate import CONFIDENCE
 from widelimit.stored import stored_by_name
 
@@ -48,4 +49,5 @@ def relative_error(variance: float) -> float:
 
 
 def checked_variance(value: Any, name: str) -> float:
-    return with_factors(checks.real(value, name, minimum=0), factors_of(value))
+    checked = checks.real_or_traced(value, name, minimum=0)
+    return checked if is_traced(checked) else with_factors(checked, factors_of(value))

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from widelimit._networks.operation import Operation, Shape
 from widelimit._support import checks
+from widelimit._support.arrays import Tensor, namespace
 from widelimit._support.errors import InputError
 from widelimit._support.phrases import counted
 
@@ -64,6 +65,36 @@ class Windowed(Operation):
         if self.padding == "circular":
             return taps % length
         return np.where((taps >= 0) & (taps < length), taps, PADDED)
+
+    @property
+    def _steps(self) -> tuple[int, ...]:
+        """The window's strides over the padded input."""
+        return self.stride
+
+    def _padded(self, axis: int, values: Tensor, along: int) -> Tensor:
+        """`values`, whose axis `along` holds the positions of the window's `axis`, with padding.
+
+        The taps say what lies at each place of the padded input, so one rule serves all paddings.
+        """
+        xp, taps = namespace(values), self._axis_taps(axis, values.shape[along])
+        places = np.arange(len(taps))[:, None] * self._steps[axis] + self._offsets(axis)
+        sources = np.full(places.max() + 1, PADDED)
+        sources[places] = taps
+        # Runs of neighbours are sliced, since the gradient of a gather is slow.
+        breaks = np.flatnonzero((np.diff(sources) != 1) | (sources[:-1] == PADDED)) + 1
+        before = [slice(None)] * along
+        zero = xp.zeros_like(values[*before, :1])
+        runs = [
+            zero if run[0] == PADDED else values[*before, run[0] : run[-1] + 1]
+            for run in np.split(sources, breaks)
+        ]
+        return xp.concat(runs, axis=along) if len(runs) > 1 else runs[0]
+
+    def _tap_slices(self, axis: int, padded_length: int) -> list[slice]:
+        """What each tap reads of the padded input."""
+        offsets = self._offsets(axis).tolist()
+        span = padded_length - offsets[-1]
+        return [slice(offset, offset + span, self._steps[axis]) for offset in offsets]
 
     def _new_positions(self, positions: Shape) -> Shape:
         require_positions(positions)

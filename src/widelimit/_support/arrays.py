@@ -31,6 +31,14 @@ def is_traced(value: Any) -> bool:
     return bool(jax and isinstance(value, jax.core.Tracer))
 
 
+def is_known(condition: Tensor) -> bool:
+    """Whether `condition` is true, as far as anyone can tell: under `jit` or `vmap`, nobody can."""
+    try:
+        return bool(condition)
+    except (TypeError, RuntimeError):  # JAX's error, and PyTorch's.
+        return False
+
+
 def namespace(*arrays: Tensor) -> Any:
     """The functions of the arrays' library. NumPy's serve unless one of them is foreign."""
     foreign = [each for each in arrays if is_foreign(each)]

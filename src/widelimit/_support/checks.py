@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from widelimit._support.arrays import Tensor, detached, is_traced
 from widelimit._support.errors import InputError, NotCoveredError, ResourceError
 
 Array: TypeAlias = NDArray[np.float64]
@@ -74,16 +75,16 @@ def _refuse_gradients(values: list[Any], kinds: set[type], name: str) -> None:
     tracer = getattr(sys.modules.get("jax.core"), "Tracer", ())
     if any(issubclass(kind, tracer) for kind in kinds):
         raise NotCoveredError(
-            f"{name} is traced by JAX, but widelimit computes in NumPy and has no gradients. Call "
-            "it outside jax.grad, jax.jit and jax.vmap, and use finite differences."
+            f"{name} is traced by JAX, but this function has no gradients. Call it outside "
+            "jax.grad, jax.jit and jax.vmap. The kernels in widelimit.differentiable can be traced."
         )
     tensor = getattr(sys.modules.get("torch"), "Tensor", ())
     if any(issubclass(kind, tensor) for kind in kinds) and any(
         isinstance(each, tensor) and each.requires_grad for each in values
     ):
         raise NotCoveredError(
-            f"{name} requires a gradient, but widelimit computes in NumPy and has no gradients. "
-            "Call .detach() on the tensor, and use finite differences."
+            f"{name} requires a gradient, but this function has no gradients. Call .detach() on "
+            "the tensor. The kernels in widelimit.differentiable have gradients."
         )
 
 
@@ -98,31 +99,36 @@ def _scalar(value: Any, name: str) -> Any:
 def inputs(value: Any, name: str = "x") -> Array:
     """Vectors (inputs, features), or else (inputs, *positions, channels)."""
     array = finite_array(value, name)
-    if array.size == 0:
-        raise InputError(f"{name} is empty: its shape is {array.shape}. Give at least one input.")
-    if array.ndim == 1:
-        raise InputError(
-            f"{name} is one-dimensional, which is ambiguous. Use {name}.reshape(1, -1) for one "
-            f"input, or {name}.reshape(-1, 1) for many inputs with one feature each."
-        )
-    if not 2 <= array.ndim <= 5:
-        raise InputError(
-            f"{name} has shape {array.shape}. Reshape it to (inputs, features), or to "
-            "(inputs, *positions, channels) with one to three axes of positions."
-        )
+    input_shape(array.shape, name)
     return array
 
 
 def inputs_like(value: Any, name: str, other: Array) -> Array:
     """Inputs with the same features as `other`, which the user knows as x."""
-    array = inputs(value, name)
-    if array.shape[1:] != other.shape[1:]:
-        found, wanted = (" × ".join(map(str, each.shape[1:])) for each in (array, other))
+    array = finite_array(value, name)
+    input_shape(array.shape, name, other.shape)
+    return array
+
+
+def input_shape(shape: tuple[int, ...], name: str, other: tuple[int, ...] = ()) -> None:
+    if 0 in shape:
+        raise InputError(f"{name} is empty: its shape is {shape}. Give at least one input.")
+    if len(shape) == 1:
+        raise InputError(
+            f"{name} is one-dimensional, which is ambiguous. Use {name}.reshape(1, -1) for one "
+            f"input, or {name}.reshape(-1, 1) for many inputs with one feature each."
+        )
+    if not 2 <= len(shape) <= 5:
+        raise InputError(
+            f"{name} has shape {shape}. Reshape it to (inputs, features), or to "
+            "(inputs, *positions, channels) with one to three axes of positions."
+        )
+    if other and shape[1:] != other[1:]:
+        found, wanted = (" × ".join(map(str, each[1:])) for each in (shape, other))
         raise InputError(
             f"{name} has {found} features, but x has {wanted}. "
             "Give both the same features, in the same order."
         )
-    return array
 
 
 def column_names(value: Any) -> tuple[Any, ...]:
@@ -180,6 +186,20 @@ def real(
     if below is not None and number >= below:
         raise InputError(f"{name} must be below {below:g}; got {number:g}.")
     return number
+
+
+def real_or_traced(value: Any, name: str, **limits: Any) -> Tensor:
+    """As `real`, but an array that takes gradients stays one. Under `jit` it cannot be checked."""
+    if not any(map(is_traced, (value, *limits.values()))):
+        return real(value, name, **limits)
+    if getattr(value, "ndim", 0):
+        raise InputError(f"{name} must be one number; its shape is {tuple(value.shape)}.")
+    try:
+        number, *ends = (float(detached(each)) for each in (value, *limits.values()))
+    except (TypeError, RuntimeError):  # JAX's error and PyTorch's, for a value that is not known.
+        return value
+    real(number, name, **dict(zip(limits, ends, strict=True)))
+    return value
 
 
 def _is_finite(value: Any) -> bool:

@@ -5,8 +5,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from widelimit.stored import stored_by_name
 
 SCHEMA = 1  # The version of every JSON format that the package writes.
@@ -30,7 +28,7 @@ def plain(value: Any) -> Any:
     """`value` in the types that JSON has."""
     if hasattr(value, "to_dict"):
         return value.to_dict()
-    if isinstance(value, np.ndarray | np.generic):
+    if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}

@@ -108,7 +108,10 @@ class LossCurve:
         # minimum lies no further than the first clear rise on each side, or the end of a floor.
         rise = 0 if np.sum(means == means[best]) > 1 else _CLEAR_RISE * deviation
         higher = np.flatnonzero(means > means[best] + rise)
-        first, last = higher[higher < best].max(initial=0), higher[higher > best].min(initial=len(x))
+        first, last = (
+            higher[higher < best].max(initial=0),
+            higher[higher > best].min(initial=len(x)),
+        )
         gaps = np.arange(len(edges) - 1) // _CELLS
         mass = mass.sum(axis=0) * ((gaps >= first) & (gaps < last))
         return mass / mass.sum(), deviation

@@ -20,7 +20,11 @@ from widelimit._limit.kernels.rules.spatial import KeepSamePositions
 from widelimit._limit.kernels.source import Source
 from widelimit._networks.activations import Tile
 from widelimit._networks.graph import Graph, Node
-from widelimit._networks.graph.patterns import split_inputs, without_leading_flatten
+from widelimit._networks.graph.patterns import (
+    needs_all_pairs,
+    split_inputs,
+    without_leading_flatten,
+)
 from widelimit._support.checks import Array
 from widelimit._support.memory import require_memory
 
@@ -140,7 +144,7 @@ def build_program(graph: Graph[Node], tangent: bool) -> Program:
         for rule in found
         if isinstance(rule, AffineMap)
     )
-    nodes, all_pairs = graph.nodes, _pairing(graph)
+    nodes, all_pairs = graph.nodes, needs_all_pairs(graph)
     steps: list[Step] = []
     outputs: dict[int, int] = {}  # The step that ends each run, by the run's last node.
 
@@ -167,15 +171,6 @@ def build_program(graph: Graph[Node], tangent: bool) -> Program:
     if rewritten := by_offsets(steps):
         return Program(graph, Graph(tuple(rewritten)), rewritten[0].rule.entries_per_pair)
     return Program(graph, Graph(tuple(steps)), max(sizes))
-
-
-def _pairing(graph: Graph[Node]) -> list[bool]:
-    """For each node, whether it or a later one needs covariances between different positions."""
-    all_pairs = [node.op._mixes_positions for node in graph.nodes]
-    all_pairs[-1] |= len(graph.last.shape) > 1
-    for index in reversed(range(len(all_pairs))):
-        all_pairs[index] |= any(all_pairs[reader] for reader in graph.readers[index])
-    return all_pairs
 
 
 def _unbranched_runs(graph: Graph[Node], all_pairs: list[bool]) -> list[list[int]]:

@@ -162,7 +162,8 @@ def activation(name: str, /, **parameters: float) -> Activation:
                 f"It takes {', '.join(known) or 'none'}."
             )
     limits = {"above": -_LARGEST_PARAMETER, "below": _LARGEST_PARAMETER}
-    return kind(**{key: checks.real(value, key, **limits) for key, value in parameters.items()})
+    checked = {key: checks.real_or_traced(each, key, **limits) for key, each in parameters.items()}
+    return kind(**checked)
 
 
 def as_activation(value: Any) -> Activation:

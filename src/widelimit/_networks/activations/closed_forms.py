@@ -152,7 +152,7 @@ class Rbf(Wave):
     gamma: float = 1.0
 
     def __post_init__(self) -> None:
-        checks.real(self.gamma, "gamma", minimum=0)
+        checks.real_or_traced(self.gamma, "gamma", minimum=0)
 
     @property
     def wave(self) -> tuple[float, float, float]:

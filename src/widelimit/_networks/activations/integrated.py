@@ -112,7 +112,7 @@ class Hardtanh(IntegratedActivation):
     high: float = 1.0
 
     def __post_init__(self) -> None:
-        checks.real(self.high, "high", above=self.low)
+        checks.real_or_traced(self.high, "high", above=self.low)
 
     def __call__(self, z: Array) -> Array:
         if is_foreign(z):  # The libraries' own clip has another slope at the kinks.

@@ -28,6 +28,16 @@ def _masses() -> Array:
     return density / density.sum()
 
 
+@functools.cache
+def gauss_rule(count: int) -> tuple[Array, Array]:
+    """Fewer deviations 2K, and their weights: Gauss's rule for log K (Golub and Welsch, 1969)."""
+    logs = np.log(2 * _NODES)
+    powers = np.vander(logs - _masses() @ logs, count, increasing=True)
+    basis, _ = np.linalg.qr(np.sqrt(_masses())[:, None] * powers)
+    nodes, vectors = np.linalg.eigh(basis.T * logs @ basis)
+    return np.exp(nodes), vectors[0] ** 2
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class ScaleMixture(ClosedFormActivation):
     """offset + E[sᵖᵒʷᵉʳ · of(z / s)], with s = stretch·K."""

@@ -19,7 +19,7 @@ from widelimit._networks.graph import Node
 from widelimit._networks.laws import LAWS
 from widelimit._networks.operation import Fixed, Operation
 from widelimit._networks.pooling import GlobalPool, WindowPool
-from widelimit._networks.windows import PADDED, Windowed
+from widelimit._networks.windows import Windowed
 from widelimit._support.arrays import Tensor, correlate, detached, is_foreign, like, namespace
 from widelimit._support.checks import Array
 from widelimit._support.normals import standard_normal
@@ -113,7 +113,7 @@ def _affine(op: layers.Affine, parameters: AffineParameters, values: Tensor) -> 
         if not window:
             return values @ kernel + biases
         padded = _padded(op, values).squeeze(0)
-        return correlate(padded, kernel, _strides(op), op.dilation)[None] + biases
+        return correlate(padded, kernel, op._steps, op.dilation)[None] + biases
     total: Any = 0
     for tap, read in enumerate(taps_read(op, values)):
         total = total + read.reshape(len(read), -1, read.shape[-1]) @ weights[:, tap]
@@ -153,35 +153,14 @@ def taps_read(op: Operation, values: Tensor) -> Iterator[Tensor]:
     """For each place in the window of `op`, what it reads at every output position."""
     if not isinstance(op, Windowed):
         return iter([values])
-    padded, slices = _padded(op, values), []
-    for axis, stride in enumerate(_strides(op)):
-        offsets = op._offsets(axis).tolist()
-        span = padded.shape[axis + 2] - offsets[-1]
-        slices.append([slice(offset, offset + span, stride) for offset in offsets])
-    return (_sliced(padded, window) for window in itertools.product(*slices))
-
-
-def _strides(op: Any) -> tuple[int, ...]:
-    """A transposed convolution has stride 1, on an input with zeros between its positions."""
-    return (1,) * len(op.size) if isinstance(op, layers.ConvTranspose) else op.stride
+    values = _padded(op, values)
+    slices = [op._tap_slices(axis, length) for axis, length in enumerate(values.shape[2:-1])]
+    return (_sliced(values, window) for window in itertools.product(*slices))
 
 
 def _padded(op: Any, values: Tensor) -> Tensor:
-    """The taps say what lies at each place of the padded input, so one rule serves all paddings."""
-    xp = namespace(values)
-    for axis, taps in enumerate(op._taps(tuple(values.shape[2:-1]))):
-        places = np.arange(len(taps))[:, None] * _strides(op)[axis] + op._offsets(axis)
-        sources = np.full(places.max() + 1, PADDED)
-        sources[places] = taps
-        # Runs of neighbours are sliced, since the gradient of a gather is slow.
-        breaks = np.flatnonzero((np.diff(sources) != 1) | (sources[:-1] == PADDED)) + 1
-        before = [slice(None)] * (axis + 2)
-        zero = xp.zeros_like(values[*before, :1])
-        runs = [
-            zero if run[0] == PADDED else values[*before, run[0] : run[-1] + 1]
-            for run in np.split(sources, breaks)
-        ]
-        values = xp.concat(runs, axis=axis + 2) if len(runs) > 1 else runs[0]
+    for axis in range(len(op.size)):
+        values = op._padded(axis, values, along=axis + 2)
     return values
 
 

@@ -9,6 +9,8 @@ from widelimit._networks.base import Composite, outline
 from widelimit._networks.graph.graph import Graph, Node
 from widelimit._networks.graphs import feature_shape
 from widelimit._networks.operation import Fixed, Operation, Shape, Signal, Wiring
+from widelimit._networks.traced import traced_settings
+from widelimit._support import checks
 from widelimit._support.errors import InputError, NotCoveredError
 
 
@@ -20,8 +22,11 @@ class _Scope(NamedTuple):
     where: str
 
 
-def check_network(net: Any) -> None:
+def check_network(net: Any, traced: bool = False) -> None:
+    """Its settings may take gradients only if `traced`."""
     if isinstance(net, Network):
+        if not traced:
+            checks.refuse_non_numbers(traced_settings(net), "A setting of the network")
         return
     if hasattr(net, "_limit_network"):
         raise NotCoveredError(
@@ -47,6 +52,7 @@ def lower(
     *,
     keep_positions: bool = False,
     gaussian_inputs: bool = False,
+    traced: bool = False,
     refusal: str = "No kernel rule for",
 ) -> Graph[Node]:
     """The graph of `net` on inputs of `shape` (that of one input), or the reason it has none.
@@ -54,7 +60,7 @@ def lower(
     With `gaussian_inputs`, the inputs count as Gaussian, like the outputs of an earlier layer.
     The message for a layer that has no limit begins with `refusal`.
     """
-    check_network(net)
+    check_network(net, traced)
     if isinstance(net, Composite) and layers.Aggregate() in outline(net):
         shape = feature_shape(shape)
     net._check_input(shape)
@@ -114,7 +120,7 @@ def _passes_on(node: Node) -> bool:
 
 
 def _refused(refusal: str, where: str, reason: InputError) -> InputError:
-    return type(reason)(f"{refusal} {where}: {reason}")
+    return type(reason)(f"{refusal} {where}: {reason}") if where else reason
 
 
 def _numbers(prefix: str) -> Iterator[str]:

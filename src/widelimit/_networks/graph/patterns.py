@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from widelimit._networks import MLP, layers
+from widelimit._networks.affine import trains
 from widelimit._networks.graph.graph import Graph, Node
 from widelimit._networks.mlp import MAX_DEPTH
 from widelimit._networks.variances import factors_of
+from widelimit._support.arrays import is_known
 from widelimit._support.checks import Array
 
 _MEASURED = 2.5  # The factor by which a variance that `from_torch` took from few values may be off.
@@ -79,6 +81,43 @@ def without_leading_flatten(graph: Graph[Node]) -> Graph[Node]:
         rest = [node._replace(inputs=tuple(each - 1 for each in node.inputs)) for node in rest]
         graph = Graph((start._replace(shape=flatten.shape), *rest))
     return graph
+
+
+def needs_all_pairs(graph: Graph[Node]) -> list[bool]:
+    """For each node, whether it or a later one needs covariances between different positions."""
+    all_pairs = [node.op._mixes_positions for node in graph.nodes]
+    all_pairs[-1] |= len(graph.last.shape) > 1
+    for index in reversed(range(len(all_pairs))):
+        all_pairs[index] |= any(all_pairs[reader] for reader in graph.readers[index])
+    return all_pairs
+
+
+def activation_after_gain(graph: Graph[Node], index: int) -> int | None:
+    """If the node has trained gains, and a positively homogeneous activation alone reads it."""
+    if _trains_gains(graph.nodes[index].op) and len(readers := graph.readers[index]) == 1:
+        f = getattr(graph.nodes[readers[0]].op, "activation", None)
+        return readers[0] if f and f.slopes is not None else None
+    return None
+
+
+def gain_is_approximate(graph: Graph[Node], index: int) -> bool:
+    """Whether its trained gains reach any other activation before weights have mixed them."""
+    if not _trains_gains(graph.nodes[index].op) or activation_after_gain(graph, index):
+        return False
+    pending, seen = [index], {index}
+    while pending:
+        for reader in set(graph.readers[pending.pop()]) - seen:
+            seen.add(reader)
+            if isinstance(op := graph.nodes[reader].op, layers.Nonlinearity):
+                return True
+            if not isinstance(op, layers.Affine):
+                pending.append(reader)
+    return False
+
+
+def _trains_gains(op: Any) -> bool:
+    is_trained = isinstance(op, layers.Scale) and trains(op.trainable)[0]
+    return is_trained and not is_known(op.factor**2 == 0)
 
 
 def as_mlp(graph: Graph[Node]) -> MLP | None:

@@ -11,6 +11,7 @@ from widelimit._limit.kernels.rules.affine import AffineMap, Gains
 from widelimit._networks import layers
 from widelimit._networks.activations import Tile
 from widelimit._networks.graph import Graph, Node
+from widelimit._networks.graph.patterns import activation_after_gain, gain_is_approximate
 from widelimit._support.floats import ratio
 
 
@@ -88,24 +89,8 @@ def settle_gains(node_rules: list[list[KernelRule]], graph: Graph[Node]) -> None
     """
     for index, rules in enumerate(node_rules):
         match rules:
-            case [Rescale(weight_variance=square, gains=gains) as rule] if gains.weights and square:
-                reader = graph.readers[index]
-                f = getattr(graph.nodes[reader[0]].op, "activation", None) if reader else None
-                if f and f.slopes is not None and len(reader) == 1:
-                    rules[0] = dataclasses.replace(rule, gains=Gains(0.0, gains.biases))
-                    node_rules[reader[0]].append(Rescale(1.0, 0.0, Gains(1 / square, 0.0)))
-                elif _reaches_activation(graph, index):
-                    rules[0] = dataclasses.replace(rule, approximate=True)
-
-
-def _reaches_activation(graph: Graph[Node], index: int) -> bool:
-    """Whether the node's channels reach one before any weights have mixed them."""
-    pending, seen = [index], {index}
-    while pending:
-        for reader in set(graph.readers[pending.pop()]) - seen:
-            seen.add(reader)
-            if isinstance(op := graph.nodes[reader].op, layers.Nonlinearity):
-                return True
-            if not isinstance(op, layers.Affine):
-                pending.append(reader)
-    return False
+            case [Rescale() as rule] if reader := activation_after_gain(graph, index):
+                rules[0] = dataclasses.replace(rule, gains=Gains(0.0, rule.gains.biases))
+                node_rules[reader].append(Rescale(1.0, 0.0, Gains(1 / rule.weight_variance, 0.0)))
+            case [Rescale() as rule] if gain_is_approximate(graph, index):
+                rules[0] = dataclasses.replace(rule, approximate=True)

@@ -1,0 +1,8 @@
+"""Both kernels on PyTorch or JAX arrays: they take gradients, run under `jit`, and stay on a device.
+
+This is also the plain statement of the rules. Read `_layers.py` first, and then `_moments.py`.
+"""
+
+from widelimit.differentiable._public import kernels, nngp, ntk
+
+__all__ = ["kernels", "nngp", "ntk"]

@@ -1,0 +1,177 @@
+"""What each layer does to the NNGP kernel K and to the NTK T.
+
+A kernel has the axes (inputs, inputs, positions, positions). Until some layer mixes positions, only
+equal ones need pairing, and then the last axis has length 1. Vectors have one position.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from widelimit._networks import layers
+from widelimit._networks.activations import Activation
+from widelimit._networks.affine import trains
+from widelimit._networks.attention import MECHANISMS
+from widelimit._networks.graph import Node
+from widelimit._networks.pooling import GlobalPool, WindowPool
+from widelimit._networks.traced import in_general
+from widelimit._support.arrays import Tensor, like, namespace
+from widelimit.differentiable import _quadratures, _windows  # noqa: F401  The first adds `moments`.
+from widelimit.differentiable._moments import moments
+from widelimit.differentiable._normals import Normals, inverse, root
+
+
+class Both(NamedTuple):
+    nngp: Tensor
+    ntk: Tensor
+
+    def mapped(self, linear: Callable[[Tensor], Tensor]) -> "Both":
+        """A linear map without parameters acts on both kernels alike."""
+        return Both(linear(self.nngp), linear(self.ntk))
+
+
+class Step(NamedTuple):
+    """A node, with what the rest of the graph means for its rule."""
+
+    node: Node
+    inputs: tuple[int, ...]
+    all_pairs: bool  # Different positions are paired too.
+    late_gain: Tensor = None  # See `_with_late_gain`. It is set on both of its nodes.
+
+    @property
+    def takes_notes(self) -> bool:
+        return isinstance(
+            self.node.op, layers.Nonlinearity | layers.LayerNorm | layers.Attend | layers.Aggregate
+        )
+
+
+def of_each_input(step: Step, edges: Tensor, *own: Both) -> Tensor:
+    """What the rule must know of each input alone, from the kernels of the input with itself."""
+    match op := step.node.op:
+        case layers.Nonlinearity():
+            return _variances(own[0].nngp)
+        case layers.LayerNorm():  # Over infinitely many centred channels, the mean is 0.
+            variances = _variances(own[0].nngp)
+            if op.over == "channels_and_space":
+                variances = namespace(variances).mean(variances, axis=1, keepdims=True)
+            return inverse(root(variances + op.eps))
+        case layers.Attend():  # The logits tend to the keys' kernel (Hron et al., 2020).
+            return MECHANISMS[op.mechanism](own[1].nngp[:, 0])
+        case layers.Aggregate():
+            return edges.mT
+    raise NotImplementedError(f"{step.node.where} takes no notes.")
+
+
+def rule(step: Step, left: Tensor, right: Tensor, is_own: bool, *inputs: Both) -> Both:
+    """The kernels after a layer. `left` and `right` are `of_each_input`, for the two sets of inputs.
+
+    If `is_own`, each input is paired with itself alone, and the second axis has length 1.
+    """
+    node, old, other = step.node, inputs[0], inputs[-1]
+    op, (k, t), xp = node.op, old, namespace(old.nngp)
+    if step.takes_notes:
+        left, right = left[:, None], right[:, None] if is_own else right[None]
+    if isinstance(op, layers.Nonlinearity | layers.LayerNorm):  # They have one for each position.
+        left, right = left[..., None], right[..., None, :] if step.all_pairs else right[..., None]
+
+    match op:
+        case layers.Dense():
+            return _affine(node, old)
+        case layers.Conv():  # Each tap has weights of its own, so only equal taps pair.
+            return _affine(node, old.mapped(lambda k: _windows.tap_mean(node, step.all_pairs, k)))
+        case layers.Nonlinearity():
+            return _with_late_gain(_activated(op.activation, old, left, right), step.late_gain)
+        case layers.LayerNorm():  # K / √((p + ε)(q + ε)), for the two variances.
+            return old.mapped(lambda k: k * left * right)
+        case layers.Scale():  # Training a gain adds K to T, and training a shift adds 1.
+            gain, shift = trains(op.trainable)
+            own = (gain and step.late_gain is None) * k + float(shift)
+            return Both(op.factor**2 * k, op.factor**2 * t + own)
+        case layers.Dropout() if is_own:  # A mask has mean 1, and mean square 1 / (1 − rate).
+            shares_mask = like(np.eye(k.shape[-1]), k)
+            return old.mapped(lambda k: k * (1 + shares_mask * op.rate / (1 - op.rate)))
+        case layers.Dropout() | layers.Identity():
+            return old
+        case layers.Add():  # The branches are independent.
+            return Both(k + other.nngp, t + other.ntk)
+        case layers.Multiply():
+            return Both(k * other.nngp, t * other.nngp + k * other.ntk)
+        case layers.Join():  # The mean over all channels.
+            share = node.input_shape[-1] / node.channels
+            return Both(*(share * a + (1 - share) * b for a, b in zip(old, other, strict=True)))
+        case layers.Flatten():  # The mean over equal positions.
+            return old.mapped(lambda k: xp.mean(same_positions(k), axis=2, keepdims=True))
+        case GlobalPool():  # The sum over all pairs of positions.
+            divisor = op._divisor(node.input_shape[:-1])
+            return old.mapped(lambda k: xp.sum(k, axis=(2, 3), keepdims=True) / divisor**2)
+        case WindowPool():
+            return old.mapped(lambda k: _windows.pooled(node, step.all_pairs, k))
+        case layers.Attend() | layers.Aggregate():  # Each input has a matrix M: M K M′ᵀ.
+            return old.mapped(lambda k: left @ k @ right.mT)
+        case layers.Positions():  # Fixed features, which are the same for all inputs.
+            features = op._features(node.shape[:-1])
+            gram = like(features @ features.T / node.channels, k)
+            gram = gram if step.all_pairs else same_positions(gram)
+            return Both(xp.broadcast_to(gram, k.shape), xp.zeros_like(k))
+    raise NotImplementedError(f"{node.where} has no differentiable kernel rule.")
+
+
+def of_inputs(x: Tensor, x2: Tensor | None, all_pairs: bool) -> Both:
+    """K = ⟨x, x′⟩ / channels, and T = 0. Without `x2`, of each input with itself."""
+    xp, channels = namespace(x), x.shape[-1]
+    pairs = "ipc,jqc->ijpq" if all_pairs else "ipc,jpc->ijp"
+    if x2 is None:
+        k = (x @ x.mT if all_pairs else xp.sum(x * x, axis=-1, keepdims=True))[:, None]
+        squares = _variances(k)[:, None]
+        left, right = squares, squares
+    else:
+        k = xp.reshape(xp.einsum(pairs, x, x2), (len(x), len(x2), x.shape[1], -1))
+        left, right = xp.sum(x * x, axis=-1)[:, None], xp.sum(x2 * x2, axis=-1)[None]
+    right = right[..., None, :] if all_pairs else right[..., None]
+    k = Normals(k, left[..., None], right, roundings=4 + math.sqrt(channels)).c / channels
+    return Both(k, xp.zeros_like(k))
+
+
+def same_positions(k: Tensor) -> Tensor:
+    return k if k.shape[-1] == 1 else namespace(k).linalg.diagonal(k)[..., None]
+
+
+def _variances(own: Tensor) -> Tensor:
+    return same_positions(own)[:, 0, :, 0]
+
+
+def _affine(node: Node, old: Both) -> Both:
+    """K ← w K + b. T ← w T, plus what the layer's own weights and biases add.
+
+    In the NTK parameterization they add the new K. In the standard one they add fan-in · K + 1.
+    """
+    op = node.op
+    weights, biases = op._rates(node.fan_in)
+    own = weights * node.fan_in * old.nngp + biases
+    return Both(
+        op.weight_variance * old.nngp + op.bias_variance, op.weight_variance * old.ntk + own
+    )
+
+
+def _activated(f: Activation, old: Both, p: Tensor, q: Tensor) -> Both:
+    """K ← E f(u) f(v), and T ← T · E f′(u) f′(v)."""
+    moment, slope = moments(f, Normals(old.nngp, p, q))
+    if in_general(f).kinks:
+        # At a pre-activation of exactly 0, `moments` takes the mean slope and PyTorch takes f′(0).
+        # That matters only to what reaches T through parameters that start at 0.
+        xp = namespace(slope)
+        below, at, above = f.derivative(like([-1e-30, 0, 1e-30], slope))
+        factor = 2 * at / xp.where(below + above == 0, math.inf, below + above)
+        factors = xp.where(p > 0, 1.0, factor) * xp.where(q > 0, 1.0, factor)
+        slope = xp.where(old.ntk == 0, slope, factors * slope)
+    return Both(moment, old.ntk * slope)
+
+
+def _with_late_gain(new: Both, gain: Tensor) -> Both:
+    """For a trained gain g just before a ReLU-like f, the derivative of f(g u) by g is f(g u) / g.
+
+    So its term in T is the K after the activation, over g².
+    """
+    return new if gain is None else Both(new.nngp, new.ntk + new.nngp / gain**2)

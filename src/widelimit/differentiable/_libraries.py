@@ -1,0 +1,98 @@
+"""The three things that PyTorch and JAX each spell in their own way: loops, precision and records."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from array_api_compat import is_torch_array
+
+from widelimit._limit.kernels.public import Kernels
+from widelimit._support.arrays import Tensor, is_foreign, namespace
+
+# Entries in the largest array of a block. A CPU is quickest within its cache, and any other device
+# with much work for each launch.
+_ENTRIES_ON_CPU, _ENTRIES_ELSEWHERE = 2**18, 2**24
+
+
+def block_entries(array: Tensor) -> int:
+    if is_torch_array(array):
+        on_cpu = array.device.type == "cpu"
+    else:
+        on_cpu = not is_foreign(array) or sys.modules["jax"].default_backend() == "cpu"
+    return _ENTRIES_ON_CPU if on_cpu else _ENTRIES_ELSEWHERE
+
+
+def in_blocks(
+    function: Callable[..., tuple[Tensor, ...]], arrays: tuple[Tensor, ...], cost: int
+) -> tuple[Tensor, ...]:
+    """`function` of the `arrays`, some rows at a time. A row takes `cost` entries of memory.
+
+    The backward pass computes each block again, so only one block's inner values exist at a time.
+    """
+    xp, count = namespace(*arrays), len(arrays[0])
+    size = max(block_entries(arrays[0]) // cost, 1)
+    if count <= size:
+        return function(*arrays)
+    if is_torch_array(arrays[0]):
+        blocks = zip(*(each.split(size) for each in arrays), strict=True)
+        found = [_checkpointed(function, *block) for block in blocks]
+    elif is_foreign(arrays[0]):
+        found = _scanned(function, arrays, size)
+    else:
+        found = [function(*(each[i : i + size] for each in arrays)) for i in range(0, count, size)]
+    return tuple(xp.concat(list(pieces)) for pieces in zip(*found, strict=True))
+
+
+def _checkpointed(function: Callable[..., Any], *block: Tensor) -> Any:
+    import torch.utils.checkpoint
+
+    if torch._C._are_functorch_transforms_active():  # torch.func cannot take checkpoints.
+        return function(*block)
+    options = {"use_reentrant": False, "preserve_rng_state": False}
+    return torch.utils.checkpoint.checkpoint(function, *block, **options)
+
+
+def _scanned(function: Callable[..., Any], arrays: tuple[Tensor, ...], size: int) -> list[Any]:
+    """A loop that `jit` compiles once, over blocks of one size. Repeats of a row fill the last."""
+    import jax
+
+    count = len(arrays[0])
+    blocks = -(-count // size)
+    size = -(-count // blocks)
+
+    def stacked(array: Tensor) -> Tensor:
+        padding = [(0, blocks * size - count)] + [(0, 0)] * (array.ndim - 1)
+        return jax.numpy.pad(array, padding, mode="edge").reshape(blocks, size, *array.shape[1:])
+
+    body = jax.checkpoint(lambda block: function(*block), prevent_cse=False)
+    found = jax.lax.map(body, tuple(map(stacked, arrays)))
+    return [[each.reshape(-1, *each.shape[2:])[:count] for each in found]]
+
+
+def full_precision(array: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Under autocast, and in JAX on a GPU, products of matrices would keep only three digits."""
+    if is_torch_array(array):
+        torch = sys.modules["torch"]
+        if array.device.type != "meta":  # It holds no numbers, and has no autocast.
+            return torch.autocast(array.device.type, enabled=False)
+    elif is_foreign(array):
+        return sys.modules["jax"].default_matmul_precision("highest")
+    return np.errstate(all="ignore")  # The result is checked as a whole.
+
+
+def record(nngp: Tensor, ntk: Tensor) -> Kernels:
+    """It can be returned from a function that `jit` or `vmap` transforms."""
+    if is_foreign(nngp):
+        _register(is_torch_array(nngp))
+    return Kernels(nngp=nngp, ntk=ntk)
+
+
+@functools.cache
+def _register(with_torch: bool) -> None:
+    if with_torch:
+        sys.modules["torch"].export.register_dataclass(Kernels)
+    else:
+        sys.modules["jax"].tree_util.register_dataclass(Kernels, ["nngp", "ntk"], [])

@@ -1,0 +1,62 @@
+"""The pre-activations of two points, and what their rules share at the places without a slope."""
+
+import functools
+from typing import Any
+
+from widelimit._support.arrays import Tensor, detached, namespace
+
+_ROUNDINGS = 8.0  # Of one layer, by which the correlation of equal inputs may miss 1.
+
+
+def root(value: Tensor) -> Tensor:
+    """The square root. Its slope at 0, which is infinite, is taken as 0."""
+    xp = namespace(value)
+    return xp.where(value > 0, xp.sqrt(xp.where(value > 0, value, 1.0)), 0.0)
+
+
+def inverse(value: Tensor) -> Tensor:
+    """1 / value, and 0 at 0."""
+    xp = namespace(value)
+    return xp.where(value > 0, 1 / xp.where(value > 0, value, 1.0), 0.0)
+
+
+def with_value(value: Tensor, of: Tensor) -> Tensor:
+    """`value`, with the gradient `of` another array."""
+    return detached(value) + (of - detached(of))
+
+
+class Normals:
+    """Centred normals u and v, with the covariance c and the variances p and q.
+
+    Rounding gives equal inputs a correlation just short of 1. An arc cosine magnifies that gap to
+    its root, and a chaotic network without bound. So a gap of a few `roundings` counts as none.
+    """
+
+    def __init__(self, c: Tensor, p: Tensor, q: Tensor, roundings: float = _ROUNDINGS) -> None:
+        self.xp: Any = namespace(c)
+        xp, left, right = self.xp, root(p), root(q)
+        self.p, self.q, self.scale = p, q, left * right
+        correlation = c * inverse(left) * inverse(right)
+        self.is_parallel = xp.abs(correlation) > 1 - roundings * xp.finfo(c.dtype).eps
+        self.correlation = xp.where(self.is_parallel, xp.round(correlation), correlation)
+        self.c = with_value(xp.where(self.is_parallel, self.correlation * self.scale, c), of=c)
+
+    @functools.cached_property
+    def sine(self) -> Tensor:
+        """Of the angle θ between u and v. A point without variance is at right angles to all."""
+        return root((1 - self.correlation) * (1 + self.correlation))
+
+    @functools.cached_property
+    def angle(self) -> Tensor:
+        """θ. It has a corner at parallel inputs, where its slope is taken as 0."""
+        return self.xp.atan2(self.sine, self.correlation)
+
+    @functools.cached_property
+    def determinant(self) -> Tensor:
+        """p q − c²"""
+        determinant = self.p * self.q - self.c**2
+        return with_value(self.xp.where(self.is_parallel, 0.0, determinant), of=determinant)
+
+    @functools.cached_property
+    def has_zero(self) -> Tensor:
+        return (self.p <= 0) | (self.q <= 0)

@@ -1,0 +1,160 @@
+"""The moments of the built-in activations that have no closed form.
+
+Each is a sum over fixed nodes, so that `jit` can compile it. The nodes lie along a last axis.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from widelimit._networks.activations import integrated, logistic
+from widelimit._networks.activations.panels import gauss
+from widelimit._support.arrays import Tensor, like, namespace, special
+from widelimit.differentiable._libraries import in_blocks
+from widelimit.differentiable._moments import (
+    Moments,
+    blurred_determinant,
+    blurred_step,
+    gelu_moments,
+    moments,
+)
+from widelimit.differentiable._normals import Normals, inverse, root
+
+_SCALES = {32: 8, 64: 16}  # By the bits of the type. They give a sigmoid to 1e-7 and to 1e-11.
+_ELU_NODES, _HARDTANH_NODES = 64, 256  # They give 1e-9 up to deviations of 1000, at any angle.
+_FAR = 37.0  # Deviations, beyond which a normal density is 0 in float64.
+
+
+def _summed(terms: Callable[[Any, Normals], Moments]) -> Callable[[Any, Normals], Moments]:
+    """The sum of `terms` over their nodes, for a block of entries at a time."""
+
+    @functools.wraps(terms)
+    def rule(f: Any, u: Normals) -> Moments:
+        def block(*entries: Tensor) -> Moments:
+            moment, slope = terms(f, Normals(*entries))
+            return u.xp.sum(moment, axis=-1), u.xp.sum(slope, axis=-1)
+
+        entries = (u.xp.reshape(each, (-1, 1)) for each in u.xp.broadcast_arrays(u.c, u.p, u.q))
+        moment, slope = in_blocks(block, tuple(entries), cost=_SCALES[64] ** 2)
+        return u.xp.reshape(moment, u.c.shape), u.xp.reshape(slope, u.c.shape)
+
+    return rule
+
+
+def _logistic(u: Normals) -> tuple[Tensor, Tensor, Tensor]:
+    """Logistic noise is normal with a random variance. Its nodes for u and v, and their weights."""
+    scales, weights = logistic.gauss_rule(_SCALES[u.xp.finfo(u.c.dtype).bits])
+    s, t = np.meshgrid(scales**2, scales**2)
+    return like(s.ravel(), u.c), like(t.ravel(), u.c), like(np.outer(weights, weights).ravel(), u.c)
+
+
+@moments.register
+@_summed
+def _(f: integrated.Tanh, u: Normals) -> Moments:
+    """tanh(z) is the mean sign of z after half of the logistic noise."""
+    s, t, weights = _logistic(u)
+    moment, slope = blurred_step(u, s / 4, t / 4)
+    return weights * moment, weights * slope
+
+
+@moments.register
+@_summed
+def _(f: integrated.Sigmoid, u: Normals) -> Moments:
+    """sigmoid(z) is the chance that z is positive after logistic noise."""
+    s, t, weights = _logistic(u)
+    moment, slope = blurred_step(u, s, t)
+    return weights * (1 + moment) / 4, weights * slope / 4
+
+
+@moments.register
+@_summed
+def _(f: integrated.Softplus, u: Normals) -> Moments:
+    """softplus(z) is the mean ReLU of z after logistic noise."""
+    s, t, weights = _logistic(u)
+    spread = u.xp.sqrt(blurred_determinant(u, s, t))
+    slope = u.xp.atan2(spread, -u.c) / (2 * math.pi)
+    return weights * (spread / (2 * math.pi) + u.c * slope), weights * slope
+
+
+@moments.register
+@_summed
+def _(f: integrated.Silu, u: Normals) -> Moments:
+    """z sigmoid(z) is the mean of z Φ(z / √s) over the noise's variance s."""
+    s, t, weights = _logistic(u)
+    moment, slope = gelu_moments(u, s, t)
+    return weights * moment, weights * slope
+
+
+def _graded(u: Normals, count: int) -> tuple[Tensor, Tensor]:
+    """Nodes and weights on (0, 1) that crowd towards 0, where an integrand may turn sharply."""
+    nodes, weights = gauss(count)
+    nodes = (nodes + 1) / 2
+    return like(nodes**4, u.c), like(2 * nodes**3 * weights, u.c)
+
+
+def _density(xp: Any, z: Tensor) -> Tensor:
+    return xp.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
+
+
+@moments.register
+@_summed
+def _(f: integrated.Elu, u: Normals) -> Moments:
+    """The nodes g are for u = √p g. Given g, v is normal, and E f(v) has a closed form."""
+    xp, functions, (nodes, weights) = u.xp, special(u.c), _graded(u, _ELU_NODES)
+    g = 8.5 * xp.concat([-nodes, nodes])
+    weights = 8.5 * xp.concat([weights, weights]) * _density(xp, g)
+
+    mean, deviation = root(u.q) * u.correlation * g, root(u.q) * u.sine
+    z = xp.clip(u.correlation * g / xp.where(u.is_parallel, 1e-12, u.sine), -_FAR, _FAR)
+    positive, negative = functions.ndtr(z), functions.ndtr(-z)
+    exponent = xp.where(z < _FAR, mean, z * deviation) + deviation**2 / 2
+    decay = xp.exp(exponent + functions.log_ndtr(-z - deviation))  # E eᵛ 1{v < 0}
+    of_v = mean * positive + deviation * _density(xp, z) + f.alpha * (decay - negative)
+    slope_of_v = positive + f.alpha * decay
+
+    rise = f.alpha * xp.expm1(-root(u.p) * xp.abs(g))
+    of_u, slope_of_u = xp.where(g > 0, root(u.p) * g, rise), xp.where(g > 0, 1.0, rise + f.alpha)
+    slope = slope_of_u * slope_of_v
+    return weights * xp.where(u.has_zero, u.c * slope, of_u * of_v), weights * slope
+
+
+@moments.register
+@_summed
+def _(f: integrated.Hardtanh, u: Normals) -> Moments:
+    """Taylor's formula in the covariance: E f E f + c E f′ E f′ + ∫₀ᶜ (c − t) E f″(u) f″(v) dt.
+
+    f″ is a spike at each kink, so the integrand is a sum of four normal densities. The nodes are
+    for the angle ψ, with t = ±√(pq) cos ψ.
+    """
+    xp, (nodes, weights) = u.xp, _graded(u, _HARDTANH_NODES)
+    (mean, slope, kinks), (mean2, slope2, kinks2) = _clipped(f, u.p), _clipped(f, u.q)
+    sign = xp.where(u.c < 0, like(-1, u.c), like(1, u.c))
+    acute = xp.atan2(u.sine, sign * u.correlation)
+    angle = acute + (math.pi / 2 - acute) * nodes
+    across, along = 2 * xp.sin(angle) ** 2, 1 + xp.cos(angle)
+
+    def density(h: Tensor, k: Tensor) -> Tensor:
+        exponent = (h - sign * k) ** 2 / across + sign * h * k / along
+        return xp.exp(-exponent) / (2 * math.pi)
+
+    (low, high), (low2, high2) = kinks, kinks2
+    spikes = density(low, low2) - density(low, high2) - density(high, low2) + density(high, high2)
+    spikes = xp.where(u.has_zero, 0.0, sign * (math.pi / 2 - acute) * spikes)
+    remainder = (u.c - sign * u.scale * xp.cos(angle)) * spikes
+    moment = mean * mean2 + u.c * slope * slope2 + remainder
+    return weights * moment, weights * (slope * slope2 + spikes)
+
+
+def _clipped(f: integrated.Hardtanh, variance: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """E f(u), E f′(u), and the two kinks in deviations of u."""
+    xp, ndtr, deviation = namespace(variance), special(variance).ndtr, root(variance)
+    mean, slope, kinks = like(f.low, variance), 0.0, []
+    for sign, kink in ((1, like(f.low, variance)), (-1, like(f.high, variance))):
+        h = xp.where(variance > 0, kink * inverse(deviation), 1e30 * kink)
+        kinks.append(h := xp.clip(h, -_FAR, _FAR))
+        mean = mean + sign * (deviation * _density(xp, h) - kink * ndtr(-h))  # E relu(u − kink)
+        slope = slope + sign * ndtr(-h)
+    return mean, slope, kinks

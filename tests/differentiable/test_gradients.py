@@ -1,0 +1,260 @@
+"""Values against the compiled engine, and gradients against its central differences."""
+
+import dataclasses
+import functools
+
+import numpy as np
+import pytest
+from activations import EVERY_ACTIVATION, PARAMETERS, awkward_rows
+from bodies import BODIES, build
+
+import widelimit as wl
+from widelimit import differentiable, layers
+from widelimit.differentiable import _libraries
+
+
+class Torch:
+    def __init__(self):
+        self.module = pytest.importorskip("torch")
+
+    def array(self, value, dtype="float64"):
+        return self.module.tensor(np.array(value), dtype=getattr(self.module, dtype))
+
+    def value_and_gradients(self, function, *arguments):
+        arguments = [self.array(each).requires_grad_() for each in arguments]
+        value = function(*arguments)
+        return value.item(), self.module.autograd.grad(value, arguments)
+
+    def vmap(self, function):
+        return self.module.vmap(function)
+
+
+class Jax:
+    def __init__(self):
+        self.module = pytest.importorskip("jax")
+
+    def array(self, value, dtype="float64"):
+        return self.module.numpy.asarray(value, dtype)
+
+    def value_and_gradients(self, function, *arguments):
+        both = self.module.value_and_grad(function, tuple(range(len(arguments))))
+        return self.module.jit(both)(*map(self.array, arguments))
+
+    def vmap(self, function):
+        return self.module.vmap(function)
+
+
+@pytest.fixture(params=[Torch, Jax])
+def library(request):
+    library = request.param()
+    if request.param is Torch:
+        yield library
+    else:
+        with library.module.enable_x64():
+            yield library
+
+
+def assert_right(library, kernels_of, *arguments, step=1e-6, tolerance=1e-6):
+    """A random weighting of both kernels, along random directions of each argument."""
+    rng = np.random.default_rng(1)
+    weights = rng.normal(size=(2, *kernels_of(wl, *arguments).nngp.shape))
+
+    def total(engine, weights, *arguments):
+        found = kernels_of(engine, *arguments)
+        return (weights[0] * found.nngp + weights[1] * found.ntk).sum()
+
+    exact = functools.partial(total, wl, weights)
+    traced = functools.partial(total, differentiable, library.array(weights))
+    value, gradients = library.value_and_gradients(traced, *arguments)
+    scale = total(wl, np.abs(weights), *arguments)
+    assert value == pytest.approx(exact(*arguments), rel=1e-9, abs=1e-9 * abs(scale))
+    for place, gradient in enumerate(gradients):
+        direction = rng.normal(size=np.shape(arguments[place]))
+        ends = (
+            exact(*arguments[:place], arguments[place] + h * direction, *arguments[place + 1 :])
+            for h in (step, -step)
+        )
+        wanted = np.subtract(*ends) / (2 * step)
+        found = np.sum(np.asarray(gradient) * direction)
+        assert found == pytest.approx(wanted, rel=tolerance, abs=tolerance), place
+
+
+def with_variances(net, weight, bias):
+    """Both are scaled in each affine layer that `net` holds directly."""
+    return layers.Sequential(
+        *(
+            dataclasses.replace(
+                each,
+                weight_variance=weight * each.weight_variance,
+                bias_variance=bias * each.bias_variance,
+            )
+            if isinstance(each, layers.Dense | layers.Conv)
+            else each
+            for each in net.layers
+        )
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in BODIES if name != "other laws"])
+def test_every_layer(library, name):
+    net, x = build(name)
+
+    def kernels_of(engine, x, weight, bias):
+        return engine.kernels(with_variances(net, weight, bias), x)
+
+    assert_right(library, kernels_of, x, 1.2, 0.8)
+
+
+@pytest.mark.parametrize("f", EVERY_ACTIVATION, ids=str)
+def test_every_activation_at_equal_rows_and_rows_of_zeros(library, f):
+    def kernels_of(engine, x, weight, bias):
+        net = wl.MLP([8], activation=f, weight_variance=weight, bias_variance=bias)
+        return engine.kernels(net, x)
+
+    # Central differences cancel a corner, but for a term of the order of their step.
+    assert_right(library, kernels_of, awkward_rows(), 1.2, 0.3, step=3e-6, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("name", ["relu", "erf", "gelu", "tanh", "elu", "hardtanh", "cos", "silu"])
+def test_rows_of_zeros_without_biases(library, name):
+    def kernels_of(engine, x, x2):
+        return engine.kernels(wl.MLP([8], activation=name), x, x2)
+
+    x = awkward_rows()
+    assert_right(library, kernels_of, x[4:], x[:4], tolerance=1e-5)
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_parameters_of_activations(library, name):
+    def kernels_of(engine, *values):
+        f = wl.activation(name, **dict(zip(PARAMETERS[name], values, strict=True)))
+        return engine.kernels(wl.MLP([8, 8], activation=f, bias_variance=0.1), awkward_rows()[:3])
+
+    assert_right(library, kernels_of, *PARAMETERS[name].values(), step=1e-5)
+
+
+def test_settings_of_composite_layers_and_the_edges_of_graphs(library, rng):
+    def kernels_of(engine, features, edges, key, position, factor, each_layer):
+        net = layers.Sequential(
+            layers.Dense(8, weight_variance=each_layer[0]),
+            layers.PositionalEmbedding(8, variance=position),
+            layers.Aggregate(),
+            layers.SelfAttention(8, key_variance=key, value_variance=each_layer[1]),
+            layers.Scale(factor, trainable=True),
+            layers.Nonlinearity("relu"),
+        )
+        return engine.kernels(net, layers.graph_inputs(features, edges), keep_positions=True)
+
+    graph = rng.normal(size=(2, 3, 2)), rng.random((3, 3))
+    assert_right(library, kernels_of, *graph, 0.7, 0.4, -1.5, np.array([1.0, 2.0]))
+
+
+@pytest.mark.parametrize("name", ["pooled dropout", "zero weights"])
+def test_blocks_change_nothing(library, name, rng, monkeypatch):
+    net, x = build(name)
+    x = rng.normal(size=(7, *x.shape[1:]))
+    monkeypatch.setattr(_libraries, "_ENTRIES_ON_CPU", 4 * x[0, ..., 0].size ** 2)
+
+    def kernels_of(engine, x, x2, weight):
+        return engine.kernels(with_variances(net, weight, 1), x, x2)
+
+    assert_right(library, kernels_of, x, x[:5] + 0.5, 1.2)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 1e-2)])
+@pytest.mark.parametrize("name", ["relu", "tanh", "elu", "hardtanh", "gelu"])
+def test_the_type_is_kept(library, name, dtype, tolerance):
+    x = np.round(8 * awkward_rows()) / 8  # Both types hold it exactly.
+    net = wl.MLP([8] * 3, activation=name, weight_variance=[1.5, 2, 1, 1], bias_variance=0.1)
+    found = differentiable.ntk(net, given := library.array(x, dtype), x)
+    assert (type(found), found.dtype) == (type(given), given.dtype)
+    assert np.array(found.tolist()) == pytest.approx(wl.ntk(net, x), rel=tolerance)
+
+
+def test_a_variance_in_single_precision_costs_no_digits(library):
+    def total(variance):
+        narrow = variance.float() if isinstance(library, Torch) else variance.astype("float32")
+        net = wl.MLP([7], weight_variance=narrow)
+        return differentiable.ntk(net, library.array(awkward_rows()[:, :3])).sum()
+
+    exact = wl.ntk(wl.MLP([7], weight_variance=1.25), awkward_rows()[:, :3]).sum()
+    assert library.value_and_gradients(total, 1.25)[0] == pytest.approx(exact, rel=1e-12)
+
+
+def test_vmap_over_variances_returns_both_kernels(library):
+    x, variances = awkward_rows(), np.array([[1.0, 2.0], [0.5, 3.0]])
+
+    def kernels_of(each_layer):
+        return differentiable.kernels(wl.MLP([8], weight_variance=each_layer), library.array(x))
+
+    found = library.vmap(kernels_of)(library.array(variances))
+    for ntk, each in zip(found.ntk, variances, strict=True):
+        assert np.asarray(ntk) == pytest.approx(wl.ntk(wl.MLP([8], weight_variance=each), x))
+
+
+@pytest.mark.parametrize("function", [wl.nngp, wl.distance, wl.marginal_distance, wl.sample_limit])
+def test_functions_without_gradients_refuse_a_traced_network(library, function):
+    def call(variance):
+        options = {"count": 1} if function is wl.sample_limit else {}
+        return function(wl.MLP([8], weight_variance=variance), np.ones((1, 2)), *options.values())
+
+    with pytest.raises(wl.NotCoveredError, match=r"widelimit\.differentiable"):
+        library.value_and_gradients(call, 2.0)
+
+
+@pytest.mark.parametrize(
+    ("x", "message"), [([[1, np.nan]], "finite"), ([1, 2], "ambiguous"), (np.ones((0, 2)), "empty")]
+)
+def test_bad_inputs(library, x, message):
+    with pytest.raises(wl.InputError, match=message):
+        differentiable.nngp(wl.MLP([8]), library.array(x))
+
+
+@pytest.mark.parametrize("name", [name for name in BODIES if name != "other laws"])
+def test_every_array_is_made_on_the_inputs_device(name):
+    """PyTorch refuses to mix tensors of its "meta" device, which hold no numbers, with the CPU's."""
+    net, x = build(name)
+    x = Torch().array(x, "float32").to("meta").requires_grad_()
+    differentiable.ntk(net, x).sum().backward()
+    assert x.grad.device.type == "meta"
+
+
+def test_the_backward_pass_keeps_no_inner_values_of_blocks(rng, monkeypatch):
+    torch, sizes = Torch().module, []
+    monkeypatch.setattr(_libraries, "_ENTRIES_ON_CPU", 2**12)
+    x = torch.tensor(rng.normal(size=(200, 3)), requires_grad=True)
+
+    def count(saved):
+        sizes.append(saved.numel())
+        return saved
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda saved: saved):
+        kernel = differentiable.ntk(wl.MLP([8] * 4), x)
+    assert sum(sizes) < 3 * kernel.numel()  # Without blocks, a layer keeps twenty kernels' worth.
+
+
+def test_an_optimiser_may_move_the_variances_of_a_network_in_place():
+    torch, x = Torch().module, awkward_rows()
+    variances = torch.tensor([1.0, 2.0], dtype=torch.float64, requires_grad=True)
+    net, optimizer = wl.MLP([8], weight_variance=variances), torch.optim.SGD([variances], 0.01)
+    for _ in range(2):
+        differentiable.nngp(net, x).sum().backward()
+        optimizer.step()
+    moved = wl.MLP([8], weight_variance=variances.tolist())
+    assert differentiable.nngp(net, x).detach().numpy() == pytest.approx(wl.nngp(moved, x))
+    variances.data[0] = -1
+    with pytest.raises(wl.InputError, match="weight_variance must be at least 0"):
+        differentiable.nngp(net, x)
+
+
+def test_a_model_takes_images_in_its_own_layout(rng):
+    nn = Torch().module.nn
+
+    def make(width):
+        convolution, readout = nn.Conv2d(2, width, 3, bias=False), nn.Linear(6 * width, 1, False)
+        for each in (convolution, readout):
+            nn.init.kaiming_normal_(each.weight)
+        return nn.Sequential(convolution, nn.ReLU(), nn.Flatten(), readout)
+
+    model, x = wl.TorchModel(make, width=16), Torch().array(rng.normal(size=(3, 2, 4, 5)))
+    assert differentiable.ntk(model, x).numpy() == pytest.approx(wl.ntk(model, x), rel=1e-9)
