@@ -212,7 +212,7 @@ def test_bad_inputs(library, x, message):
 
 @pytest.mark.parametrize("name", [name for name in BODIES if name != "other laws"])
 def test_every_array_is_made_on_the_inputs_device(name):
-    """PyTorch refuses to mix tensors of its "meta" device, which hold no numbers, with the CPU's."""
+    """PyTorch refuses to mix tensors of its "meta" device, which are empty, with the CPU's."""
     net, x = build(name)
     x = Torch().array(x, "float32").to("meta").requires_grad_()
     differentiable.ntk(net, x).sum().backward()

@@ -1,4 +1,4 @@
-"""The differentiable rules and the compiled engine are held to each other, here on NumPy's arrays."""
+"""The differentiable rules and the compiled engine are held to each other, here in NumPy."""
 
 import numpy as np
 import pytest
@@ -34,7 +34,7 @@ def test_every_layer(name):
 
 @pytest.mark.parametrize("name", ["pooled dropout", "transformer", "graph", "transposed"])
 def test_kept_positions(name):
-    shape, body = BODIES[name]
+    _, body = BODIES[name]
     net, x = layers.Sequential(*body[:-1]), build(name)[1]
     assert_same(net, x, keep_positions=True)
     assert_same(net, x[:2], x, keep_positions=True)

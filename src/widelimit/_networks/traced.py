@@ -1,4 +1,4 @@
-"""Settings that are arrays of PyTorch or JAX and take gradients. Only `differentiable` reads them."""
+"""Settings that are arrays of PyTorch or JAX, and take gradients. They serve `differentiable`."""
 
 import copy
 import itertools

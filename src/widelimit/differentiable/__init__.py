@@ -1,4 +1,4 @@
-"""Both kernels on PyTorch or JAX arrays: they take gradients, run under `jit`, and stay on a device.
+"""Both kernels on PyTorch or JAX arrays, with gradients, under `jit`, and on any device.
 
 This is also the plain statement of the rules. Read `_layers.py` first, and then `_moments.py`.
 """

@@ -65,7 +65,7 @@ def of_each_input(step: Step, edges: Tensor, *own: Both) -> Tensor:
 
 
 def rule(step: Step, left: Tensor, right: Tensor, is_own: bool, *inputs: Both) -> Both:
-    """The kernels after a layer. `left` and `right` are `of_each_input`, for the two sets of inputs.
+    """The kernels after a layer. `left` and `right` are `of_each_input`, for the two sides.
 
     If `is_own`, each input is paired with itself alone, and the second axis has length 1.
     """

@@ -1,4 +1,4 @@
-"""The three things that PyTorch and JAX each spell in their own way: loops, precision and records."""
+"""What PyTorch and JAX each spell in their own way: loops, precision and records."""
 
 import contextlib
 import functools
