@@ -10,6 +10,10 @@ from ._distance.joint.true_distance import Distance as Distance
 from ._distance.joint.true_distance import distance as distance
 from ._distance.marginals import MarginalDistance as MarginalDistance
 from ._distance.marginals import marginal_distance as marginal_distance
+from ._distance.one_input.stable import StableDistance as StableDistance
+from ._distance.one_input.stable import stable_distance as stable_distance
+from ._distance.one_input.transport_map import TransportMap as TransportMap
+from ._distance.one_input.transport_map import transport_map as transport_map
 from ._distance.planning.public import RequiredWidth as RequiredWidth
 from ._distance.planning.public import required_width as required_width
 from ._distance.sweeps import Sweep as Sweep

@@ -92,3 +92,23 @@ def test_the_lectures_samples_agree_with_its_kernels(run):
     white = np.linalg.solve(np.linalg.cholesky(pairs["kernel"]), np.transpose(pairs["outputs"]))
     assert abs(np.cov(white) - np.eye(4)).max() < 5 * np.sqrt(2 / white.shape[1])
     assert [panel["width"] for panel in numbers(run, "functions")["panels"]] == [3, 1000, None]
+
+
+def test_the_quantiles_excess_falls_as_one_over_the_width(run):
+    found, z = numbers(run, "transport"), 3.090232
+    for curve in found["curves"]:
+        kurtosis = 15 * curve["depth"] / found["widths"][-1]
+        assert curve["excess"][-1] == pytest.approx(kurtosis * (z * z - 3) / 24, rel=1e-2)
+        assert curve["slope"]["value"] == pytest.approx(-1, abs=0.02)
+
+
+@pytest.mark.slow
+def test_the_stable_rate_is_slower_once_a_neurons_variance_is_infinite(run):
+    for curve in numbers(run, "stable")["curves"]:
+        growth, slope = curve["growth"], curve["slope"]["value"]
+        if growth < 0.5:
+            assert slope == pytest.approx(-1, abs=0.01)
+        else:  # At 1/2 the rate has a logarithm, and near 1 it sets in slowly.
+            assert (
+                1 - 1 / growth - 0.03 < slope < 1 - 1 / growth + (0.11 if growth == 0.5 else 0.03)
+            )

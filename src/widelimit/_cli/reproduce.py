@@ -9,7 +9,10 @@ from widelimit._cli import outputs, terminal
 from widelimit._cli.options import RunOptions
 from widelimit._support.errors import InputError
 
-_NAMES = "figure2, figure3, figure4, depth, pairs, linear-neuron, arccosine, functions"
+_NAMES = (
+    "figure2, figure3, figure4, depth, transport, stable, pairs, linear-neuron, arccosine, "
+    "functions"
+)
 
 
 def reproduce(

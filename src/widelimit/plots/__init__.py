@@ -7,6 +7,7 @@ from widelimit.plots._outputs import function_draws, kernel_heat_map, output_den
 from widelimit.plots._phases import phase_diagram
 from widelimit.plots._scaling import scaling
 from widelimit.plots._transfer import learning_rates
+from widelimit.plots._transport import transport_map
 
 __all__ = [
     "convergence",
@@ -22,4 +23,5 @@ __all__ = [
     "posterior_band",
     "scaling",
     "training_curves",
+    "transport_map",
 ]

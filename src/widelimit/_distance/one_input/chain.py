@@ -2,6 +2,7 @@
 
 A is the finite network's variance and K the limit's; see docs/methods/one-input.md. The state is
 the law of log(A/K), which keeps every digit of a small fluctuation and cannot overflow.
+With stable weights, the deviation to the power α takes the place of the variance throughout.
 """
 
 import collections
@@ -79,7 +80,7 @@ class VarianceChain:
                 law = _POINT_MASS
                 continue
             if bias:
-                odds = 2 * math.log(rms) + math.log(weight) - math.log(bias)
+                odds = resolution.alpha * (math.log(rms) + (math.log(weight) - math.log(bias)) / 2)
                 signal = signal._replace(value=_with_bias(signal.value, odds))
             previous, law = law, self.shrink(signal)
             if abs(after - before) <= _UNCHANGED * after and self.settled(previous, law):
@@ -120,13 +121,14 @@ class VarianceChain:
         if not rms:
             return law, rms
         with np.errstate(over="ignore"):
-            deviations = np.minimum(deviation * np.exp(law.value / 2), 1e305)
+            deviations = np.minimum(deviation * np.exp(law.value / resolution.alpha), 1e305)
         values, log_weights = [], []
         for span in spans(len(deviations), _NODES_AT_ONCE):
             neurons = neuron_squares(f, deviations[span], width, resolution)
             ratios = layer_ratios(neurons, width, resolution)
             with np.errstate(divide="ignore"):
-                values.append(ratios.value + 2 * np.log(neurons.rms / rms)[ratios.segment])
+                centres = resolution.alpha * np.log(neurons.rms / rms)
+            values.append(ratios.value + centres[ratios.segment])
             log_weights.append(ratios.log_weight + law.log_weight[span][ratios.segment])
         return one_law(np.concatenate(values), np.concatenate(log_weights)), rms
 
@@ -135,11 +137,11 @@ class VarianceChain:
         resolution, u = self.resolution, np.maximum(law.value, DEAD)
         spread = math.sqrt(np.exp(law.log_weight) @ np.minimum(u * u, 1))
         law = laws.compress(law._replace(value=u), resolution.panels(u, spread), resolution.points)
-        return law.pruned(resolution.p / 2 * law.value, resolution.margin)
+        return law.pruned(resolution.tilt * law.value, resolution.margin)
 
     def settled(self, previous: Atoms, law: Atoms) -> bool:
         """Whether the chain has reached its stationary law, by moments from low to high."""
-        powers = (0.25, 0.5, 1, self.resolution.p / 2 + 1)
+        powers = (0.25, 0.5, 1, self.resolution.tilt + 1)
         old, new = (
             np.array([each.log_mean(power * each.value)[0] for power in powers])
             for each in (previous, law)

@@ -11,19 +11,22 @@ from collections.abc import Callable
 
 import numpy as np
 from numpy.polynomial import Chebyshev
+from numpy.typing import ArrayLike
 
 from widelimit._distance.one_input.chain import output_law
 from widelimit._distance.one_input.laws import Resolution
 from widelimit._distance.one_input.layer import neuron_squares
 from widelimit._distance.one_input.radial import MANY_DEGREES, log_relative_distance
+from widelimit._distance.one_input.stable_law import log_absolute_moment
+from widelimit._finite.subject import NetworkSubject
 from widelimit._networks import MLP
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, NotCoveredError, warn_accuracy
-from widelimit._support.floats import check_deviation
+from widelimit._support.floats import check_deviation, ratio
 from widelimit._support.parallel import Runner, checkpoint
 
-_POINTS = (6, 8, 11, 15)  # In a panel, at each resolution in turn.
+POINTS = (6, 8, 11, 15)  # In a panel, at each resolution in turn.
 _AIM = 1e-6  # The relative error at which refining stops.
 _WARN_ABOVE = 1e-3  # A relative error that may show in a printed result.
 _SPARE_WORK = 4e6  # A further resolution is tried only after less work than this.
@@ -37,14 +40,44 @@ _MISFIT = 1e-5  # Of an interpolant, in log W. With more, its range is halved.
 _LEAST_LENGTH = 1e-6  # Of a range. Rows of one norm differ by rounding, but nodes must be distinct.
 
 
+def stack_on_one_row(subject: NetworkSubject, question: str) -> MLP:
+    """The subject's network with one output, for a `question` that needs that output's law."""
+    if not subject.stack:
+        raise NotCoveredError(
+            f"{question} needs an MLP, or a plain stack of Dense layers with one activation. For "
+            "other networks, use marginal_distance, or draw outputs with sample."
+        )
+    if not subject.stack.is_gaussian:
+        raise NotCoveredError(
+            f"{question} needs a net whose weights and biases have the default law, 'gaussian'. "
+            "For other laws, use marginal_distance, or draw outputs with sample."
+        )
+    if len(subject.x) > 1:
+        raise NotCoveredError(
+            f"{question} is for one row, but x has {len(subject.x):,}. Give one at a time: x[:1]."
+        )
+    return dataclasses.replace(subject.stack, outputs=1)
+
+
 def one_input_distance(net: MLP, row: Array, p: float) -> tuple[float, float]:
     """W_p between all outputs at `row` and their limit, and an estimate of its numerical error."""
-    return _distance_at(net, float(_first_deviations(net, row.reshape(1, -1))[0]), p)
+    return distance_given(net, row_deviations(net, row), p)
+
+
+def row_deviations(net: MLP, row: Array, alpha: float = 2) -> list[float]:
+    """The limit's deviation at every affine layer. A stable law's is √2 times its scale."""
+    return _limit_deviations(net, float(_first_deviations(net, row[None], alpha)[0]), alpha)
 
 
 def _distance_at(net: MLP, first: float, p: float) -> tuple[float, float]:
     """`one_input_distance`, from the deviation of the first layer."""
-    deviations = _limit_deviations(net, first)
+    return distance_given(net, _limit_deviations(net, first), p)
+
+
+def distance_given(
+    net: MLP, deviations: list[float], p: float, alpha: float = 2
+) -> tuple[float, float]:
+    """W_p and its error, from the limit's deviations. With `alpha` below 2, for one output."""
     if not net.hidden or not deviations[-1] or not net.weight_variances[-1]:
         return 0.0, 0.0
     if p > _MOST_P:
@@ -52,11 +85,12 @@ def _distance_at(net: MLP, first: float, p: float) -> tuple[float, float]:
             f"p must be at most {_MOST_P}, as only the far tails then count; got {p:g}."
         )
     with one_blas_thread():
-        value, error = _refined(net, deviations, p)
-        if min(net.hidden) > 4 * _VERY_WIDE and error > _AIM * value:
+        value, error = _refined(net, deviations, p, alpha)
+        # Stable weights need not give the rate 1/width, on which extrapolation rests.
+        if alpha == 2 and min(net.hidden) > 4 * _VERY_WIDE and error > _AIM * value:
             value2, error2 = _extrapolated(net, deviations, p)
             value, error = (value2, error2) if error2 < error else (value, error)
-    if error > _WARN_ABOVE * value + 10 * _rounding(net, deviations, p):
+    if error > _WARN_ABOVE * value + 10 * _rounding(net, deviations, p, alpha):
         warn_accuracy(
             f"The distance at one input is {value:.3g}, but only to within {error:.2g}: the "
             "network's variance has a law too rough or too heavy-tailed to resolve further."
@@ -64,18 +98,29 @@ def _distance_at(net: MLP, first: float, p: float) -> tuple[float, float]:
     return value, error
 
 
-def _first_deviations(net: MLP, x: Array) -> Array:
+def _norm(values: ArrayLike, alpha: float) -> Array:
+    """(Σ |value|^α)^(1/α) over the last axis, without raising a large value to a power."""
+    sizes = np.abs(values)
+    if alpha == 2:
+        return np.hypot.reduce(sizes, axis=-1)
+    peak = sizes.max(axis=-1, keepdims=True)
+    return peak[..., 0] * np.linalg.norm(ratio(sizes, peak), alpha, axis=-1)
+
+
+def _first_deviations(net: MLP, x: Array, alpha: float = 2) -> Array:
     """The deviation of a first-layer unit at each row, without squaring an entry."""
+    weight, bias = math.sqrt(net.weight_variances[0]), math.sqrt(net.bias_variances[0])
     with np.errstate(over="ignore"):
-        norms = np.hypot.reduce(np.abs(x), axis=1)
-        signal = norms * math.sqrt(net.weight_variances[0] / x.shape[1])
-    deviations = np.hypot(signal, math.sqrt(net.bias_variances[0]))
+        signal = _norm(x, alpha) * (weight / x.shape[1] ** (1 / alpha))
+        # A signal that overflows is refused below.
+        signal = np.minimum(signal, _LARGEST)
+    deviations = _norm(np.column_stack([signal, np.full(len(x), bias)]), alpha)
     for extreme in (deviations.max(initial=1), deviations[deviations > 0].min(initial=1)):
         check_deviation(extreme, _LARGEST, 1)
     return deviations
 
 
-def _limit_deviations(net: MLP, first: float) -> list[float]:
+def _limit_deviations(net: MLP, first: float, alpha: float = 2) -> list[float]:
     """The limit's √K at every affine layer, from that of the first. K itself could overflow."""
     f, deviations = net.activation, [first]
 
@@ -84,29 +129,32 @@ def _limit_deviations(net: MLP, first: float) -> list[float]:
         if f.slopes is not None:
             return deviation * math.hypot(*f.slopes) / math.sqrt(2)
         checkpoint()
-        resolution, width = Resolution(points=8, p=2, outputs=1), 2**20  # As good as infinite.
+        resolution = Resolution(8 if alpha == 2 else POINTS[-1], p=2, outputs=1, alpha=alpha)
+        width = 2**20  # As good as infinite.
         return float(neuron_squares(f, np.array([deviation]), width, resolution).rms[0])
 
     for weight, bias in zip(net.weight_variances[1:], net.bias_variances[1:], strict=True):
         rms = feature_rms(deviations[-1])
-        deviations.append(math.hypot(math.sqrt(weight) * rms, math.sqrt(bias)))
+        deviations.append(float(_norm([math.sqrt(weight) * rms, math.sqrt(bias)], alpha)))
         if weight and rms:
             check_deviation(deviations[-1], _LARGEST, len(deviations))
     return deviations
 
 
-def _rounding(net: MLP, deviations: list[float], p: float) -> float:
+def _rounding(net: MLP, deviations: list[float], p: float, alpha: float) -> float:
     """The distance's rounding error: it is a difference of norms, rounded in every layer."""
     roundings = (16 + 4 * len(net.hidden)) * math.sqrt(net.outputs + p)
+    if alpha < 2:  # The norms grow without bound as p nears α.
+        roundings *= math.exp(log_absolute_moment(alpha, p) / p)
     return roundings * sys.float_info.epsilon * deviations[-1]
 
 
-def _refined(net: MLP, deviations: list[float], p: float) -> tuple[float, float]:
-    rounding = _rounding(net, deviations, p)
+def _refined(net: MLP, deviations: list[float], p: float, alpha: float = 2) -> tuple[float, float]:
+    rounding = _rounding(net, deviations, p, alpha)
     log_size = math.log(deviations[-1]) + math.log(net.outputs) / 2
     value = change = math.inf
-    for points in _POINTS:
-        resolution = Resolution(points, p, net.outputs)
+    for points in POINTS:
+        resolution = Resolution(points, p, net.outputs, alpha)
         law = output_law(net, deviations, resolution)
         log_value = log_size + log_relative_distance(law, resolution)
         if log_value > math.log(sys.float_info.max) - 2:
@@ -160,7 +208,7 @@ def variance_gaps(net: MLP, x: Array) -> Array:
         return np.zeros(len(x))
 
     def gap(first: float) -> float:
-        law = output_law(net, _limit_deviations(net, first), Resolution(_POINTS[0], 2, 1))
+        law = output_law(net, _limit_deviations(net, first), Resolution(POINTS[0], 2, 1))
         return math.expm1(math.log1p(np.exp(law.log_weight) @ np.expm1(law.value)) / 2)
 
     firsts = _first_deviations(net, x)

@@ -30,7 +30,13 @@ class Resolution:
     points: int  # In each panel.
     p: float
     outputs: int
+    alpha: float = 2.0  # The index of stable weights. At 2 they are Gaussian.
     work: float = 0.0
+
+    @property
+    def tilt(self) -> float:
+        """The power of the variance that decides the far tails. A stable tail goes by its mean."""
+        return self.p / 2 if self.alpha == 2 else 1.0
 
     @property
     def margin(self) -> float:
@@ -39,8 +45,8 @@ class Resolution:
 
     @property
     def widest_panel(self) -> float:
-        """In log variance: the widest panel on which the weight A^(p/2) is still resolved."""
-        return min(8 + self.p / 32, 32) / self.p
+        """In log variance: the widest panel on which the weight A^tilt is still resolved."""
+        return min(4 + self.tilt / 32, 16) / self.tilt
 
     def panel(self, spread: float) -> float:
         """The width of a panel in log variance, for a law with this deviation.

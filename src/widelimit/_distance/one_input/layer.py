@@ -1,4 +1,7 @@
-"""One hidden layer: the law of the mean of σ(deviation·z)² over its neurons."""
+"""One hidden layer: the law of the mean of σ(deviation·z)² over its neurons.
+
+With stable weights, read |σ|^α for the square, and a stable z for the normal one.
+"""
 
 import math
 from collections.abc import Iterator
@@ -17,6 +20,7 @@ from widelimit._distance.one_input.laws import (
     ranges,
     repeated_sums,
 )
+from widelimit._distance.one_input.stable_law import stable_rule
 from widelimit._networks.activations import Activation
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError
@@ -46,6 +50,29 @@ class Neurons(NamedTuple):
 
 
 def neuron_squares(f: Activation, deviations: Array, width: int, resolution: Resolution) -> Neurons:
+    alpha = resolution.alpha
+    rule = _gaussian_rule if alpha == 2 else stable_rule
+    values, log_weight = rule(f, deviations, width, resolution)
+    peak = values.max(axis=1, keepdims=True)
+    if not np.isfinite(peak).all():
+        raise FloatRangeError(
+            f"The activation {f} is not finite in the tail of the finite network, so the distance "
+            "may be infinite. Use an activation that grows more slowly, or smaller variances."
+        )
+    square = np.divide(values, peak, out=np.ones_like(values), where=peak > 0) ** alpha
+    weight = np.exp(log_weight)
+    mean = np.maximum((weight * square).sum(axis=1, keepdims=True), 1e-300)
+    square /= mean
+    with np.errstate(over="ignore"):
+        variance = (weight * (square - 1) * (square - 1)).sum(axis=1)
+    rms = (peak * mean ** (1 / alpha)).ravel()
+    return Neurons(rms, np.minimum(variance, 1e300), square, log_weight)
+
+
+def _gaussian_rule(
+    f: Activation, deviations: Array, width: int, resolution: Resolution
+) -> tuple[Array, Array]:
+    """|f(deviation·z)| at the nodes of a rule, and the log weights; a row for each deviation."""
     step = min(1.0, 2 * resolution.panel(1 / math.sqrt(width)) * math.sqrt(width))
     breaks = np.asarray(f.breakpoints, dtype=float)
     sine, cosine, frequency = getattr(f, "wave", (0, 0, 0))
@@ -58,20 +85,7 @@ def neuron_squares(f: Activation, deviations: Array, width: int, resolution: Res
             breaks = (zeros[:, None] + np.concatenate([[0], grades, -grades])).ravel() / frequency
     z, log_weight = _normal_rule(breaks, deviations, step, width, resolution)
     with np.errstate(over="ignore"):
-        values = np.abs(f(deviations[:, None] * z))
-    peak = values.max(axis=1, keepdims=True)
-    if not np.isfinite(peak).all():
-        raise FloatRangeError(
-            f"The activation {f} is not finite in the tail of the finite network, so the distance "
-            "may be infinite. Use an activation that grows more slowly, or smaller variances."
-        )
-    square = np.divide(values, peak, out=np.ones_like(values), where=peak > 0) ** 2
-    weight = np.exp(log_weight)
-    mean = np.maximum((weight * square).sum(axis=1, keepdims=True), 1e-300)
-    square /= mean
-    with np.errstate(over="ignore"):
-        variance = (weight * (square - 1) * (square - 1)).sum(axis=1)
-    return Neurons((peak * np.sqrt(mean)).ravel(), np.minimum(variance, 1e300), square, log_weight)
+        return np.abs(f(deviations[:, None] * z)), log_weight
 
 
 def _normal_rule(
@@ -104,6 +118,8 @@ def layer_ratios(neurons: Neurons, width: int, resolution: Resolution) -> Atoms:
     depth = np.minimum(2 * np.maximum(variance, _RELU_RELATIVE_VARIANCE) / width, 4)
     floors = np.exp(-resolution.points * depth) / 2
     panel = resolution.panel(math.sqrt(variance.max() / width))
+    # Under a power tail, what is rare for one neuron still happens to one of many.
+    margin = resolution.margin + (math.log(width) if resolution.alpha < 2 else 0)
 
     def shrink(laws: Atoms) -> Atoms:
         floor = floors[laws.segment]
@@ -111,7 +127,7 @@ def layer_ratios(neurons: Neurons, width: int, resolution: Resolution) -> Atoms:
         # Rounding up leaves an atom at 0 in a panel of its own.
         rule = compress(laws._replace(value=warped), np.ceil(warped / panel), resolution.points)
         rule = rule._replace(value=np.expm1(rule.value) * floors[rule.segment])
-        return rule.pruned(resolution.p / 2 * np.log1p(rule.value), resolution.margin)
+        return rule.pruned(resolution.tilt * np.log1p(rule.value), margin)
 
     neuron = Atoms(np.nonzero(used)[0], neurons.square[used] / width, neurons.log_weight[used])
     means = repeated_sums(shrink(neuron), width, shrink, resolution)
@@ -138,7 +154,8 @@ class LayerTable:
 
     def step(self, law: Atoms, deviation: float) -> tuple[Atoms, float] | None:
         """As `VarianceChain.step`; None where the activation vanishes, and has no logarithm."""
-        wanted = np.append(law.value, 0) / 2  # The last is the limit itself.
+        alpha = self.resolution.alpha
+        wanted = np.append(law.value, 0) / alpha  # The last is the limit itself.
         shifts = np.clip(wanted, -_LOG_RANGE - np.log(deviation), _LOG_RANGE - np.log(deviation))
         place = self.density * np.arcsinh((np.log(deviation) + shifts) / _KNEE)
         left = np.floor(place).astype(np.intp) + self.origin
@@ -151,9 +168,9 @@ class LayerTable:
         weights = _BARYCENTRIC / (fraction[:, None] - _STENCIL)
         log_ratio, variance = (moments * weights).sum(axis=2) / weights.sum(axis=1)
 
-        centres = 2 * (shifts + log_ratio - log_ratio[-1])
-        if wanted.min() <= DEAD / 2 and not self.f(np.zeros(1))[0]:
-            centres[wanted <= DEAD / 2] = DEAD
+        centres = alpha * (shifts + log_ratio - log_ratio[-1])
+        if wanted.min() <= DEAD / alpha and not self.f(np.zeros(1))[0]:
+            centres[wanted <= DEAD / alpha] = DEAD
         ratios = self._mixtures(left[:-1], fraction[:-1], variance[:-1])
         values = ratios.value + centres[ratios.segment]
         log_weights = ratios.log_weight + law.log_weight[ratios.segment]

@@ -2,6 +2,7 @@
 
 The variable is t = log(|F|² / (outputs·K)), the sum of log(A/K) and log(χ²/outputs). The
 optimal map T takes t to the limit's point of equal rank, and the shift is T(t) − t.
+With stable weights there is one output, and the square of a stable variable replaces χ².
 """
 
 import math
@@ -11,6 +12,7 @@ import numpy as np
 from scipy import special
 
 from widelimit._distance.one_input.laws import Atoms, Resolution, legendre_panels
+from widelimit._distance.one_input.stable_law import log_stable
 from widelimit._support.checks import Array
 from widelimit._support.parallel import checkpoint, spans
 
@@ -35,25 +37,30 @@ def log_relative_distance(law: Atoms, resolution: Resolution) -> float:
     """The logarithm of W_p / √(outputs·K), given the law of log(A/K) in ascending order."""
     if np.abs(law.value).max() < _ROUNDING:
         return -math.inf
-    mixture, p = _Mixture(law, resolution), resolution.p
+    alpha, p = resolution.alpha, resolution.p
+    mixture = Mixture(law._replace(value=law.value * (2 / alpha)), resolution, windowed=alpha == 2)
     step = mixture.step
     first_cell = math.ceil(_NEGLIGIBLE / step)
-    offsets = np.arange((mixture.high - mixture.low) / step + 2)
-    cells = np.unique(np.unique(np.floor((law.value + mixture.low) / step))[:, None] + offsets)
-    cells = cells[cells >= first_cell]
-
     parts = [mixture.log_cost_of_zeros(first_cell * step)]
+    if alpha == 2:
+        offsets = np.arange((mixture.high - mixture.low) / step + 2)
+        cells = np.unique(np.unique(np.floor((law.value + mixture.low) / step))[:, None] + offsets)
+        cells = cells[cells >= first_cell]
+    else:  # Past the last cell both tails are powers, so the cost falls as exp(−(α − p) t / 2).
+        end = math.ceil((max(mixture.law.value.max(), 0) + mixture.high) / step)
+        cells = np.arange(first_cell, end, dtype=float)
+        parts.append(mixture.log_cost(np.array([end * step]))[0][0] - math.log((alpha - p) / 2))
     if len(cells):  # Integrate only around the cells whose midpoint shows a cost that counts.
         scan = mixture.log_cost((cells + 0.5) * step)[0]
         margin = 12 + 2 * resolution.points  # In log cost. Like every cut-off, it is refined.
-        significant = cells[scan >= max(scan.max(), parts[0]) - margin]
+        significant = cells[scan >= max(scan.max(), *parts) - margin]
         cells = np.intersect1d(cells, significant[:, None] + [-1, 0, 1])
     if len(cells):
         parts.append(_log_integral(mixture, cells * step, (cells + 1) * step))
     return float(np.logaddexp.reduce(parts)) / p
 
 
-def _log_integral(mixture: "_Mixture", left: Array, right: Array) -> float:
+def _log_integral(mixture: "Mixture", left: Array, right: Array) -> float:
     order, p = mixture.resolution.points + 2, mixture.resolution.p
     t, weights = legendre_panels(left, right, order)
     cost, shift = mixture.log_cost(t.ravel())
@@ -72,7 +79,7 @@ def _log_integral(mixture: "_Mixture", left: Array, right: Array) -> float:
     return float(_log_sum(np.concatenate([terms[~cut].ravel(), pieces])))
 
 
-def _roots(mixture: "_Mixture", t: Array, shift: Array) -> Array:
+def _roots(mixture: "Mixture", t: Array, shift: Array) -> Array:
     """Where the shift changes sign, by false position."""
     at = np.flatnonzero((shift[:-1] * shift[1:] < 0) & (np.abs(np.diff(shift)) > _SHIFT_NOISE))
     low, high, shift_low, shift_high = t[at], t[at + 1], shift[at], shift[at + 1]
@@ -86,13 +93,17 @@ def _roots(mixture: "_Mixture", t: Array, shift: Array) -> Array:
     return roots
 
 
-class _Mixture:
-    def __init__(self, law: Atoms, resolution: Resolution) -> None:
+class Mixture:
+    """The network's law of t. If `windowed`, masses below exp(−margin) of a point's are ignored."""
+
+    def __init__(self, law: Atoms, resolution: Resolution, *, windowed: bool) -> None:
         self.law, self.resolution, outputs = law, resolution, resolution.outputs
+        self.windowed = windowed
         self.mass_before = np.logaddexp.accumulate(np.append(-np.inf, law.log_weight))
         self.mass_from = np.logaddexp.accumulate(np.append(-np.inf, law.log_weight[::-1]))[::-1]
         self.step = 2 / math.sqrt(outputs / 2 + 1.5 * resolution.p + 2)  # Cell width.
-        self.limit = (CubeRootNormal if outputs > MANY_DEGREES else LogChiSquare)(outputs)
+        gaussian = (CubeRootNormal if outputs > MANY_DEGREES else LogChiSquare)(outputs)
+        self.limit = gaussian if resolution.alpha == 2 else log_stable(resolution.alpha)
         rare = np.array([-resolution.margin])
         self.low = max(float(self.limit.from_below(rare)[0]), 2 * _NEGLIGIBLE)
         self.high = float(self.limit.from_above(rare)[0])
@@ -109,11 +120,16 @@ class _Mixture:
     def _near(self, t: Array) -> tuple[Array, Array]:
         """The law's points within χ²'s range of t, and one far point for the mass on each side."""
         u, log_weight = self.law.value, self.law.log_weight
+        if not self.windowed:
+            return u, log_weight
         spare = 3 * self.step  # Whole cells extend a little beyond a point's range.
         start, stop = np.searchsorted(u, [t.min() - self.high - spare, t.max() - self.low + spare])
         far = [t.min() - _AFAR, t.max() + _AFAR]
         outside = [self.mass_before[start], self.mass_from[stop]]
         return np.append(u[start:stop], far), np.append(log_weight[start:stop], outside)
+
+    def log_density(self, t: Array) -> Array:
+        return self._log_mean(self.limit.log_density, t)
 
     def transport(self, t: Array) -> Array:
         """T(t). Each rank is taken from the smaller tail, which keeps its digits."""
@@ -130,7 +146,7 @@ class _Mixture:
         shift = self.transport(t) - t
         moved = np.log(np.maximum(-np.expm1(-np.abs(shift) / 2), 1e-300))
         moved += (t + np.maximum(shift, 0)) / 2
-        return self.resolution.p * moved + self._log_mean(self.limit.log_density, t), shift
+        return self.resolution.p * moved + self.log_density(t), shift
 
     def log_cost_of_zeros(self, t: float) -> float:
         """The cost of moving all mass below t, taken to be at 0, to the limit's lowest ranks."""

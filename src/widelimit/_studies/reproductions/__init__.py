@@ -1,6 +1,6 @@
 """The figures of `widelimit reproduce`. Each function returns one figure, and its numbers."""
 
-from widelimit._studies.reproductions import lecture, paper
+from widelimit._studies.reproductions import lecture, open_questions, paper
 from widelimit._studies.reproductions.paper import Experiment
 
 FIGURES = {
@@ -8,6 +8,8 @@ FIGURES = {
     "figure3": paper.figure3,
     "figure4": paper.figure4,
     "depth": paper.depth,
+    "transport": open_questions.transport,
+    "stable": open_questions.stable,
     "pairs": lecture.pairs,
     "linear-neuron": lecture.linear_neuron,
     "arccosine": lecture.arccosine,
