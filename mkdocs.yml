@@ -44,6 +44,7 @@ nav:
       - methods/width.md
       - methods/prediction.md
   - Reference:
+      - paper.md
       - command.md
       - api.md
       - limits.md

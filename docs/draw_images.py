@@ -18,9 +18,9 @@ page = Path("docs/guides/pictures.md").read_text(encoding="utf-8")
 
 with tempfile.TemporaryDirectory() as folder, chdir(folder):
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
-    command = [sys.executable, "-m", "widelimit", "reproduce", "figure4", "pairs", "--output", "."]
-    subprocess.run(command, check=True)
-    for name in ("figure4.png", "pairs.png", "activations.png", "phases.png"):
+    command = [sys.executable, "-m", "widelimit", "reproduce", "figure4", "pairs", "transport"]
+    subprocess.run([*command, "--output", "."], check=True)
+    for name in ("figure4.png", "pairs.png", "transport.png", "activations.png", "phases.png"):
         shutil.copy(name, images)
 
 widths = [2**power for power in range(4, 15)]

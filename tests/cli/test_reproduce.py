@@ -106,9 +106,7 @@ def test_the_quantiles_excess_falls_as_one_over_the_width(run):
 def test_the_stable_rate_is_slower_once_a_neurons_variance_is_infinite(run):
     for curve in numbers(run, "stable")["curves"]:
         growth, slope = curve["growth"], curve["slope"]["value"]
-        if growth < 0.5:
-            assert slope == pytest.approx(-1, abs=0.01)
-        else:  # At 1/2 the rate has a logarithm, and near 1 it sets in slowly.
-            assert (
-                1 - 1 / growth - 0.03 < slope < 1 - 1 / growth + (0.11 if growth == 0.5 else 0.03)
-            )
+        if growth == 0.5:  # The rate is log(n)/n, and 8192 is the middle of the fitted widths.
+            assert slope == pytest.approx(-1 + 1 / np.log(8192), abs=0.01)
+        else:
+            assert slope == pytest.approx(1 - 1 / max(growth, 0.5), abs=0.01)

@@ -206,3 +206,16 @@ def test_a_users_own_layout_is_left_alone():
         plots.output_density(draws, wl.nngp(NET, X), each)
     assert_legends_cover_nothing(figure)
     assert [each.get_position().bounds for each in grid.flat] == places
+
+
+def test_transport_map(ax):
+    found = wl.transport_map(NET, X[:1])
+    lines = labelled(plots.transport_map(found, ax))
+    (z, image), (_, slope) = lines["T(z)"], lines["T′(z)"]
+    assert image * found.deviation == pytest.approx(found(z * found.deviation))
+    assert slope[1:-1] == pytest.approx(np.gradient(image, z)[1:-1], rel=1e-4)
+    assert legend_of(ax)[-1].endswith(
+        f"{found.quantile(0.999) / found.deviation:.2f}, against 3.09"
+    )
+    with pytest.raises(wl.InputError, match="transport_map"):
+        plots.transport_map(NET)

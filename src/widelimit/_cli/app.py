@@ -13,6 +13,7 @@ import typer
 
 import widelimit
 from widelimit._cli import arrays, outputs, predict, report, reproduce, sweep, user_code
+from widelimit._cli.help import EXAMPLES, PAPER, Command, Group
 from widelimit._cli.options import with_option_groups
 from widelimit._cli.terminal import guarded_streams, notice
 from widelimit._support import files
@@ -23,6 +24,8 @@ _REFUSED = 2  # The exit status, as for a usage error.
 _SHOW_CURSOR = b"\x1b[?25h"
 
 app = typer.Typer(
+    cls=Group,
+    epilog=PAPER,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -36,7 +39,8 @@ for command in (
     reproduce.reproduce,
     predict.predict,
 ):
-    app.command()(user_code.shielded(with_option_groups(command)))
+    example = f"Example: widelimit {command.__name__} {EXAMPLES[command.__name__]}"
+    app.command(cls=Command, epilog=example)(user_code.shielded(with_option_groups(command)))
 
 
 def _show_version(wanted: bool) -> None:

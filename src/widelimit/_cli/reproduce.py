@@ -19,9 +19,9 @@ def reproduce(
     run: RunOptions,
     names: Annotated[list[str] | None, typer.Argument(help=f"{_NAMES}. Default: all.")] = None,
     output: Annotated[Path, typer.Option(help="The folder to write to.")] = Path("figures"),
-    draws: Annotated[int, typer.Option(help="N for Figure 3's panels with several inputs.")] = 3000,
+    draws: Annotated[int, typer.Option(help="The samples' size, for figure3 alone.")] = 3000,
 ) -> None:
-    """The figures of the paper and the lecture, each with its numbers."""
+    """The figures of Basteri and Trevisan (2022) and of Bernstein's lecture, with their numbers."""
     from widelimit._distance.transport import require_solvable
     from widelimit._studies.reproductions import FIGURES, Experiment
     from widelimit._support import checks

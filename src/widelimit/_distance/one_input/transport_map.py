@@ -105,7 +105,8 @@ def _with_tail_scaled(z: Array, log_factor: float) -> Array:
 
 def _refined_table(net: MLP, deviations: tuple[float, ...], reach: float) -> tuple[_Table, float]:
     """The table, and an estimate of its error, from ever finer resolutions."""
-    z, before = np.linspace(0, reach, 200), np.inf
+    z = np.linspace(0, reach, 200)
+    before = np.full(z.shape, np.inf)
     for points in POINTS:
         resolution = Resolution(points, _ORDERS[reach], outputs=1)
         with one_blas_thread():
