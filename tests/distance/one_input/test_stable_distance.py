@@ -198,3 +198,17 @@ def test_it_is_a_result_whichever_way_the_network_is_written():
 def test_refusals_give_their_reasons(options, reason):
     with pytest.raises(wl.InputError, match=reason):
         wl.stable_distance(**({"net": wl.MLP([4], activation="tanh"), "x": X} | options))
+
+
+def test_the_range_allows_for_variances_that_were_measured():
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    first, last = torch.nn.Linear(3, 200, bias=False), torch.nn.Linear(200, 1, bias=False)
+    torch.nn.init.normal_(first.weight, std=0.41)
+    torch.nn.init.normal_(last.weight, std=0.3)
+    net = wl.from_torch(torch.nn.Sequential(first, torch.nn.Tanh(), last))
+    true = wl.MLP([200], activation="tanh", weight_variance=[3 * 0.41**2, 200 * 0.3**2])
+    found = wl.stable_distance(net, X, alpha=1.5)
+    lower, upper = found.relative_range
+    assert found.kind == "sampled"
+    assert lower < wl.stable_distance(true, X, alpha=1.5).relative < upper

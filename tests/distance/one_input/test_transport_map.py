@@ -126,5 +126,7 @@ def test_refusals_give_their_reasons():
     found = wl.transport_map(wl.MLP([4]), X)
     with pytest.raises(wl.InputError, match="finite"):
         found(np.nan)
+    with pytest.raises(wl.FloatRangeError, match="units"):
+        found.derivative(1e300)
     with pytest.raises(wl.InputError, match="below 1"):
         found.quantile(1)

@@ -31,6 +31,7 @@ from widelimit._support.results import Result
 # Up to so many of the limit's deviations, a law that is fit for this order p of a distance serves.
 # The first covers every probability that float64 can tell from 1, and the last from 0.
 _ORDERS = {8.5: 8, 16.0: 40, 39.0: 250}
+_FARTHEST = 1e100  # In the limit's deviations. The square must stay within float64.
 _ZERO = -160.0  # A log(A/K) below this counts as dead: the output is under 1e-34 of the limit's.
 _STEP = 1 / 64  # Of the table, in the logarithm of the squared output.
 _LINEAR = 24.0  # This far below the least variance, the map is a line to within exp(-24).
@@ -135,10 +136,12 @@ class TransportMap(Result):
         The limit's standard deviation, √K.
     atom
         The probability that the network's output is 0, as when a whole ReLU layer is off and
-        there are no biases. T is flat over that share of the limit's law.
+        there are no biases. T is flat over that share of the limit's law. Outputs below 1e-34 of
+        `deviation` count as 0.
     error
         An estimate of the numerical error of T(z), as a share of `deviation` + |T(z)|, up to 8.5
         deviations. Further out, T is computed when it is first needed, which can take seconds.
+        The network's variances are taken as exact, even if `from_torch` measured them.
     """
 
     deviation: float
@@ -174,6 +177,11 @@ class TransportMap(Result):
 
     def _evaluate(self, method: Callable[[_Table, Array], Array], values: Array) -> Array:
         """Each value takes the first table that reaches it, whatever the other values are."""
+        if float(np.abs(values).max(initial=0)) > _FARTHEST * (self.deviation or math.inf):
+            raise FloatRangeError(
+                f"A value is over {_FARTHEST:g} of the limit's deviations, which are "
+                f"{self.deviation:g}. Give values in the units of the network's outputs."
+            )
         sizes = np.abs(values).ravel() / (self.deviation or 1.0)
         if not self.error:  # The network has the limit's law.
             return (
