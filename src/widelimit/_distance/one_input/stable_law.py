@@ -175,7 +175,7 @@ def _side(f: Activation, sign: int, grid: Array, resolution: Resolution) -> tupl
     z = sign * np.exp(np.minimum(s, _LOG_LARGEST))
     if frequency:  # Past the short panels, each node's mass is spread evenly over half a period.
         far = np.abs(z[:, 0]) > (sign * even).max()
-        phases, shares = legendre_panels(even[:1], even[1:2], order)
+        phases, shares = legendre_panels(np.array([even[0]]), np.array([even[1]]), order)
         s = np.vstack([s[~far], np.outer(s[far], np.ones(order))])
         lengths = np.vstack([lengths[~far], np.outer(lengths[far], shares / shares.sum())])
         z = np.vstack([z[~far], phases.repeat(len(s) - (~far).sum(), axis=0)])
