@@ -160,9 +160,7 @@ def _side(f: Activation, sign: int, grid: Array, resolution: Resolution) -> tupl
     sine, cosine, frequency = getattr(f, "wave", (0, 0, 0))
     counts = np.arange(-16 * resolution.points, 16 * resolution.points + 1)
     # Short panels go on for a while, in case f oscillates. A wave's end at its zeros.
-    even: Array = (
-        (counts * math.pi - math.atan2(cosine, sine)) / frequency if frequency else 2.0 * counts
-    )
+    even = (counts * math.pi - math.atan2(cosine, sine)) / frequency if frequency else 2.0 * counts
     breaks = sign * np.concatenate([even, f.breakpoints])
     cuts = np.log(breaks[breaks > 0])
     edges = np.union1d(grid, cuts[(grid[0] < cuts) & (cuts < grid[-1])])
