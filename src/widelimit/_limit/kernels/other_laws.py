@@ -23,6 +23,7 @@ from widelimit._limit.kernels.source import Directions, Source, in_range
 from widelimit._networks import layers
 from widelimit._networks.activations import Activation, Tile, panels
 from widelimit._networks.activations.derived import Shifted
+from widelimit._networks.activations.homogeneous import Homogeneous
 from widelimit._networks.activations.tile import NO_TANGENT
 from widelimit._networks.graph import Graph, Node
 from widelimit._networks.laws import LAWS
@@ -104,21 +105,38 @@ class FirstLayer(Source):
     affine: AffineMap
     activation: Activation
 
-    def _features(self, x: Array) -> Iterator[tuple[int, Array]]:
-        """Each replicate's number with (kinds, inputs, neurons): f, and f′ for the NTK."""
-        layer, count = self.affine, x.shape[1]
-        laws = (layer.laws.weights,) * count + ((layer.laws.biases,) if layer.bias_variance else ())
-        functions = (self.activation, self.activation.derivative)[: 1 + self.tangent]
+    def _features(self, x: Array) -> Iterator[tuple[int, int, Array]]:
+        """(replicate, kind, features of `x`). Their products add up to E f f, or for kind 1 E f′f′.
+
+        The laws are symmetric, so each neuron comes with its negative. If f(z) = αz + β|z|, the two
+        add up to α² uv + β² |u||v|, and the mean of uv needs no neurons.
+        """
+        layer, f = self.affine, self.activation
+        laws = (layer.laws.weights,) * x.shape[1]
+        x = x * math.sqrt(layer.weight_variance / x.shape[1])
+        if layer.bias_variance:
+            laws += (layer.laws.biases,)
+            x = np.c_[x, np.full(len(x), math.sqrt(layer.bias_variance))]
         neurons = _neurons(laws)
-        share = 1 / math.sqrt(2 * neurons.shape[0] * neurons.shape[1])
-        batches = spans(neurons.shape[1], _NEURONS_AT_ONCE)
-        for replicate, span in itertools.product(range(len(neurons)), batches):
+        replicates, count, _ = neurons.shape
+        share = 1 / math.sqrt(2 * replicates * count)
+        mirrored = dict(enumerate((f, f.derivative)[: 1 + self.tangent]))
+        if isinstance(f, Homogeneous):
+            below, above = f.slopes
+            odd = x * ((above + below) / 2 / math.sqrt(replicates))
+            even = x * ((above - below) / 2 / math.sqrt(replicates * count))
+            yield from ((replicate, 0, odd) for replicate in range(replicates))
+            del mirrored[0]
+        for replicate, span in itertools.product(range(replicates), spans(count, _NEURONS_AT_ONCE)):
             checkpoint()
-            weights, biases = np.split(neurons[replicate, span].T, [count])
-            z = (x @ weights) * math.sqrt(layer.weight_variance / count)
-            z += math.sqrt(layer.bias_variance) * biases.sum(axis=0)
-            for signed in (z, -z):
-                yield replicate, np.stack([function(signed) * share for function in functions])
+            parameters = neurons[replicate, span].T
+            if 0 not in mirrored:
+                z = even @ parameters
+                yield replicate, 0, np.abs(z, out=z)
+            if mirrored:
+                z = x @ parameters
+                for (kind, function), signed in itertools.product(mirrored.items(), (z, -z)):
+                    yield replicate, kind, function(signed) * share
 
     def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
         moments, directions = super().update_diagonal(state)
@@ -130,9 +148,9 @@ class FirstLayer(Source):
         partners = len(x[:_PARTNERS])
         sums = np.zeros((_REPLICATES, 1 + self.tangent, len(x), 1 + partners))
         replicates = 1
-        for replicate, features in self._features(x):
-            sums[replicate, ..., 0] += np.einsum("kin,kin->ki", features, features)
-            sums[replicate, ..., 1:] += features @ features[:, :partners].mT
+        for replicate, kind, features in self._features(x):
+            sums[replicate, kind, :, 0] += np.vecdot(features, features)
+            sums[replicate, kind, :, 1:] += features @ features[:partners].T
             replicates = replicate + 1
         own = sums[..., 0].sum(axis=0)
         deviation = np.sqrt(first.variance.T).astype(float)
@@ -150,9 +168,10 @@ class FirstLayer(Source):
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         sums = np.zeros((1 + self.tangent, len(left.x), len(right.x)))
-        both = zip(self._features(left.x), self._features(right.x), strict=True)
-        for (_, features), (_, features2) in both:
-            sums += features @ features2.mT
+        others = None if np.array_equal(left.x, right.x) else self._features(right.x)
+        for _, kind, features in self._features(left.x):
+            # NumPy halves the work of an array's product with its own transpose.
+            sums[kind] += features @ (next(others)[2] if others else features).T
         sums *= left.inverse_size
         sums *= right.inverse_size.T
         tangent = NO_TANGENT
