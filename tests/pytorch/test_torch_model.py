@@ -3,8 +3,12 @@
 import functools
 import json
 import multiprocessing
+import os
 import pickle
 import random
+import sys
+import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +17,7 @@ from bodies import assert_mean_is
 from cases import assert_agrees
 
 import widelimit as wl
+from widelimit._support import forks
 from widelimit._torch.running import draws
 
 torch = pytest.importorskip("torch")
@@ -146,6 +151,58 @@ def test_processes_give_the_same_result():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         for call in CALLS.values():
             assert (call(model, X, 6, rng=0, executor=pool) == call(model, X, 6, rng=0)).all()
+
+
+@pytest.fixture
+def forking(monkeypatch):
+    """Two forks take single draws in turn, however little work there is."""
+    if sys.platform != "linux":
+        pytest.skip("forks")
+    monkeypatch.setattr(forks, "_WORTH_A_FORK", 1e-9)
+    monkeypatch.setattr(draws.tasks, "task_size", lambda *_: 1)
+    others = set(multiprocessing.active_children())
+    yield
+    assert set(multiprocessing.active_children()) <= others
+
+
+@every_call
+def test_forks_draw_the_same_modules(call, forking):
+    made_here = []
+    model = wl.TorchModel(lambda width: made_here.append(1) or noisy(width), width=6)
+    alone, count = call(model, X, 9, rng=0, workers=1), len(made_here)
+    assert (call(model, X, 9, rng=0, workers=2) == alone).all()
+    assert len(made_here) == 2 * count - 7
+
+
+@pytest.mark.parametrize("fault", ["raises", "exits", "warns", "stalls"])
+def test_the_caller_takes_over_from_a_fork_that(fault, forking, monkeypatch):
+    caller, made_there = os.getpid(), []
+    act = {
+        "raises": lambda: 1 / 0,
+        "exits": lambda: os._exit(1),
+        "warns": lambda: warnings.warn("From a fork.", stacklevel=1),
+        "stalls": lambda: time.sleep(1000),
+    }[fault]
+
+    def make(width):
+        if os.getpid() != caller and len(made_there.append(1) or made_there) == 3:
+            act()
+        return shallow(width)
+
+    monkeypatch.setattr(forks, "_PATIENCE", 0.3)
+    model = wl.TorchModel(make, width=6)
+    alone = wl.sample(model, X, 9, rng=0, workers=1)
+    assert (wl.sample(model, X, 9, rng=0, workers=2) == alone).all()
+
+
+def test_forks_do_not_repeat_a_generator_that_make_keeps(forking, rng):
+    def make(width):
+        module = nn.Linear(3, width, bias=False)
+        module.weight.data = torch.tensor(rng.normal(size=(width, 3)))
+        return module
+
+    drawn = wl.sample(wl.TorchModel(make, width=2), X, 9, rng=0, workers=2)
+    assert len(np.unique(drawn, axis=0)) == 9
 
 
 def seeds_itself(width):

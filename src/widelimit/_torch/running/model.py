@@ -60,8 +60,9 @@ class TorchModel(Result):
     precision.
 
     The global generators of PyTorch, NumPy and Python are seeded for each draw, and put back
-    afterwards. So one process draws one module at a time, and other threads should not use them
-    meanwhile. For more cores, pass an `executor` of processes.
+    afterwards, so other threads should not use them meanwhile. On Linux, `workers` forked processes
+    share the draws, and what `make` changes there stays there. Elsewhere, for more cores, pass an
+    `executor` of processes.
 
     Parameters
     ----------
