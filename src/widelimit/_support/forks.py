@@ -71,7 +71,7 @@ def working_ahead(
         context = multiprocessing.get_context("fork")
         fork = context.Process(target=serve, args=(share, writer), daemon=True)
         # Python and JAX warn that a fork may stall.
-        with writer, one_blas_thread(), warnings.catch_warnings(action="ignore"):
+        with writer, warnings.catch_warnings(action="ignore"):
             fork.start()
         cleanup.callback(fork.join)
         cleanup.callback(fork.kill)
@@ -84,7 +84,8 @@ def working_ahead(
         cleanup.close()
         return function(task)
 
-    with cleanup:
+    # After a fork, OpenBLAS starts its threads again as soon as it is allowed more than one.
+    with one_blas_thread() if forks else contextlib.nullcontext(), cleanup:
         cleanup.callback(readers.clear)
         try:
             for number in range(forks):
