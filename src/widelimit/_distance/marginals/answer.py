@@ -168,15 +168,20 @@ def require_last_dense(subject: Subject) -> None:
         )
 
 
-def measure_marginal(subject: Subject, of: str, effort: float, seed: int) -> Marginal:
+def measure_marginal(
+    subject: Subject, of: str, effort: float, seed: int, enough: float = 0.0
+) -> Marginal:
+    """Sampling may stop at a range of ± `enough` times the value, if the variances are steady."""
     require_last_dense(subject)
     if subject.network:
-        found = _of_network(subject.network, of, effort, seed)
+        found = _of_network(subject.network, of, effort, seed, enough)
         spread = spread_of(subject, functools.partial(rough_marginal, of), effort)
         shape = found.shape and spread.around(found.shape)
         return found._replace(estimate=spread.around(found.estimate), shape=shape)
     modules = cast(ModuleSubject, subject)
-    return _of_described(modules, of, effort, seed) or _of_sampled(modules, of, effort, seed)
+    return _of_described(modules, of, effort, seed, enough) or _of_sampled(
+        modules, of, effort, seed
+    )
 
 
 def rough_marginal(of: str, subject: NetworkSubject, effort: float) -> float:
@@ -185,13 +190,15 @@ def rough_marginal(of: str, subject: NetworkSubject, effort: float) -> float:
     return math.hypot(found.value, found.standard_error)
 
 
-def _of_network(subject: NetworkSubject, of: str, effort: float, seed: int) -> Marginal:
+def _of_network(
+    subject: NetworkSubject, of: str, effort: float, seed: int, enough: float = 0.0
+) -> Marginal:
     graph, width = subject.graph, subject.width or 1
     if is_gaussian(graph) and subject.width is None:
         return Marginal(Estimate.exact(0.0, 0.0, "with no hidden layer the output is Gaussian"))
     if is_gaussian(graph) and subject.stack and of == "outputs":
         return Marginal(_exact(subject))
-    if not (measurement := _sampled(subject, of, effort, seed)):
+    if not (measurement := _sampled(subject, of, effort, seed, enough)):
         return _constant(of)
     sampled = measurement.method
     if measurement.width != width:
@@ -204,8 +211,10 @@ def _of_network(subject: NetworkSubject, of: str, effort: float, seed: int) -> M
     return Marginal(found, shape, "not gaussian" if is_other else "gaussian", 0.0, measurement)
 
 
-def _sampled(subject: NetworkSubject, of: str, effort: float, seed: int) -> Measurement | None:
-    if measurement := measure_network(subject, of, effort, np.random.SeedSequence(seed)):
+def _sampled(
+    subject: NetworkSubject, of: str, effort: float, seed: int, enough: float = 0.0
+) -> Measurement | None:
+    if measurement := measure_network(subject, of, effort, np.random.SeedSequence(seed), enough):
         measurement.warn_of_heavy_tails()
     return measurement
 
@@ -214,7 +223,9 @@ def _constant(of: str) -> Marginal:
     return Marginal(Estimate.exact(0.0, 0.0, f"the {of} do not vary"))
 
 
-def _of_described(subject: ModuleSubject, of: str, effort: float, seed: int) -> Marginal | None:
+def _of_described(
+    subject: ModuleSubject, of: str, effort: float, seed: int, enough: float
+) -> Marginal | None:
     """None unless the modules convert, to networks that end in a dense layer."""
     if not subject.family or not subject.described:
         return None
@@ -222,7 +233,7 @@ def _of_described(subject: ModuleSubject, of: str, effort: float, seed: int) -> 
     if not isinstance(network.graph.last.op, layers.Dense):
         return None
     if subject.steady:
-        found = _of_network(network, of, effort, seed)
+        found = _of_network(network, of, effort, seed, enough)
         if not (measurement := found.measurement):
             return found._replace(limit_kind=kind_of_limit(exponent, "gaussian"), exponent=exponent)
     elif not (measurement := _sampled(network, of, _EFFORT_BESIDE_KERNELS * effort, seed)):

@@ -38,12 +38,14 @@ from widelimit._support.errors import NotCoveredError
 from widelimit._support.floats import ratio
 from widelimit._support.jackknife import BATCHES
 from widelimit._support.parallel import SERIAL, Runner, spans
+from widelimit._support.streams import root_stream
 
 _CHUNK_ENTRIES = 2**17
 _OUTPUTS = 4e6  # For the histograms, at effort 1.
 _DRAWS_PER_CONTRAST = 256  # With fewer, the jackknife no longer removes the bias of a square.
 _LEAST_CONTRASTS = 4
 _PILOT_DRAWS = 16
+_LEAST_TRIAL, _MOST_TRIAL = 1 / 64, 1 / 8  # Shares of the draws. A larger trial would save little.
 _RESOLVED = 1e-10  # A smaller variance of a difference, relative to K, is lost in K's rounding.
 _ROUNDING = 1e-12  # A smaller difference of features, relative to their size, has too few digits.
 
@@ -85,9 +87,17 @@ class SampledWidth(NamedTuple):
 
 
 def measure_network(
-    subject: NetworkSubject, of: str, effort: float, stream: np.random.SeedSequence
+    subject: NetworkSubject,
+    of: str,
+    effort: float,
+    stream: np.random.SeedSequence,
+    enough: float = 0.0,
 ) -> Measurement | None:
-    """None if no contrast has any variance."""
+    """None if no contrast has any variance.
+
+    If a range of ± `enough` times the value will do, a trial sample finds the share of the draws
+    that it takes. Fresh draws then give the result, so stopping early does not bias its range.
+    """
     net, graph, x, runner = subject.net, subject.graph, subject.x, subject.runner
     generator = np.random.default_rng(stream.spawn(1)[0])
     by_channel = _has_independent_channels(graph)
@@ -115,28 +125,45 @@ def measure_network(
     contrasts, inputs, units = contrasts.kept(units > 0), inputs[units > 0], units[units > 0]
     if not len(units):
         return None
-    filled = [_Sampler(level, inputs, units, bias, effort).run(stream, runner) for level in plan]
 
-    variance_gap = None
-    if limit is not None or len(plan) > 1:
-        variances = [each.mean_variances() + (bias / units) ** 2 for each in filled]
-        narrow, wide = plan[0].width, plan[1].width if len(plan) > 1 else math.inf
-        change = ratio(variances[0], variances[1]) if len(plan) > 1 else variances[0]
-        rate = np.log(np.maximum(change, 1e-30)) / (1 / narrow - 1 / wide)
-        variance_gap = VarianceGap(rate, narrow, wide, float(np.median(filled[0].spreads())))
-    nearest = -1 if plan[-1].width <= (subject.width or 1) else 0
-    sampled = " and ".join(f"{each.draws:,} networks of width {each.width:,}" for each in plan)
-    return Measurement(
-        histograms=filled[nearest],
-        contrasts=contrasts,
-        width=plan[nearest].width,
-        laws=graph.last.op._laws,
-        bias=bias / units,
-        depth=plan[nearest].depth,
-        method=f"the last layer's input in {sampled}, on {contrasts}",
-        by_channel=by_channel,
-        variance_gap=variance_gap,
-    )
+    def measured(share: float, stream: np.random.SeedSequence) -> Measurement:
+        levels = [each._replace(draws=round(share * each.draws)) for each in plan]
+        filled = [
+            _Sampler(level, inputs, units, bias, share * effort).run(stream, runner)
+            for level in levels
+        ]
+
+        variance_gap = None
+        if limit is not None or len(plan) > 1:
+            variances = [each.mean_variances() + (bias / units) ** 2 for each in filled]
+            narrow, wide = plan[0].width, plan[1].width if len(plan) > 1 else math.inf
+            change = ratio(variances[0], variances[1]) if len(plan) > 1 else variances[0]
+            rate = np.log(np.maximum(change, 1e-30)) / (1 / narrow - 1 / wide)
+            variance_gap = VarianceGap(rate, narrow, wide, float(np.median(filled[0].spreads())))
+        nearest = -1 if plan[-1].width <= (subject.width or 1) else 0
+        sampled = " and ".join(
+            f"{each.draws:,} networks of width {each.width:,}" for each in levels
+        )
+        return Measurement(
+            histograms=filled[nearest],
+            contrasts=contrasts,
+            width=plan[nearest].width,
+            laws=graph.last.op._laws,
+            bias=bias / units,
+            depth=plan[nearest].depth,
+            method=f"the last layer's input in {sampled}, on {contrasts}",
+            by_channel=by_channel,
+            variance_gap=variance_gap,
+        )
+
+    least = max(_BUDGET.least, 0 if by_channel else _DRAWS_PER_CONTRAST * len(units))
+    trial, share = max(_LEAST_TRIAL, least / min(each.draws for each in plan)), 1.0
+    if enough and trial <= _MOST_TRIAL:
+        rough = measured(trial, root_stream(generator)).at(subject.width or 1)
+        if rough.lower:
+            excess = (rough.upper / rough.value - 1) / enough
+            share = min(trial * max(excess**2, 2), 1)
+    return measured(share, stream)
 
 
 def _candidates(subject: NetworkSubject, of: str) -> np.ndarray:

@@ -31,20 +31,27 @@ def marginal_width(
     effort: float,
     seed: int,
     own: Marginal | None = None,
+    enough: float = 0.0,
 ) -> Width:
-    """`own` is the subject's distance, if the caller has it."""
-    found = _width(without_variance_errors(subject), of, tolerance, effort, seed, own)
+    """`own` is the subject's distance, if the caller has it. `enough` is `measure_marginal`'s."""
+    found = _width(without_variance_errors(subject), of, tolerance, effort, seed, own, enough)
     rough = functools.partial(rough_marginal, of)
     return found._replace(range=widths_of(subject, found.estimated, found.range, rough, effort))
 
 
 def _width(
-    subject: Subject, of: str, tolerance: float, effort: float, seed: int, own: Marginal | None
+    subject: Subject,
+    of: str,
+    tolerance: float,
+    effort: float,
+    seed: int,
+    own: Marginal | None,
+    enough: float,
 ) -> Width:
     network = subject.network
     if network and network.is_uneven:
         subject, own = subject.at_width(subject.width or 1), None
-    own = own or measure_marginal(subject, of, effort, seed)
+    own = own or measure_marginal(subject, of, effort, seed, enough)
     if own.curve:
         return _of_family(subject, of, tolerance, effort, seed, own.curve)
     estimate, measurement = own.estimate, own.measurement
@@ -66,10 +73,12 @@ def _width(
         return exact_width(exact, tolerance, start, slack).fitted(subject.fitting_width)
     assert network
     if has_default_biases(network.graph):
-        found = plan_width(_DefaultBiases(subject, of, effort, seed, measurement), tolerance)
+        found = plan_width(
+            _DefaultBiases(subject, of, effort, seed, measurement, enough), tolerance
+        )
         remark = " The biases shrink with the width, as PyTorch's default ones do."
     else:
-        search = _FixedVariances(subject, of, effort, seed, measurement)
+        search = _FixedVariances(subject, of, effort, seed, measurement, enough)
         found, remark = plan_width(search, tolerance), " The weight and bias variances are kept."
         found = found._replace(curve=search.curve(found.estimated or _LONGEST_STEP * subject.width))
     if not found.estimated:
@@ -155,9 +164,11 @@ class _MarginalSearch(Search):
     drift = Drift()
     further_effort = 1.0  # For each further width, as a share of the effort.
 
-    def __init__(self, subject: Subject, of: str, effort: float, seed: int, own: Measurement):
+    def __init__(
+        self, subject: Subject, of: str, effort: float, seed: int, own: Measurement, enough: float
+    ):
         self.subject, self.of, self.effort, self.seed = subject, of, effort, seed
-        self.measurements = [own]
+        self.measurements, self.enough = [own], enough
         super().__init__([subject.width or 1], [self.forecast(own)])
 
     def forecast(self, measured: Measurement) -> Forecast:
@@ -171,7 +182,8 @@ class _MarginalSearch(Search):
 
     def measure(self, width: int) -> None:
         resized, effort = self.subject.at_width(width), self.further_effort * self.effort
-        if measured := measure_marginal(resized, self.of, effort, self.seed).measurement:
+        found = measure_marginal(resized, self.of, effort, self.seed, self.enough)
+        if measured := found.measurement:
             self.measurements.append(measured)
             self.forecasts.append(self.forecast(measured))
 

@@ -17,14 +17,16 @@ from widelimit._support.errors import NotCoveredError
 from widelimit._support.estimate import Estimate
 
 _STEPS = 100  # Of training.
+_READABLE_RANGE = 0.05  # Either side of a distance, relatively. Nobody picks a width more finely.
 
 
 def _marginal(of: str, study: Study) -> Answer | None:
     subject, effort, seed = study.subject, study.effort, study.seed
     if of == "differences" and (subject.x == subject.x[0]).all():
         return None
-    own = measure_marginal(subject, of, effort, seed)
-    width = _planned(marginal_width, subject, of, study.tolerance, effort, seed, own)
+    enough = _READABLE_RANGE / math.sqrt(effort)
+    own = measure_marginal(subject, of, effort, seed, enough)
+    width = _planned(marginal_width, subject, of, study.tolerance, effort, seed, own, enough)
     answer = dataclasses.replace(
         Answer.of(own.estimate, width), limit_kind=own.limit_kind, exponent=own.exponent
     )

@@ -20,6 +20,8 @@ from widelimit._support import errors
 
 # The bracket would take most of a minute, and the other parts grow with the rows too.
 _MANY_ROWS, _SHARE_ON_MANY_ROWS = 1000, 0.5
+# On few rows, a share of the effort usually brings its ends as close as a reader can use.
+_FEW_ROWS, _FIRST_SHARE, _READABLE_BRACKET = 8, 0.25, 0.2
 NOISE_VARIANCE = 0.1  # Of the posterior, on standardised targets.
 _POSTERIOR_EFFORT, _LEAST_POSTERIOR_EFFORT = 0.4, 0.25  # Shorter chains seldom converge.
 OTHER_WIDENING = (
@@ -61,7 +63,14 @@ class Study:
         if not (network := self.subject.steady):
             return None
         effort = self.effort * (_SHARE_ON_MANY_ROWS if len(network.x) > _MANY_ROWS else 1)
-        return self.attempt("joint distance", joint_distance, network, effort, self.seed)
+        return self.attempt("joint distance", self._bracket, network, effort)
+
+    def _bracket(self, network: NetworkSubject, effort: float) -> Distance:
+        if network.stack and len(network.x) <= _FEW_ROWS:
+            found = joint_distance(network, _FIRST_SHARE * effort, self.seed)
+            if found.upper - found.lower <= _READABLE_BRACKET / effort**0.5 * found.lower:
+                return found
+        return joint_distance(network, effort, self.seed)
 
     @functools.cached_property
     def required_width(self) -> RequiredWidth | None:
