@@ -1,6 +1,5 @@
 """Threads, growth, memory and waiting times: the targets that have no peer."""
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -111,17 +110,15 @@ def commands():
     with tempfile.TemporaryDirectory() as folder:
         table = Path(folder, "table.npy")
         np.save(table, RNG.standard_normal((1599, 12)))
-        empty_cache = os.environ | {"NUMBA_CACHE_DIR": folder}
 
         def run(*arguments):
             command = [sys.executable, "-m", "widelimit", *arguments]
             start = time.perf_counter()
-            subprocess.run(command, env=empty_cache, check=True, capture_output=True)
+            subprocess.run(command, check=True, capture_output=True)
             return time.perf_counter() - start
 
         yield "`widelimit --help`", f"{min(run('--help') for _ in range(5)):.2f} s", "0.5"
-        yield "`widelimit report`, the first time", f"{run('report'):.1f} s", "40"
-        yield "`widelimit report`, compiled", f"{run('report'):.1f} s", "10"
+        run("report")  # This compiles. waits.py times it.
         yield "`widelimit report` on 1599 × 12", f"{run('report', table):.0f} s", "60"
         yield "`widelimit reproduce`", f"{run('reproduce', '--output', folder):.0f} s", "100"
 

@@ -93,6 +93,19 @@ def test_layers_that_a_sum_ties_are_doubled_together():
     assert effects.best == ("2.2",)
 
 
+@pytest.mark.parametrize("seeds", [1, pytest.param(40, marks=pytest.mark.slow)])
+def test_sampling_stops_at_a_readable_range_that_still_holds(seeds):
+    """Without biases, the difference from a blank row is one output, whose distance is exact."""
+    net, x, missed = wl.MLP([32, 32]), [[1, 1, 1], [0, 0, 0]], 0
+    for seed in range(seeds):
+        answers = wl.report(net, x, tolerance=0.06, rng=seed).answers
+        (low, high), method = answers["differences"].relative_range, answers["differences"].method
+        missed += not low <= answers["outputs"].relative <= high
+        assert high < 1.2 * low and re.search(r"in \d\d,\d{3} networks", method)
+    assert missed <= seeds // 20
+    assert answers == wl.report(net, x, tolerance=0.06, rng=seed, workers=1).answers
+
+
 def test_other_laws_get_an_answer_and_no_time_goes_on_the_rest(monkeypatch, rng):
     for name in ("public.spectra_of", "study.joint_widths", "limit.two_samples"):
         monkeypatch.setattr(f"widelimit._studies.report.{name}", pytest.fail)

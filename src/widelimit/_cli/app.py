@@ -1,6 +1,8 @@
 """Gathers the commands, and turns errors and signals into messages and exit statuses."""
 
+import atexit
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -21,6 +23,7 @@ from widelimit._support.errors import WidelimitError
 from widelimit._support.phrases import options_as_flags
 
 _REFUSED = 2  # The exit status, as for a usage error.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _SHOW_CURSOR = b"\x1b[?25h"
 
 app = typer.Typer(
@@ -62,6 +65,10 @@ def _root(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if arguments is None:  # The process is our own.
+        # Imports leave many objects and little garbage. Looking for it took a sixth of a report.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     for framework in ("PYTORCH", "JAX", "TENSORFLOW", "CUPY"):  # POT would import each it finds.
         os.environ.setdefault(f"POT_BACKEND_DISABLE_{framework}", "1")

@@ -111,11 +111,19 @@ def _cached(loop: Loop, options: dict[str, Any]) -> Loop:
 def _checked_cache(loop: Callable[..., Any]) -> Any:
     """numba chooses the folder and the keys, and `_CheckedFiles` stores the code."""
     from numba.core.caching import FunctionCache
+    from numba.core.runtime import rtsys
 
     cache: Any = FunctionCache(loop)
     stamp = cache._impl.locator.get_source_stamp(), _imported_source(loop.__module__)
     del cache._cache_file  # Were it renamed, numba would go on with its own, unchecked files.
     cache._cache_file = _CheckedFiles(Path(cache.cache_path), cache._impl.filename_base, stamp)
+
+    def load(signature: Any, context: Any) -> Any:
+        """Stored code needs only numba's runtime. numba would set up its whole compiler first."""
+        rtsys.initialize(context)
+        return cache._load_overload(signature, context)
+
+    cache.load_overload = load
     return cache
 
 

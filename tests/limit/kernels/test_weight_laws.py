@@ -57,6 +57,13 @@ def test_a_later_bias_keeps_its_law(law, name, rng):
     assert_mean_of_products(found.ntk, outer(f(z)) + (below.ntk + 0.64) * outer(f.derivative(z)))
 
 
+@pytest.mark.parametrize("name", ["leaky_relu", "abs", "identity"])
+def test_both_slopes_count_in_the_first_layer(name, rng):
+    net, x = wl.MLP([8], activation=name, weights="rademacher"), rng.normal(size=(5, 3))
+    features = net.activation(x @ np.array([*itertools.product((-1, 1), repeat=3)]).T / 3**0.5)
+    np.testing.assert_allclose(wl.nngp(net, x), features @ features.T / 8, atol=1e-14)
+
+
 def test_zero_inputs_see_the_biases_alone():
     net = wl.MLP([8, 8], activation="tanh", weights="rademacher", bias_variance=[0, 4, 0])
     found = wl.ntk(net, np.zeros((1, 2))).item()

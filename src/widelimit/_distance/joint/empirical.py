@@ -19,6 +19,7 @@ from widelimit._support.streams import Seed, root_stream
 from widelimit._support.tasks import require_feasible
 
 _SAMPLES_HELD = 9  # Three samples, and the solver's scaled and sorted copies.
+_SOLVED_TOGETHER = 1000  # Draws. With more, two matrices of costs might not fit in memory.
 # Each sample is about one floor from its law. In one dimension the floor is itself noisy, and this
 # multiple held the exact distance in 98.5% to 100% of seeds, where 2 held it in as few as 95.5%.
 _FLOORS = 3.0
@@ -114,7 +115,10 @@ def compare_samples(
     stream, limit_stream = map(root_stream, root_stream(rng).spawn(2))
     limit, limit2 = np.split(subject.draw_limit(2 * draws, limit_stream), 2)
     finite = subject.draw("outputs", draws, stream)
-    value, noise_floor = (wasserstein(other, limit, p=p) for other in (finite, limit2))
+    runner = Runner(subject.runner.workers if draws <= _SOLVED_TOGETHER else 1)
+    value, noise_floor = runner.map(
+        lambda other: wasserstein(other, limit, p=p), (finite, limit2), "Transport"
+    )
     relative = value / subject.size if subject.size else 0.0
     found = EmpiricalDistance(
         value=value, noise_floor=noise_floor, relative=relative, draws=draws, p=p

@@ -13,7 +13,7 @@ import numpy as np
 from widelimit._networks.graph import Node
 from widelimit._networks.graph.forward import variates
 from widelimit._support.checks import Array
-from widelimit._support.compiled import compiled
+from widelimit._support.compiled import compiled, subroutine
 from widelimit._support.errors import FloatRangeError
 from widelimit._support.interrupts import interruptibly
 from widelimit._support.parallel import checkpoint, spans
@@ -171,7 +171,7 @@ def _gram_schmidt(factors: Array, triangles: Array) -> None:
                     row[term] -= overlap * unit[term]
 
 
-@compiled
+@subroutine
 def _normalise(row: Array) -> float:
     """Scale `row` to length 1, unless it is 0, and return its former length."""
     peak = 1.0

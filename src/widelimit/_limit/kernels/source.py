@@ -12,7 +12,7 @@ from widelimit._limit.kernels.rule import KernelRule, Tables
 from widelimit._networks.activations.tile import NO_TANGENT, Tile
 from widelimit._networks.operation import Shape
 from widelimit._support.checks import Array
-from widelimit._support.compiled import compiled, compiled_sums
+from widelimit._support.compiled import compiled, compiled_sums, stretch
 from widelimit._support.floats import ratio
 
 _NEAR = 1e-4  # A dot product leaves smaller gaps fewer than 12 digits.
@@ -104,7 +104,7 @@ def _find_angles(
     products: Array, gap: Array, x: Array, inverse: Array, y: Array, inverse2: Array
 ) -> None:
     """Turns dot products into correlations, and finds their gaps."""
-    factors = inverse2.reshape(-1)
+    factors = stretch(inverse2, 0, len(y))
     for i in range(len(gap)):
         rho, g, factor = products[i], gap[i], inverse[i, 0]
         near = 0
@@ -114,7 +114,7 @@ def _find_angles(
             near += g[j] < _NEAR
         if not near:
             continue
-        pivot = 0
+        pivot: Any = np.intp(0)  # For a plain 0, numba would compile `_sine_squared` twice.
         for k in range(x.shape[1]):
             pivot = k if abs(x[i, k]) > abs(x[i, pivot]) else pivot
         for j in range(len(g)):

@@ -151,6 +151,17 @@ def _map_row(
         gaps[j] -= gaps[j] * (relu_share * math.sqrt(gaps[j])) * _polynomial(excess, gaps[j])
 
 
+@inlined
+def _farthest(shares: Array, shares2: Array) -> float:
+    """The largest difference between the two. An array's `max` and `min` take long to compile."""
+    low, high, farthest = 1.0, 0.0, 0.0
+    for share in shares:
+        low, high = min(low, share), max(high, share)
+    for share in shares2:
+        farthest = max(farthest, max(high - share, share - low))
+    return farthest
+
+
 @compiled
 def map_relu_chain(
     tile: tuple[Array, Array, Array],
@@ -170,8 +181,7 @@ def map_relu_chain(
     small, ceiling = np.empty(len(relu_shares), np.bool_), 1.0
     for layer in range(len(relu_shares)):
         for share in range(2):
-            own, other = left[layer, share], right[layer, share]
-            ceiling += 0.5 * max(own.max() - other.min(), other.max() - own.min()) ** 2
+            ceiling += 0.5 * _farthest(left[layer, share], right[layer, share]) ** 2
         ceiling = min(ceiling, 1.0)
         small[layer] = ceiling <= _SMALL_GAP
         ceiling -= relu_shares[layer] * _relu_excess(ceiling)

@@ -57,7 +57,8 @@ class Report(Findings):
         The kernel in brief: ``size``, ``deviation_range``, ``correlation_range``, numerical
         ``rank``, the ``leading_directions`` that hold 99% of its trace, and ``repeated_rows``.
     distance, required_width, empirical_distance
-        The results of the functions of those names.
+        The results of the functions of those names. On a few rows, the first two may have had
+        only a part of the `effort`.
     bound, paper_bound
         `bound` with the sharpest method, and with the paper's.
     seed
