@@ -24,7 +24,7 @@ def _marginal(of: str, study: Study) -> Answer | None:
     subject, effort, seed = study.subject, study.effort, study.seed
     if of == "differences" and (subject.x == subject.x[0]).all():
         return None
-    enough = _READABLE_RANGE / math.sqrt(effort)
+    enough = _READABLE_RANGE / study.sharpness
     own = measure_marginal(subject, of, effort, seed, enough)
     width = _planned(marginal_width, subject, of, study.tolerance, effort, seed, own, enough)
     answer = dataclasses.replace(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -20,8 +21,8 @@ from widelimit._support import errors
 
 # The bracket would take most of a minute, and the other parts grow with the rows too.
 _MANY_ROWS, _SHARE_ON_MANY_ROWS = 1000, 0.5
-# On few rows, a share of the effort usually brings its ends as close as a reader can use.
-_FEW_ROWS, _FIRST_SHARE, _READABLE_BRACKET = 8, 0.25, 0.2
+_FEW_ROWS, _FIRST_EFFORT = 8, 0.25  # On so few, this effort usually gives a readable bracket,
+_READABLE_BRACKET = 0.2  # whose ends differ by at most this share.
 NOISE_VARIANCE = 0.1  # Of the posterior, on standardised targets.
 _POSTERIOR_EFFORT, _LEAST_POSTERIOR_EFFORT = 0.4, 0.25  # Shorter chains seldom converge.
 OTHER_WIDENING = (
@@ -50,6 +51,11 @@ class Study:
     seed: int
     notes: list[str] = dataclasses.field(default_factory=list)
 
+    @property
+    def sharpness(self) -> float:
+        """How much narrower than a reader needs the ranges are to be. An effort above 1 asks so."""
+        return math.sqrt(max(self.effort, 1))
+
     def attempt(self, name: str, compute: Callable[..., Part], *arguments: Any) -> Part | None:
         """None if the part cannot be had, with a note that says why."""
         try:
@@ -66,9 +72,10 @@ class Study:
         return self.attempt("joint distance", self._bracket, network, effort)
 
     def _bracket(self, network: NetworkSubject, effort: float) -> Distance:
-        if network.stack and len(network.x) <= _FEW_ROWS:
-            found = joint_distance(network, _FIRST_SHARE * effort, self.seed)
-            if found.upper - found.lower <= _READABLE_BRACKET / effort**0.5 * found.lower:
+        first = _FIRST_EFFORT * self.sharpness**2
+        if network.stack and len(network.x) <= _FEW_ROWS and 2 * first <= effort:
+            found = joint_distance(network, first, self.seed)
+            if found.upper - found.lower <= _READABLE_BRACKET / self.sharpness * found.lower:
                 return found
         return joint_distance(network, effort, self.seed)
 
