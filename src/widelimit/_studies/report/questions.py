@@ -12,7 +12,13 @@ from widelimit._distance.planning.posterior import posterior_width
 from widelimit._distance.planning.search import Width
 from widelimit._distance.trained.public import train
 from widelimit._studies.report.findings import Answer, joint_answer
-from widelimit._studies.report.study import NOISE_VARIANCE, OTHER_WIDENING, PASSED_OVER, Study
+from widelimit._studies.report.study import (
+    FEW_ROWS,
+    NOISE_VARIANCE,
+    OTHER_WIDENING,
+    PASSED_OVER,
+    Study,
+)
 from widelimit._support.errors import NotCoveredError
 from widelimit._support.estimate import Estimate
 
@@ -24,7 +30,7 @@ def _marginal(of: str, study: Study) -> Answer | None:
     subject, effort, seed = study.subject, study.effort, study.seed
     if of == "differences" and (subject.x == subject.x[0]).all():
         return None
-    enough = _READABLE_RANGE / study.sharpness
+    enough = _READABLE_RANGE / study.sharpness if len(subject.x) <= FEW_ROWS else 0.0
     own = measure_marginal(subject, of, effort, seed, enough)
     width = _planned(marginal_width, subject, of, study.tolerance, effort, seed, own, enough)
     answer = dataclasses.replace(

@@ -21,7 +21,8 @@ from widelimit._support import errors
 
 # The bracket would take most of a minute, and the other parts grow with the rows too.
 _MANY_ROWS, _SHARE_ON_MANY_ROWS = 1000, 0.5
-_FEW_ROWS, _FIRST_EFFORT = 8, 0.25  # On so few, this effort usually gives a readable bracket,
+FEW_ROWS = 12  # On more, ranges are seldom narrower than a reader can use.
+_FIRST_EFFORT = 0.25  # On few rows, it usually gives a readable bracket,
 _READABLE_BRACKET = 0.2  # whose ends differ by at most this share.
 NOISE_VARIANCE = 0.1  # Of the posterior, on standardised targets.
 _POSTERIOR_EFFORT, _LEAST_POSTERIOR_EFFORT = 0.4, 0.25  # Shorter chains seldom converge.
@@ -73,7 +74,7 @@ class Study:
 
     def _bracket(self, network: NetworkSubject, effort: float) -> Distance:
         first = _FIRST_EFFORT * self.sharpness**2
-        if network.stack and len(network.x) <= _FEW_ROWS and 2 * first <= effort:
+        if network.stack and len(network.x) <= FEW_ROWS and 2 * first <= effort:
             found = joint_distance(network, first, self.seed)
             if found.upper - found.lower <= _READABLE_BRACKET / self.sharpness * found.lower:
                 return found
