@@ -1,4 +1,4 @@
-"""A number whose gradient is wanted is refused, since that gradient would come out as 0."""
+"""A number whose gradient is wanted gets one or is refused. It never comes out as 0 instead."""
 
 import inspect
 
@@ -40,17 +40,34 @@ CALLS = {
     "fx_train_0": lambda value: predict.gradient_descent_mse(X @ X.T, X)(1, value),
     "ensemble": lambda value: predict.gradient_descent_mse_ensemble(stax.Dense(1)[2], X, X, value),
     "momentum": lambda value: predict.max_learning_rate(X @ X.T, momentum=value),
-    "MLP": lambda value: wl.MLP([4], weight_variance=[2, value]),
+    "MLP": lambda value: wl.nngp(wl.MLP([4], weight_variance=[2, value]), X),
 }
 
 
-@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-def test_jax_may_give_a_number_but_not_trace_it(call):
-    jax = pytest.importorskip("jax")
+NEVER_TRACED = [
+    *("Dropout(rate)", "LayerNorm(eps)", "GlobalSelfAttention(pos_emb_p_norm)"),
+    *("coef", "all of coef", "s", "width"),
+]
+
+
+@pytest.mark.parametrize("name", NEVER_TRACED)
+def test_jax_may_give_a_number_but_not_trace_it(name):
+    jax, call = pytest.importorskip("jax"), CALLS[name]
     call(jax.numpy.array(1.0))
     for transform in (jax.grad, jax.jit):
         with pytest.raises(wl.NotCoveredError, match="traced by JAX"):
             transform(lambda value: (call(value), 0.0)[1])(1.0)
+
+
+@pytest.mark.parametrize("name", [key for key in CALLS if "(" in key and key not in NEVER_TRACED])
+def test_jax_may_trace_every_other_setting_of_a_layer(name):
+    jax, x = pytest.importorskip("jax"), np.stack([X, X.T, X + 1], axis=1)
+
+    def kernel(value):
+        return stax.serial(stax.Dense(2, 0.3), CALLS[name](value))[2](x, None, "nngp")
+
+    traced = jax.make_jaxpr(kernel)(1.0).jaxpr
+    assert any(traced.invars[0] is each for step in traced.eqns for each in step.invars)
 
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)

@@ -20,7 +20,7 @@ def signatures():
         f"{module.__name__}.{name}": getattr(module, name)
         for module in (nt, stax, predict)
         for name in module.__all__
-        if callable(getattr(module, name))
+        if callable(getattr(module, name)) and name != "NtkImplementation"
     }
     found |= {
         "init_fn": init_fn,
@@ -51,7 +51,7 @@ def test_the_guide_names_everything():
 
 @pytest.mark.parametrize(
     ("module", "name"),
-    [(nt, "linearize"), (nt, "empirical_ntk_fn"), (stax, "ConvLocal"), (predict, "ODEState")],
+    [(nt, "taylor_expand"), (nt, "empirical_ntk_vp_fn"), (stax, "ConvLocal")],
 )
 def test_a_name_that_is_left_out_says_so(module, name):
     assert not hasattr(module, name) and not hasattr(module, "anything")
@@ -65,7 +65,6 @@ def test_a_name_that_is_left_out_says_so(module, name):
         (lambda: kernel_fn(X, mask_constant=0), "mask_constant"),
         (lambda: apply_fn(init_fn(0, X.shape)[1], X, mask_constant=0), "mask_constant"),
         (lambda: kernel_fn(X, channel_axis=1), "channel_axis"),
-        (lambda: kernel_fn(kernel_fn(X)), "a Kernel as the input"),
         (lambda: kernel_fn([X, X]), "a list of inputs"),
         (lambda: kernel_fn(X).transpose(), "transpose"),
         (lambda: stax.FanOut(2)[2](X), "several outputs"),
@@ -100,6 +99,7 @@ def test_a_feature_that_is_left_out_is_named(call, named):
         (lambda: stax.serial(LAYER, LAYER)[1](init_fn(0, X.shape)[1][:1], X), "one entry for each"),
         (lambda: stax.repeat(stax.Dense(3), 2)[0](0, X.shape), "keeps its input's shape"),
         (lambda: stax.Conv(2, (3, 3))[2](X), "needs images"),
+        (lambda: kernel_fn(kernel_fn(X), X), "already holds both"),
         (lambda: stax.Dropout(0), "probability to keep"),
         (lambda: kernel_fn(X, pattern=(X, X)), "no Aggregate"),
         (lambda: stax.serial(LAYER, stax.Aggregate())[2](IMAGES[0]), "needs pattern"),

@@ -122,3 +122,19 @@ def test_a_model_pickles_with_its_embeddings(rng):
     kernel_fn, x = serial(Dense(4), attention, stax.Flatten())[2], rng.normal(size=(2, 5, 3))
     assert pickle.loads(pickle.dumps(kernel_fn.network)) == kernel_fn.network
     assert (pickle.loads(pickle.dumps(kernel_fn))(x).ntk == wl.ntk(kernel_fn.network, x)).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"diagonal_batch": False}, {"diagonal_spatial": True}])
+@pytest.mark.parametrize("is_square", [True, False])
+def test_a_kernel_can_be_continued(options, is_square, rng):
+    x = rng.normal(size=(3, 3, 2, 2))
+    x2 = None if is_square else x[::-1] + 1
+    body = stax.serial(stax.Dense(3, 1.2, 0.1), stax.Relu(), stax.Conv(2, (2, 1)))
+    pool = stax.Identity() if options.get("diagonal_spatial") else stax.AvgPool((1, 2))
+    head = stax.serial(stax.Erf(), stax.Dropout(0.8), stax.Conv(2, (2, 2), padding="SAME"), pool)
+    found = head[2](body[2](x, x2, **options))
+    for name, expected in stax.serial(body, head)[2](x, x2, **options).asdict().items():
+        if isinstance(expected, np.ndarray):
+            np.testing.assert_allclose(getattr(found, name), expected, rtol=1e-9, strict=True)
+        else:
+            assert getattr(found, name) == expected

@@ -22,6 +22,10 @@ def is_foreign(value: Any) -> bool:
     return array_api_compat.is_torch_array(value) or bool(jax and isinstance(value, jax.Array))
 
 
+def is_jax(value: Any) -> bool:
+    return is_foreign(value) and not array_api_compat.is_torch_array(value)
+
+
 def is_traced(value: Any) -> bool:
     """Whether a number in place of `value` would lose a gradient, or there is none, as in `jit`."""
     if array_api_compat.is_torch_array(value):

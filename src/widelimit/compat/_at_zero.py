@@ -19,6 +19,7 @@ from widelimit._limit.kernels.rules.activation import Activate
 from widelimit._networks import layers
 from widelimit._networks.activations import DiagonalMoments, Tile
 from widelimit._networks.graph import Node
+from widelimit._support.arrays import Tensor, is_jax, namespace
 from widelimit._support.checks import Array, Flags
 from widelimit._support.floats import ratio
 
@@ -62,8 +63,13 @@ def with_mean_slopes(function: Callable[[list[Array]], Array]) -> Callable[[list
     return call
 
 
-def activated(f: Callable[[Array], Array], x: Array) -> Array:
-    """f(x). Within `with_mean_slopes`, entries that started at 0 move with the mean slope."""
+def activated(f: Callable[[Tensor], Tensor], x: Tensor, slopes: Any) -> Tensor:
+    """f(x). Within `with_mean_slopes`, entries that started at 0 move with the mean slope.
+
+    So they do in JAX, if f has two `slopes`: its `minimum` and `maximum` share a tie.
+    """
+    if slopes and is_jax(x):
+        return slopes[0] * namespace(x).minimum(x, 0) + slopes[1] * namespace(x).maximum(x, 0)
     values = f(x)
     if state := _zeros.get(None):
         masks, numbers = state

@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 
 from widelimit._networks import layers
+from widelimit._networks.activations.callbacks import jax_like_numpy
 from widelimit._networks.graph.forward import forward
 from widelimit._networks.operation import Shape, Signal
 from widelimit._support import checks
-from widelimit._support.checks import Array
+from widelimit._support.arrays import Tensor, like, namespace
 from widelimit._support.errors import InputError
-from widelimit.compat._blocks import Leaf, affine
+from widelimit.compat import _jax
+from widelimit.compat._blocks import Leaf, root
 from widelimit.compat._functions import Triple, triple
 from widelimit.compat._left_out import left_out
-from widelimit.compat._linear import usual_axes, variance, variances
+from widelimit.compat._linear import if_traced, usual_axes, variance, variances
 from widelimit.stored import stored_by_name
 
 
@@ -26,13 +28,14 @@ from widelimit.stored import stored_by_name
 class _Decay:
     """The covariance of two positions: `function` of Σ |offset|^power over the axes."""
 
-    function: Callable[[Array], Any]
+    function: Callable[[Tensor], Any]
     power: float
 
-    def __call__(self, positions: Shape) -> Array:
+    def __call__(self, positions: Shape) -> Tensor:
         places = np.indices(positions, dtype=float).reshape(len(positions), -1)
         distances = (np.abs(places[:, :, None] - places[:, None]) ** self.power).sum(axis=0)
-        values = checks.finite_array(self.function(distances), "The result of pos_emb_decay_fn")
+        with jax_like_numpy():
+            values = checks.finite_array(self.function(distances), "The result of pos_emb_decay_fn")
         return np.broadcast_to(values, distances.shape)
 
 
@@ -59,13 +62,13 @@ class _Embedding:
             )
         return width
 
-    def merged_with(self, x: Array, normals: Array) -> Array:
+    def merged_with(self, x: Tensor, normals: Tensor) -> Tensor:
         """`normals` are independent, and have the shape (1, *positions, width)."""
-        vectors = self._factor(x.shape[1:-1]) @ normals.reshape(-1, normals.shape[-1])
-        vectors = math.sqrt(self.variance) * vectors.reshape(normals.shape)
+        vectors = like(self._factor(x.shape[1:-1]), x) @ normals.reshape(-1, normals.shape[-1])
+        vectors = root(self.variance) * vectors.reshape(normals.shape)
         return forward(self.merge, None, x[None], vectors.repeat(len(x), axis=0)[None])
 
-    def _factor(self, positions: Shape) -> Array:
+    def _factor(self, positions: Shape) -> Tensor:
         """Any root of the covariance gives one law, but only Cholesky's the outputs of stax."""
         if covariance := self.positions.covariance:
             with contextlib.suppress(np.linalg.LinAlgError):  # It is singular.
@@ -86,6 +89,12 @@ class _Attention(Leaf):
     values: layers.Dense
     attend: layers.Attend
     embedding: _Embedding | None
+
+    @property
+    def is_traced(self) -> bool:
+        return _jax.has_traced_settings(
+            self.layer((self.embedding and self.embedding.channels) or 1)
+        )
 
     def layer(self, channels: int | None) -> layers.Wired:
         parts: list[layers.Layer] = []
@@ -117,17 +126,18 @@ class _Attention(Leaf):
             embeddings,
         ]
 
-    def apply(self, params: Any, x: Array) -> Array:
-        _, to_keys, to_values, weights, biases, embeddings = self._checked(params, x.shape)
+    def apply(self, params: Any, x: Tensor) -> Tensor:
+        _, to_keys, to_values, weights, biases, embeddings = self._checked(params, x)
+        xp = namespace(x)
         for_keys = for_values = x[None]
         if embedding := self.embedding:
             for_keys = embedding.merged_with(x, embeddings)
             for_values = for_keys if embedding.in_values else for_values
-        keys = affine(self.keys, for_keys, np.hstack(to_keys))
-        values = affine(self.values, for_values, np.hstack(to_values))
+        keys = self._affine(self.keys, for_keys, xp.hstack(to_keys))
+        values = self._affine(self.values, for_values, xp.hstack(to_values))
         # These rows are ordered by (channel, head), and the output of `Attend` by (head, channel).
-        weights = np.vstack(weights.reshape(-1, self.attend.heads, self.op.width).swapaxes(0, 1))
-        return affine(self.op, forward(self.attend, None, values, keys), weights, biases)[0]
+        weights = xp.vstack(weights.reshape(-1, self.attend.heads, self.op.width).swapaxes(0, 1))
+        return self._affine(self.op, forward(self.attend, None, values, keys), weights, biases)[0]
 
 
 def GlobalSelfAttention(
@@ -144,7 +154,7 @@ def GlobalSelfAttention(
     attention_mechanism: str = "SOFTMAX",
     pos_emb_type: str = "NONE",
     pos_emb_p_norm: float = 2,
-    pos_emb_decay_fn: Callable[[Array], Any] | None = None,
+    pos_emb_decay_fn: Callable[[Tensor], Any] | None = None,
     n_chan_pos_emb: int | None = None,
     W_pos_emb_std: float = 1.0,
     val_pos_emb: bool = False,
@@ -161,7 +171,7 @@ def GlobalSelfAttention(
         raise left_out("linear_scaling=False", "That attention has no limit in closed form.")
     heads = checks.integer(n_heads, "n_heads")
     # Queries and keys share their weights, so the logits see only the product of their deviations.
-    tied = math.sqrt(variance(W_key_std, "W_key_std") * variance(W_query_std, "W_query_std"))
+    tied = root(variance(W_key_std, "W_key_std") * variance(W_query_std, "W_query_std"))
     keys = layers.Dense(heads * checks.integer(n_chan_key, "n_chan_key"), weight_variance=tied)
     values = layers.Dense(
         heads * checks.integer(n_chan_val, "n_chan_val"),
@@ -181,4 +191,5 @@ def GlobalSelfAttention(
         )
     name = "GlobalSelfAttention"
     axes = usual_axes(name, batch_axis, channel_axis)
-    return triple(_Attention(name, output, keys, values, attend, embedding, axes=axes))
+    parts = output, keys, values, attend, embedding
+    return triple(_Attention(name, *parts, axes=axes, b_std=if_traced(b_std)))

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -16,9 +16,10 @@ from widelimit._networks import layers
 from widelimit._networks.graph.forward import AffineParameters, forward
 from widelimit._networks.operation import Operation, Shape, Signal
 from widelimit._support import checks
-from widelimit._support.checks import Array
+from widelimit._support.arrays import Tensor, is_jax, like, math_for, namespace
 from widelimit._support.errors import InputError
 from widelimit._support.normals import standard_normal
+from widelimit.compat import _jax
 from widelimit.compat._left_out import left_out
 from widelimit.stored import stored_by_name
 
@@ -26,6 +27,31 @@ from widelimit.stored import stored_by_name
 Visit: TypeAlias = Callable[["Leaf", Any, Any], tuple[Any, Any]]
 NO_PARAMETERS: Any = object()  # For the walks that read none.
 CHANNELS_LAST = "Give the inputs the axes (batch, *positions, channels)."
+
+
+@dataclasses.dataclass(frozen=True)
+class Keys:
+    """A JAX key, which takes the place of the parameters in the walk that draws them.
+
+    It is split as in stax, so that a key gives the same network as it did there.
+    """
+
+    key: Tensor
+
+    def split(self, count: int, in_series: bool) -> list["Keys"]:
+        split = _jax.import_jax().random.split
+        if not in_series:
+            return list(map(Keys, split(self.key, count)))
+        shares, rest = [], self.key
+        for _ in range(count):
+            rest, key = split(rest)
+            shares.append(Keys(key))
+        return shares
+
+    def normals(self, shapes: list[Shape | None]) -> tuple[Any, ...]:
+        normal = _jax.import_jax().random.normal
+        pairs = zip(self.split(len(shapes), False), shapes, strict=True) if shapes else ()
+        return tuple(None if shape is None else normal(each.key, shape) for each, shape in pairs)
 
 
 @stored_by_name
@@ -49,6 +75,8 @@ class Leaf(StaxBlock):
     # Arguments that name axes, which can be checked only once the number of axes is known: for
     # each, its value and the slice of the input's axes that it must name.
     axes: dict[str, tuple[Any, slice]] = dataclasses.field(default_factory=dict, kw_only=True)
+    # Kept only if it is traced: the root of its square would have no gradient at 0.
+    b_std: Any = dataclasses.field(default=None, kw_only=True)
 
     def walk(self, visit: Visit, value: Any, params: Any = NO_PARAMETERS) -> tuple[Any, Any]:
         if isinstance(value, list):
@@ -61,6 +89,10 @@ class Leaf(StaxBlock):
     def units(self) -> int | None:
         """The width of a layer that has weights."""
         return getattr(self.op, "width", None) or getattr(self.op, "channels", None)
+
+    @property
+    def is_traced(self) -> bool:
+        return _jax.has_traced_settings(self.op)
 
     def layer(self, channels: int | None) -> layers.Layer:
         """Ours, for an input with this number of channels, if it is known."""
@@ -77,11 +109,13 @@ class Leaf(StaxBlock):
         except InputError as reason:
             raise InputError(f"{self.name} cannot take the shape {shape}: {reason}") from None
 
-    def draw(self, shape: Shape, generator: np.random.Generator) -> tuple[Any, ...]:
+    def draw(self, shape: Shape, source: "np.random.Generator | Keys") -> tuple[Any, ...]:
         shapes = self._parameter_shapes(shape)
-        return tuple(None if each is None else standard_normal(generator, each) for each in shapes)
+        if isinstance(source, Keys):
+            return source.normals(shapes)
+        return tuple(None if each is None else standard_normal(source, each) for each in shapes)
 
-    def apply(self, params: Any, x: Any) -> Array:
+    def apply(self, params: Any, x: Any) -> Tensor:
         return forward(self.op, params, x[None])[0]
 
     def _output(self, signal: Signal) -> Signal:
@@ -90,16 +124,32 @@ class Leaf(StaxBlock):
     def _parameter_shapes(self, shape: Shape) -> list[Shape | None]:
         return []
 
-    def _checked(self, params: Any, shape: Shape) -> list[Any]:
-        given = params if isinstance(params, tuple | list) else [params]
-        checks.refuse_non_numbers(given, "params")
+    def _checked(self, params: Any, x: Tensor) -> list[Any]:
+        given, shape = params if isinstance(params, tuple | list) else [params], x.shape
+        checks.refuse_non_numbers([each for each in given if not is_jax(each)], "params")
         found = [None if each is None else np.shape(each) for each in given]
         if found != (wanted := self._parameter_shapes(shape)):
             raise InputError(
                 f"On these inputs {self.name} needs parameters of shapes {wanted}, but has "
                 f"{found}. Call init_fn with the inputs' shape, and pass its second result."
             )
-        return [None if each is None else np.asarray(each, dtype=float) for each in given]
+        return [None if each is None else like(each, x) for each in given]
+
+    @property
+    def _bias_deviation(self) -> Any:
+        return (
+            math.sqrt(cast(layers.Affine, self.op).bias_variance)
+            if self.b_std is None
+            else self.b_std
+        )
+
+    def _affine(self, op: layers.Affine, x: Tensor, weights: Tensor, biases: Any = None) -> Tensor:
+        """`forward` for one network, whose parameters are those that gradient descent moves."""
+        if op.parameterization == "ntk":
+            x = like(root(op.weight_variance / math.prod(weights.shape[:-1])), x) * x
+            biases = None if biases is None else like(self._bias_deviation, x) * biases
+        biases = like([0], x) if biases is None else biases.reshape(1, 1, -1)
+        return forward(op, AffineParameters(weights.reshape(1, -1, *weights.shape[-2:]), biases), x)
 
     def _check_axes(self, shape: Shape) -> None:
         count = len(shape)
@@ -119,32 +169,26 @@ class AffineLeaf(Leaf):
         biases = (*[1] * (len(shape) - 1), self.units) if self.op.trainable is True else None
         return [(*getattr(self.op, "size", ()), shape[-1], self.units), biases]
 
-    def draw(self, shape: Shape, generator: np.random.Generator) -> tuple[Any, ...]:
-        weights, biases = super().draw(shape, generator)
+    def draw(self, shape: Shape, source: "np.random.Generator | Keys") -> tuple[Any, ...]:
+        weights, biases = super().draw(shape, source)
         if self.op.parameterization == "standard":
-            weights = weights * math.sqrt(self.op.weight_variance / weights[..., 0].size)
-            biases = None if biases is None else biases * math.sqrt(self.op.bias_variance)
+            weights = weights * root(self.op.weight_variance / math.prod(weights.shape[:-1]))
+            biases = None if biases is None else biases * self._bias_deviation
         return weights, biases
 
-    def apply(self, params: Any, x: Array) -> Array:
-        return affine(self.op, x[None], *self._checked(params, x.shape))[0]
+    def apply(self, params: Any, x: Tensor) -> Tensor:
+        return self._affine(self.op, x[None], *self._checked(params, x))[0]
 
 
-def affine(op: layers.Affine, values: Array, weights: Array, biases: Array | None = None) -> Array:
-    """`forward` for one network, whose parameters are those that gradient descent moves."""
-    weight_scale, bias_scale = np.sqrt(op._rates(weights[..., 0].size))
-    parameters = AffineParameters(
-        weights.reshape(1, -1, *weights.shape[-2:]),
-        np.zeros(1) if biases is None else bias_scale * biases.reshape(1, 1, -1),
-    )
-    return forward(op, parameters, weight_scale * values)
+def root(variance: Any) -> Any:
+    return math_for(variance).sqrt(variance)
 
 
 class TanhGelu(Leaf):
     """Its finite networks use the usual approximation of GELU, and its kernels the exact one."""
 
-    def apply(self, params: Any, x: Array) -> Array:
-        return x * (1 + np.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x))) / 2
+    def apply(self, params: Any, x: Tensor) -> Tensor:
+        return x * (1 + namespace(x).tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x))) / 2
 
 
 class FanIn(Leaf):
@@ -164,7 +208,7 @@ class FanIn(Leaf):
             raise InputError(f"{self.name} cannot merge the shapes {shape}. Make them equal.")
         return (*shape[0][:-1], sum(each[-1] for each in shape)) if joins else shape[0]
 
-    def apply(self, params: Any, x: list[Array]) -> Array:
+    def apply(self, params: Any, x: list[Tensor]) -> Tensor:
         merge = functools.partial(forward, self.op, None)
         return functools.reduce(merge, (each[None] for each in x))[0]
 
@@ -197,7 +241,7 @@ class Parallel(StaxBlock):
         count = len(self.parts)
         if not isinstance(value, list) or len(value) != count:
             raise InputError(f"parallel needs {count} inputs. Put FanOut({count}) before it.")
-        each = zip(self.parts, value, _shares(params, count), strict=True)
+        each = zip(self.parts, value, _shares(params, count, in_series=False), strict=True)
         results = [part.walk(visit, *arguments) for part, *arguments in each]
         return [output for output, _ in results], tuple(drawn for _, drawn in results)
 
@@ -206,7 +250,7 @@ class Repeat(Serial):
     """Copies of one block, whose parameters are stacked along a new first axis."""
 
     def walk(self, visit: Visit, value: Any, params: Any = NO_PARAMETERS) -> tuple[Any, Any]:
-        if params is not NO_PARAMETERS:
+        if params is not NO_PARAMETERS and not isinstance(params, Keys):
             count, stacks = len(self.parts), arrays_in(params)
             if any(len(each) != count for each in stacks):
                 raise InputError(f"The parameters of repeat must be stacks of {count}.")
@@ -215,10 +259,14 @@ class Repeat(Serial):
         groups = list(zip(*map(arrays_in, drawn), strict=True))
         if any(each.shape != group[0].shape for group in groups for each in group):
             raise InputError("repeat needs a layer that keeps its input's shape. Use serial.")
-        return value, with_arrays(drawn[0], map(np.stack, groups)) if drawn else ()
+        return value, with_arrays(
+            drawn[0], (namespace(*each).stack(each) for each in groups)
+        ) if drawn else ()
 
 
-def _shares(params: Any, count: int) -> Any:
+def _shares(params: Any, count: int, in_series: bool = True) -> Any:
+    if isinstance(params, Keys):
+        return params.split(count, in_series)
     if params is NO_PARAMETERS:
         return [params] * count
     if not isinstance(params, list | tuple) or len(params) != count:
@@ -229,14 +277,14 @@ def _shares(params: Any, count: int) -> Any:
     return params
 
 
-def arrays_in(tree: Any) -> list[Array]:
+def arrays_in(tree: Any) -> list[Tensor]:
     """The leaves of nested lists and tuples, but for None."""
     if isinstance(tree, list | tuple):
         return [array for branch in tree for array in arrays_in(branch)]
     return [] if tree is None else [tree]
 
 
-def with_arrays(tree: Any, arrays: Iterator[Array]) -> Any:
+def with_arrays(tree: Any, arrays: Iterator[Tensor]) -> Any:
     """`tree` with these leaves in place of its own."""
     if isinstance(tree, list | tuple):
         return type(tree)([with_arrays(branch, arrays) for branch in tree])

@@ -3,24 +3,22 @@
 import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from widelimit._limit.kernels import kernel_diagonals, kernel_matrices
 from widelimit._limit.kernels.driver import KINDS
 from widelimit._networks import layers
-from widelimit._networks.graph import lower
 from widelimit._networks.nesting import nested
 from widelimit._networks.operation import Shape
 from widelimit._support import checks
-from widelimit._support.checks import Array
+from widelimit._support.arrays import Tensor, is_jax, like
 from widelimit._support.errors import InputError
-from widelimit._support.parallel import Runner
-from widelimit.compat import _at_zero
-from widelimit.compat._blocks import FanIn, Leaf, StaxBlock
-from widelimit.compat._kernel import FIELDS, Kernel, answer, paired, requested
+from widelimit.compat import _at_zero, _jax, _limits
+from widelimit.compat._blocks import NO_PARAMETERS, FanIn, Keys, Leaf, StaxBlock
+from widelimit.compat._kernel import FIELDS, Kernel, answer, requested
 from widelimit.compat._left_out import left_out, refuse_keywords
 from widelimit.stored import stored_by_name
 
@@ -39,6 +37,15 @@ class _OfModel:
     def _has_graphs(self) -> bool:
         return any(isinstance(leaf.op, layers.Aggregate) for leaf in self.model.leaves())
 
+    @functools.cached_property
+    def has_dropout(self) -> bool:
+        return any(isinstance(leaf.op, layers.Dropout) for leaf in self.model.leaves())
+
+    @functools.cached_property
+    def _is_traced(self) -> bool:
+        """Whether JAX traces any of the model's settings, such as a `W_std`."""
+        return any(leaf.is_traced for leaf in self.model.leaves())
+
     def _check_pattern(self, pattern: Any, form: str) -> None:
         if self._has_graphs and pattern is None:
             raise InputError(f"The model has an Aggregate layer, so it needs pattern={form}.")
@@ -49,12 +56,13 @@ class _OfModel:
 class InitFn(_OfModel):
     def __call__(self, rng: Any, input_shape: Any) -> tuple[Any, Any]:
         """The output's shape, and random parameters. The batch's size may be given as -1."""
-        generator = generator_of(rng)
+        generator = None if is_jax(rng) else generator_of(rng)
 
-        def visit(leaf: Leaf, shape: Any, params: Any) -> tuple[Shape, Any]:
-            return leaf.output_shape(shape), leaf.draw(shape, generator)
+        def visit(leaf: Leaf, shape: Any, keys: Any) -> tuple[Shape, Any]:
+            return leaf.output_shape(shape), leaf.draw(shape, generator or keys)
 
-        return self.model.walk(visit, _checked_shapes(input_shape))
+        keys = Keys(jax_key(rng)) if is_jax(rng) else NO_PARAMETERS
+        return self.model.walk(visit, _checked_shapes(input_shape), keys)
 
 
 class ApplyFn(_OfModel):
@@ -64,22 +72,29 @@ class ApplyFn(_OfModel):
         """The finite network's outputs. `Dropout` needs `rng`, and `Aggregate` needs `pattern`."""
         refuse_keywords("apply_fn", kwargs)
         self._check_pattern(pattern, "adjacency")
-        generator = None if rng is None else generator_of(rng)
+        generator = None if rng is None or is_jax(rng) else generator_of(rng)
+        dropouts, dtype = itertools.count(), None
+        if self._is_traced or _jax.any_jax(params, inputs, rng, pattern):
+            dtype = _jax.float_type(params, inputs, pattern)
 
-        def visit(leaf: Leaf, x: Any, own: Any) -> tuple[Array, Any]:
+        def visit(leaf: Leaf, x: Any, own: Any) -> tuple[Tensor, Any]:
             leaf.output_shape([each.shape for each in x] if isinstance(x, list) else x.shape)
             match leaf.op:
-                case layers.Nonlinearity():
-                    return _at_zero.activated(functools.partial(leaf.apply, own), x), ()
+                case layers.Nonlinearity(activation=f):
+                    return _at_zero.activated(functools.partial(leaf.apply, own), x, f.slopes), ()
                 case layers.Aggregate():
-                    own = layers.graph_inputs(x, pattern)[..., x.shape[-1] :]
+                    own = like(layers.graph_inputs(x, pattern), x)[..., x.shape[-1] :]
                 case layers.Dropout() if generator:
                     own = int(generator.integers(2**63))  # The seed of its mask.
+                case layers.Dropout(rate=rate) if rng is not None:
+                    random = _jax.import_jax().random
+                    key = random.fold_in(jax_key(rng), next(dropouts))
+                    return x * random.bernoulli(key, 1 - rate, x.shape) / (1 - rate), ()
                 case layers.Dropout():
                     raise InputError("Dropout needs a key: apply_fn(params, x, rng=key).")
             return leaf.apply(own, x), ()
 
-        return self.model.walk(visit, _checked_arrays(inputs), params)[0]
+        return self.model.walk(visit, _checked_arrays(inputs, dtype), params)[0]
 
 
 class KernelFn(_OfModel):
@@ -103,46 +118,27 @@ class KernelFn(_OfModel):
     ) -> Any:
         """The limit's kernels: a `Kernel`, or the field or named tuple that `get` asks for."""
         refuse_keywords("kernel_fn", kwargs | {"mask_constant": mask_constant})
-        names = requested(get, FIELDS, FIELDS)
-        x, other = input_pair(x1_or_kernel, x2)
-        shape, _ = self.model.walk(lambda leaf, each, _: (leaf.output_shape(each), ()), x.shape)
-        net = _network(self.model, x.shape[-1], mean_slopes=True)
+        names, first = requested(get, FIELDS, FIELDS), x1_or_kernel
+        if isinstance(first, Kernel):
+            if x2 is not None:
+                raise InputError("A Kernel already holds both sets of inputs. Pass x2=None.")
+            shape, rows2 = first.shape1, first.shape2[0]
+        else:
+            x, other = input_pair(first, x2)
+            shape, rows2 = x.shape, len(other)
+        net = _network(self.model, shape[-1], mean_slopes=True)
+        shape, _ = self.model.walk(lambda leaf, each, _: (leaf.output_shape(each), ()), shape)
         self._check_pattern(pattern, "(adjacency1, adjacency2)")
-        x, other = with_edges(x, other, pattern, is_square=x2 is None)
-        same = np.array_equal(x, other)  # In neural-tangents, equal batches share dropout masks.
-        axes = "pqr"[: len(shape) - 2]  # Of the output's positions.
-
-        def between(x: Array, x2: Array | None, kinds: tuple[str, ...]) -> list[Array]:
-            kernels = kernel_matrices(net, x, x2, kinds, Runner(), keep_positions=True)
-            if diagonal_spatial and axes:
-                return [np.einsum(f"ij{axes}{axes}->ij{axes}", each).copy() for each in kernels]
-            return [paired(each, first=2) for each in kernels]
-
-        def within(x: Array) -> Array:
-            if diagonal_batch is False:
-                return between(x, None, ("nngp",))[0]
-            if not axes:
-                return kernel_diagonals(net, x, ("nngp",), Runner())[0]
-            return np.array([between(row[None], None, ("nngp",))[0][0, 0] for row in x])
-
-        fields: dict[str, Any] = {
-            "x1_is_x2": same,
-            "is_gaussian": lower(net, x.shape[1:], keep_positions=True).last.gaussian,
-            "is_reversed": False,
-            "is_input": False,
-            "diagonal_batch": diagonal_batch is not False,
-            "diagonal_spatial": bool(diagonal_spatial),
-            "shape1": shape,
-            "shape2": (len(other), *shape[1:]),
-            "batch_axis": 0,
-            "channel_axis": len(shape) - 1,
-        }
-        if kinds := tuple(kind for kind in KINDS if kind in names):
-            fields.update(zip(kinds, between(x, None if same else other, kinds), strict=True))
-        if "cov1" in names:
-            fields["cov1"] = within(x)
-        if "cov2" in names and x2 is not None:
-            fields["cov2"] = within(other)
+        if isinstance(first, Kernel):
+            fields = _limits.after_kernel(net, first, pattern, diagonal_batch, diagonal_spatial)
+        else:
+            x, other = with_edges(x, other, pattern, is_square=x2 is None)
+            limit = _limits.Limit(net, bool(diagonal_spatial), diagonal_batch is not False)
+            fields = limit.fields(x, None if x2 is None else other, names)
+        for name in {*KINDS, "cov1", "cov2"} & {name for name in names if name in fields}:
+            fields[name] = _jax.returned(fields[name], first, x2, pattern)
+        fields |= {"shape1": shape, "shape2": (rows2, *shape[1:]), "channel_axis": len(shape) - 1}
+        fields |= {"batch_axis": 0, "is_reversed": False, "is_input": False}
         values: dict[str, Any] = {name: fields.get(name) for name in names}
         return Kernel(**values) if get is None else answer(get, "AnalyticKernel", values)
 
@@ -203,12 +199,28 @@ def model_of(layer: Any, combinator: str) -> StaxBlock:
 def batch(
     kernel_fn: Function, batch_size: int = 0, device_count: int = -1, store_on_device: bool = True
 ) -> Function:
-    """Returns `kernel_fn` itself, since the kernels here are computed in tiles on all cores."""
+    """An empirical or Monte Carlo `kernel_fn` under JAX then takes `batch_size` inputs at a time.
+
+    Any other is returned as it is, since the limit's kernels are always computed in tiles.
+    """
     if not callable(kernel_fn):
         raise InputError(f"kernel_fn must be a function, a model's third; got {kernel_fn!r}.")
-    checks.integer(batch_size, "batch_size", minimum=0)
+    size = checks.integer(batch_size, "batch_size", minimum=0)
     checks.integer(device_count, "device_count", minimum=-1)
-    return kernel_fn
+    inner: Any = (
+        getattr(kernel_fn, "__wrapped__", None) if hasattr(kernel_fn, "lower") else kernel_fn
+    )  # Under jit.
+    return inner.in_batches(size) if size and hasattr(inner, "in_batches") else kernel_fn
+
+
+def jax_key(key: Any) -> Tensor:
+    """JAX's keys of both kinds pass. Its integers, and any key of `generator_of`, seed one."""
+    random = _jax.import_jax().random
+    if not is_jax(key):
+        return random.key(generator_of(key).integers(2**31))
+    if key.dtype.name.startswith("key"):
+        return key
+    return random.wrap_key_data(key) if key.ndim else random.key(key)
 
 
 def generator_of(key: Any) -> np.random.Generator:
@@ -226,23 +238,21 @@ def generator_of(key: Any) -> np.random.Generator:
         ) from None
 
 
-def input_pair(x1: Any, x2: Any) -> tuple[Array, Array]:
-    if isinstance(x1, Kernel):
-        raise left_out("a Kernel as the input of kernel_fn", "Join the two models with serial.")
+def input_pair(x1: Any, x2: Any) -> tuple[Tensor, Tensor]:
     if _is_several(x1):
         raise left_out("kernels of a list of inputs", "Pass one array, as np.stack makes of rows.")
-    x = checks.inputs(x1, "x1")
-    return x, x if x2 is None else checks.inputs_like(x2, "x2", x)
+    x = _jax.inputs(x1, "x1")
+    other = x if x2 is None or x2 is x1 else _jax.inputs(x2, "x2")
+    checks.input_shape(other.shape, "x2", x.shape)
+    return x, other
 
 
-def with_edges(x: Array, other: Array, pattern: Any, is_square: bool) -> tuple[Array, Array]:
+def with_edges(x: Tensor, other: Tensor, pattern: Any, is_square: bool) -> tuple[Tensor, Tensor]:
     """Both as `graph_inputs`, if there is a `pattern`. A square kernel needs only its first."""
     if pattern is None:
         return x, other
-    if not isinstance(pattern, tuple | list) or len(pattern) != 2:
-        raise InputError("pattern must be a pair: the adjacency matrices of x1, and those of x2.")
-    edges2 = pattern[0] if is_square and pattern[1] is None else pattern[1]
-    return layers.graph_inputs(x, pattern[0]), layers.graph_inputs(other, edges2)
+    edges, edges2 = _limits.edges_of(pattern, is_square)
+    return layers.graph_inputs(x, edges), layers.graph_inputs(other, edges2)
 
 
 def _is_several(value: Any) -> bool:
@@ -253,10 +263,16 @@ def _is_several(value: Any) -> bool:
     return False
 
 
-def _checked_arrays(inputs: Any) -> Any:
+def _checked_arrays(inputs: Any, dtype: Any) -> Any:
+    """With a `dtype`, they are JAX's."""
     if _is_several(inputs):
-        return [_checked_arrays(each) for each in inputs]
-    return checks.inputs(inputs, "inputs")
+        return [_checked_arrays(each, dtype) for each in inputs]
+    if dtype is None:
+        return checks.inputs(inputs, "inputs")
+    inputs = inputs if _jax.any_jax(inputs) else checks.inputs(inputs, "inputs")
+    inputs = _jax.import_jax().numpy.asarray(inputs, dtype)
+    checks.input_shape(inputs.shape, "inputs", inputs.shape)
+    return inputs
 
 
 def _checked_shapes(shape: Any) -> Any:

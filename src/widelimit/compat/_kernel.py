@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -12,6 +13,7 @@ from widelimit._networks.operation import Shape
 from widelimit._support import checks
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
+from widelimit.compat._jax import Pytree
 from widelimit.compat._left_out import refusing_names
 from widelimit.stored import stored_by_name
 
@@ -20,8 +22,8 @@ _refuse = refusing_names("Kernel", {"dot_general mask reverse slice transpose": 
 
 @stored_by_name
 @dataclasses.dataclass(frozen=True, eq=False)
-class Kernel:
-    """Everything that `kernel_fn` knows of a model's outputs.
+class Kernel(Pytree):
+    """Everything that `kernel_fn` knows of a model's outputs. It is a pytree, and can be an input.
 
     Attributes
     ----------
@@ -53,6 +55,11 @@ class Kernel:
     channel_axis: int
     mask1: None = None
     mask2: None = None
+
+    _static = (
+        *("is_gaussian", "is_reversed", "is_input", "diagonal_batch", "diagonal_spatial"),
+        *("shape1", "shape2", "batch_axis", "channel_axis"),
+    )
 
     def replace(self, **changes: Any) -> "Kernel":
         return dataclasses.replace(self, **changes)
@@ -110,3 +117,24 @@ def axes_of(value: Any, count: int, name: str) -> tuple[int, ...]:
     given = np.ravel(value).tolist()
     axes = {checks.integer(each, name, minimum=-count, maximum=count - 1) % count for each in given}
     return tuple(sorted(axes))
+
+
+def contraction(
+    shape: Shape, shape2: Shape, trace_axes: Any, diagonal_axes: Any, summed: str = ""
+) -> tuple[str, int]:
+    """For `einsum` on outputs of these shapes, and the number of entries that it traces.
+
+    `summed` names further axes of both, which follow the outputs' and are summed over.
+    """
+    traced = axes_of(trace_axes, len(shape), "trace_axes")
+    diagonal = axes_of(diagonal_axes, len(shape), "diagonal_axes")
+    if set(traced) & set(diagonal):
+        raise InputError("An axis cannot be in both trace_axes and diagonal_axes.")
+    if any(shape[axis] != shape2[axis] for axis in (*traced, *diagonal)):
+        raise InputError("To trace the batch axis or take its diagonal, x2 must match x1.")
+    left, right, result = "abcdefgh"[: len(shape)], "", ""
+    for axis, letter in enumerate(left):
+        right += letter if axis in (*traced, *diagonal) else letter.upper()
+        if axis not in traced:
+            result += letter if axis in diagonal else letter + letter.upper()
+    return f"{left}{summed},{right}{summed}->{result}", math.prod(shape[axis] for axis in traced)

@@ -9,6 +9,7 @@ from widelimit._networks import layers
 from widelimit._networks.operation import Operation
 from widelimit._support import checks
 from widelimit._support.errors import InputError
+from widelimit.compat import _jax
 from widelimit.compat._blocks import CHANNELS_LAST, AffineLeaf, Leaf
 from widelimit.compat._functions import Triple, triple
 from widelimit.compat._left_out import left_out
@@ -17,8 +18,12 @@ LAST_AXIS = slice(-1, None)
 _LARGEST_DEVIATION = 1e150  # Its square is still finite.
 
 
-def variance(deviation: Any, name: str) -> float:
-    return checks.real(deviation, name, minimum=0, below=_LARGEST_DEVIATION) ** 2
+def variance(deviation: Any, name: str) -> Any:
+    return _jax.number(deviation, name, minimum=0, below=_LARGEST_DEVIATION) ** 2
+
+
+def if_traced(value: Any) -> Any:
+    return value if _jax.any_traced(value) else None
 
 
 def variances(W_std: Any, b_std: Any, name: str = "W_std") -> dict[str, Any]:
@@ -61,12 +66,12 @@ def _window(size: Any, strides: Any, padding: str) -> dict[str, Any]:
     }
 
 
-def _convolution(op: layers.Conv, dimension_numbers: Any) -> Triple:
+def _convolution(op: layers.Conv, dimension_numbers: Any, b_std: Any) -> Triple:
     if dimension_numbers is not None:
         positions = str(dimension_numbers[0])[1:-1]
         if tuple(dimension_numbers) != (f"N{positions}C", f"{positions}IO", f"N{positions}C"):
             raise left_out(f"dimension_numbers={dimension_numbers}", CHANNELS_LAST)
-    return triple(AffineLeaf(type(op).__name__, op))
+    return triple(AffineLeaf(type(op).__name__, op, b_std=if_traced(b_std)))
 
 
 def Dense(
@@ -80,7 +85,8 @@ def Dense(
 ) -> Triple:
     """`layers.Dense`, with deviations in place of variances. Without `b_std` it has no biases."""
     op = layers.Dense(out_dim, **_affine_options(W_std, b_std, parameterization, s))
-    return triple(AffineLeaf("Dense", op, axes=usual_axes("Dense", batch_axis, channel_axis)))
+    axes = usual_axes("Dense", batch_axis, channel_axis)
+    return triple(AffineLeaf("Dense", op, axes=axes, b_std=if_traced(b_std)))
 
 
 def Conv(
@@ -97,7 +103,7 @@ def Conv(
     """`layers.Conv`. `padding` is "VALID", "SAME" or "CIRCULAR"."""
     options = _affine_options(W_std, b_std, parameterization, s)
     op = layers.Conv(out_chan, **_window(filter_shape, strides, padding), **options)
-    return _convolution(op, dimension_numbers)
+    return _convolution(op, dimension_numbers, b_std)
 
 
 def ConvTranspose(
@@ -116,7 +122,7 @@ def ConvTranspose(
         raise left_out("ConvTranspose(padding='CIRCULAR')", "Use 'SAME' or 'VALID'.")
     options = _affine_options(W_std, b_std, parameterization, s)
     op = layers.ConvTranspose(out_chan, **_window(filter_shape, strides, padding), **options)
-    return _convolution(op, dimension_numbers)
+    return _convolution(op, dimension_numbers, b_std)
 
 
 def AvgPool(

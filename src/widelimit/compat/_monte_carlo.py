@@ -1,8 +1,9 @@
-"""Kernels as means over finite networks."""
+"""Kernels as means over finite networks, which JAX differentiates, or else finite differences."""
 
 import dataclasses
 import functools
-import math
+import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,16 +12,18 @@ import numpy as np
 from widelimit._finite.sampling.kernels import derivatives, directions_needed
 from widelimit._limit.kernels.driver import KINDS
 from widelimit._networks import layers
-from widelimit._networks.operation import Shape
 from widelimit._support import checks
+from widelimit._support.arrays import is_jax
 from widelimit._support.blas import one_blas_thread
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
 from widelimit._support.streams import root_stream
+from widelimit.compat import _jax
 from widelimit.compat._at_zero import with_mean_slopes
 from widelimit.compat._blocks import arrays_in, with_arrays
-from widelimit.compat._functions import InitFn, batch, generator_of, input_pair, with_edges
-from widelimit.compat._kernel import answer, axes_of, requested
+from widelimit.compat._empirical import EmpiricalKernelFn
+from widelimit.compat._functions import InitFn, batch, generator_of, input_pair, jax_key, with_edges
+from widelimit.compat._kernel import answer, contraction, requested
 from widelimit.compat._left_out import left_out
 from widelimit.stored import stored_by_name
 
@@ -34,12 +37,57 @@ class MonteCarloKernelFn:
     counts: int | tuple[int, ...]
     trace_axes: Any
     diagonal_axes: Any
+    vmap_axes: Any = None
+    batch_size: int = 0
+
+    def in_batches(self, size: int) -> "MonteCarloKernelFn":
+        return dataclasses.replace(self, batch_size=size)
 
     def __call__(self, x1: Any, x2: Any = None, get: Any = None, **kwargs: Any) -> Any:
         """The estimate, or a generator of estimates. `kwargs` go to `apply_fn`."""
         kinds = requested(get, KINDS, KINDS)
         if "rng" in kwargs:
             raise left_out("rng in a Monte Carlo kernel", "Its key also draws the dropout masks.")
+        is_ours = isinstance(self.init_fn, InitFn) and not self.init_fn._is_traced
+        if is_ours and not _jax.any_jax(self.seed, x1, x2, kwargs):
+            means = self._means_in_numpy(x1, x2, kinds, kwargs)
+            results = (answer(get, "MonteCarloKernel", each) for each in means)
+        else:
+            means = self._means_in_jax(x1, x2, kinds, kwargs)
+            results = (EmpiricalKernelFn.answer(get, "MonteCarloKernel", each) for each in means)
+        return next(results) if isinstance(self.counts, int) else results
+
+    def _means_in_jax(self, x1: Any, x2: Any, kinds: tuple[str, ...], kwargs: Any) -> Iterator[Any]:
+        jax = _jax.import_jax()
+        key, done, totals = jax_key(self.seed if is_jax(self.seed) else list(self.seed)), 0, None
+        for count in sorted(set(np.ravel(self.counts).tolist())):
+            key, sums = _compiled_sums()(self, kinds, count - done, key, x1, x2, kwargs)
+            totals, done = (
+                sums if totals is None else jax.tree.map(operator.add, totals, sums),
+                count,
+            )
+            means = jax.tree.map(lambda total, count=count: total / count, totals)
+            yield {kind: means[kind] for kind in kinds}
+
+    def _sums(self, kinds: Any, count: int, key: Any, x1: Any, x2: Any, kwargs: Any) -> Any:
+        """The next key, and the sums of the kernels of `count` more networks."""
+        jax = _jax.import_jax()
+        settings = self.trace_axes, self.diagonal_axes, self.vmap_axes, self.batch_size
+        empirical = EmpiricalKernelFn(self.apply_fn, *settings)
+
+        def of_one(key: Any) -> Any:
+            init_key, dropout_key = jax.random.split(key)
+            _, params = self.init_fn(init_key, jax.tree.map(jax.numpy.shape, x1))
+            return empirical.kernels(kinds, x1, x2, params, kwargs | {"rng": dropout_key})
+
+        def added(_: int, state: Any) -> Any:
+            key, own = jax.random.split(state[0])
+            return key, jax.tree.map(operator.add, state[1], of_one(own))
+
+        zeros = jax.tree.map(jax.numpy.zeros_like, jax.eval_shape(of_one, key))
+        return jax.lax.fori_loop(0, count, added, (key, zeros))
+
+    def _means_in_numpy(self, x1: Any, x2: Any, kinds: tuple[str, ...], kwargs: Any) -> Any:
         ops = [leaf.op for leaf in self.init_fn.model.leaves()]
         for f in (op.activation for op in ops if isinstance(op, layers.Nonlinearity)):
             if "ntk" in kinds and f._jumps:
@@ -50,9 +98,7 @@ class MonteCarloKernelFn:
         inputs = x if np.array_equal(x, other) else np.concatenate([x, other])
         if inputs.shape[-1] > channels:
             inputs, kwargs["pattern"] = inputs[..., :channels].copy(), inputs[..., channels:]
-        means = self._means(inputs, len(x), len(other), kinds, kwargs)
-        results = (answer(get, "MonteCarloKernel", each) for each in means)
-        return next(results) if isinstance(self.counts, int) else results
+        return self._means(inputs, len(x), len(other), kinds, kwargs)
 
     def _means(
         self, inputs: Array, rows: int, rows2: int, kinds: tuple[str, ...], kwargs: Any
@@ -67,7 +113,8 @@ class MonteCarloKernelFn:
             options = kwargs | {"rng": generator.integers(2**32, size=2, dtype=np.uint32)}
             function = with_mean_slopes(functools.partial(self._outputs, params, inputs, options))
             outputs = function(arrays := arrays_in(params))
-            subscripts, traced = self._contraction((rows, *outputs.shape[1:]), rows2)
+            shapes = outputs[:rows].shape, outputs[-rows2:].shape
+            subscripts, traced = contraction(*shapes, self.trace_axes, self.diagonal_axes)
             if "nngp" in kinds:
                 totals["nngp"] += np.einsum(subscripts, outputs[:rows], outputs[-rows2:]) / traced
             if "ntk" in kinds:
@@ -85,20 +132,10 @@ class MonteCarloKernelFn:
             raise left_out("kernels of models with several outputs", "End the model with a FanIn.")
         return checks.finite_array(outputs, "The output of apply_fn")
 
-    def _contraction(self, shape: Shape, rows2: int) -> tuple[str, int]:
-        """For `einsum` on outputs of `shape`, and the number of entries that it sums over."""
-        traced = axes_of(self.trace_axes, len(shape), "trace_axes")
-        diagonal = axes_of(self.diagonal_axes, len(shape), "diagonal_axes")
-        if set(traced) & set(diagonal):
-            raise InputError("An axis cannot be in both trace_axes and diagonal_axes.")
-        if 0 in (*traced, *diagonal) and shape[0] != rows2:
-            raise InputError("To trace the batch axis or take its diagonal, x2 must match x1.")
-        left, right, result = "abcdefgh"[: len(shape)], "", ""
-        for axis, letter in enumerate(left):
-            right += letter if axis in (*traced, *diagonal) else letter.upper()
-            if axis not in traced:
-                result += letter if axis in diagonal else letter + letter.upper()
-        return f"{left},{right}->{result}", math.prod(shape[axis] for axis in traced)
+
+@functools.cache
+def _compiled_sums() -> Any:
+    return _jax.import_jax().jit(MonteCarloKernelFn._sums, static_argnums=(0, 1, 2))
 
 
 def monte_carlo_kernel_fn(
@@ -119,21 +156,24 @@ def monte_carlo_kernel_fn(
 ) -> MonteCarloKernelFn:
     """A `kernel_fn(x1, x2, get)` that averages over `n_samples` finite networks.
 
-    Each network's NTK is estimated without bias, from derivatives along random directions.
+    If the key or the inputs are JAX's, it differentiates each network, as `empirical_kernel_fn`
+    does. Otherwise each NTK is estimated without bias, from derivatives along random directions.
 
     Parameters
     ----------
     init_fn, apply_fn
-        Of a stax model, which needs no known limit. `apply_fn` may be wrapped.
+        Of a stax model, which needs no known limit, or of any model in JAX.
     n_samples
         A number, or several. With several, the result yields an estimate at each, smallest first.
     trace_axes, diagonal_axes
         The axes of the outputs over which the kernel is averaged, and those of which it keeps only
         the diagonal. It has every other axis twice.
-    batch_size, device_count, store_on_device, vmap_axes, implementation, _j_rules, _s_rules, _fwd
+    batch_size, vmap_axes
+        As for `batch` and `empirical_kernel_fn`.
+    device_count, store_on_device, implementation, _j_rules, _s_rules, _fwd
         They choose how neural-tangents computes, and change nothing here.
     """
-    if not isinstance(init_fn, InitFn):
+    if not isinstance(init_fn, InitFn) and not sys.modules.get("jax"):
         raise left_out("Monte Carlo kernels of a custom init_fn", "Pass that of a stax model.")
     batch(apply_fn, batch_size, device_count)
     counts: int | tuple[int, ...]
@@ -142,5 +182,6 @@ def monte_carlo_kernel_fn(
             raise InputError("n_samples is empty. Give at least one number.")
     else:
         counts = checks.integer(n_samples, "n_samples")
-    seed = root_stream(generator_of(key)).entropy
-    return MonteCarloKernelFn(init_fn, apply_fn, seed, counts, trace_axes, diagonal_axes)
+    seed = key if is_jax(key) else root_stream(generator_of(key)).entropy
+    options = trace_axes, diagonal_axes, vmap_axes, int(batch_size)
+    return MonteCarloKernelFn(init_fn, apply_fn, seed, counts, *options)

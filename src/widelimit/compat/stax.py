@@ -9,9 +9,11 @@ from widelimit._networks import layers
 from widelimit._networks.activations import Activation, activation, custom_activation, unlisted
 from widelimit._networks.activations.custom import Function
 from widelimit._networks.mlp import MAX_DEPTH
+from widelimit._networks.traced import traced_settings
 from widelimit._support import checks
+from widelimit._support.arrays import is_jax
 from widelimit._support.errors import InputError
-from widelimit.compat import _blocks
+from widelimit.compat import _blocks, _jax
 from widelimit.compat._attention import GlobalSelfAttention
 from widelimit.compat._functions import Triple, model_of, triple
 from widelimit.compat._left_out import left_out, refusing_names
@@ -130,7 +132,10 @@ def FanInConcat(axis: int = -1) -> Triple:
 
 
 def _layer(f: Activation) -> Triple:
-    return triple(_blocks.Leaf(f"The activation {f}", layers.Nonlinearity(f)))
+    # Nothing here would carry the gradient of a PyTorch tensor.
+    traced = traced_settings(f)
+    checks.refuse_non_numbers([each for each in traced if not is_jax(each)], f.name)
+    return triple(_blocks.Leaf(f"The activation {f.name if traced else f}", layers.Nonlinearity(f)))
 
 
 def _degree(degree: int) -> int:
@@ -153,7 +158,7 @@ def LeakyRelu(alpha: float, do_stabilize: bool = False, *, do_backprop: bool = F
 
 def ABRelu(a: float, b: float, do_stabilize: bool = False, *, do_backprop: bool = False) -> Triple:
     """a·x below 0, and b·x above."""
-    slopes = checks.real(a, "a", **_SLOPE_LIMITS), checks.real(b, "b", **_SLOPE_LIMITS)
+    slopes = _jax.number(a, "a", **_SLOPE_LIMITS), _jax.number(b, "b", **_SLOPE_LIMITS)
     return _layer(unlisted.TwoSlopes(*slopes))
 
 
@@ -242,7 +247,7 @@ def Polynomial(coef: Sequence[float]) -> Triple:
 
 def ExpNormalized(gamma: float = 1, shift: float = -1, do_clip: bool = False) -> Triple:
     """The kernel σσ′ exp(gamma·(ρ + shift)). It has no finite network."""
-    gamma, shift = checks.real(gamma, "gamma", minimum=0), checks.real(shift, "shift")
+    gamma, shift = _jax.number(gamma, "gamma", minimum=0), _jax.number(shift, "shift")
     return _layer(unlisted.ExpNormalized(gamma, shift))
 
 

@@ -257,6 +257,10 @@ class MatrixFlow(Dynamics):
         self._system = solve_system(kernel.copy(), self._data, ridge, Runner())
         self._nngp = None
 
+    @property
+    def is_singular(self) -> bool:
+        return bool(self._system.regularization)
+
     def regularized(self) -> Array:
         """R. Passed as `cross`, it predicts the outputs that the flow fits to the targets."""
         return self.kernel + self.ridge * np.eye(len(self.kernel))

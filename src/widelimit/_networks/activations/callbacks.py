@@ -1,13 +1,37 @@
-"""A user's NumPy function on arrays of PyTorch or JAX, with the derivative that it is given."""
+"""A user's function, which was written for one library, on the arrays of another."""
 
+import contextlib
 import functools
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import array_api_compat
 import numpy as np
 
-from widelimit._support.arrays import Tensor
+from widelimit._support.arrays import Tensor, is_jax
 from widelimit._support.errors import NotCoveredError
+
+
+@contextlib.contextmanager
+def jax_like_numpy() -> Iterator[None]:
+    """A function that was written with JAX then keeps float64, and gives numbers even under jit."""
+    with contextlib.ExitStack() as stack:
+        if jax := sys.modules.get("jax"):
+            home = jax if hasattr(jax, "enable_x64") else jax.experimental  # Before JAX 0.8.
+            stack.enter_context(home.enable_x64(True))
+            stack.enter_context(jax.ensure_compile_time_eval())
+        yield
+
+
+def can_trace(function: Any, z: Tensor) -> bool:
+    """Whether z is JAX's and `function` was written with JAX, which can then differentiate it."""
+    if not is_jax(z):
+        return False
+    try:
+        return bool(sys.modules["jax"].eval_shape(lambda z: function(z), z).shape == z.shape)
+    except (TypeError, ValueError, AttributeError, IndexError):
+        return False
 
 
 def in_numpy(z: Tensor, function: Any, derivative: Any) -> Tensor:
@@ -16,13 +40,19 @@ def in_numpy(z: Tensor, function: Any, derivative: Any) -> Tensor:
         return _torch_function().apply(z, function, derivative)
     import jax
 
-    def on_host(z: Any) -> Any:
-        return function(np.asarray(z, float)).astype(z.dtype)
+    dtype = z.dtype
+
+    # Numbers cross as bytes, since a callback's thread may have another setting of x64.
+    def on_host(raw: Any) -> Any:
+        values = function(np.ascontiguousarray(raw).view(dtype).astype(float))
+        return values.astype(dtype).view(np.uint8)
 
     @jax.custom_jvp
     def call(z: Tensor) -> Tensor:
-        result = jax.ShapeDtypeStruct(z.shape, z.dtype)
-        return jax.pure_callback(on_host, result, z, vmap_method="expand_dims")
+        raw = jax.lax.bitcast_convert_type(z, np.uint8)
+        result = jax.ShapeDtypeStruct(raw.shape, raw.dtype)
+        raw = jax.pure_callback(on_host, result, raw, vmap_method="expand_dims")
+        return jax.lax.bitcast_convert_type(raw, dtype)
 
     call.defjvps(lambda change, _, z: change * _slope(z, derivative))
     return call(z)

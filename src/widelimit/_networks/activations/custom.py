@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -10,9 +11,9 @@ from numpy.typing import NDArray
 
 from widelimit._networks.activations.base import Activation, DiagonalMoments, graded_breakpoints
 from widelimit._networks.activations.base_integrated import IntegratedActivation
-from widelimit._networks.activations.callbacks import in_numpy
+from widelimit._networks.activations.callbacks import can_trace, in_numpy, jax_like_numpy
 from widelimit._support import checks
-from widelimit._support.arrays import is_foreign
+from widelimit._support.arrays import is_foreign, like
 from widelimit._support.checks import Array
 from widelimit._support.errors import FloatRangeError, InputError
 
@@ -37,10 +38,13 @@ class Custom(IntegratedActivation):
 
     def __call__(self, z: Array) -> Array:
         if is_foreign(z):
-            return in_numpy(z, self, self.derivative)
+            traces = can_trace(self.function, z)
+            return like(self.function(z), z) if traces else in_numpy(z, self, self.derivative)
         return _evaluate(self.function, z, "f")
 
     def derivative(self, z: Array) -> Array:
+        if can_trace(self.function, z):
+            return sys.modules["jax"].grad(lambda z: self(z).sum())(z)
         if is_foreign(z):
             return in_numpy(z, self.derivative, None)
         if self.slope is not None:
@@ -75,7 +79,7 @@ class Custom(IntegratedActivation):
         values = self(_PROBE)
         near = np.array_equal(values, -values[::-1]) and not self(np.zeros(1)).any()
         far = np.geomspace(6, 1e6, 50)  # f may be odd on the probe and not for larger |z|.
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), jax_like_numpy():
             return near and np.array_equal(self.function(-far), -self.function(far))
 
     @functools.cached_property
@@ -99,7 +103,7 @@ class Custom(IntegratedActivation):
 def _evaluate(function: Function, z: Array, name: str) -> Array:
     points = np.array(z, dtype=float).reshape(-1)  # A copy, since the function may work in place.
     try:
-        with np.errstate(all="ignore"):  # The unused side of np.where often overflows.
+        with np.errstate(all="ignore"), jax_like_numpy():  # np.where's unused side may overflow.
             values = np.asarray(function(points))
     except (TypeError, ValueError) as error:
         raise InputError(

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from widelimit._networks.activations.base import DiagonalMoments, graded_breakpoints
 from widelimit._networks.activations.base_closed_form import ClosedFormActivation, MomentAndSlope
+from widelimit._networks.activations.callbacks import jax_like_numpy
 from widelimit._networks.activations.closed_forms import _outer
 from widelimit._networks.activations.custom import Custom, Function
 from widelimit._networks.activations.differences import differenced_slopes
@@ -255,7 +256,7 @@ def _given(moment: Moment, correlation: Array, deviation: Array, deviation2: Arr
         checks.refuse_non_numbers(value := moment(*place), "The activation's moment")
         return value
 
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), jax_like_numpy():
         try:
             values = np.asarray(checked(*map(np.array, arguments)), dtype=float)
         except (TypeError, ValueError):  # It was written for numbers, not for arrays.

@@ -110,7 +110,7 @@ def _affine(op: layers.Affine, parameters: AffineParameters, values: Tensor) -> 
         # One product or convolution has a backward pass 2 to 3 times as fast as that of the taps.
         window = getattr(op, "size", ())
         kernel = weights.reshape(*window, *weights.shape[-2:])
-        if not window:
+        if not isinstance(op, Windowed):
             return values @ kernel + biases
         padded = _padded(op, values).squeeze(0)
         return correlate(padded, kernel, op._steps, op.dilation)[None] + biases
