@@ -13,44 +13,47 @@ nav:
   - tutorial.md
   - Guides:
       - guides/pytorch.md
-      - guides/finite-models.md
       - guides/initialization.md
       - guides/scaling.md
       - guides/kernels.md
       - guides/layers.md
+      - guides/gradients.md
+      - guides/neural-tangents.md
       - guides/distance.md
-      - guides/finite-posterior.md
-      - guides/training.md
+      - guides/after-data.md
       - guides/sampling.md
-      - guides/sweeps.md
-      - guides/long-runs.md
-      - guides/pictures.md
       - guides/predict.md
       - guides/tables.md
-      - guides/transport.md
-      - guides/neural-tangents.md
-  - Methods:
+      - guides/long-runs.md
+      - guides/pictures.md
+  - Reference:
+      - accuracy.md
+      - paper.md
+      - command.md
+      - api.md
+  - Appendix:
       - methods/index.md
       - methods/kernels.md
       - methods/bounds.md
       - methods/one-input.md
       - methods/marginals.md
       - methods/families.md
-      - methods/scaling.md
       - methods/bracket.md
       - methods/heat-path.md
+      - methods/width.md
       - methods/finite-posterior.md
       - methods/training.md
-      - methods/width.md
+      - methods/initialization.md
+      - methods/scaling.md
       - methods/prediction.md
-  - Reference:
-      - paper.md
-      - command.md
-      - api.md
-      - limits.md
+      - methods/sampling.md
+      - methods/conversion.md
+      - methods/modules.md
+      - methods/tables.md
+      - methods/running.md
+      - methods/references.md
       - benchmarks.md
       - architecture.md
-      - references.md
 
 markdown_extensions:
   - l2m4m:LaTeX2MathMLExtension # Formulas become MathML, so the pages need no script and no network.

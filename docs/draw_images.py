@@ -29,11 +29,11 @@ figure, ax = pyplot.subplots(figsize=(7, 4.2), layout="constrained")
 plots.convergence(found, ax)
 figure.savefig(images / "convergence.png", dpi=110)
 
-guide, names = Path("docs/guides/finite-posterior.md").read_text(encoding="utf-8"), {}
-exec(re.findall(r"```python\n(.*?)```", guide, re.DOTALL)[0], names)
-ax = plots.finite_posterior_band(names["found"], names["x_test"], observed=(names["x"], names["y"]))
-ax.figure.set_size_inches(6, 4)
-ax.figure.savefig(images / "finite-posterior.png", dpi=130)
+guide = Path("docs/guides/after-data.md").read_text(encoding="utf-8")
+exec(re.findall(r"```python\n(.*?)```", guide, re.DOTALL)[0], {})
+figure = pyplot.gcf()  # The example's own.
+figure.set_size_inches(6, 4)
+figure.savefig(images / "finite-posterior.png", dpi=130)
 
 guide = Path("docs/guides/initialization.md").read_text(encoding="utf-8")
 with chdir(images):

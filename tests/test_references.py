@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-BIBLIOGRAPHY = ROOT / "docs" / "references.md"
+BIBLIOGRAPHY = ROOT / "docs" / "methods" / "references.md"
 NAME = r"[A-Z][a-zà-ÿ]+(?:-?[A-Z][a-zà-ÿ]+)*"
 AUTHORS = rf"{NAME}(?: et al\.| and {NAME})?"
 CITATION = re.compile(rf"\b({AUTHORS})(?:, | \(|(?<=al\.) )((?:19|20)\d\d[a-z]?)(?=[),;])")
@@ -41,4 +41,4 @@ def test_every_citation_is_in_the_bibliography():
         for path in files - {BIBLIOGRAPHY}
         for citation in citations(path.read_text("utf-8")) - listed
     }
-    assert not missing, "Add these to docs/references.md."
+    assert not missing, "Add these to docs/methods/references.md."
