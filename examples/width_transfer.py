@@ -21,7 +21,8 @@ import widelimit as wl
 from widelimit import plots
 
 IS_QUICK = "--quick" in sys.argv
-BASE, CONTEXT, ROWS, STEPS = 32, 16, 24, 2 if IS_QUICK else 150
+CONTEXT, ROWS, STEPS = 16, 24, 2 if IS_QUICK else 150
+BASE, WIDTHS = 128, [32, 64, 128, 256]  # The correction leaves the base width as it is.
 TEXT = torch.tensor(list(" ".join(" ".join(topics.values()).split()).encode("ascii", "ignore")))
 TRAINING, HELD_OUT = TEXT.tensor_split([len(TEXT) * 9 // 10])
 transformers.logging.set_verbosity_error()
@@ -70,12 +71,14 @@ def main():
     torch.manual_seed(0)
     batches = [batch(TRAINING, 4) for _ in range(3)]
     model = wl.TorchModel(make, width=BASE)
-    found = wl.check_scaling(model, batches, loss=loss, optimizer=optimizer, rng=0, progress=True)
+    found = wl.check_scaling(
+        model, batches, loss=loss, optimizer=optimizer, widths=WIDTHS, rng=0, progress=True
+    )
     print(found)
 
     figure, panels = pyplot.subplots(1, 2, figsize=(10, 4.2), sharey=True, layout="constrained")
     recipes = {"As it comes": default, "Corrected": found.corrected}
-    options = {"widths": [32, 64] if IS_QUICK else [32, 64, 128, 256], "rates": (1e-4, 0.1)}
+    options = {"widths": WIDTHS[:2] if IS_QUICK else WIDTHS, "rates": (1e-4, 0.1)}
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         for ax, (name, build) in zip(panels, recipes.items(), strict=True):
             rates = wl.learning_rate_transfer(
