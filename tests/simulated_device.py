@@ -12,7 +12,6 @@ backend_registration._setup_privateuseone_for_python_backend("simulated")
 DEVICE = torch.device("simulated:0")
 aten = torch.ops.aten
 MAY_MIX = {aten.copy_, aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
-operations = []  # Those that ran on it.
 
 
 class OnDevice(torch.Tensor):
@@ -32,6 +31,9 @@ class OnDevice(torch.Tensor):
     def tolist(self):
         return self.held.tolist()
 
+    def untyped_storage(self):
+        return self.held.untyped_storage()
+
     def __tensor_flatten__(self):  # With the next, it lets `Module.to` swap parameters.
         return ["held"], None
 
@@ -48,7 +50,6 @@ class OnDevice(torch.Tensor):
                 raise RuntimeError(f"Expected all tensors of {function} on the same device.")
             return torch.device("cpu") if isinstance(value, torch.device) else value
 
-        operations.append(function)
         inner, options = _pytree.tree_map(unwrapped, (args, kwargs := kwargs or {}))
         result = function(*inner, **options)
         if kwargs.get("device") == torch.device("cpu"):
@@ -71,6 +72,18 @@ def _copy(source, target, non_blocking=False):
     return target
 
 
+def _set_data(tensor, value):
+    """A GPU's tensors may be assigned to the CPU's. A subclass must be swapped in."""
+    if isinstance(tensor, OnDevice) or isinstance(value, OnDevice):
+        value = value.detach().requires_grad_(tensor.requires_grad)
+        vars(value).update(vars(tensor) | vars(value))
+        value._is_param = isinstance(tensor, torch.nn.Parameter)
+        torch.utils.swap_tensors(tensor, value)
+    else:
+        torch._C.TensorBase.data.__set__(tensor, value)
+
+
+torch.Tensor.data = property(torch._C.TensorBase.data.__get__, _set_data)
 _library = torch.library.Library("aten", "IMPL")
 _library.impl("_copy_from", _copy, "PrivateUse1")
 for _function in (aten.empty.memory_format, aten.empty_strided.default, aten.arange.start_step):

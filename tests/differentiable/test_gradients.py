@@ -219,6 +219,13 @@ def test_every_array_is_made_on_the_inputs_device(name):
     assert x.grad.device.type == "meta"
 
 
+def test_autocast_costs_no_digits():
+    torch, net = Torch().module, wl.MLP([8])
+    with torch.autocast("cpu"):
+        found = differentiable.nngp(net, Torch().array(awkward_rows(), "float32"))
+    assert found.numpy() == pytest.approx(wl.nngp(net, awkward_rows()), abs=1e-6)
+
+
 def test_the_backward_pass_keeps_no_inner_values_of_blocks(rng, monkeypatch):
     torch, sizes = Torch().module, []
     monkeypatch.setattr(_libraries, "_ENTRIES_ON_CPU", 2**12)

@@ -40,9 +40,13 @@ def scaling(architecture, device):
     return list(found.exponents.values())
 
 
+def numbers(record):
+    return [each for each in record.to_dict().values() if isinstance(each, float)]
+
+
 def health(module, device):
     found = wl.check_initialization(module.to(device), X.float().to(device), rng=0)
-    return [each for layer in found.layers for each in layer.to_dict().values()]
+    return [each for layer in found.layers for each in numbers(layer)]
 
 
 def trained(device):
@@ -61,12 +65,12 @@ def gradient(name, device):
 
 def forward(device):
     net, x = build("transformer")
-    return wl.to_torch(net, x.shape[1:], rng=0).to(device)(torch.tensor(x).to(device)).tolist()[0]
+    return wl.to_torch(net, x, rng=0).to(device)(torch.tensor(x).to(device)).tolist()[0]
 
 
 CALLS = {
     "sample": lambda on: wl.sample(model(sampled, on), X.to(on), 3, rng=0),
-    "sample_kernels": lambda on: wl.sample_kernels(model(sampled, on), X.to(on), 2, rng=0).ntk,
+    "sample_kernels": lambda on: wl.sample_kernels(model(sampled, on), X.to(on), 2, kind="ntk", rng=0),
     "nngp": lambda on: wl.nngp(model(converted, on), X.to(on)),
     "estimate_nngp": lambda on: wl.estimate_nngp(model(sampled, on), X, effort=0.01, rng=0).value,
     "marginal_distance": lambda on: (

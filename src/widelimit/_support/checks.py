@@ -28,7 +28,7 @@ def finite_array(value: Any, name: str) -> Array:
     if hasattr(type(value), "detach"):  # NumPy refuses tensors that track gradients, and bfloat16.
         if not value.ndim:
             refuse_non_numbers(value, name)
-        value = value.detach()
+        value = value.detach() if value.is_meta else value.detach().cpu()
         value = value.double() if value.is_floating_point() else value
     refuse_non_numbers(value, name)
     try:

@@ -76,7 +76,7 @@ def full_precision(array: Tensor) -> contextlib.AbstractContextManager[Any]:
     """Under autocast, and in JAX on a GPU, products of matrices would keep only three digits."""
     if is_torch_array(array):
         torch = sys.modules["torch"]
-        if array.device.type != "meta":  # It holds no numbers, and has no autocast.
+        if torch._C._is_any_autocast_enabled():
             return torch.autocast(array.device.type, enabled=False)
     elif is_foreign(array):
         return sys.modules["jax"].default_matmul_precision("highest")
