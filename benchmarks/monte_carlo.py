@@ -1,7 +1,8 @@
 """The Monte Carlo NTK beside neural-tangents', on the same networks. It needs JAX.
 
 Run it with the peer's Python as its argument. Each side runs this file in a process of its own, in
-float64 and warm. The peer gets the quickest of its three implementations.
+float64 and warm. The peer is jitted, by its `batch_size`, and contracts Jacobians as we do: its
+structured derivatives do not run on its JAX.
 """
 
 import importlib
@@ -37,16 +38,11 @@ def measure(library, path):
     nt, results = importlib.import_module(library), []
     for shape in JOBS.values():
         x = jax.numpy.asarray(np.random.default_rng(0).normal(size=shape))
-        network, runs = model(nt.stax, len(shape) > 2)[:2], []
-        for implementation in (1, 2, 3) if library == "neural_tangents" else (1,):
-            options = {"vmap_axes": 0, "implementation": implementation, "batch_size": len(x)}
-            kernel_fn = nt.monte_carlo_kernel_fn(
-                *network, jax.random.PRNGKey(0), SAMPLES, **options
-            )
-            runs.append(
-                best_time(lambda f=kernel_fn, x=x: np.asarray(f(x, None, "ntk")), COMPARED_REPEATS)
-            )
-        results += min(runs, key=lambda run: run[0])
+        network, key = model(nt.stax, len(shape) > 2)[:2], jax.random.PRNGKey(0)
+        kernel_fn = nt.monte_carlo_kernel_fn(*network, key, SAMPLES, len(x), vmap_axes=0)
+        results += best_time(
+            lambda f=kernel_fn, x=x: np.asarray(f(x, None, "ntk")), COMPARED_REPEATS
+        )
     np.savez(path, *results)
 
 

@@ -63,14 +63,15 @@ def test_get_may_be_static_and_rows_may_be_mapped():
 
 
 @pytest.mark.parametrize(
-    ("x64", "dtype"), [(False, "float32"), (True, "float32"), (True, "float64")]
+    ("x64", "dtype"),
+    [(False, "bfloat16"), (False, "float32"), (True, "float32"), (True, "float64")],
 )
 def test_concrete_arrays_keep_their_library_and_type(x64, dtype):
     kernel_fn = cnn()[2]
     with jax.enable_x64(x64):
         found = kernel_fn(x := jnp.asarray(X, dtype), None, "ntk")
     assert isinstance(found, jax.Array) and found.dtype == dtype
-    assert (np.asarray(found) == kernel_fn(np.asarray(x), None, "ntk").astype(dtype)).all()
+    assert (np.asarray(found) == kernel_fn(np.asarray(x, float), None, "ntk").astype(dtype)).all()
 
 
 @pytest.mark.parametrize("part", ["kernel", "network"])

@@ -271,7 +271,7 @@ def _checked_arrays(inputs: Any, dtype: Any) -> Any:
         return checks.inputs(inputs, "inputs")
     inputs = inputs if _jax.any_jax(inputs) else checks.inputs(inputs, "inputs")
     inputs = _jax.import_jax().numpy.asarray(inputs, dtype)
-    checks.input_shape(inputs.shape, "inputs", inputs.shape)
+    checks.input_shape(inputs.shape, "inputs")
     return inputs
 
 

@@ -45,15 +45,16 @@ def has_traced_settings(holder: Any) -> bool:
 
 def array(value: Any, name: str) -> Tensor:
     """`checks.finite_array`, but that traced values pass."""
-    return as_jax(value) if any_traced(value) else checks.finite_array(value, name)
+    if any_traced(value):
+        return as_jax(value)
+    is_bfloat = is_jax(value) and value.dtype.kind == "V"  # NumPy does not count it as a number.
+    return checks.finite_array(np.asarray(value, float) if is_bfloat else value, name)
 
 
 def inputs(value: Any, name: str) -> Tensor:
     """`checks.inputs`, but that traced values pass."""
-    if not any_traced(value):
-        return checks.inputs(value, name)
-    value = as_jax(value)
-    checks.input_shape(value.shape, name, value.shape)
+    value = array(value, name)
+    checks.input_shape(value.shape, name)
     return value
 
 

@@ -212,6 +212,6 @@ def _cross_options(train: dict[str, Any], test: dict[str, Any]) -> dict[str, Any
     for name in train.keys() & test.keys():
         if all(isinstance(each[name], tuple) and len(each[name]) == 2 for each in (train, test)):
             options[name] = test[name][0], train[name][0]
-        elif not np.array_equal(train[name], test[name]):
+        elif train[name] is not test[name] and not np.array_equal(train[name], test[name]):
             raise InputError(f"{name} must be the same for the training set and for the tests.")
     return options
