@@ -118,8 +118,10 @@ class Precision(torch.overrides.TorchFunctionMode):
         return labelled(value.to(kind), value.dtype)
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = mapped(self.own, (args, kwargs or {}))
         name = getattr(function, "__name__", "")
+        if name in ("size", "dim") and self.is_needed and not (self.observer or self.twins):
+            return function(*args, **kwargs or {})  # They can be half of a small pass's calls.
+        args, kwargs = mapped(self.own, (args, kwargs or {}))
         if self.observer:
             self.observer(name, args, kwargs)
         if args and isinstance(args[0], torch.fx.Proxy):  # Its tracer calls `apply` on its value.
