@@ -80,6 +80,7 @@ ROWS = {
     "report": ("`widelimit report`", report, (), None),
     "page": ("The same with its page", lambda: report("--output", "report.html"), (), None),
     "demo": ("The first `make demo`", report, (COMPILED, BYTE_COMPILED), None),
+    "compile": ("The same if pip has byte-compiled", report, (COMPILED,), None),
     "convolution": ("The first convolution", convolution, (COMPILED,), 1e-12),
     "modules": ("5000 draws of a `TorchModel`, a GRU of width 128", modules, (), 0.06),
 }
