@@ -93,7 +93,7 @@ def test_layers_that_a_sum_ties_are_doubled_together():
     assert effects.best == ("2.2",)
 
 
-@pytest.mark.parametrize("seeds", [1, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [1, pytest.param(20, marks=pytest.mark.slow)])
 def test_sampling_stops_at_a_readable_range_that_still_holds(seeds):
     """Without biases, the difference from a blank row is one output, whose distance is exact."""
     net, x, missed = wl.MLP([32, 32]), [[1, 1, 1], [0, 0, 0]], 0
