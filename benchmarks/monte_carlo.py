@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from timing import COMPARED_REPEATS, best_time
 
-SAMPLES = 32
+SAMPLES = 16
 JOBS = {
     "Two ReLU layers of 512, 32 × 16": (32, 16),
     "Two convolutions of 32, 8 × 8 × 8 × 3": (8, 8, 8, 3),

@@ -85,16 +85,10 @@ def detached(array: Tensor) -> Tensor:
 
 
 def correlate(images: Tensor, kernel: Tensor, strides: Any, dilation: Any) -> Tensor:
-    """A convolution without padding, in PyTorch or JAX. `kernel` is (*window, inputs, outputs)."""
-    axes = len(strides)
-    if array_api_compat.is_torch_array(images):
-        convolve = getattr(sys.modules["torch"], f"conv{axes}d")
-        filters = kernel.movedim((-1, -2), (0, 1))
-        return convolve(images.movedim(-1, 1), filters, None, strides, 0, dilation).movedim(1, -1)
-    positions, dilation = "HWD"[:axes], np.broadcast_to(dilation, axes).tolist()
-    layout = f"N{positions}C", f"{positions}IO", f"N{positions}C"
-    convolve = sys.modules["jax"].lax.conv_general_dilated
-    return convolve(images, like(kernel, images), strides, "VALID", None, dilation, layout)
+    """PyTorch's convolution, without padding. `kernel` is (*window, inputs, outputs)."""
+    convolve = getattr(sys.modules["torch"], f"conv{len(strides)}d")
+    filters = kernel.movedim((-1, -2), (0, 1))
+    return convolve(images.movedim(-1, 1), filters, None, strides, 0, dilation).movedim(1, -1)
 
 
 # The libraries differ in the slopes of `maximum` and `abs` at a tie. In these functions, 0 belongs

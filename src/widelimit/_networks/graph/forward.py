@@ -20,7 +20,15 @@ from widelimit._networks.laws import LAWS
 from widelimit._networks.operation import Fixed, Operation
 from widelimit._networks.pooling import GlobalPool, WindowPool
 from widelimit._networks.windows import Windowed
-from widelimit._support.arrays import Tensor, correlate, detached, is_foreign, like, namespace
+from widelimit._support.arrays import (
+    Tensor,
+    correlate,
+    detached,
+    is_foreign,
+    is_jax,
+    like,
+    namespace,
+)
 from widelimit._support.checks import Array
 from widelimit._support.normals import standard_normal
 from widelimit._support.parallel import checkpoint
@@ -108,10 +116,12 @@ def _affine(op: layers.Affine, parameters: AffineParameters, values: Tensor) -> 
     weights, biases = parameters
     if is_foreign(values) and len(weights) == len(values) == 1:
         # One product or convolution has a backward pass 2 to 3 times as fast as that of the taps.
-        window = getattr(op, "size", ())
-        kernel = weights.reshape(*window, *weights.shape[-2:])
         if not isinstance(op, Windowed):
-            return values @ kernel + biases
+            return values @ weights.reshape(weights.shape[-2:]) + biases
+        if is_jax(values):  # On a CPU, its own convolution is 40 times slower within a loop.
+            patches = namespace(values).concat(list(taps_read(op, values)), axis=-1)
+            return patches @ weights.reshape(-1, weights.shape[-1]) + biases
+        kernel = weights.reshape(*op.size, *weights.shape[-2:])
         padded = _padded(op, values).squeeze(0)
         return correlate(padded, kernel, op._steps, op.dilation)[None] + biases
     total: Any = 0
