@@ -1,6 +1,6 @@
 """Distils 1200 handwritten digits into ten images, by gradient descent through the NTK.
 
-An infinitely wide network that is trained on the ten should classify the 1200 (Nguyen et al., 2021).
+An infinitely wide network that learns the ten should classify the 1200 (Nguyen et al., 2021).
 
     python examples/distillation.py [--quick]
 

@@ -20,7 +20,8 @@ inputs, labels = torch.tensor(digits.data), torch.tensor(digits.target)  # Pixel
 x, y, x_test, y_test = inputs[:300], labels[:300], inputs[300:], labels[300:]
 targets = torch.eye(10, dtype=x.dtype)[y] - 0.1
 
-logarithms = torch.zeros(7, requires_grad=True)  # Of three weight variances, three of biases, noise.
+# Of the three layers' weight variances, of their bias variances, and of the noise's variance.
+logarithms = torch.zeros(7, requires_grad=True)
 slope = torch.tensor(0.5, requires_grad=True)
 
 
@@ -50,4 +51,5 @@ for _ in range(3 if "--quick" in sys.argv else 100):
     optimizer.step()
 show("After")
 weights, biases, noise = logarithms.detach().exp().split(3)
-print(f"Variances of weights {weights}, of biases {biases}; noise {noise.item():.2g}; slope {slope:.2f}")
+print(f"Weight variances: {weights}\nBias variances: {biases}")
+print(f"Noise variance: {noise.item():.2g}. Slope: {slope.item():.2f}")

@@ -85,6 +85,7 @@ def main():
                 functools.partial(train, build),
                 **options,
                 output=None if IS_QUICK else f"{name}.jsonl",  # A run that is killed resumes.
+                seeds=1 if IS_QUICK else 6,
                 rng=0,
                 executor=pool,
                 progress=True,

@@ -1,4 +1,4 @@
-"""Each call that takes a device gives there what it gives on the CPU. test_torch_device.py runs it.
+"""Each call gives on a device what it gives on the CPU. test_torch_device.py runs this file.
 
 It takes a GPU if there is one, and otherwise a simulated device.
 """
@@ -70,7 +70,9 @@ def forward(device):
 
 CALLS = {
     "sample": lambda on: wl.sample(model(sampled, on), X.to(on), 3, rng=0),
-    "sample_kernels": lambda on: wl.sample_kernels(model(sampled, on), X.to(on), 2, kind="ntk", rng=0),
+    "sample_kernels": lambda on: wl.sample_kernels(
+        model(sampled, on), X.to(on), 2, kind="ntk", rng=0
+    ),
     "nngp": lambda on: wl.nngp(model(converted, on), X.to(on)),
     "estimate_nngp": lambda on: wl.estimate_nngp(model(sampled, on), X, effort=0.01, rng=0).value,
     "marginal_distance": lambda on: (

@@ -157,16 +157,18 @@ def _affine(node: Node, old: Both) -> Both:
 
 def _activated(f: Activation, old: Both, p: Tensor, q: Tensor) -> Both:
     """K ← E f(u) f(v), and T ← T · E f′(u) f′(v)."""
-    moment, slope = moments(f, Normals(old.nngp, p, q))
+    xp, shape = namespace(p), old.nngp.shape
+    # JAX's gradients take twice as long with axes of length 1 at the end.
+    c, p, q = (each[..., 0, 0] if shape[2] == 1 else each for each in (old.nngp, p, q))
+    moment, slope = moments(f, Normals(c, p, q))
     if in_general(f).kinks:
         # At a pre-activation of exactly 0, `moments` takes the mean slope and PyTorch takes f′(0).
         # That matters only to what reaches T through parameters that start at 0.
-        xp = namespace(slope)
         below, at, above = f.derivative(like([-1e-30, 0, 1e-30], slope))
         factor = 2 * at / xp.where(below + above == 0, math.inf, below + above)
         factors = xp.where(p > 0, 1.0, factor) * xp.where(q > 0, 1.0, factor)
-        slope = xp.where(old.ntk == 0, slope, factors * slope)
-    return Both(moment, old.ntk * slope)
+        slope = xp.where(xp.reshape(old.ntk, c.shape) == 0, slope, factors * slope)
+    return Both(xp.reshape(moment, shape), old.ntk * xp.reshape(slope, shape))
 
 
 def _with_late_gain(new: Both, gain: Tensor) -> Both:

@@ -1,7 +1,8 @@
-"""What PyTorch and JAX each spell in their own way: loops, precision and records."""
+"""What PyTorch and JAX each spell in their own way: loops, angles, precision and records."""
 
 import contextlib
 import functools
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,8 @@ import numpy as np
 from array_api_compat import is_torch_array
 
 from widelimit._limit.kernels.public import Kernels
-from widelimit._support.arrays import Tensor, is_foreign, namespace
+from widelimit._networks.activations import arcs
+from widelimit._support.arrays import Tensor, is_foreign, like, namespace
 
 # Entries in the largest array of a block. A CPU is quickest within its cache, and any other device
 # with much work for each launch.
@@ -70,6 +72,44 @@ def _scanned(function: Callable[..., Any], arrays: tuple[Tensor, ...], size: int
     body = jax.checkpoint(lambda block: function(*block), prevent_cse=False)
     found = jax.lax.map(body, tuple(map(stacked, arrays)))
     return [[each.reshape(-1, *each.shape[2:])[:count] for each in found]]
+
+
+def computed_once(array: Tensor) -> Tensor:
+    """JAX's compiler would compute it again for each of its readers, unless it ends in a division.
+
+    Through a few convolutions, that repeats the first layer hundreds of times.
+    """
+    if is_torch_array(array) or not is_foreign(array):
+        return array
+    return array / sys.modules["jax"].lax.optimization_barrier(like(1, array))
+
+
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    is_jax = is_foreign(y) and not is_torch_array(y)
+    return _polynomial_atan2()(y, x) if is_jax else namespace(y).atan2(y, x)
+
+
+@functools.cache
+def _polynomial_atan2() -> Any:
+    """On a CPU, JAX's own calls the C library for each entry, which is ten times as slow."""
+    import jax
+    from jax import numpy as jnp
+
+    @jax.custom_jvp
+    def angle(y: Tensor, x: Tensor) -> Tensor:
+        radius = jnp.sqrt(x * x + y * y)
+        gap, series = 1 - abs(x) / radius, 0.0
+        for coefficient in reversed(arcs.RELU_TABLES[1]):  # Of θ / (π √gap).
+            series = series * gap + coefficient
+        length = jnp.sqrt(radius * (radius + abs(x)))  # |y| / length is √gap.
+        obtuse = jnp.where(y >= 0, length, -length) - y * series
+        return math.pi * jnp.where(x >= 0, y * series, obtuse) / length
+
+    angle.defjvps(
+        lambda dy, _, y, x: dy * (x / (x * x + y * y)),
+        lambda dx, _, y, x: dx * (-y / (x * x + y * y)),
+    )
+    return lambda y, x: angle(*jnp.broadcast_arrays(y, x))
 
 
 def full_precision(array: Tensor) -> contextlib.AbstractContextManager[Any]:

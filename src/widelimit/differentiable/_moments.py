@@ -13,6 +13,7 @@ import numpy as np
 from widelimit._networks.activations import Activation, closed_forms, derived, homogeneous, unlisted
 from widelimit._support.arrays import Tensor
 from widelimit._support.errors import NotCoveredError
+from widelimit.differentiable._libraries import atan2
 from widelimit.differentiable._normals import Normals
 
 Moments: TypeAlias = tuple[Tensor, Tensor]
@@ -52,7 +53,7 @@ def blurred_step(u: Normals, s: Tensor, t: Tensor) -> Moments:
     With Δ = (p + s)(q + t) − c², they are (2/π) arctan(c / √Δ) and 2 / π√Δ (Williams, 1997).
     """
     spread = u.xp.sqrt(blurred_determinant(u, s, t))
-    return 2 / math.pi * u.xp.atan(u.c / spread), 2 / math.pi / spread
+    return 2 / math.pi * atan2(u.c, spread), 2 / math.pi / spread
 
 
 def blurred_determinant(u: Normals, s: Tensor, t: Tensor) -> Tensor:
@@ -65,14 +66,14 @@ def _(f: closed_forms.Erf, u: Normals) -> Moments:
     k = 2 * f.b**2
     spread = u.xp.sqrt(1 + k * (u.p + u.q) + k**2 * u.determinant)
     scale = 2 / math.pi * f.a**2
-    return scale * u.xp.atan(k * u.c / spread) + f.c**2, scale * k / spread
+    return scale * atan2(k * u.c, spread) + f.c**2, scale * k / spread
 
 
 def gelu_moments(u: Normals, s: Tensor, t: Tensor) -> Moments:
     """For u Φ(u / √s) and v Φ(v / √t), with Δ as in `blurred_step` (Tsuchida et al., 2021)."""
     determinant = blurred_determinant(u, s, t)
     spread, left, right = u.xp.sqrt(determinant), 1 / (u.p + s), 1 / (u.q + t)
-    angle = u.xp.atan2(spread, -u.c)
+    angle = atan2(spread, -u.c)
     moment = u.c * angle + (s * t * u.c**2 / spread + u.p * u.q * spread) * left * right
     slope = angle + u.c / spread * (s * left + t * right + s * t / determinant)
     return moment / (2 * math.pi), slope / (2 * math.pi)

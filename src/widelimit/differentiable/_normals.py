@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from widelimit._support.arrays import Tensor, detached, namespace
+from widelimit.differentiable._libraries import atan2, computed_once
 
 _ROUNDINGS = 8.0  # Of one layer, by which the correlation of equal inputs may miss 1.
 
@@ -36,7 +37,7 @@ class Normals:
         self.xp: Any = namespace(c)
         xp, left, right = self.xp, root(p), root(q)
         self.p, self.q, self.scale = p, q, left * right
-        correlation = c * inverse(left) * inverse(right)
+        correlation = computed_once(c * inverse(left) * inverse(right))
         self.is_parallel = xp.abs(correlation) > 1 - roundings * xp.finfo(c.dtype).eps
         self.correlation = xp.where(self.is_parallel, xp.round(correlation), correlation)
         self.c = with_value(xp.where(self.is_parallel, self.correlation * self.scale, c), of=c)
@@ -49,7 +50,7 @@ class Normals:
     @functools.cached_property
     def angle(self) -> Tensor:
         """θ. It has a corner at parallel inputs, where its slope is taken as 0."""
-        return self.xp.atan2(self.sine, self.correlation)
+        return atan2(self.sine, self.correlation)
 
     @functools.cached_property
     def determinant(self) -> Tensor:

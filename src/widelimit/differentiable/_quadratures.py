@@ -13,7 +13,7 @@ import numpy as np
 from widelimit._networks.activations import integrated, logistic
 from widelimit._networks.activations.panels import gauss
 from widelimit._support.arrays import Tensor, like, namespace, special
-from widelimit.differentiable._libraries import in_blocks
+from widelimit.differentiable._libraries import atan2, in_blocks
 from widelimit.differentiable._moments import (
     Moments,
     blurred_determinant,
@@ -75,7 +75,7 @@ def _(f: integrated.Softplus, u: Normals) -> Moments:
     """softplus(z) is the mean ReLU of z after logistic noise."""
     s, t, weights = _logistic(u)
     spread = u.xp.sqrt(blurred_determinant(u, s, t))
-    slope = u.xp.atan2(spread, -u.c) / (2 * math.pi)
+    slope = atan2(spread, -u.c) / (2 * math.pi)
     return weights * (spread / (2 * math.pi) + u.c * slope), weights * slope
 
 
@@ -132,7 +132,7 @@ def _(f: integrated.Hardtanh, u: Normals) -> Moments:
     xp, (nodes, weights) = u.xp, _graded(u, _HARDTANH_NODES)
     (mean, slope, kinks), (mean2, slope2, kinks2) = _clipped(f, u.p), _clipped(f, u.q)
     sign = xp.where(u.c < 0, like(-1, u.c), like(1, u.c))
-    acute = xp.atan2(u.sine, sign * u.correlation)
+    acute = atan2(u.sine, sign * u.correlation)
     angle = acute + (math.pi / 2 - acute) * nodes
     across, along = 2 * xp.sin(angle) ** 2, 1 + xp.cos(angle)
 

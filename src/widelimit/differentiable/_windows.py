@@ -6,6 +6,7 @@ import numpy as np
 
 from widelimit._networks.graph import Node
 from widelimit._support.arrays import Tensor, like, namespace
+from widelimit.differentiable._libraries import computed_once
 
 
 def tap_mean(node: Node, all_pairs: bool, k: Tensor) -> Tensor:
@@ -29,6 +30,7 @@ def pooled(node: Node, all_pairs: bool, k: Tensor) -> Tensor:
 def _tap_sum(node: Node, axis: int, k: Tensor, sides: list[int]) -> Tensor:
     """The sum over the taps of one `axis`, which move on all the `sides` at once."""
     places = [side + axis for side in sides]
+    k = computed_once(k)
     for place in places:
         k = node.op._padded(axis, k, along=place)
     terms = [
@@ -46,4 +48,4 @@ def _unflattened(node: Node, all_pairs: bool, k: Tensor) -> tuple[Tensor, list[i
 
 
 def _flattened(node: Node, k: Tensor) -> Tensor:
-    return namespace(k).reshape(k, (*k.shape[:2], node.positions, -1))
+    return namespace(k).reshape(computed_once(k), (*k.shape[:2], node.positions, -1))
