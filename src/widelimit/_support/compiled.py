@@ -8,11 +8,12 @@ through private names of numba, so a change in any of those costs the cache.
 
 import contextlib
 import functools
+import gc
 import hashlib
 import inspect
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -26,6 +27,7 @@ Loop = TypeVar("Loop", bound=Callable[..., Any])
 # Serial loops that release the GIL survive threads and forks; numba's parallel ones do not.
 # Of fastmath, only fused multiply-add is allowed.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+_OPTIONS["no_cfunc_wrapper"] = True  # No loop is called from C, and that entry is slow to compile.
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -103,9 +105,20 @@ def _slice(array: Any, start: int, length: int) -> Any:
 
 def _cached(loop: Loop, options: dict[str, Any]) -> Loop:
     dispatcher = numba.njit(**options)(loop)
+    dispatcher.compile = _without_collection()(dispatcher.compile)
     with contextlib.suppress(Exception):  # numba's internals changed, or no folder is writable.
         dispatcher._cache = _Dispensable(_checked_cache(loop), dispatcher._cache)
     return cast(Loop, dispatcher)
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """The compiler makes so many objects that looking for garbage takes a seventh of its time."""
+    with contextlib.ExitStack() as restore:
+        if gc.isenabled():
+            restore.callback(gc.enable)
+            gc.disable()
+        yield
 
 
 def _checked_cache(loop: Callable[..., Any]) -> Any:

@@ -25,7 +25,13 @@ class _Stretch(NamedTuple):
 
 @subroutine
 def pointwise(
-    slabs: Slabs, left: Array, right: Array, rounding: float, spare: Array, tables: tuple
+    slabs: Slabs,
+    left: Array,
+    right: Array,
+    spare: Array,
+    rounding: float,
+    tables: tuple,
+    smooth: Any,
 ) -> None:
     each, lanes = slabs.each, slabs.lanes
     stride, first = each.size * lanes, each.first_field * lanes
@@ -55,7 +61,7 @@ def pointwise(
                     at = part.position * lanes
                     parts = stretch(rhos, at, length), stretch(weights, at, length)
                     _begin_homogeneous(here, each, rounding, *parts)
-                else:
+                elif smooth is not None:
                     _smooth(here, each, rounding, spare)
             if homogeneous:
                 start = (run.position + shift) * len(rhos)

@@ -16,6 +16,7 @@ from widelimit._limit.kernels.rules.pointwise import Normalise
 from widelimit._limit.kernels.rules.spatial import KeepSamePositions, PatchMean, Pool, Window
 from widelimit._limit.kernels.rules.sums import AddKernels
 from widelimit._limit.kernels.source import Source
+from widelimit._networks.activations.homogeneous import Homogeneous
 from widelimit._networks.activations.rows import Form, row_form
 from widelimit._networks.activations.tile import ROUNDING
 from widelimit._networks.graph import Graph
@@ -93,6 +94,8 @@ def _stages(parts: Sequence[Sequence[Step]]) -> Iterator[Stage]:
     ]
     affine = [rule for part in parts for rule, _ in part if isinstance(rule, AffineMap)]
     stand_ins = source.tangent and not all(a.adds_own_kernel or a.bias_variance for a in affine)
+    activations = [r.activation for part in parts for r, _ in part if isinstance(r, Activate)]
+    smooth = not all(isinstance(f, Homogeneous) for f in activations) or None
     for index, steps in enumerate(parts):
         columns = axes[-1][index]
         leading = [[links[index][place] for links in axes[:-1]] for place in range(len(steps))]
@@ -113,6 +116,7 @@ def _stages(parts: Sequence[Sequence[Step]]) -> Iterator[Stage]:
             diagonal=np.ravel_multi_index(tuple(positions), slots).ravel(),
             # The errors of a skip connection add up like a random walk.
             rounding=ROUNDING * math.sqrt(1 + sums / 4),
+            smooth=smooth,
         )
 
 

@@ -52,6 +52,8 @@ class Stage(NamedTuple):
     pooled: tuple[int, int]  # The rows and columns of its result.
     diagonal: Indices  # The slots of that result in which a position is paired with itself.
     rounding: float  # A smaller gap is taken as 0.
+    # Whether an activation is not homogeneous. None, unlike False, keeps numba from compiling them.
+    smooth: bool | None
     relu_tables: tuple = arcs.RELU_TABLES
 
     @property
