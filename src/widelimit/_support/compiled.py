@@ -41,9 +41,21 @@ def compiled_sums(loop: Loop) -> Loop:
     return _cached(loop, _OPTIONS | {"fastmath": {"contract", "reassoc"}})
 
 
+class _WithoutOverlaps(numba.core.compiler.Compiler):
+    """Spares each loop the test of whether its arrays overlap, which short loops feel."""
+
+    def define_pipelines(self) -> Any:
+        self.state.flags.noalias = True
+        return super().define_pipelines()
+
+
 def inlined(formula: Loop) -> Loop:
-    """A formula that compiled loops absorb, and still vectorise. Python can run it too."""
-    return cast(Loop, extending.register_jitable(forceinline=True, **_OPTIONS)(formula))
+    """A formula that compiled loops absorb, and still vectorise. Python can run it too.
+
+    What it writes through one argument, it must not reach through another.
+    """
+    options = _OPTIONS | {"forceinline": True, "pipeline_class": _WithoutOverlaps}
+    return cast(Loop, extending.register_jitable(**options)(formula))
 
 
 def subroutine(part: Loop) -> Loop:

@@ -109,25 +109,25 @@ def map_homogeneous(correlation: Array, gap: Array, tangent: Array, linear_share
 
 
 @inlined
-def finish_homogeneous(
-    kernels: tuple[Array, Array], rhos: Array, weights: Array, linear_share: float, tables: tuple
-) -> None:
-    """The polynomials of `map_homogeneous`, for a row of covariances and perhaps one of tangents.
+def homogeneous_dual(rho: float, linear_share: float, rounding: float, excess: tuple) -> float:
+    """As `map_homogeneous`, with a gap found by subtraction, which is 0 within `rounding`."""
+    gap = 1 - abs(rho) if 1 - abs(rho) > rounding else 0.0
+    end = -linear_share if np.signbit(rho) else 1.0  # The dual at the nearer of ρ = ±1.
+    return end + gap * ((1 - linear_share) * math.sqrt(gap) * _polynomial(excess, gap) - end)
 
-    The covariances hold the dual's linear part already. `weights` are both deviations times
-    1 − linear_share.
-    """
-    (values, tangents), (excess, angles) = kernels, tables
+
+@inlined
+def finish_homogeneous(
+    scales: Array, tangents: Array, rhos: Array, linear_share: float, rounding: float, angles: tuple
+) -> None:
+    """Multiplies a row of `scales` by `homogeneous_dual`, and one of `tangents` by its slope."""
     for j in range(len(tangents)):  # Covariances need no digits of a small excess, so θ gives it.
-        gap = 1 - abs(rhos[j])
-        root = math.sqrt(gap)
+        gap = 1 - abs(rhos[j]) if 1 - abs(rhos[j]) > rounding else 0.0
+        root = (1 - linear_share) * math.sqrt(gap)
         angle, sine = root * _polynomial(angles, gap), root * math.sqrt(2 - gap)
-        values[j] += weights[j] * (sine * (1 / math.pi) - angle * abs(rhos[j]))
-        angle *= 1 - linear_share
-        tangents[j] *= linear_share + angle if np.signbit(rhos[j]) else 1 - angle
-    for j in range(0 if len(tangents) else len(values)):
-        gap = 1 - abs(rhos[j])
-        values[j] += weights[j] * gap * math.sqrt(gap) * _polynomial(excess, gap)
+        slope = linear_share + angle if np.signbit(rhos[j]) else 1 - angle
+        scales[j] *= sine * (1 / math.pi) + slope * np.copysign(1 - gap, rhos[j])
+        tangents[j] *= slope
 
 
 @inlined

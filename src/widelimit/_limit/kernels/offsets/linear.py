@@ -47,10 +47,15 @@ def _sum(out: Array, values: Array, starts: Indices, shift: int, unit: int) -> N
 def window(slabs: Slabs, taps: tuple, target: Array, source: Array, spare: Array) -> None:
     """Sums the rows that each row reads, and then the columns of that sum."""
     lanes, width = slabs.lanes, slabs.each.width
-    sums = stretch(spare, 0, slabs.each.source_width * lanes)
+    length = slabs.each.source_width * lanes
     for run in slabs.rows:
         for shift in range(run.length):
-            _sum(sums, source, stretch(taps[0], run.first, run.count), shift, len(sums))
+            starts = stretch(taps[0], run.first, run.count)
+            if run.count == 1:  # No copy: a stage loads only a few columns of each long row.
+                sums = stretch(source, (starts[0] + shift) * length, length)
+            else:
+                sums = stretch(spare, 0, length)
+                _sum(sums, source, starts, shift, length)
             for part in slabs.columns:
                 start = ((run.position + shift) * width + part.position) * lanes
                 out = stretch(target, start, part.length * lanes)

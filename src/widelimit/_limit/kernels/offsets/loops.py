@@ -54,8 +54,8 @@ def run_stage(
                     if each.op == Op.AFFINE:
                         linear.affine(slabs, factors)
                     elif each.op >= Op.SOURCE:
-                        settings = stage.rounding, stage.relu_tables, stage.smooth
-                        pointwise(slabs, left, right, spare, *settings)
+                        settings = stage.rounding, stage.relu_tables
+                        pointwise(slabs, (left, right), factors, spare, settings, stage.smooth)
                     for kind in range(kinds if each.op < Op.AFFINE else 0):
                         target = tangents if kind else values
                         source = _row(memory.slabs, each.source * kinds + kind)

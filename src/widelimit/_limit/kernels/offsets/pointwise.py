@@ -26,18 +26,18 @@ class _Stretch(NamedTuple):
 @subroutine
 def pointwise(
     slabs: Slabs,
-    left: Array,
-    right: Array,
+    fields: tuple[Array, Array],
+    factors: Array,
     spare: Array,
-    rounding: float,
-    tables: tuple,
+    settings: tuple,
     smooth: Any,
 ) -> None:
-    each, lanes = slabs.each, slabs.lanes
+    each, lanes, (rounding, tables) = slabs.each, slabs.lanes, settings
     stride, first = each.size * lanes, each.first_field * lanes
     homogeneous = each.op == Op.ACTIVATE and each.form == rows.Form.HOMOGENEOUS
     rhos = stretch(spare, 0, each.width * lanes)
-    weights = stretch(spare, len(rhos), len(rhos))
+    waiting = stretch(spare, 0, 0)  # The row that `rhos` has yet to complete.
+    dual = each.constants[0], rounding, tables[0]
     for run in slabs.rows:
         for shift in range(run.length):
             for part in slabs.columns:
@@ -48,8 +48,8 @@ def pointwise(
                 here = _Stretch(
                     stretch(slabs.values, start, length),
                     stretch(slabs.tangents, start, length if len(slabs.tangents) else 0),
-                    stretch(left, first + start, span),
-                    stretch(right, first + start2, span),
+                    stretch(fields[0], first + start, span),
+                    stretch(fields[1], first + start2, span),
                     stride,
                 )
                 if each.op == Op.SOURCE:
@@ -59,17 +59,19 @@ def pointwise(
                     _scale(here.tangents, *_field(here, 0))
                 elif homogeneous:
                     at = part.position * lanes
-                    parts = stretch(rhos, at, length), stretch(weights, at, length)
-                    _begin_homogeneous(here, each, rounding, *parts)
+                    above = stretch(waiting, at, length if len(waiting) else 0)
+                    _begin_homogeneous(here, each, factors, above, stretch(rhos, at, length), dual)
                 elif smooth is not None:
                     _smooth(here, each, rounding, spare)
             if homogeneous:
                 start = (run.position + shift) * len(rhos)
-                values = stretch(slabs.values, start, len(rhos))
-                tangents = stretch(slabs.tangents, start, len(rhos) if len(slabs.tangents) else 0)
-                arcs.finish_homogeneous(
-                    (values, tangents), rhos, weights, each.constants[0], tables
-                )
+                waiting = stretch(slabs.values, start, len(rhos))
+                if len(slabs.tangents):
+                    tangents = stretch(slabs.tangents, start, len(rhos))
+                    arcs.finish_homogeneous(waiting, tangents, rhos, *dual[:2], tables[1])
+                    waiting = stretch(spare, 0, 0)
+    for j in range(len(waiting)):
+        waiting[j] *= arcs.homogeneous_dual(rhos[j], *dual)
 
 
 @inlined
@@ -103,19 +105,22 @@ def _products(here: _Stretch, channels: int) -> None:
 
 @inlined
 def _begin_homogeneous(
-    here: _Stretch, each: Any, rounding: float, rhos: Array, weights: Array
+    here: _Stretch, each: Any, factors: Array, above: Array, rhos: Array, dual: tuple
 ) -> None:
-    """Leaves the dual's linear part, and for the rest, each ρ and its weight.
+    """After an affine layer, leaves each ρ, and in place of its covariance both deviations.
 
+    The same loop completes the row `above`, if any, so its polynomial hides the wait for memory.
     The field is the deviation, which stays as it is. A second one scales the NTK at a kink.
     """
-    values, linear_share, (x, y) = here.values, each.constants[0], _field(here, 0)
-    for j in range(len(values)):
-        scale, value = x[j] * y[j], values[j]
-        # The test comes before the division, so that nothing waits for its slow result.
-        snapped = value if abs(value) < (1 - rounding) * scale else np.copysign(scale, value)
-        values[j] = snapped if snapped > linear_share * snapped else linear_share * snapped
-        rhos[j], weights[j] = snapped / (scale + _TINY), (1 - linear_share) * scale
+    values, (x, y) = here.values, _field(here, 0)
+    w, b = stretch(factors, 0, len(values)), stretch(factors, len(factors) // 2, len(values))
+    for j in range(len(above)):
+        value, scale = w[j] * values[j] + b[j], x[j] * y[j]
+        above[j] *= arcs.homogeneous_dual(rhos[j], *dual)
+        values[j], rhos[j] = scale, value / (scale + _TINY)
+    for j in range(0 if len(above) else len(values)):
+        value, scale = w[j] * values[j] + b[j], x[j] * y[j]
+        values[j], rhos[j] = scale, value / (scale + _TINY)
     if each.fields > 1:
         _scale(here.tangents, *_field(here, 1))
 

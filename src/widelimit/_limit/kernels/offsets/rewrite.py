@@ -130,7 +130,7 @@ def _instructions(
     readers = Graph(tuple(steps)).readers
     registers: dict[int, int] = {}  # Of the steps that are still to be read.
     found: list[tuple] = []
-    first_field = first_factor = 0
+    first_field, first_factor = 0, 2
 
     def emit(
         op: Op, target: int, source: int = 0, fields: int = 0, form: tuple = (0, (0, 0))
@@ -169,4 +169,17 @@ def _instructions(
                 emit(op, target, registers[inputs[-1]], fields=int(op == Op.SCALE))
         registers = {key: value for key, value in registers.items() if readers[key][-1] > place}
         registers[place] = target
-    return np.array(found, INSTRUCTION)
+    return _with_affine(np.array(found, INSTRUCTION), tangent)
+
+
+def _with_affine(found: np.ndarray, tangent: bool) -> np.ndarray:
+    """A homogeneous activation applies an affine layer on its way, which then costs nothing.
+
+    Where it cannot take over the one before it, it gets the first two factors, which are 1 and 0.
+    """
+    homogeneous = (found["op"] == Op.ACTIVATE) & (found["form"] == Form.HOMOGENEOUS)
+    feeds = np.roll(homogeneous, -1) & (found["target"] == np.roll(found["target"], -1))
+    taken = (found["op"] == Op.AFFINE) & feeds & (not tangent)
+    found["first_factor"][homogeneous] = np.roll(found["first_factor"] * taken, 1)[homogeneous]
+    found["factors"][homogeneous] = 2
+    return found[~taken]

@@ -83,7 +83,7 @@ def workspace(stage: Stage, side: Side, kinds: int, lanes: int) -> Workspace:
         _aligned(len(side.factors), row),
         _aligned(stage.registers * kinds, stage.size * lanes),
         _aligned(kinds, stage.pooled[0] * row),
-        _aligned(6, max(row, stage.instructions[0]["source_width"] * lanes)),
+        _aligned(6, row),
     )
 
 
