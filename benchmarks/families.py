@@ -90,6 +90,7 @@ class Family(NamedTuple):
     model: Callable
     shape: tuple
     batch: int  # The size that the peer may use.
+    entries: int  # The covariances of one pair that pass through an activation.
 
     def arrays(self):
         rng = np.random.default_rng(0)
@@ -108,16 +109,30 @@ def kernels(kernel_fn, arrays, kinds=("nngp", "ntk")):
 FAMILIES = {
     family.model.__name__: family
     for family in (
-        Family("ResNet, 2 projection blocks, 50 × 8 × 8", resnet, (50, 8, 8, 3), 10),
-        Family("4 concatenated blocks, 2000 × 784", concatenated, (2000, 784), 500),
-        Family("4 gated blocks, 2000 × 784", gated, (2000, 784), 500),
-        Family("3 convolutions in 1-D, pooled, 100 × 32", sequences, (100, 32, 4), 20),
-        Family("3 convolutions in 3-D, pooled, 50 × 4 × 4 × 4", volumes, (50, 4, 4, 4, 3), 10),
-        Family("2 transposed convolutions, 400 × 4 × 4", transposed, (400, 4, 4, 3), 50),
-        Family("Dropout, 2000 × 784, depth 10", dropout, (2000, 784), 500),
-        Family("Transformer block, 400 × 16 tokens", transformer, (400, 16, 32), 40),
-        Family("Graph network, 3 rounds, 200 × 20 nodes", graph, (200, 20, 8), 25),
-        Family("4 convolutions, positions kept, 100 × 32", kept_positions, (100, 32, 4), 20),
-        Family("Standard parameterization, 2000 × 784, depth 10", standard, (2000, 784), 500),
+        Family(
+            "ResNet, 2 projection blocks, 50 × 8 × 8",
+            resnet,
+            (50, 8, 8, 3),
+            10,
+            3 * 64**2 + 2 * 16**2,
+        ),
+        Family("4 concatenated blocks, 2000 × 784", concatenated, (2000, 784), 500, 12),
+        Family("4 gated blocks, 2000 × 784", gated, (2000, 784), 500, 4),
+        Family("3 convolutions in 1-D, pooled, 100 × 32", sequences, (100, 32, 4), 20, 3 * 32**2),
+        Family(
+            "3 convolutions in 3-D, pooled, 50 × 4 × 4 × 4",
+            volumes,
+            (50, 4, 4, 4, 3),
+            10,
+            3 * 64**2,
+        ),
+        Family("2 transposed convolutions, 400 × 4 × 4", transposed, (400, 4, 4, 3), 50, 64 + 256),
+        Family("Dropout, 2000 × 784, depth 10", dropout, (2000, 784), 500, 10),
+        Family("Transformer block, 400 × 16 tokens", transformer, (400, 16, 32), 40, 16**2),
+        Family("Graph network, 3 rounds, 200 × 20 nodes", graph, (200, 20, 8), 25, 3 * 20**2),
+        Family(
+            "4 convolutions, positions kept, 100 × 32", kept_positions, (100, 32, 4), 20, 3 * 32**2
+        ),
+        Family("Standard parameterization, 2000 × 784, depth 10", standard, (2000, 784), 500, 10),
     )
 }

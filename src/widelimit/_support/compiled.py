@@ -111,6 +111,26 @@ def _uncounted_view(context: Any, builder: Any, signature: Any, arguments: Any) 
     return view._getvalue()
 
 
+@extending.intrinsic
+def borrowed(_context: Any, arrays: Any) -> Any:
+    """A tuple of arrays whose rows count no references. The caller or a later line must hold them.
+
+    Counting costs a light loop a fifth of its time, and more where two threads count in one table.
+    """
+
+    def uncounted(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+        if isinstance(kind, numba.types.Array):
+            view = context.make_array(kind)(context, builder, value)
+            view.meminfo = view.meminfo.type(None)
+            return view._getvalue()
+        parts = [(each, builder.extract_value(value, place)) for place, each in enumerate(kind)]
+        return context.make_tuple(builder, kind, [uncounted(context, builder, *p) for p in parts])
+
+    return arrays(arrays), lambda context, builder, _, args: uncounted(
+        context, builder, arrays, *args
+    )
+
+
 def _slice(array: Any, start: int, length: int) -> Any:
     return array.ravel()[start : start + length]
 

@@ -1,6 +1,7 @@
 """A rewrite of the steps that takes a run of (Dense, ReLU-like) pairs through one loop."""
 
 import dataclasses
+import functools
 from typing import cast
 
 import numpy as np
@@ -12,6 +13,7 @@ from widelimit._limit.kernels.rules.affine import AffineMap
 from widelimit._limit.kernels.rules.sums import root_shares
 from widelimit._networks.activations import Tile, arcs
 from widelimit._networks.activations.homogeneous import Homogeneous
+from widelimit._support.checks import Array
 
 _LONGEST_CHAIN = 64  # Python gets control back, and can see Ctrl-C, after this many layers.
 
@@ -57,9 +59,12 @@ class ReluChain(KernelRule):
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         (tile,), (shares,), (shares2,) = tiles, left, right
-        relu_shares = np.array([_relu_share(activate) for _, activate in self.pairs])
-        arcs.map_relu_chain(tile.arrays, shares, shares2, relu_shares, left is right)
+        arcs.map_relu_chain(tile.arrays, shares, shares2, self._relu_shares, left is right)
         return tile
+
+    @functools.cached_property
+    def _relu_shares(self) -> Array:
+        return np.array([_relu_share(activate) for _, activate in self.pairs])
 
 
 def _relu_share(rule: KernelRule) -> float:

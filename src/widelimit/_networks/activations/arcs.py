@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from widelimit._support.checks import Array, Flags
-from widelimit._support.compiled import at, compiled, inlined
+from widelimit._support.compiled import at, borrowed, compiled, inlined
 
 # fmt: off
 # (sin θ − θ cos θ) / (π gap^1.5), for gap in [0, 1]
@@ -96,16 +96,21 @@ def arcsines(x: Array, gap: Array, out: Array) -> None:
 def map_homogeneous(correlation: Array, gap: Array, tangent: Array, linear_share: float) -> None:
     """In place, on flat arrays: ρ ← linear_share·ρ + (1 − linear_share)·ReLU's dual."""
     relu_share = 1 - linear_share
-    for j in range(len(tangent)):
-        angle = relu_share * _angle(gap[j])
-        tangent[j] *= 1 - angle if correlation[j] >= 0 else linear_share + angle
-    for j in range(len(gap)):
+    for j in range(len(tangent)):  # One loop for both kernels takes each root once.
         rho, g = correlation[j], gap[j]
-        excess = relu_share * _relu_excess(g)
-        below_one = g - excess if rho >= 0 else (1 + linear_share) - linear_share * g - excess
-        above_minus_one = 1.0 if rho >= 0 else relu_share + linear_share * g + excess
-        correlation[j] = (rho if rho >= 0 else linear_share * rho) + excess
-        gap[j] = min(below_one, above_minus_one)
+        angle = relu_share * _angle(g)
+        correlation[j], gap[j] = _mapped_homogeneous(rho, g, linear_share)
+        tangent[j] *= 1 - angle if rho >= 0 else linear_share + angle
+    for j in range(0 if len(tangent) else len(gap)):
+        correlation[j], gap[j] = _mapped_homogeneous(correlation[j], gap[j], linear_share)
+
+
+@inlined
+def _mapped_homogeneous(rho: float, g: float, linear_share: float) -> tuple[float, float]:
+    excess = (1 - linear_share) * _relu_excess(g)
+    below_one = g - excess if rho >= 0 else (1 + linear_share) - linear_share * g - excess
+    above_minus_one = 1.0 if rho >= 0 else (1 - linear_share) + linear_share * g + excess
+    return (rho if rho >= 0 else linear_share * rho) + excess, min(below_one, above_minus_one)
 
 
 @inlined
@@ -176,7 +181,7 @@ def map_relu_chain(
     describes them. `left` and `right` are (layers, 2, points): a and b, the roots of the weights'
     and the bias's shares of each variance. `relu_shares` is each layer's 1 − `linear_share`.
     """
-    correlation, gap, tangent = tile
+    (correlation, gap, tangent), left, right = borrowed((tile, left, right))
     # Each step rises with the gap, so one ceiling on all gaps shows where short tables serve.
     small, ceiling = np.empty(len(relu_shares), np.bool_), 1.0
     for layer in range(len(relu_shares)):
@@ -260,14 +265,16 @@ def gelu_row(pairs: tuple[Array, Array], left: Any, right: Any, out: tuple) -> N
     (ts, t_gaps), (t2, t_gap2) = left, right
     _sine_arguments(rho, gap, left, right, x, x_gap)
     arcsines(x, x_gap, angles)
+    secants = x_gap  # Each takes the place of its gap.
     for j in range(len(gap)):
         u, u2 = at(t_gaps, j) * (1 + at(ts, j)), t_gap2[j] * (1 + t2[j])
         square = x_gap[j] * (2 - x_gap[j])
-        algebraic = at(ts, j) * t2[j] * (square + rho[j] ** 2 * u * u2) / math.sqrt(square)
+        secants[j] = secant = 1 / math.sqrt(square)
+        algebraic = at(ts, j) * t2[j] * (square + rho[j] ** 2 * u * u2) * secant
         moments[j] = rho[j] * (math.pi / 2 + angles[j]) + algebraic
     for j in range(len(slopes)):
         u, u2 = at(t_gaps, j) * (1 + at(ts, j)), t_gap2[j] * (1 + t2[j])
-        secant = 1 / math.sqrt(x_gap[j] * (2 - x_gap[j]))
+        secant = secants[j]
         algebraic = x[j] * secant * (u + u2 + (u * secant) * (u2 * secant))
         slopes[j] = math.pi / 2 + angles[j] + algebraic
 
@@ -283,15 +290,16 @@ def erf_moments(
     offset: float,
 ) -> tuple[Array, Array]:
     """`erf_row` on a tile, with slopes in the marked rows."""
-    moment, slope, size = np.empty_like(gap), np.empty_like(gap), gap.shape[2]
+    results, size = (np.empty_like(gap), np.empty_like(gap)), gap.shape[2]
+    correlation, gap, right, (moment, slope) = borrowed((correlation, gap, right, results))
     spare = np.empty(size), np.empty(size), np.empty(size)
     for batch in range(gap.shape[0]):
         (t, t_gap), columns = saturation(left[batch]), saturation(right[batch])
         for i in range(gap.shape[1]):
             pairs = correlation[batch, i], gap[batch, i]
             out = (moment[batch, i], slope[batch, i, : size * with_slope[batch, i]], *spare)
-            erf_row(pairs, (t[i], t_gap[i]), columns, scale, offset, out)
-    return moment, slope
+            erf_row(pairs, (t[i], t_gap[i]), borrowed(columns), scale, offset, borrowed(out))
+    return results
 
 
 @compiled
@@ -299,16 +307,17 @@ def gelu_moments(
     correlation: Array, gap: Array, left: Array, right: Array, with_slope: Flags
 ) -> tuple[Array, Array]:
     """`gelu_row` on a tile, with slopes in the marked rows."""
-    moment, slope, size = np.empty_like(gap), np.empty_like(gap), gap.shape[2]
+    results, size = (np.empty_like(gap), np.empty_like(gap)), gap.shape[2]
+    correlation, gap, right, (moment, slope) = borrowed((correlation, gap, right, results))
     spare = np.empty(size), np.empty(size), np.empty(size)
     for batch in range(gap.shape[0]):
         (t, t_gap), columns = saturation(left[batch]), saturation(right[batch])
         for i in range(gap.shape[1]):
             pairs = correlation[batch, i], gap[batch, i]
             found = moment[batch, i], slope[batch, i, : size * with_slope[batch, i]]
-            gelu_row(pairs, (t[i], t_gap[i]), columns, (*found, *spare))
+            gelu_row(pairs, (t[i], t_gap[i]), borrowed(columns), (*found, *borrowed(spare)))
             scale, scale2 = left[batch, i] / (2 * math.pi), right[batch]
             for values in found:
                 for j in range(len(values)):
                     values[j] *= scale * scale2[j]
-    return moment, slope
+    return results

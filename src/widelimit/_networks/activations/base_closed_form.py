@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from widelimit._networks.activations.base import Activation, DiagonalMoments
 from widelimit._networks.activations.tile import NO_TANGENT, Tile
 from widelimit._support.checks import Array, Flags
-from widelimit._support.compiled import compiled
+from widelimit._support.compiled import borrowed, compiled
 from widelimit._support.floats import ratio
 
 _STEP = 5e-5  # In log deviation; it balances truncation and rounding at about 1e-8.
@@ -84,6 +84,8 @@ def _normalise(
     where it agrees to rounding with Taylor's expansion about equal points, the expansion is used:
     the old gap times the dual's mean slope between ρ and 1, plus curvature·log(d/d′)².
     """
+    correlation, gap, tangent = borrowed((correlation, gap, tangent))
+    moment, slope, right = borrowed((moment, slope, right))
     for batch in range(gap.shape[0]):
         deviation2, inverse2 = right[batch, DEVIATION], right[batch, INVERSE_RMS]
         gain2, curvature2 = right[batch, _GAIN], right[batch, _CURVATURE]
@@ -96,7 +98,10 @@ def _normalise(
                 tangents = tangent[batch, i]
                 for j in range(len(g)):
                     tangents[j] *= slopes[j] * inverse * inverse2[j]
-            if not with_slope[batch, i]:
+            count = 0
+            for j in range(len(g) * with_slope[batch, i]):
+                count += abs(moments[j] * inverse * inverse2[j]) > 1 - 2 * _NEAR
+            if not count:
                 for j in range(len(g)):
                     rho[j] = min(max(moments[j] * inverse * inverse2[j], -1.0), 1.0)
                     g[j] = 1 - abs(rho[j])

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,45 @@ from widelimit._networks.activations import Tile
 from widelimit._networks.activations.tile import NO_TANGENT
 from widelimit._networks.attention import MECHANISMS
 from widelimit._support.checks import Array
+from widelimit._support.compiled import compiled, inlined, stretch
 from widelimit._support.floats import ratio
+
+_FEW_TERMS = 24  # In a row of M. BLAS is quicker with more, since it then gains by packing them.
+_COLUMNS = 128  # So many of each position stay in the first cache.
+
+
+@compiled
+def _mix_rows(matrices: Array, values: Array) -> Array:
+    """out[k, p, i] = Σ matrices[i, p, q] values[q, i, k], four terms at a time, zeros left out."""
+    positions, count, length = values.shape
+    out, sums = np.empty((length, positions * count)), np.empty((positions * count, _COLUMNS + 8))
+    weights, starts = np.zeros(positions + 4), np.zeros(positions + 4, np.intp)
+    for first in range(0, length, _COLUMNS):
+        width = min(_COLUMNS, length - first)
+        for i in range(count):
+            for p in range(positions):
+                terms = 0
+                for q in range(positions):
+                    weights[terms], starts[terms] = matrices[i, p, q], (q * count + i) * length
+                    terms += matrices[i, p, q] != 0
+                for spare in range(terms, terms + 4):
+                    weights[spare], starts[spare] = 0, starts[0]
+                row = stretch(sums, (p * count + i) * sums.shape[1], width)
+                for t in range(0, max(terms, 1), 4):
+                    _add_four(row, values, first, stretch(starts, t, 4), stretch(weights, t, 4), t)
+        for k in range(width):
+            for point in range(len(sums)):
+                out[first + k, point] = sums[point, k]
+    return out
+
+
+@inlined
+def _add_four(row: Array, values: Array, first: int, starts: Any, w: Array, done: int) -> None:
+    n = len(row)
+    a, b = stretch(values, starts[0] + first, n), stretch(values, starts[1] + first, n)
+    c, d = stretch(values, starts[2] + first, n), stretch(values, starts[3] + first, n)
+    for k in range(n):
+        row[k] = (row[k] if done else 0.0) + w[0] * a[k] + w[1] * b[k] + w[2] * c[k] + w[3] * d[k]
 
 
 class Mix(KernelRule):
@@ -52,8 +91,11 @@ class Mix(KernelRule):
             # Each half-step mixes the rows' positions and transposes, so two give M K Mᵀ.
             for (matrices,) in (left, right):
                 count, _, positions = matrices.shape
-                rows = matrices @ values.reshape(positions, count, -1).transpose(1, 0, 2)
-                values = np.ascontiguousarray(rows.transpose(2, 1, 0))
+                values = values.reshape(positions, count, -1)
+                if np.count_nonzero(matrices) <= _FEW_TERMS * positions * count:
+                    values = _mix_rows(np.ascontiguousarray(matrices), values)
+                else:
+                    values = np.ascontiguousarray((matrices @ values.transpose(1, 0, 2)).T)
             return values.reshape(1, len(values), -1)
 
         return tiles[0].mapped(mixed)

@@ -169,7 +169,7 @@ class PoolAll(Pool):
         before, before2 = (s.before.reshape(math.prod(self.positions), -1) for s in (left, right))
 
         def summed(values: Array) -> Array:
-            rows = np.einsum("pi,pik->ik", before, values.reshape(*before.shape, -1))
+            rows = before.T[:, None] @ values.reshape(*before.shape, -1).transpose(1, 0, 2)
             sums = np.einsum("iqj,qj->ij", rows.reshape(-1, *before2.shape), before2)
             return np.ascontiguousarray(sums * left.inverse_after.mT * right.inverse_after)
 

@@ -13,7 +13,7 @@ from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Wide
 from widelimit._limit.kernels.rule import KernelRule, Tables
 from widelimit._networks.activations import Tile
 from widelimit._support.checks import Array
-from widelimit._support.compiled import compiled, inlined
+from widelimit._support.compiled import borrowed, compiled, inlined
 
 _NEAR = 1e-2  # A larger gap keeps 14 digits in a subtraction.
 
@@ -51,6 +51,7 @@ def _combine(
 @compiled
 def add_bias(correlation: Array, gap: Array, tangent: Array, left: Array, right: Array) -> None:
     """An affine layer. Its own parameters add the new NNGP to the NTK."""
+    correlation, gap, tangent, right = borrowed((correlation, gap, tangent, right))
     for batch in range(gap.shape[0]):
         a2, b2 = right[batch, 0], right[batch, 1]
         for i in range(gap.shape[1]):
@@ -75,6 +76,7 @@ def add_bias(correlation: Array, gap: Array, tangent: Array, left: Array, right:
 @compiled
 def add_gradients(correlation: Array, tangent: Array, left: Array, right: Array) -> None:
     """An affine layer's NTK in any parameterization, from the correlation of its input."""
+    correlation, tangent, right = borrowed((correlation, tangent, right))
     for batch in range(tangent.shape[0]):
         old2, weights2, biases2 = right[batch, 0], right[batch, 1], right[batch, 2]
         for i in range(tangent.shape[1]):
@@ -90,6 +92,7 @@ def _add_branch(
     skip: tuple[Array, Array, Array], branch: tuple[Array, Array, Array], left: Array, right: Array
 ) -> None:
     """Adds the tile `branch` to the tile `skip`; each is (correlation, gap, tangent)."""
+    skip, branch, right = borrowed((skip, branch, right))
     for batch in range(skip[0].shape[0]):
         a2, b2 = right[batch, 0], right[batch, 1]
         for i in range(skip[0].shape[1]):
@@ -131,6 +134,7 @@ class AddKernels(KernelRule):
 @compiled
 def _multiply(first: tuple[Array, Array, Array], second: tuple[Array, Array, Array]) -> None:
     """Multiplies the tile `first` by the tile `second`; each is (correlation, gap, tangent)."""
+    first, second = borrowed((first, second))
     for batch in range(first[0].shape[0]):
         for i in range(first[0].shape[1]):
             rho, g = first[0][batch, i], first[1][batch, i]
