@@ -41,7 +41,7 @@ def compiled_sums(loop: Loop) -> Loop:
     return _cached(loop, _OPTIONS | {"fastmath": {"contract", "reassoc"}})
 
 
-class _WithoutOverlaps(numba.core.compiler.Compiler):
+class _FormulaCompiler(numba.core.compiler.Compiler):
     """Spares each loop the test of whether its arrays overlap, which short loops feel."""
 
     def define_pipelines(self) -> Any:
@@ -49,18 +49,40 @@ class _WithoutOverlaps(numba.core.compiler.Compiler):
         return super().define_pipelines()
 
 
+class _PartCompiler(numba.core.compiler.Compiler):
+    """Leaves a part's optimisation and machine code to the loop that calls it.
+
+    numba would do both twice, and run the worse copy until the loop is loaded from disk.
+    """
+
+    def define_pipelines(self) -> Any:
+        library = self.state.targetctx.codegen().create_library(self.state.func_id.func_qualname)
+        if hasattr(library, "_shared_module"):
+            library._optimize_final_module = functools.partial(_only_for_linking, library)
+            self.state.library = library
+        return super().define_pipelines()
+
+
+def _only_for_linking(library: Any) -> None:
+    library._shared_module = library._final_module.clone()
+    modules = library._final_module, library._shared_module
+    for own, shared in zip(*(module.functions for module in modules), strict=True):
+        if not own.is_declaration and own.linkage.name in ("external", "linkonce_odr"):
+            own.linkage, shared.linkage = "available_externally", "linkonce_odr"
+
+
 def inlined(formula: Loop) -> Loop:
     """A formula that compiled loops absorb, and still vectorise. Python can run it too.
 
     What it writes through one argument, it must not reach through another.
     """
-    options = _OPTIONS | {"forceinline": True, "pipeline_class": _WithoutOverlaps}
+    options = _OPTIONS | {"forceinline": True, "pipeline_class": _FormulaCompiler}
     return cast(Loop, extending.register_jitable(**options)(formula))
 
 
 def subroutine(part: Loop) -> Loop:
     """A part of a long loop. It compiles sooner than a loop that Python can call."""
-    return cast(Loop, extending.register_jitable(**_OPTIONS)(part))
+    return cast(Loop, extending.register_jitable(pipeline_class=_PartCompiler, **_OPTIONS)(part))
 
 
 def at(values: Any, index: int) -> float:

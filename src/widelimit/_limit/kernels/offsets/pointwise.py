@@ -70,8 +70,13 @@ def pointwise(
                     tangents = stretch(slabs.tangents, start, len(rhos))
                     arcs.finish_homogeneous(waiting, tangents, rhos, *dual[:2], tables[1])
                     waiting = stretch(spare, 0, 0)
-    for j in range(len(waiting)):
-        waiting[j] *= arcs.homogeneous_dual(rhos[j], *dual)
+    _complete(waiting, rhos, dual)
+
+
+@inlined
+def _complete(scales: Array, rhos: Array, dual: tuple) -> None:
+    for j in range(len(scales)):
+        scales[j] *= arcs.homogeneous_dual(rhos[j], *dual)
 
 
 @inlined
