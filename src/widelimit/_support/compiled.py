@@ -64,6 +64,7 @@ class _PartCompiler(numba.core.compiler.Compiler):
 
 
 def _only_for_linking(library: Any) -> None:
+    """Callers get a copy of the functions, and LLVM is told to emit no code for the originals."""
     library._shared_module = library._final_module.clone()
     modules = library._final_module, library._shared_module
     for own, shared in zip(*(module.functions for module in modules), strict=True):

@@ -127,6 +127,16 @@ def test_aggregation_sums_over_incoming_edges(scale, rng):
     assert_agrees(wl.ntk(pooled, x[:2], x), expected[:2].sum(axis=(2, 3)), 1e-13)
 
 
+@pytest.mark.parametrize(("nodes", "density"), [(7, 1), (30, 0.2), (30, 1)])
+def test_aggregation_over_few_edges_and_over_many(nodes, density, rng):
+    features, edges = rng.normal(size=(9, nodes, 2)), rng.normal(size=(9, nodes, nodes))
+    edges *= rng.random(edges.shape) < density
+    sums, x = edges.mT @ features, graph_inputs(features, edges)
+    net = Sequential(Aggregate(), Dense(1, weight_variance=2, bias_variance=0))
+    found = wl.nngp(net, x[:4], x, keep_positions=True)
+    assert_agrees(found, np.einsum("iac,jbc->ijab", sums[:4], sums), 1e-13)
+
+
 def test_attention_weighs_by_the_softmax_of_each_inputs_own_kernel(rng):
     x = rng.normal(size=(3, 4, 2))
     kernel = np.einsum("ipc,jqc->ijpq", x, x) / 2
