@@ -3,6 +3,7 @@
 import time
 
 COMPARED_REPEATS = 3  # For each side of a comparison with the peer.
+LONG_SECONDS = 10  # A call that takes so long averages over the host's noise, and is not repeated.
 
 
 def best_time(work, repeats=9):
@@ -13,4 +14,6 @@ def best_time(work, repeats=9):
         start = time.perf_counter()
         result = work()
         best = min(best, time.perf_counter() - start)
+        if best > LONG_SECONDS:
+            break
     return best, result
