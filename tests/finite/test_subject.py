@@ -74,7 +74,7 @@ def test_the_kernel_follows_a_change_of_rows_or_of_proportions():
 
 def test_a_report_computes_its_kernel_and_spectra_once_and_its_page_nothing(monkeypatch, tmp_path):
     calls = []
-    for module, name in ((subject, "kernel_matrices"), (spectra, "layer_spectra")):
+    for module, name in ((subject.networks, "kernel_matrices"), (spectra, "layer_spectra")):
         function = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *a, f=function: calls.append(f.__name__) or f(*a))
     found = wl.report(wl.MLP([16, 16]), X, **SEEDED)

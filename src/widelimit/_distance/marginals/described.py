@@ -65,6 +65,8 @@ class _DescribedTrend(Trend):
             a.op.bias_variance and not b.op.bias_variance for a, b in zip(own, far, strict=True)
         ):
             self.cause = VANISHING_BIASES
+        elif self._is_steady:
+            self.cause = "hidden layers of finite width shift it, and more so in a deep model"
         if not last.input_is_random and not last.op._is_gaussian:
             self.kind, self.obstacle = "not gaussian", "The model has no hidden layer to widen."
         elif (law := last.op._laws.biases) != "gaussian" and not self.contrasts.are_pairs:
