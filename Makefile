@@ -26,6 +26,7 @@ docs: $(VENV)/installed-dev
 benchmark: $(VENV)/installed-dev .venv-peer/installed .venv-nuts/installed
 	$(BIN)/python benchmarks/run.py .venv-peer/bin/python
 	$(BIN)/python benchmarks/waits.py
+	$(BIN)/python benchmarks/distillation.py .venv-peer/bin/python
 	$(BIN)/python benchmarks/posterior.py .venv-nuts/bin/python
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/marginals.py

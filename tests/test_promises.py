@@ -31,7 +31,8 @@ FORMATS = TESTS / "formats"
 
 
 def public_objects():
-    for name in ("widelimit", "widelimit.layers", "widelimit.plots", "widelimit.sklearn"):
+    parts = ("differentiable", "layers", "plots", "sklearn")
+    for name in ("widelimit", *(f"widelimit.{part}" for part in parts)):
         module = importlib.import_module(name)
         for member in module.__all__:
             if not inspect.ismodule(found := getattr(module, member)):
