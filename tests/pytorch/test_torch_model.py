@@ -6,7 +6,9 @@ import multiprocessing
 import os
 import pickle
 import random
+import signal
 import sys
+import threading
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -160,6 +162,7 @@ def forking(monkeypatch):
         pytest.skip("forks")
     monkeypatch.setattr(forks, "_WORTH_A_FORK", 1e-9)
     monkeypatch.setattr(draws.tasks, "task_size", lambda *_: 1)
+    monkeypatch.setattr(forks, "_has_stalled", threading.Event())
     others = set(multiprocessing.active_children())
     yield
     assert set(multiprocessing.active_children()) <= others
@@ -193,6 +196,65 @@ def test_the_caller_takes_over_from_a_fork_that(fault, forking, monkeypatch):
     model = wl.TorchModel(make, width=6)
     alone = wl.sample(model, X, 9, rng=0, workers=1)
     assert (wl.sample(model, X, 9, rng=0, workers=2) == alone).all()
+    assert forks.affordable_forks(2, 1) == (0 if fault == "stalls" else 2)
+
+
+def test_one_fork_is_not_worth_its_memory(forking, monkeypatch):
+    peak = 1024 * (resource := pytest.importorskip("resource")).getrusage(resource.RUSAGE_SELF)[2]
+    for room, expected in ((1.5, 0), (3.5, 3)):
+        monkeypatch.setattr(forks, "available_memory", lambda room=room: int(room * peak))
+        assert forks.affordable_forks(8, 1) == expected
+
+
+def test_forks_neither_lose_nor_repeat_what_is_printed_or_warned(forking, capfd):
+    def make(width):
+        print(number := torch.rand(()).item(), flush=True)
+        print(-number, file=sys.stderr)
+        if number < 0.2:
+            warnings.warn(str(number), stacklevel=1)
+        return shallow(width)
+
+    def seen(workers):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            wl.sample(wl.TorchModel(make, width=6), X, 30, rng=0, workers=workers)
+        return capfd.readouterr(), [str(each.message) for each in caught]
+
+    assert seen(2) == seen(1)
+
+
+def test_forks_work_on_after_a_warning_that_the_caller_has_shown(forking):
+    def make(width):
+        made_here.append(warnings.warn("Every time.", stacklevel=1))
+        return shallow(width)
+
+    made_here = []
+    with warnings.catch_warnings(record=True, action="default"):
+        wl.sample(wl.TorchModel(make, width=6), X, 40, rng=0, workers=2)
+    assert len(made_here) < 20
+
+
+def test_forks_do_not_run_the_callers_signal_handlers(forking, tmp_path):
+    def make(width):
+        if os.getpid() != caller:
+            signal.raise_signal(signal.SIGUSR1)
+        return shallow(width)
+
+    caller, saved = os.getpid(), tmp_path / "checkpoint"
+    before = signal.signal(signal.SIGUSR1, lambda *_: saved.touch())
+    try:
+        wl.sample(wl.TorchModel(make, width=6), X, 9, rng=0, workers=2)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert not saved.exists()
+
+
+def test_an_error_ends_the_forks_although_its_traceback_is_kept(forking):
+    others = multiprocessing.active_children()
+    model = wl.TorchModel(lambda width: nn.Linear(3, width + (random.random() < 0.01)), width=2)
+    with pytest.raises(wl.InputError) as kept:
+        wl.sample(model, X, 5000, rng=0, workers=2)
+    assert set(multiprocessing.active_children()) <= set(others)
+    assert kept.match("one architecture")
 
 
 def test_forks_do_not_repeat_a_generator_that_make_keeps(forking, rng):

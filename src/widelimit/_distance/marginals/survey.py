@@ -1,5 +1,6 @@
 """Samples a family of modules at several widths, for single outputs and for differences at once."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -186,19 +187,20 @@ def _sampled(
         places = sources[each.source].places
         at = places[(each.places * len(places)).astype(int)]
         entries.append((each.source, each.contrasts.rows, at[:, None]))
-    draws = rung.measure(functools.partial(_features, sources, entries), seed, runner)
     replicates = int(np.clip(effort * _OUTPUTS / rung.draws / MOST_CONTRASTS, 1, MOST_REPLICATES))
-    pilot, in_batch = list(itertools.islice(draws, _CHUNK)), rung.draws // BATCHES
-    sums = [
-        Sums.started(sources[each.source], each.of, np.array(values), rung.rounding)
-        for each, values in zip(chosen, zip(*pilot, strict=True), strict=True)
-    ]
-    draws = itertools.chain(pilot, draws)
-    for batch, done in itertools.product(range(BATCHES), range(0, in_batch, _CHUNK)):
-        chunk = itertools.islice(draws, min(_CHUNK, in_batch - done))
-        for part, values in zip(sums, zip(*chunk, strict=True), strict=True):
-            part.add(batch, np.array(values), replicates, generator)
-    next(draws, None)  # This ends the progress bar.
+    read = functools.partial(_features, sources, entries)
+    with contextlib.closing(rung.measure(read, seed, runner)) as drawn:
+        pilot, in_batch = list(itertools.islice(drawn, _CHUNK)), rung.draws // BATCHES
+        sums = [
+            Sums.started(sources[each.source], each.of, np.array(values), rung.rounding)
+            for each, values in zip(chosen, zip(*pilot, strict=True), strict=True)
+        ]
+        draws = itertools.chain(pilot, drawn)
+        for batch, done in itertools.product(range(BATCHES), range(0, in_batch, _CHUNK)):
+            chunk = itertools.islice(draws, min(_CHUNK, in_batch - done))
+            for part, values in zip(sums, zip(*chunk, strict=True), strict=True):
+                part.add(batch, np.array(values), replicates, generator)
+        next(draws, None)  # This ends the progress bar.
     return sums
 
 

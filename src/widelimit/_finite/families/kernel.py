@@ -105,7 +105,9 @@ def sampled_covariances(
     sources = readout.find_sources(model.build, model.x, with_tied=False)
     read = functools.partial(readout.covariance, sources)
     kernels = measure_draws(model.build, read, model.x, draws, stream, runner)
-    kernels_drawn = stacked(map(tasks.symmetric, kernels), draws, (len(model.x),) * 2)
+    kernels_drawn = stacked(kernels, draws, (len(model.x),) * 2)
+    for kernel in kernels_drawn:
+        kernel[:] = tasks.symmetric(kernel)
     kernels_drawn += readout.bias_square(sources)
     return kernels_drawn
 

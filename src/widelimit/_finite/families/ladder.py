@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -66,7 +66,7 @@ class Rung:
 
     def measure(
         self, read: Callable[[Module, Inputs], Outcome], seed: int, runner: Runner
-    ) -> Iterator[Outcome]:
+    ) -> Generator[Outcome]:
         build = self.model.build_in_float32 if self.single else self.model.build
         stream = np.random.SeedSequence([seed, self.width])
         return measure_draws(build, read, self.model.x, self.draws, stream, runner)

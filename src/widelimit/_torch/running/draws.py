@@ -1,10 +1,11 @@
 """Measures many freshly drawn modules, each from a seed of its own."""
 
+import contextlib
 import dataclasses
 import functools
 import pickle
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -33,11 +34,13 @@ def measure_draws(
     draws: int,
     stream: np.random.SeedSequence,
     runner: Runner,
-) -> Iterator[Outcome]:
+) -> Generator[Outcome]:
     """`measure(build(), x)` for each draw, with the global generators seeded for that draw.
 
     Nothing is known of a module's cost, so the first two draws are timed. Results do not depend on
     that time: it only shares out the work, and refuses work that would take hours.
+
+    Close the generator on an error: a notebook keeps the traceback, and with it the forks.
     """
     first_seed, step = stream.generate_state(2).tolist()
     # Among 2³² seeds, random ones would repeat within 10⁵ draws. An odd step cannot.
@@ -80,13 +83,14 @@ def _measure_each(
     return outcomes
 
 
-def stacked(outcomes: Iterator[Array], draws: int, shape: tuple[int, ...]) -> Array:
+def stacked(outcomes: Generator[Array], draws: int, shape: tuple[int, ...]) -> Array:
     values = np.empty((draws, *shape))
-    for draw, outcome in enumerate(outcomes):
-        if outcome.shape != shape:
-            raise InputError(
-                f"The modules differ in their outputs: {shape[-1]}, then {outcome.shape[-1]}. "
-                "make must return one architecture."
-            )
-        values[draw] = outcome
+    with contextlib.closing(outcomes):
+        for draw, outcome in enumerate(outcomes):
+            if outcome.shape != shape:
+                raise InputError(
+                    f"The modules differ in their outputs: {shape[-1]}, then {outcome.shape[-1]}. "
+                    "make must return one architecture."
+                )
+            values[draw] = outcome
     return values
