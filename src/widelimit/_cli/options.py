@@ -224,7 +224,7 @@ def _as_file(array: Any) -> Any:
 @dataclasses.dataclass(frozen=True)
 class RunOptions:
     seed: Seed = 0
-    workers: Annotated[int | None, _running("Threads; all cores by default.", metavar="N")] = None
+    workers: Annotated[int | None, _running("Cores to use; all by default.", metavar="N")] = None
     scheduler: Annotated[
         str | None, _running("Compute on this Dask cluster.", metavar="ADDRESS")
     ] = None
