@@ -265,3 +265,43 @@ def test_a_model_takes_images_in_its_own_layout(rng):
 
     model, x = wl.TorchModel(make, width=16), Torch().array(rng.normal(size=(3, 2, 4, 5)))
     assert differentiable.ntk(model, x).numpy() == pytest.approx(wl.ntk(model, x), rel=1e-9)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e-4, 1e4])
+@pytest.mark.parametrize("name", ["erf", "tanh", "sin", "elu", "hardtanh"])
+def test_single_precision_at_tiny_and_huge_inputs(name, scale, rng):
+    """The gradient's reference is float64, which the other tests hold to central differences."""
+    torch, net = Torch(), wl.MLP([8, 8], activation=name)
+    x, gradients = scale * rng.normal(size=(3, 5)), []
+    for dtype in ("float32", "float64"):
+        given = torch.array(x, dtype).requires_grad_()
+        found, wanted = differentiable.ntk(net, given), wl.ntk(net, x)
+        assert found.detach().numpy() == pytest.approx(wanted, abs=1e-4 * wanted.max())
+        gradients.append(torch.module.autograd.grad(found.sum(), given)[0].numpy())
+    assert gradients[0] == pytest.approx(gradients[1], abs=1e-3 * np.abs(gradients[1]).max())
+
+
+def test_a_signal_that_dies_out_leaves_finite_gradients(rng):
+    x = Torch().array(rng.normal(size=(3, 5)), "float32").requires_grad_()
+    differentiable.ntk(wl.MLP([8] * 55, weight_variance=1 / 3), x).sum().backward()
+    assert x.grad.isfinite().all()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")  # PyTorch's forward mode calls it.
+def test_forward_mode_reaches_a_variance():
+    torch, x = Torch(), awkward_rows()
+    forward = torch.module.autograd.forward_ad
+    with forward.dual_level():
+        net = wl.MLP([8], weight_variance=forward.make_dual(torch.array(2.0), torch.array(1.0)))
+        value, slope = forward.unpack_dual(differentiable.nngp(net, torch.array(x)))
+        with pytest.raises(wl.NotCoveredError, match=r"widelimit\.differentiable"):
+            wl.nngp(net, x)
+    assert slope.numpy() == pytest.approx(value.numpy())  # The kernel goes as the variance squared.
+
+
+@pytest.mark.parametrize("name", ["relu", "erf", "sin", "elu"])
+def test_second_derivatives(name, rng):
+    torch, net = Torch(), wl.MLP([8, 8], activation=name, bias_variance=0.1)
+    x = torch.array(rng.normal(size=(3, 2))).requires_grad_()
+    kernel = functools.partial(differentiable.ntk, net)
+    assert torch.module.autograd.gradgradcheck(kernel, x, fast_mode=True)

@@ -64,6 +64,12 @@ def test_any_variances_and_angle(name, scale, ratio, angle, flip):
     assert_same(wl.MLP([8], activation=name), x)
 
 
+@pytest.mark.parametrize("scale", [1e-15, 1e-9, 1e-4, 1e5])
+@pytest.mark.parametrize("name", ["elu", "hardtanh", "sin"])
+def test_tiny_and_huge_inputs(name, scale, rng):
+    assert_same(wl.MLP([8, 8], activation=name), scale * rng.normal(size=(3, 5)))
+
+
 @pytest.mark.parametrize("name", ["sign", "erf", "sin", "relu"])
 def test_equal_rows_stay_equal_in_a_deep_chaotic_network(name, rng):
     x = rng.random((3, 784))

@@ -29,8 +29,12 @@ def is_jax(value: Any) -> bool:
 def is_traced(value: Any) -> bool:
     """Whether a number in place of `value` would lose a gradient, or there is none, as in `jit`."""
     if array_api_compat.is_torch_array(value):
-        functorch = sys.modules["torch"]._C._functorch
-        return value.requires_grad or functorch.is_functorch_wrapped_tensor(value)
+        torch = sys.modules["torch"]
+        return (
+            value.requires_grad
+            or torch._C._functorch.is_functorch_wrapped_tensor(value)
+            or torch.autograd.forward_ad.unpack_dual(value).tangent is not None
+        )
     jax = sys.modules.get("jax")
     return bool(jax and isinstance(value, jax.core.Tracer))
 

@@ -80,7 +80,7 @@ def _refuse_gradients(values: list[Any], kinds: set[type], name: str) -> None:
         )
     tensor = getattr(sys.modules.get("torch"), "Tensor", ())
     if any(issubclass(kind, tensor) for kind in kinds) and any(
-        isinstance(each, tensor) and each.requires_grad for each in values
+        isinstance(each, tensor) and is_traced(each) for each in values
     ):
         raise NotCoveredError(
             f"{name} requires a gradient, but this function has no gradients. Call .detach() on "

@@ -82,7 +82,8 @@ def rule(step: Step, left: Tensor, right: Tensor, is_own: bool, *inputs: Both) -
         case layers.Conv():  # Each tap has weights of its own, so only equal taps pair.
             return _affine(node, old.mapped(lambda k: _windows.tap_mean(node, step.all_pairs, k)))
         case layers.Nonlinearity():
-            return _with_late_gain(_activated(op.activation, old, left, right), step.late_gain)
+            new = _activated(op.activation, old, left, right, _is_same_point(k) if is_own else None)
+            return _with_late_gain(new, step.late_gain)
         case layers.LayerNorm():  # K / √((p + ε)(q + ε)), for the two variances.
             return old.mapped(lambda k: k * left * right)
         case layers.Scale():  # Training a gain adds K to T, and training a shift adds 1.
@@ -90,7 +91,7 @@ def rule(step: Step, left: Tensor, right: Tensor, is_own: bool, *inputs: Both) -
             own = (gain and step.late_gain is None) * k + float(shift)
             return Both(op.factor**2 * k, op.factor**2 * t + own)
         case layers.Dropout() if is_own:  # A mask has mean 1, and mean square 1 / (1 − rate).
-            shares_mask = like(np.eye(k.shape[-1]), k)
+            shares_mask = like(_is_same_point(k), k)
             return old.mapped(lambda k: k * (1 + shares_mask * op.rate / (1 - op.rate)))
         case layers.Dropout() | layers.Identity():
             return old
@@ -138,6 +139,10 @@ def same_positions(k: Tensor) -> Tensor:
     return k if k.shape[-1] == 1 else namespace(k).linalg.diagonal(k)[..., None]
 
 
+def _is_same_point(own: Tensor) -> Tensor:
+    return like(np.eye(own.shape[-1]), own) > 0
+
+
 def _variances(own: Tensor) -> Tensor:
     return same_positions(own)[:, 0, :, 0]
 
@@ -155,12 +160,12 @@ def _affine(node: Node, old: Both) -> Both:
     )
 
 
-def _activated(f: Activation, old: Both, p: Tensor, q: Tensor) -> Both:
+def _activated(f: Activation, old: Both, p: Tensor, q: Tensor, is_same: Tensor) -> Both:
     """K ← E f(u) f(v), and T ← T · E f′(u) f′(v)."""
     xp, shape = namespace(p), old.nngp.shape
     # JAX's gradients take twice as long with axes of length 1 at the end.
     c, p, q = (each[..., 0, 0] if shape[2] == 1 else each for each in (old.nngp, p, q))
-    moment, slope = moments(f, Normals(c, p, q))
+    moment, slope = moments(f, Normals(c, p, q, is_same))
     if in_general(f).kinks:
         # At a pre-activation of exactly 0, `moments` takes the mean slope and PyTorch takes f′(0).
         # That matters only to what reaches T through parameters that start at 0.

@@ -14,7 +14,7 @@ from widelimit._networks.activations import Activation, closed_forms, derived, h
 from widelimit._support.arrays import Tensor
 from widelimit._support.errors import NotCoveredError
 from widelimit.differentiable._libraries import atan2
-from widelimit.differentiable._normals import Normals
+from widelimit.differentiable._normals import Normals, root
 
 Moments: TypeAlias = tuple[Tensor, Tensor]
 
@@ -89,7 +89,8 @@ def _(f: closed_forms.Wave, u: Normals) -> Moments:
     """E sin(bu) sin(bv) = exp(−b² (p + q) / 2) sinh(b² c), and cosines have cosh."""
     xp, (sine, cosine, b) = u.xp, f.wave
     size = xp.where(u.c < 0, -u.c, u.c)  # Taking exp(b² |c|) out keeps both factors in range.
-    envelope = xp.exp(b**2 * (size - (u.p + u.q) / 2))
+    gap = u.difference((u.p + u.q) / 2, size, if_parallel=(root(u.p) - root(u.q)) ** 2 / 2)
+    envelope = xp.exp(-(b**2) * gap)
     half = -envelope * xp.expm1(-2 * b**2 * size) / 2
     sines, cosines = xp.where(u.c < 0, -half, half), envelope - half
     return sine**2 * sines + cosine**2 * cosines, b**2 * (sine**2 * cosines + cosine**2 * sines)

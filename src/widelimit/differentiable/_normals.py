@@ -10,9 +10,13 @@ _ROUNDINGS = 8.0  # Of one layer, by which the correlation of equal inputs may m
 
 
 def root(value: Tensor) -> Tensor:
-    """The square root. Its slope at 0, which is infinite, is taken as 0."""
+    """The square root. Its slope at 0, which is infinite, is taken as 0.
+
+    A subnormal number counts as 0, since the slope of its inverse root would overflow.
+    """
     xp = namespace(value)
-    return xp.where(value > 0, xp.sqrt(xp.where(value > 0, value, 1.0)), 0.0)
+    is_positive = value >= xp.finfo(value.dtype).smallest_normal
+    return xp.where(is_positive, xp.sqrt(xp.where(is_positive, value, 1.0)), 0.0)
 
 
 def inverse(value: Tensor) -> Tensor:
@@ -31,12 +35,16 @@ class Normals:
 
     Rounding gives equal inputs a correlation just short of 1. An arc cosine magnifies that gap to
     its root, and a chaotic network without bound. So a gap of a few `roundings` counts as none.
+
+    `is_same` marks where u and v are one variable, whatever the inputs and the settings.
     """
 
-    def __init__(self, c: Tensor, p: Tensor, q: Tensor, roundings: float = _ROUNDINGS) -> None:
+    def __init__(
+        self, c: Tensor, p: Tensor, q: Tensor, is_same: Tensor = None, roundings: float = _ROUNDINGS
+    ) -> None:
         self.xp: Any = namespace(c)
         xp, left, right = self.xp, root(p), root(q)
-        self.p, self.q, self.scale = p, q, left * right
+        self.p, self.q, self.scale, self.is_same = p, q, left * right, is_same
         correlation = computed_once(c * inverse(left) * inverse(right))
         self.is_parallel = xp.abs(correlation) > 1 - roundings * xp.finfo(c.dtype).eps
         self.correlation = xp.where(self.is_parallel, xp.round(correlation), correlation)
@@ -55,9 +63,14 @@ class Normals:
     @functools.cached_property
     def determinant(self) -> Tensor:
         """p q − c²"""
-        determinant = self.p * self.q - self.c**2
-        return with_value(self.xp.where(self.is_parallel, 0.0, determinant), of=determinant)
+        return self.difference(self.p * self.q, self.c**2, if_parallel=0.0)
+
+    def difference(self, a: Tensor, b: Tensor, if_parallel: Tensor) -> Tensor:
+        """a − b, for two terms that are equal if u is v. Large ones would leave only rounding, in
+        the value and in its gradient."""
+        found = with_value(self.xp.where(self.is_parallel, if_parallel, a - b), of=a - b)
+        return found if self.is_same is None else self.xp.where(self.is_same, 0.0, found)
 
     @functools.cached_property
     def has_zero(self) -> Tensor:
-        return (self.p <= 0) | (self.q <= 0)
+        return self.scale == 0

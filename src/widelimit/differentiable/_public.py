@@ -36,8 +36,9 @@ def nngp(
     Notes
     -----
     In float64 the values are those of `widelimit.nngp` to 1e-9, relative to the variances. Inputs
-    within an angle of 1e-7 count as parallel, and in float32 within 2e-3. At a kink, as in ReLU,
-    that leaves the NTK of nearly parallel inputs an error of a third of that angle for each layer.
+    within an angle of 1e-7 count as parallel, and in float32 within 2e-3. Both angles double at
+    3000 features, and grow as the fourth root of that number. At a kink, as in ReLU, that leaves
+    the NTK of nearly parallel inputs an error of a third of that angle for each layer.
 
     Where a kernel has a corner, the gradient leaves out the part that has no derivative. At
     parallel inputs, as for ReLU's NTK, that gives the mean of the slopes in opposite directions. At

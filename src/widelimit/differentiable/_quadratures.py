@@ -37,7 +37,8 @@ def _summed(terms: Callable[[Any, Normals], Moments]) -> Callable[[Any, Normals]
             moment, slope = terms(f, Normals(*entries))
             return u.xp.sum(moment, axis=-1), u.xp.sum(slope, axis=-1)
 
-        entries = (u.xp.reshape(each, (-1, 1)) for each in u.xp.broadcast_arrays(u.c, u.p, u.q))
+        arrays = [each for each in (u.c, u.p, u.q, u.is_same) if each is not None]
+        entries = (u.xp.reshape(each, (-1, 1)) for each in u.xp.broadcast_arrays(*arrays))
         moment, slope = in_blocks(block, tuple(entries), cost=_SCALES[64] ** 2)
         return u.xp.reshape(moment, u.c.shape), u.xp.reshape(slope, u.c.shape)
 
@@ -103,22 +104,42 @@ def _density(xp: Any, z: Tensor) -> Tensor:
 @_summed
 def _(f: integrated.Elu, u: Normals) -> Moments:
     """The nodes g are for u = √p g. Given g, v is normal, and E f(v) has a closed form."""
-    xp, functions, (nodes, weights) = u.xp, special(u.c), _graded(u, _ELU_NODES)
+    xp, (nodes, weights) = u.xp, _graded(u, _ELU_NODES)
     g = 8.5 * xp.concat([-nodes, nodes])
     weights = 8.5 * xp.concat([weights, weights]) * _density(xp, g)
 
     mean, deviation = root(u.q) * u.correlation * g, root(u.q) * u.sine
     z = xp.clip(u.correlation * g / xp.where(u.is_parallel, 1e-12, u.sine), -_FAR, _FAR)
-    positive, negative = functions.ndtr(z), functions.ndtr(-z)
-    exponent = xp.where(z < _FAR, mean, z * deviation) + deviation**2 / 2
-    decay = xp.exp(exponent + functions.log_ndtr(-z - deviation))  # E eᵛ 1{v < 0}
-    of_v = mean * positive + deviation * _density(xp, z) + f.alpha * (decay - negative)
-    slope_of_v = positive + f.alpha * decay
+    positive, negative = special(z).ndtr(z), special(z).ndtr(-z)
+    at_kink, decay = deviation * _density(xp, z), _mean_exp_below_zero(mean, deviation, z)
+
+    # E (eᵛ − 1) 1{v < 0} cancels if v is small. Taylor's series then takes E vᵏ 1{v < 0}.
+    first = mean * negative - at_kink
+    second = mean * first + deviation**2 * negative
+    third = mean * second + 2 * deviation**2 * first
+    is_small = u.q < math.sqrt(xp.finfo(z.dtype).eps)
+    below = xp.where(is_small, first + second / 2 + third / 6, decay - negative)
+    of_v, slope_of_v = mean * positive + at_kink + f.alpha * below, positive + f.alpha * decay
 
     rise = f.alpha * xp.expm1(-root(u.p) * xp.abs(g))
     of_u, slope_of_u = xp.where(g > 0, root(u.p) * g, rise), xp.where(g > 0, 1.0, rise + f.alpha)
     slope = slope_of_u * slope_of_v
     return weights * xp.where(u.has_zero, u.c * slope, of_u * of_v), weights * slope
+
+
+def _mean_exp_below_zero(mean: Tensor, deviation: Tensor, z: Tensor) -> Tensor:
+    """E eᵛ 1{v < 0} = exp(mean + deviation² / 2) Φ(−w), with w = z + deviation.
+
+    z is mean / deviation. That product loses w² roundings, so a large w takes the series
+    φ(z) (1/w − 1/w³ + 3/w⁵), whose relative error is 15 / w⁶.
+    """
+    xp, w = namespace(z), z + deviation
+    is_large = w > (15 / xp.finfo(z.dtype).eps) ** (1 / 8)
+    small, reciprocal = xp.where(is_large, 0.0, w), 1 / xp.where(is_large, w, 1.0)
+    exponent = xp.where(z < _FAR, mean, z * deviation) + deviation**2 / 2
+    exact = xp.exp(xp.where(is_large, 0.0, exponent) + special(z).log_ndtr(-small))
+    series = _density(xp, z) * reciprocal * (1 - reciprocal**2 + 3 * reciprocal**4)
+    return xp.where(is_large, series, exact)
 
 
 @moments.register
@@ -137,24 +158,27 @@ def _(f: integrated.Hardtanh, u: Normals) -> Moments:
     across, along = 2 * xp.sin(angle) ** 2, 1 + xp.cos(angle)
 
     def density(h: Tensor, k: Tensor) -> Tensor:
+        """Less its peak, which cancels in the sum and would cost a large variance its digits."""
         exponent = (h - sign * k) ** 2 / across + sign * h * k / along
-        return xp.exp(-exponent) / (2 * math.pi)
+        return xp.expm1(-exponent) / (2 * math.pi)
 
     (low, high), (low2, high2) = kinks, kinks2
     spikes = density(low, low2) - density(low, high2) - density(high, low2) + density(high, high2)
     spikes = xp.where(u.has_zero, 0.0, sign * (math.pi / 2 - acute) * spikes)
-    remainder = (u.c - sign * u.scale * xp.cos(angle)) * spikes
+    gap = u.difference(u.scale, sign * u.c, if_parallel=0.0)
+    remainder = sign * (2 * u.scale * xp.sin(angle / 2) ** 2 - gap) * spikes  # (c − t) · spikes
     moment = mean * mean2 + u.c * slope * slope2 + remainder
     return weights * moment, weights * (slope * slope2 + spikes)
 
 
 def _clipped(f: integrated.Hardtanh, variance: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
     """E f(u), E f′(u), and the two kinks in deviations of u."""
-    xp, ndtr, deviation = namespace(variance), special(variance).ndtr, root(variance)
-    mean, slope, kinks = like(f.low, variance), 0.0, []
-    for sign, kink in ((1, like(f.low, variance)), (-1, like(f.high, variance))):
-        h = xp.where(variance > 0, kink * inverse(deviation), 1e30 * kink)
-        kinks.append(h := xp.clip(h, -_FAR, _FAR))
-        mean = mean + sign * (deviation * _density(xp, h) - kink * ndtr(-h))  # E relu(u − kink)
-        slope = slope + sign * ndtr(-h)
+    xp, functions, deviation = namespace(variance), special(variance), root(variance)
+    ends = like(f.low, variance), like(f.high, variance)
+    kinks = [xp.where(deviation > 0, end * inverse(deviation), 1e30 * end) for end in ends]
+    low, high = kinks = [xp.clip(kink, -_FAR, _FAR) for kink in kinks]
+    # expm1 and erf keep the digits of differences between kinks that are close together.
+    between = (xp.expm1(-(low**2) / 2) - xp.expm1(-(high**2) / 2)) / math.sqrt(2 * math.pi)
+    mean = ends[0] * functions.ndtr(low) + ends[1] * functions.ndtr(-high) + deviation * between
+    slope = (functions.erf(high / math.sqrt(2)) - functions.erf(low / math.sqrt(2))) / 2
     return mean, slope, kinks
