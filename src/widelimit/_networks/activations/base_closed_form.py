@@ -40,7 +40,8 @@ class ClosedFormActivation(Activation):
             mean_square, smaller, larger, between = moment.reshape(4, *variance.shape)
             gain = ratio(slope.reshape(4, *variance.shape)[0], mean_square)
             gap = 1 - ratio(between, np.sqrt(smaller) * np.sqrt(larger))
-            curvature = np.fmax(gap, 0) / (2 * _STEP) ** 2
+            # A step has no curvature, and the next step would magnify a rounding to its root.
+            curvature = np.where(gap > 2 * np.finfo(float).eps, gap, 0) / (2 * _STEP) ** 2
             table = np.stack([deviation, ratio(1.0, np.sqrt(mean_square)), gain, curvature], axis=1)
         return DiagonalMoments(mean_square, gain, table)
 

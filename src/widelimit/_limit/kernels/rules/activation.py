@@ -9,6 +9,7 @@ import numpy as np
 from widelimit._limit.kernels.diagonal import SMALLEST, STAND_IN, Diagonal, DiagonalPass, Wide
 from widelimit._limit.kernels.rule import KernelRule, Tables
 from widelimit._networks.activations import Activation, DiagonalMoments, Tile
+from widelimit._networks.activations.unlisted import RectifiedMonomial
 from widelimit._support.checks import Array
 from widelimit._support.floats import ratio
 
@@ -26,6 +27,8 @@ class Activate(KernelRule):
             state.watch_range(old.moments, self.where)
             state.require_range("overflows")
             variance = variance * (variance >= SMALLEST)
+        if state.has_stand_ins and _is_step(f):  # A stand-in would see half of its value at 0.
+            variance = variance * (variance >= math.sqrt(STAND_IN) * old.moments[1])
         found = state.moments_of(f, variance, old.has_tangent)
         moments = np.empty_like(old.moments)
         moments[0] = found.mean_square
@@ -73,6 +76,10 @@ class Activate(KernelRule):
             tile.tangent *= factor[:, :, None] * factor2[:, None]
         self.activation.map_correlations(tile, left[0], right[0])
         return tile
+
+
+def _is_step(f: Activation) -> bool:
+    return isinstance(f, RectifiedMonomial) and f.degree == 0
 
 
 def exact_zeros(tables: Tables) -> Array:
