@@ -201,3 +201,29 @@ def test_monte_carlo_kernels_take_gradients():
 def test_a_kernel_beyond_float32_is_refused():
     with jax.enable_x64(False), pytest.raises(wl.FloatRangeError, match="float32"):
         stax.Dense(1, W_std=1e30)[2](jnp.ones((1, 2)), None, "nngp")
+
+
+@pytest.mark.parametrize(
+    ("b_std", "shape", "of_row"), [(None, (-1, 2), (3,)), (0.2, (2,), (3,)), (0.2, (-1, 2), (1, 3))]
+)
+def test_a_dense_model_takes_one_vector(b_std, shape, of_row):
+    """The shapes are those of neural-tangents, whose biases broadcast."""
+    branch = stax.serial(stax.LayerNorm(), stax.Relu(), stax.Dense(3, 1.2, b_std))
+    init_fn, apply_fn, _ = stax.serial(
+        stax.Dense(3, 1.2, b_std),
+        stax.FanOut(2),
+        stax.parallel(branch, stax.Identity()),
+        stax.FanInSum(),
+    )
+    output_shape, params = init_fn(jax.random.key(0), shape)
+    assert output_shape == (*shape[:-1], 3)
+    found = jax.jit(jax.vmap(apply_fn, (None, 0)))(params, X[0])
+    assert found.shape == (4, *of_row)
+    expected = apply_fn(init_fn(jax.random.key(0), (-1, 2))[1], X[0])
+    assert_agrees(np.reshape(found, (4, 3)), np.asarray(expected), 1e-12)
+    assert_agrees(np.asarray(apply_fn(params, X[0])), np.asarray(expected), 1e-12)
+
+
+def test_a_model_with_positions_needs_the_batch_axis():
+    with pytest.raises(wl.InputError, match="Flatten needs a batch axis"):
+        stax.serial(stax.Flatten(), stax.Dense(1))[0](0, (4,))

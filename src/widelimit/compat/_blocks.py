@@ -27,6 +27,9 @@ from widelimit.stored import stored_by_name
 Visit: TypeAlias = Callable[["Leaf", Any, Any], tuple[Any, Any]]
 NO_PARAMETERS: Any = object()  # For the walks that read none.
 CHANNELS_LAST = "Give the inputs the axes (batch, *positions, channels)."
+_ON_VECTORS = (
+    layers.Dense | layers.Nonlinearity | layers.LayerNorm | layers.Dropout | layers.Identity
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +102,10 @@ class Leaf(StaxBlock):
         return self.op
 
     def output_shape(self, shape: Any) -> Shape:
+        if len(shape) == 1:  # One vector without a batch axis, as under vmap.
+            if not isinstance(self.op, _ON_VECTORS):
+                raise InputError(f"{self.name} needs a batch axis; got the shape {shape}.")
+            return self.output_shape((1, *shape))[1:]
         if isinstance(self.op, layers.Aggregate) and len(shape) > 3:
             raise left_out("Aggregate on several axes of positions", "Flatten them into one.")
         self._check_axes(shape)
@@ -177,6 +184,12 @@ class AffineLeaf(Leaf):
         return weights, biases
 
     def apply(self, params: Any, x: Tensor) -> Tensor:
+        biases = params[-1] if isinstance(params, tuple | list) and params else None
+        if x.ndim == 1:  # As in stax, biases that have a batch axis give the output one.
+            found = self.apply(params, x[None])
+            return found if getattr(biases, "ndim", 0) == 2 else found[0]
+        if getattr(biases, "ndim", 0) == 1:  # They were drawn for one vector.
+            params = *params[:-1], biases[(None,) * (x.ndim - 1)]  # type: ignore[index]
         return self._affine(self.op, x[None], *self._checked(params, x))[0]
 
 

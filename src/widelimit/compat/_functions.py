@@ -267,6 +267,8 @@ def _checked_arrays(inputs: Any, dtype: Any) -> Any:
     """With a `dtype`, they are JAX's."""
     if _is_several(inputs):
         return [_checked_arrays(each, dtype) for each in inputs]
+    if (isinstance(inputs, np.ndarray) or is_jax(inputs)) and inputs.ndim == 1:
+        return _checked_arrays(inputs[None], dtype)[0]
     if dtype is None:
         return checks.inputs(inputs, "inputs")
     inputs = inputs if _jax.any_jax(inputs) else checks.inputs(inputs, "inputs")
@@ -280,6 +282,6 @@ def _checked_shapes(shape: Any) -> Any:
         raise InputError(f"input_shape must be a tuple such as (-1, 784); got {shape!r}.")
     if isinstance(shape[0], tuple | list):
         return [_checked_shapes(each) for each in shape]
-    if len(shape) < 2:
-        raise InputError(f"input_shape must begin with the batch axis: {(-1, *shape)}.")
+    if len(shape) == 1:
+        return (checks.integer(shape[0], "the length in input_shape"),)
     return (shape[0], *(checks.integer(each, "each length in input_shape") for each in shape[1:]))
