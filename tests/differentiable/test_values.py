@@ -1,5 +1,7 @@
 """The differentiable rules and the compiled engine are held to each other, here in NumPy."""
 
+import importlib
+
 import numpy as np
 import pytest
 from activations import EVERY_ACTIVATION, awkward_rows
@@ -97,6 +99,7 @@ def test_blocks_change_nothing(name, rng, monkeypatch):
     ],
 )
 def test_refusals(net, error, message):
+    importlib.import_module("widelimit.compat.stax")  # Its rules for JAX must change nothing here.
     with pytest.raises(error, match=message):
         differentiable.nngp(net, np.ones((2, 4)))
 

@@ -22,7 +22,11 @@ Moments: TypeAlias = tuple[Tensor, Tensor]
 @functools.singledispatch
 def moments(f: Activation, u: Normals) -> Moments:
     """At a kink, a point that is exactly 0 has the mean of the two slopes."""
-    raise NotCoveredError(
+    raise not_built_in(f)
+
+
+def not_built_in(f: Activation) -> NotCoveredError:
+    return NotCoveredError(
         f"The activation {f} has no differentiable kernel. Take a built-in one, or use "
         "widelimit.nngp and widelimit.ntk, which have no gradients."
     )

@@ -7,6 +7,8 @@ import numpy as np
 from widelimit._limit.families import Model, limit_of
 from widelimit._limit.kernels.public import Kernels
 from widelimit._networks import Network, layers
+from widelimit._networks.activations.custom import Custom
+from widelimit._networks.activations.unlisted import GivenMoments
 from widelimit._networks.graph import Graph, Node, lower
 from widelimit._networks.graph.patterns import gain_is_approximate, without_leading_flatten
 from widelimit._networks.traced import traced_settings
@@ -15,6 +17,7 @@ from widelimit._support.arrays import Tensor, is_foreign, is_known, like, namesp
 from widelimit._support.errors import FloatRangeError, InputError, NotCoveredError, warn_accuracy
 from widelimit.differentiable._driver import kernel_matrices
 from widelimit.differentiable._libraries import full_precision, record
+from widelimit.differentiable._moments import not_built_in
 
 
 def nngp(
@@ -130,6 +133,8 @@ def check_graph(graph: Graph[Node], with_ntk: bool) -> None:
                 )
             for name in ("weight_variance", "bias_variance"):  # An optimiser may have moved them.
                 checks.real_or_traced(getattr(op, name), f"The {name} of {node.where}", minimum=0)
+        elif type(op) is layers.Nonlinearity and isinstance(op.activation, Custom | GivenMoments):
+            raise not_built_in(op.activation)  # compat adds rules, for its own subclass in JAX.
         elif with_ntk and gain_is_approximate(graph, index):
             warn_accuracy(
                 f"The NTK's term for the gains of {node.where} is approximate, since an activation "
