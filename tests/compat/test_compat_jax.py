@@ -227,3 +227,12 @@ def test_a_dense_model_takes_one_vector(b_std, shape, of_row):
 def test_a_model_with_positions_needs_the_batch_axis():
     with pytest.raises(wl.InputError, match="Flatten needs a batch axis"):
         stax.serial(stax.Flatten(), stax.Dense(1))[0](0, (4,))
+
+
+@pytest.mark.parametrize(("a", "b"), [(0, 1), (-0.5, 2)])
+def test_a_row_of_zeros_has_the_mean_slope_under_jit_too(a, b):
+    dense = stax.Dense(4, b_std=0.0, parameterization="standard")
+    kernel_fn, x = stax.serial(dense, stax.ABRelu(a, b), dense)[2], np.array([[0.0, 0], [1, 2]])
+    found = np.asarray(jax.jit(kernel_fn, static_argnums=2)(x, None, "ntk"))
+    assert found[0] == pytest.approx(1 + ((a + b) / 2) ** 2)  # From the last bias and the first.
+    assert_agrees(found, kernel_fn(x, None, "ntk"), 1e-9)

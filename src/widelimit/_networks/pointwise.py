@@ -18,6 +18,7 @@ class Identity(Fixed):
 class Nonlinearity(Fixed):
     """Applies an activation: a built-in's name, or an `Activation`."""
 
+    _takes_mean_slope = False  # At a kink at 0, where PyTorch takes f′(0).
     activation: Activation
 
     def __init__(self, activation: str | Activation) -> None:

@@ -27,6 +27,8 @@ from widelimit._support.floats import ratio
 class Nonlinearity(layers.Nonlinearity):
     """One whose kernels follow neural-tangents at 0. Messages call a layer by its class's name."""
 
+    _takes_mean_slope = True
+
 
 class _ActivateWithMeanSlope(Activate):
     treats_zeros_apart = True  # A user's activation does not declare its kinks.

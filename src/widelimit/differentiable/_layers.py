@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from widelimit._networks import layers
-from widelimit._networks.activations import Activation
 from widelimit._networks.affine import trains
 from widelimit._networks.attention import MECHANISMS
 from widelimit._networks.graph import Node
@@ -82,7 +81,7 @@ def rule(step: Step, left: Tensor, right: Tensor, is_own: bool, *inputs: Both) -
         case layers.Conv():  # Each tap has weights of its own, so only equal taps pair.
             return _affine(node, old.mapped(lambda k: _windows.tap_mean(node, step.all_pairs, k)))
         case layers.Nonlinearity():
-            new = _activated(op.activation, old, left, right, _is_same_point(k) if is_own else None)
+            new = _activated(op, old, left, right, _is_same_point(k) if is_own else None)
             return _with_late_gain(new, step.late_gain)
         case layers.LayerNorm():  # K / √((p + ε)(q + ε)), for the two variances.
             return old.mapped(lambda k: k * left * right)
@@ -160,13 +159,13 @@ def _affine(node: Node, old: Both) -> Both:
     )
 
 
-def _activated(f: Activation, old: Both, p: Tensor, q: Tensor, is_same: Tensor) -> Both:
+def _activated(op: layers.Nonlinearity, old: Both, p: Tensor, q: Tensor, is_same: Tensor) -> Both:
     """K ← E f(u) f(v), and T ← T · E f′(u) f′(v)."""
-    xp, shape = namespace(p), old.nngp.shape
+    f, xp, shape = op.activation, namespace(p), old.nngp.shape
     # JAX's gradients take twice as long with axes of length 1 at the end.
     c, p, q = (each[..., 0, 0] if shape[2] == 1 else each for each in (old.nngp, p, q))
     moment, slope = moments(f, Normals(c, p, q, is_same))
-    if in_general(f).kinks:
+    if in_general(f).kinks and not op._takes_mean_slope:
         # At a pre-activation of exactly 0, `moments` takes the mean slope and PyTorch takes f′(0).
         # That matters only to what reaches T through parameters that start at 0.
         below, at, above = f.derivative(like([-1e-30, 0, 1e-30], slope))
