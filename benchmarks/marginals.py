@@ -1,4 +1,4 @@
-"""Accuracy and time of `marginal_distance`, and the time of a distance and a width for modules.
+"""Accuracy and time of `marginal_distance`. models.py times PyTorch models.
 
 python benchmarks/marginals.py
 """
@@ -6,8 +6,6 @@ python benchmarks/marginals.py
 import json
 import time
 from pathlib import Path
-
-import numpy as np
 
 import widelimit as wl
 
@@ -28,51 +26,5 @@ def reference_cases():
         )
 
 
-def modules():
-    from torch import nn
-
-    class Encoder(nn.Module):
-        def __init__(self, width):
-            super().__init__()
-            layer = nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
-            self.embed, self.head = nn.Linear(8, width), nn.Linear(width, 10)
-            self.layers = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
-
-        def forward(self, x):
-            return self.head(self.layers(self.embed(x)).mean(1))
-
-    def convolution(channels, width):
-        return [nn.Conv2d(channels, width, 3, padding=1), nn.BatchNorm2d(width)]
-
-    class Block(nn.Module):
-        def __init__(self, width):
-            super().__init__()
-            parts = *convolution(width, width), nn.ReLU(), *convolution(width, width)
-            self.branch = nn.Sequential(*parts)
-
-        def forward(self, x):
-            return (x + self.branch(x)).relu()
-
-    def resnet(width):
-        head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 10)
-        return nn.Sequential(*convolution(3, width), nn.ReLU(), Block(width), Block(width), *head)
-
-    print("\n| Module | One output | Width for 0.1% | Seconds for both |\n|---|---|---|---|")
-    for title, make, shape in (
-        ("Encoder of 2 layers, 8 tokens", Encoder, (8, 8)),
-        ("ResNet of 2 blocks, 8 × 8", resnet, (3, 8, 8)),
-        ("The same, 32 × 32", resnet, (3, 32, 32)),
-    ):
-        model, x = wl.TorchModel(make, width=64), np.random.default_rng(0).normal(size=(32, *shape))
-        start = time.perf_counter()
-        found = wl.marginal_distance(model, x, rng=0)
-        width = wl.required_width(model, x, 0.001, of="outputs", rng=0)
-        print(
-            f"| {title} | {found.relative:.3%} ± {found.standard_error:.3%} "
-            f"| {width.estimated} {width.estimated_range} | {time.perf_counter() - start:.0f} |"
-        )
-
-
 if __name__ == "__main__":
     reference_cases()
-    modules()

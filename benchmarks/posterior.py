@@ -1,6 +1,6 @@
 """The finite posterior: time to an accuracy, and effective samples beside NumPyro's NUTS.
 
-Prints Markdown. The targets are for the wall time on two cores.
+Prints Markdown.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from widelimit._support.parallel import Runner
 
 NETWORK = {"hidden": [256, 256], "weight_variance": 2.0, "bias_variance": 0.1}
 NOISE, TESTS = 0.1, 10
-TARGETS = {100: "0.03 in 30 s", 500: "0.07 in 60 s"}
+ROWS = (100, 500)
 PEERS = {
     "NUTS on all weights": {"integrated": False, "step": 0.005, "warmup": 50, "seconds": 50},
     "NUTS, last layer integrated out": {
@@ -32,7 +32,7 @@ PEERS = {
         "seconds": 40,
     },
 }
-ACCURACY = ("Rows", "Method", "Error of the mean", "Wall", "CPU", "Target", "R̂", "Least ESS")
+ACCURACY = ("Rows", "Method", "Error of the mean", "Wall", "CPU", "R̂", "Least ESS")
 SAMPLERS = ("Sampler", "Median ESS", "Wall", "CPU", "ESS a second", "Times as fast", "Differ by")
 PEER_CHAINS = 2
 LARGEST_DIFFERENCE = 5  # Standard errors.
@@ -55,7 +55,7 @@ def timed(x, y, x_test, **options):
 
 def accuracy_row(rows, found, wall, cpu):
     error = np.sqrt(np.mean(found.mean_standard_error**2 / found.limit.variance))
-    times = f"{wall:.0f} s", f"{cpu:.0f} s", TARGETS[rows]
+    times = f"{wall:.0f} s", f"{cpu:.0f} s"
     checks = f"{found.r_hat:.3f}", f"{found.effective_samples:.0f}"
     return str(rows), found.method, f"{error:.3f} deviations", *times, *checks
 

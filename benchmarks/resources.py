@@ -1,4 +1,4 @@
-"""Threads, growth, memory and waiting times: the targets that have no peer."""
+"""Threads, growth, memory and waiting times: the figures that have no peer."""
 
 import subprocess
 import sys
@@ -14,7 +14,7 @@ from timing import best_time
 
 import widelimit as wl
 
-HEADINGS = "Work", "Measured", "Target"
+HEADINGS = "Work", "Measured"
 RNG = np.random.default_rng(0)
 
 
@@ -39,7 +39,7 @@ def threads():
     ):
         (one, result), (two, result2) = (best_time(lambda n=n, f=work: f(n)) for n in (1, 2))
         np.testing.assert_array_equal(result, result2)
-        yield f"Two threads against one: {name}", f"{one / two:.2f} times", "1.7"
+        yield f"Two threads against one: {name}", f"{one / two:.2f} times"
 
 
 def width_independence():
@@ -49,7 +49,7 @@ def width_independence():
         seconds, draws = best_time(lambda net=net: wl.sample(net, [[1, 1, 1]], 10**6, rng=0))
         np.testing.assert_allclose(draws.var(), wl.nngp(net, [[1, 1, 1]]).item(), rtol=0.02)
         times.append(f"{seconds:.2g} s")
-    yield "10⁶ draws on one input, widths 100 and 10⁹", " and ".join(times), "equal"
+    yield "10⁶ draws on one input, widths 100 and 10⁹", " and ".join(times)
 
 
 def growth():
@@ -68,7 +68,7 @@ def growth():
         rounds = [(timeit(runs[0], number=job) / job, timeit(runs[1], number=1)) for _ in range(3)]
         small, large = np.min(rounds, axis=0)
         found = f"time × {large / small:.1f}, memory × {held2 / held:.1f}"
-        yield f"Ten times the {name}", found, f"× {job}"
+        yield f"Ten times the {name}", found
 
 
 def nearly_parallel_rows():
@@ -79,7 +79,7 @@ def nearly_parallel_rows():
         few = wl.kernels(net, x[:4])  # Too few pairs to be interpolated.
         np.testing.assert_allclose(found.nngp[:4, :4], few.nngp, rtol=1e-9)
         np.testing.assert_allclose(found.ntk[:4, :4], few.ntk, rtol=1e-8)
-        yield f"Both kernels of 300 × 10 through 30 {name} layers", f"{seconds:.1f} s", "10"
+        yield f"Both kernels of 300 × 10 through 30 {name} layers", f"{seconds:.1f} s"
 
 
 def memory():
@@ -88,14 +88,14 @@ def memory():
     np.testing.assert_allclose(kernel[-9:, :9], wl.nngp(relu(10), x[-9:], x[:9]), rtol=1e-12)
     size = kernel.nbytes
     del kernel
-    yield "Kernel of 20,000 rows: memory beyond the result", f"{(peak - size) / 1e6:.0f} MB", "500"
+    yield "Kernel of 20,000 rows: memory beyond the result", f"{(peak - size) / 1e6:.0f} MB"
 
     start = time.perf_counter()
     peak, fitted = peak_bytes(lambda: wl.posterior(relu(10), x, x[:, 0]))
     found = f"{peak / size:.2f} times, in {time.perf_counter() - start:.0f} s"
     np.testing.assert_allclose(fitted.predict(x[:9]).mean, x[:9, 0], atol=1e-8)
     del fitted
-    yield "Posterior of 20,000 rows: memory over its kernel's", found, "1.5"
+    yield "Posterior of 20,000 rows: memory over its kernel's", found
 
     images = RNG.standard_normal((16, 32, 32, 3))
     net = JOBS["pooled"].network()
@@ -103,7 +103,7 @@ def memory():
     peak, corner = peak_bytes(lambda: wl.nngp(net, images[:4]))
     np.testing.assert_allclose(kernel[:4, :4], corner, rtol=1e-12)
     found = f"{1e3 * seconds / (16 * 17 / 2):.1f} ms a pair, {peak / 1e6:.0f} MB"
-    yield "3 convolutions, pooled, on 32 × 32 × 3", found, "1 GB"
+    yield "3 convolutions, pooled, on 32 × 32 × 3", found
 
 
 def commands():
@@ -117,10 +117,10 @@ def commands():
             subprocess.run(command, check=True, capture_output=True)
             return time.perf_counter() - start
 
-        yield "`widelimit --help`", f"{min(run('--help') for _ in range(5)):.2f} s", "0.5"
+        yield "`widelimit --help`", f"{min(run('--help') for _ in range(5)):.2f} s"
         run("report")  # This compiles. waits.py times it.
-        yield "`widelimit report` on 1599 × 12", f"{run('report', table):.0f} s", "60"
-        yield "`widelimit reproduce`", f"{run('reproduce', '--output', folder):.0f} s", "100"
+        yield "`widelimit report` on 1599 × 12", f"{run('report', table):.0f} s"
+        yield "`widelimit reproduce`", f"{run('reproduce', '--output', folder):.0f} s"
 
 
 def rows():
