@@ -3,6 +3,10 @@ PEER_PYTHON ?= python3.11
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# pip leaves Python to compile only the modules that are used. Many containers forbid it to keep
+# them, so that every process would compile them again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow check docs benchmark
 
 demo: $(VENV)/installed-core
