@@ -14,6 +14,7 @@ from loss_curves import SHAPES, best_rate
 from scipy import stats
 
 import widelimit as wl
+from widelimit._distance.transfer.minimum import LossCurve
 
 GRID = {"widths": [64, 128, 256], "rates": (1e-4, 1), "rng": 0}
 
@@ -231,3 +232,13 @@ def test_a_valley_between_two_powers_of_ten_is_not_lost_beside_a_plateau():
 
     found = wl.learning_rate_transfer(train, widths=[64, 256], rates=(1e-4, 1), rng=0)
     assert all(holds(best.rate_range, 3e-3) for best in found.best)
+
+
+@pytest.mark.parametrize(("seeds", "outcome"), [(1, "upper edge"), (16, "found")])
+def test_repeats_make_a_small_rise_clear(seeds, outcome):
+    """Beyond the minimum, the loss levels off three deviations of one run's noise above it."""
+    rates = np.geomspace(1e-4, 1, 9)
+    means = np.array([3, 2, 1.3, 1, 1.15, 1.15, 1.15, 1.15, 1.15])
+    table = means * np.exp(0.047 * np.random.default_rng(0).standard_normal((seeds, len(rates))))
+    losses = {(rates[at], repeat): loss for (repeat, at), loss in np.ndenumerate(table)}
+    assert LossCurve.of(losses).outcome() == outcome

@@ -120,8 +120,10 @@ class LossCurve:
         """A minimum is found only if the loss clearly rises on both sides of it."""
         if np.isinf(means := self.means).all():
             return "diverged"
-        best = means.argmin()
-        is_higher = means > means[best] + _CLEAR_RISE * self.fitted[1]
+        best, counts = means.argmin(), (~np.isnan(self.table)).sum(axis=0)
+        # Repeats average the noise out, so a smaller rise is clear between rates that have them.
+        noise = self.fitted[1] * np.sqrt((1 / counts + 1 / counts[best]) / 2)
+        is_higher = means > means[best] + _CLEAR_RISE * noise
         if is_higher[:best].any():
             return "found" if is_higher[best:].any() else "upper edge"
         return "lower edge" if is_higher.any() else "flat"
