@@ -82,7 +82,7 @@ def test_a_report_computes_its_kernel_and_spectra_once_and_its_page_nothing(monk
     for name in ("once", "draw"):
         monkeypatch.setattr(subject.NetworkSubject, name, pytest.fail)
     found.write_html(tmp_path / "page.html")
-    assert (tmp_path / "page.html").read_text(encoding="utf-8").count("data:image/png") == 7
+    assert (tmp_path / "page.html").read_text(encoding="utf-8").count("data:image/png") == 8
 
 
 def test_a_network_without_hidden_layers_keeps_its_activation_in_a_sweep():

@@ -14,21 +14,26 @@ import scipy.special
 Tensor: TypeAlias = Any  # An array of any of the three libraries.
 
 
+def is_torch(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch and isinstance(value, torch.Tensor))
+
+
+def is_jax(value: Any) -> bool:
+    jax = sys.modules.get("jax")
+    return bool(jax and isinstance(value, jax.Array))
+
+
 def is_foreign(value: Any) -> bool:
     """Whether `value` is an array of PyTorch or of JAX."""
     if type(value) is np.ndarray:  # The samplers ask often, and JAX's isinstance is slow.
         return False
-    jax = sys.modules.get("jax")
-    return array_api_compat.is_torch_array(value) or bool(jax and isinstance(value, jax.Array))
-
-
-def is_jax(value: Any) -> bool:
-    return is_foreign(value) and not array_api_compat.is_torch_array(value)
+    return is_torch(value) or is_jax(value)
 
 
 def is_traced(value: Any) -> bool:
     """Whether a number in place of `value` would lose a gradient, or there is none, as in `jit`."""
-    if array_api_compat.is_torch_array(value):
+    if is_torch(value):
         torch = sys.modules["torch"]
         return (
             value.requires_grad
@@ -60,14 +65,14 @@ def like(constant: Any, array: Tensor, dtype: Any = None) -> Tensor:
         return (
             constant.to(array.device, dtype) if hasattr(constant, "to") else constant.astype(dtype)
         )
-    if array_api_compat.is_torch_array(array):
+    if is_torch(array):
         return xp.asarray(np.array(constant), dtype=dtype, device=array.device)
     return xp.asarray(constant, dtype=dtype)  # JAX moves it to the arrays that it meets.
 
 
 def special(array: Tensor) -> Any:
     """The library's special functions. All three have erf, erfc, ndtr and expit."""
-    if array_api_compat.is_torch_array(array):
+    if is_torch(array):
         return sys.modules["torch"].special
     if is_foreign(array):
         import jax.scipy.special
@@ -83,7 +88,7 @@ def math_for(number: Any) -> Any:
 
 def detached(array: Tensor) -> Tensor:
     """The same values, through which no gradient passes."""
-    if array_api_compat.is_torch_array(array):
+    if is_torch(array):
         return array.detach()
     return sys.modules["jax"].lax.stop_gradient(array) if is_foreign(array) else array
 
@@ -105,7 +110,7 @@ def step(z: Tensor) -> Tensor:
 
 
 def positive_part(z: Tensor) -> Tensor:
-    if array_api_compat.is_torch_array(z):
+    if is_torch(z):
         return z.relu()
     return namespace(z).where(z <= 0, 0.0, z) if is_foreign(z) else np.maximum(z, 0.0)
 

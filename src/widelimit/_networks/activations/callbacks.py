@@ -6,10 +6,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import array_api_compat
 import numpy as np
 
-from widelimit._support.arrays import Tensor, is_jax
+from widelimit._support.arrays import Tensor, is_jax, is_torch
 from widelimit._support.errors import NotCoveredError
 
 
@@ -36,7 +35,7 @@ def can_trace(function: Any, z: Tensor) -> bool:
 
 def in_numpy(z: Tensor, function: Any, derivative: Any) -> Tensor:
     """`function` of each entry of z. It also works under `jit` and `vmap`."""
-    if array_api_compat.is_torch_array(z):
+    if is_torch(z):
         return _torch_function().apply(z, function, derivative)
     import jax
 
