@@ -5,9 +5,7 @@ import functools
 import itertools
 import json
 import math
-import os
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -36,7 +34,6 @@ HEADINGS = (
     "Differ by",
 )
 FAMILY_HEADINGS = (*HEADINGS[:6], "NNGPs differ by", "NTKs differ by")
-ROOT, RELEASE = Path(__file__).parent.parent, "a225d21"
 
 
 @dataclasses.dataclass
@@ -111,13 +108,13 @@ JOBS = {
 }
 
 
-def ask_peer(python, job, script="peer.py", environment=None, **arrays):
+def ask_peer(python, job, **arrays):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "job.json").write_text(json.dumps(job | VARIANCES))
         np.savez(folder / "job.npz", **arrays)
-        command = python, Path(__file__).with_name(script), folder
-        done = subprocess.run(command, capture_output=True, text=True, env=environment)
+        command = python, Path(__file__).with_name("peer.py"), folder
+        done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             raise SystemExit(f"The peer failed:\n{done.stderr}")
         answer = dict(np.load(folder / "answer.npz"))
@@ -165,19 +162,6 @@ def kernel_row(python, job):
         name, floor = "XXᵀ", best_time(lambda: x @ x.T)[0]
     peer, theirs = ask_peer(python, dataclasses.asdict(job), x=x)
     return row(job.title, ours, peer, name, floor, difference(results, theirs, job.tolerance))
-
-
-def release_row(_python):
-    job = JOBS["myrtle"]
-    x = np.random.default_rng(0).standard_normal(job.shape)
-    ours, found = best_time(lambda: [wl.nngp(job.network(), x)])
-    with tempfile.TemporaryDirectory() as folder:
-        source = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", folder], input=source, check=True)
-        environment = os.environ | {"PYTHONPATH": str(Path(folder, "src"))}
-        old, theirs = ask_peer(sys.executable, {}, "release.py", environment, x=x)
-    differ = difference(found, theirs, 1e-12)
-    return "The same, against widelimit 1.0", *times(ours, old), "", "", differ
 
 
 def posterior_row(python):
@@ -250,5 +234,5 @@ def family_row(python, name):
 
 # Each row by its name, as a function of the peer's Python.
 ROWS = {name: functools.partial(kernel_row, job=job) for name, job in JOBS.items()}
-ROWS |= {"release": release_row, "posterior": posterior_row, "sampling": sampling_row}
+ROWS |= {"posterior": posterior_row, "sampling": sampling_row}
 FAMILY_ROWS = {name: functools.partial(family_row, name=name) for name in families.FAMILIES}

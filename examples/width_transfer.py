@@ -4,7 +4,7 @@ correction of `check_scaling` it stays put.
     python examples/width_transfer.py [--quick]
 
 The text is Python's own reference manual, byte by byte. It needs PyTorch and transformers, takes
-about ten minutes on two cores, and writes transfer.png. With --quick it trains for two steps.
+about twenty minutes on two cores, and writes transfer.png. With --quick it trains for two steps.
 """
 
 import functools
