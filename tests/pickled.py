@@ -33,6 +33,8 @@ def behaviour(loaded):
         found["predictions"] = [loaded.predict(x / 2, time=t).to_dict() for t in (3, np.inf)]
     elif isinstance(loaded, wl.FinitePosterior):
         found["prediction"] = loaded.predict(x / 2).to_dict()
+    elif isinstance(loaded, wl.TransportMap):
+        found["quantiles"] = loaded.quantile([0.6, 0.999]).tolist()
     elif found["type"] == "FiniteNetwork":
         found["outputs"] = loaded(IMAGES).tolist()
     elif isinstance(loaded, wl.TorchModel):
