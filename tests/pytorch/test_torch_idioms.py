@@ -10,6 +10,7 @@ from pytorch.test_torch_tracing import Net, convert, outline
 
 import widelimit as wl
 from widelimit import layers
+from widelimit._networks.activations.base import BUILT_IN
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -218,3 +219,32 @@ def test_an_exported_network_converts_back(parameterization):
     # Each of the two variances is measured on 8000 or more values: 5 standard errors of a product.
     for kernel in (wl.nngp, wl.ntk):
         np.testing.assert_allclose(kernel(back, X).diagonal(), kernel(net, X).diagonal(), rtol=0.11)
+
+
+def assert_converts_back(net, x):
+    """In the NTK parameterization each parameter has the deviation 1, which is recognised."""
+    back = convert(wl.to_torch(net, x, rng=0), example=x)
+    np.testing.assert_allclose(wl.nngp(back, x), wl.nngp(net, x), rtol=1e-8)
+
+
+@pytest.mark.parametrize("f", [*BUILT_IN, wl.custom_activation(np.arctan)], ids=str)
+def test_an_exported_activation_converts_back(f):
+    assert_converts_back(wl.MLP([512], activation=f), X)
+
+
+WIDE = layers.Dense(512)
+HIDDEN = layers.Sequential(WIDE, layers.Nonlinearity("relu"))
+
+
+@pytest.mark.parametrize(
+    ("body", "shape"),
+    [
+        ([layers.Flatten(), HIDDEN], (3, 4, 4, 2)),
+        ([HIDDEN, layers.GlobalAvgPool()], (3, 5, 4)),
+        ([layers.Concatenate(WIDE, HIDDEN)], (3, 4)),
+        ([layers.Product(WIDE, HIDDEN)], (3, 4)),
+        ([layers.Sum(WIDE, HIDDEN), layers.Scale(2)], (3, 4)),
+    ],
+)
+def test_exported_layers_convert_back(body, shape, rng):
+    assert_converts_back(layers.Sequential(*body, layers.Dense(1)), rng.standard_normal(shape))

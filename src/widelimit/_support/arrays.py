@@ -3,6 +3,7 @@
 Neither PyTorch nor JAX is imported unless one of its arrays is at hand.
 """
 
+import importlib
 import math
 import sys
 from typing import Any, TypeAlias
@@ -15,8 +16,8 @@ Tensor: TypeAlias = Any  # An array of any of the three libraries.
 
 
 def is_torch(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return bool(torch and isinstance(value, torch.Tensor))
+    """Whether `value` is a tensor, or stands for one as the proxies of `from_torch` do."""
+    return hasattr(type(value), "__torch_function__")
 
 
 def is_jax(value: Any) -> bool:
@@ -55,6 +56,8 @@ def is_known(condition: Tensor) -> bool:
 def namespace(*arrays: Tensor) -> Any:
     """The functions of the arrays' library. NumPy's serve unless one of them is foreign."""
     foreign = [each for each in arrays if is_foreign(each)]
+    if foreign and all(map(is_torch, foreign)):  # array_api_compat would refuse a proxy.
+        return importlib.import_module("array_api_compat.torch")
     return array_api_compat.array_namespace(*foreign) if foreign else np
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from widelimit._networks import layers
+from widelimit._networks.activations import Activation
 from widelimit._networks.affine import trains
 from widelimit._networks.graph import Graph, Node
 from widelimit._networks.graph.forward import AffineParameters, forward
@@ -75,6 +76,8 @@ class FiniteLayer(nn.Module):
     def forward(self, *values: Tensor) -> Tensor:
         if isinstance(self.op, layers.Dropout):  # Its masks come from PyTorch's generator.
             return nn.functional.dropout(values[0], self.op.rate, self.training)
+        if isinstance(self.op, layers.Nonlinearity):
+            return nonlinearity(values[0], self.op.activation)
         inputs = [each[None] for each in values]  # `forward` takes a stack of networks.
         if self.weight is None:
             edges = inputs.pop() if isinstance(self.op, layers.Aggregate) else None
@@ -88,6 +91,13 @@ class FiniteLayer(nn.Module):
 
     def extra_repr(self) -> str:
         return repr(self.op)
+
+
+def nonlinearity(z: Tensor, f: Activation) -> Tensor:
+    """f(z). `from_torch` sees one call that names f, in place of the arithmetic of f."""
+    if isinstance(z, torch.fx.Proxy):
+        return torch.overrides.handle_torch_function(nonlinearity, (z,), z, f)
+    return f(z)
 
 
 def _parameter(values: Array, scale: float, trained: bool) -> nn.Parameter:

@@ -86,9 +86,9 @@ def forward(op: Operation, parameters: Any, *inputs: Tensor) -> Tensor:
         case layers.Multiply():
             return values * inputs[1]
         case layers.Join():
-            draws = max(map(len, inputs))
-            both = [xp.broadcast_to(each, (draws, *each.shape[1:])) for each in inputs]
-            return xp.concat(both, axis=-1)
+            if (draws := max(map(len, inputs))) > 1:
+                inputs = tuple(xp.broadcast_to(each, (draws, *each.shape[1:])) for each in inputs)
+            return xp.concat(inputs, axis=-1)
         case layers.Identity():
             return values
         case layers.Scale() if parameters is None:

@@ -32,7 +32,8 @@ _CUSTOM = {
     "hardsigmoid": (-3, 3),
 }
 _CLAMPS = ("clamp", "clip", "clamp_min")
-NAMES = (*_SAME_NAME, *_CUSTOM, *_CLAMPS, "leaky_relu", "elu", "hardtanh", "relu6", "softplus")
+_WITH_SETTINGS = ("leaky_relu", "elu", "hardtanh", "relu6", "softplus", "nonlinearity")
+NAMES = (*_SAME_NAME, *_CUSTOM, *_CLAMPS, *_WITH_SETTINGS)
 RECTIFIERS = ("where", "maximum", "max", "fmax")
 _RECTIFIER_PARTS = ("gt", "ge", "lt", "le", "mul", "neg")  # What their arguments may be made with.
 _RECTIFIER = "z above 0, and 0 or a multiple of z below"
@@ -84,6 +85,8 @@ def _slope_at_zero(function: Callable[[Tensor], Tensor], like: Tensor) -> float:
 
 def _activation(call: TracedCall) -> Activation:
     match call.name:
+        case "nonlinearity":  # In a module that `to_torch` made.
+            return call.args[1]
         case "leaky_relu":
             return activation("leaky_relu", slope=call.bind(negative_slope=0.01)[0])
         case "elu":

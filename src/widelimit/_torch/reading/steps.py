@@ -104,7 +104,8 @@ def vectors(view: View, axes: Sequence[int], where: str) -> Vectors:
     """The vectors along `axes`. If each holds a whole input, the step is flattened first."""
     step, index = view.step, ending_in(view.index, axes)
     width = index.shape[-1]
-    if step.positions and width == math.prod(step.shape) and index.ndim == 2:
+    is_flat = index.ndim == 2 or width > step.shape[-1]  # Or else there may be one position.
+    if step.positions and width == math.prod(step.shape) and is_flat:
         step = step.then(layers.Flatten(), where, (width,))
     numbers, order = index[..., 0] // width, index.reshape(-1, width)[0] % width
     if width != step.shape[-1] or not np.array_equal(index, numbers[..., None] * width + order):
