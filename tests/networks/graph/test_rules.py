@@ -298,3 +298,28 @@ def test_input_channels_tell_features_from_graphs():
     np.testing.assert_allclose(wl.nngp(net, graphs, keep_positions=True), np.ones((2, 2, 3, 3)))
     with pytest.raises(wl.InputError, match="7 channel"):
         wl.nngp(net, features, keep_positions=True)
+
+
+@pytest.mark.parametrize("merge", [Sum, Product])
+@pytest.mark.parametrize(
+    ("other", "merged"),
+    [
+        ([Dense(8, bias_variance=0.1), RELU, Dense(8)], 3),
+        ([Dense(8, bias_variance=0.1), RELU, Dense(8, weight_variance=2)], 2),
+        ([Dense(8, bias_variance=0.1), Nonlinearity("erf"), Dense(8)], 1),
+        ([Dense(8, bias_variance=0.1, **STANDARD), RELU, Dense(8)], 0),
+    ],
+)
+def test_branches_that_start_alike_share_their_tiles(merge, other, merged, rng, monkeypatch):
+    x, first = rng.normal(size=(9, 4)), Sequential(Dense(8, bias_variance=0.1), RELU, Dense(8))
+    a, b = wl.kernels(first, x), wl.kernels(second := Sequential(*other), x)
+    programs, run = [], program.Program.run
+    monkeypatch.setattr(program.Program, "run", lambda *a: programs.append(a[0]) or run(*a))
+    found = wl.kernels(Sequential(merge(first, second)), x)
+    assert len(programs[0].steps.nodes) - len(programs[0]._for_pairs[1]) == merged
+    if merge is Sum:
+        nngp, ntk = a.nngp + b.nngp, a.ntk + b.ntk
+    else:
+        nngp, ntk = a.nngp * b.nngp, a.ntk * b.nngp + a.nngp * b.ntk
+    assert_agrees(found.nngp, nngp, 1e-13)
+    assert_agrees(found.ntk, ntk, 1e-13)

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from widelimit._limit.kernels.offsets import ByOffsets, by_offsets
 from widelimit._limit.kernels.other_laws import with_other_laws
 from widelimit._limit.kernels.rule import KernelRule, Step, Tables
 from widelimit._limit.kernels.rules import kernel_rules
+from widelimit._limit.kernels.rules.activation import Activate
 from widelimit._limit.kernels.rules.affine import AffineMap
 from widelimit._limit.kernels.rules.pointwise import settle_gains
 from widelimit._limit.kernels.rules.spatial import KeepSamePositions
@@ -99,7 +100,7 @@ class Program:
     @functools.cached_property
     def _for_pairs(self) -> tuple[Graph[Step], list[int]]:
         """The steps whose tiles are read, which leaves out attention's keys, and their places."""
-        steps = [Step(rule, inputs[rule.paired_inputs]) for rule, inputs in self.steps.nodes]
+        steps = [Step(rule, read[rule.paired_inputs]) for rule, read in _merged(self.steps.nodes)]
         places = sorted(ancestors(steps, last := {len(steps) - 1}) | last)
         new = {old: place for place, old in enumerate(places)}
         kept = (Step(steps[old].rule, tuple(new[i] for i in steps[old].inputs)) for old in places)
@@ -120,6 +121,18 @@ class Program:
             return tile
 
         return dataclasses.replace(steps.walk(apply(0), apply, copy.deepcopy), error=max(errors))
+
+
+def _merged(steps: Sequence[Step]) -> Iterator[Step]:
+    """Branches that start with equal layers have equal kernels so far. All then read the first."""
+    first: dict[Step, int] = {}
+    places: list[int] = []
+    for place, (rule, inputs) in enumerate(steps):
+        inputs = tuple(places[each] for each in inputs)
+        if type(rule) is AffineMap or isinstance(rule, Activate):
+            place = first.setdefault(Step(dataclasses.replace(rule, where=""), inputs), place)
+        places.append(place)
+        yield Step(rule, inputs)
 
 
 def ancestors(nodes: Sequence[Node | Step], ends: set[int]) -> set[int]:
