@@ -18,21 +18,26 @@ _NEAR = 1e-4  # Gaps below this are summed without cancellation.
 @compiled_sums
 def hermite_coefficients(z: Array, weighted: Array, starts: NDArray[np.intp], terms: int) -> Array:
     """Σ weighted·hₘ(z) over each variable's nodes, as (variables, terms)."""
-    coefficients = np.empty((len(starts) - 1, terms))
+    coefficients, roots = np.empty((len(starts) - 1, terms + 3)), np.empty((2, terms + 3))
+    for m in range(terms + 3):
+        roots[0, m], roots[1, m] = 1 / math.sqrt(m + 1), math.sqrt(m / (m + 1))
     for variable in range(len(starts) - 1):
         nodes = z[starts[variable] : starts[variable + 1]]
         current = weighted[starts[variable] : starts[variable + 1]].copy()
-        previous = np.zeros(len(nodes))
-        for m in range(terms):
-            up, down = 1 / math.sqrt(m + 1), math.sqrt(m / (m + 1))
-            total = 0.0
+        previous, sums = np.zeros(len(nodes)), coefficients[variable]
+        for m in range(0, terms, 4):  # With one term a pass, memory would set the pace.
+            up = roots[0, m], roots[0, m + 1], roots[0, m + 2], roots[0, m + 3]
+            down = roots[1, m], roots[1, m + 1], roots[1, m + 2], roots[1, m + 3]
+            first = second = third = fourth = 0.0
             for j in range(len(nodes)):
-                value = current[j]
-                total += value
-                current[j] = up * nodes[j] * value - down * previous[j]
-                previous[j] = value
-            coefficients[variable, m] = total
-    return coefficients
+                h0 = current[j]
+                h1 = up[0] * nodes[j] * h0 - down[0] * previous[j]
+                h2 = up[1] * nodes[j] * h1 - down[1] * h0
+                h3 = up[2] * nodes[j] * h2 - down[2] * h1
+                previous[j], current[j] = h3, up[3] * nodes[j] * h3 - down[3] * h2
+                first, second, third, fourth = first + h0, second + h1, third + h2, fourth + h3
+            sums[m], sums[m + 1], sums[m + 2], sums[m + 3] = first, second, third, fourth
+    return coefficients[:, :terms]
 
 
 @compiled
