@@ -16,6 +16,7 @@ from scipy import linalg, stats
 
 import widelimit as wl
 from widelimit import layers
+from widelimit._support.blas import one_blas_thread
 from widelimit._support.compiled import compiled
 from widelimit._support.normals import standard_normal
 from widelimit._support.parallel import usable_cores
@@ -150,6 +151,19 @@ def roots_time(entries):
     return best_time(lambda: _roots(*rows), repeats=50)[0] * entries / 512**2 / usable_cores()
 
 
+def attention_time(x):
+    """The tokens' products, and M K Mᵀ for both kernels: by BLAS, in cache, on all cores."""
+    few, tokens = x[:8].reshape(-1, x.shape[-1]), x.shape[1]
+    others, weights = few.T.copy(), np.ones((8, tokens, tokens))
+
+    def work():
+        values = (few @ others).reshape(8, tokens, -1)
+        return [weights @ values for _ in range(4)]
+
+    with one_blas_thread():
+        return best_time(work, repeats=50)[0] * len(x) * (len(x) + 1) / 2 / 8**2 / usable_cores()
+
+
 def kernel_row(python, job):
     x, net = np.random.default_rng(0).standard_normal(job.shape), job.network()
     if "ntk" in job.kinds:
@@ -229,6 +243,8 @@ def family_row(python, name):
     parts, floor = "roots", roots_time(family.entries * len(x) * (len(x) + 1) // 2)
     if x.ndim == 2:
         parts, floor = "XXᵀ, roots", floor + best_time(lambda: x @ x.T)[0]
+    if name == "transformer":
+        parts, floor = "products, roots", floor + attention_time(x)
     return *row(family.title, ours, peer, parts, floor, differ[0]), differ[1]
 
 
