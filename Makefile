@@ -13,7 +13,7 @@ demo: $(VENV)/installed-core
 	$(BIN)/widelimit report
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow"
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not slow"
 
 test-slow: $(VENV)/installed-test
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -m slow

@@ -40,10 +40,17 @@ def test_the_law_is_the_inverse_of_its_characteristic_function(alpha):
         assert law.from_above(np.log([float(1 - below)])) == pytest.approx(t, abs=1e-8)
 
 
+def stable_variates(alpha, shape, rng):
+    """By Chambers, Mallows and Stuck (1976). SciPy's general form takes several times as long."""
+    angle, wait = rng.uniform(-np.pi / 2, np.pi / 2, shape), rng.exponential(size=shape)
+    tilt = (np.cos((1 - alpha) * angle) / wait) ** (1 - alpha) / np.cos(angle)
+    return np.sin(alpha * angle) * tilt ** (1 / alpha)
+
+
 def explicit_outputs(net, alpha, draws, rng):
     def parameters(variance, fan_in, *shape):
         scale = math.sqrt(variance / 2) / fan_in ** (1 / alpha)
-        return scale * stats.levy_stable.rvs(alpha, 0, size=(draws, *shape), random_state=rng)
+        return scale * stable_variates(alpha, (draws, *shape), rng)
 
     values = np.tile(X, (draws, 1))
     for place, width in enumerate((*net.hidden, 1)):

@@ -88,12 +88,13 @@ def precise_kernels(name, net, x, digits=80):
 def polar_moment(f, kinks, u, v):
     """E f(⟨u, g⟩) f(⟨v, g⟩) for a standard normal g in the plane, by adaptive quadrature."""
     nodes, weights = np.polynomial.legendre.leggauss(24)
+    fixed, both = [0, *np.geomspace(0.01, 9, 16)], np.array([u, v])
 
     def along_ray(angle):
-        a, b = np.dot([u, v], [np.cos(angle), np.sin(angle)])
+        a, b = both @ [np.cos(angle), np.sin(angle)]
         cuts = [kink / slope for kink in kinks for slope in (a, b) if 0 < kink / slope < 9]
-        edges = np.sort([0, *np.geomspace(0.01, 9, 16), *cuts])[:, None]
-        half = np.diff(edges, axis=0) / 2
+        edges = np.array(sorted(fixed + cuts))[:, None]
+        half = (edges[1:] - edges[:-1]) / 2
         r = edges[:-1] + half * (nodes + 1)
         return np.sum(half * weights * r * np.exp(-r * r / 2) * f(a * r) * f(b * r))
 
