@@ -81,7 +81,7 @@ def main(peer):
             own, other = (min(run[f"{key} seconds"] for run in each) for each in runs.values())
             gradient, gradient2 = (each[0][key] for each in runs.values())
             error = np.abs(gradient - gradient2).max() / np.abs(gradient2).max()
-            times = f"{1e3 * own:.3g} ms | {1e3 * other:.3g} ms | {other / own:.1f}"
+            times = f"{own:.3g} s | {other:.3g} s | {other / own:.1f}"
             print(f"| {name} | {count} | {dtype} | {times} | {error:.0e} |")
 
 
