@@ -28,9 +28,11 @@ docs: $(VENV)/installed-dev
 	$(BIN)/mkdocs build --strict
 
 benchmark: $(VENV)/installed-dev .venv-peer/installed .venv-nuts/installed
+	$(BIN)/python -m pip install --quiet jax torch
 	$(BIN)/python benchmarks/run.py .venv-peer/bin/python
 	$(BIN)/python benchmarks/waits.py
 	$(BIN)/python benchmarks/distillation.py .venv-peer/bin/python
+	$(BIN)/python benchmarks/monte_carlo.py .venv-peer/bin/python
 	$(BIN)/python benchmarks/posterior.py .venv-nuts/bin/python
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/marginals.py
