@@ -8,11 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from array_api_compat import is_torch_array
 
 from widelimit._limit.kernels.public import Kernels
 from widelimit._networks.activations import arcs
-from widelimit._support.arrays import Tensor, is_foreign, like, namespace
+from widelimit._support.arrays import Tensor, is_foreign, is_jax, is_torch, like, namespace
 
 # Entries in the largest array of a block. A CPU is quickest within its cache, and any other device
 # with much work for each launch.
@@ -20,7 +19,7 @@ _ENTRIES_ON_CPU, _ENTRIES_ELSEWHERE = 2**18, 2**24
 
 
 def block_entries(array: Tensor) -> int:
-    if is_torch_array(array):
+    if is_torch(array):
         on_cpu = array.device.type == "cpu"
     else:
         on_cpu = not is_foreign(array) or sys.modules["jax"].default_backend() == "cpu"
@@ -38,7 +37,7 @@ def in_blocks(
     size = max(block_entries(arrays[0]) // cost, 1)
     if count <= size:
         return function(*arrays)
-    if is_torch_array(arrays[0]):
+    if is_torch(arrays[0]):
         blocks = zip(*(each.split(size) for each in arrays), strict=True)
         found = [_checkpointed(function, *block) for block in blocks]
     elif is_foreign(arrays[0]):
@@ -79,14 +78,13 @@ def computed_once(array: Tensor) -> Tensor:
 
     Through a few convolutions, that repeats the first layer hundreds of times.
     """
-    if is_torch_array(array) or not is_foreign(array):
+    if not is_jax(array):
         return array
     return array / sys.modules["jax"].lax.optimization_barrier(like(1, array))
 
 
 def atan2(y: Tensor, x: Tensor) -> Tensor:
-    is_jax = is_foreign(y) and not is_torch_array(y)
-    return _polynomial_atan2()(y, x) if is_jax else namespace(y).atan2(y, x)
+    return _polynomial_atan2()(y, x) if is_jax(y) else namespace(y).atan2(y, x)
 
 
 @functools.cache
@@ -114,7 +112,7 @@ def _polynomial_atan2() -> Any:
 
 def full_precision(array: Tensor) -> contextlib.AbstractContextManager[Any]:
     """Under autocast, and in JAX on a GPU, products of matrices would keep only three digits."""
-    if is_torch_array(array):
+    if is_torch(array):
         torch = sys.modules["torch"]
         if torch._C._is_any_autocast_enabled():
             return torch.autocast(array.device.type, enabled=False)
@@ -126,7 +124,7 @@ def full_precision(array: Tensor) -> contextlib.AbstractContextManager[Any]:
 def record(nngp: Tensor, ntk: Tensor) -> Kernels:
     """It can be returned from a function that `jit` or `vmap` transforms."""
     if is_foreign(nngp):
-        _register(is_torch_array(nngp))
+        _register(is_torch(nngp))
     return Kernels(nngp=nngp, ntk=ntk)
 
 
