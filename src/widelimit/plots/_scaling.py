@@ -26,7 +26,7 @@ def scaling(result: "widelimit.ScalingCheck", ax: Axes | None = None) -> Axes:
     if result.stalled and result.regime != "trivial":
         title += ", but some of it stalls"
     ax = axes(ax, xscale="log", yscale="log", xlabel="Width", title=title)
-    ax.set_ylabel(f"Share of the progress, over that at width {widths[0]:,}")
+    ax.set_ylabel(f"Share of the progress,\nover that at width {widths[0]:,}")
     reach = (widths / widths[0]) ** 0.25
     ax.fill_between(widths, 1 / reach, reach, color=GREY, alpha=0.15, linewidth=0, label="level")
     groups = result._groups()
