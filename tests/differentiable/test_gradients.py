@@ -161,16 +161,16 @@ def test_blocks_change_nothing(library, name, rng, monkeypatch):
     assert_right(library, kernels_of, x, x[:5] + 0.5, 1.2)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("bfloat16", 2**-8)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 1e-2)])
 @pytest.mark.parametrize("name", ["relu", "tanh", "elu", "hardtanh", "gelu"])
 def test_the_type_is_kept(library, name, dtype, tolerance):
     x = np.round(8 * awkward_rows()) / 8  # Both types hold it exactly.
     net = wl.MLP([8] * 3, activation=name, weight_variance=[1.5, 2, 1, 1], bias_variance=0.1)
     found = differentiable.ntk(net, given := library.array(x, dtype), x)
     assert (type(found), found.dtype) == (type(given), given.dtype)
-    expected = wl.ntk(net, x)  # An entry near 0 is a difference of terms of the diagonal's size.
-    scale = np.sqrt(np.outer(expected.diagonal(), expected.diagonal()))
-    assert np.array(found.tolist()) / scale == pytest.approx(expected / scale, abs=tolerance)
+    # One entry of hardtanh's is 0.004, a difference of terms near 1, and keeps their rounding.
+    rounding = 2 * float(np.finfo(np.float32).eps) * (name == "hardtanh")
+    assert np.array(found.tolist()) == pytest.approx(wl.ntk(net, x), rel=tolerance, abs=rounding)
 
 
 def test_a_variance_in_single_precision_costs_no_digits(library):

@@ -391,7 +391,8 @@ def test_unusual_models_have_distances(name):
     kernels = wl.sample_kernels(model, x, 2, rng=0)
     assert (np.linalg.eigvalsh(kernels) > -1e-12).all() and kernels.any()
     assert wl.report(model, x, effort=0.01, rng=0).to_dict()["inputs"]["rows"] > 0
-    assert 0 < wl.marginal_distance(model, x, effort=0.1, rng=0).standard_error < 0.2
+    effort = 0.1 if name in DERIVATIVES else 0.01  # Without a linear readout, it needs more draws.
+    assert 0 < wl.marginal_distance(model, x, effort=effort, rng=0).standard_error < 0.2
     y = np.ones((3, outputs))
     trained = wl.trained_distance(model, x, y, x, steps=2, learning_rate=0.01, effort=0.01, rng=0)
     assert 0 < trained.relative < 2
