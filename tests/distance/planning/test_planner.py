@@ -70,6 +70,44 @@ def test_noisy_measurements_of_a_curve(curve, tolerance):
     assert np.mean([each.range[1] is not None for each in found]) > 0.9
 
 
+def bent(kind, rng):
+    """A curve whose dip or floor lies at a random place."""
+    floor, turn, rest = np.exp(rng.uniform(np.log([0.001, 8, 0.05]), np.log([0.03, 1000, 0.5])))
+    return {
+        "added floor": lambda n: 2 / n + floor,
+        "floor at a right angle": lambda n: np.hypot(2 / n, floor),
+        "dip before a floor": lambda n: np.hypot(2 / n - floor, 2 * rest / n),
+        "dip before a root": lambda n: np.hypot(2 / n - 2 / np.sqrt(turn * n), 2 * rest / n),
+        "early dip": lambda n: np.hypot(2 / n - turn / (2 * n**2), 2 * rest / n),
+    }[kind]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "added floor",
+        "floor at a right angle",
+        "dip before a floor",
+        "dip before a root",
+        "early dip",
+    ],
+)
+def test_dips_and_floors_that_lie_beyond_the_measurements(kind):
+    widths, misses, closed = np.unique(np.geomspace(1, 1e9, 9000).round()), 0, []
+    for seed in range(200):
+        rng = np.random.default_rng([seed, 1])
+        curve, tolerance = bent(kind, rng), math.exp(rng.uniform(math.log(0.003), math.log(0.1)))
+        search = Noisy(curve, 2 ** int(rng.integers(3, 9)), seed)
+        search.rates = (2, 1, 0.5, 0) if "floor" in kind else (2, 1, 0.5)
+        low, high = plan_width(search, tolerance).range or (math.inf, None)
+        exact = last_crossing(widths, curve(widths), tolerance) or math.inf
+        misses += not low <= exact <= (high or math.inf)
+        if exact < 1000:
+            closed.append(high is not None)
+    assert misses <= stats.binom.ppf(0.999, 200, 0.01) and np.mean(closed) > 0.9
+
+
 def test_a_floor_above_the_tolerance_gets_no_upper_end():
     found = [
         plan_width(Noisy(lambda n: np.hypot(2 / n, 0.02), 16, seed), 0.01) for seed in range(100)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import ClassVar, NamedTuple
 
 from widelimit._distance.planning.search import Width, least_width, out_of_reach
+from widelimit._distance.planning.two_terms import allowed_widths
 from widelimit._networks.layers import MAX_WIDTH
 from widelimit._support.estimate import Estimate
 
@@ -69,6 +70,8 @@ class Search(abc.ABC):
 
     rounds: int  # The most further widths.
     points = 1  # Narrower widths are measured until this many stand out from their noise.
+    # If nothing else foresees a dip or a floor, the distance's terms fall as these powers.
+    rates: tuple[float, ...] = ()
 
     def __init__(self, asked: list[int], forecasts: list[Forecast]) -> None:
         self.asked, self.forecasts = asked, forecasts
@@ -97,6 +100,8 @@ class Search(abc.ABC):
         if found.estimated and resolved:
             below = measured[0] // 2 if low < measured[0] else None
             wanted = [found.estimated, below, high or 2 * found.estimated]
+            if self.rates and len(measured) > 1 and not high:  # Only a wider one rules out a floor.
+                wanted.insert(0, STRIDE * max(found.estimated, measured[-1]))
         if not found.estimated and found.range and low > measured[-1]:
             wanted = [STRIDE * measured[-1]]
         yield from (each for each in wanted if each and each < min(lost, default=math.inf))
@@ -109,7 +114,7 @@ class Search(abc.ABC):
 def plan_width(search: Search, tolerance: float) -> Width:
     """Measures nearer and nearer to the answer, until its range is narrow or the rounds run out."""
     for _ in range(search.rounds):
-        found = width_from(search.forecasts, tolerance)
+        found = width_from(search.forecasts, tolerance, search.rates)
         for width in filter(None, map(search.reachable, search.wanted(found))):
             if all(max(width / old, old / width) > _CLOSE for old in search.asked):
                 search.asked.append(width)
@@ -117,7 +122,7 @@ def plan_width(search: Search, tolerance: float) -> Width:
                 break
         else:
             return found
-    return width_from(search.forecasts, tolerance)
+    return width_from(search.forecasts, tolerance, search.rates)
 
 
 def width_on_curve(curve: Callable[[int], Estimate], least: int, tolerance: float) -> Width:
@@ -149,7 +154,7 @@ def _resolved(forecasts: list[Forecast]) -> list[Forecast]:
     return [each for each in forecasts if each.estimate.kind != "unresolved"]
 
 
-def width_from(forecasts: list[Forecast], tolerance: float) -> Width:
+def width_from(forecasts: list[Forecast], tolerance: float, rates: tuple[float, ...] = ()) -> Width:
     """Each forecast speaks for the widths from its own up to the next that was measured."""
     resolved = sorted(_resolved(forecasts), key=lambda each: each.width)
     curve = tuple((each.width, each.estimate.value) for each in resolved)
@@ -174,6 +179,10 @@ def width_from(forecasts: list[Forecast], tolerance: float) -> Width:
     # A width that passed limits the range unless it is below the answer, and so in a dip.
     ends = [max(high, estimated)] if high else []
     high = min([*ends, *(each for each in passed if each >= estimated)], default=None)
+    if rates:
+        measured = {each.width: each.estimate for each in forecasts}
+        least, most = allowed_widths(measured, rates, tolerance)
+        low, high = max(min(low, least), failed + 1), high and most and max(high, most)
     return Width(estimated, (low, high), source.method(), curve, resolved[-1].width)
 
 

@@ -18,6 +18,7 @@ from widelimit._support.estimate import Estimate
 
 # Smooth networks approach the rate 1/width, but ReLU's mean can be as slow as 1/√width.
 _DRIFT = Drift(0, 0.5)
+_RATES = 2, 1, 0.5  # Terms that fall at different rates can cancel, and make a dip.
 _EFFORT_SHARE = 0.5  # Of the effort, for each further width.
 _OVERRUN = 1.5
 _NARROWEST = 4
@@ -80,6 +81,9 @@ class _TrainedWidths(Search):
         self.least_draws = min(BUDGET.least, self._affordable(trainer) / _OVERRUN)
         width, network = trainer.subject.width or 1, trainer.subject.network
         super().__init__([width], [])
+        # A floor is left by a last bias of another law, or by whatever a module does not widen.
+        laws = network and getattr(network.graph.last.op, "_laws", None)
+        self.rates = _RATES if laws and laws.biases == "gaussian" else (*_RATES, 0)
         if network and network.is_uneven:
             self.measure(width)
             self.rounds -= 1
