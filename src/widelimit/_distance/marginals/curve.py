@@ -13,6 +13,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from widelimit._distance.marginals.contrasts import Contrasts
+from widelimit._finite.families.extrapolation import FAR
 from widelimit._support.checks import Array
 from widelimit._support.estimate import Estimate, Kind, student_reach, unless_unresolved
 from widelimit._support.jackknife import BATCHES, length_range
@@ -20,7 +21,6 @@ from widelimit._support.phrases import percent
 
 LimitKind: TypeAlias = Literal["gaussian", "not gaussian", "vanishes", "diverges", "undecided"]
 
-FAR = 10**12  # A width that stands for the limit, and leaves room for layers that are wider still.
 _ALIKE = 1.05  # Two distances within this factor need no explanation.
 _UNRESOLVED = 4  # A range whose ends are further apart than this factor says little.
 VANISHING_BIASES = "the biases shrink as the model widens, and have no part in the limit"
@@ -32,6 +32,7 @@ class Trend(abc.ABC):
     contrasts: Contrasts
     outputs: int = 1  # That they stand for.
     exponent: float  # The outputs go as this power of the width.
+    is_power_known: bool = True  # Beyond the sampled widths.
     kind: LimitKind  # Once that power is divided out.
     obstacle: str = ""  # Unless the kind is "gaussian", a sentence that says why.
     cause: str = "the variances change with the width"  # Why σ is not 1.
@@ -63,6 +64,8 @@ class FamilyCurve:
 
     @property
     def limit_kind(self) -> LimitKind:
+        if not all(each.is_power_known for each in self.trends):
+            return "undecided"
         return kind_of_limit(self.exponent, self.obstacle.kind if self.obstacle else "gaussian")
 
     def at(self, width: int) -> Estimate:

@@ -10,11 +10,18 @@ import math
 import numpy as np
 
 from widelimit._distance.marginals.contrasts import Contrasts
-from widelimit._distance.marginals.curve import FAR, VANISHING_BIASES, FamilyCurve, LimitKind, Trend
+from widelimit._distance.marginals.curve import VANISHING_BIASES, FamilyCurve, LimitKind, Trend
 from widelimit._distance.marginals.histograms import Histograms
 from widelimit._distance.marginals.measurement import Measurement
 from widelimit._distance.marginals.survey import NO_VARIANCE, Sums, Survey
-from widelimit._finite.families.extrapolation import FITTED_WIDTHS, Series, exact_power, powers
+from widelimit._finite.families.extrapolation import (
+    FAR,
+    FITTED_WIDTHS,
+    BridgedSeries,
+    Series,
+    exact_power,
+    powers,
+)
 from widelimit._finite.families.ladder import Ladder
 from widelimit._support.checks import Array, Flags
 from widelimit._support.estimate import student_reach
@@ -46,7 +53,7 @@ def sampled_curve(found: Survey, of: str, rows: int) -> FamilyCurve | None:
         parts[0][0].kept(parts[0][2])  # It refuses differences that are all lost.
     if not trends:
         return None
-    widths = tuple(each.width for each in found.ladder.rungs)
+    widths = tuple(each.width for each in found.ladder.real)
     return FamilyCurve(list(trends), widths, _method(found, trends, rows))
 
 
@@ -80,7 +87,7 @@ class _SampledTrend(Trend):
         self._of_biases = exact_power(widths, self._biases)
         self._of_weights[log_variances[-1, 0] == NO_VARIANCE] = self._of_biases - 1
         self._powers = np.maximum(self._of_weights, self._of_biases)
-        self.exponent = float(self._powers.max()) / 2
+        self.exponent, self.is_power_known = float(self._powers.max()) / 2, not ladder.is_stranded
         self._logs = self.ladder.series(
             log_variances - np.log(widths)[:, None, None] * self._of_weights
         )
@@ -115,7 +122,7 @@ class _SampledTrend(Trend):
             Measurement(
                 histograms=Histograms(s.histograms.moments[:, kept], s.histograms.counts[:, kept]),
                 contrasts=self.contrasts,
-                width=rung.width,
+                width=rung.model.model.width,
                 laws=s.source.readout and s.source.readout.laws,
                 bias=s.bias / s.units[kept],
                 depth=1,
@@ -139,22 +146,39 @@ class _SampledTrend(Trend):
 
     def scale(self, width: int) -> tuple[Array, Array, float]:
         deviations = np.sqrt(np.add(*self._variances(width)) / self._limit)
-        # What the fit misses falls with the width, like its other terms.
-        left = min(self.ladder.widths[-1] / width, 1) if self._logs.is_settled else 1
-        doubt, means = self._logs.error / 2 * left * deviations[0].max(), np.zeros_like(deviations)
+        doubt, means = self._logs.doubt(width) / 2 * deviations[0].max(), np.zeros_like(deviations)
         if self._means:
             shifts = self._means.at(width) - self._means.limit
             unit = np.exp((self._logs.replicates[-1, 0] - self._logs.limit) / 2)
             means = shifts * unit * float(width) ** (self._of_means - self._powers / 2)
-            doubt = math.hypot(doubt, self._means.error * left)
+            doubt = math.hypot(doubt, self._means.doubt(width))
         return deviations, means, doubt
 
     def shape(self, width: int) -> tuple[Array, float]:
-        measured = [each for each in self.measurements if each.width <= width][-1]
-        (weights, biases), (before, bias) = map(self._variances, (width, measured.width))
+        series, real = self._fluctuations, self.ladder.real
+        place = sum(each.width <= width for each in real) - 1
+        own = series.at(real[place].width)[0, 0]
+        if not isinstance(series, BridgedSeries):
+            return self._carried(place, own, width, *self._floor)
+        # The floor is that of the saturated modules, and arises as they saturate.
+        near, near_error = self._carried(place, own, width, 0.0, 0.0)
+        if not (share := series.progress(width)):
+            return near, near_error
+        place, own = len(real) + len(self.ladder.far) - 1, series.replicates[-1, 0, 0]
+        far, far_error = self._carried(place, own, width, *self._floor)
+        near, far = np.sqrt(np.maximum([near, far], 0))
+        gap = self.contrasts.root_mean((far - near) ** 2) / student_reach(BATCHES)
+        errors = (1 - share) * near_error, share * far_error, math.sqrt(share * (1 - share)) * gap
+        return (near + share * (far - near)) ** 2, math.hypot(*errors)
+
+    def _carried(
+        self, place: int, fluctuation: float, width: int, floor: float, most: float
+    ) -> tuple[Array, float]:
+        """The shape at `width`, from the rung at `place`, which has that `fluctuation`."""
+        measured, own = self.measurements[place], self._distance(fluctuation)
+        weights, biases = self._variances(width)
+        before, bias = self._variances(self.ladder.rungs[place].width)
         factor = np.sqrt(biases / bias * before[0] / weights[0]) if self._biases.all() else None
-        floor, most = self._floor
-        own = self._distance(self._fluctuations.at(measured.width)[0, 0])
         costs, error = measured.shape(width, factor, min(floor / own, 1) if own else 0.0)
         gone = 1 - measured.width / width
         return costs, math.hypot(
@@ -181,10 +205,11 @@ class _SampledTrend(Trend):
         return floor, self._distance(max(lasting[0], 0) + margin)
 
     def _judged(self) -> tuple[LimitKind, str]:
-        (floor, most), widest = self._floor, self.ladder.rungs[-1].width
+        (floor, most), widest = self._floor, self.ladder.real[-1].width
         if math.isinf(most):
             return "undecided", "The limit is not known, since make fails at other widths."
-        if not self._logs.is_settled and self._logs.error > 20 * _NEGLIGIBLE:
+        is_changing = not self._logs.is_settled and self._logs.error > 20 * _NEGLIGIBLE
+        if is_changing or self.ladder.is_stranded:
             return "undecided", (
                 f"The variance may still be changing at width {widest:,}, as it does where weights "
                 "have a fixed deviation. The limit may lie far beyond what these widths show."

@@ -6,10 +6,11 @@ import functools
 import numpy as np
 
 from widelimit._distance.marginals.answer import Marginal, measure_marginal, rough_marginal
-from widelimit._distance.marginals.curve import FAR, FamilyCurve
+from widelimit._distance.marginals.curve import FamilyCurve
 from widelimit._distance.marginals.measurement import Measurement
 from widelimit._distance.planning.planner import Drift, Forecast, Search, plan_width, width_on_curve
 from widelimit._distance.planning.search import ANY_WIDTH, Width, exact_width
+from widelimit._finite.families.extrapolation import FAR
 from widelimit._finite.subject import Subject
 from widelimit._finite.variance_errors import widths_of, without_variance_errors
 from widelimit._networks.graph.patterns import has_default_biases

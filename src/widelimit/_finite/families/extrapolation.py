@@ -9,10 +9,12 @@ import functools
 import math
 
 import numpy as np
+from scipy import interpolate
 
 from widelimit._support.checks import Array
 from widelimit._support.jackknife import length_range, standard_error
 
+FAR = 10**12  # A width that stands for the limit, and leaves room for layers that are wider still.
 _DEGREE = 2
 FITTED_WIDTHS = _DEGREE + 2  # One more than there are terms, to test them.
 # If the terms go as 1/√width, the limit is off by about this many times what a fourth term changes.
@@ -20,6 +22,7 @@ _MISFIT = 5
 _SLOWER = 1.3  # A change that is this many times what 1/width would leave is not dying away.
 _FURTHER_STEPS = 8  # Such a change may go on for about this many more doublings.
 _PRECISE_POWER = 0.08  # A standard error that tells whole powers from halves.
+_BRIDGE_ERROR = 0.1  # Of the way to a bridge's nearer end: what its narrow modules may get wrong.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,6 +45,11 @@ class Series:
         place = np.interp(-1 / width, -1 / self.widths, range(len(self.widths)))
         below, above = self.replicates[[math.floor(place), math.ceil(place)]]
         return below + place % 1 * (above - below)
+
+    def doubt(self, width: int) -> float:
+        """How far the way from this width to the limit may be off, beyond its noise."""
+        # What the fit misses falls with the width, like its other terms.
+        return self.error * (min(self.widths[-1] / width, 1) if self.is_settled else 1)
 
     @functools.cached_property
     def is_settled(self) -> bool:
@@ -78,6 +86,44 @@ class Series:
     def _fit(self, degree: int) -> Array:
         widths, values = self.widths[self.start :], self.replicates[self.start :]
         return _least_squares(np.vander(widths[-1] / widths, degree + 1, increasing=True), values)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class BridgedSeries(Series):
+    """The series of modules that mimic a vast width, joined to the values of the `real` ones.
+
+    The `bridge` is one narrow module that mimics each width between. It is shifted, so that it
+    starts at the widest real modules and ends at the limit.
+    """
+
+    real: Series
+    bridge: Series
+
+    def at(self, width: int) -> Array:
+        if width <= self.real.widths[-1]:
+            return self.real.at(width)
+        steps, progress = self.bridge.replicates, self.progress(width)
+        first, last = self.real.replicates[-1] - steps[0], self.limit - steps[-1]
+        return self._path(self._place(width)) + (1 - progress) * first + progress * last
+
+    def progress(self, width: int) -> float:
+        """From 0 at the start of the bridge to 1 at its end."""
+        behind, ahead = self._from_ends(width)
+        return behind / (behind + ahead) if ahead else float(width > self.real.widths[-1])
+
+    def doubt(self, width: int) -> float:
+        return self.error * (1 - self.progress(width)) + _BRIDGE_ERROR * min(self._from_ends(width))
+
+    def _from_ends(self, width: int) -> list[float]:
+        gaps = self._path(self._place(width))[0] - self.bridge.replicates[[0, -1], 0]
+        return np.sqrt(np.square(gaps).mean(axis=1)).tolist()
+
+    def _place(self, width: int) -> float:
+        return math.log(np.clip(width, *self.bridge.widths[[0, -1]]))
+
+    @functools.cached_property
+    def _path(self) -> interpolate.PchipInterpolator:
+        return interpolate.PchipInterpolator(np.log(self.bridge.widths), self.bridge.replicates)
 
 
 def powers(widths: Array, logs: Array) -> Array:

@@ -137,11 +137,10 @@ def _extrapolated(ladder: Ladder, kernels: Array) -> EstimatedKernel:
         series, size = ladder.series(scaled), math.sqrt(np.square(scaled[-1, 0]).mean())
         value = series.limit[0].reshape(value.shape)
         error = np.hypot(standard_error(series.limit), series.error / 2).reshape(value.shape)
-        if not series.is_settled and series.error > _NEGLIGIBLE * size:
+        if ladder.is_stranded or (not series.is_settled and series.error > _NEGLIGIBLE * size):
             warn_accuracy(
-                f"The kernel is still changing at width {widths[-1]:,.0f}, as it does if the "
-                "weights have a fixed deviation. This is its value there, and the limit may lie "
-                "further off than the standard error says."
+                f"The kernel is still changing at width {series.widths[-1]:,.0f}. This is its "
+                "value there, and the limit may lie further off than the standard error says."
             )
     if of_biases == power:
         value = value + biases[-1] / widths[-1] ** power

@@ -8,24 +8,26 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Generator
+import math
+from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from widelimit._finite.families.extrapolation import FITTED_WIDTHS, Series
+from widelimit._finite.families.extrapolation import FAR, FITTED_WIDTHS, BridgedSeries, Series
 from widelimit._support.budget import Budget, require_effort
 from widelimit._support.checks import Array
 from widelimit._support.errors import InputError
 from widelimit._support.jackknife import BATCHES
 from widelimit._support.parallel import Runner
 from widelimit._torch.running import calls
-from widelimit._torch.running.calls import Inputs, Module
+from widelimit._torch.running.calls import Build, Inputs, Module
 from widelimit._torch.running.draws import Outcome, measure_draws
 from widelimit._torch.running.global_state import import_torch
 from widelimit._torch.running.model import CheckedModel
 
 if TYPE_CHECKING:
+    from widelimit._finite.families.amplifier import Amplifier
     from widelimit._torch.running.readout import Source
 
 # For each width.
@@ -33,7 +35,10 @@ BUDGET = Budget(nanoseconds=3.8e9, least=4 * BATCHES, most=4000)
 _USUAL_START = 32  # Below it, terms beyond 1/width² begin to show.
 _LEAST_START = 8  # For a module whose wider versions cost too much.
 _MOST_OVERRUN = 1.5  # Of its budget, by the widest.
-_SATURATING = 30  # A gain at which activations are near their asymptotes.
+_FAR_GAIN = 1e6  # Activations and attention are then within about 0.1% of their asymptotes.
+_STEEP_GAIN = 100  # Below it they change quickly, and the bridge takes shorter steps.
+_BRIDGE_DRAWS = 2 * BATCHES
+_MOST_SINGLE, _MOST_DOUBLE = 1e12, 1e100  # Signals whose squares stay well within each type.
 _OPERATION = 0.04  # Nanoseconds for a floating-point operation,
 _VALUE = 4.0  # for a value that a submodule passes on,
 _PARAMETER = 15.0  # for drawing a parameter,
@@ -48,6 +53,7 @@ class Rung:
     model: CheckedModel
     draws: int
     single: bool  # Whether they run in float32.
+    stream: int = dataclasses.field(default=0, kw_only=True)
 
     @property
     def width(self) -> int:
@@ -64,59 +70,77 @@ class Rung:
 
         return find_sources(self.model.build, self.model.x)
 
+    @property
+    def build(self) -> Build:
+        return self.model.build_in_float32 if self.single else self.model.build
+
     def measure(
         self, read: Callable[[Module, Inputs], Outcome], seed: int, runner: Runner
     ) -> Generator[Outcome]:
-        build = self.model.build_in_float32 if self.single else self.model.build
-        stream = np.random.SeedSequence([seed, self.width])
-        return measure_draws(build, read, self.model.x, self.draws, stream, runner)
+        """Rungs that build one width share their draws, and with them most of their noise."""
+        stream = np.random.SeedSequence([seed, self.model.model.width, self.stream])
+        return measure_draws(self.build, read, self.model.x, self.draws, stream, runner)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class AmplifiedRung(Rung):
+    """Those of a `plain` rung, with weights so large that they mimic a greater width."""
+
+    plain: Rung
+    amplifier: "Amplifier"
+    mimicked: int
+
+    @property
+    def width(self) -> int:
+        return self.mimicked
+
+    @functools.cached_property
+    def sources(self) -> "list[Source]":
+        return self.amplifier.sources(self.plain.sources, self.mimicked / self.plain.width)
+
+    @property
+    def build(self) -> Build:
+        ratio = self.mimicked / self.plain.width
+        return functools.partial(self.amplifier.module, super().build, self.model.x, ratio)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Ladder:
-    rungs: list[Rung]  # The narrowest first.
-    start: int  # The first that the series in 1/width goes through.
+    """`far` and `bridge` are empty unless hidden weights keep a small deviation as they widen."""
 
-    def series(self, replicates: Array) -> Series:
-        return Series(self.widths, replicates, self.start, may_settle=not self.is_in_transition)
+    real: list[Rung]  # The narrowest first.
+    start: int  # The first that the series in 1/width goes through.
+    far: Sequence[Rung] = ()  # Of several widths, which all mimic one vast width.
+    bridge: Sequence[Rung] = ()  # Of one width, which mimic those from the widest real one to that.
+    is_stranded: bool = False  # Whether they should not be empty, but no module could mimic.
+
+    @property
+    def rungs(self) -> list[Rung]:
+        return [*self.real, *self.far, *self.bridge]
 
     @property
     def widths(self) -> Array:
         return np.array([each.width for each in self.rungs], float)
 
-    @functools.cached_property
-    def is_in_transition(self) -> bool:
-        """Whether hidden weights keep a small deviation, such as 0.02, as the modules widen.
-
-        Their sums then go on growing far beyond the sampled widths, until activations and attention
-        saturate. So no series in 1/width holds yet, however well one may fit.
-        """
-        if len(self.rungs) < 2:
-            return False
-        (narrow, wide), growth = map(_matrices, self.rungs[-2:]), self.widths[-1] / self.widths[-2]
-        return any(
-            wide[name][0] / size > growth**1.5 and gain * growth**0.5 < wide[name][1] < _SATURATING
-            for name, (size, gain) in narrow.items()
-            if name in wide
+    def series(self, replicates: Array) -> Series:
+        """From the `replicates` at all the `rungs`."""
+        cuts = np.cumsum([len(self.real), len(self.far)])
+        (widths, _, between), (real, far, bridge) = (
+            np.split(each, cuts) for each in (self.widths, replicates)
         )
+        near = Series(widths, real, self.start, may_settle=not (self.far or self.is_stranded))
+        if not self.far:
+            return near
+        built = np.array([each.model.model.width for each in self.far], float)
+        return BridgedSeries(built, far, 0, True, near, Series(between, bridge, 0, False))
 
     def __str__(self) -> str:
-        widths = ", ".join(f"{each.width:,}" for each in self.rungs)
+        built = sorted({each.model.model.width for each in self.rungs})
         chosen = self.rungs[0].model.model.dtype
         kind = "float32" if any(each.single for each in self.rungs) else chosen
-        precision = f" in {kind}" if kind else ""
-        return f"{sum(each.draws for each in self.rungs):,} modules of widths {widths}{precision}"
-
-
-def _matrices(rung: Rung) -> dict[str, tuple[int, float]]:
-    """For each matrix of weights, its size and its gain: the mean square times the fan-in."""
-    with rung.model.example() as module:
-        dense = (each for each in module.named_parameters() if not each[1].is_sparse)
-        return {
-            name: (each.numel(), each.detach().abs().square().sum().item() / len(each))
-            for name, each in dense
-            if each.ndim > 1 and each.numel()
-        }
+        text = f"{sum(each.draws for each in self.rungs):,} modules of widths "
+        text += ", ".join(f"{each:,}" for each in built) + (f" in {kind}" if kind else "")
+        return text + (", with larger weights to mimic wider ones" if self.far else "")
 
 
 def choose_ladder(
@@ -175,7 +199,44 @@ def choose_ladder(
         Rung(model, BUDGET.draws(cost, effort) // BATCHES * BATCHES, single)
         for model, cost, single in plans
     ]
-    return Ladder(rungs, int(widths[0] == own < first))
+    return _beyond_saturation(Ladder(rungs, int(widths[0] == own < first)), with_own)
+
+
+def _beyond_saturation(ladder: Ladder, with_real: bool) -> Ladder:
+    """With amplified modules, if the hidden signals go on growing beyond the real ones."""
+    from widelimit._finite.families.amplifier import Amplifier  # It imports PyTorch.
+
+    fitted, widest = ladder.real[ladder.start :][:FITTED_WIDTHS], ladder.real[-1]
+    if len(fitted) < 2 or len(fitted[0].sources) != len(widest.sources):
+        return ladder
+    narrow, sources = fitted[len(fitted) // 2 - 1], [fitted[0].sources, widest.sources]
+    if not (amplifier := Amplifier.between(fitted[0].model, widest.model, sources)):
+        return ladder
+    ratios, largest = [1], math.inf
+    while amplifier.gain * ratios[-1] < _FAR_GAIN and widest.width * ratios[-1] < FAR / 16:
+        ratios.append(ratios[-1] * (4 if amplifier.gain * ratios[-1] < _STEEP_GAIN else 16))
+    widths = [widest.width * each for each in ratios]
+    if amplifier.mimics(narrow.model, widest.model):
+        with contextlib.suppress(InputError):  # It overflows.
+            sizes = amplifier.sizes(narrow.model, widths[-1] / narrow.width, draws=1)
+            largest = max(size for _, size in sizes.values())
+    if not largest < _MOST_DOUBLE:
+        return dataclasses.replace(ladder, is_stranded=True)
+
+    def amplified(rung: Rung, width: int, draws: int, stream: int = 0) -> Rung:
+        single = rung.single and largest < _MOST_SINGLE
+        return AmplifiedRung(rung.model, draws, single, rung, amplifier, width, stream=stream)
+
+    def shared(rung: Rung) -> int:
+        """The real modules and the amplified ones share the work."""
+        return max(rung.draws // (2 * BATCHES) * BATCHES, BUDGET.least) if with_real else rung.draws
+
+    real = [dataclasses.replace(each, draws=shared(each)) for each in ladder.real if with_real]
+    far = [amplified(each, widths[-1], shared(each)) for each in fitted]
+    draws = max(narrow.draws // (8 * BATCHES) * BATCHES, _BRIDGE_DRAWS)
+    steps = widths if with_real else widths[-FITTED_WIDTHS:]  # Those give the power.
+    bridge = [amplified(narrow, each, draws, stream=2) for each in steps]
+    return Ladder(real, ladder.start, far, bridge)
 
 
 def _price(model: CheckedModel, may_round: bool) -> tuple[float, bool]:

@@ -1,0 +1,81 @@
+"""Models whose weights keep one deviation as they widen, and which do not convert."""
+
+import math
+
+import numpy as np
+import pytest
+
+import widelimit as wl
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+from families import Opaque, X  # noqa: E402
+
+DEVIATION, QUICK = 0.02, {"effort": 0.1, "rng": 0}
+
+
+class Erf(nn.Module):
+    def __init__(self, factor=1.0):
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, x):
+        return torch.erf(self.factor * x)
+
+
+def saturating(width, factor=1.0):
+    sizes = (X.shape[1], width), (width, width), (width, 1)
+    first, hidden, head = (nn.Linear(*each, bias=False) for each in sizes)
+    nn.init.normal_(first.weight, std=X.shape[1] ** -0.5)
+    for layer in (hidden, head):
+        nn.init.normal_(layer.weight, std=DEVIATION)
+    return Opaque(nn.Sequential(first, Erf(), hidden, Erf(factor), head))
+
+
+def exact_kernel(width):
+    """Over the width, by Williams's arcsine formula. It leaves out terms in 1/width."""
+
+    def after_erf(kernel):
+        scales = np.sqrt(1 + 2 * kernel.diagonal())
+        return 2 / np.pi * np.arcsin(2 * kernel / np.outer(scales, scales))
+
+    return DEVIATION**2 * after_erf(width * DEVIATION**2 * after_erf(X @ X.T / X.shape[1]))
+
+
+def exact_distance(width):
+    ratios = np.sqrt(exact_kernel(width).diagonal()) / DEVIATION
+    return math.sqrt(np.mean((ratios - 1) ** 2))
+
+
+def test_the_limit_is_that_of_the_saturated_activation():
+    found = wl.estimate_nngp(wl.TorchModel(saturating, width=64), X, **QUICK)
+    assert found.exponent == 0.5  # Up to width 256, the outputs grow as the width itself.
+    off = ~np.eye(len(X), dtype=bool)
+    assert (np.abs(found.value - exact_kernel(1e15)) < 4 * found.standard_error)[off].all()
+    assert found.value.diagonal() == pytest.approx(DEVIATION**2, rel=0.002)
+    assert found.standard_error.max() < 0.05 * DEVIATION**2
+
+
+@pytest.mark.parametrize("width", [256, 4096])
+def test_the_distance_is_from_that_limit_even_at_a_width_that_is_only_mimicked(width):
+    found = wl.marginal_distance(wl.TorchModel(saturating, width=width), X, **QUICK)
+    low, high = found.relative_range
+    assert (found.limit_kind, found.exponent) == ("diverges", 0.5)
+    assert low < exact_distance(width) < high < 1.25 * low
+
+
+@pytest.mark.slow
+def test_the_recommended_width_meets_its_tolerance():
+    model = wl.TorchModel(saturating, width=64)
+    for seed in range(5):
+        found = wl.required_width(model, X, 0.05, of="outputs", effort=0.1, rng=seed)
+        low, high = found.estimated_range
+        assert exact_distance(high) <= 0.05 <= exact_distance(low) and high < 3 * low
+
+
+def test_a_factor_that_cannot_be_mimicked_leaves_the_limit_undecided():
+    model = wl.TorchModel(lambda n: saturating(n, factor=math.sqrt(n / 256)), width=64)
+    assert wl.marginal_distance(model, X, **QUICK).limit_kind == "undecided"
+    with pytest.warns(wl.AccuracyWarning, match="still changing"):
+        wl.estimate_nngp(model, X, **QUICK)
