@@ -14,6 +14,12 @@ def test_a_flag_shows_no_type(run, command):
     assert "bool" not in run(*command.split(), "--help").out.lower()
 
 
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_no_value_shows_its_type_in_python(run, command):
+    """Only choices, such as <nngp|ntk>, stand in angle brackets."""
+    assert not re.findall(r"<[^|<>\s]+>", run(*command.split(), "--help").out)
+
+
 @pytest.mark.parametrize("command", ["", "reproduce"])
 def test_the_paper_is_named(run, command):
     assert "Basteri and Trevisan (2022)" in run(*command.split(), "--help").out

@@ -1,27 +1,21 @@
 """widelimit kernel, and widelimit sample"""
 
-import enum
 from pathlib import Path
 from typing import IO, Annotated, Any
 
 import typer
 
 import widelimit as wl
-from widelimit._cli import outputs, terminal
-from widelimit._cli.options import FILE_HELP, NetworkOptions, RunOptions, TableOptions
+from widelimit._cli import options, outputs, terminal
+from widelimit._cli.options import FILE_HELP, NetworkOptions, RunOptions, TableOptions, option
 from widelimit._support.errors import InputError
 from widelimit._support.files import is_stream
 
 _KIND_HELP = "The limit's covariance, or the NTK."
 File = Annotated[str, typer.Argument(help=FILE_HELP)]
 Output = Annotated[
-    Path | None, typer.Option(help="A .npy or .csv file. Default: CSV on standard output.")
+    Path | None, option("FILE", "A .npy or .csv file. Default: CSV on standard output.")
 ]
-
-
-class KernelKind(enum.StrEnum):
-    nngp = "nngp"
-    ntk = "ntk"
 
 
 def kernel(
@@ -29,10 +23,10 @@ def kernel(
     network: NetworkOptions,
     table: TableOptions,
     run: RunOptions,
-    kind: Annotated[KernelKind, typer.Option(help=_KIND_HELP)] = KernelKind.nngp,
+    kind: Annotated[options.KernelKind, option(None, _KIND_HELP)] = "nngp",
     output: Output = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Continue an interrupted run to a .npy file.")
+        bool, option(None, "Continue an interrupted run to a .npy file.", "--resume")
     ] = False,
 ) -> None:
     """The infinite-width kernel between all rows."""
@@ -43,34 +37,33 @@ def kernel(
     mapped = output if output and binary and not is_stream(output) else None
     if resume and not mapped:
         raise InputError("--resume needs --output to name a regular .npy file.")
-    model, rows = table.read_for(model, file)
-    net, inputs = model.for_limit(rows)
+    net, inputs = model.for_limit(model.read(file, table))
     with run.start() as runner:
         if mapped:
             outputs.require_unclaimed(mapped)
             try:
-                if write_kernel(net, inputs, kind.value, mapped, resume, runner, terminal.notice):
+                if write_kernel(net, inputs, kind, mapped, resume, runner, terminal.notice):
                     terminal.notice(f"Wrote {mapped}")
                 return
             except NoMemoryMapsError as reason:  # The kernel is then computed in memory.
                 terminal.notice(f"Warning: {reason}")
         with outputs.writing(output, "wb" if binary else "w") as stream:
-            compute = wl.nngp if kind is KernelKind.nngp else wl.ntk
+            compute = wl.nngp if kind == "nngp" else wl.ntk
             _write(stream, compute(net, inputs, **vars(runner)), binary)
 
 
 def sample(
     file: File,
-    draws: Annotated[int, typer.Option(help="How many networks to draw.")],
+    draws: Annotated[int, option("N", "How many networks to draw.")],
     network: NetworkOptions,
     table: TableOptions,
     run: RunOptions,
-    limit: Annotated[bool, typer.Option("--limit", help="Draw from the limit instead.")] = False,
+    limit: Annotated[bool, option(None, "Draw from the limit instead.", "--limit")] = False,
     output: Output = None,
 ) -> None:
     """Outputs of random finite networks, as (draws, rows, outputs)."""
     model, binary = network.load(run.seed), _is_binary(output)
-    model, rows = table.read_for(model, file)
+    rows = model.read(file, table)
     net, inputs = model.for_limit(rows) if limit else model.for_either(rows)
     with outputs.writing(output, "wb" if binary else "w") as stream, run.start() as runner:
         draw = wl.sample_limit if limit else wl.sample

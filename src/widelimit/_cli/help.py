@@ -32,22 +32,23 @@ _REWORDED: dict[str | None, dict[str, str | None]] = {
 }
 
 
-def _tidy(command: Any, context: Any) -> None:
-    reworded = _REWORDED.get(command.name, {})
-    for option in command.get_params(context):
-        if getattr(option, "is_flag", False):
-            option.metavar = ""  # Typer would print <bool>, though a flag takes no value.
-        if option.name in reworded:
-            option.help, option.hidden = reworded[option.name], not reworded[option.name]
+class _Tidied:
+    def format_help(self: Any, ctx: Any, formatter: Any) -> None:
+        reworded = _REWORDED.get(self.name, {})
+        for each in self.get_params(ctx):
+            # Typer would print the type in Python, such as <bool> or <list[str]>.
+            if each.param_type_name == "argument":
+                each.display_type = lambda ctx: ""
+            elif each.is_flag:
+                each.metavar = ""
+            if each.name in reworded:
+                each.help, each.hidden = reworded[each.name], not reworded[each.name]
+        super().format_help(ctx, formatter)  # type: ignore[misc]
 
 
-class Command(TyperCommand):
-    def format_help(self, ctx: Any, formatter: Any) -> None:
-        _tidy(self, ctx)
-        super().format_help(ctx, formatter)
+class Command(_Tidied, TyperCommand):
+    pass
 
 
-class Group(TyperGroup):
-    def format_help(self, ctx: Any, formatter: Any) -> None:
-        _tidy(self, ctx)
-        super().format_help(ctx, formatter)
+class Group(_Tidied, TyperGroup):
+    pass

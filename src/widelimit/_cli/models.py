@@ -1,40 +1,66 @@
-"""From what --model names to what a command computes with."""
+"""From the options and what --model names to the network and inputs that a command takes."""
 
 import contextlib
 import dataclasses
+import io
 import math
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 import widelimit as wl
 from widelimit._cli import user_code
+from widelimit._cli.outputs import claim_input
 from widelimit._cli.terminal import notice
+from widelimit._limit.families import arranged, limit_of
 from widelimit._support.errors import FloatRangeError, InputError, NotCoveredError
+from widelimit._tables.prediction import read_table_and_target
 
 _DEFAULT_WIDTH = 256
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Model:
     """A network or a PyTorch module, with the shape of its inputs if they are not vectors."""
 
     made: Any
-    shape: tuple[int, ...] | None = None
+    shape: tuple[int, ...] = ()
     reference: str | None = None  # The value of --model.
     family: "wl.TorchModel | None" = None  # If more modules like `made` can be drawn.
     width: int | None = None  # If a function made it.
     is_standardized: bool = False  # Whether --standardize is given.
+
+    def read(self, file: str | None, options: Any, example_rows: int = 0) -> wl.Table:
+        """The table in `file`, or the first rows of the built-in example.
+
+        With --model, a .npy file may also hold images or sequences. It then sets the shape.
+        """
+        if file is None:
+            from widelimit._studies import INPUTS
+
+            source = _as_file(INPUTS[:example_rows])
+        else:
+            claim_input(source := file)
+            if self.reference and (array := _array_with_positions(file)) is not None:
+                source = _as_file(array.reshape(len(array), -1))
+                self.shape = self.shape or array.shape[1:]
+        return self._announced(wl.read_table(source, **vars(options)))
+
+    def read_with_target(self, file: str | None, options: Any, target: str) -> tuple[wl.Table, Any]:
+        if file is None:
+            raise InputError("--target names a column of FILE, so give one.")
+        claim_input(file)
+        table, targets = read_table_and_target(file, target, **vars(options))
+        return self._announced(table), targets
 
     def for_limit(self, rows: Any, *more_rows: Any) -> tuple[Any, ...]:
         """A widelimit network, and the rows of each table as its inputs.
 
         Rows are in the layout of the model as it was given, and the network takes channels last.
         """
-        import numpy as np
-
-        from widelimit._limit.families import arranged, limit_of
-
         batches = [self._shaped(each) for each in (rows, *more_rows)]
         if not _is_module(self.made):
             return self.made, *batches
@@ -58,9 +84,32 @@ class Model:
         self._require_fit(rows)
         return self.family, self._shaped(rows)
 
-    def _shaped(self, rows: Any) -> Any:
-        import numpy as np
+    def announce_rescaling(self, net: Any) -> None:
+        if net is self.family or not self.width:
+            return
+        if self.family:
+            notice(
+                f"This rescales the network that has the limit of {self.reference}. It leaves out "
+                "what vanishes with the width, such as PyTorch's default biases, so the modules "
+                "may be farther from the limit. --of outputs, without --depths, measures the "
+                "modules."
+            )
+        else:
+            notice(
+                f"{self.reference} was called once, at width {self.width}. Other widths rescale "
+                "that network's hidden layers."
+            )
 
+    def _announced(self, table: wl.Table) -> wl.Table:
+        """Token ids have no scale, so they get no advice on it."""
+        others = tuple(each for each in table.notices if "--standardize" not in each)
+        if others != table.notices and _is_module(self.made) and self._takes_ids(table):
+            table = dataclasses.replace(table, notices=others)
+        for message in table.notices:
+            notice(message)
+        return table
+
+    def _shaped(self, rows: Any) -> Any:
         if not self.shape:
             return rows
         values, size = np.asarray(rows), math.prod(self.shape)
@@ -73,8 +122,6 @@ class Model:
 
     def _converted(self, x: Any, refusal: BaseException | None) -> Any:
         """The one module's network. `refusal` says why the family's limit does not serve."""
-        import numpy as np
-
         from widelimit._torch.reading.conversion import announce, converted
 
         try:
@@ -92,50 +139,44 @@ class Model:
         announce(found.notes)
         return found
 
-    def takes_ids(self, rows: Any) -> bool:
-        import numpy as np
-
+    def _takes_ids(self, rows: Any) -> bool:
         from widelimit._torch.running import calls
 
-        if not _is_module(self.made):
-            return False
         with user_code.running("The module"):
             return calls.takes_ids(self._copy, np.shape(self._shaped(rows)))
 
     def _copy(self) -> Any:
-        from widelimit._torch.running import calls
-        from widelimit._torch.running.signature import Signature
+        from widelimit._torch.running import calls, signature
 
         if self.family:
             return self.family._copy(self.family._signature)
-        return calls.float64_copy(self.made, Signature())
+        return calls.float64_copy(self.made, signature.Signature())
 
     def _require_fit(self, rows: Any) -> None:
         """Otherwise inputs of the wrong kind would be taken for a module without a limit."""
-        from widelimit._torch.running import calls
-        from widelimit._torch.running.global_state import borrowed
+        from widelimit._torch.running import calls, global_state
 
         x = calls.checked_inputs(self._shaped(rows))
         if calls.is_lazy(self.made):  # It has no size yet that could fail to fit.
             return
-        if self.is_standardized and self.takes_ids(rows):
+        if self.is_standardized and self._takes_ids(rows):
             raise InputError(
                 f"{self.reference} takes whole numbers, such as token ids, which --standardize "
                 "would destroy. Leave it out."
             )
-        with borrowed(), user_code.running("The module"):
+        with global_state.borrowed(), user_code.running("The module"):
             try:
                 calls.trial_inputs(self._copy(), x)
             except FloatRangeError:
                 return  # The limit may still be in range, and has its own check.
             except InputError as reason:
                 advice = "Check --columns and --shape."
-                if self.takes_ids(rows):
+                if self._takes_ids(rows):
                     advice = "It takes token ids: whole numbers from 0, within its vocabulary."
                 raise InputError(f"{reason} {advice}") from reason
 
 
-def load(reference: str, width: int | None, shape: tuple[int, ...] | None, seed: int) -> Model:
+def load(reference: str, width: int | None, shape: tuple[int, ...], seed: int) -> Model:
     """`width` is that of --hidden, if it was given."""
     with _seeded(seed):
         found = user_code.find(reference)
@@ -165,22 +206,6 @@ def load(reference: str, width: int | None, shape: tuple[int, ...] | None, seed:
     return Model(found, shape, reference, None, width)
 
 
-def announce_rescaling(model: Model, net: Any) -> None:
-    if isinstance(net, wl.TorchModel) or not model.width:
-        return
-    if model.family:
-        notice(
-            f"This rescales the network that has the limit of {model.reference}. It leaves out "
-            "what vanishes with the width, such as PyTorch's default biases, so the modules may "
-            "be farther from the limit. --of outputs, without --depths, measures the modules."
-        )
-    else:
-        notice(
-            f"{model.reference} was called once, at width {model.width}. Other widths rescale that "
-            "network's hidden layers."
-        )
-
-
 @contextlib.contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """`from_torch` measures a module's random weights, so --seed must decide them too.
@@ -202,3 +227,21 @@ def _seeded(seed: int) -> Iterator[None]:
 def _is_module(value: Any) -> bool:
     nn = sys.modules.get("torch.nn")
     return nn is not None and isinstance(value, nn.Module)
+
+
+def _array_with_positions(file: str) -> Any:
+    """The array in a .npy file, if it has over two axes. Other files are left to the reader."""
+    with contextlib.suppress(OSError, ValueError, EOFError, RuntimeError):
+        if (path := Path(file).expanduser()).suffix.lower() == ".npy" and path.is_file():
+            array = np.lib.format.open_memmap(path, mode="r")
+            is_alone = array.offset + array.nbytes == path.stat().st_size
+            return array if array.ndim > 2 and array.size and is_alone else None
+    return None
+
+
+def _as_file(array: Any) -> Any:
+    """So that the table's options apply to it too."""
+    stream = io.BytesIO()
+    np.save(stream, array)
+    stream.seek(0)
+    return stream

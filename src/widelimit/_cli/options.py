@@ -4,38 +4,44 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import io
 import logging
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 import widelimit as wl
-from widelimit._cli import models
-from widelimit._cli.outputs import claim_input
 from widelimit._cli.terminal import announcing_compilation, notice
 from widelimit._support.errors import InputError, ResourceError, WidelimitError, import_extra
 
 if TYPE_CHECKING:
+    from widelimit._cli.models import Model
     from widelimit._support.parallel import Runner
 
 FILE_HELP = "One input in each row: text, .xlsx, Parquet, .npy, .npz or .gz; - for standard input."
+_MODEL_HELP = (
+    "Your own network, nn.Module, or function of the width (--hidden) that returns one: "
+    "package.module:name or file.py:name."
+)
+_SHAPE_HELP = (
+    "With --model, read each row as an array. Channels come last for a widelimit network "
+    "(8,8,3); a PyTorch module has its own layout (3,8,8)."
+)
 _CONNECT_SECONDS = 10
 
 
-def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel=panel, **settings)
+def option(metavar: str | None, text: str, *names: str, **settings: Any) -> Any:
+    """`metavar` stands for the value in --help. A flag has none, and choices show themselves."""
+    return typer.Option(*names, metavar=metavar, help=text, **settings)
 
 
 _network, _table, _running = (
-    functools.partial(_option, panel) for panel in ("Network", "Table", "Running")
+    functools.partial(option, rich_help_panel=panel) for panel in ("Network", "Table", "Running")
 )
-Effort = Annotated[float, typer.Option(help="More sampling narrows the distance's bracket.")]
-Seed = Annotated[int, _running("One seed gives one result.", min=0, metavar="N")]
+Effort = Annotated[float, option("X", "More sampling narrows the distance's bracket.")]
+KernelKind = Literal["nngp", "ntk"]
 
 
 def numbers(text: str, flag: str) -> list[float]:
@@ -56,35 +62,20 @@ def whole_numbers(text: str, flag: str) -> list[int]:
 @dataclasses.dataclass(frozen=True)
 class NetworkOptions:
     context: typer.Context
-    hidden: Annotated[str, _network("Hidden widths; '' for none.", metavar="N,N")] = "256,256"
-    outputs: Annotated[int, _network("Output units.", metavar="N")] = 1
-    activation: Annotated[
-        str, _network("Such as tanh, gelu or leaky_relu:slope=0.2.", metavar="NAME")
-    ] = "relu"
+    hidden: Annotated[str, _network("N,N", "Hidden widths; '' for none.")] = "256,256"
+    outputs: Annotated[int, _network("N", "Output units.")] = 1
+    activation: Annotated[str, _network("NAME", "Such as tanh, gelu or leaky_relu:slope=0.2.")] = (
+        "relu"
+    )
     weight_variance: Annotated[
-        str, _network("Times 1/fan-in. One, or one per affine layer.", metavar="V")
+        str, _network("V", "Times 1/fan-in. One, or one per affine layer.")
     ] = "1"
-    bias_variance: Annotated[str, _network("One, or one per affine layer.", metavar="V")] = "0"
+    bias_variance: Annotated[str, _network("V", "One, or one per affine layer.")] = "0"
     weights: Annotated[
-        str, _network("gaussian, uniform, rademacher or truncated_normal.", metavar="LAW")
+        str, _network("LAW", "gaussian, uniform, rademacher or truncated_normal.")
     ] = "gaussian"
-
-    model: Annotated[
-        str | None,
-        _network(
-            "Your own network, nn.Module, or function of the width (--hidden) that returns one: "
-            "package.module:name or file.py:name.",
-            metavar="NAME",
-        ),
-    ] = None
-    shape: Annotated[
-        str | None,
-        _network(
-            "With --model, read each row as an array. Channels come last for a widelimit network "
-            "(8,8,3); a PyTorch module has its own layout (3,8,8).",
-            metavar="N,N",
-        ),
-    ] = None
+    model: Annotated[str | None, _network("NAME", _MODEL_HELP)] = None
+    shape: Annotated[str | None, _network("N,N", _SHAPE_HELP)] = None
 
     @property
     def given(self) -> set[str]:
@@ -92,7 +83,9 @@ class NetworkOptions:
         sources = {name: self.context.get_parameter_source(name) for name in vars(self)}
         return {name for name, source in sources.items() if source and source.name != "DEFAULT"}
 
-    def load(self, seed: int) -> models.Model:
+    def load(self, seed: int) -> "Model":
+        from widelimit._cli import models
+
         if self.model is None:
             if self.shape is not None:
                 raise InputError("--shape needs --model, since an MLP takes flat rows.")
@@ -104,7 +97,7 @@ class NetworkOptions:
         if len(widths) != 1:
             raise InputError(f"With --model, --hidden takes one width; got {self.hidden!r}.")
         shape = tuple(whole_numbers(self.shape or "", "--shape"))
-        model = models.load(self.model, widths[0], shape or None, seed)
+        model = models.load(self.model, widths[0], shape, seed)
         return dataclasses.replace(model, is_standardized=self.context.params["standardize"])
 
     def _mlp(self) -> "wl.MLP":
@@ -135,99 +128,35 @@ def _activation(text: str) -> "wl.Activation":
 
 @dataclasses.dataclass(frozen=True)
 class TableOptions:
-    columns: Annotated[
-        str | None, _table("Names, or positions from 1: a,b or 1,3-5.", metavar="LIST")
-    ] = None
-    rows: Annotated[str | None, _table("The first N rows, or a range: 11-20.", metavar="N")] = None
+    columns: Annotated[str | None, _table("LIST", "Names, or positions from 1: a,b or 1,3-5.")] = (
+        None
+    )
+    rows: Annotated[str | None, _table("N", "The first N rows, or a range: 11-20.")] = None
     drop_missing: Annotated[
-        bool, _table("Leave out rows with a missing cell.", "--drop-missing")
+        bool, _table(None, "Leave out rows with a missing cell.", "--drop-missing")
     ] = False
     standardize: Annotated[
-        bool, _table("Give each column mean 0 and variance 1.", "--standardize")
+        bool, _table(None, "Give each column mean 0 and variance 1.", "--standardize")
     ] = False
     categories: Annotated[
-        str | None, _table("Columns of categories, like --columns; '' for none.", metavar="LIST")
+        str | None, _table("LIST", "Columns of categories, like --columns; '' for none.")
     ] = None
     missing: Annotated[
-        str | None,
-        _table("What marks a missing cell: NA,-999; '' if NA is a label.", metavar="LIST"),
+        str | None, _table("LIST", "What marks a missing cell: NA,-999; '' if NA is a label.")
     ] = None
-    delimiter: Annotated[str | None, _table("A character, tab or space.", metavar="CHAR")] = None
-    decimal: Annotated[str | None, _table("The decimal mark: . or ,", metavar="CHAR")] = None
-    header: Annotated[bool | None, _table("Whether a row of names comes first.")] = None
-    skip_lines: Annotated[int, _table("Lines to pass over at the top.", metavar="N")] = 0
-    encoding: Annotated[str | None, _table("Such as cp1251.", metavar="NAME")] = None
-    sheet: Annotated[str | None, _table("A worksheet, or a .npz array.", metavar="NAME")] = None
-
-    def read_for(
-        self, model: models.Model, file: str | None, example_rows: int = 0
-    ) -> tuple[models.Model, "wl.Table"]:
-        """The table in `file`, or the first rows of the built-in example.
-
-        With --model, a .npy file may also hold images or sequences. It then sets the shape.
-        """
-        if file is None:
-            from widelimit._studies import INPUTS
-
-            source = _as_file(INPUTS[:example_rows])
-        else:
-            claim_input(source := file)
-            if model.reference and (array := _array_with_positions(file)) is not None:
-                source = _as_file(array.reshape(len(array), -1))
-                model = dataclasses.replace(model, shape=model.shape or array.shape[1:])
-        return model, _announced(wl.read_table(source, **vars(self)), model)
-
-    def read_with_target(
-        self, file: str | None, target: str, model: models.Model | None = None
-    ) -> tuple["wl.Table", Any]:
-        from widelimit._tables.prediction import read_table_and_target
-
-        if file is None:
-            raise InputError("--target names a column of FILE, so give one.")
-        claim_input(file)
-        table, targets = read_table_and_target(file, target, **vars(self))
-        return _announced(table, model), targets
-
-
-def _announced(table: "wl.Table", model: models.Model | None) -> "wl.Table":
-    """Token ids have no scale, so they get no advice on it."""
-    others = tuple(each for each in table.notices if "--standardize" not in each)
-    if model and others != table.notices and model.takes_ids(table):
-        table = dataclasses.replace(table, notices=others)
-    for message in table.notices:
-        notice(message)
-    return table
-
-
-def _array_with_positions(file: str) -> Any:
-    """The array in a .npy file, if it has over two axes. Other files are left to the reader."""
-    import numpy as np
-
-    with contextlib.suppress(OSError, ValueError, EOFError, RuntimeError):
-        if (path := Path(file).expanduser()).suffix.lower() == ".npy" and path.is_file():
-            array = np.lib.format.open_memmap(path, mode="r")
-            is_alone = array.offset + array.nbytes == path.stat().st_size
-            return array if array.ndim > 2 and array.size and is_alone else None
-    return None
-
-
-def _as_file(array: Any) -> Any:
-    """So that the table's options apply to it too."""
-    import numpy as np
-
-    stream = io.BytesIO()
-    np.save(stream, array)
-    stream.seek(0)
-    return stream
+    delimiter: Annotated[str | None, _table("CHAR", "A character, tab or space.")] = None
+    decimal: Annotated[str | None, _table("CHAR", "The decimal mark: . or ,")] = None
+    header: Annotated[bool | None, _table(None, "Whether a row of names comes first.")] = None
+    skip_lines: Annotated[int, _table("N", "Lines to pass over at the top.")] = 0
+    encoding: Annotated[str | None, _table("NAME", "Such as cp1251.")] = None
+    sheet: Annotated[str | None, _table("NAME", "A worksheet, or a .npz array.")] = None
 
 
 @dataclasses.dataclass(frozen=True)
 class RunOptions:
-    seed: Seed = 0
-    workers: Annotated[int | None, _running("Cores to use; all by default.", metavar="N")] = None
-    scheduler: Annotated[
-        str | None, _running("Compute on this Dask cluster.", metavar="ADDRESS")
-    ] = None
+    seed: Annotated[int, _running("N", "One seed gives one result.", min=0)] = 0
+    workers: Annotated[int | None, _running("N", "Cores to use; all by default.")] = None
+    scheduler: Annotated[str | None, _running("ADDRESS", "Compute on this Dask cluster.")] = None
 
     @contextlib.contextmanager
     def start(self) -> Iterator["Runner"]:

@@ -1,64 +1,44 @@
 """widelimit predict"""
 
 import dataclasses
-import enum
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from widelimit._cli import terminal
-from widelimit._cli.arrays import KernelKind
-from widelimit._cli.options import NetworkOptions, RunOptions, TableOptions
+from widelimit._cli.options import KernelKind, NetworkOptions, RunOptions, TableOptions, option
 from widelimit._cli.outputs import claim_input, plotting, writing
 from widelimit._support.errors import InputError
 
-
-class Task(enum.StrEnum):
-    auto = "auto"
-    regression = "regression"
-    classification = "classification"
+Task = Literal["auto", "regression", "classification"]
+_AUTO_HELP = (
+    "Encode categories, impute, standardise, and tune the network, all from TRAIN. Network options "
+    "that you give are kept. With --no-auto, the numeric columns and the network are taken as they "
+    "are."
+)
+_NOISE_HELP = (
+    "Default: the likeliest. Even if you give it, marginal likelihood still chooses the kernel's "
+    "scale."
+)
+_INDUCING_HELP = "Fit the sparse approximation, through this many rows. Default: only if needed."
 
 
 def predict(
     train: Annotated[str, typer.Argument(help="The table to learn from.")],
     test: Annotated[str, typer.Argument(help="The rows to predict; it may have the target.")],
-    target: Annotated[str, typer.Option(help="The column to predict: a name or a position.")],
+    target: Annotated[str, option("COLUMN", "The column to predict: a name or a position.")],
     network: NetworkOptions,
     table: TableOptions,
     run: RunOptions,
-    auto: Annotated[
-        bool,
-        typer.Option(
-            help="Encode categories, impute, standardise, and tune the network, all from TRAIN. "
-            "Network options that you give are kept. With --no-auto, the numeric columns and the "
-            "network are taken as they are.",
-        ),
-    ] = True,
-    task: Annotated[Task, typer.Option(help="auto goes by the target's values.")] = Task.auto,
-    kind: Annotated[KernelKind, typer.Option(help="The kernel to predict with.")] = KernelKind.nngp,
-    noise_variance: Annotated[
-        float | None,
-        typer.Option(
-            help="Default: the likeliest. Even if you give it, marginal likelihood still chooses "
-            "the kernel's scale."
-        ),
-    ] = None,
-    inducing: Annotated[
-        int | None,
-        typer.Option(
-            help="Fit the sparse approximation, through this many rows. Default: only if needed.",
-            metavar="N",
-            min=1,
-        ),
-    ] = None,
-    output: Annotated[
-        Path | None, typer.Option(help="A CSV file. Default: standard output.")
-    ] = None,
-    plot: Annotated[
-        Path | None, typer.Option(help="Draw a regression to .png, .svg or .pdf.")
-    ] = None,
+    auto: Annotated[bool, option(None, _AUTO_HELP)] = True,
+    task: Annotated[Task, option(None, "auto goes by the target's values.")] = "auto",
+    kind: Annotated[KernelKind, option(None, "The kernel to predict with.")] = "nngp",
+    noise_variance: Annotated[float | None, option("V", _NOISE_HELP)] = None,
+    inducing: Annotated[int | None, option("N", _INDUCING_HELP, min=1)] = None,
+    output: Annotated[Path | None, option("FILE", "A CSV file. Default: standard output.")] = None,
+    plot: Annotated[Path | None, option("FILE", "Draw a regression to .png, .svg or .pdf.")] = None,
 ) -> None:
     """Regression or classification by the infinitely wide network, with uncertainty."""
     from widelimit._cli import prediction_output
@@ -71,7 +51,7 @@ def predict(
     claim_input(test)
     if model.shape and table.categories is None:  # Pixels are not codes.
         table = dataclasses.replace(table, categories="")
-    data = read_prediction_tables(train, test, target, task=task.value, encode=auto, **vars(table))
+    data = read_prediction_tables(train, test, target, task=task, encode=auto, **vars(table))
     for message in data.notices:
         terminal.notice(message)
     if plot and data.task != "regression":
@@ -87,7 +67,7 @@ def predict(
     kept = {"depth" if name == "hidden" else name for name in network.given}
     settings = Settings(
         classify=data.task == "classification",
-        kernel=kind.value,
+        kernel=kind,
         noise_variance=noise_variance,
         inducing=inducing,
         tune=auto,

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 import widelimit as wl
-from widelimit._cli import models, outputs, terminal
-from widelimit._cli.options import FILE_HELP, Effort, NetworkOptions, RunOptions, TableOptions
+from widelimit._cli import options, outputs, terminal
+from widelimit._cli.options import FILE_HELP, NetworkOptions, RunOptions, TableOptions, option
 
 _EXAMPLE_ROWS = 4
 
@@ -21,26 +21,23 @@ def report(
     run: RunOptions,
     file: Annotated[str | None, typer.Argument(help=f"{FILE_HELP} Default: an example.")] = None,
     target: Annotated[
-        str | None,
-        typer.Option(
-            help="Add the distances after training and conditioning on it.", metavar="COLUMN"
-        ),
+        str | None, option("COLUMN", "Add the distances after training and conditioning on it.")
     ] = None,
-    output: Annotated[Path | None, typer.Option(help="Also write a page, report.html.")] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print JSON, not words.")] = False,
-    tolerance: Annotated[float, typer.Option(help="The relative distance to plan for.")] = 0.01,
-    effort: Effort = 1.0,
+    output: Annotated[Path | None, option("FILE", "Also write a page, report.html.")] = None,
+    json: Annotated[bool, option(None, "Print JSON, not words.", "--json")] = False,
+    tolerance: Annotated[float, option("X", "The relative distance to plan for.")] = 0.01,
+    effort: options.Effort = 1.0,
 ) -> None:
     """How far is this network from its Gaussian limit, and how wide must it be?"""
     model = network.load(run.seed)
     if output:
         outputs.suffix_of(output, "--output", ".html", ".htm")
     if target is None:
-        (model, inputs), y = table.read_for(model, file, _EXAMPLE_ROWS), None
+        inputs, y = model.read(file, table, _EXAMPLE_ROWS), None
     else:
-        inputs, y = table.read_with_target(file, target, model)
+        inputs, y = model.read_with_target(file, table, target)
     net, x = model.for_either(inputs)
-    models.announce_rescaling(model, net)
+    model.announce_rescaling(net)
     source = {None: "the built-in example", "-": "standard input"}.get(file) or Path(str(file)).name
     page = outputs.writing(output) if output else contextlib.nullcontext()
     with page as stream, run.start() as runner:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from widelimit._cli import outputs, terminal
-from widelimit._cli.options import RunOptions
+from widelimit._cli.options import RunOptions, option
 from widelimit._support.errors import InputError
 
 _NAMES = (
@@ -18,8 +18,8 @@ _NAMES = (
 def reproduce(
     run: RunOptions,
     names: Annotated[list[str] | None, typer.Argument(help=f"{_NAMES}. Default: all.")] = None,
-    output: Annotated[Path, typer.Option(help="The folder to write to.")] = Path("figures"),
-    draws: Annotated[int, typer.Option(help="The samples' size, for figure3 alone.")] = 3000,
+    output: Annotated[Path, option("FOLDER", "The folder to write to.")] = Path("figures"),
+    draws: Annotated[int, option("N", "The samples' size, for figure3 alone.")] = 3000,
 ) -> None:
     """The figures of Basteri and Trevisan (2022) and of Bernstein's lecture, with their numbers."""
     from widelimit._distance.transport import require_solvable

@@ -1,28 +1,15 @@
 """widelimit sweep"""
 
-import enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 import widelimit as wl
-from widelimit._cli import models, outputs, terminal
-from widelimit._cli.options import (
-    FILE_HELP,
-    Effort,
-    NetworkOptions,
-    RunOptions,
-    TableOptions,
-    numbers,
-    whole_numbers,
-)
+from widelimit._cli import options, outputs, terminal
+from widelimit._cli.options import FILE_HELP, NetworkOptions, RunOptions, TableOptions, option
 
-
-class Of(enum.StrEnum):
-    joint = "joint"
-    outputs = "outputs"
-    differences = "differences"
+Of = Literal["joint", "outputs", "differences"]
 
 
 def sweep(
@@ -30,38 +17,35 @@ def sweep(
     table: TableOptions,
     run: RunOptions,
     file: Annotated[str | None, typer.Argument(help=f"{FILE_HELP} Default: 1,1,1.")] = None,
-    widths: Annotated[str, typer.Option(help="Hidden widths.", metavar="N,N")] = "16,64,256,1024",
+    widths: Annotated[str, option("N,N", "Hidden widths.")] = "16,64,256,1024",
     of: Annotated[
-        Of, typer.Option(help="All rows together, one output, or the difference of two.")
-    ] = Of.joint,
-    depths: Annotated[
-        str | None, typer.Option(help="Hidden layers. Default: as in --hidden.", metavar="N,N")
-    ] = None,
-    p: Annotated[str, typer.Option("--p", help="Orders; 2 unless there is one row.")] = "2",
-    draws: Annotated[int | None, typer.Option(help="Add a two-sample estimate.")] = None,
-    effort: Effort = 1.0,
+        Of, option(None, "All rows together, one output, or the difference of two.")
+    ] = "joint",
+    depths: Annotated[str | None, option("N,N", "Hidden layers. Default: as in --hidden.")] = None,
+    p: Annotated[str, option("P,P", "Orders; 2 unless there is one row.", "--p")] = "2",
+    draws: Annotated[int | None, option("N", "Add a two-sample estimate.")] = None,
+    effort: options.Effort = 1.0,
     output: Annotated[
-        Path | None, typer.Option(help="JSON Lines to append to. A rerun does what is missing.")
+        Path | None, option("FILE", "JSON Lines to append to. A rerun does what is missing.")
     ] = None,
-    plot: Annotated[Path | None, typer.Option(help="Draw it to a .png, .svg or .pdf.")] = None,
+    plot: Annotated[Path | None, option("FILE", "Draw it to a .png, .svg or .pdf.")] = None,
 ) -> None:
     """Distances and bounds over a grid of widths and depths, with the fitted slopes."""
-    model, rows = table.read_for(
-        network.load(run.seed), file, example_rows=1 + (of is Of.differences)
-    )
-    needs_network = of is Of.joint or depths is not None
+    model = network.load(run.seed)
+    rows = model.read(file, table, example_rows=2 if of == "differences" else 1)
+    needs_network = of == "joint" or depths is not None
     net, inputs = model.for_limit(rows) if needs_network else model.for_either(rows)
-    models.announce_rescaling(model, net)
+    model.announce_rescaling(net)
     if output:
         outputs.claim_output(output)
     with outputs.plotting(plot) as ax, run.start() as runner:
         found = wl.sweep(
             net,
             inputs,
-            widths=whole_numbers(widths, "--widths"),
-            of=of.value,
-            depths=None if depths is None else whole_numbers(depths, "--depths"),
-            p=numbers(p, "--p"),
+            widths=options.whole_numbers(widths, "--widths"),
+            of=of,
+            depths=None if depths is None else options.whole_numbers(depths, "--depths"),
+            p=options.numbers(p, "--p"),
             draws=draws,
             effort=effort,
             output=output and terminal.redirected(output),
