@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -107,6 +108,20 @@ def test_a_feature_that_is_left_out_is_named(call, named):
 )
 def test_a_mistake_is_explained(call, message):
     with pytest.raises(wl.InputError, match=message):
+        call()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: nt.linearize(apply_fn, ()),
+        lambda: nt.empirical_ntk_fn(apply_fn)(X, None, ()),
+        lambda: predict.gradient_descent(np.vdot, X, X),
+    ],
+)
+def test_what_needs_jax_says_so(call, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax", None)
+    with pytest.raises(wl.NotCoveredError, match="Install jax"):
         call()
 
 

@@ -11,10 +11,9 @@ from widelimit.compat._empirical import (
     empirical_ntk_fn,
     linearize,
 )
-from widelimit.compat._functions import batch
 from widelimit.compat._kernel import Kernel
 from widelimit.compat._left_out import refusing_names as _refusing_names
-from widelimit.compat._monte_carlo import monte_carlo_kernel_fn
+from widelimit.compat._monte_carlo import batch, monte_carlo_kernel_fn
 
 __all__ = [
     "Kernel",

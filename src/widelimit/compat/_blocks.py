@@ -19,7 +19,7 @@ from widelimit._support import checks
 from widelimit._support.arrays import Tensor, is_jax, like, math_for, namespace
 from widelimit._support.errors import InputError
 from widelimit._support.normals import standard_normal
-from widelimit.compat import _jax
+from widelimit.compat._jax import has_traced_settings, jax
 from widelimit.compat._left_out import left_out
 from widelimit.stored import stored_by_name
 
@@ -42,17 +42,16 @@ class Keys:
     key: Tensor
 
     def split(self, count: int, in_series: bool) -> list["Keys"]:
-        split = _jax.import_jax().random.split
         if not in_series:
-            return list(map(Keys, split(self.key, count)))
+            return list(map(Keys, jax.random.split(self.key, count)))
         shares, rest = [], self.key
         for _ in range(count):
-            rest, key = split(rest)
+            rest, key = jax.random.split(rest)
             shares.append(Keys(key))
         return shares
 
     def normals(self, shapes: list[Shape | None]) -> tuple[Any, ...]:
-        normal = _jax.import_jax().random.normal
+        normal = jax.random.normal
         pairs = zip(self.split(len(shapes), False), shapes, strict=True) if shapes else ()
         return tuple(None if shape is None else normal(each.key, shape) for each, shape in pairs)
 
@@ -95,7 +94,7 @@ class Leaf(StaxBlock):
 
     @property
     def is_traced(self) -> bool:
-        return _jax.has_traced_settings(self.op)
+        return has_traced_settings(self.op)
 
     def layer(self, channels: int | None) -> layers.Layer:
         """Ours, for an input with this number of channels, if it is known."""
@@ -144,11 +143,8 @@ class Leaf(StaxBlock):
 
     @property
     def _bias_deviation(self) -> Any:
-        return (
-            math.sqrt(cast(layers.Affine, self.op).bias_variance)
-            if self.b_std is None
-            else self.b_std
-        )
+        op = cast(layers.Affine, self.op)
+        return math.sqrt(op.bias_variance) if self.b_std is None else self.b_std
 
     def _affine(self, op: layers.Affine, x: Tensor, weights: Tensor, biases: Any = None) -> Tensor:
         """`forward` for one network, whose parameters are those that gradient descent moves."""
@@ -272,9 +268,8 @@ class Repeat(Serial):
         groups = list(zip(*map(arrays_in, drawn), strict=True))
         if any(each.shape != group[0].shape for group in groups for each in group):
             raise InputError("repeat needs a layer that keeps its input's shape. Use serial.")
-        return value, with_arrays(
-            drawn[0], (namespace(*each).stack(each) for each in groups)
-        ) if drawn else ()
+        stacked = (namespace(*each).stack(each) for each in groups)
+        return value, with_arrays(drawn[0], stacked) if drawn else ()
 
 
 def _shares(params: Any, count: int, in_series: bool = True) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 from widelimit._support.arrays import Tensor
 from widelimit._support.errors import InputError
 from widelimit.compat import _jax
+from widelimit.compat._jax import jax
 from widelimit.compat._solving import Training, checked_times
 
 
@@ -19,9 +20,6 @@ class ODEState(_jax.Pytree):
     fx_test: Tensor = None
     qx_train: Tensor = None
     qx_test: Tensor = None
-
-    def replace(self, **changes: Any) -> "ODEState":
-        return dataclasses.replace(self, **changes)
 
 
 def gradient_descent(
@@ -39,7 +37,6 @@ def gradient_descent(
     learning_rate · t. With momentum, they follow f″ = −K ∇loss − (1 − momentum) f′ / √learning_rate
     in the time √learning_rate · t (Lee et al., 2019).
     """
-    jax = _jax.import_jax()
     training = Training(k_train_train, y_train, trace_axes, 0.0, True, learning_rate)
     kernel = training.square(k_train_train, "k_train_train", training.rows)
     speed = learning_rate if momentum is None else learning_rate**0.5
@@ -60,18 +57,13 @@ def gradient_descent(
             raise InputError("The state has velocities, but momentum is None.")
         sets = {"train": (kernel, training.rows)}
         if start.fx_test is not None:
-            if k_test_train is None:
-                raise InputError(
-                    "fx_test_0 needs k_test_train, the kernel of tests and training set."
-                )
             sets["test"] = training.cross(k_test_train)
         dtype = _jax.float_type(k_train_train, y_train, start)
         state = {}  # The fields of an `ODEState`, as matrices.
-        for name in (
-            f"{x}_{of}" for of in sets for x in ("fx", "qx")[: 1 + (momentum is not None)]
-        ):
-            value = 0.0 if (value := getattr(start, name)) is None else value
-            state[name] = jax.numpy.asarray(training.flat(value, name, sets[name[3:]][1]), dtype)
+        for of, (_, rows) in sets.items():
+            for name in [f"fx_{of}"] if momentum is None else [f"fx_{of}", f"qx_{of}"]:
+                value = 0.0 if (value := getattr(start, name)) is None else value
+                state[name] = jax.numpy.asarray(training.flat(value, name, rows), dtype)
 
         def slope(state: dict[str, Tensor], time: Tensor) -> dict[str, Tensor]:
             slopes, pull = {}, -gradient(state["fx_train"])
@@ -104,7 +96,6 @@ def _integrated(slope: Callable[..., Any], state: Any, times: Tensor) -> Any:
     """The states at these `times`, in any order, on a new first axis."""
     from jax.experimental.ode import odeint
 
-    jax = _jax.import_jax()
     order = times.argsort()
     # The solver gives NaN for a first step of length 0, so it starts just before.
     path = jax.numpy.concatenate([jax.numpy.full(1, -1e-24, times.dtype), times[order]])
@@ -113,7 +104,6 @@ def _integrated(slope: Callable[..., Any], state: Any, times: Tensor) -> Any:
 
 def _settled(slope: Callable[..., Any], state: Any) -> Any:
     """The state at infinite time. The time is doubled until that changes nothing."""
-    jax = _jax.import_jax()
     jnp, dtype = jax.numpy, state["fx_train"].dtype
 
     def doubled(carry: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from widelimit._limit.kernels.driver import KINDS
 from widelimit._support.arrays import Tensor
 from widelimit.compat._functions import ApplyFn, jax_key
-from widelimit.compat._jax import import_jax
+from widelimit.compat._jax import compiled, jax
 from widelimit.compat._kernel import answer, axes_of, contraction, requested
 
 
@@ -36,9 +35,6 @@ class EmpiricalKernelFn:
         kinds = requested(get, KINDS, KINDS)
         return self.answer(get, "EmpiricalKernel", self.kernels(kinds, x1, x2, params, kwargs))
 
-    def in_batches(self, size: int) -> "EmpiricalKernelFn":
-        return dataclasses.replace(self, batch_size=size)
-
     @staticmethod
     def answer(get: Any, name: str, found: dict[str, Any]) -> Any:
         """One answer for each of the outputs of `f`."""
@@ -46,10 +42,10 @@ class EmpiricalKernelFn:
         def one(*values: Tensor) -> Any:
             return answer(get, name, dict(zip(found, values, strict=True)))
 
-        return import_jax().tree.map(one, *found.values())
+        return jax.tree.map(one, *found.values())
 
     def kernels(self, kinds: tuple[str, ...], x1: Any, x2: Any, params: Any, kwargs: Any) -> Any:
-        jax, size = import_jax(), self.batch_size
+        size, compiled_tile = self.batch_size, compiled(EmpiricalKernelFn._tile, static=2)
         if size and self._has_tiles(x1, params, kwargs):
             other = x1 if x2 is None else x2
 
@@ -59,13 +55,13 @@ class EmpiricalKernelFn:
             def strip(rows: Tensor) -> Any:
                 blocks = (other[j : j + size] for j in range(0, len(other), size))
                 return joined(
-                    [_compiled()(self, kinds, rows, b, params, kwargs) for b in blocks], 1
+                    [compiled_tile(self, kinds, rows, b, params, kwargs) for b in blocks], 1
                 )
 
             found = joined([strip(x1[i : i + size]) for i in range(0, len(x1), size)], 0)
         else:
             # A user's own function may not compile. Ours is far quicker compiled, even once.
-            tile = _compiled() if isinstance(self.f, ApplyFn) else EmpiricalKernelFn._tile
+            tile = compiled_tile if isinstance(self.f, ApplyFn) else EmpiricalKernelFn._tile
             found = tile(self, kinds, x1, x2, params, kwargs)
         return dict(zip(kinds, found, strict=True))
 
@@ -73,7 +69,7 @@ class EmpiricalKernelFn:
         """Whether the kernel's first two axes are the inputs, and no keyword needs cutting up."""
         if not hasattr(x, "shape") or self._is_coupled(kwargs) or kwargs.keys() - {"rng"}:
             return False
-        jax, axes = import_jax(), (self.trace_axes, self.diagonal_axes)
+        axes = self.trace_axes, self.diagonal_axes
         outputs = jax.tree.leaves(jax.eval_shape(lambda: self.f(params, x, **kwargs)))
         return not any(0 in axes_of(each, out.ndim, "axes") for each in axes for out in outputs)
 
@@ -82,10 +78,9 @@ class EmpiricalKernelFn:
         used = dict(kwargs)
         if isinstance(self.f, ApplyFn) and not self.f.has_dropout:
             used.pop("rng", None)
-        return any(hasattr(each, "shape") for each in import_jax().tree.leaves(used))
+        return any(hasattr(each, "shape") for each in jax.tree.leaves(used))
 
     def _tile(self, kinds: tuple[str, ...], x1: Any, x2: Any, params: Any, kwargs: Any) -> Any:
-        jax = import_jax()
         x1, x2 = jax.tree.map(jax.numpy.asarray, (x1, x2))
         options, options2 = _for_each_side(kwargs, x1, x2)
 
@@ -109,7 +104,6 @@ class EmpiricalKernelFn:
 
     def _jacobian(self, params: Any, x: Any, **options: Any) -> Any:
         """Taking independent inputs one at a time saves a factor of their number."""
-        jax = import_jax()
         independent = isinstance(self.f, ApplyFn) or self.vmap_axes in (0, (0, 0, {}), (0, 0, None))
         if not independent or self._is_coupled(options):
             return jax.jacrev(lambda params: self.f(params, x, **options))(params)
@@ -136,18 +130,12 @@ class _NtkFn(_OneKernelFn):
     _get = "ntk"
 
 
-@functools.cache
-def _compiled() -> Any:
-    return import_jax().jit(EmpiricalKernelFn._tile, static_argnums=(0, 1))
-
-
 def _flat(array: Tensor, kept: int) -> Tensor:
     return array.reshape(*array.shape[:kept], math.prod(array.shape[kept:]))
 
 
 def _for_each_side(kwargs: dict[str, Any], x1: Any, x2: Any) -> list[dict[str, Any]]:
     """Different batches get different keys, and so independent masks of dropout."""
-    jax = import_jax()
     pairs = {k: v if isinstance(v, tuple) and len(v) == 2 else (v, v) for k, v in kwargs.items()}
     if x2 is not None and kwargs.get("rng") is not None:
         key, key2 = map(jax_key, pairs["rng"])
@@ -207,11 +195,11 @@ def empirical_nngp_fn(
 
 def linearize(f: Callable[..., Any], params: Any) -> Callable[..., Any]:
     """The expansion of `f(p, ...)` to first order in p, around `params`."""
-    jax = import_jax()
+    jvp = jax.jvp  # Without JAX, this refuses at once.
 
     def f_lin(p: Any, *args: Any, **kwargs: Any) -> Any:
         change = jax.tree.map(jax.numpy.subtract, p, params)
-        value, slope = jax.jvp(lambda each: f(each, *args, **kwargs), (params,), (change,))
+        value, slope = jvp(lambda each: f(each, *args, **kwargs), (params,), (change,))
         return jax.tree.map(jax.numpy.add, value, slope)
 
     return f_lin

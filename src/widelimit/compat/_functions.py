@@ -4,8 +4,7 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,11 +17,10 @@ from widelimit._support.arrays import Tensor, is_jax, like
 from widelimit._support.errors import InputError
 from widelimit.compat import _at_zero, _jax, _limits
 from widelimit.compat._blocks import NO_PARAMETERS, FanIn, Keys, Leaf, StaxBlock
+from widelimit.compat._jax import jax
 from widelimit.compat._kernel import FIELDS, Kernel, answer, requested
 from widelimit.compat._left_out import left_out, refuse_keywords
 from widelimit.stored import stored_by_name
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @stored_by_name
@@ -87,9 +85,8 @@ class ApplyFn(_OfModel):
                 case layers.Dropout() if generator:
                     own = int(generator.integers(2**63))  # The seed of its mask.
                 case layers.Dropout(rate=rate) if rng is not None:
-                    random = _jax.import_jax().random
-                    key = random.fold_in(jax_key(rng), next(dropouts))
-                    return x * random.bernoulli(key, 1 - rate, x.shape) / (1 - rate), ()
+                    key = jax.random.fold_in(jax_key(rng), next(dropouts))
+                    return x * jax.random.bernoulli(key, 1 - rate, x.shape) / (1 - rate), ()
                 case layers.Dropout():
                     raise InputError("Dropout needs a key: apply_fn(params, x, rng=key).")
             return leaf.apply(own, x), ()
@@ -135,7 +132,7 @@ class KernelFn(_OfModel):
             x, other = with_edges(x, other, pattern, is_square=x2 is None)
             limit = _limits.Limit(net, bool(diagonal_spatial), diagonal_batch is not False)
             fields = limit.fields(x, None if x2 is None else other, names)
-        for name in {*KINDS, "cov1", "cov2"} & {name for name in names if name in fields}:
+        for name in {*KINDS, "cov1", "cov2"} & set(names) & set(fields):
             fields[name] = _jax.returned(fields[name], first, x2, pattern)
         fields |= {"shape1": shape, "shape2": (rows2, *shape[1:]), "channel_axis": len(shape) - 1}
         fields |= {"batch_axis": 0, "is_reversed": False, "is_input": False}
@@ -196,31 +193,13 @@ def model_of(layer: Any, combinator: str) -> StaxBlock:
     return layer[0].model
 
 
-def batch(
-    kernel_fn: Function, batch_size: int = 0, device_count: int = -1, store_on_device: bool = True
-) -> Function:
-    """An empirical or Monte Carlo `kernel_fn` under JAX then takes `batch_size` inputs at a time.
-
-    Any other is returned as it is, since the limit's kernels are always computed in tiles.
-    """
-    if not callable(kernel_fn):
-        raise InputError(f"kernel_fn must be a function, a model's third; got {kernel_fn!r}.")
-    size = checks.integer(batch_size, "batch_size", minimum=0)
-    checks.integer(device_count, "device_count", minimum=-1)
-    inner: Any = (
-        getattr(kernel_fn, "__wrapped__", None) if hasattr(kernel_fn, "lower") else kernel_fn
-    )  # Under jit.
-    return inner.in_batches(size) if size and hasattr(inner, "in_batches") else kernel_fn
-
-
 def jax_key(key: Any) -> Tensor:
     """JAX's keys of both kinds pass. Its integers, and any key of `generator_of`, seed one."""
-    random = _jax.import_jax().random
     if not is_jax(key):
-        return random.key(generator_of(key).integers(2**31))
+        return jax.random.key(generator_of(key).integers(2**31))
     if key.dtype.name.startswith("key"):
         return key
-    return random.wrap_key_data(key) if key.ndim else random.key(key)
+    return jax.random.wrap_key_data(key) if key.ndim else jax.random.key(key)
 
 
 def generator_of(key: Any) -> np.random.Generator:
@@ -241,8 +220,9 @@ def generator_of(key: Any) -> np.random.Generator:
 def input_pair(x1: Any, x2: Any) -> tuple[Tensor, Tensor]:
     if _is_several(x1):
         raise left_out("kernels of a list of inputs", "Pass one array, as np.stack makes of rows.")
-    x = _jax.inputs(x1, "x1")
-    other = x if x2 is None or x2 is x1 else _jax.inputs(x2, "x2")
+    x = _jax.array(x1, "x1")
+    checks.input_shape(x.shape, "x1")
+    other = x if x2 is None or x2 is x1 else _jax.array(x2, "x2")
     checks.input_shape(other.shape, "x2", x.shape)
     return x, other
 
@@ -272,7 +252,7 @@ def _checked_arrays(inputs: Any, dtype: Any) -> Any:
     if dtype is None:
         return checks.inputs(inputs, "inputs")
     inputs = inputs if _jax.any_jax(inputs) else checks.inputs(inputs, "inputs")
-    inputs = _jax.import_jax().numpy.asarray(inputs, dtype)
+    inputs = jax.numpy.asarray(inputs, dtype)
     checks.input_shape(inputs.shape, "inputs")
     return inputs
 

@@ -6,8 +6,10 @@ is JAX's if an argument was.
 
 import dataclasses
 import functools
+import importlib
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,17 +20,27 @@ from widelimit._support.errors import FloatRangeError, warn_accuracy
 from widelimit.compat._left_out import left_out
 
 
-def import_jax() -> Any:
-    try:
-        import jax
-    except ImportError:
-        raise left_out("automatic differentiation without JAX", "Install jax.") from None
-    return jax
+class _ImportedOnUse:
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # Tools that inspect every module must not load JAX.
+            raise AttributeError(name)
+        try:
+            return getattr(importlib.import_module("jax"), name)
+        except ImportError:
+            raise left_out("automatic differentiation without JAX", "Install jax.") from None
+
+
+jax: Any = _ImportedOnUse()
+
+
+@functools.cache
+def compiled(function: Callable[..., Any], static: int) -> Any:
+    """`function` under `jit`, for which its first `static` arguments are constants."""
+    return jax.jit(function, static_argnums=tuple(range(static)))
 
 
 def _leaves(trees: Any) -> list[Any]:
-    jax = sys.modules.get("jax")
-    return jax.tree.leaves(trees) if jax else []
+    return jax.tree.leaves(trees) if sys.modules.get("jax") else []
 
 
 def any_jax(*trees: Any) -> bool:
@@ -51,13 +63,6 @@ def array(value: Any, name: str) -> Tensor:
     return checks.finite_array(np.asarray(value, float) if is_bfloat else value, name)
 
 
-def inputs(value: Any, name: str) -> Tensor:
-    """`checks.inputs`, but that traced values pass."""
-    value = array(value, name)
-    checks.input_shape(value.shape, name)
-    return value
-
-
 def number(value: Any, name: str, **limits: float) -> Any:
     """`checks.real`, but that a traced number passes."""
     return value if any_traced(value) and not np.ndim(value) else checks.real(value, name, **limits)
@@ -65,20 +70,20 @@ def number(value: Any, name: str, **limits: float) -> Any:
 
 def as_jax(value: Any) -> Tensor:
     """An array of floats."""
-    return import_jax().numpy.asarray(value, float_type(value))
+    return jax.numpy.asarray(value, float_type(value))
 
 
 def float_type(*trees: Any) -> Any:
     """That in which JAX would combine the arrays in `trees`, under its present setting of x64."""
     arrays = [each for each in _leaves(trees) if isinstance(each, np.ndarray) or is_jax(each)]
-    return import_jax().numpy.result_type(float, *(each for each in arrays if each.dtype != object))
+    return jax.numpy.result_type(float, *(each for each in arrays if each.dtype != object))
 
 
 def returned(result: Tensor, *arguments: Any) -> Tensor:
     """`result` in the library and the type that the `arguments` call for."""
     if not any_jax(result, arguments):
         return result
-    jax, dtype = import_jax(), float_type(arguments)
+    dtype = float_type(arguments)
     if is_jax(result):
         return result.astype(dtype)
     if np.abs(result).max() > float(jax.numpy.finfo(dtype).max) and np.isfinite(result).all():
@@ -89,7 +94,6 @@ def returned(result: Tensor, *arguments: Any) -> Tensor:
 
 def warn_if(condition: Tensor, message: str) -> None:
     """An `AccuracyWarning` that waits until a traced `condition` is known."""
-    jax = import_jax()
 
     @jax.custom_batching.custom_vmap  # Under vmap there is one callback, not one for each entry.
     def anywhere(flags: Tensor) -> Tensor:
@@ -107,9 +111,12 @@ class Pytree:
             _register(cls)  # type: ignore[arg-type]
         return super().__new__(cls)
 
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
 
 @functools.cache
 def _register(kind: Any) -> None:
     static = list(getattr(kind, "_static", ()))
     names = [field.name for field in dataclasses.fields(kind) if field.name not in static]
-    import_jax().tree_util.register_dataclass(kind, names, static)
+    jax.tree_util.register_dataclass(kind, names, static)

@@ -61,9 +61,6 @@ class Kernel(Pytree):
         *("shape1", "shape2", "batch_axis", "channel_axis"),
     )
 
-    def replace(self, **changes: Any) -> "Kernel":
-        return dataclasses.replace(self, **changes)
-
     def asdict(self) -> dict[str, Any]:
         return dict(vars(self))
 

@@ -66,7 +66,7 @@ class Limit:
         if not self.diagonal_batch:
             return self._between(x, None, ("nngp",))[0]
         if is_jax(x):
-            return _jax.import_jax().lax.map(of_row, x, batch_size=_ROWS)
+            return _jax.jax.lax.map(of_row, x, batch_size=_ROWS)
         if has_positions:
             return np.array([of_row(row) for row in x])
         return kernel_diagonals(self.net, x, ("nngp",), Runner())[0]

@@ -5,7 +5,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -22,10 +22,13 @@ from widelimit.compat import _jax
 from widelimit.compat._at_zero import with_mean_slopes
 from widelimit.compat._blocks import arrays_in, with_arrays
 from widelimit.compat._empirical import EmpiricalKernelFn
-from widelimit.compat._functions import InitFn, batch, generator_of, input_pair, jax_key, with_edges
+from widelimit.compat._functions import InitFn, generator_of, input_pair, jax_key, with_edges
+from widelimit.compat._jax import jax
 from widelimit.compat._kernel import answer, contraction, requested
 from widelimit.compat._left_out import left_out
 from widelimit.stored import stored_by_name
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @stored_by_name
@@ -39,9 +42,6 @@ class MonteCarloKernelFn:
     diagonal_axes: Any
     vmap_axes: Any = None
     batch_size: int = 0
-
-    def in_batches(self, size: int) -> "MonteCarloKernelFn":
-        return dataclasses.replace(self, batch_size=size)
 
     def __call__(self, x1: Any, x2: Any = None, get: Any = None, **kwargs: Any) -> Any:
         """The estimate, or a generator of estimates. `kwargs` go to `apply_fn`."""
@@ -58,20 +58,17 @@ class MonteCarloKernelFn:
         return next(results) if isinstance(self.counts, int) else results
 
     def _means_in_jax(self, x1: Any, x2: Any, kinds: tuple[str, ...], kwargs: Any) -> Iterator[Any]:
-        jax = _jax.import_jax()
+        summed = _jax.compiled(MonteCarloKernelFn._sums, static=3)
         key, done, totals = jax_key(self.seed if is_jax(self.seed) else list(self.seed)), 0, None
         for count in sorted(set(np.ravel(self.counts).tolist())):
-            key, sums = _compiled_sums()(self, kinds, count - done, key, x1, x2, kwargs)
-            totals, done = (
-                sums if totals is None else jax.tree.map(operator.add, totals, sums),
-                count,
-            )
+            key, sums = summed(self, kinds, count - done, key, x1, x2, kwargs)
+            totals = sums if totals is None else jax.tree.map(operator.add, totals, sums)
+            done = count
             means = jax.tree.map(lambda total, count=count: total / count, totals)
             yield {kind: means[kind] for kind in kinds}
 
     def _sums(self, kinds: Any, count: int, key: Any, x1: Any, x2: Any, kwargs: Any) -> Any:
         """The next key, and the sums of the kernels of `count` more networks."""
-        jax = _jax.import_jax()
         settings = self.trace_axes, self.diagonal_axes, self.vmap_axes, self.batch_size
         empirical = EmpiricalKernelFn(self.apply_fn, *settings)
 
@@ -133,9 +130,22 @@ class MonteCarloKernelFn:
         return checks.finite_array(outputs, "The output of apply_fn")
 
 
-@functools.cache
-def _compiled_sums() -> Any:
-    return _jax.import_jax().jit(MonteCarloKernelFn._sums, static_argnums=(0, 1, 2))
+def batch(
+    kernel_fn: Function, batch_size: int = 0, device_count: int = -1, store_on_device: bool = True
+) -> Function:
+    """An empirical or Monte Carlo `kernel_fn` under JAX then takes `batch_size` inputs at a time.
+
+    Any other is returned as it is, since the limit's kernels are always computed in tiles.
+    """
+    if not callable(kernel_fn):
+        raise InputError(f"kernel_fn must be a function, a model's third; got {kernel_fn!r}.")
+    size = checks.integer(batch_size, "batch_size", minimum=0)
+    checks.integer(device_count, "device_count", minimum=-1)
+    is_jitted = hasattr(kernel_fn, "lower")
+    inner: Any = getattr(kernel_fn, "__wrapped__", None) if is_jitted else kernel_fn
+    if size and isinstance(inner, EmpiricalKernelFn | MonteCarloKernelFn):
+        return cast(Function, dataclasses.replace(inner, batch_size=size))
+    return kernel_fn
 
 
 def monte_carlo_kernel_fn(

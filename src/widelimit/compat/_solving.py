@@ -64,6 +64,8 @@ class Training:
 
     def cross(self, kernel: Any) -> tuple[Tensor, Shape]:
         """The matrix of a kernel between tests and training set, and the shape of the tests."""
+        if kernel is None:
+            raise InputError("fx_test_0 needs k_test_train, the kernel of tests and training set.")
         matrix, rows, columns = as_matrix(kernel, "k_test_train")
         if columns != self.rows:
             raise InputError(
@@ -182,7 +184,7 @@ def is_end(times: Any) -> bool:
 def at_each(times: Tensor, function: Callable[[Any], Tensor], flow: Any = None) -> Tensor:
     """The axes of `times` come first. `flow` is the one that `function` uses, if any."""
     if is_jax(times) or (times.size > 1 and not isinstance(flow, MatrixFlow | None)):
-        values = _jax.import_jax().vmap(function)(times.ravel())
+        values = _jax.jax.vmap(function)(times.ravel())
     else:
         found = [function(float(time)) for time in times.flat]
         values = namespace(*found).stack(found)

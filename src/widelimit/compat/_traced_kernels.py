@@ -15,6 +15,7 @@ from widelimit._networks.graph.patterns import needs_all_pairs
 from widelimit._support.arrays import Tensor, is_jax, like, namespace
 from widelimit._support.errors import InputError, warn_accuracy
 from widelimit.compat import _jax
+from widelimit.compat._jax import jax
 from widelimit.compat._kernel import Kernel, paired
 from widelimit.differentiable._driver import steps_of, walk_own, walk_pairs
 from widelimit.differentiable._layers import Both
@@ -98,9 +99,8 @@ def _graph_after(net: layers.Sequential, kernel: Kernel, has_edges: bool) -> Gra
 @moments.register
 def _(f: GivenMoments, u: Normals) -> Moments:
     """E f′(u) f′(v) is the derivative of the given moment in the covariance."""
-    jax, arguments = _jax.import_jax(), (u.c, u.p, u.q)
     slope = f.slope_moment or jax.grad(f.moment)
-    moment, slope = (jax.numpy.vectorize(each)(*arguments) for each in (f.moment, slope))
+    moment, slope = (jax.numpy.vectorize(each)(u.c, u.p, u.q) for each in (f.moment, slope))
     return like(moment, u.c), like(slope, u.c)
 
 

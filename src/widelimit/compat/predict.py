@@ -106,8 +106,9 @@ def gradient_descent_mse(
     ) -> Any:
         if fx_test_0 is None and fx_train_0 is None:
             raise InputError("There is nothing to predict. Give fx_train_0 or fx_test_0.")
-        if fx_test_0 is not None and k_test_train is None:
-            raise InputError("fx_test_0 needs k_test_train, the kernel of tests and training set.")
+        if fx_test_0 is not None:
+            cross, rows = training.cross(k_test_train)
+            before = training.flat(fx_test_0, "fx_test_0", rows)
         times = checked_times(t)
         start = training.flat(0 if fx_train_0 is None else fx_train_0, "fx_train_0", training.rows)
         flow = training.flow("ntk", times, start, (fx_test_0, k_test_train) if times.ndim else ())
@@ -120,8 +121,6 @@ def gradient_descent_mse(
             on_train = functools.partial(trained, start, flow.regularized(), training.rows)
             results.append(at_each(times, lambda t: training.y if is_end(t) else on_train(t), flow))
         if fx_test_0 is not None:
-            cross, rows = training.cross(k_test_train)
-            before = training.flat(fx_test_0, "fx_test_0", rows)
             results.append(at_each(times, functools.partial(trained, before, cross, rows), flow))
         arguments = k_train_train, t, fx_train_0, fx_test_0, k_test_train
         results = [training.returned(each, *arguments) for each in results]
@@ -201,7 +200,7 @@ def max_learning_rate(
     size = len(kernel) if y_train_size is None else checks.integer(y_train_size, "y_train_size")
     momentum, eps = _jax.number(momentum, "momentum", minimum=0), checks.real(eps, "eps", minimum=0)
     if is_jax(kernel):
-        largest = _jax.import_jax().numpy.linalg.eigvalsh(kernel)[-1]
+        largest = _jax.jax.numpy.linalg.eigvalsh(kernel)[-1]
         return 2 * (1 + momentum) * size / (largest + eps)
     rate = largest_learning_rate(kernel, size, momentum, eps)
     return _jax.returned(rate, ntk_train_train)
