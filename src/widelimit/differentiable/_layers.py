@@ -17,7 +17,8 @@ from widelimit._networks.graph import Node
 from widelimit._networks.pooling import GlobalPool, WindowPool
 from widelimit._networks.traced import in_general
 from widelimit._support.arrays import Tensor, like, namespace
-from widelimit.differentiable import _quadratures, _windows  # noqa: F401  The first adds `moments`.
+from widelimit.differentiable import _quadratures  # noqa: F401  It adds `moments`.
+from widelimit.differentiable._libraries import computed_once
 from widelimit.differentiable._moments import moments
 from widelimit.differentiable._normals import Normals, inverse, root
 
@@ -79,7 +80,7 @@ def rule(step: Step, left: Tensor, right: Tensor, is_own: bool, *inputs: Both) -
         case layers.Dense():
             return _affine(node, old)
         case layers.Conv():  # Each tap has weights of its own, so only equal taps pair.
-            return _affine(node, old.mapped(lambda k: _windows.tap_mean(node, step.all_pairs, k)))
+            return _affine(node, old.mapped(lambda k: _tap_mean(node, step.all_pairs, k)))
         case layers.Nonlinearity():
             new = _activated(op, old, left, right, _is_same_point(k) if is_own else None)
             return _with_late_gain(new, step.late_gain)
@@ -107,7 +108,7 @@ def rule(step: Step, left: Tensor, right: Tensor, is_own: bool, *inputs: Both) -
             divisor = op._divisor(node.input_shape[:-1])
             return old.mapped(lambda k: xp.sum(k, axis=(2, 3), keepdims=True) / divisor**2)
         case WindowPool():
-            return old.mapped(lambda k: _windows.pooled(node, step.all_pairs, k))
+            return old.mapped(lambda k: _pooled(node, step.all_pairs, k))
         case layers.Attend() | layers.Aggregate():  # Each input has a matrix M: M K M′ᵀ.
             return old.mapped(lambda k: left @ k @ right.mT)
         case layers.Positions():  # Fixed features, which are the same for all inputs.
@@ -181,3 +182,39 @@ def _with_late_gain(new: Both, gain: Tensor) -> Both:
     So its term in T is the K after the activation, over g².
     """
     return new if gain is None else Both(new.nngp, new.ntk + new.nngp / gain**2)
+
+
+def _tap_mean(node: Node, all_pairs: bool, k: Tensor) -> Tensor:
+    """K(p, q) ← the mean over the taps t of K(p + t, q + t)."""
+    return _window_sum(node, all_pairs, k, same_tap=True) / math.prod(node.op.size)
+
+
+def _pooled(node: Node, all_pairs: bool, k: Tensor) -> Tensor:
+    """K(p, q) ← the sum over the taps s and t of K(p + s, q + t), over both windows' divisors."""
+    total = _window_sum(node, all_pairs, k, same_tap=False)
+    divisor = like(np.reshape(node.op._divisor(node.input_shape[:-1]), (-1, 1)), k)
+    return total / (divisor * (divisor.mT if all_pairs else divisor))
+
+
+def _window_sum(node: Node, all_pairs: bool, k: Tensor, same_tap: bool) -> Tensor:
+    """A window is a product over the axes of positions, so they are taken one at a time."""
+    xp, positions = namespace(k), node.input_shape[:-1]
+    sides = [2, 2 + len(positions)] if all_pairs else [2]  # Where each side's axes begin.
+    k = xp.reshape(k, (*k.shape[:2], *positions * len(sides)))
+    for moving in [sides] if same_tap else [[side] for side in sides]:
+        for axis in range(len(node.op.size)):
+            k = _tap_sum(node, axis, k, moving)
+    return xp.reshape(computed_once(k), (*k.shape[:2], node.positions, -1))
+
+
+def _tap_sum(node: Node, axis: int, k: Tensor, sides: list[int]) -> Tensor:
+    """The sum over the taps of one `axis`, which move on all the `sides` at once."""
+    places = [side + axis for side in sides]
+    k = computed_once(k)
+    for place in places:
+        k = node.op._padded(axis, k, along=place)
+    terms = [
+        k[tuple(tap if place in places else slice(None) for place in range(k.ndim))]
+        for tap in node.op._tap_slices(axis, k.shape[places[0]])
+    ]
+    return sum(terms[1:], terms[0])
