@@ -1,5 +1,6 @@
 """Activations whose effect on a correlation does not depend on the variances."""
 
+import abc
 import math
 
 import numpy as np
@@ -17,27 +18,23 @@ def _no_table(variance: NDArray[np.floating]) -> Array:
 
 
 class Homogeneous(Activation):
-    """f(z) = z above 0, and `below`·z under it. For other `slopes`, override `__call__` too."""
+    """f(z) is z times one of its two `slopes`. If the upper one is not 1, override `__call__`."""
 
     scale_free = True
 
     @property
-    def below(self) -> float:
-        return 0.0
+    @abc.abstractmethod
+    def slopes(self) -> tuple[float, float]: ...
 
     def __call__(self, z: Array) -> Array:
         if is_foreign(z):
             return self.derivative(z) * z
-        choose = np.maximum if self.below <= 1 else np.minimum
-        return choose(z, np.multiply(self.below, z)) + 0.0  # The sum turns −0.0 into 0.0.
+        choose = np.maximum if self.slopes[0] <= 1 else np.minimum
+        return choose(z, np.multiply(self.slopes[0], z)) + 0.0  # The sum turns −0.0 into 0.0.
 
     def derivative(self, z: Array) -> Array:
         above = step(z)  # np.where branches, and is slower.
         return self.slopes[0] * (1 - above) + self.slopes[1] * above
-
-    @property
-    def slopes(self) -> tuple[float, float]:
-        return self.below, 1.0
 
     @property
     def mean_square_slope(self) -> float:
@@ -80,6 +77,7 @@ class Homogeneous(Activation):
 @built_in
 class Relu(Homogeneous):
     name = "relu"
+    slopes = (0.0, 1.0)
 
     def __call__(self, z: Array) -> Array:
         return positive_part(z)
@@ -94,20 +92,20 @@ class LeakyRelu(Homogeneous):
     slope: float = 0.01
 
     @property
-    def below(self) -> float:
-        return self.slope
+    def slopes(self) -> tuple[float, float]:
+        return self.slope, 1.0
 
 
 @built_in
 class Abs(Homogeneous):
     name = "abs"
-    below = -1.0
+    slopes = (-1.0, 1.0)
 
 
 @built_in
 class Identity(Homogeneous):
     name = "identity"
-    below = 1.0
+    slopes = (1.0, 1.0)
 
 
 @built_in
