@@ -9,7 +9,7 @@ from widelimit._networks.affine import PARAMETERIZATIONS, Trainable, checked_tra
 from widelimit._networks.base import InputSize, with_input_size
 from widelimit._networks.laws import LAWS
 from widelimit._networks.layers import MAX_WIDTH, Dense, Nonlinearity, Sequential
-from widelimit._networks.operation import Call, Shape, Signal, Wiring
+from widelimit._networks.operation import Call, Signal, Wiring
 from widelimit._networks.variances import checked_variance
 from widelimit._support import checks
 from widelimit._support.arrays import is_traced
@@ -138,17 +138,15 @@ class MLP(Result):
         chain = [each for layer in affine for each in (layer, nonlinearity)][:-1]
         return with_input_size(Sequential(*chain), self._input_size)
 
-    def _check_input(self, shape: Shape) -> None:
-        if len(shape) != 1:
+    def _wire(self, signal: Signal) -> Wiring:
+        """An affine layer and its activation share one number."""
+        if signal.positions:
             raise InputError(
                 "An MLP takes x of shape (inputs, features), not images. Use "
                 "x.reshape(len(x), -1), or build a convolutional network from widelimit.layers."
             )
         if self._input_size:
-            self._input_size.check(shape)
-
-    def _wire(self, signal: Signal) -> Wiring:
-        """An affine layer and its activation share one number."""
+            self._input_size.check(signal.shape)
         for place, layer in enumerate(self._as_layers().layers):
             where = f"layer {place // 2 + 1} ({type(layer).__name__})"
             signal = yield Call(layer, (signal,), where)

@@ -63,7 +63,6 @@ def lower(
     check_network(net, traced)
     if isinstance(net, Composite) and layers.Aggregate() in outline(net):
         shape = feature_shape(shape)
-    net._check_input(shape)
     nodes = [Node(Fixed(), (), shape, shape, False, False, "the inputs")]
     first = Signal(shape[:-1], shape[-1], gaussian=gaussian_inputs)
     # A stack takes the place of recursion, since layers may nest to any depth.
