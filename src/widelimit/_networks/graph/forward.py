@@ -162,18 +162,16 @@ def _normalise(op: layers.LayerNorm, values: Tensor) -> Tensor:
 def taps_read(op: Operation, values: Tensor) -> Iterator[Tensor]:
     """For each place in the window of `op`, what it reads at every output position."""
     if not isinstance(op, Windowed):
-        return iter([values])
+        yield values
+        return
     values = _padded(op, values)
     slices = [op._tap_slices(axis, length) for axis, length in enumerate(values.shape[2:-1])]
-    return (_sliced(values, window) for window in itertools.product(*slices))
+    for window in itertools.product(*slices):
+        checkpoint()
+        yield values[:, :, *window]
 
 
 def _padded(op: Any, values: Tensor) -> Tensor:
     for axis in range(len(op.size)):
         values = op._padded(axis, values, along=axis + 2)
     return values
-
-
-def _sliced(values: Tensor, window: tuple[slice, ...]) -> Tensor:
-    checkpoint()
-    return values[:, :, *window]
