@@ -3,7 +3,6 @@
 import difflib
 import inspect
 import itertools
-import math
 import numbers
 import sys
 from collections.abc import Collection, Iterable, Sized
@@ -176,7 +175,8 @@ def real(
 ) -> float:
     """A finite number with `minimum` <= value and `above` < value < `below`."""
     value = _scalar(value, name)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not _is_finite(value):
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and abs(value) <= sys.float_info.max):  # An integer may be beyond float64.
         raise InputError(f"{name} must be a finite number; got {value!r}.")
     number = float(value)
     if minimum is not None and number < minimum:
@@ -200,13 +200,6 @@ def real_or_traced(value: Any, name: str, **limits: Any) -> Tensor:
         return value
     real(number, name, **dict(zip(limits, ends, strict=True)))
     return value
-
-
-def _is_finite(value: Any) -> bool:
-    try:
-        return math.isfinite(value)
-    except OverflowError:  # An integer beyond float64.
-        return False
 
 
 def at_most(values: Iterable[Any], name: str, limit: int) -> list[Any]:
