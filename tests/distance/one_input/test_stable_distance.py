@@ -37,7 +37,7 @@ def test_the_law_is_the_inverse_of_its_characteristic_function(alpha):
             )
         t = np.array([math.log(x * x / 2)])
         assert law.log_tail(t, upper=False) == pytest.approx(float(mpmath.log(below)), abs=1e-10)
-        assert law.from_above(np.log([float(1 - below)])) == pytest.approx(t, abs=1e-8)
+        assert law.quantile(np.log([float(1 - below)]), upper=True) == pytest.approx(t, abs=1e-8)
 
 
 def stable_variates(alpha, shape, rng):
@@ -75,7 +75,9 @@ def test_it_is_the_distance_of_explicit_networks(net):
     # Near α = 2 the tails are light enough for a sample, and the outermost 1e-4 is left out.
     alpha, ranks = 1.8, (np.arange(5000) + 0.5) / 5000
     found = wl.stable_distance(net, X, alpha=alpha)
-    limit = found.scale * np.sqrt(2 * np.exp(log_stable(alpha).from_below(np.log(ranks))))
+    limit = found.scale * np.sqrt(
+        2 * np.exp(log_stable(alpha).quantile(np.log(ranks), upper=False))
+    )
     outputs = abs(explicit_outputs(net, alpha, 400_000, np.random.default_rng(0)))
     # The absolute value of a noisy gap would be too large, so a separate sample gives its sign.
     pilot, rest = np.split(outputs, 2)
@@ -94,7 +96,7 @@ def test_one_step_neuron_against_quantiles(alpha, p):
     )
 
     def size(log_above):
-        return math.sqrt(2 * math.exp(law.from_above(np.array([log_above]))[0]))
+        return math.sqrt(2 * math.exp(law.quantile(np.array([log_above]), upper=True)[0]))
 
     def cost(log_above):
         alive = log_above < -math.log(2)

@@ -105,8 +105,8 @@ class Mixture:
         gaussian = (CubeRootNormal if outputs > MANY_DEGREES else LogChiSquare)(outputs)
         self.limit = gaussian if resolution.alpha == 2 else log_stable(resolution.alpha)
         rare = np.array([-resolution.margin])
-        self.low = max(float(self.limit.from_below(rare)[0]), 2 * _NEGLIGIBLE)
-        self.high = float(self.limit.from_above(rare)[0])
+        self.low = max(float(self.limit.quantile(rare, upper=False)[0]), 2 * _NEGLIGIBLE)
+        self.high = float(self.limit.quantile(rare, upper=True)[0])
 
     def _log_mean(self, log_function: Callable[[Array], Array], t: Array) -> Array:
         logs = np.empty(len(t))
@@ -137,8 +137,8 @@ class Mixture:
         upper = below > math.log(_UPPER_RANK)
         above = self._log_mean(lambda s: self.limit.log_tail(s, upper=True), t[upper])
         image = np.empty(len(t))
-        image[~upper] = self.limit.from_below(below[~upper])
-        image[upper] = self.limit.from_above(above)
+        image[~upper] = self.limit.quantile(below[~upper], upper=False)
+        image[upper] = self.limit.quantile(above, upper=True)
         return image
 
     def log_cost(self, t: Array) -> tuple[Array, Array]:
@@ -193,27 +193,19 @@ class LogChiSquare:
             logs[far] = self.log_density(t[far]) - np.log(fraction)
         return logs
 
-    def from_below(self, log_mass: Array) -> Array:
-        """The t with this mass below it."""
+    def quantile(self, log_mass: Array, upper: bool) -> Array:
+        """The t with this mass above it, or below it."""
         a, start = self.shape, np.maximum(log_mass, -_FAR)
-        x = special.gammaincinv(a, np.exp(start))
-        # Where x underflows, the mass is x^a / Γ(a + 1).
+        x = (special.gammainccinv if upper else special.gammaincinv)(a, np.exp(start))
+        # Where x underflows, the mass below it is x^a / Γ(a + 1).
         tiny = (start + math.lgamma(a + 1)) / a - math.log(a)
         t = np.where(x > 1e-200, np.log(np.maximum(x, 1e-200) / a), tiny)
         if (far := log_mass < -_FAR).any():
             for _ in range(_NEWTON_STEPS):
-                here = self.log_tail(t[far], upper=False)
-                t[far] += (log_mass[far] - here) * self._mills(here, t[far])
-        return t
-
-    def from_above(self, log_mass: Array) -> Array:
-        """The t with this mass above it."""
-        x = special.gammainccinv(self.shape, np.exp(np.maximum(log_mass, -_FAR)))
-        t = np.log(x / self.shape)
-        if (far := log_mass < -_FAR).any():
-            for _ in range(_NEWTON_STEPS):  # In exp(t), in which the tail's log is nearly linear.
-                here = self.log_tail(t[far], upper=True)
-                t[far] += np.log1p((here - log_mass[far]) * self._mills(here, t[far]))
+                here = self.log_tail(t[far], upper)
+                step = (log_mass[far] - here) * self._mills(here, t[far])
+                # The upper tail's log is nearly linear in exp(t), so its step is taken there.
+                t[far] += np.log1p(-step) if upper else step
         return t
 
     def _mills(self, log_tail: Array, t: Array) -> Array:
@@ -228,18 +220,13 @@ class CubeRootNormal(LogChiSquare):
     def _score(self, t: Array) -> Array:
         return 3 * math.sqrt(self.shape) * (np.expm1(np.minimum(t, 300) / 3) + 1 / (9 * self.shape))
 
-    def _from_score(self, z: Array) -> Array:
-        root = z / (3 * math.sqrt(self.shape)) - 1 / (9 * self.shape)
-        return 3 * np.log1p(np.maximum(root, -0.999))
-
     def log_density(self, t: Array) -> Array:
         return t / 3 - self._score(t) ** 2 / 2 + math.log(self.shape / (2 * math.pi)) / 2
 
     def log_tail(self, t: Array, upper: bool) -> Array:
         return special.log_ndtr(-self._score(t) if upper else self._score(t))
 
-    def from_below(self, log_mass: Array) -> Array:
-        return self._from_score(special.ndtri_exp(log_mass))
-
-    def from_above(self, log_mass: Array) -> Array:
-        return self._from_score(-special.ndtri_exp(log_mass))
+    def quantile(self, log_mass: Array, upper: bool) -> Array:
+        score = -special.ndtri_exp(log_mass) if upper else special.ndtri_exp(log_mass)
+        root = score / (3 * math.sqrt(self.shape)) - 1 / (9 * self.shape)
+        return 3 * np.log1p(np.maximum(root, -0.999))

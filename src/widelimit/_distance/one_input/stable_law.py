@@ -94,17 +94,12 @@ class LogStable:
         inside, before, after = self._beyond(t)
         return self.above(inside) + after if upper else self.below(inside) + before
 
-    def from_below(self, log_mass: Array) -> Array:
-        return self._solve(log_mass, np.interp(log_mass, self.logs[1], self.t), upper=False)
-
-    def from_above(self, log_mass: Array) -> Array:
-        return self._solve(log_mass, np.interp(-log_mass, -self.logs[2], self.t), upper=True)
-
-    def _solve(self, log_mass: Array, t: Array, upper: bool) -> Array:
+    def quantile(self, log_mass: Array, upper: bool) -> Array:
+        sign, table = (-1, self.logs[2]) if upper else (1, self.logs[1])
+        t = np.interp(sign * log_mass, sign * table, self.t)
         for _ in range(_NEWTON_STEPS):
             here = self.log_tail(t, upper)
-            step = (log_mass - here) * np.exp(here - self.log_density(t))
-            t = t - step if upper else t + step
+            t = t + sign * (log_mass - here) * np.exp(here - self.log_density(t))
         return t
 
 
@@ -145,7 +140,7 @@ def stable_rule(
     log_weight -= special.logsumexp(log_weight, axis=1, keepdims=True)
 
     # Neurons too rare for any layer to hold one still count in the mean, so they share one value.
-    is_rare = t > law.from_above(np.array([-log_rarity]))
+    is_rare = t > law.quantile(np.array([-log_rarity]), upper=True)
     rare = np.where(is_rare, log_weight, -np.inf)
     with np.errstate(divide="ignore"):
         log_sum = special.logsumexp(rare + alpha * np.log(values), axis=1, keepdims=True)

@@ -184,11 +184,8 @@ class TransportMap(Result):
             )
         sizes = np.abs(values).ravel() / (self.deviation or 1.0)
         if not self.error:  # The network has the limit's law.
-            return (
-                np.ones(values.shape)
-                if method is _Table.derivative
-                else sizes.reshape(values.shape)
-            )
+            found = np.ones(len(sizes)) if method is _Table.derivative else sizes
+            return found.reshape(values.shape)
         found, pending, reached = np.empty(len(sizes)), np.arange(len(sizes)), 0.0
         for reach in _ORDERS:
             if reach not in self._tables:
