@@ -180,6 +180,12 @@ def joint_distance(
     else:
         found = _sampled_bracket(subject, effort, confidence, stream)
     found = joint_spread(subject, effort, p).around(found, confidence)
+    return as_distance(found, size, p, confidence, row_range)
+
+
+def as_distance(
+    found: Estimate, size: float, p: float, confidence: float, row_range: tuple[float, float] | None
+) -> Distance:
     return Distance(
         value=found.value,
         lower=found.lower,

@@ -75,12 +75,26 @@ class Journal:
                 return record
         raise self.refusal(f"line {number} is not the record of a sweep")
 
-    def require_settings(self, settings: Record) -> None:
-        for record in self.records:
+    def seed(self) -> int:
+        """That of a journal that has records."""
+        seed = self.records[0]["settings"].get("seed")
+        if type(seed) is not int or seed < 0:
+            raise self.refusal("the seed in record 1 is damaged")
+        return seed
+
+    def points(self, kind: type[Point], settings: Record) -> list[Point]:
+        """The records as results. All must have been made with these `settings`."""
+        points = []
+        for number, record in enumerate(self.records, 1):
             for name in settings | record["settings"]:
                 if (found := record["settings"].get(name)) != (wanted := settings.get(name)):
                     what = "other inputs" if name == "inputs" else f"{name} {found}, not {wanted}"
                     raise self.refusal(f"it was made with {what}", "repeat its settings")
+            try:
+                points.append(_result(kind, _with_kind(record), ""))
+            except _Damaged as error:
+                raise self.refusal(f"record {number} is damaged ({error})") from None
+        return points
 
     def refusal(self, reason: str, remedy: str = "") -> InputError:
         return InputError(
@@ -120,24 +134,6 @@ def _is_cut_off(last: bytes) -> bool:
     except (ValueError, RecursionError):
         return True
     return False
-
-
-def stored_seed(journal: Journal) -> int:
-    """The seed of a journal that has records."""
-    seed = journal.records[0]["settings"].get("seed")
-    if type(seed) is not int or seed < 0:
-        raise journal.refusal("the seed in record 1 is damaged")
-    return seed
-
-
-def stored_points(journal: Journal, kind: type[Point]) -> list[Point]:
-    points = []
-    for number, record in enumerate(journal.records, 1):
-        try:
-            points.append(_result(kind, _with_kind(record), ""))
-        except _Damaged as error:
-            raise journal.refusal(f"record {number} is damaged ({error})") from None
-    return points
 
 
 class _Damaged(Exception):

@@ -21,12 +21,13 @@ from widelimit._distance.joint.empirical import (
 )
 from widelimit._distance.joint.true_distance import (
     Distance,
+    as_distance,
     joint_distance,
     require_gaussian_given_features,
 )
 from widelimit._distance.marginals.answer import measure_marginal, require_last_dense, shape_of
 from widelimit._distance.marginals.contrasts import MARGINAL_QUESTIONS
-from widelimit._distance.sweeps.journal import Journal, open_journal, stored_points, stored_seed
+from widelimit._distance.sweeps.journal import Journal, Record, open_journal
 from widelimit._distance.sweeps.settings import network_settings, own_depth
 from widelimit._distance.sweeps.slopes import Slope, distance_slope, kind_of
 from widelimit._finite.subject import Subject, network_subject, subject_of
@@ -37,7 +38,7 @@ from widelimit._networks.mlp import MAX_DEPTH
 from widelimit._support import checks
 from widelimit._support.budget import checked_effort
 from widelimit._support.errors import FloatRangeError, InputError, NotCoveredError, ResourceError
-from widelimit._support.estimate import CONFIDENCE, Estimate
+from widelimit._support.estimate import CONFIDENCE
 from widelimit._support.parallel import SERIAL, Runner
 from widelimit._support.phrases import option
 from widelimit._support.results import Result
@@ -200,27 +201,23 @@ def sweep(
         raise InputError('draws, and orders p other than 2, need of="joint".')
     places = _grid(subject, widths, depths, p)
     draws = None if draws is None else checks.integer(draws, "draws")
-    runner, effort, seed = (
-        Runner(workers, executor, progress),
-        checked_effort(effort),
-        whole_seed(rng),
-    )
+    runner, effort = Runner(workers, executor, progress), checked_effort(effort)
+    seed = whole_seed(rng)
     with contextlib.nullcontext() if output is None else open_journal(output) as journal:
         if journal and journal.records and rng is None:
-            seed = stored_seed(journal)
+            seed = journal.seed()
         settings = network_settings(subject) | {"seed": seed, "effort": effort, "draws": draws}
         settings |= {} if of == "joint" else {"of": of}
-        done, of_shape = {}, not subject.network and bool(journal and _holds_shapes(journal))
-        settings |= {} if subject.network or of_shape else {"from": "limit"}
-        if journal:
-            journal.require_settings(settings)
-            done = {(at.width, at.depth, at.p): at for at in stored_points(journal, SweepPoint)}
+        if not subject.network and not (journal and _holds_shapes(journal)):
+            settings["from"] = "limit"
+        stored = journal.points(SweepPoint, settings) if journal else []
+        done = {(at.width, at.depth, at.p): at for at in stored}
         missing = [place for place in places if place not in done]
         _require_feasible(subject, missing, of, effort, draws)
         append = journal and journal.start_appending()
         inner = 1 if executor is not None else max(1, runner.threads // max(len(missing), 1))
         subject = dataclasses.replace(subject, runner=Runner(inner))
-        compute = functools.partial(_compute, subject, of, effort, draws, seed, of_shape)
+        compute = functools.partial(_compute, subject, settings)
         for point, place in zip(runner.map(compute, missing, "Sweep"), missing, strict=True):
             done[place] = point
             if append:
@@ -292,11 +289,8 @@ def _grid(subject: Subject, widths: Any, depths: Any, p: Any) -> list[Place]:
         raise NotCoveredError(
             "Only a plain stack of dense layers can change its depth, or take p other than 2."
         )
-    if (
-        stack
-        and not keeps_depth
-        and tuple in map(type, (stack.weight_variance, stack.bias_variance))
-    ):
+    variances = (stack.weight_variance, stack.bias_variance) if stack else ()
+    if not keeps_depth and tuple in map(type, variances):
         raise InputError(
             "With a variance for each layer the depth is fixed. Leave out depths, or give one "
             f"{option('weight_variance')} and one {option('bias_variance')}."
@@ -304,17 +298,11 @@ def _grid(subject: Subject, widths: Any, depths: Any, p: Any) -> list[Place]:
     return [(width, depth, order) for depth in depths for order in orders for width in widths]
 
 
-def _compute(
-    subject: Subject,
-    of: str,
-    effort: float,
-    draws: int | None,
-    seed: int,
-    of_shape: bool,
-    place: Place,
-) -> SweepPoint:
+def _compute(subject: Subject, settings: Record, place: Place) -> SweepPoint:
+    """A point follows from the `settings` that are stored beside it, and from nothing else."""
     width, depth, p = place
-    rng = np.random.default_rng([seed, width, depth, *p.as_integer_ratio()])
+    of, effort, draws = settings.get("of", "joint"), settings["effort"], settings["draws"]
+    rng = np.random.default_rng([settings["seed"], width, depth, *p.as_integer_ratio()])
     member, proven, sampled = _resized(subject, width, depth), None, None
     if of == "joint" and (network := member.network):
         found = joint_distance(network, effort, rng, p)
@@ -325,25 +313,12 @@ def _compute(
             sampled, _ = compare_samples(network, draws, p, rng)
     else:
         marginal = measure_marginal(member, of, effort, whole_seed(rng))
-        found = _as_distance(shape_of(member, marginal) if of_shape else marginal.estimate)
+        from_limit = subject.network or "from" in settings
+        estimate = marginal.estimate if from_limit else shape_of(member, marginal)
+        found = as_distance(estimate, size=1.0, p=2.0, confidence=CONFIDENCE, row_range=None)
         if subject.network and has_default_biases(subject.network.graph):
             remark = "The biases shrink with the width, as PyTorch's default ones do."
             found = dataclasses.replace(found, method=f"{found.method}. {remark}")
     return SweepPoint(
         width=width, depth=depth, p=p, distance=found, bound=proven, empirical_distance=sampled
-    )
-
-
-def _as_distance(found: Estimate) -> Distance:
-    return Distance(
-        value=found.value,
-        lower=found.lower,
-        upper=found.upper,
-        relative=found.value,
-        kind=found.kind,
-        method=found.method,
-        p=2.0,
-        confidence=CONFIDENCE,
-        limit_size=1.0,
-        row_range=None,
     )

@@ -11,7 +11,7 @@ from concurrent.futures import Executor, ProcessPoolExecutor
 
 import numpy as np
 
-from widelimit._distance.sweeps.journal import open_journal, stored_points, stored_seed
+from widelimit._distance.sweeps.journal import open_journal
 from widelimit._distance.transfer.minimum import LossCurve, Losses
 from widelimit._distance.transfer.results import BestRate, LearningRateTransfer, TrainingRun
 from widelimit._distance.transfer.running import Train, name_of, run
@@ -76,11 +76,10 @@ def learning_rate_transfer(
     runs: list[TrainingRun] = []
     with contextlib.nullcontext() if output is None else open_journal(output) as journal:
         if journal and journal.records and rng is None:
-            seed = stored_seed(journal)
-        settings, done = {"train": name_of(train), "seed": seed}, {}
-        if journal:
-            journal.require_settings(settings)
-            done = {(at.width, at.rate, at.seed): at for at in stored_points(journal, TrainingRun)}
+            seed = journal.seed()
+        settings = {"train": name_of(train), "seed": seed}
+        stored = journal.points(TrainingRun, settings) if journal else []
+        done = {(at.width, at.rate, at.seed): at for at in stored}
         append = journal and journal.start_appending()
         while repeats := {
             (width, rate, _seed_of(seed, width, repeat)): repeat
