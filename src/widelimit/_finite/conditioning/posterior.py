@@ -16,6 +16,7 @@ from widelimit._finite.conditioning.results import (
     Evidence,
     FinitePrediction,
     LogEvidence,
+    Moments,
     PosteriorDistance,
     Tests,
     posterior_kind,
@@ -96,17 +97,9 @@ class FinitePosterior(Result):
         limit, tests = self._limit_at(x_test, runner)
         found = [self._method.moments(block, runner) for block in _blocks(self._method, tests)]
         moments, diagnostics = zip(*found, strict=True)
-        mean, variance, mean_error, variance_error = (
-            np.concatenate(each).reshape(limit.mean.shape) for each in zip(*moments, strict=True)
-        )
-        return FinitePrediction(
-            mean=mean,
-            variance=variance,
-            mean_standard_error=mean_error,
-            variance_standard_error=variance_error,
-            limit=limit,
-            **self._verdict(worst(*diagnostics)),
-        )
+        joined = (np.concatenate(each) for each in zip(*moments, strict=True))
+        fields = Moments(*(each.reshape(limit.mean.shape) for each in joined))._asdict()
+        return FinitePrediction(**fields, limit=limit, **self._verdict(worst(*diagnostics)))
 
     def distance(
         self,
