@@ -83,11 +83,11 @@ class InitializationCheck(Result):
         remarks = [*self.notes, self.method]
         if len(places) < len(self.layers):
             remarks.insert(0, f"These are {len(places)} of the {len(self.layers):,} in .layers.")
-        lines = [f"Initialisation check: {verdict}", *(_wrapped(p, "- ") for p in self.problems)]
-        return "\n".join([*lines, *map(str.rstrip, table), _wrapped(" ".join(remarks))])
+        lines = [f"Initialisation check: {verdict}", *(wrapped(p, "- ") for p in self.problems)]
+        return "\n".join([*lines, *map(str.rstrip, table), wrapped(" ".join(remarks))])
 
 
-def _wrapped(text: str, bullet: str = "") -> str:
+def wrapped(text: str, bullet: str = "") -> str:
     indent = " " * (2 + len(bullet))
     return textwrap.fill(text, 100, initial_indent=f"  {bullet}", subsequent_indent=indent)
 

@@ -57,13 +57,13 @@ def _with_hidden_sizes(recipe: Recipe, found: Diagnosis) -> Recipe:
 def _with_readouts(recipe: Recipe, found: Diagnosis) -> Recipe:
     initial, multipliers = dict(recipe.initial), []
     for name in found.anatomy.readouts:
-        matrix = found.widest.matrices[name, False]
-        if not matrix.gain or not (power := _READOUT_GAIN - found.gains[name, False].rounded):
+        power = _READOUT_GAIN - found.gains[name, False].rounded
+        if not power or not found.widest.gains[name, False]:
             continue
         if (name, True) not in found.gains and power < 0:
             initial[name] = power
         else:  # It is tied to an embedding, or is shrunk by a factor that also acts on its steps.
-            place = (matrix.layer, 0) if matrix.layer else (matrix.source or "", 1)
+            place = found.widest.places[name]
             multipliers.append(Multiplier(*place, power, "The readout's multiplier."))
     return dataclasses.replace(recipe, initial=initial, multipliers=tuple(multipliers))
 

@@ -6,12 +6,13 @@ Importing this file imports PyTorch.
 import dataclasses
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from widelimit._studies.scaling.records import Anatomy
-from widelimit._studies.scaling.runs import Trainer, matrices_of, query_layer, started
-from widelimit._studies.scaling.watching import backward_steps, root_mean_square
+from widelimit._studies.scaling.runs import Trainer, query_layer, started
+from widelimit._studies.scaling.watching import root_mean_square
 from widelimit._support.errors import InputError
+from widelimit._torch.running.calls import backward_steps
 
 _ROUNDING = 1e-6  # Of the usual gradient. A smaller one is 0 but for rounding, perhaps in float32.
 _SMALL_GAIN = -0.75  # A readout's power of the width. That of muP is -1/2.
@@ -40,7 +41,7 @@ def _trains_readouts(trainer: Trainer) -> bool:
     return any(gradients[name].any() for name in trainer.anatomy.readouts if name in gradients)
 
 
-def require_same_names(names: tuple[str, ...], trainer: Trainer) -> None:
+def require_same_names(names: Iterable[str], trainer: Trainer) -> None:
     if odd := sorted(set(names) ^ trainer.parameters.keys()):
         raise InputError(
             f"The module's parameters change with the width: {odd[0]!r} is at some widths and not "
@@ -53,7 +54,7 @@ def _with_readouts(found: Anatomy, narrow: Trainer, wide: Trainer) -> Anatomy:
 
     It comes last, or before layers of a fixed size only.
     """
-    require_same_names(tuple(narrow.parameters), wide)
+    require_same_names(narrow.parameters, wide)
     growth = math.log(wide.width / narrow.width)
 
     def power(before: float, after: float) -> float:
@@ -74,7 +75,7 @@ def _with_readouts(found: Anatomy, narrow: Trainer, wide: Trainer) -> Anatomy:
         )
     last = watchers[0].last_products(loss, widening)
     wide.loss(0, watchers[1])
-    before, after = map(matrices_of, watchers)
+    before, after = (each.matrices() for each in watchers)
     readouts = {}  # With the power of the width in their gains.
     for name in sorted(last):
         a, b = before[name, False], after[name, False]
@@ -116,7 +117,6 @@ def _with_attention(found: Anatomy, trainer: Trainer) -> Anatomy:
         names=names,
         sizes={name: each.numel() for name, each in trainer.parameters.items()},
         frozen=frozen,
-        left_out=tuple(name for name in trainer.parameters if name not in names),
         scoring=scoring,
         queries=queries,
         projections=projections,

@@ -4,10 +4,7 @@ In a sound recipe each parameter's share of the progress is the same at every wi
 by a half or more in the exponent, so a quarter divides them. See docs/methods/scaling.md.
 """
 
-import dataclasses
-import functools
 import math
-from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -62,56 +59,46 @@ def fit(widths: list[int], values: list[list[float]]) -> Exponent:
     return Exponent(slope, error, wide, student_reach(freedom + 1) * error)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+def _with(trend: Trend, exponents: dict[Any, Exponent]) -> tuple[Any, ...]:
+    return tuple(key for key, each in exponents.items() if each.trend == trend)
+
+
 class Diagnosis:
-    anatomy: Anatomy
-    runs: dict[int, list[Run]]  # By width, the narrowest first.
+    """The exponents of `runs`, which are by width with the narrowest first, and what they mean."""
 
-    @property
-    def widest(self) -> Run:
-        return self.runs[max(self.runs)][0]
+    def __init__(self, anatomy: Anatomy, runs: dict[int, list[Run]]) -> None:
+        self.anatomy, self.runs, self.widest = anatomy, runs, runs[max(runs)][0]
+        self.shares = {n: each for n, each in self._each("shares").items() if n in anatomy.names}
+        self.updates, self.activations = self._each("updates"), self._each("activations")
+        self.gains = self._each("gains")
+        # A readout's gain has all factors, wherever they are.
+        for name, leverage in self._each("leverages").items() if anatomy.is_centred else ():
+            if math.isfinite(self.gains[name, False].value):
+                self.gains[name, False] = leverage.plus(-0.5)
+        # Of the attention layers whose heads grow.
+        heads, reaches = self._each("heads"), self._each("reaches")
+        self.reaches = {n: each for n, each in reaches.items() if heads[n].value > THRESHOLD}
+        self.sharp_attention = _with("grows", self.reaches)  # Scores grow once features move.
 
-    def exponent(self, read: Callable[[Run], float]) -> Exponent:
-        return fit(list(self.runs), [list(map(read, each)) for each in self.runs.values()])
+        self.trends = {name: self._trend(name) for name in anatomy.names}
+        self.steep, self.stalled, self.unsure = (
+            tuple(name for name, each in self.trends.items() if each == trend)
+            for trend in ("grows", "vanishes", "unsure")
+        )
+        vanishing = _with("vanishes", self.shares)
+        self.is_trivial = (anatomy.widening & self.shares.keys()).issubset(vanishing)
+        if self.is_trivial:
+            self.stalled = vanishing
+        self.too_large, self.features = self._too_large(), self._features()
 
-    def _each(self, field: str, read: Callable[[Any], float] = float) -> dict[Any, Exponent]:
+    def _each(self, field: str) -> dict[Any, Exponent]:
         """The exponent of each entry of a field that all runs have."""
         tables = [[getattr(run, field) for run in runs] for runs in self.runs.values()]
         return {
-            key: fit(list(self.runs), [[read(table[key]) for table in each] for each in tables])
+            key: fit(list(self.runs), [[table[key] for table in each] for each in tables])
             for key in tables[0][0]
             if all(key in table for each in tables for table in each)
         }
-
-    @functools.cached_property
-    def shares(self) -> dict[str, Exponent]:
-        return {
-            name: each for name, each in self._each("shares").items() if name in self.anatomy.names
-        }
-
-    @functools.cached_property
-    def updates(self) -> dict[str, Exponent]:
-        return self._each("updates")
-
-    @functools.cached_property
-    def gains(self) -> dict[tuple[str, bool], Exponent]:
-        """By name, and whether it is looked up. A readout's has all factors, wherever they are."""
-        gains = self._each("matrices", lambda each: each.gain)
-        for name, leverage in self._each("leverages").items() if self.anatomy.is_centred else ():
-            if math.isfinite(gains[name, False].value):
-                gains[name, False] = leverage.plus(-0.5)
-        return gains
-
-    @functools.cached_property
-    def activations(self) -> dict[tuple[str, str], Exponent]:
-        return self._each("activations")
-
-    @functools.cached_property
-    def reaches(self) -> dict[str, Exponent]:
-        """Of the attention layers whose heads grow."""
-        sizes = self._each("heads", lambda each: each.size)
-        reaches = self._each("heads", lambda each: each.reach)
-        return {layer: each for layer, each in reaches.items() if sizes[layer].value > THRESHOLD}
 
     def allowance(self, name: str) -> tuple[float, float]:
         """By how much a parameter's share, and its update, may fall in a sound recipe.
@@ -123,10 +110,6 @@ class Diagnosis:
         if name not in self.anatomy.scoring or not is_divided:
             return 0.0, 0.0
         return (1.0, 0.5) if self.widest.settings.get(name, Settings()).is_sgd else (0.5, 0.0)
-
-    @functools.cached_property
-    def trends(self) -> dict[str, Trend]:
-        return {name: self._trend(name) for name in self.anatomy.names}
 
     def _trend(self, name: str) -> Trend:
         of_share, of_update = self.allowance(name)
@@ -143,63 +126,40 @@ class Diagnosis:
             return "level"
         return "vanishes" if share.trend == update.trend == "vanishes" else "unsure"
 
-    @functools.cached_property
-    def too_large(self) -> tuple[str, ...]:
+    def _too_large(self) -> tuple[str, ...]:
         """The matrices that make activations or outputs grow before any step."""
-        large = [name for (name, _), each in self.gains.items() if each.trend == "grows"]
-        after = [name for (name, _), each in self.activations.items() if each.trend == "grows"]
+        large = [name for name, _ in _with("grows", self.gains)]
+        after = [name for name, _ in _with("grows", self.activations)]
         if not after:  # Only a readout's gain shows in no later activation.
             large = [name for name in large if name in self.anatomy.readouts]
         return tuple(dict.fromkeys(large or after[:1]))
 
-    @functools.cached_property
-    def features(self) -> Exponent:
+    def _features(self) -> Exponent:
         """How far the last features move along the gradient that reaches them, for their size."""
         hidden = (self.anatomy.widening & self.trends.keys()) - set(self.anatomy.readouts)
         moving = sorted(name for name in hidden if self.trends[name] != "vanishes")
         if moving and all(any(r.leverages.values()) for each in self.runs.values() for r in each):
-            return self.exponent(
-                lambda run: sum(run.shares[name] for name in moving) / sum(run.leverages.values())
-            )
+            movements = [
+                [sum(r.shares[name] for name in moving) / sum(r.leverages.values()) for r in runs]
+                for runs in self.runs.values()
+            ]
+            return fit(list(self.runs), movements)
         # With no readout to go by, features move if some matrix does.
         return max((self.updates[name] for name in moving), default=Exponent(-math.inf))
 
     @property
-    def sharp_attention(self) -> list[str]:
-        """Layers whose scores would grow, once the features move."""
-        return [layer for layer, each in self.reaches.items() if each.trend == "grows"]
-
-    @functools.cached_property
-    def is_trivial(self) -> bool:
-        shares = (each for name, each in self.shares.items() if name in self.anatomy.widening)
-        return all(each.trend == "vanishes" for each in shares)
-
-    @functools.cached_property
     def growing(self) -> tuple[str, ...]:
-        names = {*self._with("grows"), *self.too_large}
+        names = {*self.steep, *self.too_large}
         if self.features.trend in ("level", "grows"):
             for layer in self.sharp_attention:
                 names.update(self.anatomy.projections.get(layer, ()))
         return tuple(name for name in self.anatomy.names if name in names)
 
     @property
-    def stalled(self) -> tuple[str, ...]:
-        if self.is_trivial:
-            return tuple(name for name, each in self.shares.items() if each.trend == "vanishes")
-        return self._with("vanishes")
-
-    @property
-    def unsure(self) -> tuple[str, ...]:
-        return self._with("unsure")
-
-    @property
     def wants_seeds(self) -> bool:
         """Whether the doubt is noise: about an exponent near 0, or a parameter of fixed size."""
         doubts = [self.shares[name] for name in self.unsure if name in self.anatomy.widening]
         return bool(self.unsure) and all(abs(each.value) < THRESHOLD / 2 for each in doubts)
-
-    def _with(self, trend: Trend) -> tuple[str, ...]:
-        return tuple(name for name, each in self.trends.items() if each == trend)
 
     @property
     def regime(self) -> Regime:

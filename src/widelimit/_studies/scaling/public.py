@@ -1,6 +1,5 @@
 """The door: it checks the arguments, chooses the widths, and goes wider where it must."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -22,6 +21,7 @@ from widelimit._torch import TorchModel
 from widelimit._torch.running import calls
 from widelimit._torch.running.calls import Module, Tensor
 from widelimit._torch.running.global_state import SEEDS, borrowed, import_torch, seed_generators
+from widelimit._torch.running.model import require_separate
 
 if TYPE_CHECKING:
     from widelimit._studies.scaling.runs import Trainer
@@ -84,8 +84,7 @@ def check_scaling(
     with borrowed(one_thread=True):
         seed_generators(seed % SEEDS)
         training = Training(model, loss, optimizer, step)
-        study = _Study(training, _first(batches, steps), seed, progress)
-        study.begin(given)
+        study = _Study(training, _first(batches, steps), given, seed, progress)
         found = study.measure(Recipe(base=model.width), is_thorough=True)
         recipe = None if found.is_mup else advise(found, model.width, study.measure)
     return summarise(found, training, recipe, steps, study.layers)
@@ -109,35 +108,29 @@ def _first(batches: Iterable[Any], steps: int) -> list[Any]:
     return list(itertools.islice(itertools.cycle(found), steps))
 
 
-@dataclasses.dataclass
 class _Study:
-    """The runs so far, which later measurements of the same recipe use again."""
+    """Chooses the widths, and keeps the runs of the latest recipe for its later measurements."""
 
-    training: Training
-    batches: list[Any]
-    seed: int
-    progress: bool
-    runs: list[tuple[Recipe, dict[tuple[int, int], Run]]] = dataclasses.field(default_factory=list)
-
-    def begin(self, widths: list[int] | None) -> None:
+    def __init__(
+        self,
+        training: Training,
+        batches: list[Any],
+        widths: list[int] | None,
+        seed: int,
+        progress: bool,
+    ) -> None:
         from widelimit._studies.scaling.anatomy import anatomy_of  # It imports PyTorch.
 
-        model = self.training.model
+        self.training, self.batches, self.seed, self.progress = training, batches, seed, progress
+        self.recipe, self.runs = Recipe(base=training.model.width), dict[tuple[int, int], Run]()
         self.widths, self.is_free = widths or self._usual_widths(), widths is None
         with calls.within_memory():
-            first, second = (model._made(self.widths[0]) for _ in range(2))
-        if {id(first), *map(id, first.parameters())} & {id(second), *map(id, second.parameters())}:
-            raise InputError(
-                "make returned the same parameters twice. Build every layer inside it."
-            )
+            first, second = (training.model._made(self.widths[0]) for _ in range(2))
+        require_separate(first, second)
         self.layers = [name for name, _ in first.named_modules()]
-
-        def trainer(width: int, anatomy: Anatomy) -> "Trainer":
-            return self._trainer(Recipe(base=model.width), width, anatomy, 0)
-
         second_width = next(each for each in self.widths if each >= 2 * self.widths[0])
         self._require_room()
-        self.anatomy = anatomy_of(trainer, (self.widths[0], second_width))
+        self.anatomy = anatomy_of(self._trainer, (self.widths[0], second_width))
 
     def _usual_widths(self) -> list[int]:
         """From as little as an eighth of the base, if the model can be that narrow."""
@@ -151,7 +144,7 @@ class _Study:
 
     def _runs_at(self, width: int) -> bool:
         try:
-            trainer = self._trainer(Recipe(base=width), width, Anatomy(needs_rules=True), 0)
+            trainer = self._trainer(width, Anatomy(needs_rules=True))
             trainer.loss(0, trainer.watcher())
         except ResourceError:
             return True  # A wider one would not fit either.
@@ -171,18 +164,20 @@ class _Study:
             self.size = 0  # Each run then checks its own.
         require_room(self.size, self.widths[-1])
 
-    def _trainer(self, recipe: Recipe, width: int, anatomy: Anatomy, number: int) -> "Trainer":
+    def _trainer(self, width: int, anatomy: Anatomy, number: int = 0) -> "Trainer":
         from widelimit._studies.scaling.runs import Trainer
 
         seed_generators(
             int(np.random.SeedSequence([self.seed, width, number]).generate_state(1)[0])
         )
-        return Trainer(self.training, recipe, width, self.batches, anatomy)
+        return Trainer(self.training, self.recipe, width, self.batches, anatomy)
 
     def measure(self, recipe: Recipe, is_thorough: bool) -> Diagnosis:
         """If a thorough one cannot decide, it doubles the widths or the seeds."""
+        if recipe != self.recipe:
+            self.recipe, self.runs = recipe, {}
         widths, seeds, size = self.widths, 2 if is_thorough else 1, self.size
-        found = self._diagnosis(recipe, widths, seeds)
+        found = self._diagnosis(widths, seeds)
         for tries in range(_FURTHER_WIDTHS + 1 if is_thorough else 0):
             is_noise = found.wants_seeds
             if found.regime != "undecided" or (tries == _FURTHER_WIDTHS and not is_noise):
@@ -191,26 +186,26 @@ class _Study:
                 widths = [*widths[1:], 2 * widths[-1]]
             else:
                 seeds *= 2
-            found = self._diagnosis(recipe, widths, seeds)
+            found = self._diagnosis(widths, seeds)
         return found
 
-    def _diagnosis(self, recipe: Recipe, widths: list[int], seeds: int) -> Diagnosis:
+    def _diagnosis(self, widths: list[int], seeds: int) -> Diagnosis:
         from widelimit._studies.scaling.anatomy import require_same_names
         from widelimit._studies.scaling.runs import measure_run
 
-        if not self.runs or self.runs[-1][0] != recipe:
-            self.runs.append((recipe, {}))
-        known, anatomy = self.runs[-1][1], self.anatomy
         counts = [_SEEDS[0]] * (len(widths) - len(_SEEDS)) + list(_SEEDS[-len(widths) :])
         wanted = [
             (w, n) for w, count in zip(widths, counts, strict=True) for n in range(count * seeds)
         ]
-        label = "Training" if recipe == Recipe(base=recipe.base) else "Trying a correction"
+        label = (
+            "Training" if self.recipe == Recipe(base=self.recipe.base) else "Trying a correction"
+        )
         with progress_bar(label, len(wanted), self.progress) as advance:
             for width, number in wanted:
-                if (width, number) not in known:
-                    trainer = self._trainer(recipe, width, anatomy, number)
-                    require_same_names((*anatomy.names, *anatomy.left_out), trainer)
-                    known[width, number] = measure_run(trainer)
+                if (width, number) not in self.runs:
+                    trainer = self._trainer(width, self.anatomy, number)
+                    require_same_names(self.anatomy.sizes, trainer)
+                    self.runs[width, number] = measure_run(trainer)
                 advance()
-        return Diagnosis(anatomy, {w: [known[at] for at in wanted if at[0] == w] for w in widths})
+        runs = {w: [self.runs[at] for at in wanted if at[0] == w] for w in widths}
+        return Diagnosis(self.anatomy, runs)

@@ -8,7 +8,7 @@ import fnmatch
 import logging
 import re
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from widelimit._support.errors import InputError
@@ -111,11 +111,8 @@ class Recipe:
                 _scale_rates(each, factors, self.keeps_decay)
         return made
 
-    def code(self, names: Iterable[str], layers: Iterable[str]) -> str:
-        """For these parameters and submodules, with the same effect as `module` and `optimizer`."""
-        return "\n".join(self._lines(list(names), list(layers)))
-
-    def _lines(self, names: list[str], layers: list[str]) -> Iterator[str]:
+    def lines(self, names: list[str], layers: list[str]) -> Iterator[str]:
+        """Code for these parameters and submodules, with the effect of `module` and `optimizer`."""
         yield "from fnmatch import fnmatch"
         yield f"ratio = width / {self.base}"
         yield "def scale(name, powers):"

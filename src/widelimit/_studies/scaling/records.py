@@ -5,22 +5,6 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 
-class Matrix(NamedTuple):
-    """One use of a matrix of weights. The fields are those of a `watching.Product`."""
-
-    name: str
-    fan_in: float
-    fan_out: float
-    gain: float
-    layer: str | None
-    source: str | None
-
-
-class Head(NamedTuple):
-    size: int
-    reach: float  # The size of a score of attention, if its query and its key were aligned.
-
-
 class Settings(NamedTuple):
     """Of the optimiser that has a parameter."""
 
@@ -36,9 +20,9 @@ class Anatomy:
 
     needs_rules: bool = False  # Whether the training makes tensors of its own, in float32.
     names: tuple[str, ...] = ()  # All that have a gradient, or are frozen.
-    sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)  # At the narrowest width.
+    # Of every parameter, at the narrowest width. The loss does not depend on those not in `names`.
+    sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)
     frozen: tuple[str, ...] = ()  # They require no gradient.
-    left_out: tuple[str, ...] = ()  # The loss does not depend on them.
     widening: frozenset[str] = frozenset()
     square: frozenset[str] = frozenset()  # Both of their axes widen.
     readouts: tuple[str, ...] = ()
@@ -57,8 +41,10 @@ class Run(NamedTuple):
     updates: dict[str, float]  # ‖ΔW‖ / ‖W‖
     gradients: dict[str, float]  # Their root mean square.
     activations: dict[tuple[str, str], float]  # The same, by the matrix before and their reader.
-    matrices: dict[tuple[str, bool], Matrix]
-    heads: dict[str, Head]
+    gains: dict[tuple[str, bool], float]  # Of each matrix, by its name and whether it is looked up.
+    places: dict[str, tuple[str, int]]  # Where a `Multiplier` on its product would go.
+    heads: dict[str, int]  # The size of one, by attention layer.
+    reaches: dict[str, float]  # The size of a score there, if its query and its key were aligned.
     # For each readout, ‖h‖ ‖∂L/∂h‖ of its features h: what moving them by their own size would do.
     leverages: dict[str, float]
     settings: dict[str, Settings]

@@ -9,6 +9,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+from widelimit._finite.health.results import wrapped
 from widelimit._studies.scaling.advice import is_held_by_eps
 from widelimit._studies.scaling.exponents import THRESHOLD, Diagnosis, Regime
 from widelimit._studies.scaling.recipe import Recipe, Training, grouped, guard_rates, optimizers_in
@@ -121,7 +122,7 @@ class ScalingCheck(Result):
         rows = self._table()
         size = max(len(row[0]) for row in rows)
         lines = [textwrap.fill(self._verdict, 100)]
-        lines += [_bullet(each) for each in self.problems]
+        lines += [wrapped(each, "- ") for each in self.problems]
         lines += [f"  {name:{size}}  {value:>12}  {state}".rstrip() for name, value, state in rows]
         lines += [textwrap.fill(" ".join(self.notes), 100), self._offer()]
         return "\n".join(filter(None, [*lines, textwrap.indent(self.advice or "", "    ")]))
@@ -135,15 +136,10 @@ class ScalingCheck(Result):
         return f"<pre>{html.escape(repr(self))}</pre>{picture}"
 
 
-def _bullet(text: str) -> str:
-    return textwrap.fill(text, 100, initial_indent="  - ", subsequent_indent="    ")
-
-
 def summarise(
     found: Diagnosis, training: Training, recipe: Recipe | None, steps: int, layers: list[str]
 ) -> ScalingCheck:
     anatomy, regime = found.anatomy, found.regime
-    names = [*anatomy.names, *anatomy.left_out]
     ntk_applies, on_ntk = _on_the_ntk(found)
     outcome = "passed" if found.passed else "not decided" if regime == "undecided" else "failed"
     return ScalingCheck(
@@ -157,7 +153,7 @@ def summarise(
         ntk_applies=ntk_applies,
         problems=tuple(_problems(found)),
         notes=tuple(_notes(found, steps)),
-        advice=recipe.code(names, layers) if recipe else None,
+        advice="\n".join(recipe.lines(list(anatomy.sizes), layers)) if recipe else None,
         widths=tuple(found.runs),
         shares={
             name: tuple(
@@ -186,8 +182,7 @@ def _on_the_ntk(found: Diagnosis) -> tuple[bool | None, str]:
 
 
 def _listed(found: Diagnosis, names: Any) -> str:
-    every = [*found.anatomy.names, *found.anatomy.left_out]
-    shown = list(grouped(dict.fromkeys(names, True), every))
+    shown = list(grouped(dict.fromkeys(names, True), list(found.anatomy.sizes)))
     more = f" and {len(shown) - _MOST_NAMED} more" if len(shown) > _MOST_NAMED else ""
     return ", ".join(shown[:_MOST_NAMED]) + more
 
@@ -196,7 +191,7 @@ def _problems(found: Diagnosis) -> Iterator[str]:
     if found.too_large:
         sources = _listed(found, found.too_large)
         yield f"Activations grow with the width before any step, from {sources}."
-    if steep := [name for name, trend in found.trends.items() if trend == "grows"]:
+    if steep := found.steep:
         yield f"Steps do more and more as the model widens, in {_listed(found, steep)}."
         hidden = [found.updates[name] for name in steep if name not in found.anatomy.readouts]
         if not found.too_large and all(e.value < THRESHOLD for e in [found.features, *hidden]):
@@ -233,8 +228,8 @@ def _notes(found: Diagnosis, steps: int) -> Iterator[str]:
     falling = [n for n in level if found.shares[n].plus(found.allowance(n)[0]).trend == "vanishes"]
     if falling:
         yield f"A falling share is no fault in {_listed(found, falling)}, as the steps stay level."
-    if found.anatomy.left_out:
-        yield f"The loss does not depend on {_listed(found, found.anatomy.left_out)}."
+    if left_out := [name for name in found.anatomy.sizes if name not in found.anatomy.names]:
+        yield f"The loss does not depend on {_listed(found, left_out)}."
     adaptive = [n for n in found.shares if n in wide.settings and wide.settings[n].eps]
     if held := is_held_by_eps(found):
         yield f"Adam's ε is not small beside the gradients of {_listed(found, held)}."

@@ -18,14 +18,14 @@ import torch
 from torch import Tensor, nn
 
 from widelimit._studies.scaling.recipe import Recipe, Training, optimizers_in
-from widelimit._studies.scaling.records import Anatomy, Head, Matrix, Run, Settings
+from widelimit._studies.scaling.records import Anatomy, Run, Settings
 from widelimit._studies.scaling.watching import Attention, Watcher, root_mean_square
 from widelimit._support.errors import InputError
 from widelimit._support.memory import require_memory
 from widelimit._support.parallel import checkpoint
 from widelimit._torch.running import calls
 from widelimit._torch.running.global_state import device_generator, saved_generators
-from widelimit._torch.running.precision import Precision, is_inexact
+from widelimit._torch.running.precision import Precision
 
 # The parameters before and after a step, two gradients, the sum of the steps, and Adam's state.
 _COPIES = 7
@@ -67,7 +67,8 @@ class Trainer:
     def _batch(self, value: Any) -> Any:
         """Tensors are copies, since a model may work in place."""
         if isinstance(value, Tensor):
-            return value.detach().to(self.device, self.dtype if is_real(value) else None, copy=True)
+            dtype = self.dtype if value.is_floating_point() else None
+            return value.detach().to(self.device, dtype, copy=True)
         if isinstance(value, Mapping) and hasattr(value, "copy"):
             (moved := value.copy()).update({key: self._batch(v) for key, v in value.items()})
             return moved
@@ -90,7 +91,7 @@ class Trainer:
         checkpoint()
         with self._calling("loss(module, batch)", watcher):
             value = self.training.loss(self.module, self._batch(self.batches[number]))
-        if not isinstance(value, Tensor) or value.numel() != 1 or not is_real(value):
+        if not isinstance(value, Tensor) or value.numel() != 1 or not value.is_floating_point():
             shape = f" of shape {tuple(value.shape)}" if isinstance(value, Tensor) else ""
             raise InputError(
                 f"loss must return one real number as a tensor, such as a mean over the batch; got "
@@ -161,22 +162,9 @@ class Trainer:
         return True
 
 
-def is_real(value: Tensor) -> bool:
-    return is_inexact(value) and not value.is_complex()
-
-
 def require_room(parameters: float, width: int) -> None:
     what = f"Training {parameters:,.0f} parameters at width {width:,}"
     require_memory(8.0 * _COPIES * parameters, what, "Give narrower widths=.")
-
-
-def matrices_of(watcher: Watcher) -> dict[tuple[str, bool], Matrix]:
-    """By their names, and whether they are looked up. A tied embedding is there twice."""
-    found: dict[tuple[str, bool], Matrix] = {}
-    for each in watcher.products:
-        matrix = Matrix(each.name, each.fan_in, each.fan_out, each.gain, each.layer, each.source)
-        found.setdefault((each.name, each.is_lookup), matrix)
-    return found
 
 
 def started(trainer: Trainer) -> tuple[Watcher, Watcher, dict[str, Tensor]]:
@@ -222,8 +210,14 @@ def measure_run(trainer: Trainer) -> Run:
         },
         gradients=sizes,
         activations=first.sizes,
-        matrices=matrices_of(first),
-        heads={each.layer: Head(each.head, each.reach) for each in watcher.attentions},
+        gains={key: each.gain for key, each in first.matrices().items()},
+        places={
+            name: (each.layer, 0) if each.layer else (each.source, 1)
+            for (name, is_lookup), each in first.matrices().items()
+            if not is_lookup
+        },
+        heads={each.layer: each.head for each in watcher.attentions},
+        reaches={each.layer: each.reach for each in watcher.attentions},
         leverages=leverages,
         settings={
             names[id(each)]: _settings(optimizer, group)

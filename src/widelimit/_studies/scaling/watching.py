@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from widelimit._studies.scaling.records import Anatomy
+from widelimit._torch.running.calls import backward_steps
 from widelimit._torch.running.precision import tensors_in
 
 _PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm", "baddbmm", "einsum", "conv")
@@ -37,7 +38,7 @@ class Product:
     fan_out: float
     gain: float  # The weights' root mean square, times √fan_in and any constant factor beside it.
     layer: str | None  # The submodule that does nothing but this product.
-    source: str | None  # The submodule whose output it reads.
+    source: str  # The submodule whose output it reads, or else "".
     features: Tensor | None
     result: Tensor
     node: Any  # Its step of the backward pass.
@@ -189,8 +190,8 @@ class Watcher(torch.overrides.TorchFunctionMode):
     ) -> Any:
         output, is_lookup = tensors_in(result)[0], op.startswith("embedding")
         path, part = self._running[-1] if self._running else ("", self.module)
-        layer = path if self._running and not any(part.children()) and path else None
-        source = self._returned[0] if self._returned[1] is signal else None
+        layer = path if path and not any(part.children()) else None
+        source = self._returned[0] if self._returned[1] is signal else ""
         factor = self._scaled[1] if self._scaled[0] is signal else 1.0
         if op == _ATTENTION:
             self._note_attention_layer(args[0], args[1], args[4], matrices, path)
@@ -242,17 +243,14 @@ class Watcher(torch.overrides.TorchFunctionMode):
         head = width // heads
         self.attentions.append(Attention(head, math.sqrt(head) * sizes, None, path, []))
 
+    def matrices(self) -> dict[tuple[str, bool], Product]:
+        """Their first uses, by name and whether they are looked up. A tied embedding has two."""
+        found: dict[tuple[str, bool], Product] = {}
+        for each in self.products:
+            found.setdefault((each.name, each.is_lookup), each)
+        return found
+
     def last_products(self, loss: Tensor, among: Collection[str]) -> set[str]:
         """Those of these matrices from which the loss is reached with no other in between."""
         names = {p.node: p.name for p in self.products if p.name in among and not p.is_lookup}
         return {names[node] for node in backward_steps(loss, names) if node in names}
-
-
-def backward_steps(loss: Tensor, ends: Collection[Any] = ()) -> set[Any]:
-    """The nodes of the backward pass, which is not followed beyond `ends`."""
-    pending, seen = [loss.grad_fn], set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending.extend(each for each, _ in node.next_functions if node not in ends)
-    return seen

@@ -1,7 +1,7 @@
 """Calls users' modules: what goes in, what must come out, and what is said when they fail."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -204,6 +204,16 @@ def flat_gradient(value: Tensor, parameters: list[Tensor], out: Tensor = None) -
         return (torch.view_as_real(dense) if dense.is_complex() else dense).double().reshape(-1)
 
     return torch.cat(list(map(flat, parameters, gradients)), out=out)
+
+
+def backward_steps(output: Tensor, ends: Collection[Any] = ()) -> set[Any]:
+    """The nodes of the backward pass from `output`, which is not followed beyond `ends`."""
+    pending, seen = [output.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending.extend(each for each, _ in node.next_functions if node not in ends)
+    return seen
 
 
 def operations(module: Module, x: Inputs) -> float:

@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -43,7 +43,7 @@ class Jacobian:
         """Other rows than those of the plan's trial may take another branch."""
         values = run(self.module, x)
         if hasattr(self.module, "dead_ends"):
-            for node in _graph_nodes(values):
+            for node in calls.backward_steps(values):
                 _require_live(node, self.module)
         return values
 
@@ -149,7 +149,7 @@ def _measured(module: Module, x: Inputs) -> tuple[Tensor, int]:
 
     parameters, entries = dict(storages(module.parameters())), x.size
     # Hooks on saved tensors would be simpler, but torch.func refuses to run under them.
-    for node in _graph_nodes(outputs):
+    for node in calls.backward_steps(outputs):
         _require_live(node, module)
         for name in dir(node):
             if name.startswith("_saved_") or name == "saved_tensors":
@@ -158,16 +158,6 @@ def _measured(module: Module, x: Inputs) -> tuple[Tensor, int]:
                     found = storages(saved if isinstance(saved, tuple) else [saved])
                     entries += sum(size for place, size in found if place not in parameters)
     return outputs, entries
-
-
-def _graph_nodes(output: Tensor) -> Iterator[Any]:
-    """Each step of the backward pass from `output`."""
-    pending, seen = [output.grad_fn], set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending.extend(each for each, _ in node.next_functions)
-            yield node
 
 
 def _require_live(node: Any, module: Module) -> None:

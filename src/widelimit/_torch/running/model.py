@@ -200,7 +200,7 @@ class TorchModel(Result):
             module = self._made()
             if self.dtype in (None, "float64") and not calls.is_lazy(module):
                 return calls.float64_copy(module, signature)
-            _require_separate(module, self._made())
+            require_separate(module, self._made())
             return _widened(dataclasses.replace(self, _arguments=signature[1:]), module=module)
 
     def _made(self, width: int | None = None) -> Module:
@@ -234,7 +234,7 @@ class CheckedModel:
                 seed_generators(seed)
                 modules.append(model._made())
                 states.append(torch.get_rng_state())
-            _require_separate(*modules)
+            require_separate(*modules)
             module, before = _widened(model, module=modules.pop(0)), python_generators()
             self.x, self._few = calls.trial_inputs(module, x)
             self._may_branch = python_generators() != before  # `Precision` cannot see that happen.
@@ -294,12 +294,12 @@ class CheckedModel:
         return sampled_tangent_kernels(self.build_trainable, self.x, draws, stream, runner)
 
 
-def _require_separate(*modules: Module) -> None:
+def require_separate(*modules: Module) -> None:
     """This comes before any change to two modules, in case they are the user's own."""
     first, second = ({id(module), *map(id, module.parameters())} for module in modules)
     if first & second:
         raise InputError(
-            "make returned the same module, or the same parameters, twice. Build every layer "
+            "make returned the same module or the same parameters twice. Build every layer "
             "inside it, so that each call draws new weights."
         )
 
