@@ -20,11 +20,6 @@ class Line(NamedTuple):
     text: str
 
 
-class Section(NamedTuple):
-    title: str
-    lines: list[Line]
-
-
 def number(value: float, rounding: str = decimal.ROUND_HALF_EVEN) -> str:
     """Three digits. A bound is rounded outwards, so that it stays one."""
     if math.isinf(value):
@@ -100,12 +95,7 @@ def setting(report: Findings) -> list[Line]:
     return [Line("Network", _describe(report)), Line("Inputs", rows)]
 
 
-def _is_exact(report: Findings) -> bool:
-    found = report.distance
-    return found is not None and found.upper - found.lower <= 1e-4 * found.value
-
-
-def sections(report: Findings) -> list[Section]:
+def sections(report: Findings) -> list[tuple[str, list[Line]]]:
     parts = (
         ("How the table was computed", _methods),
         ("All rows together (Wasserstein W₂, in the units of the outputs)", _distance),
@@ -113,7 +103,7 @@ def sections(report: Findings) -> list[Section]:
         ("The limit: a centred Gaussian process", _limit),
         ("Sampling alone (the paper's estimate)", _sampling),
     )
-    return [Section(title, lines) for title, part in parts if (lines := list(part(report)))]
+    return [(title, lines) for title, part in parts if (lines := list(part(report)))]
 
 
 def _methods(report: Findings) -> Iterator[Line]:
@@ -125,7 +115,7 @@ def _distance(report: Findings) -> Iterator[Line]:
     if (found := report.distance) is None:
         return
     relative = f"{percent(found.relative)} of the limit's size"
-    if _is_exact(report):
+    if found.upper - found.lower <= 1e-4 * found.value:
         yield Line("Value", f"{found.value:.5g}, or {relative}")
     else:
         yield Line("Estimate", f"{number(found.value)}, or {relative}")

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -15,18 +15,9 @@ from widelimit._studies.report import table, verdict
 from widelimit._studies.report.findings import Answer, Findings, Illustrations, LayerEffects
 from widelimit._studies.report.questions import QUESTIONS
 from widelimit._support.checks import Array
-from widelimit.plots._style import (
-    BLACK,
-    BLUE,
-    GREEN,
-    GREY,
-    ORANGE,
-    PURPLE,
-    SKY,
-    VERMILION,
-    axes,
-    encoded,
-)
+from widelimit.plots._style import BLACK, BLUE, GREEN, GREY, ORANGE, PURPLE, SKY, VERMILION, axes
+
+Picture: TypeAlias = tuple[str, Callable[[Axes], object]]  # A caption, and what draws it.
 
 _PALETTE = BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY
 # Curves often coincide, so each of the first three is thinner than the one that it may cover.
@@ -34,27 +25,18 @@ _THICKNESSES, _LATER_THICKNESS = (4.5, 2.8, 1.3), 1.8
 _BEYOND = 3  # Curves are carried this many times beyond the widths at which they are known.
 
 
-class Picture(NamedTuple):
-    caption: str
-    png: str
-
-
 def _colour(question: str) -> str:
     return _PALETTE[list(QUESTIONS).index(question) % len(_PALETTE)]
-
-
-def _picture(caption: str, draw: Callable[[Axes], object]) -> Picture:
-    return Picture(caption, encoded(draw))
 
 
 def pictures(report: Findings) -> Iterator[Picture]:
     health = report.initialization
     caption = "Each layer's signal and gradient at initialisation."
     if health and not health.passed:
-        yield _picture(caption, functools.partial(plots.initialization, health))
+        yield caption, functools.partial(plots.initialization, health)
     yield from _distance_pictures(report)
     if health and health.passed and len(health.layers) > 1:
-        yield _picture(caption, functools.partial(plots.initialization, health))
+        yield caption, functools.partial(plots.initialization, health)
 
 
 def _distance_pictures(report: Findings) -> Iterator[Picture]:
@@ -67,27 +49,27 @@ def _distance_pictures(report: Findings) -> Iterator[Picture]:
         )
         if subject.network and subject.network.is_uneven:
             caption += " The curves are for equal layers, and the dots stand at the narrowest."
-        yield _picture(caption, functools.partial(_against_width, report, found, width))
+        yield caption, functools.partial(_against_width, report, found, width)
     if "joint" in found and drawn and (curve := drawn.by_rows):
         caption = (
             "Distance against the number of rows. The line estimates the joint distance on random "
             "subsets, and the dot with a range is that of all rows."
         )
-        yield _picture(caption, functools.partial(_against_rows, report, found, curve))
+        yield caption, functools.partial(_against_rows, report, found, curve)
     if effects := report.layer_effects:
         caption = (
             f"{table.label(report, effects.question)}, with each hidden layer doubled in turn."
         )
-        yield _picture(caption, functools.partial(_layers, report, effects))
+        yield caption, functools.partial(_layers, report, effects)
     if drawn and len(drawn.correlation) > 1:
         yield from _kernel_pictures(drawn, report.inputs.rows_used)
     if drawn and (draws := drawn.outputs) is not None:
         rows = [str(row + 1) for row in drawn.rows]
         caption = f"Outputs of random networks at row {rows[0]}, against the limit's density."
-        yield _picture(caption, lambda ax: plots.output_density(draws, drawn.kernel, ax))
+        yield caption, lambda ax: plots.output_density(draws, drawn.kernel, ax)
         if len(rows) > 1:
             caption = f"Outputs at rows {', '.join(rows)}, two at a time."
-            yield _picture(caption, lambda ax: plots.pairs(draws[:1500], drawn.kernel, ax))
+            yield caption, lambda ax: plots.pairs(draws[:1500], drawn.kernel, ax)
 
 
 def _distance_axes(ax: Axes, report: Findings, xlabel: str) -> None:
@@ -178,14 +160,14 @@ def _layers(report: Findings, effects: LayerEffects, ax: Axes) -> None:
 def _kernel_pictures(drawn: Illustrations, rows: int) -> Iterator[Picture]:
     shares = drawn.spectrum[drawn.spectrum > 1e-13 * drawn.spectrum[0]]  # The rest is rounding.
     caption = "The kernel's spectrum: the share of the limit's variance in each direction."
-    yield _picture(caption, functools.partial(_spectrum, shares))
+    yield caption, functools.partial(_spectrum, shares)
     caption = "The limit's correlation between each pair of rows."
     if drawn.is_sorted:
         some = (
             f"{len(drawn.correlation)} of the rows" if len(drawn.correlation) < rows else "the rows"
         )
         caption = f"The limit's correlation between {some}, with similar ones side by side."
-    yield _picture(caption, functools.partial(_correlation, drawn.correlation))
+    yield caption, functools.partial(_correlation, drawn.correlation)
 
 
 def _spectrum(shares: Array, ax: Axes) -> None:

@@ -10,6 +10,7 @@ import widelimit
 from widelimit._studies.report import table, verdict, wording
 from widelimit._studies.report.findings import Findings
 from widelimit._studies.report.page.pictures import pictures
+from widelimit.plots._style import encoded
 
 
 def render_page(
@@ -30,7 +31,7 @@ def render_page(
         report,
         source=source,
         notes=[*verdict.remarks(report), *notices],
-        pictures=list(pictures(report)),
+        pictures=[(caption, encoded(draw)) for caption, draw in pictures(report)],
         sections=wording.sections(report),
         settings={**(settings or {}), **own},
         version=widelimit.__version__,
@@ -39,7 +40,8 @@ def render_page(
 
 def render_summary(report: Findings) -> str:
     """The page's opening and its first picture."""
-    first = list(itertools.islice(pictures(report), bool(table.answers(report))))
+    chosen = itertools.islice(pictures(report), bool(table.answers(report)))
+    first = [(caption, encoded(draw)) for caption, draw in chosen]
     return _rendered("notebook.html.jinja", report, notes=verdict.remarks(report), pictures=first)
 
 
