@@ -2,5 +2,3 @@
 
 from widelimit._finite.health.public import check_initialization, health_of
 from widelimit._finite.health.results import InitializationCheck, LayerHealth
-
-__all__ = ["InitializationCheck", "LayerHealth", "check_initialization", "health_of"]

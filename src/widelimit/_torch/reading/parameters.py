@@ -27,8 +27,8 @@ def fault(values: Array) -> str | None:
     if 2 * special.stdtr(values.size - 1, -score) < _FALSE_ALARM:
         return f"are not centred: their mean is {values.mean():.3g}, deviation {values.std():.3g}"
     if values.ndim > 1:
-        matrix = values.reshape(len(values), -1) / _root_mean_square(values)
-        return _dependence(matrix, resolution(values))
+        size = float(np.linalg.norm(values.ravel())) / math.sqrt(values.size)
+        return _dependence(values.reshape(len(values), -1) / size, resolution(values))
     return None
 
 
@@ -71,7 +71,3 @@ def _dependence(matrix: Array, eps: float) -> str | None:
     if math.sqrt(np.linalg.norm(vector)) > edge + math.sqrt(-2 * math.log(_FALSE_ALARM)):
         return "are correlated, as after training"
     return None
-
-
-def _root_mean_square(values: Array) -> float:
-    return float(np.linalg.norm(values.ravel())) / math.sqrt(values.size)

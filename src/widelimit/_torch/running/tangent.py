@@ -34,7 +34,7 @@ def sampled_tangent_kernels(
         plan = plan_for(build(), x)
     require_room(plan, len(x))
     what = f"Drawing {draws:,} of these kernels"
-    require_time(draws * nanoseconds(plan, len(x)), what, REMEDY, runner)
+    require_time(draws * _nanoseconds(plan, len(x)), what, REMEDY, runner)
     kernels = measure_draws(build, functools.partial(own_kernel, plan), x, draws, stream, runner)
     return stacked(kernels, draws, (len(x), len(x)))
 
@@ -105,11 +105,10 @@ def require_room(
     require_memory(8.0 * entries, "The module's NTK", remedy)
 
 
-def nanoseconds(plan: GradientPlan, rows: int, columns: int | None = None) -> float:
+def _nanoseconds(plan: GradientPlan, rows: int) -> float:
     """A rough cost, on the low side: the module's own arithmetic counts only by its activations."""
-    height, _ = block_shape(plan, max(rows, columns or 0))
-    others = columns or (rows + 1) // 2
-    gradients = others * math.ceil(rows / height)
+    others = (rows + 1) // 2  # One triangle of the kernel is enough.
+    gradients = others * math.ceil(rows / block_shape(plan, rows)[0])
     passing = rows if plan.method == "together" else 1
     cost = gradients * costs.ENTRY * (plan.parameters + passing * plan.activations)
     return plan.outputs * (cost + costs.product(rows, plan.parameters, others, variate=0))
