@@ -8,6 +8,7 @@ determination. That makes too many settings for a simplex, so the search follows
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection
 
@@ -20,7 +21,7 @@ from widelimit._limit.inference.subsets import counted_rows, whole_copies, with_
 from widelimit._limit.inference.training import Rows
 from widelimit._limit.inference.tuning import at_depth, plain_stack
 from widelimit._limit.kernels import kernel_matrices
-from widelimit._networks import Network
+from widelimit._networks import MLP, Network
 from widelimit._networks.activations import activation
 from widelimit._networks.graph.rescaling import mean_variances, with_gaussian_laws, with_variances
 from widelimit._support.blas import one_blas_thread
@@ -143,7 +144,7 @@ class _LeaveOneOut:
 
         targets = _standardised(self.rows)
         if not targets.size:  # Constant targets favour no network.
-            return 0, self._net(start), start
+            return 0, self._at(start, self.net), start
         bounds = np.full((len(start), 2), [-_MOST_LOG_SCALE, _MOST_LOG_SCALE])
         bounds[: len(_VARIANCE_RANGES)] = np.log(_VARIANCE_RANGES)
         if self.settings.classify:
@@ -151,55 +152,64 @@ class _LeaveOneOut:
         method = {"method": "L-BFGS-B", "jac": True, "bounds": bounds, "options": _SEARCH_LIMITS}
         with one_blas_thread():
             result = optimize.minimize(self.loss, start, (targets,), **method)
-        return result.fun, self._net(result.x), result.x
+        return result.fun, self._at(result.x, self.net), result.x
 
     def loss(self, point: Array, targets: Array) -> tuple[float, Array]:
         """With the prior on the scales, for each target and row; and its gradient."""
         checkpoint()
         gradient, log_scales = np.zeros(len(point)), point[_SCALES]
         try:
-            matrix = self._matrix(point)
+            net, x = self._at(point, self._stand_in), self.rows.x
+            x = x * np.exp(log_scales) if len(log_scales) else x
+            matrix = self._matrix(net, x)
             loss, d_loss_d_kernel, gradient[_NOISE] = _leave_one_out(
                 matrix, point[_NOISE], targets, self.rows.weights
             )
             for index, name in enumerate(VARIANCES):
                 if name not in self.settings.kept:
-                    moved = self._matrix(point + _STEP * np.eye(1, len(point), index)[0])
+                    nudged = point + _STEP * np.eye(1, len(point), index)[0]
+                    moved = self._matrix(self._at(nudged, self._stand_in), x)
                     gradient[index] = np.vdot(d_loss_d_kernel, moved - matrix) / _STEP
             if len(log_scales):
-                gradient[_SCALES] = self._scale_gradient(point, matrix, d_loss_d_kernel)
+                gradient[_SCALES] = self._scale_gradient(net, x, matrix, d_loss_d_kernel)
         except (FloatRangeError, np.linalg.LinAlgError):
             return _FAILED_LOSS, np.zeros(len(point))
         loss += np.square(log_scales / _SCALE_SPREAD).sum() / 2
         gradient[_SCALES] += log_scales / _SCALE_SPREAD**2
         return loss / targets.size, gradient / targets.size
 
-    def _net(self, point: Array) -> Network:
-        is_kept = [name in self.settings.kept for name in VARIANCES]
-        variances = np.where(is_kept, mean_variances(self.net), np.exp(point[:_NOISE]))
-        return with_variances(self.net, *variances.tolist())
+    @functools.cached_property
+    def _stand_in(self) -> Network:
+        """It takes an extra feature. Other laws have nearly its kernel, at a far higher cost."""
+        net = with_gaussian_laws(self.net)
+        stack = plain_stack(net) if self.rows.x.ndim == 2 else None
+        return dataclasses.replace(stack, input_features=None) if stack else net
 
-    def _matrix(self, point: Array, extra: tuple[float, float] = (0, 0)) -> Array:
+    def _at(self, point: Array, net: Network) -> Network:
+        is_kept = [name in self.settings.kept for name in VARIANCES]
+        variances = np.where(is_kept, mean_variances(net), np.exp(point[:_NOISE]))
+        return with_variances(net, *variances.tolist())
+
+    def _matrix(self, net: Network, x: Array, extra: tuple[float, float] = (0, 0)) -> Array:
         """The kernel, with an `extra` feature on each side if there are scales."""
-        # Other laws have nearly the same kernel, at a far higher cost.
-        net, x, x2 = with_gaussian_laws(self._net(point)), self.rows.x, None
-        if len(scales := np.exp(point[_SCALES])) and (stack := plain_stack(net)):
-            net = dataclasses.replace(stack, input_features=None)  # It must take one more.
+        x2 = None
+        if isinstance(net, MLP) and x.shape[1] > 1:
             stretch = math.sqrt(1 + 1 / x.shape[1])  # Undoes the extra feature's share of fan-in.
-            x, x2 = (stretch * np.c_[x * scales, np.full(len(x), each)] for each in extra)
+            x, x2 = (stretch * np.column_stack([x, np.full(len(x), each)]) for each in extra)
         x2 = None if extra[0] == extra[1] else x2
         return kernel_matrices(net, x, x2, (self.settings.kernel,), self.runner)[0]
 
-    def _scale_gradient(self, point: Array, matrix: Array, d_loss_d_kernel: Array) -> Array:
+    def _scale_gradient(
+        self, net: Network, x: Array, matrix: Array, d_loss_d_kernel: Array
+    ) -> Array:
         """Two more kernels give the gradient in every feature's scale.
 
         To first order, an extra feature with the values a and b at two rows adds
         P (a − b)² + R a² + Rᵀ b² to their kernel. Probes with a = b and with b = 0 find P and R.
         """
-        x = self.rows.x * np.exp(point[_SCALES])
         step = _STEP * (float(np.square(x).mean()) or 1)
         probe = math.sqrt(step)
-        both, one = ((self._matrix(point, (probe, b)) - matrix) / step for b in (probe, 0))
+        both, one = ((self._matrix(net, x, (probe, b)) - matrix) / step for b in (probe, 0))
         apart, alone = d_loss_d_kernel * (one + one.T - both) / 2, d_loss_d_kernel * one
         return 4 * (alone.sum(axis=1) @ np.square(x) - (x * (apart @ x)).sum(axis=0))
 

@@ -19,6 +19,8 @@ from widelimit._support.errors import InputError, NotCoveredError
 
 def mean_variances(net: Network) -> tuple[float, float]:
     """The weight variance and the bias variance, each averaged over the affine layers."""
+    if isinstance(net, MLP):  # Tuning asks often, and building the layers would take longer.
+        return statistics.mean(net.weight_variances), statistics.mean(net.bias_variances)
     parts = outline(net._as_layers())
     affine = [each for each in parts if isinstance(each, layers.Affine)]
     return (
