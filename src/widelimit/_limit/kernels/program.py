@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Errors, range_error
+from widelimit._limit.kernels.features import Products, features_of, linear_steps
 from widelimit._limit.kernels.fusion import fused
 from widelimit._limit.kernels.offsets import ByOffsets, by_offsets
 from widelimit._limit.kernels.other_laws import with_other_laws
@@ -19,11 +20,14 @@ from widelimit._limit.kernels.rules.affine import AffineMap
 from widelimit._limit.kernels.rules.pointwise import settle_gains
 from widelimit._limit.kernels.rules.spatial import KeepSamePositions
 from widelimit._limit.kernels.source import Source
+from widelimit._networks import layers
 from widelimit._networks.activations import Tile
 from widelimit._networks.graph import Graph, Node
 from widelimit._networks.graph.patterns import (
+    is_gaussian,
     needs_all_pairs,
     split_inputs,
+    with_early_pooling,
     without_leading_flatten,
 )
 from widelimit._support.checks import Array
@@ -93,15 +97,37 @@ class Program:
         with np.errstate(over="ignore", invalid="ignore"):  # The range watch reports these.
             last = self.steps.walk(apply(0), apply, copy.deepcopy)
         state.require_range("overflows", "underflows")
+        if linear := self._linear:
+            read = set(linear).intersection(self._for_pairs[1])
+            found = features_of(self._paired, linear, tables)
+            tables = [
+                found[place] if place in read else () if place in found else own
+                for place, own in enumerate(tables)
+            ]
         made = tables if isinstance(self.source, ByOffsets) else tables[1:]
         nbytes = sum({id(each): each.nbytes for step in made for each in step}.values())
         return Block(tables, last.moments.astype(float), last.own, state.errors, nbytes)
 
     @functools.cached_property
-    def _for_pairs(self) -> tuple[Graph[Step], list[int]]:
-        """The steps whose tiles are read, which leaves out attention's keys, and their places."""
+    def _paired(self) -> Graph[Step]:
+        """Only steps whose tiles are read keep their inputs, which leaves out attention's keys."""
         steps = [Step(rule, read[rule.paired_inputs]) for rule, read in _merged(self.steps.nodes)]
-        places = sorted(ancestors(steps, last := {len(steps) - 1}) | last)
+        needed = ancestors(steps, last := {len(steps) - 1}) | last
+        unread = Step(None, ())
+        return Graph(tuple(step if place in needed else unread for place, step in enumerate(steps)))
+
+    @functools.cached_property
+    def _linear(self) -> list[int]:
+        return linear_steps(self._paired)
+
+    @functools.cached_property
+    def _for_pairs(self) -> tuple[Graph[Step], list[int]]:
+        """The steps that make tiles, and their places."""
+        steps = list(self._paired.nodes)
+        for place in self._linear:
+            steps[place] = Step(Products(self.source.tangent), ())
+        needed = ancestors(steps, last := {len(steps) - 1})
+        places = sorted(needed | last)
         new = {old: place for place, old in enumerate(places)}
         kept = (Step(steps[old].rule, tuple(new[i] for i in steps[old].inputs)) for old in places)
         return Graph(tuple(kept)), places
@@ -136,8 +162,8 @@ def _merged(steps: Sequence[Step]) -> Iterator[Step]:
 
 
 def ancestors(nodes: Sequence[Node | Step], ends: set[int]) -> set[int]:
-    """Node 0, and the nodes that any of the `ends` depends on."""
-    needed = {0}
+    """The nodes that any of the `ends` depends on."""
+    needed: set[int] = set()
     for place in reversed(range(len(nodes))):
         if place in ends or place in needed:
             needed.update(nodes[place].inputs)
@@ -146,6 +172,9 @@ def ancestors(nodes: Sequence[Node | Step], ends: set[int]) -> set[int]:
 
 def build_program(graph: Graph[Node], tangent: bool) -> Program:
     graph = without_leading_flatten(graph)
+    mixes = any(isinstance(node.op, layers.Attend | layers.Aggregate) for node in graph.nodes)
+    if mixes and is_gaussian(graph):  # Other networks go by offsets, which needs one last pooling.
+        graph = with_early_pooling(graph)
     node_rules: list[list[KernelRule]] = [[Source(graph.nodes[0].shape, tangent)]]
     node_rules += [kernel_rules(node.op, node) for node in graph.nodes[1:]]
     if tangent:

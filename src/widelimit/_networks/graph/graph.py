@@ -74,7 +74,7 @@ class Graph(Generic[Step]):
         for index, node in enumerate(self.nodes[1:], 1):
             checkpoint()
             inputs = [values[source] for source in node.inputs]
-            if copy and readers[node.inputs[0]][-1] > index:
+            if copy and inputs and readers[node.inputs[0]][-1] > index:
                 inputs[0] = copy(inputs[0])
             for source in node.inputs:
                 if readers[source][-1] == index:

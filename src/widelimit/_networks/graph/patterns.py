@@ -83,6 +83,34 @@ def without_leading_flatten(graph: Graph[Node]) -> Graph[Node]:
     return graph
 
 
+def with_early_pooling(graph: Graph[Node]) -> Graph[Node]:
+    """The same function, with each mean over positions taken before the sums and dense layers.
+
+    Those then act on one position in place of all.
+    """
+    means = {i for i, node in enumerate(graph.nodes) if isinstance(node.op, layers.GlobalAvgPool)}
+    pools = {index: graph.nodes[index] for index in means}  # The mean that each comes to follow.
+    for index, node in reversed(list(enumerate(graph.nodes))):
+        readers, commutes = graph.readers[index], layers.Dense | layers.Add | layers.Identity
+        if isinstance(node.op, commutes) and readers and all(each in pools for each in readers):
+            pools[index] = pools[readers[0]]
+    nodes: list[Node] = []
+    places: list[int] = []
+    for index, node in enumerate(graph.nodes):
+        inputs = [places[each] for each in node.inputs]
+        if index in pools:
+            for side, source in enumerate(inputs):
+                if len(shape := nodes[source].shape) > 1:
+                    mean = pools[index]._replace(inputs=(source,), input_shape=shape)
+                    nodes.append(mean._replace(shape=shape[-1:]))
+                    inputs[side] = len(nodes) - 1
+            op = layers.Identity() if index in means else node.op
+            node = node._replace(op=op, input_shape=node.input_shape[-1:], shape=node.shape[-1:])
+        places.append(len(nodes))
+        nodes.append(node._replace(inputs=tuple(inputs)))
+    return Graph(tuple(nodes))
+
+
 def needs_all_pairs(graph: Graph[Node]) -> list[bool]:
     """For each node, whether it or a later one needs covariances between different positions."""
     all_pairs = [node.op._mixes_positions for node in graph.nodes]
