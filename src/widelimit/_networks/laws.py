@@ -36,6 +36,12 @@ class Law:
         values, masses = self._nodes
         return float(masses @ values**6) - 15 * self.excess_kurtosis - 15
 
+    @property
+    def distance_from_normal(self) -> float:
+        """W₂."""
+        levels = (np.arange(2048) + 0.5) / 2048
+        return math.sqrt(np.square(self.quantile(levels) - special.ndtri(levels)).mean())
+
     def characteristic(self, t: Array) -> Array:
         """E cos(tX), for |t| up to a few hundred."""
         if not self.excess_kurtosis:

@@ -99,7 +99,7 @@ def test_dips_and_floors_that_lie_beyond_the_measurements(kind):
         rng = np.random.default_rng([seed, 1])
         curve, tolerance = bent(kind, rng), math.exp(rng.uniform(math.log(0.003), math.log(0.1)))
         search = Noisy(curve, 2 ** int(rng.integers(3, 9)), seed)
-        search.rates = (2, 1, 0.5, 0) if "floor" in kind else (2, 1, 0.5)
+        search.most_floor = math.inf if "floor" in kind else 0.0
         low, high = plan_width(search, tolerance).range or (math.inf, None)
         exact = last_crossing(widths, curve(widths), tolerance) or math.inf
         misses += not low <= exact <= (high or math.inf)

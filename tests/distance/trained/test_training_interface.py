@@ -147,3 +147,10 @@ def test_plot():
     assert np.array_equal([mean.get_ydata(), limit.get_ydata()], [found.loss, found.limit_loss])
     with pytest.raises(wl.InputError, match="result of trained_distance"):
         training_curves(NET)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_uniform_bias_that_training_takes_out_leaves_the_range_its_upper_end(seed):
+    net = wl.MLP([32], weight_variance=2, bias_variance=[0, 1], biases="uniform")
+    found = train(net, steps=20, learning_rate=safe_learning_rate(net, X), tolerance=0.3, rng=seed)
+    assert found.upper < 0.3 and found.width.upper <= 32

@@ -70,8 +70,9 @@ class Search(abc.ABC):
 
     rounds: int  # The most further widths.
     points = 1  # Narrower widths are measured until this many stand out from their noise.
-    # If nothing else foresees a dip or a floor, the distance's terms fall as these powers.
-    rates: tuple[float, ...] = ()
+    # Set it if the forecasts know of no dips or floors. The range then allows for them, with a
+    # floor of at most this.
+    most_floor: float | None = None
 
     def __init__(self, asked: list[int], forecasts: list[Forecast]) -> None:
         self.asked, self.forecasts = asked, forecasts
@@ -94,13 +95,14 @@ class Search(abc.ABC):
         lost = [
             each.width
             for each in self.forecasts
-            if not each.estimate.lower and each not in resolved
+            if not each.estimate.lower and all(other.width < each.width for other in resolved)
         ]
         wanted = []
         if found.estimated and resolved:
             below = measured[0] // 2 if low < measured[0] else None
             wanted = [found.estimated, below, high or 2 * found.estimated]
-            if self.rates and len(measured) > 1 and not high:  # Only a wider one rules out a floor.
+            if self.most_floor is not None and len(measured) > 1 and not high:
+                # Only a wider network can show that the distance does not rise again.
                 wanted.insert(0, STRIDE * max(found.estimated, measured[-1]))
         if not found.estimated and found.range and low > measured[-1]:
             wanted = [STRIDE * measured[-1]]
@@ -114,7 +116,7 @@ class Search(abc.ABC):
 def plan_width(search: Search, tolerance: float) -> Width:
     """Measures nearer and nearer to the answer, until its range is narrow or the rounds run out."""
     for _ in range(search.rounds):
-        found = width_from(search.forecasts, tolerance, search.rates)
+        found = width_from(search.forecasts, tolerance, search.most_floor)
         for width in filter(None, map(search.reachable, search.wanted(found))):
             if all(max(width / old, old / width) > _CLOSE for old in search.asked):
                 search.asked.append(width)
@@ -122,7 +124,7 @@ def plan_width(search: Search, tolerance: float) -> Width:
                 break
         else:
             return found
-    return width_from(search.forecasts, tolerance, search.rates)
+    return width_from(search.forecasts, tolerance, search.most_floor)
 
 
 def width_on_curve(curve: Callable[[int], Estimate], least: int, tolerance: float) -> Width:
@@ -154,7 +156,9 @@ def _resolved(forecasts: list[Forecast]) -> list[Forecast]:
     return [each for each in forecasts if each.estimate.kind != "unresolved"]
 
 
-def width_from(forecasts: list[Forecast], tolerance: float, rates: tuple[float, ...] = ()) -> Width:
+def width_from(
+    forecasts: list[Forecast], tolerance: float, most_floor: float | None = None
+) -> Width:
     """Each forecast speaks for the widths from its own up to the next that was measured."""
     resolved = sorted(_resolved(forecasts), key=lambda each: each.width)
     curve = tuple((each.width, each.estimate.value) for each in resolved)
@@ -179,9 +183,9 @@ def width_from(forecasts: list[Forecast], tolerance: float, rates: tuple[float, 
     # A width that passed limits the range unless it is below the answer, and so in a dip.
     ends = [max(high, estimated)] if high else []
     high = min([*ends, *(each for each in passed if each >= estimated)], default=None)
-    if rates:
+    if most_floor is not None:
         measured = {each.width: each.estimate for each in forecasts}
-        least, most = allowed_widths(measured, rates, tolerance)
+        least, most = allowed_widths(measured, most_floor, tolerance)
         low, high = max(min(low, least), failed + 1), high and most and max(high, most)
     return Width(estimated, (low, high), source.method(), curve, resolved[-1].width)
 

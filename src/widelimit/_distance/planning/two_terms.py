@@ -15,6 +15,8 @@ from widelimit._networks.layers import MAX_WIDTH
 from widelimit._support.checks import Array
 from widelimit._support.estimate import Estimate
 
+_RATES = 2, 1, 0.5, 0  # Each term falls as one of these powers of the width.
+_NO_FLOOR = 1e-6  # What the other rates leave at the greatest width is less.
 # Of the angle between the two vectors. They lie closest where the vectors are nearly opposed.
 _COSINES = -np.cos(math.pi * np.linspace(0, 1, 24) ** 2)
 _BALANCES = np.geomspace(3e-3, 3e2, 200)  # The ratio of their lengths at the widest measurement.
@@ -24,16 +26,15 @@ _WIDTHS = np.unique([*np.geomspace(1, 1e5, 300).round(), *np.geomspace(1e5, MAX_
 
 
 def allowed_widths(
-    measured: dict[int, Estimate], rates: tuple[float, ...], tolerance: float
+    measured: dict[int, Estimate], most_floor: float, tolerance: float
 ) -> tuple[int, int | None]:
     """The ends that a range must reach, to hold the last crossing of every curve that fits.
 
-    The two terms fall as any two of the `rates`. Further terms matter in narrow networks, so the
-    narrowest are left out until some curve fits.
+    Further terms matter in narrow networks, so the narrowest are left out until some curve fits.
     """
     widths = sorted(width for width, each in measured.items() if 0 < each.upper < math.inf)
     for first, start in enumerate(widths[:-1]):
-        squares = _fitting_squares({width: measured[width] for width in widths[first:]}, rates)
+        squares = _fitting_squares({width: measured[width] for width in widths[first:]}, most_floor)
         if not squares.size:
             continue
         fails = (squares > tolerance**2) & ((start if first else 1) <= _WIDTHS)
@@ -45,7 +46,7 @@ def allowed_widths(
     return MAX_WIDTH, None  # One measurement could lie in a dip.
 
 
-def _fitting_squares(measured: dict[int, Estimate], rates: tuple[float, ...]) -> Array:
+def _fitting_squares(measured: dict[int, Estimate], most_floor: float) -> Array:
     """Each squared curve that fits, at its least and its greatest scale: (2, curves, `_WIDTHS`).
 
     This is a profile likelihood. The misfit is a sum of squares in units of each measurement's
@@ -53,7 +54,7 @@ def _fitting_squares(measured: dict[int, Estimate], rates: tuple[float, ...]) ->
     """
     balance, cosine = (each.ravel() for each in np.meshgrid(_BALANCES, _COSINES))
     one_pair = np.column_stack([np.ones_like(balance), 2 * balance * cosine, balance**2])
-    pairs = list(itertools.combinations(rates, 2))
+    pairs = list(itertools.combinations(_RATES, 2))
     weights = linalg.block_diag(*[one_pair] * len(pairs))
     powers = np.ravel([[2 * fast, fast + slow, 2 * slow] for fast, slow in pairs])[:, None]
     values, lower, upper = np.square([each[:3] for each in measured.values()]).T
@@ -63,6 +64,8 @@ def _fitting_squares(measured: dict[int, Estimate], rates: tuple[float, ...]) ->
     precisions = np.square(shapes).sum(axis=1)
     scales = shapes @ (values / margins) / precisions
     misfits = np.square(scales[:, None] * shapes - values / margins).sum(axis=1)
+    floors = scales * (weights @ (max(measured) / MAX_WIDTH) ** powers[:, 0])
+    misfits[floors > max(most_floor, _NO_FLOOR) ** 2] = np.finfo(float).max
     fits = (misfits <= misfits.min() + 1) & (misfits.min() <= 1)
     reach = np.sqrt((misfits.min() + 1 - misfits[fits]) / precisions[fits])
     ends = np.array([scales[fits] - reach, scales[fits] + reach])

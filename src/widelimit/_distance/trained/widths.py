@@ -12,13 +12,15 @@ from widelimit._distance.trained.results import TrainedDistance, WidthRange
 from widelimit._finite.training.descent import Descent
 from widelimit._finite.training.trainer import Trainer
 from widelimit._finite.variance_errors import Spread
-from widelimit._networks.layers import MAX_WIDTH
+from widelimit._networks.graph.patterns import is_gaussian
+from widelimit._networks.laws import LAWS
+from widelimit._networks.layers import MAX_WIDTH, Dense
 from widelimit._support.errors import InputError
 from widelimit._support.estimate import Estimate
+from widelimit._support.floats import ratio
 
 # Smooth networks approach the rate 1/width, but ReLU's mean can be as slow as 1/√width.
 _DRIFT = Drift(0, 0.5)
-_RATES = 2, 1, 0.5  # Terms that fall at different rates can cancel, and make a dip.
 _EFFORT_SHARE = 0.5  # Of the effort, for each further width.
 _OVERRUN = 1.5
 _NARROWEST = 4
@@ -64,6 +66,19 @@ def unmeasured(tolerance: float, upper: int | None, reason: str) -> WidthRange:
     return WidthRange(lower=1, upper=upper, tolerance=tolerance, method=reason, **nothing)
 
 
+def _most_floor(trainer: Trainer, descent: Descent) -> float:
+    """A bound on what no width removes. A module may hold anything that does not widen."""
+    network = trainer.subject.network
+    if network and is_gaussian(network.graph):
+        return 0.0
+    if not network or not isinstance(last := network.graph.last.op, Dense):
+        return math.inf
+    # The last bias keeps its law, and training takes a share of it out of each output.
+    limit = trainer.limit(descent)
+    shares = ratio(last.bias_variance * (1 - limit.smoother.sum(axis=1)) ** 2, limit.variance)
+    return LAWS[last._laws.biases].distance_from_normal * math.sqrt(shares.mean())
+
+
 class _TrainedWidths(Search):
     rounds = points = 3
 
@@ -81,9 +96,7 @@ class _TrainedWidths(Search):
         self.least_draws = min(BUDGET.least, self._affordable(trainer) / _OVERRUN)
         width, network = trainer.subject.width or 1, trainer.subject.network
         super().__init__([width], [])
-        # A floor is left by a last bias of another law, or by whatever a module does not widen.
-        laws = network and getattr(network.graph.last.op, "_laws", None)
-        self.rates = _RATES if laws and laws.biases == "gaussian" else (*_RATES, 0)
+        self.most_floor = _most_floor(trainer, descent)
         if network and network.is_uneven:
             self.measure(width)
             self.rounds -= 1

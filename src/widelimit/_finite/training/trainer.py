@@ -9,7 +9,7 @@ import numpy as np
 from widelimit._finite.sampling.stack import as_stack
 from widelimit._finite.subject import Subject
 from widelimit._finite.training.descent import Descent, require_in_range
-from widelimit._finite.training.limit import Starts, trained_limit
+from widelimit._finite.training.limit import Starts, TrainedLimit, trained_limit
 from widelimit._finite.training.modules import Architecture, Modules
 from widelimit._finite.training.runs import Recorder
 from widelimit._finite.training.stacks import Stacks
@@ -64,8 +64,12 @@ class Trainer:
         stack = as_stack(network.graph) if network else None
         return Stacks(stack, descent) if stack else Modules(self._architecture, descent)
 
+    def limit(self, descent: Descent) -> TrainedLimit:
+        assert self.subject.network
+        return trained_limit(self.subject.network, self._tangent, descent)
+
     def comparison(self, descent: Descent) -> tuple[Recorder, Starts | None]:
         if network := self.subject.network:
-            limit = trained_limit(network, self._tangent, descent)
+            limit = self.limit(descent)
             return Recorder(descent, limit, self._tangent), Starts.of(network.graph, descent, limit)
         return Recorder(descent, None, descent.mean_over_outputs(self._tangent)), None
