@@ -16,21 +16,17 @@ DEVIATION, QUICK = 0.02, {"effort": 0.1, "rng": 0}
 
 
 class Erf(nn.Module):
-    def __init__(self, factor=1.0):
-        super().__init__()
-        self.factor = factor
-
     def forward(self, x):
-        return torch.erf(self.factor * x)
+        return torch.erf(x)
 
 
-def saturating(width, factor=1.0):
+def saturating(width):
     sizes = (X.shape[1], width), (width, width), (width, 1)
     first, hidden, head = (nn.Linear(*each, bias=False) for each in sizes)
     nn.init.normal_(first.weight, std=X.shape[1] ** -0.5)
     for layer in (hidden, head):
         nn.init.normal_(layer.weight, std=DEVIATION)
-    return Opaque(nn.Sequential(first, Erf(), hidden, Erf(factor), head))
+    return Opaque(nn.Sequential(first, Erf(), hidden, Erf(), head))
 
 
 def exact_kernel(width):
@@ -74,8 +70,57 @@ def test_the_recommended_width_meets_its_tolerance():
         assert exact_distance(high) <= 0.05 <= exact_distance(low) and high < 3 * low
 
 
-def test_a_factor_that_cannot_be_mimicked_leaves_the_limit_undecided():
-    model = wl.TorchModel(lambda n: saturating(n, factor=math.sqrt(n / 256)), width=64)
-    assert wl.marginal_distance(model, X, **QUICK).limit_kind == "undecided"
+class Functional(nn.Module):
+    """Its hidden layers are bare parameters, so no submodule shows what happens to them."""
+
+    def __init__(self, width, forward):
+        super().__init__()
+        shapes = (X.shape[1], width), (width, width), (width, 1)
+        self.first, self.hidden, self.head = (
+            nn.Parameter(deviation * torch.randn(shape))
+            for shape, deviation in zip(shapes, (0.3, DEVIATION, DEVIATION), strict=True)
+        )
+        self.function = forward
+
+    def forward(self, x):
+        first = (torch.maximum(x, x - 1) @ self.first).tanh()
+        return self.function(first, first @ self.hidden, self.head, len(self.head))
+
+
+def normed(values):
+    return nn.functional.layer_norm(values, values.shape[-1:])
+
+
+BEYOND_MIMICRY = {
+    "a factor that a norm hides": lambda _, h, head, n: normed((h * n**0.5).tanh()) @ head,
+    "a bare head before a tanh": lambda _, h, head, n: (normed(h) @ head).tanh(),
+    "a branch that takes over late": lambda first, h, head, n: (first + 1e-3 * h) @ head,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BEYOND_MIMICRY)
+def test_what_larger_weights_cannot_show_leaves_the_limit_undecided(name):
+    model = wl.TorchModel(lambda n: Functional(n, BEYOND_MIMICRY[name]), width=64)
+    found = wl.marginal_distance(model, X, **QUICK)
+    assert (found.limit_kind, found.relative_range[1]) == ("undecided", math.inf)
+    assert "weights keep their deviation" in repr(wl.report(model, X, **QUICK))
     with pytest.warns(wl.AccuracyWarning, match="still changing"):
         wl.estimate_nngp(model, X, **QUICK)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("forward", "exponent"),
+    [
+        (lambda _, h, head, n: normed(h) / n @ head, -0.5),
+        (lambda _, h, head, n: nn.functional.normalize(h) @ head, 0),
+        (lambda _, h, head, n: normed((50 * h / n**0.5).tanh()) @ head, 0.5),
+    ],
+    ids=["a muP readout", "a cosine head", "the NTK parameterisation"],
+)
+def test_factors_that_undo_the_gains_leave_an_ordinary_limit(forward, exponent):
+    model = wl.TorchModel(lambda n: Functional(n, forward), width=64)
+    found = wl.estimate_nngp(model, X, **QUICK)
+    assert found.exponent == exponent
+    assert found.value.diagonal() == pytest.approx(DEVIATION**2, rel=0.01)

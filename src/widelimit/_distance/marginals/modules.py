@@ -152,7 +152,7 @@ class _SampledTrend(Trend):
             unit = np.exp((self._logs.replicates[-1, 0] - self._logs.limit) / 2)
             means = shifts * unit * float(width) ** (self._of_means - self._powers / 2)
             doubt = math.hypot(doubt, self._means.doubt(width))
-        return deviations, means, doubt
+        return deviations, means, doubt if self.is_power_known else math.inf
 
     def shape(self, width: int) -> tuple[Array, float]:
         series, real = self._fluctuations, self.ladder.real
@@ -209,10 +209,16 @@ class _SampledTrend(Trend):
         if math.isinf(most):
             return "undecided", "The limit is not known, since make fails at other widths."
         is_changing = not self._logs.is_settled and self._logs.error > 20 * _NEGLIGIBLE
-        if is_changing or self.ladder.is_stranded:
+        if self.ladder.is_stranded:
             return "undecided", (
-                f"The variance may still be changing at width {widest:,}, as it does where weights "
-                "have a fixed deviation. The limit may lie far beyond what these widths show."
+                f"The weights keep their deviation, so the signals go on growing beyond width "
+                f"{widest:,}. Larger weights do not show where that ends, as when the forward pass "
+                "has factors that depend on the width, or overflows in the model's dtype."
+            )
+        if is_changing:
+            return "undecided", (
+                f"The variance may still be changing at width {widest:,}. The limit may lie far "
+                "beyond what these widths show."
             )
         if floor > _NEGLIGIBLE and not self._readout:
             return "not gaussian", (

@@ -11,23 +11,26 @@ Importing this file imports PyTorch.
 import collections
 import contextlib
 import dataclasses
-import functools
+import itertools
 import math
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import nn
 
 from widelimit._finite.families.extrapolation import exact_power
-from widelimit._support.errors import InputError
 from widelimit._torch.running import calls
 from widelimit._torch.running.calls import Build, Inputs, Module
 from widelimit._torch.running.global_state import borrowed, seed_generators
 from widelimit._torch.running.model import CheckedModel
-from widelimit._torch.running.readout import Source, read
+from widelimit._torch.running.readout import Source, covariance, read
 
 _SATURATING = 30  # A gain at which activations are near their asymptotes.
+_PILOT_DRAWS, _NOISY_PILOT_DRAWS = 6, 64
+_ACTIVATIONS = {"relu", "gelu", "silu", "tanh", "sigmoid", "erf", "elu", "softplus", "sin", "exp"}
+_ACTIVATIONS.add("scaled_dot_product_attention")  # Its first argument is the queries.
 _WEIGHTED_SUMS = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
 
 
@@ -88,41 +91,65 @@ class Amplifier:
 
         return [amplified(each, *pair) for each, pair in zip(sources, self.readouts, strict=True)]
 
-    def sizes(self, model: CheckedModel, ratio: float, draws: int) -> dict[str, tuple[int, float]]:
-        """For each submodule's output, the number of its values and their root mean square."""
-        counts, squares = {}, collections.defaultdict(list)
-
-        def record(name: str, part: Module, arguments: Any, output: Any) -> None:
-            output = output[0] if isinstance(output, tuple) and output else output
-            if isinstance(output, torch.Tensor) and output.is_floating_point() and output.numel():
-                counts[name] = output.numel()
-                squares[name].append(output.detach().double().square().mean().item())
-
+    def profile(self, model: CheckedModel, sources: list[Source], ratio: float) -> "Profile":
+        """Outputs without a readout are few and random, so they take more draws."""
+        draws = _PILOT_DRAWS if all(each.readout for each in sources) else _NOISY_PILOT_DRAWS
+        sizes, sources, variances = _Sizes(), self.sources(sources, ratio), []
         with borrowed(one_thread=True):
             for seed in range(draws):
                 seed_generators(seed)
                 module = self.module(model.build, model.x, ratio)
-                for name, part in module.module.named_modules():
-                    if not isinstance(part, torch.jit.ScriptModule):
-                        part.register_forward_hook(functools.partial(record, name))
-                calls.run(module, model.x)
-        return {name: (counts[name], math.sqrt(np.mean(squares[name]))) for name in counts}
+                with sizes.watching(module) if seed < _PILOT_DRAWS else contextlib.nullcontext():
+                    variances.append(np.trace(covariance(sources, module, model.x)))
+        hidden = {key: math.sqrt(np.mean(each)) for key, each in sizes.squares.items()}
+        return Profile(hidden, sizes.counts, math.sqrt(np.mean(variances)))
 
-    def mimics(self, narrow: CheckedModel, wide: CheckedModel) -> bool:
-        """Whether all hidden signals of the amplified `narrow` modules are as large as the `wide`.
 
-        They are not if the forward pass has factors of its own that depend on the width.
-        """
-        ratio = wide.model.width / narrow.model.width
-        allowed = ratio**0.25  # Halfway to a factor of √width.
-        with contextlib.suppress(InputError):
-            ours, theirs = self.sizes(narrow, ratio, draws=8), self.sizes(wide, 1, draws=2)
-            return ours.keys() == theirs.keys() and all(
-                size / allowed <= ours[name][1] <= size * allowed
-                for name, (count, size) in theirs.items()
-                if count > ours[name][0]
-            )
-        return False
+class Profile(NamedTuple):
+    """How large the signals of some modules are, in root mean square."""
+
+    hidden: dict[str | int, float]  # A submodule's output by name, an activation's input by number.
+    counts: dict[str | int, int]  # Of their values.
+    outputs: float
+
+    def differences(self, wide: "Profile", ratio: float) -> set[str | int | None]:
+        """The signals that are off by over half a factor of √`ratio`. None is the outputs."""
+        pairs: dict[str | int | None, tuple[float, float]] = {None: (self.outputs, wide.outputs)}
+        for key, size in wide.hidden.items():
+            if wide.counts[key] > self.counts.get(key, 0):  # Others have too few values to tell.
+                pairs[key] = self.hidden.get(key, math.inf), size
+        allowed = ratio**0.25
+        return {key for key, (a, b) in pairs.items() if not b / allowed <= a <= b * allowed}
+
+
+class _Sizes(torch.overrides.TorchFunctionMode):
+    """Collects the mean squares of what submodules give, and of what activations take."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: dict[Any, int] = {}
+        self.squares: dict[Any, list[float]] = collections.defaultdict(list)
+        self._calls = itertools.count()
+
+    @contextlib.contextmanager
+    def watching(self, module: Module) -> Iterator[None]:
+        self._calls = itertools.count()
+        for name, part in module.module.named_modules():
+            if not isinstance(part, torch.jit.ScriptModule):
+                part.register_forward_hook(lambda *call, name=name: self._record(name, call[-1]))
+        with self:
+            yield
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and getattr(function, "__name__", "").rstrip("_") in _ACTIVATIONS:
+            self._record(next(self._calls), args[0])
+        return function(*args, **kwargs or {})
+
+    def _record(self, key: Any, value: Any) -> None:
+        value = value[0] if isinstance(value, tuple) and value else value
+        if isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel():
+            self.counts[key] = value.numel()
+            self.squares[key].append(value.detach().double().square().mean().item())
 
 
 def _dense_parameters(module: Module) -> dict[str, torch.Tensor]:

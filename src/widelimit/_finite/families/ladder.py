@@ -27,7 +27,7 @@ from widelimit._torch.running.global_state import import_torch
 from widelimit._torch.running.model import CheckedModel
 
 if TYPE_CHECKING:
-    from widelimit._finite.families.amplifier import Amplifier
+    from widelimit._finite.families.amplifier import Amplifier, Profile
     from widelimit._torch.running.readout import Source
 
 # For each width.
@@ -37,6 +37,7 @@ _LEAST_START = 8  # For a module whose wider versions cost too much.
 _MOST_OVERRUN = 1.5  # Of its budget, by the widest.
 _FAR_GAIN = 1e6  # Activations and attention are then within about 0.1% of their asymptotes.
 _STEEP_GAIN = 100  # Below it they change quickly, and the bridge takes shorter steps.
+_PLAIN_POWER = 0.1  # How far the outputs' power may be from steady, at the end of the bridge.
 _BRIDGE_DRAWS = 2 * BATCHES
 _MOST_SINGLE, _MOST_DOUBLE = 1e12, 1e100  # Signals whose squares stay well within each type.
 _OPERATION = 0.04  # Nanoseconds for a floating-point operation,
@@ -212,14 +213,25 @@ def _beyond_saturation(ladder: Ladder, with_real: bool) -> Ladder:
     narrow, sources = fitted[len(fitted) // 2 - 1], [fitted[0].sources, widest.sources]
     if not (amplifier := Amplifier.between(fitted[0].model, widest.model, sources)):
         return ladder
-    ratios, largest = [1], math.inf
+    ratios = [1]
     while amplifier.gain * ratios[-1] < _FAR_GAIN and widest.width * ratios[-1] < FAR / 16:
         ratios.append(ratios[-1] * (4 if amplifier.gain * ratios[-1] < _STEEP_GAIN else 16))
     widths = [widest.width * each for each in ratios]
-    if amplifier.mimics(narrow.model, widest.model):
-        with contextlib.suppress(InputError):  # It overflows.
-            sizes = amplifier.sizes(narrow.model, widths[-1] / narrow.width, draws=1)
-            largest = max(size for _, size in sizes.values())
+
+    def profile(rung: Rung, width: int) -> "Profile":
+        return amplifier.profile(rung.model, rung.sources, width / rung.width)
+
+    first, largest = fitted[0], math.inf
+    with contextlib.suppress(InputError):  # It overflows.
+        wide, ratio = profile(widest, widest.width), widest.width / first.width
+        if not profile(first, widest.width).differences(wide, ratio):
+            largest = _largest_if_steady(widths[-3:], [profile(first, n) for n in widths[-3:]])
+        else:
+            # The forward pass has factors of its own. They may be just what undoes the gains.
+            changing = profile(first, first.width).differences(wide, ratio)
+            may_bend = None in changing and not all(each.readout for each in first.sources)
+            if not may_bend and not any(isinstance(each, int) for each in changing):
+                return ladder
     if not largest < _MOST_DOUBLE:
         return dataclasses.replace(ladder, is_stranded=True)
 
@@ -237,6 +249,14 @@ def _beyond_saturation(ladder: Ladder, with_real: bool) -> Ladder:
     steps = widths if with_real else widths[-FITTED_WIDTHS:]  # Those give the power.
     bridge = [amplified(narrow, each, draws, stream=2) for each in steps]
     return Ladder(real, ladder.start, far, bridge)
+
+
+def _largest_if_steady(widths: list[int], profiles: "list[Profile]") -> float:
+    """The largest signal at the last of three widths, or infinity unless one power leads there."""
+    logs = np.log([each.outputs or 1.0 for each in profiles])
+    before, power = np.diff(logs) / np.diff(np.log(widths))
+    is_steady = max(abs(power - before), abs(power - round(4 * power) / 4)) < _PLAIN_POWER
+    return max(profiles[-1].hidden.values(), default=0.0) if is_steady else math.inf
 
 
 def _price(model: CheckedModel, may_round: bool) -> tuple[float, bool]:
