@@ -29,8 +29,7 @@ from widelimit._torch.running.readout import Source, covariance, read
 
 _SATURATING = 30  # A gain at which activations are near their asymptotes.
 _PILOT_DRAWS, _NOISY_PILOT_DRAWS = 6, 64
-_ACTIVATIONS = {"relu", "gelu", "silu", "tanh", "sigmoid", "erf", "elu", "softplus", "sin", "exp"}
-_ACTIVATIONS.add("scaled_dot_product_attention")  # Its first argument is the queries.
+_ACTIVATIONS = {"relu", "gelu", "silu", "tanh", "sigmoid", "erf", "elu", "softplus"}
 _WEIGHTED_SUMS = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
 
 
@@ -141,9 +140,13 @@ class _Sizes(torch.overrides.TorchFunctionMode):
             yield
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if args and getattr(function, "__name__", "").rstrip("_") in _ACTIVATIONS:
+        name, kwargs = getattr(function, "__name__", "").rstrip("_"), kwargs or {}
+        if args and name in _ACTIVATIONS:
             self._record(next(self._calls), args[0])
-        return function(*args, **kwargs or {})
+        elif args and name == "scaled_dot_product_attention":  # The queries, as if over √d.
+            root = math.sqrt(args[0].shape[-1])
+            self._record(next(self._calls), args[0] * root * (kwargs.get("scale") or 1 / root))
+        return function(*args, **kwargs)
 
     def _record(self, key: Any, value: Any) -> None:
         value = value[0] if isinstance(value, tuple) and value else value
