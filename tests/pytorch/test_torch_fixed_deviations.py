@@ -124,3 +124,29 @@ def test_factors_that_undo_the_gains_leave_an_ordinary_limit(forward, exponent):
     found = wl.estimate_nngp(model, X, **QUICK)
     assert found.exponent == exponent
     assert found.value.diagonal() == pytest.approx(DEVIATION**2, rel=0.01)
+
+
+class Attention(nn.Module):
+    """It is written out, with a causal mask, and divides its scores by a head's size to `power`."""
+
+    def __init__(self, width, power):
+        super().__init__()
+        self.first, self.head = nn.Linear(2, width), nn.Linear(width, 1, bias=False)
+        self.mixed, self.power = nn.Linear(width, 3 * width, bias=False), power
+        for layer in (self.mixed, self.head):
+            nn.init.normal_(layer.weight, std=DEVIATION)
+
+    def forward(self, x):
+        tokens = normed(self.first(x.unflatten(1, (-1, 2))))
+        query, key, value = self.mixed(tokens).unflatten(2, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        scores = query @ key.mT / key.shape[-1] ** self.power
+        scores = scores.masked_fill(torch.ones_like(scores).triu(1) > 0, -math.inf)
+        attended = (scores.softmax(-1) @ value)[:, :, -1].flatten(1)
+        return self.head(nn.functional.gelu(attended))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("power", "kind"), [(0.5, "diverges"), (1, "undecided")])
+def test_attention_that_is_written_out_is_mimicked_only_with_the_usual_scale(power, kind):
+    model = wl.TorchModel(lambda n: Attention(n, power), width=64)
+    assert wl.marginal_distance(model, X, **QUICK).limit_kind == kind

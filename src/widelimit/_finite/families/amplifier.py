@@ -101,7 +101,7 @@ class Amplifier:
                 with sizes.watching(module) if seed < _PILOT_DRAWS else contextlib.nullcontext():
                     variances.append(np.trace(covariance(sources, module, model.x)))
         hidden = {key: math.sqrt(np.mean(each)) for key, each in sizes.squares.items()}
-        return Profile(hidden, sizes.counts, math.sqrt(np.mean(variances)))
+        return Profile(hidden, sizes.counts, sizes.scores, math.sqrt(np.mean(variances)))
 
 
 class Profile(NamedTuple):
@@ -109,13 +109,14 @@ class Profile(NamedTuple):
 
     hidden: dict[str | int, float]  # A submodule's output by name, an activation's input by number.
     counts: dict[str | int, int]  # Of their values.
+    scores: set[int]  # The activations that are a softmax of attention.
     outputs: float
 
     def differences(self, wide: "Profile", ratio: float) -> set[str | int | None]:
         """The signals that are off by over half a factor of √`ratio`. None is the outputs."""
         pairs: dict[str | int | None, tuple[float, float]] = {None: (self.outputs, wide.outputs)}
-        for key, size in wide.hidden.items():
-            if wide.counts[key] > self.counts.get(key, 0):  # Others have too few values to tell.
+        for key, size in wide.hidden.items():  # Others that do not widen have too few values.
+            if key in wide.scores or wide.counts[key] > self.counts.get(key, 0):
                 pairs[key] = self.hidden.get(key, math.inf), size
         allowed = ratio**0.25
         return {key for key, (a, b) in pairs.items() if not b / allowed <= a <= b * allowed}
@@ -128,6 +129,7 @@ class _Sizes(torch.overrides.TorchFunctionMode):
         super().__init__()
         self.counts: dict[Any, int] = {}
         self.squares: dict[Any, list[float]] = collections.defaultdict(list)
+        self.scores: set[int] = set()
         self._calls = itertools.count()
 
     @contextlib.contextmanager
@@ -146,7 +148,13 @@ class _Sizes(torch.overrides.TorchFunctionMode):
         elif args and name == "scaled_dot_product_attention":  # The queries, as if over √d.
             root = math.sqrt(args[0].shape[-1])
             self._record(next(self._calls), args[0] * root * (kwargs.get("scale") or 1 / root))
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        if name == "softmax" and result.ndim > 2:
+            # Its logarithms are the scores but for a shift, and are not finite under a mask.
+            logs = result.detach().log().nan_to_num(neginf=math.nan, nan=math.nan)
+            self.scores.add(key := next(self._calls))
+            self._record(key, (logs - logs.nanmean(-1, keepdim=True)).nan_to_num())
+        return result
 
     def _record(self, key: Any, value: Any) -> None:
         value = value[0] if isinstance(value, tuple) and value else value
