@@ -105,7 +105,7 @@ def test_what_larger_weights_cannot_show_leaves_the_limit_undecided(name):
     found = wl.marginal_distance(model, X, **QUICK)
     assert (found.limit_kind, found.relative_range[1]) == ("undecided", math.inf)
     assert "weights keep their deviation" in repr(wl.report(model, X, **QUICK))
-    with pytest.warns(wl.AccuracyWarning, match="still changing"):
+    with pytest.raises(wl.NotCoveredError, match="weights keep their deviation"):
         wl.estimate_nngp(model, X, **QUICK)
 
 

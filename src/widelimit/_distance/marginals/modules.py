@@ -22,7 +22,7 @@ from widelimit._finite.families.extrapolation import (
     exact_power,
     powers,
 )
-from widelimit._finite.families.ladder import Ladder
+from widelimit._finite.families.ladder import STRANDED, Ladder
 from widelimit._support.checks import Array, Flags
 from widelimit._support.estimate import student_reach
 from widelimit._support.jackknife import BATCHES, debiased, standard_error
@@ -208,14 +208,9 @@ class _SampledTrend(Trend):
         (floor, most), widest = self._floor, self.ladder.real[-1].width
         if math.isinf(most):
             return "undecided", "The limit is not known, since make fails at other widths."
-        is_changing = not self._logs.is_settled and self._logs.error > 20 * _NEGLIGIBLE
         if self.ladder.is_stranded:
-            return "undecided", (
-                f"The weights keep their deviation, so the signals go on growing beyond width "
-                f"{widest:,}. Larger weights do not show where that ends, as when the forward pass "
-                "has factors that depend on the width, or overflows in the model's dtype."
-            )
-        if is_changing:
+            return "undecided", STRANDED
+        if not self._logs.is_settled and self._logs.error > 20 * _NEGLIGIBLE:
             return "undecided", (
                 f"The variance may still be changing at width {widest:,}. The limit may lie far "
                 "beyond what these widths show."

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from widelimit._finite.families.extrapolation import FITTED_WIDTHS, exact_power, powers
-from widelimit._finite.families.ladder import Ladder, Rung, choose_ladder
+from widelimit._finite.families.ladder import STRANDED, Ladder, Rung, choose_ladder
 from widelimit._support import tasks
 from widelimit._support.budget import checked_effort
 from widelimit._support.checks import Array
@@ -92,6 +92,8 @@ def estimate_nngp(
             "The limit needs modules of several widths, but make fails at most multiples of "
             f"{model.width:,}. For the kernels of this width, use sample_kernels."
         )
+    if ladder.is_stranded:
+        raise NotCoveredError(f"{STRANDED} For the kernels of this width, use sample_kernels.")
     return _extrapolated(ladder, np.array([_mean(each, seed, runner) for each in ladder.rungs]))
 
 
@@ -137,7 +139,7 @@ def _extrapolated(ladder: Ladder, kernels: Array) -> EstimatedKernel:
         series, size = ladder.series(scaled), math.sqrt(np.square(scaled[-1, 0]).mean())
         value = series.limit[0].reshape(value.shape)
         error = np.hypot(standard_error(series.limit), series.error / 2).reshape(value.shape)
-        if ladder.is_stranded or (not series.is_settled and series.error > _NEGLIGIBLE * size):
+        if not series.is_settled and series.error > _NEGLIGIBLE * size:
             warn_accuracy(
                 f"The kernel is still changing at width {series.widths[-1]:,.0f}. This is its "
                 "value there, and the limit may lie further off than the standard error says."

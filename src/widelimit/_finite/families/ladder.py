@@ -45,6 +45,11 @@ _VALUE = 4.0  # for a value that a submodule passes on,
 _PARAMETER = 15.0  # for drawing a parameter,
 _SUBMODULE = 8e4  # and for building a submodule.
 _SINGLE_PRECISION_GAIN = 3.5
+STRANDED = (
+    "The weights keep their deviation, so the signals go on growing beyond the widths that can be "
+    "built. Larger weights do not show where that ends, as when the forward pass has factors that "
+    "depend on the width, or overflows in the model's dtype."
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
