@@ -104,7 +104,9 @@ def test_what_larger_weights_cannot_show_leaves_the_limit_undecided(name):
     model = wl.TorchModel(lambda n: Functional(n, BEYOND_MIMICRY[name]), width=64)
     found = wl.marginal_distance(model, X, **QUICK)
     assert (found.limit_kind, found.relative_range[1]) == ("undecided", math.inf)
-    assert "weights keep their deviation" in repr(wl.report(model, X, **QUICK))
+    report = wl.report(model, X, **QUICK)
+    assert "weights keep their deviation" in repr(report) and "diverges" not in repr(report)
+    assert not report.answers["outputs"]._curve  # The page would draw it falling to 0.
     with pytest.raises(wl.NotCoveredError, match="weights keep their deviation"):
         wl.estimate_nngp(model, X, **QUICK)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 import numpy as np
 
@@ -107,7 +108,8 @@ def _of_family(
     widest = curve.widths[-1]
     end = max(found.estimated or _LONGEST_STEP * widest, widest, subject.width or 1)
     widths = sorted({round(each) for each in np.geomspace(curve.widths[0], end, 7)})
-    found = found._replace(curve=tuple((each, curve.at(each).value) for each in widths))
+    known = (each for each in widths if math.isfinite(curve.at(each).upper))
+    found = found._replace(curve=tuple((each, curve.at(each).value) for each in known))
     obstacle, far = curve.obstacle, curve.at(FAR)
     why = f" {obstacle.obstacle}" if obstacle else ""
     if found.estimated:

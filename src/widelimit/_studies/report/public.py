@@ -186,8 +186,8 @@ def _about_the_limit(study: Study) -> dict[str, Any]:
     modules = cast(ModuleSubject, study.subject)
     if not modules.limit or not modules.described:
         study.notes.append(
-            "The modules do not convert, so their limit was found by sampling, and estimate_nngp "
-            "gives its kernel. There is no bound, and no row for all inputs together. "
+            "The modules do not convert, so their limit was sought by sampling, as estimate_nngp "
+            "does for its kernel. There is no bound, and no row for all inputs together. "
             f"{modules.refusal}"
         )
         return {}

@@ -181,7 +181,8 @@ def about_the_limit(report: Findings) -> str | None:
         sentences.append(f"The limit is further, because {difference}.")
     elif all(map(is_resolved, found)):
         sentences.append("These are close to the limit's, so the two distances nearly agree.")
-    if exponent := next((each.exponent for each in found if each.exponent), None):
+    decided = [each for each in found if each.limit_kind != "undecided"]
+    if exponent := next((each.exponent for each in decided if each.exponent), None):
         change = "diverges" if exponent > 0 else "vanishes"
         what = "outputs" if found[0].exponent else "differences"
         sentences.append(

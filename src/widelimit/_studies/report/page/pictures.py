@@ -44,8 +44,8 @@ def _distance_pictures(report: Findings) -> Iterator[Picture]:
     found = {name: each for name, each in table.answers(report).items() if each.relative}
     if found and (width := subject.width):
         caption = (
-            "Distance against width. Dots with ranges are this network. Dotted lines carry the "
-            "curves on as 1/width."
+            "Distance against width. Dots with ranges are this network. Any dotted lines carry "
+            "the curves on as 1/width."
         )
         if subject.network and subject.network.is_uneven:
             caption += " The curves are for equal layers, and the dots stand at the narrowest."
@@ -90,7 +90,7 @@ def _finish(ax: Axes) -> None:
         axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
         axis.set_minor_formatter(NullFormatter())
     ax.xaxis.set_major_formatter(
-        lambda value, _: f"{value:,.0f}" if 1 <= value < 1e7 else f"{value:g}"
+        lambda value, _: f"{value:,.0f}" if 1 <= value < 1e6 else f"{value:g}"
     )
     ax.yaxis.set_major_formatter(
         lambda value, _: f"{100 * value:.3g}%" if value <= 1 else f"{value:,.0f} ×"
@@ -120,12 +120,15 @@ def _against_width(report: Findings, found: dict[str, Answer], own: int, ax: Axe
             linewidth=thickness,
             label=table.label(report, name),
         )
-        if name in ("outputs", "differences", "joint") and answer.width:  # Others may fall slower.
+        # Other questions may fall more slowly, and so may outputs that grow or vanish.
+        if name in ("outputs", "differences", "joint") and answer.width and not answer.exponent:
             (first, above), (last, below) = curve[0], curve[-1]
             least = max(first / _BEYOND, 1)
             ax.plot([least, first], [above * first / least, above], ":", color=colour)
             ax.plot([last, last * _BEYOND], [below, below / _BEYOND], ":", color=colour)
         _with_range(ax, own, answer, colour)
+    if not any(each._curve for each in found.values()):  # One width alone spans no axis.
+        ax.set_xlim(own / _BEYOND, own * _BEYOND)
     _finish(ax)
 
 
