@@ -224,8 +224,6 @@ def test_tiles_that_did_not_reach_a_full_disk_are_computed_again(run, tiles, mon
         ("--rows 12", "other inputs, of shape (13, 3) and not (12, 3)"),
         ("--standardize", "other inputs of the same shape"),
         (lambda patch: patch.setattr(wl, "__version__", "9"), f"widelimit {wl.__version__}, not 9"),
-        (lambda patch: patch.setattr(Program, "largest_block", 3), "another tiling"),
-        (lambda patch: patch.setattr(tiling, "PANEL_BYTES", 1), "another tiling"),
         (lambda _: cut_out(-1, None), "is damaged"),
         (lambda _: cut_out(200, 208), "damaged"),
     ],
@@ -240,6 +238,25 @@ def test_another_run_is_not_resumed(run, interrupt, monkeypatch, change, cause):
     assert "Replacing K.npy.unfinished" in run(*KERNEL, *flags).err
     run(*KERNEL, *flags, "--output", "K.csv")
     assert (np.load(OUTPUT) == np.loadtxt("K.csv", delimiter=",")).all()
+
+
+@pytest.mark.parametrize("change", [(Program, "largest_block", 3), (tiling, "PANEL_BYTES", 1)])
+def test_a_run_keeps_the_tiles_that_it_began_with(run, tiles, interrupt, monkeypatch, change):
+    expected = saved(wl.nngp(NET, X))
+    interrupt(4)
+    monkeypatch.setattr(*change)
+    assert "holds 4 of 15" in run(*KERNEL, "--resume").err
+    assert len(tiles.done) == 11
+    assert contents() == {"K.npy": expected}
+
+
+@pytest.mark.parametrize("cut", [b"[3, 5]", b"[0, 5]", b"[2, 9]", b'"2, 5"'])
+def test_a_damaged_record_of_the_tiles_is_refused(run, interrupt, cut):
+    interrupt(4)
+    UNFINISHED.write_bytes(UNFINISHED.read_bytes().replace(b"[2, 5]", cut))
+    before = contents()
+    assert "is damaged" in run(*KERNEL, "--resume", status=2).err
+    assert contents() == before
 
 
 def test_an_edit_to_a_custom_activation_is_noticed(run, interrupt):

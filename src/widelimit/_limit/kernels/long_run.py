@@ -45,8 +45,9 @@ _PROTECTED_SECONDS = 600  # So much work is never discarded for another kernel.
 _LIBRARIES = ("numpy", "scipy", "numba")
 _KEPT_CHARACTERS = 1500  # Even if JSON doubles each, the settings stay within 4 kB.
 _SHOWN_CHARACTERS = 200  # Of a network, in a message.
+_START_AGAIN = "Delete it to start again."
 # Pairs of releases of which the later can continue the work of the earlier.
-_SAME_TILES = {("widelimit", earlier, "2.0.0") for earlier in ("1.0.0", "1.1.0", "1.2.0")}
+_COMPATIBLE = {("widelimit", earlier, "2.0.0") for earlier in ("1.0.0", "1.1.0", "1.2.0")}
 _ROUNDING = 1e-9  # Relative to the variances: what another processor may change.
 _DIAGONAL_ROUNDING = 1e-12  # Relative: what other blocks of inputs may change.
 
@@ -65,6 +66,7 @@ def write_kernel(
             return False
         if not _can_continue(run, settings, resume, notify):
             run.start(settings)
+        _follow_cut(run, tiling)
         kernel = run.array()
         if not len(run.checksums):  # It has format 1.
             (diagonal,) = kernel_diagonals(net, x, (kind,), runner, Errors())
@@ -100,7 +102,7 @@ def _can_continue(run: Unfinished, settings: Settings, resume: bool, notify: Not
         return False
     before, seconds = run.settings, run.progress.seconds
     if not before:
-        problem, remedy = "is damaged", "Delete it to start again."
+        problem, remedy = "is damaged", _START_AGAIN
     elif cause := _other_run(before, settings):
         problem = f"was started with {cause}"
         remedy = "Go back to that, choose another output, or delete the file to start again."
@@ -117,6 +119,15 @@ def _can_continue(run: Unfinished, settings: Settings, resume: bool, notify: Not
         )
     notify(f"Replacing {run.path.name}, which {problem}.")
     return False
+
+
+def _follow_cut(run: Unfinished, tiling: Tiling) -> None:
+    """The version that began the run may have cut the kernel into other tiles."""
+    match cut := run.settings.get("tiling"):
+        case [int(inputs), int(blocks)] if min(cut) > 0 and cut != tiling.left.cut:
+            tiling.left.cut_again(inputs, blocks)
+    if (cut, run.settings["steps"]) != (tiling.left.cut, tiling.count):
+        raise InputError(f"Cannot write {run.output}: {run.path.name} is damaged. {_START_AGAIN}")
 
 
 def _kept(run: Unfinished) -> str:
@@ -166,7 +177,7 @@ def _fill(run: Unfinished, kernel: Array, tiling: Tiling, kind: str, notify: Not
 
 
 def _run_settings(net: Network, x: Array, kind: str, tiling: Tiling) -> Settings:
-    text, side = repr(net), tiling.left
+    text = repr(net)
     return {
         "shape": [len(x), len(x)],
         "steps": tiling.count,
@@ -176,7 +187,7 @@ def _run_settings(net: Network, x: Array, kind: str, tiling: Tiling) -> Settings
         "inputs": list(x.shape),
         "inputs_sha256": _digest(x),
         "versions": _versions(),
-        "tiling": [side.blocks[0].stop, side.panels[0].stop],
+        "tiling": tiling.left.cut,
         "probe": _probe(x, kind, tiling).tolist(),
     }
 
@@ -231,15 +242,13 @@ def _other_kernel(before: Settings, now: Settings) -> str | None:
 
 
 def _other_run(before: Settings, now: Settings) -> str | None:
-    """As `other_kernel`, but also for what changes only the rounding or the order of the tiles."""
+    """As `_other_kernel`, but also for what changes only the rounding."""
     if cause := _other_kernel(before, now):
         return cause
     for name, number in now["versions"].items():
         found = before.get("versions", {}).get(name)
-        if found != number and (name, found, number) not in _SAME_TILES:
+        if found != number and (name, found, number) not in _COMPATIBLE:
             return f"{name} {found}, not {number}"
-    if any(before.get(name) != now[name] for name in ("tiling", "steps")):
-        return "another tiling, by another build of widelimit"
     return None
 
 

@@ -60,6 +60,16 @@ class KernelSide:
         if runner.is_cluster:
             self._ready.clear()
 
+    @property
+    def cut(self) -> list[int]:
+        """The inputs in a block, and the blocks in a panel."""
+        return [self.blocks[0].stop, self.panels[0].stop]
+
+    def cut_again(self, inputs: int, blocks: int) -> None:
+        self.blocks = spans(len(self._distinct), inputs)
+        self.panels = spans(len(self.blocks), blocks)
+        self._ready, self._inputs = {}, {}
+
     def prepared(self, panel: slice) -> list[tuple[Rows, Any]]:
         """Each block of `panel`, after the rows at which its inputs first appear."""
         numbers = range(panel.start, panel.stop)
@@ -89,8 +99,11 @@ class Tiling:
         self.program, self.runner, self.square = program, runner, x2 is None
         self.left = KernelSide(program, x, runner)
         self.right = self.left if x2 is None else KernelSide(program, x2, runner)
+
+    @property
+    def count(self) -> int:
         blocks, blocks2 = len(self.left.blocks), len(self.right.blocks)
-        self.count = blocks * (blocks + 1) // 2 if self.square else blocks * blocks2
+        return blocks * (blocks + 1) // 2 if self.square else blocks * blocks2
 
     def places(self, chosen: Flags) -> Iterator[tuple[Rows, Rows]]:
         """The rows and the columns of the `chosen` tiles."""
