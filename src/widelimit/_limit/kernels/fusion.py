@@ -59,7 +59,9 @@ class ReluChain(KernelRule):
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         (tile,), (shares,), (shares2,) = tiles, left, right
-        arcs.map_relu_chain(tile.arrays, shares, shares2, self._relu_shares, left is right)
+        arcs.map_relu_chain(
+            tile.arrays, shares, shares2, self._relu_shares, left is right, arcs.RELU_TABLES
+        )
         return tile
 
     @functools.cached_property

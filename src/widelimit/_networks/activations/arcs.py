@@ -51,9 +51,9 @@ _ARCSINE = (
 )
 # fmt: on
 
-# For `finish_homogeneous`, as an argument. Inside a long function the compiler loads a constant
+# Loops take these as an argument. Inside a long function the compiler loads a constant
 # anew for every use, which makes a polynomial a third slower.
-RELU_TABLES = _EXCESS, _ANGLE
+RELU_TABLES = _EXCESS, _ANGLE, _SMALL_GAP_EXCESS, _SMALL_GAP_ANGLE
 
 # Smaller gaps change no digit of an angle, and their powers would be slow subnormal numbers.
 _NEGLIGIBLE_GAP = 1e-70
@@ -83,13 +83,26 @@ def _angle(gap: float) -> float:
 
 
 @inlined
+def _arcsine_series(x: float, gap: float) -> float:
+    return _polynomial(_ARCSINE, min(x * x, gap / 2))
+
+
+@inlined
+def _arcsine(x: float, gap: float, series: float) -> float:
+    """arcsin(x), given gap = 1 − |x|. Beyond ½ it is π/2 − 2 arcsin √(gap/2).
+
+    An earlier loop takes the `_arcsine_series`, since one loop for both would wait for it.
+    """
+    large = np.copysign(math.pi / 2 - math.sqrt(2 * gap) * series, x)
+    return x * series if x * x <= gap / 2 else large
+
+
+@inlined
 def arcsines(x: Array, gap: Array, out: Array) -> None:
-    """arcsin(x), given gap = 1 − |x|. Beyond ½ it is π/2 − 2 arcsin √(gap/2). `out` is separate."""
     for j in range(len(x)):
-        out[j] = _polynomial(_ARCSINE, min(x[j] * x[j], gap[j] / 2))
+        out[j] = _arcsine_series(x[j], gap[j])
     for j in range(len(x)):
-        large = np.copysign(math.pi / 2 - math.sqrt(2 * gap[j]) * out[j], x[j])
-        out[j] = x[j] * out[j] if x[j] * x[j] <= gap[j] / 2 else large
+        out[j] = _arcsine(x[j], gap[j], out[j])
 
 
 @compiled
@@ -114,18 +127,19 @@ def _mapped_homogeneous(rho: float, g: float, linear_share: float) -> tuple[floa
 
 
 @inlined
-def homogeneous_dual(rho: float, linear_share: float, rounding: float, excess: tuple) -> float:
-    """As `map_homogeneous`, with a gap found by subtraction, which is 0 within `rounding`."""
-    gap = 1 - abs(rho) if 1 - abs(rho) > rounding else 0.0
-    end = -linear_share if np.signbit(rho) else 1.0  # The dual at the nearer of ρ = ±1.
-    return end + gap * ((1 - linear_share) * math.sqrt(gap) * _polynomial(excess, gap) - end)
+def scaled_excess(gap: float, scale: float, table: tuple) -> float:
+    """ReLU's excess over its gap, times `scale`."""
+    return scale * math.sqrt(gap) * _polynomial(table, gap)
 
 
 @inlined
 def finish_homogeneous(
     scales: Array, tangents: Array, rhos: Array, linear_share: float, rounding: float, angles: tuple
 ) -> None:
-    """Multiplies a row of `scales` by `homogeneous_dual`, and one of `tangents` by its slope."""
+    """Multiplies a row of `scales` by the dual, and one of `tangents` by its slope.
+
+    Gaps are found by subtraction, and are 0 within `rounding`.
+    """
     for j in range(len(tangents)):  # Covariances need no digits of a small excess, so θ gives it.
         gap = 1 - abs(rhos[j]) if 1 - abs(rhos[j]) > rounding else 0.0
         root = (1 - linear_share) * math.sqrt(gap)
@@ -151,9 +165,8 @@ def _map_row(
         return
     for j in range(len(gaps)):
         mismatch = (a - a2[j]) ** 2 + (b - b2[j]) ** 2
-        gaps[j] = a * a2[j] * gaps[j] + (0.5 * mismatch + _NEGLIGIBLE_GAP)
-    for j in range(len(gaps)):
-        gaps[j] -= gaps[j] * (relu_share * math.sqrt(gaps[j])) * _polynomial(excess, gaps[j])
+        g = a * a2[j] * gaps[j] + (0.5 * mismatch + _NEGLIGIBLE_GAP)
+        gaps[j] = g - g * relu_share * math.sqrt(g) * _polynomial(excess, g)
 
 
 @inlined
@@ -174,12 +187,14 @@ def map_relu_chain(
     right: Array,
     relu_shares: Array,
     upper_only: bool,
+    tables: tuple,
 ) -> None:
     """Many (affine layer, homogeneous activation) pairs, with each row held in cache.
 
     `tile` is (correlation, gap, tangent). Correlations must be non-negative, so that the gap alone
     describes them. `left` and `right` are (layers, 2, points): a and b, the roots of the weights'
     and the bias's shares of each variance. `relu_shares` is each layer's 1 − `linear_share`.
+    `tables` is `RELU_TABLES`.
     """
     (correlation, gap, tangent), left, right = borrowed((tile, left, right))
     # Each step rises with the gap, so one ceiling on all gaps shows where short tables serve.
@@ -198,11 +213,9 @@ def map_relu_chain(
             own = left[layer, 0, i], left[layer, 1, i]
             shares = (*own, right[layer, 0, start:], right[layer, 1, start:])
             if small[layer]:
-                _map_row(
-                    gaps, tangents, shares, relu_shares[layer], _SMALL_GAP_EXCESS, _SMALL_GAP_ANGLE
-                )
+                _map_row(gaps, tangents, shares, relu_shares[layer], tables[2], tables[3])
             else:
-                _map_row(gaps, tangents, shares, relu_shares[layer], _EXCESS, _ANGLE)
+                _map_row(gaps, tangents, shares, relu_shares[layer], tables[0], tables[1])
         correlations = correlation[0, i, start:]
         for j in range(len(gaps)):
             gaps[j] = gaps[j] if gaps[j] > 1e3 * _NEGLIGIBLE_GAP else 0.0
@@ -251,9 +264,10 @@ def erf_row(
     """
     (rho, gap), (moments, slopes, x, x_gap, _) = pairs, out
     _sine_arguments(rho, gap, left, right, x, x_gap)
-    arcsines(x, x_gap, moments)
     for j in range(len(gap)):
-        moments[j] = scale * moments[j] + offset
+        moments[j] = _arcsine_series(x[j], x_gap[j])
+    for j in range(len(gap)):
+        moments[j] = scale * _arcsine(x[j], x_gap[j], moments[j]) + offset
     for j in range(len(slopes)):
         slopes[j] = scale * at(left[0], j) * right[0][j] / math.sqrt(x_gap[j] * (2 - x_gap[j]))
 
@@ -264,12 +278,14 @@ def gelu_row(pairs: tuple[Array, Array], left: Any, right: Any, out: tuple) -> N
     (rho, gap), (moments, slopes, x, x_gap, angles) = pairs, out
     (ts, t_gaps), (t2, t_gap2) = left, right
     _sine_arguments(rho, gap, left, right, x, x_gap)
-    arcsines(x, x_gap, angles)
+    for j in range(len(gap)):  # The polynomial runs while the divider is busy.
+        angles[j] = _arcsine_series(x[j], x_gap[j])
+        moments[j] = 1 / math.sqrt(x_gap[j] * (2 - x_gap[j]))
     secants = x_gap  # Each takes the place of its gap.
     for j in range(len(gap)):
         u, u2 = at(t_gaps, j) * (1 + at(ts, j)), t_gap2[j] * (1 + t2[j])
-        square = x_gap[j] * (2 - x_gap[j])
-        secants[j] = secant = 1 / math.sqrt(square)
+        angles[j], square = _arcsine(x[j], x_gap[j], angles[j]), x_gap[j] * (2 - x_gap[j])
+        secants[j] = secant = moments[j]
         algebraic = at(ts, j) * t2[j] * (square + rho[j] ** 2 * u * u2) * secant
         moments[j] = rho[j] * (math.pi / 2 + angles[j]) + algebraic
     for j in range(len(slopes)):

@@ -46,7 +46,8 @@ class ClosedFormActivation(Activation):
         return DiagonalMoments(mean_square, gain, table)
 
     def map_correlations(self, tile: Tile, left: Array, right: Array) -> None:
-        with_slope = _rows_with_near_pairs(tile.gap) | bool(tile.tangent.size)
+        every_row = np.ones(tile.gap.shape[:2], bool)
+        with_slope = every_row if tile.tangent.size else _rows_with_near_pairs(tile.gap)
         with np.errstate(over="ignore"):  # Exponents may reach −inf, which gives the right 0.
             moments = self.moments(tile, left[:, DEVIATION], right[:, DEVIATION], with_slope)
         _normalise(
@@ -95,13 +96,11 @@ def _normalise(
             gain, curvature = left[batch, _GAIN, i], left[batch, _CURVATURE, i]
             rho, g = correlation[batch, i], gap[batch, i]
             moments, slopes = moment[batch, i], slope[batch, i]
-            if len(tangent):
-                tangents = tangent[batch, i]
-                for j in range(len(g)):
-                    tangents[j] *= slopes[j] * inverse * inverse2[j]
-            count = 0
+            tangents, count = tangent[batch, i] if len(tangent) else g[:0], 0
             for j in range(len(g) * with_slope[batch, i]):
                 count += abs(moments[j] * inverse * inverse2[j]) > 1 - 2 * _NEAR
+                if len(tangents):
+                    tangents[j] *= slopes[j] * inverse * inverse2[j]
             if not count:
                 for j in range(len(g)):
                     rho[j] = min(max(moments[j] * inverse * inverse2[j], -1.0), 1.0)

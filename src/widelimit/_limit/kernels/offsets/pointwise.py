@@ -35,9 +35,8 @@ def pointwise(
     each, lanes, (rounding, tables) = slabs.each, slabs.lanes, settings
     stride, first = each.size * lanes, each.first_field * lanes
     homogeneous = each.op == Op.ACTIVATE and each.form == rows.Form.HOMOGENEOUS
-    rhos = stretch(spare, 0, each.width * lanes)
-    waiting = stretch(spare, 0, 0)  # The row that `rhos` has yet to complete.
-    dual = each.constants[0], rounding, tables[0]
+    row = each.width * lanes
+    waiting = stretch(spare, 0, 0)  # The row that has yet to get its excess.
     for run in slabs.rows:
         for shift in range(run.length):
             for part in slabs.columns:
@@ -57,26 +56,27 @@ def pointwise(
                 elif each.op == Op.SCALE:
                     _scale(here.values, *_field(here, 0))
                     _scale(here.tangents, *_field(here, 0))
+                elif homogeneous and len(slabs.tangents):
+                    _homogeneous_kernels(here, each, stretch(spare, 0, length), rounding, tables[1])
                 elif homogeneous:
                     at = part.position * lanes
                     above = stretch(waiting, at, length if len(waiting) else 0)
-                    _begin_homogeneous(here, each, factors, above, stretch(rhos, at, length), dual)
+                    kept = above, stretch(spare, at, length), stretch(spare, row + at, length)
+                    if each.fields > 1:  # Each call gets loops of its own.
+                        _linear_part(here, factors, *kept, (each.constants[0], tables[0], True))
+                    else:
+                        _linear_part(here, factors, *kept, (each.constants[0], tables[0], False))
                 elif smooth is not None:
                     _smooth(here, each, rounding, spare)
-            if homogeneous:
-                start = (run.position + shift) * len(rhos)
-                waiting = stretch(slabs.values, start, len(rhos))
-                if len(slabs.tangents):
-                    tangents = stretch(slabs.tangents, start, len(rhos))
-                    arcs.finish_homogeneous(waiting, tangents, rhos, *dual[:2], tables[1])
-                    waiting = stretch(spare, 0, 0)
-    _complete(waiting, rhos, dual)
+            if homogeneous and not len(slabs.tangents):
+                waiting = stretch(slabs.values, (run.position + shift) * row, row)
+    _add_excess(waiting, spare, stretch(spare, row, row), tables[0])
 
 
 @inlined
-def _complete(scales: Array, rhos: Array, dual: tuple) -> None:
-    for j in range(len(scales)):
-        scales[j] *= arcs.homogeneous_dual(rhos[j], *dual)
+def _add_excess(values: Array, gaps: Array, scales: Array, table: tuple) -> None:
+    for j in range(len(values)):
+        values[j] += arcs.scaled_excess(gaps[j], scales[j], table)
 
 
 @inlined
@@ -109,25 +109,50 @@ def _products(here: _Stretch, channels: int) -> None:
 
 
 @inlined
-def _begin_homogeneous(
-    here: _Stretch, each: Any, factors: Array, above: Array, rhos: Array, dual: tuple
+def _linear_part(
+    here: _Stretch, factors: Array, above: Array, gaps: Array, scales: Array, settings: tuple
 ) -> None:
-    """After an affine layer, leaves each ρ, and in place of its covariance both deviations.
+    """An affine layer, and then a homogeneous activation but for its excess.
 
-    The same loop completes the row `above`, if any, so its polynomial hides the wait for memory.
-    The field is the deviation, which stays as it is. A second one scales the NTK at a kink.
+    The same loop adds the excess of the row `above`, if any, so that the polynomial waits neither
+    for memory nor for its argument. The field is the deviation. A second one, its inverse, spares
+    a division, which would share the divider with the square root.
     """
-    values, (x, y) = here.values, _field(here, 0)
+    values, (linear_share, table, has_inverse) = here.values, settings
+    fields = *_field(here, 0), *_field(here, int(has_inverse))
     w, b = stretch(factors, 0, len(values)), stretch(factors, len(factors) // 2, len(values))
     for j in range(len(above)):
-        value, scale = w[j] * values[j] + b[j], x[j] * y[j]
-        above[j] *= arcs.homogeneous_dual(rhos[j], *dual)
-        values[j], rhos[j] = scale, value / (scale + _TINY)
+        above[j] += arcs.scaled_excess(gaps[j], scales[j], table)
+        covariance = w[j] * values[j] + b[j]
+        values[j], gaps[j], scales[j] = _split(covariance, fields, j, linear_share, has_inverse)
     for j in range(0 if len(above) else len(values)):
-        value, scale = w[j] * values[j] + b[j], x[j] * y[j]
-        values[j], rhos[j] = scale, value / (scale + _TINY)
+        covariance = w[j] * values[j] + b[j]
+        values[j], gaps[j], scales[j] = _split(covariance, fields, j, linear_share, has_inverse)
+
+
+@inlined
+def _split(
+    covariance: float, fields: tuple, j: int, linear_share: float, has_inverse: bool
+) -> tuple[float, float, float]:
+    """The activation's linear part, and the gap and the scale of its excess."""
+    x, y, inverse, inverse2 = fields
+    both = x[j] * y[j]
+    apart = max(both - abs(covariance), 0.0)
+    gap = apart * (inverse[j] * inverse2[j]) if has_inverse else apart / (both + _TINY)
+    return max(covariance, linear_share * covariance), gap, (1 - linear_share) * apart
+
+
+@inlined
+def _homogeneous_kernels(
+    here: _Stretch, each: Any, rhos: Array, rounding: float, angles: tuple
+) -> None:
+    """The field is the deviation. A second one scales the NTK at a kink."""
+    values, (x, y) = here.values, _field(here, 0)
+    for j in range(len(values)):
+        values[j], rhos[j] = x[j] * y[j], values[j] / (x[j] * y[j] + _TINY)
     if each.fields > 1:
         _scale(here.tangents, *_field(here, 1))
+    arcs.finish_homogeneous(values, here.tangents, rhos, each.constants[0], rounding, angles)
 
 
 # Another activation's fields. The third is for the NTK alone. Those of `RowForm.fields` follow.

@@ -24,6 +24,7 @@ from widelimit._support.errors import NotCoveredError
 
 # Beyond this many channels for each layer, BLAS wins more on the inputs than slabs do afterwards.
 _CHANNELS_PER_LAYER = 8
+_OFFSETS_PER_INVERSE = 16  # Fewer would not repay the laying out of inverse deviations.
 _MOST_PAIRED = 2**32  # Positions. Two images would then take ten seconds for each layer.
 
 
@@ -131,6 +132,8 @@ def _instructions(
     registers: dict[int, int] = {}  # Of the steps that are still to be read.
     found: list[tuple] = []
     first_field, first_factor = 0, 2
+    offsets = len(rows[0].partners) * len(columns[0].partners)
+    second_field = stand_ins if tangent else offsets >= _OFFSETS_PER_INVERSE
 
     def emit(
         op: Op, target: int, source: int = 0, fields: int = 0, form: tuple = (0, (0, 0))
@@ -163,7 +166,7 @@ def _instructions(
             else:
                 target = registers[inputs[0]]
             if op == Op.ACTIVATE and (form := row_form(rule.activation)):
-                count = {Form.HOMOGENEOUS: 1 + stand_ins, Form.SIGN: 2 + tangent}
+                count = {Form.HOMOGENEOUS: 1 + second_field, Form.SIGN: 2 + tangent}
                 emit(op, target, fields=count.get(form.form, 4 + tangent), form=form[:2])
             elif op is not None and not isinstance(rule, KeepSamePositions):
                 emit(op, target, registers[inputs[-1]], fields=int(op == Op.SCALE))

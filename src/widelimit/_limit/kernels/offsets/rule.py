@@ -31,6 +31,7 @@ from widelimit._support.floats import ratio
 from widelimit._support.parallel import checkpoint, spans
 
 _ROW = 512  # Entries. Shorter rows pay more for starting loops, and longer ones leave the cache.
+_CACHED = 2**17  # Entries of both images' fields that stay in a core's second cache.
 _VECTOR = 4  # The numbers in a vector register. Lanes come in multiples of it.
 _HELD = 2**21  # Entries between two stages, or in a block's tables, unless one image needs more.
 # Work is counted in entries written, of which a core does about 10⁹ a second.
@@ -58,12 +59,15 @@ class ByOffsets(Source):
 
     @functools.cached_property
     def _images_held(self) -> int:
-        fields = sum(s.instructions["fields"] @ s.instructions["size"] for s in self.stages)
-        return max(1, _HELD // max(int(fields), self.entries_per_pair))
+        return max(1, _HELD // max(sum(map(_fields, self.stages)), self.entries_per_pair))
 
     @property
     def lanes(self) -> int:
-        return min(_VECTOR * max(1, _ROW // self.stages[0].width // _VECTOR), self._images_held)
+        first = self.stages[0]
+        # With one offset, no field is read twice. Under two vectors, the loops are too short.
+        cached = max(_CACHED // (2 * _fields(first)), 2 * _VECTOR) if first.offsets > 1 else _ROW
+        wanted = min(_ROW // first.width, cached)
+        return min(_VECTOR * max(1, wanted // _VECTOR), self._images_held)
 
     @property
     def smallest_block(self) -> int:
@@ -104,7 +108,9 @@ class ByOffsets(Source):
         rows, columns = _in_strips(np.triu(wanted, 1) if left is right else wanted, self.lanes)
         kernels = np.zeros((1 + self.tangent, 1, *wanted.shape))
         at_once = min(_HELD // self.entries_per_pair, _WORK_AT_ONCE // self.work_per_pair)
-        for span in spans(len(rows), max(1, at_once // self.lanes) * self.lanes):
+        whole = len(rows) // self.lanes * self.lanes  # The rest take fewer lanes.
+        rest = [slice(whole, None)] if whole < len(rows) else []
+        for span in spans(whole, max(1, at_once // self.lanes) * self.lanes) + rest:
             i, j = rows[span], columns[span]
             pairs = _ImagePairs(self, i, j)
             for index, stage in enumerate(self.stages):
@@ -152,6 +158,10 @@ def _in_strips(wanted: Flags, lanes: int) -> tuple[Indices, Indices]:
         columns.append(np.tile(np.arange(start, start + lanes), len(full)))
     last_rows, last_columns = np.nonzero(rest)
     return np.concatenate([*rows, last_rows]), np.concatenate([*columns, last_columns])
+
+
+def _fields(stage: Stage) -> int:
+    return int(stage.instructions["fields"] @ stage.instructions["size"])
 
 
 def _work(stage: Stage) -> int:
@@ -214,8 +224,10 @@ def _stage_tables(
                 fields.append(ratio(new.deviation, old.deviation))
             case Activate(activation=Homogeneous(symmetric_lipschitz=gain)):
                 at_zero, at_kink = exact_zeros(tables)
-                both = np.broadcast_arrays(old.deviation * (1 - at_zero), at_kink)
-                fields.extend(both[: field_counts[place]])
+                fields.append(deviation := old.deviation * (1 - at_zero))
+                if field_counts[place] > 1:
+                    second = at_kink if len(moments) > 1 else ratio(1.0, deviation)
+                    fields.append(np.broadcast_to(second, deviation.shape))
                 return _Scaled(moments, old.unit * gain)
             case Activate():
                 fields.extend(_activation_fields(rule, tables, old, new))
