@@ -12,6 +12,8 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/installed-core
 	$(BIN)/widelimit report
 
+# The workers fill the cores, and BLAS's idle threads would spin on them.
+test: export OPENBLAS_NUM_THREADS = 1
 test: $(VENV)/installed-test
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not slow"
 

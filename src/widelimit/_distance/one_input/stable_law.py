@@ -8,8 +8,9 @@ import functools
 import math
 
 import numpy as np
+import scipy  # It loads `interpolate`, which is slow, on first use.
 from numpy.typing import NDArray
-from scipy import interpolate, special
+from scipy import special
 
 from widelimit._distance.one_input.laws import Resolution, legendre_panels
 from widelimit._networks.activations import Activation
@@ -76,10 +77,8 @@ class LogStable:
         s = np.arange(-_END, _END, _STEP)
         self.alpha, self.t = alpha, 2 * s - math.log(2)
         self.logs = np.log(_tabulate(alpha, s) / [[2], [1], [1]])
-        self.density, self.below, self.above = (
-            interpolate.PPoly.from_spline(interpolate.make_interp_spline(self.t, each, k=5))
-            for each in self.logs
-        )
+        splines = (scipy.interpolate.make_interp_spline(self.t, each, k=5) for each in self.logs)
+        self.density, self.below, self.above = map(scipy.interpolate.PPoly.from_spline, splines)
 
     def _beyond(self, t: Array) -> tuple[Array, Array, Array]:
         """t within the table, and the change of a power law's logarithm beyond each end."""

@@ -12,8 +12,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import scipy  # It loads `interpolate`, which is slow, on first use.
 from numpy.typing import ArrayLike
-from scipy import interpolate, special
+from scipy import special
 
 from widelimit._distance.one_input.chain import output_law
 from widelimit._distance.one_input.exact import POINTS, row_deviations, stack_on_one_row
@@ -62,8 +63,8 @@ class _Table:
         rises = source > np.maximum.accumulate(np.append(-np.inf, source[:-1])) + _LEAST_RISE
         t, source = t[rises], source[rises]
         slopes = np.exp(mixture.limit.log_density(source) - mixture.log_density(t))
-        self.shift = interpolate.CubicHermiteSpline(source, t - source, slopes - 1)
-        self.unshift = interpolate.CubicHermiteSpline(t, source - t, 1 / slopes - 1)
+        self.shift = scipy.interpolate.CubicHermiteSpline(source, t - source, slopes - 1)
+        self.unshift = scipy.interpolate.CubicHermiteSpline(t, source - t, 1 / slopes - 1)
 
     def _among_living(self, z: Array) -> Array:
         """The point that has the rank of z once the dead networks are left out; 0 for those."""

@@ -9,7 +9,7 @@ import functools
 import math
 
 import numpy as np
-from scipy import interpolate
+import scipy  # It loads `interpolate`, which is slow, on first use.
 
 from widelimit._support.checks import Array
 from widelimit._support.jackknife import length_range, standard_error
@@ -122,8 +122,10 @@ class BridgedSeries(Series):
         return math.log(np.clip(width, *self.bridge.widths[[0, -1]]))
 
     @functools.cached_property
-    def _path(self) -> interpolate.PchipInterpolator:
-        return interpolate.PchipInterpolator(np.log(self.bridge.widths), self.bridge.replicates)
+    def _path(self) -> "scipy.interpolate.PchipInterpolator":
+        return scipy.interpolate.PchipInterpolator(
+            np.log(self.bridge.widths), self.bridge.replicates
+        )
 
 
 def powers(widths: Array, logs: Array) -> Array:

@@ -90,4 +90,12 @@ def fused(rules: list[KernelRule]) -> list[KernelRule]:
                     result[-3:] = [ReluChain(before.pairs + pairs, where=rule.where)]
                 elif isinstance(before, ReluChain) or _relu_share(before):
                     result[-2:] = [ReluChain(pairs, where=rule.where)]
-    return result
+    return [part for rule in result for part in _unless_trivial(rule)]
+
+
+def _unless_trivial(rule: KernelRule) -> tuple[KernelRule, ...]:
+    """One pair without a bias is one pass anyway, and need not wait for the loop to compile."""
+    match rule:
+        case ReluChain(pairs=[(AffineMap(bias_variance=0), _) as pair]):
+            return pair
+    return (rule,)
