@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -44,7 +45,10 @@ _REDUNDANT = 1e-12  # An inducing input goes if the others leave no more of its 
 # this moved the mean by at most 6e-8 of the targets.
 _MILD_SPREAD = 1e5
 _LEAST_HEAD = 64  # The first features take the kernel's largest eigenvalues with them.
-_BLOCK_ROWS = 2048  # The rows whose kernel with the inducing inputs a thread holds at a time.
+_BLOCK_ROWS = 2048  # Tasks, and draws of inducing inputs, take whole blocks.
+_HELD_ROWS = 4096  # The rows whose kernel with the inducing inputs a thread holds at a time.
+_STRIP_ROWS = 128  # Of those, so many stay in cache.
+_SOLVED_ROWS = 256  # In one thread's task.
 _MOST_BLOCKS = 16  # In one task. Each task returns a whole matrix, so few large ones send less.
 _MOST_TASK_BYTES = 2**25  # Of the rows that a task is sent.
 _FEWEST_TASKS = 16  # To keep the workers busy.
@@ -119,7 +123,7 @@ def inducing_inputs(net: Network, rows: Rows, inducing: Inducing) -> Array | Non
 def memory_needed(count: int, runner: Runner) -> float:
     """The peak in bytes, for `count` inducing inputs and any number of rows."""
     threads = 1 if runner.is_cluster else runner.threads
-    return 8.0 * count * max(6 * count, 3 * count + threads * (3 * count + 2 * _BLOCK_ROWS))
+    return 8.0 * count * max(6 * count, 3 * count + threads * (3 * count + _HELD_ROWS))
 
 
 def require_room(count: int, runner: Runner) -> None:
@@ -145,7 +149,7 @@ def spectrum_of(net: Network, kernel: str, rows: Rows, inputs: Array, runner: Ru
         raise FloatRangeError(
             "Some rows are too large beside the inducing inputs for float64. Standardise x."
         )
-    return interruptibly(_diagonalised, basis, total, rows, sizes)
+    return _diagonalised(basis, total, rows, sizes, Runner(runner.workers))
 
 
 class _Basis(NamedTuple):
@@ -199,39 +203,56 @@ class _Sums:
 
 @np.errstate(over="ignore", invalid="ignore")  # The sums are checked at the end.
 def _sums(basis: _Basis, sizes: Array, rows: Rows) -> _Sums:
-    total, head, kinds = _Sums(len(basis.x), len(sizes)), basis.head, (basis.kernel,)
-    for block in map(rows.take, spans(len(rows.x), _BLOCK_ROWS)):
+    total, kinds = _Sums(len(basis.x), len(sizes)), (basis.kernel,)
+    held = np.empty((min(len(rows.x), _HELD_ROWS), len(basis.x)))
+    gram = np.empty_like(total.gram)
+    for block in map(rows.take, spans(len(rows.x), _HELD_ROWS)):
         checkpoint()
-        (cross,) = kernel_matrices(basis.net, block.x, basis.x, kinds, SERIAL, errors=total.errors)
+        cross = held[: len(block.x)]
+        kernel_matrices(basis.net, block.x, basis.x, kinds, SERIAL, [cross], errors=total.errors)
         (variances,) = kernel_diagonals(basis.net, block.x, kinds, SERIAL, errors=total.errors)
         roots = np.sqrt(block.weights)[:, None]
         targets = block.targets / sizes * roots
-        cross *= basis.scales
-        if (roots != 1).any():
-            cross *= roots
-        forward_solve(basis.factor[:head, :head], cross[:, :head])
-        cross[:, head:] -= cross[:, :head] @ basis.factor[head:, :head].T
-        total.gram += cross.T @ cross
+        for strip in spans(len(cross), _STRIP_ROWS):
+            _divide_head(basis, cross[strip], roots[strip])
+        total.gram += np.matmul(cross.T, cross, out=gram)
         total.products += cross.T @ targets
         total.squares += np.square(targets).sum(axis=0)
         total.variance += float(block.weights @ (variances / basis.unit))
         total.count += float(np.maximum(block.weights, 1).sum())
-        del cross  # Or it would still take memory while the next one is computed.
     return total
 
 
-def _diagonalised(basis: _Basis, total: _Sums, rows: Rows, sizes: Array) -> Spectrum:
+def _divide_head(basis: _Basis, cross: Array, roots: Array) -> None:
+    """Scales and weights these rows of the kernel, and takes the first features out of them."""
+    head = basis.head
+    cross *= basis.scales
+    if (roots != 1).any():
+        cross *= roots
+    forward_solve(basis.factor[:head, :head], cross[:, :head])
+    cross[:, head:] -= cross[:, :head] @ basis.factor[head:, :head].T
+
+
+def _diagonalised(
+    basis: _Basis, total: _Sums, rows: Rows, sizes: Array, threads: Runner
+) -> Spectrum:
+    def solved(solve: Callable[[Array, Array], Array], factor: Array, matrix: Array) -> Array:
+        parts = [matrix[span] for span in spans(len(matrix), _SOLVED_ROWS)]
+        list(threads.map(functools.partial(solve, factor), parts, "Solving"))
+        return matrix
+
     tail, gram = slice(basis.head, None), total.gram
     for sums in (gram, gram.T, total.products.T):
-        forward_solve(basis.factor[tail, tail], sums[:, tail])
-    eigenvalues, rotation = np.linalg.eigh(gram)
-    products = rotation.T @ total.products  # Before the next solve overwrites the rotation.
+        solved(forward_solve, basis.factor[tail, tail], sums[:, tail])
+    eigenvalues, rotation = interruptibly(np.linalg.eigh, gram)
+    with one_blas_thread():  # Before the next solve overwrites the rotation.
+        products = rotation.T @ total.products
     return Spectrum(
         net=basis.net,
         kernel=basis.kernel,
         rows=rows,
         x=basis.x,
-        to_features=(backward_solve(basis.factor, rotation.T) * basis.scales).T,
+        to_features=(solved(backward_solve, basis.factor, rotation.T) * basis.scales).T,
         eigenvalues=np.maximum(eigenvalues, 0),
         products=products,
         squares=total.squares,
