@@ -22,7 +22,8 @@ from widelimit._finite.families.extrapolation import (
     exact_power,
     powers,
 )
-from widelimit._finite.families.ladder import STRANDED, Ladder
+from widelimit._finite.families.rungs import Ladder
+from widelimit._finite.families.saturation import STRANDED
 from widelimit._support.checks import Array, Flags
 from widelimit._support.estimate import student_reach
 from widelimit._support.jackknife import BATCHES, debiased, standard_error

@@ -17,7 +17,8 @@ from widelimit._distance.marginals.contrasts import (
     choose_contrasts,
 )
 from widelimit._distance.marginals.histograms import MOST_REPLICATES, Histograms, drawn_outputs
-from widelimit._finite.families.ladder import BUDGET, Ladder, Rung, choose_ladder, nanoseconds
+from widelimit._finite.families.ladder import choose_ladder, nanoseconds
+from widelimit._finite.families.rungs import BUDGET, Ladder, Rung
 from widelimit._limit.kernels import distinct_rows
 from widelimit._support.checks import Array, Flags
 from widelimit._support.errors import NotCoveredError

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from widelimit._finite.families.extrapolation import FITTED_WIDTHS, exact_power, powers
-from widelimit._finite.families.ladder import STRANDED, Ladder, Rung, choose_ladder
+from widelimit._finite.families.ladder import choose_ladder
+from widelimit._finite.families.rungs import Ladder, Rung
+from widelimit._finite.families.saturation import STRANDED
 from widelimit._support import tasks
 from widelimit._support.budget import checked_effort
 from widelimit._support.checks import Array

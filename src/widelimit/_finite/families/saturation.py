@@ -1,0 +1,83 @@
+"""Extends a ladder with amplified modules, where signals grow beyond the widths that are built."""
+
+import contextlib
+import dataclasses
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from widelimit._finite.families.extrapolation import FAR, FITTED_WIDTHS
+from widelimit._finite.families.rungs import BUDGET, AmplifiedRung, Ladder, Rung
+from widelimit._support.errors import InputError
+from widelimit._support.jackknife import BATCHES
+
+if TYPE_CHECKING:
+    from widelimit._finite.families.amplifier import Profile
+
+_FAR_GAIN = 1e6  # Activations and attention are then within about 0.1% of their asymptotes.
+_STEEP_GAIN = 100  # Below it they change quickly, and the bridge takes shorter steps.
+_PLAIN_POWER = 0.1  # How far the outputs' power may be from steady, at the end of the bridge.
+_BRIDGE_DRAWS = 2 * BATCHES
+_MOST_SINGLE, _MOST_DOUBLE = 1e12, 1e100  # Signals whose squares stay well within each type.
+STRANDED = (
+    "The weights keep their deviation, so the signals go on growing beyond the widths that can be "
+    "built. Larger weights do not show where that ends, as when the forward pass has factors that "
+    "depend on the width, or overflows in the model's dtype."
+)
+
+
+def beyond_saturation(ladder: Ladder, with_real: bool) -> Ladder:
+    """With amplified modules, if the hidden signals go on growing beyond the real ones."""
+    from widelimit._finite.families.amplifier import Amplifier  # It imports PyTorch.
+
+    fitted, widest = ladder.real[ladder.start :][:FITTED_WIDTHS], ladder.real[-1]
+    if len(fitted) < 2 or len(fitted[0].sources) != len(widest.sources):
+        return ladder
+    narrow, sources = fitted[len(fitted) // 2 - 1], [fitted[0].sources, widest.sources]
+    if not (amplifier := Amplifier.between(fitted[0].model, widest.model, sources)):
+        return ladder
+    ratios = [1]
+    while amplifier.gain * ratios[-1] < _FAR_GAIN and widest.width * ratios[-1] < FAR / 16:
+        ratios.append(ratios[-1] * (4 if amplifier.gain * ratios[-1] < _STEEP_GAIN else 16))
+    widths = [widest.width * each for each in ratios]
+
+    def profile(rung: Rung, width: int) -> "Profile":
+        return amplifier.profile(rung.model, rung.sources, width / rung.width)
+
+    first, largest = fitted[0], math.inf
+    with contextlib.suppress(InputError):  # It overflows.
+        wide, ratio = profile(widest, widest.width), widest.width / first.width
+        if not profile(first, widest.width).differences(wide, ratio):
+            largest = _largest_if_steady(widths[-3:], [profile(first, n) for n in widths[-3:]])
+        else:
+            # The forward pass has factors of its own. They may be just what undoes the gains.
+            changing = profile(first, first.width).differences(wide, ratio)
+            may_bend = None in changing and not all(each.readout for each in first.sources)
+            if not may_bend and not any(isinstance(each, int) for each in changing):
+                return ladder
+    if not largest < _MOST_DOUBLE:
+        return dataclasses.replace(ladder, is_stranded=True)
+
+    def amplified(rung: Rung, width: int, draws: int, stream: int = 0) -> Rung:
+        single = rung.single and largest < _MOST_SINGLE
+        return AmplifiedRung(rung.model, draws, single, rung, amplifier, width, stream=stream)
+
+    def shared(rung: Rung) -> int:
+        """The real modules and the amplified ones share the work."""
+        return max(rung.draws // (2 * BATCHES) * BATCHES, BUDGET.least) if with_real else rung.draws
+
+    real = [dataclasses.replace(each, draws=shared(each)) for each in ladder.real if with_real]
+    far = [amplified(each, widths[-1], shared(each)) for each in fitted]
+    draws = max(narrow.draws // (8 * BATCHES) * BATCHES, _BRIDGE_DRAWS)
+    steps = widths if with_real else widths[-FITTED_WIDTHS:]  # Those give the power.
+    bridge = [amplified(narrow, each, draws, stream=2) for each in steps]
+    return Ladder(real, ladder.start, far, bridge)
+
+
+def _largest_if_steady(widths: list[int], profiles: "list[Profile]") -> float:
+    """The largest signal at the last of three widths, or infinity unless one power leads there."""
+    logs = np.log([each.outputs or 1.0 for each in profiles])
+    before, power = np.diff(logs) / np.diff(np.log(widths))
+    is_steady = max(abs(power - before), abs(power - round(4 * power) / 4)) < _PLAIN_POWER
+    return max(profiles[-1].hidden.values(), default=0.0) if is_steady else math.inf
