@@ -257,6 +257,8 @@ def test_a_damaged_record_of_the_tiles_is_refused(run, interrupt, cut):
     before = contents()
     assert "is damaged" in run(*KERNEL, "--resume", status=2).err
     assert contents() == before
+    assert "Replacing K.npy.unfinished" in run(*KERNEL).err
+    assert contents() == {"K.npy": saved(wl.nngp(NET, X))}
 
 
 def test_an_edit_to_a_custom_activation_is_noticed(run, interrupt):

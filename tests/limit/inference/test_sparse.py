@@ -16,6 +16,7 @@ from scipy import linalg, stats
 
 import widelimit as wl
 from widelimit._limit.inference import sparse
+from widelimit._support.parallel import Runner
 from widelimit.layers import Conv, Dense, Dropout, Flatten, Nonlinearity, Sequential
 
 NET = wl.MLP([64, 64], weight_variance=2, bias_variance=0.1)
@@ -180,6 +181,17 @@ def test_neither_memory_nor_the_model_grows_with_the_rows(rng):
         sizes.append(len(pickle.dumps(fitted)))
     assert peaks[2] - peaks[1] < 190_000  # Under a byte a row.
     assert sizes[2] == sizes[1] < 10_000
+
+
+@pytest.mark.parametrize(("count", "workers"), [(20, 1), (200, 2)])
+def test_the_memory_check_covers_the_peak(rng, count, workers):
+    x, y = rng.normal(size=(70_000, 3)), rng.normal(size=70_000)
+    wl.posterior(NET, x[:100], y[:100], noise_variance=1, inducing=20)  # It loads compiled code.
+    tracemalloc.start()
+    wl.posterior(NET, x, y, noise_variance=1, inducing=count, workers=workers)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < sparse.memory_needed(count, Runner(workers))
 
 
 def test_the_workers_change_no_bit(rng):

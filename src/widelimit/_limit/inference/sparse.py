@@ -47,7 +47,8 @@ _MILD_SPREAD = 1e5
 _LEAST_HEAD = 64  # The first features take the kernel's largest eigenvalues with them.
 _BLOCK_ROWS = 2048  # Tasks, and draws of inducing inputs, take whole blocks.
 _HELD_ROWS = 4096  # The rows whose kernel with the inducing inputs a thread holds at a time.
-_STRIP_ROWS = 128  # Of those, so many stay in cache.
+_TILE_BYTES = 6e6  # What a thread needs besides, to compute that kernel.
+_STRIP_ROWS = 128  # So many rows of it stay in cache.
 _SOLVED_ROWS = 256  # In one thread's task.
 _MOST_BLOCKS = 16  # In one task. Each task returns a whole matrix, so few large ones send less.
 _MOST_TASK_BYTES = 2**25  # Of the rows that a task is sent.
@@ -123,7 +124,8 @@ def inducing_inputs(net: Network, rows: Rows, inducing: Inducing) -> Array | Non
 def memory_needed(count: int, runner: Runner) -> float:
     """The peak in bytes, for `count` inducing inputs and any number of rows."""
     threads = 1 if runner.is_cluster else runner.threads
-    return 8.0 * count * max(6 * count, 3 * count + threads * (3 * count + _HELD_ROWS))
+    matrices = 8.0 * count * max(6 * count, 3 * count + threads * (3 * count + _HELD_ROWS))
+    return matrices + threads * _TILE_BYTES
 
 
 def require_room(count: int, runner: Runner) -> None:
@@ -245,8 +247,8 @@ def _diagonalised(
     for sums in (gram, gram.T, total.products.T):
         solved(forward_solve, basis.factor[tail, tail], sums[:, tail])
     eigenvalues, rotation = interruptibly(np.linalg.eigh, gram)
-    with one_blas_thread():  # Before the next solve overwrites the rotation.
-        products = rotation.T @ total.products
+    with one_blas_thread():
+        products = rotation.T @ total.products  # Before the next solve overwrites the rotation.
     return Spectrum(
         net=basis.net,
         kernel=basis.kernel,

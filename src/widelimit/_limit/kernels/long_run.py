@@ -1,7 +1,7 @@
 """A kernel that is written to a file as it is computed, and that a later run can finish.
 
-Its settings hold everything that decides the bits of a kernel. A checksum covers each tile, and
-symmetry covers its mirror image. A checksum of 0 marks a tile that is still to be computed.
+Its settings identify the kernel and its tiles. A checksum covers each tile, and symmetry covers its
+mirror image. A checksum of 0 marks a tile that is still to be computed.
 """
 
 import contextlib
@@ -45,7 +45,6 @@ _PROTECTED_SECONDS = 600  # So much work is never discarded for another kernel.
 _LIBRARIES = ("numpy", "scipy", "numba")
 _KEPT_CHARACTERS = 1500  # Even if JSON doubles each, the settings stay within 4 kB.
 _SHOWN_CHARACTERS = 200  # Of a network, in a message.
-_START_AGAIN = "Delete it to start again."
 # Pairs of releases of which the later can continue the work of the earlier.
 _COMPATIBLE = {("widelimit", earlier, "2.0.0") for earlier in ("1.0.0", "1.1.0", "1.2.0")}
 _ROUNDING = 1e-9  # Relative to the variances: what another processor may change.
@@ -64,9 +63,8 @@ def write_kernel(
         settings = _run_settings(net, x, kind, tiling)
         if run.is_empty and resume and _is_finished(run, settings, notify):
             return False
-        if not _can_continue(run, settings, resume, notify):
+        if not _can_continue(run, settings, tiling, resume, notify):
             run.start(settings)
-        _follow_cut(run, tiling)
         kernel = run.array()
         if not len(run.checksums):  # It has format 1.
             (diagonal,) = kernel_diagonals(net, x, (kind,), runner, Errors())
@@ -96,19 +94,21 @@ def _is_finished(run: Unfinished, settings: Settings, notify: Notify) -> bool:
     return True
 
 
-def _can_continue(run: Unfinished, settings: Settings, resume: bool, notify: Notify) -> bool:
+def _can_continue(
+    run: Unfinished, settings: Settings, tiling: Tiling, resume: bool, notify: Notify
+) -> bool:
     """False if the file may be emptied. Raises if it may be neither continued nor emptied."""
     if run.is_empty:
         return False
     before, seconds = run.settings, run.progress.seconds
-    if not before:
-        problem, remedy = "is damaged", _START_AGAIN
-    elif cause := _other_run(before, settings):
+    if before and (cause := _other_run(before, settings)):
         problem = f"was started with {cause}"
         remedy = "Go back to that, choose another output, or delete the file to start again."
+    elif not _take_cut(before, tiling):
+        problem, remedy = "is damaged", "Delete it to start again."
     else:
         if before["probe"] != settings["probe"]:
-            notify("Warning: This machine rounds otherwise, so the last digits may differ.")
+            notify("Warning: This machine or version rounds otherwise, so last digits may differ.")
         return True
     if resume:
         raise InputError(f"Cannot resume {run.output}: {run.path.name} {problem}. {remedy}")
@@ -121,13 +121,16 @@ def _can_continue(run: Unfinished, settings: Settings, resume: bool, notify: Not
     return False
 
 
-def _follow_cut(run: Unfinished, tiling: Tiling) -> None:
-    """The version that began the run may have cut the kernel into other tiles."""
-    match cut := run.settings.get("tiling"):
-        case [int(inputs), int(blocks)] if min(cut) > 0 and cut != tiling.left.cut:
+def _take_cut(before: Settings, tiling: Tiling) -> bool:
+    """Gives `tiling` the tiles that a run began with. False if they are missing or do not fit."""
+    own = tiling.left.cut
+    match cut := before.get("tiling"):
+        case [int(inputs), int(blocks)] if min(cut) > 0 and cut != own:
             tiling.left.cut_again(inputs, blocks)
-    if (cut, run.settings["steps"]) != (tiling.left.cut, tiling.count):
-        raise InputError(f"Cannot write {run.output}: {run.path.name} is damaged. {_START_AGAIN}")
+    if (cut, before.get("steps")) == (tiling.left.cut, tiling.count):
+        return True
+    tiling.left.cut_again(*own)
+    return False
 
 
 def _kept(run: Unfinished) -> str:
