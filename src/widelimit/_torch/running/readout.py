@@ -6,6 +6,7 @@ features, with far less noise than its own values have. Any other output is take
 Importing this file imports PyTorch.
 """
 
+import collections
 import contextlib
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -26,10 +27,15 @@ _PRODUCTS = {"linear", "matmul", "mm"}
 _ROUNDINGS = 8  # By which an output may differ from a multiple of its unit.
 
 
+# A product in a forward pass: its weight's name, if that is a parameter, and how many such came
+# before. A count of all products would not do, since a mixture of experts skips the idle ones.
+Call = tuple[str, int]
+
+
 class Readout(NamedTuple):
     """A linear layer whose units, times a constant, are outputs. The deviations include that."""
 
-    call: int  # Its place among the products of a forward pass.
+    call: Call
     laws: Laws
     weight_deviation: float
     bias_deviation: float
@@ -71,26 +77,32 @@ class _Enough(BaseException):
 
 
 class _Watcher(torch.overrides.TorchFunctionMode):
-    """Numbers the products with a matrix, and keeps those that are `wanted`, or all."""
+    """Keeps the products with a matrix that are `wanted`, or all. It may stop before the last."""
 
-    def __init__(self, wanted: Collection[int] | None = None, stops: bool = False) -> None:
+    def __init__(
+        self, module: Module, wanted: Collection[Call] | None = None, stops: bool = False
+    ) -> None:
         super().__init__()
-        self.wanted, self.last = wanted, max(wanted) if wanted and stops else None
-        self.count, self.seen = 0, dict[int, _Product]()
+        self.names = {id(each): name for name, each in module.named_parameters()}
+        self.wanted, self.stops = wanted, stops
+        self.counts, self.seen = collections.Counter[str](), dict[Call, _Product]()
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
         if name not in _PRODUCTS or len(args) < 2 or not _is_matrix(args[1]):
             return function(*args, **kwargs or {})
-        call, self.count = self.count, self.count + 1
-        result = None if call == self.last else function(*args, **kwargs or {})
+        weight_name = self.names.get(id(args[1] if args[1]._base is None else args[1]._base), "")
+        call = weight_name, self.counts[weight_name]
+        self.counts[weight_name] += 1
+        is_last = self.stops and set(self.wanted or ()) - set(self.seen) == {call}
+        result = None if is_last else function(*args, **kwargs or {})
         # The tensors of a torch.func transform do not outlive it.
         is_transformed = any(map(torch._C._functorch.is_functorch_wrapped_tensor, args[:2]))
         if (self.wanted is None or call in self.wanted) and not is_transformed:
             weight = args[1] if name == "linear" else args[1].T
             bias = args[2] if len(args) > 2 else (kwargs or {}).get("bias")
             self.seen[call] = _Product(args[0].detach().clone(), weight, bias, result)
-        if call == self.last:
+        if is_last:
             raise _Enough
         return result
 
@@ -103,7 +115,7 @@ def _is_matrix(tensor: Any) -> bool:
 def read(sources: list[Source], module: Module, x: Inputs) -> list[Tensor]:
     """For each source (inputs, positions, terms): a readout's features, or else all outputs."""
     wanted = [each.readout.call for each in sources if each.readout]
-    watcher, outputs = _Watcher(wanted, stops=len(wanted) == len(sources)), None
+    watcher, outputs = _Watcher(module, wanted, stops=len(wanted) == len(sources)), None
     with watcher if wanted else contextlib.nullcontext(), contextlib.suppress(_Enough):
         outputs = calls.run(module, x).detach()
 
@@ -145,7 +157,7 @@ def find_sources(build: Build, x: Inputs, *, with_tied: bool = True) -> list[Sou
         named = [dict(each.named_parameters()) for each in modules]
         drawn = [(named[0][name], named[1][name], law) for name, law in laws.items()]
         sources, rest = [], np.arange(outputs.shape[1])
-        for call in sorted(products.keys() & other_products.keys(), reverse=True):
+        for call in (each for each in reversed(products) if each in other_products):
             if not len(rest):
                 break
             product, other = products[call], other_products[call]
@@ -190,7 +202,7 @@ def _origin(
 
 
 def _readout(
-    call: int, product: _Product, laws: tuple[DrawnLaw, DrawnLaw], factor: float, is_tied: bool
+    call: Call, product: _Product, laws: tuple[DrawnLaw, DrawnLaw], factor: float, is_tied: bool
 ) -> Readout:
     (weights, biases), constant = laws, 0.0
     if product.bias is not None and not biases.deviation:
@@ -203,7 +215,7 @@ def _run(module: Module, x: Inputs, watcher: _Watcher | None = None) -> Any:
     """The outputs, if it gets that far, and the products. Dropout always has the same masks."""
     seed_generators(0)
     outputs = None
-    with watcher or _Watcher() as watcher, contextlib.suppress(_Enough):
+    with watcher or _Watcher(module) as watcher, contextlib.suppress(_Enough):
         outputs = calls.outputs_of(module, x)
     return outputs, watcher.seen
 
@@ -239,7 +251,7 @@ def _matching_units(
 
 
 def _is_tied(
-    module: Module, x: Inputs, call: int, product: _Product, parameters: list[Tensor]
+    module: Module, x: Inputs, call: Call, product: _Product, parameters: list[Tensor]
 ) -> bool | None:
     """Whether the features depend on some units' `parameters`. None if they do on every unit's."""
 
@@ -248,7 +260,7 @@ def _is_tied(
         saved = [each.clone() for each in parts]
         for each in parts:  # The change is no mere factor, which a normalisation would undo.
             each[units] = each[units].roll(1) - each[units] / 2 if each[units].ndim else 1.0
-        features = _run(module, x, _Watcher([call], stops=True))[1][call].features
+        features = _run(module, x, _Watcher(module, [call], stops=True))[1][call].features
         for each, before in zip(parts, saved, strict=True):
             each.copy_(before)
         both = (each.reshape(len(x), -1)[rows] for each in (features, product.features))
