@@ -170,10 +170,10 @@ def test_inducing_inputs_with_no_variance_leave_the_prior(rng):
 
 
 def test_neither_memory_nor_the_model_grows_with_the_rows(rng):
-    x, y = rng.normal(size=(260_000, 3)), rng.normal(size=260_000)
+    x, y = rng.normal(size=(330_000, 3)), rng.normal(size=330_000)
     peaks, sizes = [], []
-    # The first loads compiled code, and the second is enough for tasks to hold their most rows.
-    for rows in (100, 70_000, 260_000):
+    # The first loads compiled code, and from the second on each task takes its rows in turns.
+    for rows in (10_000, 140_000, 330_000):
         tracemalloc.start()
         fitted = wl.posterior(NET, x[:rows], y[:rows], noise_variance=1, inducing=20, workers=1)
         peaks.append(tracemalloc.get_traced_memory()[1])
