@@ -152,3 +152,100 @@ class Attention(nn.Module):
 def test_attention_that_is_written_out_is_mimicked_only_with_the_usual_scale(power, kind):
     model = wl.TorchModel(lambda n: Attention(n, power), width=64)
     assert wl.marginal_distance(model, X, **QUICK).limit_kind == kind
+
+
+def fixed(inputs, outputs, deviation=DEVIATION):
+    layer = nn.Linear(inputs, outputs, bias=False)
+    nn.init.normal_(layer.weight, std=deviation)
+    return layer
+
+
+class Layers(nn.Module):
+    """It normalises a first layer, and gives that and the other `layers` to `forward`."""
+
+    def __init__(self, width, forward, *layers):
+        super().__init__()
+        self.first, self.layers = fixed(2, width, 1.0), nn.ModuleList(layers)
+        self.query, self.function = nn.Parameter(torch.randn(width)), forward
+
+    def forward(self, x):
+        tokens = normed(self.first(torch.maximum(x, x - 1).unflatten(1, (-1, 2))))
+        return self.function(tokens, self.query, *self.layers)
+
+
+def test_a_bottleneck_saturates_although_no_hidden_matrix_widens_both_ways():
+    def forward(tokens, _, neck, head):
+        return head(neck(tokens[:, 0]).tanh())
+
+    model = wl.TorchModel(lambda n: Layers(n, forward, fixed(n, 16), fixed(16, 1)), width=64)
+    found = wl.estimate_nngp(model, X, **QUICK)
+    assert found.exponent == 0
+    assert found.value.diagonal() == pytest.approx(16 * DEVIATION**2, rel=0.005)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("slope", [0, 0.5])
+def test_scores_over_the_width_never_saturate_whatever_constant_they_get(slope):
+    positions = slope * torch.arange(X.shape[1] // 2)
+
+    def forward(tokens, query, key, head):
+        weights = (key(tokens) @ query / len(query) + positions).softmax(-1)
+        return head((weights[..., None] * tokens).sum(1))
+
+    model = wl.TorchModel(lambda n: Layers(n, forward, fixed(n, n), fixed(n, 1)), width=64)
+    tokens = X.reshape(len(X), -1, 2) / np.linalg.norm(X.reshape(len(X), -1, 2, 1), axis=2)
+    # The scores keep a deviation of 0.02, which moves the weights by far less than the tolerance.
+    pooled = np.einsum("t,itc->ic", positions.double().softmax(0).numpy(), tokens)
+    found = wl.estimate_nngp(model, X, **QUICK)
+    errors = found.value - DEVIATION**2 * pooled @ pooled.T
+    assert (np.abs(errors) < 4 * found.standard_error + 1e-3 * DEVIATION**2).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("f", [nn.ReLU6(), nn.Softsign(), torch.sin, lambda z: z.clamp(-3, 3)])
+@pytest.mark.parametrize("deviation", [DEVIATION, None])
+def test_a_signal_that_grows_through_a_factor_into_a_bounded_activation_is_refused(f, deviation):
+    def forward(tokens, _, inner, outer, head):
+        root = math.sqrt(inner.in_features)
+        hidden = outer(inner(tokens[:, 0]) / root)
+        return head(f(hidden if deviation else DEVIATION * root * hidden))
+
+    def make(n):
+        return Layers(n, forward, fixed(n, n, 1.0), fixed(n, n, deviation or n**-0.5), fixed(n, 1))
+
+    with pytest.raises(wl.NotCoveredError, match="go on growing"):
+        wl.estimate_nngp(wl.TorchModel(make, width=64), X, **QUICK)
+
+
+@pytest.mark.slow
+def test_a_branch_behind_a_layer_scale_takes_over_in_the_limit():
+    def forward(tokens, _, inner, outer, head):
+        return head(normed(tokens[:, 0] + 1e-6 * outer(nn.functional.mish(inner(tokens[:, 0])))))
+
+    def make(n):
+        return Layers(n, forward, fixed(n, n), fixed(n, n), fixed(n, 1))
+
+    directions = X[:, :2] / np.linalg.norm(X[:, :2], axis=1, keepdims=True)
+    angles = np.arccos((directions @ directions.T).clip(-1, 1))
+    exact = DEVIATION**2 * (np.sin(angles) + (np.pi - angles) * np.cos(angles)) / np.pi
+    found = wl.estimate_nngp(wl.TorchModel(make, width=64), X, **QUICK)
+    assert (np.abs(found.value - exact) < 4 * found.standard_error + 1e-4 * DEVIATION**2).all()
+
+
+@pytest.mark.slow
+def test_a_mixture_that_skips_its_idle_experts_keeps_its_readout():
+    def forward(tokens, _, router, head, *experts):
+        values, mixed = tokens[:, 0], torch.zeros_like(tokens[:, 0])
+        chosen = router(values).argmax(-1)
+        for number, expert in enumerate(experts):
+            if (rows := chosen == number).any():
+                mixed[rows] = expert(values[rows]).relu()
+        return head(mixed)
+
+    def make(n):
+        return Layers(n, forward, *(fixed(n, size, n**-0.5) for size in (6, 1, *[n] * 6)))
+
+    model = wl.TorchModel(make, width=64)
+    found = wl.estimate_nngp(model, X, **QUICK)
+    assert (np.abs(found.value.diagonal() - 0.5) < 4 * found.standard_error.diagonal()).all()
+    assert "last layer's input" in wl.marginal_distance(model, X, **QUICK).method

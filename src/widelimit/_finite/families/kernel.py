@@ -67,9 +67,10 @@ def estimate_nngp(
 ) -> EstimatedKernel:
     """The limit of E f(x) f(x′) as `model` widens, averaged over its outputs f, by sampling.
 
-    It serves any layers, such as BatchNorm, max pooling, recurrence, embeddings and softmax
-    attention. Modules of four widths are drawn, and their mean covariance is extrapolated as
-    K + c / width + d / width². Where the modules convert, `nngp` gives the same kernel exactly.
+    It serves layers that do not convert, such as BatchNorm, max pooling, recurrence, embeddings and
+    softmax attention. Modules of four widths are drawn, and their mean covariance is extrapolated
+    as K + c / width + d / width². If the outputs vanish or diverge, their power of the width is
+    divided out. It raises `NotCoveredError` if modules that can be built do not show the limit.
 
     Parameters
     ----------

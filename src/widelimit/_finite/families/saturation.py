@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,48 +15,56 @@ from widelimit._support.errors import InputError
 from widelimit._support.jackknife import BATCHES
 
 if TYPE_CHECKING:
-    from widelimit._finite.families.amplifier import Profile
+    from widelimit._finite.families.profile import Profile
 
+_SATURATING = 30  # A gain at which activations are near their asymptotes.
 _FAR_GAIN = 1e6  # Activations and attention are then within about 0.1% of their asymptotes.
 _STEEP_GAIN = 100  # Below it they change quickly, and the bridge takes shorter steps.
+_SETTLED = 0.05  # A relative change of covariance, over the last step.
 _PLAIN_POWER = 0.1  # How far the outputs' power may be from steady, at the end of the bridge.
 _BRIDGE_DRAWS = 2 * BATCHES
 _MOST_SINGLE, _MOST_DOUBLE = 1e12, 1e100  # Signals whose squares stay well within each type.
 STRANDED = (
-    "The weights keep their deviation, so the signals go on growing beyond the widths that can be "
-    "built. Larger weights do not show where that ends, as when the forward pass has factors that "
-    "depend on the width, or overflows in the model's dtype."
+    "The signals go on growing beyond the widths that can be built, as when weights keep their "
+    "deviation. Larger weights do not show where that ends: the forward pass may have factors that "
+    "depend on the width, or overflow in the model's dtype."
 )
 
 
 def beyond_saturation(ladder: Ladder, with_real: bool) -> Ladder:
     """With amplified modules, if the hidden signals go on growing beyond the real ones."""
-    from widelimit._finite.families.amplifier import Amplifier  # It imports PyTorch.
+    from widelimit._finite.families.amplifier import Amplifier  # Both import PyTorch.
+    from widelimit._finite.families.profile import Activation, profile
 
     fitted, widest = ladder.real[ladder.start :][:FITTED_WIDTHS], ladder.real[-1]
     if len(fitted) < 2 or len(fitted[0].sources) != len(widest.sources):
         return ladder
-    narrow, sources = fitted[len(fitted) // 2 - 1], [fitted[0].sources, widest.sources]
-    if not (amplifier := Amplifier.between(fitted[0].model, widest.model, sources)):
-        return ladder
-    ratios = [1]
-    while amplifier.gain * ratios[-1] < _FAR_GAIN and widest.width * ratios[-1] < FAR / 16:
-        ratios.append(ratios[-1] * (4 if amplifier.gain * ratios[-1] < _STEEP_GAIN else 16))
-    widths = [widest.width * each for each in ratios]
+    first, narrow = fitted[0], fitted[len(fitted) // 2 - 1]
+    amplifier = Amplifier.between(first.model, widest.model, [first.sources, widest.sources])
+    gain, ratio = amplifier.gain, widest.width / first.width
 
-    def profile(rung: Rung, width: int) -> "Profile":
-        return amplifier.profile(rung.model, rung.sources, width / rung.width)
+    @functools.cache
+    def sizes(rung: Rung, width: int, with_outputs: bool = True) -> "Profile":
+        mimic = AmplifiedRung(rung.model, 0, False, rung, amplifier, width)
+        return profile(mimic.build, rung.model.x, mimic.sources, with_outputs)
 
-    first, largest = fitted[0], math.inf
+    if gain >= _SATURATING:  # A signal may grow all the same, as through a bottleneck or a factor.
+        with contextlib.suppress(InputError):
+            near, wide = (sizes(each, each.width, False) for each in (first, widest))
+            gain = min(near.growing(wide, ratio), default=math.inf) ** 2
+        if gain >= _SATURATING:
+            return ladder
+    largest = math.inf
     with contextlib.suppress(InputError):  # It overflows.
-        wide, ratio = profile(widest, widest.width), widest.width / first.width
-        if not profile(first, widest.width).differences(wide, ratio):
-            largest = _largest_if_steady(widths[-3:], [profile(first, n) for n in widths[-3:]])
+        wide = sizes(widest, widest.width)
+        if not sizes(first, widest.width).differences(wide, ratio):
+            widths = _bridge(widest.width, gain, functools.partial(sizes, first))
+            largest = _largest_if_steady(widths[-3:], [sizes(first, n) for n in widths[-3:]])
         else:
             # The forward pass has factors of its own. They may be just what undoes the gains.
-            changing = profile(first, first.width).differences(wide, ratio)
+            changing = sizes(first, first.width).differences(wide, ratio)
             may_bend = None in changing and not all(each.readout for each in first.sources)
-            if not may_bend and not any(isinstance(each, int) for each in changing):
+            if not may_bend and not any(isinstance(each, Activation) for each in changing):
                 return ladder
     if not largest < _MOST_DOUBLE:
         return dataclasses.replace(ladder, is_stranded=True)
@@ -73,6 +83,17 @@ def beyond_saturation(ladder: Ladder, with_real: bool) -> Ladder:
     steps = widths if with_real else widths[-FITTED_WIDTHS:]  # Those give the power.
     bridge = [amplified(narrow, each, draws, stream=2) for each in steps]
     return Ladder(real, ladder.start, far, bridge)
+
+
+def _bridge(start: int, gain: float, sizes: "Callable[[int], Profile]") -> list[int]:
+    """The widths to mimic. They go on while the outputs change, as when a branch takes over."""
+    widths = [start]
+    while widths[-1] < FAR / 16:
+        reached = gain * widths[-1] / start
+        if reached >= _FAR_GAIN and sizes(widths[-1]).change(sizes(widths[-2])) < _SETTLED:
+            break
+        widths.append(widths[-1] * (4 if reached < _STEEP_GAIN else 16))
+    return widths
 
 
 def _largest_if_steady(widths: list[int], profiles: "list[Profile]") -> float:
