@@ -171,6 +171,15 @@ def test_a_branch_on_how_many_rows_were_selected_sees_the_modules_own_type(side)
     assert (draws(lambda z: 1e-7) != expected).any()
 
 
+@pytest.mark.parametrize("layer", [nn.GRU, nn.LSTM, nn.RNNCell])
+@pytest.mark.parametrize("scale", [lambda z: 1, lambda z: 1e7 * torch.finfo(z.dtype).eps])
+def test_a_recurrent_layer_gives_its_own_values_whether_or_not_the_type_matters(layer, scale):
+    def make(width):
+        return around(lambda m, z: scale(z) * m.body(z)[0] + z, width, body=layer(width, width))
+
+    assert_samples_are_the_modules(make, torch.tensor(X).float())
+
+
 def test_an_integer_buffer_may_be_a_factor():
     module = around(lambda m, z: z * m.factor)
     module.register_buffer("factor", torch.tensor(2))

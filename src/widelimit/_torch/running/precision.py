@@ -9,6 +9,7 @@ Importing this file imports PyTorch.
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -136,7 +137,10 @@ class Precision(torch.overrides.TorchFunctionMode):
             # An index or a mask that follows from values, or from chance, can decide a shape.
             is_from_values = any(map(is_inexact, tensors_in(args, kwargs))) or "rand" in name
             selects = "unique" in name or (is_from_values and not all(map(is_inexact, outputs)))
-            has_rule = name in _RULED or function == _GET_TYPE or _named_type(args, kwargs)
+            uses_type = function == _GET_TYPE or _named_type(args, kwargs)
+            # PyTorch's recurrent layers read a type only to check it, and to make their zero state.
+            is_harmless = sys._getframe(1).f_globals is vars(torch.nn.modules.rnn)
+            has_rule = name in _RULED or (uses_type and not is_harmless)
             self.is_needed = bool(reads_values or selects or has_rule)
         return result
 
