@@ -127,9 +127,18 @@ def _mapped_homogeneous(rho: float, g: float, linear_share: float) -> tuple[floa
 
 
 @inlined
+def _cubic(table: tuple, first: int, x: float) -> float:
+    return ((table[first + 3] * x + table[first + 2]) * x + table[first + 1]) * x + table[first]
+
+
+@inlined
 def scaled_excess(gap: float, scale: float, table: tuple) -> float:
-    """ReLU's excess over its gap, times `scale`."""
-    return scale * math.sqrt(gap) * _polynomial(table, gap)
+    """ReLU's excess over its gap, times `scale`. In a busy loop, four short chains beat two."""
+    root, square = scale * math.sqrt(gap), gap * gap
+    total = _cubic(table, len(table) - 4, gap)
+    for first in range(len(table) - 8, -1, -4):
+        total = total * (square * square) + _cubic(table, first, gap)
+    return root * total
 
 
 @inlined

@@ -27,7 +27,7 @@ def _accumulate(out: Array, values: Array) -> None:
 
 
 @inlined
-def _sum(out: Array, values: Array, starts: Indices, shift: int, unit: int) -> None:
+def sum_stretches(out: Array, values: Array, starts: Indices, shift: int, unit: int) -> None:
     """The sum of the stretches of `values` at (starts + shift) × unit. Three take one pass."""
     length, done = len(out), min(len(starts), 3)
     if done < 2:
@@ -55,11 +55,11 @@ def window(slabs: Slabs, taps: tuple, target: Array, source: Array, spare: Array
                 sums = stretch(source, (starts[0] + shift) * length, length)
             else:
                 sums = stretch(spare, 0, length)
-                _sum(sums, source, starts, shift, length)
+                sum_stretches(sums, source, starts, shift, length)
             for part in slabs.columns:
                 start = ((run.position + shift) * width + part.position) * lanes
                 out = stretch(target, start, part.length * lanes)
-                _sum(out, sums, stretch(taps[1], part.first, part.count), 0, lanes)
+                sum_stretches(out, sums, stretch(taps[1], part.first, part.count), 0, lanes)
 
 
 @subroutine

@@ -6,6 +6,7 @@ from widelimit._limit.kernels.offsets import linear
 from widelimit._limit.kernels.offsets.geometry import Indices, Runs
 from widelimit._limit.kernels.offsets.linear import copy, fill
 from widelimit._limit.kernels.offsets.pointwise import pointwise
+from widelimit._limit.kernels.offsets.rectifier import rectify
 from widelimit._limit.kernels.offsets.stage import Op, Side, Slabs, Stage, Workspace
 from widelimit._support.checks import Array
 from widelimit._support.compiled import compiled, inlined, stretch, subroutine
@@ -44,7 +45,8 @@ def run_stage(
                 for each in stage.instructions:
                     values = _row(memory.slabs, each.target * kinds)
                     tangents = _row(memory.slabs, each.target * kinds + kinds - 1)
-                    runs = _runs(stage.rows, each, row), _runs(stage.columns, each, column)
+                    rows = _runs(stage.rows, each.row_step, row)
+                    runs = rows, _runs(stage.columns, each.step, column)
                     tangents = stretch(tangents, 0, len(tangents) * (kinds - 1))
                     slabs = Slabs(each, *runs, lanes, values, tangents)
                     length = memory.factors.shape[1]
@@ -53,9 +55,12 @@ def run_stage(
                     )
                     if each.op == Op.AFFINE:
                         linear.affine(slabs, factors)
+                    elif each.op == Op.RECTIFY:
+                        source, table = _row(memory.slabs, each.source), stage.relu_tables[0]
+                        rectify(slabs, taps[0], source, (left, right), factors, spare, table)
                     elif each.op >= Op.SOURCE:
-                        settings = stage.rounding, stage.relu_tables
-                        pointwise(slabs, (left, right), factors, spare, settings, stage.smooth)
+                        settings = stage.rounding, stage.relu_tables[1]
+                        pointwise(slabs, (left, right), spare, settings, stage.smooth)
                     for kind in range(kinds if each.op < Op.AFFINE else 0):
                         target = tangents if kind else values
                         source = _row(memory.slabs, each.source * kinds + kind)
@@ -69,7 +74,7 @@ def run_stage(
                             linear.combine(slabs, target, source, factors)
             for kind in range(kinds):
                 ends = _row(memory.by_row, kind), _row(pooled, group * kinds + kind)
-                runs = _runs(stage.columns, last, column)
+                runs = _runs(stage.columns, last.step, column)
                 linear.pool_columns(runs, taps[1], last.width, stage.pooled, lanes, *ends)
 
 
@@ -84,8 +89,8 @@ def _row(array: Any, index: int) -> Any:
 
 
 @inlined
-def _runs(axis: Runs, each: Any, offset: int) -> Any:
-    return stretch(axis.runs, axis.bounds[each.step, offset, 0], axis.bounds[each.step, offset, 1])
+def _runs(axis: Runs, step: int, offset: int) -> Any:
+    return stretch(axis.runs, axis.bounds[step, offset, 0], axis.bounds[step, offset, 1])
 
 
 @inlined

@@ -5,12 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from widelimit._limit.kernels.offsets.linear import fill
-from widelimit._limit.kernels.offsets.stage import Op, Slabs
+from widelimit._limit.kernels.offsets.stage import TINY, Op, Slabs
 from widelimit._networks.activations import arcs, rows
 from widelimit._support.checks import Array
 from widelimit._support.compiled import inlined, stretch, subroutine
-
-_TINY = 1e-307  # It keeps 0 / 0 away, and changes no product of deviations that is kept.
 
 
 class _Stretch(NamedTuple):
@@ -25,18 +23,10 @@ class _Stretch(NamedTuple):
 
 @subroutine
 def pointwise(
-    slabs: Slabs,
-    fields: tuple[Array, Array],
-    factors: Array,
-    spare: Array,
-    settings: tuple,
-    smooth: Any,
+    slabs: Slabs, fields: tuple[Array, Array], spare: Array, settings: tuple, smooth: Any
 ) -> None:
-    each, lanes, (rounding, tables) = slabs.each, slabs.lanes, settings
+    each, lanes, (rounding, angles) = slabs.each, slabs.lanes, settings
     stride, first = each.size * lanes, each.first_field * lanes
-    homogeneous = each.op == Op.ACTIVATE and each.form == rows.Form.HOMOGENEOUS
-    row = each.width * lanes
-    waiting = stretch(spare, 0, 0)  # The row that has yet to get its excess.
     for run in slabs.rows:
         for shift in range(run.length):
             for part in slabs.columns:
@@ -56,27 +46,10 @@ def pointwise(
                 elif each.op == Op.SCALE:
                     _scale(here.values, *_field(here, 0))
                     _scale(here.tangents, *_field(here, 0))
-                elif homogeneous and len(slabs.tangents):
-                    _homogeneous_kernels(here, each, stretch(spare, 0, length), rounding, tables[1])
-                elif homogeneous:
-                    at = part.position * lanes
-                    above = stretch(waiting, at, length if len(waiting) else 0)
-                    kept = above, stretch(spare, at, length), stretch(spare, row + at, length)
-                    if each.fields > 1:  # Each call gets loops of its own.
-                        _linear_part(here, factors, *kept, (each.constants[0], tables[0], True))
-                    else:
-                        _linear_part(here, factors, *kept, (each.constants[0], tables[0], False))
+                elif each.form == rows.Form.HOMOGENEOUS:
+                    _homogeneous_kernels(here, each, stretch(spare, 0, length), rounding, angles)
                 elif smooth is not None:
                     _smooth(here, each, rounding, spare)
-            if homogeneous and not len(slabs.tangents):
-                waiting = stretch(slabs.values, (run.position + shift) * row, row)
-    _add_excess(waiting, spare, stretch(spare, row, row), tables[0])
-
-
-@inlined
-def _add_excess(values: Array, gaps: Array, scales: Array, table: tuple) -> None:
-    for j in range(len(values)):
-        values[j] += arcs.scaled_excess(gaps[j], scales[j], table)
 
 
 @inlined
@@ -109,47 +82,13 @@ def _products(here: _Stretch, channels: int) -> None:
 
 
 @inlined
-def _linear_part(
-    here: _Stretch, factors: Array, above: Array, gaps: Array, scales: Array, settings: tuple
-) -> None:
-    """An affine layer, and then a homogeneous activation but for its excess.
-
-    The same loop adds the excess of the row `above`, if any, so that the polynomial waits neither
-    for memory nor for its argument. The field is the deviation. A second one, its inverse, spares
-    a division, which would share the divider with the square root.
-    """
-    values, (linear_share, table, has_inverse) = here.values, settings
-    fields = *_field(here, 0), *_field(here, int(has_inverse))
-    w, b = stretch(factors, 0, len(values)), stretch(factors, len(factors) // 2, len(values))
-    for j in range(len(above)):
-        above[j] += arcs.scaled_excess(gaps[j], scales[j], table)
-        covariance = w[j] * values[j] + b[j]
-        values[j], gaps[j], scales[j] = _split(covariance, fields, j, linear_share, has_inverse)
-    for j in range(0 if len(above) else len(values)):
-        covariance = w[j] * values[j] + b[j]
-        values[j], gaps[j], scales[j] = _split(covariance, fields, j, linear_share, has_inverse)
-
-
-@inlined
-def _split(
-    covariance: float, fields: tuple, j: int, linear_share: float, has_inverse: bool
-) -> tuple[float, float, float]:
-    """The activation's linear part, and the gap and the scale of its excess."""
-    x, y, inverse, inverse2 = fields
-    both = x[j] * y[j]
-    apart = max(both - abs(covariance), 0.0)
-    gap = apart * (inverse[j] * inverse2[j]) if has_inverse else apart / (both + _TINY)
-    return max(covariance, linear_share * covariance), gap, (1 - linear_share) * apart
-
-
-@inlined
 def _homogeneous_kernels(
     here: _Stretch, each: Any, rhos: Array, rounding: float, angles: tuple
 ) -> None:
     """The field is the deviation. A second one scales the NTK at a kink."""
     values, (x, y) = here.values, _field(here, 0)
     for j in range(len(values)):
-        values[j], rhos[j] = x[j] * y[j], values[j] / (x[j] * y[j] + _TINY)
+        values[j], rhos[j] = x[j] * y[j], values[j] / (x[j] * y[j] + TINY)
     if each.fields > 1:
         _scale(here.tangents, *_field(here, 1))
     arcs.finish_homogeneous(values, here.tangents, rhos, each.constants[0], rounding, angles)

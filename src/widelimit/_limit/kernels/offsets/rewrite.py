@@ -20,6 +20,7 @@ from widelimit._networks.activations.homogeneous import Homogeneous
 from widelimit._networks.activations.rows import Form, row_form
 from widelimit._networks.activations.tile import ROUNDING
 from widelimit._networks.graph import Graph
+from widelimit._networks.windows import PADDED
 from widelimit._support.errors import NotCoveredError
 
 # Beyond this many channels for each layer, BLAS wins more on the inputs than slabs do afterwards.
@@ -143,9 +144,8 @@ def _instructions(
         size = rows[place].partners.shape[1] * width
         factors = {Op.ADD: 2, Op.AFFINE: 2 + 2 * tangent}.get(op, 0)
         shape = width, columns[place].reach, size
-        found.append(
-            (op, place, target, source, *shape, first_field, fields, first_factor, factors, *form)
-        )
+        tables = first_field, fields, first_factor, factors
+        found.append((op, place, place, target, source, *shape, *tables, *form))
         first_field, first_factor = first_field + fields * size, first_factor + factors
 
     for place, (rule, inputs) in enumerate(steps):
@@ -172,17 +172,31 @@ def _instructions(
                 emit(op, target, registers[inputs[-1]], fields=int(op == Op.SCALE))
         registers = {key: value for key, value in registers.items() if readers[key][-1] > place}
         registers[place] = target
-    return _with_affine(np.array(found, INSTRUCTION), tangent)
+    instructions = np.array(found, INSTRUCTION)
+    return instructions if tangent else _with_rectifiers(instructions, steps)
 
 
-def _with_affine(found: np.ndarray, tangent: bool) -> np.ndarray:
-    """A homogeneous activation applies an affine layer on its way, which then costs nothing.
+def _with_rectifiers(found: np.ndarray, steps: Sequence[Step]) -> np.ndarray:
+    """A homogeneous activation takes over the affine layer before it, and the window before that.
 
-    Where it cannot take over the one before it, it gets the first two factors, which are 1 and 0.
+    Without an affine layer, it gets the first two factors, which are 1 and 0.
     """
-    homogeneous = (found["op"] == Op.ACTIVATE) & (found["form"] == Form.HOMOGENEOUS)
-    feeds = np.roll(homogeneous, -1) & (found["target"] == np.roll(found["target"], -1))
-    taken = (found["op"] == Op.AFFINE) & feeds & (not tangent)
-    found["first_factor"][homogeneous] = np.roll(found["first_factor"] * taken, 1)[homogeneous]
-    found["factors"][homogeneous] = 2
-    return found[~taken]
+    kept: list[np.void] = []
+    for each in found:
+        if each["op"] == Op.ACTIVATE and each["form"] == Form.HOMOGENEOUS:
+            each["op"], each["first_factor"], each["factors"] = Op.RECTIFY, 0, 2
+            if kept[-1]["op"] == Op.AFFINE and kept[-1]["target"] == each["target"]:
+                each["first_factor"] = kept.pop()["first_factor"]
+            last = kept[-1]
+            is_window = last["op"] == Op.WINDOW and last["target"] == each["target"]
+            if is_window and _reads_neighbours(steps[last["step"]].rule, last["source_width"]):
+                each["row_step"], each["source"] = last["step"], kept.pop()["source"]
+        kept.append(each)
+    return np.array(kept)
+
+
+def _reads_neighbours(window: Window, width: int) -> bool:
+    """Whether along the last axis it has the size 3, the stride 1 and a padding of one zero."""
+    usual = np.arange(width)[:, None] + [-1, 0, 1]
+    usual[0, 0] = usual[-1, -1] = PADDED
+    return np.array_equal(window.taps[-1], usual)

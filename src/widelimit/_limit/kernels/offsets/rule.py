@@ -199,7 +199,7 @@ def _stage_tables(
 ) -> tuple[_Scaled, Side]:
     """Takes the diagonal up to the stage's last window. `fields` are those of its first step."""
     fields = fields.copy()
-    factors = [np.ones_like(first.unit), np.zeros_like(first.unit)]  # See `_with_affine`.
+    factors = [np.ones_like(first.unit), np.zeros_like(first.unit)]  # See `_with_rectifiers`.
     field_counts = dict(stage.instructions[["step", "fields"]].tolist())
 
     def apply(place: int, *inputs: _Scaled) -> _Scaled:

@@ -15,17 +15,20 @@ from widelimit._limit.kernels.offsets.geometry import Indices, Runs
 from widelimit._networks.activations import arcs
 from widelimit._support.checks import Array
 
+TINY = 1e-307  # It keeps 0 / 0 away, and changes no product of deviations that is kept.
+
 
 class Op(enum.IntEnum):
     LOAD, WINDOW, POOL, COPY, ADD = range(5)  # These treat both kernels alike.
     AFFINE = 5
-    SOURCE, SCALE, ACTIVATE = range(6, 9)  # These read fields.
+    SOURCE, SCALE, ACTIVATE, RECTIFY = range(6, 10)  # These read fields.
 
 
 INSTRUCTION = np.dtype(
     [
         ("op", np.intp),
         ("step", np.intp),  # Its place in the stage, for its runs.
+        ("row_step", np.intp),  # The same for its rows, or the place of a window that it took over.
         ("target", np.intp),  # The register that it writes, and if it is pointwise, reads.
         ("source", np.intp),  # Another that it reads.
         ("width", np.intp),  # The columns of the target.
