@@ -93,7 +93,7 @@ def normed(values):
 
 BEYOND_MIMICRY = {
     "a factor that a norm hides": lambda _, h, head, n: normed((h * n**0.5).tanh()) @ head,
-    "a bare head before a tanh": lambda _, h, head, n: (normed(h) @ head).tanh(),
+    "a head that is no product": lambda _, h, head, n: (normed(h) * head.T).sum(1).tanh(),
     "a branch that takes over late": lambda first, h, head, n: (first + 1e-3 * h) @ head,
 }
 
@@ -233,7 +233,8 @@ def test_a_branch_behind_a_layer_scale_takes_over_in_the_limit():
 
 
 @pytest.mark.slow
-def test_a_mixture_that_skips_its_idle_experts_keeps_its_readout():
+@pytest.mark.parametrize("wrap", [lambda layer: layer, nn.utils.parametrizations.weight_norm])
+def test_a_mixture_that_skips_its_idle_experts_keeps_its_readout(wrap):
     def forward(tokens, _, router, head, *experts):
         values, mixed = tokens[:, 0], torch.zeros_like(tokens[:, 0])
         chosen = router(values).argmax(-1)
@@ -243,9 +244,139 @@ def test_a_mixture_that_skips_its_idle_experts_keeps_its_readout():
         return head(mixed)
 
     def make(n):
-        return Layers(n, forward, *(fixed(n, size, n**-0.5) for size in (6, 1, *[n] * 6)))
+        return Layers(n, forward, *(wrap(fixed(n, size, n**-0.5)) for size in (6, 1, *[n] * 6)))
 
     model = wl.TorchModel(make, width=64)
     found = wl.estimate_nngp(model, X, **QUICK)
     assert (np.abs(found.value.diagonal() - 0.5) < 4 * found.standard_error.diagonal()).all()
     assert "last layer's input" in wl.marginal_distance(model, X, **QUICK).method
+
+
+def assert_diagonal(make, exact, exponent=0, x=X):
+    found = wl.estimate_nngp(wl.TorchModel(make, width=64), x, **QUICK)
+    errors = found.standard_error.diagonal()
+    assert found.exponent == exponent and (errors < 0.15 * exact).all()
+    assert (np.abs(found.value.diagonal() - exact) < 4 * errors + 0.005 * exact).all()
+
+
+def drawn(initialise, inputs, outputs):
+    layer = nn.Linear(inputs, outputs, bias=False)
+    initialise(layer.weight)
+    return layer
+
+
+def mean_square_erf(variance):
+    return 2 / np.pi * np.arcsin(2 * variance / (1 + 2 * variance))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [100, 2000])
+@pytest.mark.parametrize(
+    ("initialise", "gain"),
+    [(nn.init.xavier_uniform_, 2), (nn.init.xavier_normal_, 2), (nn.init.orthogonal_, 1)],
+)
+def test_a_deviation_that_only_looks_fixed_gives_a_gain_that_levels_off(initialise, gain, size):
+    def make(n):
+        first = drawn(nn.init.xavier_uniform_, X.shape[1], n)  # It vanishes, but for the norm.
+        neck = drawn(initialise, n, size)
+        return Opaque(nn.Sequential(first, nn.LayerNorm(n), neck, Erf(), fixed(size, 1)))
+
+    assert_diagonal(make, size * DEVIATION**2 * mean_square_erf(gain))
+
+
+def test_xaviers_head_with_many_classes_does_not_diverge():
+    def make(n):
+        head = drawn(nn.init.xavier_uniform_, n, 1000)
+        return Layers(n, lambda tokens, _, head: head(tokens[:, 0]), head)
+
+    assert_diagonal(make, 2)
+
+
+@pytest.mark.slow
+def test_a_branch_of_a_fixed_size_vanishes_under_xaviers_rule():
+    def forward(tokens, _, inner, outer, head):
+        return head(tokens[:, 0] + outer(nn.functional.gelu(inner(tokens[:, 0]))))
+
+    def make(n):
+        branch = (drawn(nn.init.xavier_uniform_, *sizes) for sizes in ((n, 512), (512, n)))
+        return Layers(n, forward, *branch, fixed(n, 1, n**-0.5))
+
+    assert_diagonal(make, 1)
+
+
+@pytest.mark.slow
+def test_a_bare_parameter_is_amplified_where_it_sums_over_the_width():
+    def forward(_, hidden, head, n):
+        return (normed(hidden) @ head).tanh()
+
+    assert_diagonal(lambda n: Functional(n, forward), 1)
+
+
+@pytest.mark.slow
+def test_a_transposed_convolution_sums_over_its_first_axis():
+    def make(n):
+        first, last = nn.ConvTranspose1d(2, n, 2), nn.ConvTranspose1d(n, 3, 2)
+        return nn.Sequential(first, nn.GroupNorm(1, n), last, nn.Tanh())
+
+    assert_diagonal(make, 1, x=X.reshape(len(X), 2, -1))
+
+
+@pytest.mark.slow
+def test_a_recurrent_layer_of_a_fixed_size_saturates():
+    def forward(tokens, _, body, head):
+        return head(body(tokens)[0][:, -1])
+
+    def make(n):
+        return Layers(n, forward, nn.RNN(n, 128, batch_first=True), fixed(128, 1))
+
+    assert_diagonal(make, 128 * DEVIATION**2)
+
+
+@pytest.mark.slow
+def test_a_signal_that_a_bias_still_hides_takes_over():
+    def forward(tokens, _, neck, inner, head):
+        return head(inner(neck(tokens[:, 0]).relu()).tanh())
+
+    def make(n):
+        return Layers(n, forward, fixed(n, 16, 0.002), nn.Linear(16, 16), fixed(16, 1))
+
+    assert_diagonal(make, 16 * DEVIATION**2)
+
+
+@pytest.mark.slow
+def test_attention_that_has_settled_on_one_position_needs_no_wider_modules():
+    def forward(tokens, _, inner, head):
+        values = 0.2 * inner(tokens) + torch.arange(tokens.shape[1])[:, None]
+        weights = (values @ values[:, -1, :, None] / 4).softmax(1)
+        return head((weights * values).sum(1))
+
+    def make(n):
+        return Layers(n, forward, fixed(n, n, n**-0.5), fixed(n, 1, n**-0.5))
+
+    assert_diagonal(make, 0.2**2 + (X.shape[1] // 2 - 1) ** 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [1, 2])
+def test_an_expert_that_only_some_modules_choose_is_no_readout(rows):
+    def forward(tokens, _, router, *heads):
+        chosen, outputs = router(tokens[:, 0]).argmax(-1), tokens.new_zeros(len(tokens), 8)
+        for number, head in enumerate(heads):
+            if (own := chosen == number).any():
+                outputs[own] = head(tokens[own, 0])
+        return outputs
+
+    def make(n):
+        return Layers(n, forward, *(fixed(n, size, n**-0.5) for size in (2, 8, 8)))
+
+    assert_diagonal(make, 1, x=X[:rows])
+
+
+@pytest.mark.slow
+def test_a_head_that_always_runs_is_a_readout_beside_an_idle_one():
+    def make(n):
+        heads = (fixed(n, 1, n**-0.5) for _ in range(2))
+        return Layers(n, lambda tokens, _, head, idle: head(tokens[:, 0]), *heads)
+
+    found = wl.marginal_distance(wl.TorchModel(make, width=64), X, **QUICK)
+    assert "last layer's input" in found.method

@@ -5,7 +5,6 @@ Importing this file imports PyTorch.
 
 import collections
 import contextlib
-import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from widelimit._torch.running.readout import Source, covariance
 
 _DRAWS, _MOST_DRAWS = 6, 64
 _LEAST_VALUES = 100  # Of each activation's input in one row, over all draws.
+_DECIDED = 0.99  # A softmax whose largest weight has this mean is at its asymptote already.
 _HOMOGENEOUS = {"relu", "leaky_relu", "prelu"}
 # What these give depends on their input's scale.
 _BENDING = {
@@ -31,8 +31,8 @@ _BENDING = {
 
 
 class Activation(NamedTuple):
-    call: int  # Its place among those of a forward pass.
-    bends: bool
+    name: str
+    call: int  # Its place among those of that name in a forward pass.
 
 
 Signal = str | Activation  # A submodule's output, by its name, or an activation's input.
@@ -44,6 +44,7 @@ class Profile(NamedTuple):
     hidden: dict[Signal, float]
     counts: dict[Signal, int]  # Of their values.
     covariances: Array  # Of the outputs, for each module.
+    decided: set[Signal]  # The scores whose softmax picks one entry.
 
     @property
     def outputs(self) -> float:
@@ -53,15 +54,18 @@ class Profile(NamedTuple):
         """The signals that are off by over half a factor of √`ratio`. None is the outputs."""
         pairs: dict[Signal | None, tuple[float, float]] = {None: (self.outputs, wide.outputs)}
         for key, size in wide.hidden.items():  # Others that do not widen have too few values.
-            if isinstance(key, Activation) or wide.counts[key] > self.counts.get(key, 0):
-                pairs[key] = self.hidden.get(key, math.inf), size
+            widens = wide.counts[key] > self.counts.get(key, math.inf)
+            if key in self.hidden and (widens or isinstance(key, Activation)):  # Experts may idle.
+                pairs[key] = self.hidden[key], size
         allowed = ratio**0.25
         return {key for key, (a, b) in pairs.items() if not b / allowed <= a <= b * allowed}
 
     def growing(self, wide: "Profile", ratio: float) -> list[float]:
         """The `wide` sizes of the inputs that have grown, of activations that bend."""
-        keys = (key for key in self.differences(wide, ratio) if isinstance(key, Activation))
-        pairs = ((self.hidden.get(key, math.inf), wide.hidden[key]) for key in keys if key.bends)
+        changed = self.differences(wide, ratio) - wide.decided
+        keys = (key for key in changed if isinstance(key, Activation))
+        bending = (key for key in keys if key.name not in _HOMOGENEOUS)
+        pairs = ((self.hidden[key], wide.hidden[key]) for key in bending)
         return [size for before, size in pairs if size > before]
 
     def change(self, other: "Profile") -> float:
@@ -85,7 +89,8 @@ def profile(build: Build, x: Inputs, sources: list[Source], with_outputs: bool) 
             with sizes.watching(module) if watches else contextlib.nullcontext():
                 covariances.append(covariance(sources, module, x))
     hidden = {key: math.sqrt(np.mean(each)) for key, each in sizes.squares.items()}
-    return Profile(hidden, sizes.counts, np.array(covariances))
+    decided = {key for key, each in sizes.peaks.items() if np.mean(each) > _DECIDED}
+    return Profile(hidden, sizes.counts, np.array(covariances), decided)
 
 
 class _Sizes(torch.overrides.TorchFunctionMode):
@@ -95,12 +100,13 @@ class _Sizes(torch.overrides.TorchFunctionMode):
         super().__init__()
         self.counts: dict[Signal, int] = {}
         self.squares: dict[Signal, list[float]] = collections.defaultdict(list)
+        self.peaks: dict[Signal, list[float]] = collections.defaultdict(list)  # Of each softmax.
         self._earlier: dict[Signal, torch.Tensor] = {}  # In the module before.
-        self._calls = itertools.count()
+        self._calls = collections.Counter[str]()
 
     @contextlib.contextmanager
     def watching(self, module: Module) -> Iterator[None]:
-        self._calls = itertools.count()
+        self._calls.clear()
         for name, part in module.module.named_modules():
             if not isinstance(part, torch.jit.ScriptModule):
                 part.register_forward_hook(lambda *call, name=name: self._output(name, call[-1]))
@@ -113,17 +119,18 @@ class _Sizes(torch.overrides.TorchFunctionMode):
             return function(*args, **kwargs)
         is_capped = name in ("clamp", "clip") and (len(args) > 2 or "max" in kwargs)
         if name in _BENDING or name in _HOMOGENEOUS or is_capped:
-            self._input(args[0], bends=name not in _HOMOGENEOUS)
+            self._input(name, args[0])
         elif name == "scaled_dot_product_attention":  # The queries, as if over √d.
             root = math.sqrt(args[0].shape[-1])
-            self._input(args[0] * root * (kwargs.get("scale") or 1 / root))
+            self._input(name, args[0] * root * (kwargs.get("scale") or 1 / root))
         result = function(*args, **kwargs)
         if name in ("softmax", "log_softmax"):
             # Its logarithms are the scores but for a shift, and are not finite under a mask.
-            logs = (result.exp() if name == "log_softmax" else result).detach().log()
-            logs = logs.nan_to_num(neginf=math.nan, nan=math.nan)
+            weights = (result.exp() if name == "log_softmax" else result).detach()
+            logs = weights.log().nan_to_num(neginf=math.nan, nan=math.nan)
             axis = args[1] if len(args) > 1 else kwargs.get("dim")
-            self._input(logs - logs.nanmean(axis, keepdim=True))
+            key = self._input(name, logs - logs.nanmean(axis, keepdim=True))
+            self.peaks[key].append(weights.amax(-1 if axis is None else axis).nanmean().item())
         return result
 
     def _output(self, name: str, value: Any) -> None:
@@ -131,12 +138,14 @@ class _Sizes(torch.overrides.TorchFunctionMode):
         if _is_plain(value):
             self._record(name, value.detach().double())
 
-    def _input(self, value: torch.Tensor, bends: bool = True) -> None:
+    def _input(self, name: str, value: torch.Tensor) -> Activation:
         """The difference between two modules leaves out masks, positions and other constants."""
-        key, value = Activation(next(self._calls), bends), value.detach().double().clone()
+        key, value = Activation(name, self._calls[name]), value.detach().double().clone()
+        self._calls[name] += 1
         earlier, self._earlier[key] = self._earlier.get(key), value
         if earlier is not None and earlier.shape == value.shape:
             self._record(key, (value - earlier).nan_to_num(0, 0, 0) / math.sqrt(2))
+        return key
 
     def _record(self, key: Signal, value: torch.Tensor) -> None:
         self.counts[key] = value.numel()

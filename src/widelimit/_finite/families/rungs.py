@@ -75,12 +75,12 @@ class AmplifiedRung(Rung):
 
     @functools.cached_property
     def sources(self) -> "list[Source]":
-        return self.amplifier.sources(self.plain.sources, self.mimicked / self.plain.width)
+        return self.amplifier.sources(self.plain.sources, self.plain.width, self.mimicked)
 
     @property
     def build(self) -> Build:
-        ratio = self.mimicked / self.plain.width
-        return functools.partial(self.amplifier.module, super().build, self.model.x, ratio)
+        widths = self.plain.width, self.mimicked
+        return functools.partial(self.amplifier.module, super().build, self.model.x, *widths)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -25,10 +25,11 @@ from widelimit._torch.running.initialisation import DrawnLaw, drawn_laws
 
 _PRODUCTS = {"linear", "matmul", "mm"}
 _ROUNDINGS = 8  # By which an output may differ from a multiple of its unit.
+_RIVAL_TRIALS = 24  # Modules that must all choose a readout, if it has rivals.
 
 
-# A product in a forward pass: its weight's name, if that is a parameter, and how many such came
-# before. A count of all products would not do, since a mixture of experts skips the idle ones.
+# A product in a forward pass: its weight's name, or its shape if it is computed, and how many such
+# came before. A count of all products would not do, since a mixture of experts skips the idle ones.
 Call = tuple[str, int]
 
 
@@ -91,7 +92,8 @@ class _Watcher(torch.overrides.TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if name not in _PRODUCTS or len(args) < 2 or not _is_matrix(args[1]):
             return function(*args, **kwargs or {})
-        weight_name = self.names.get(id(args[1] if args[1]._base is None else args[1]._base), "")
+        whole = args[1] if args[1]._base is None else args[1]._base
+        weight_name = self.names.get(id(whole)) or str(args[1].shape)
         call = weight_name, self.counts[weight_name]
         self.counts[weight_name] += 1
         is_last = self.stops and set(self.wanted or ()) - set(self.seen) == {call}
@@ -126,6 +128,11 @@ def read(sources: list[Source], module: Module, x: Inputs) -> list[Tensor]:
         return features.reshape(len(x), -1, features.shape[-1])
 
     return list(map(values, sources))
+
+
+def product_terms(module: Module, x: Inputs) -> dict[str, int]:
+    """For each matrix that the forward pass multiplies by, the length of its sums."""
+    return {name: each.weight.shape[1] for (name, _), each in _run(module, x)[1].items()}
 
 
 def covariance(sources: list[Source], module: Module, x: Inputs) -> Array:
@@ -169,12 +176,33 @@ def find_sources(build: Build, x: Inputs, *, with_tied: bool = True) -> list[Sou
             parameters = [weights.parameter, biases.parameter]
             units, factor = _matching_units((outputs[:, rest], other_outputs[:, rest]), results)
             is_tied = _is_tied(modules[0], x, call, product, parameters) if factor else None
-            if is_tied is not None and (with_tied or not is_tied):
+            if is_tied is None or (is_tied and not with_tied):
+                continue
+            if not _has_rival(modules[0], call, products) or _always_runs(build, x, call, product):
                 readout = _readout(call, product, (weights.law, biases.law), abs(factor), is_tied)
                 positions = np.unique(units[units >= 0] // len(product.weight))
                 sources.append(Source(int((units >= 0).sum()), positions, readout))
                 rest = rest[units < 0]
     return [*sources, Source(len(rest), rest, None)] if len(rest) else sources
+
+
+def _has_rival(module: Module, call: Call, products: dict[Call, _Product]) -> bool:
+    """Whether a linear layer of its shape was idle, as the other heads of a mixture may be."""
+    layers = (each for each in module.modules() if isinstance(each, torch.nn.Linear))
+    shape = products[call].weight.shape
+    alike = sum((each.out_features, each.in_features) == shape for each in layers)
+    return alike > sum(each.weight.shape == shape for each in products.values())
+
+
+def _always_runs(build: Build, x: Inputs, call: Call, product: _Product) -> bool:
+    def runs(seed: int) -> bool:
+        seed_generators(seed)
+        watcher = _Watcher(module := calls.materialised(build, x), [call], stops=True)
+        with watcher, contextlib.suppress(_Enough):
+            calls.run(module, x)
+        return call in watcher.seen and watcher.seen[call].features.shape == product.features.shape
+
+    return all(map(runs, range(2, 2 + _RIVAL_TRIALS)))
 
 
 def _origin(
