@@ -75,9 +75,15 @@ def test_rounding_the_kinks_raises_the_acceptance(monkeypatch, rng):
     likelihood = Likelihood.of(HiddenLayers.on(net, x), y[:, None], 0.1)
     sampler = Sampler(likelihood)
     sampler, state = sampler.tuned(sampler.start(likelihood.layers.draw(12, rng)), 15, rng)
-    rounded = sampler.transition(state, rng)[1].mean()
+
+    def acceptance():
+        chances = np.mean([sampler.transition(state, rng)[1] for _ in range(16)], axis=1)
+        return chances.mean(), stats.sem(chances)
+
+    rounded, error = acceptance()
     monkeypatch.setattr("widelimit._finite.conditioning.chain._ROUNDING", 0.0)
-    assert rounded > 0.55 > sampler.transition(state, rng)[1].mean()
+    sharp, other_error = acceptance()
+    assert rounded > 0.55 and rounded - sharp > 4 * np.hypot(error, other_error)
 
 
 def autoregression(chains, draws, correlation, rng):

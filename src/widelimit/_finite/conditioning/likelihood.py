@@ -189,13 +189,16 @@ def _invert_blocks(matrices: Floats, inverse: Floats) -> None:
 
 @compiled
 def _eliminate(matrices: Floats) -> Floats:
-    """The row operations that turn each matrix into Lᵀ turn the identity into L⁻¹."""
+    """The row operations that turn each matrix into Lᵀ turn the identity into L⁻¹.
+
+    It overwrites `matrices`.
+    """
     size, real = matrices.shape[1], matrices.dtype.type
     inverses = np.zeros_like(matrices)
-    both, pivot_row = np.empty((size, size), matrices.dtype), np.empty(size, matrices.dtype)
+    pivot_row = np.empty(size, matrices.dtype)
     for index in range(len(matrices)):
         # The identity's columns take the place of those that have been eliminated.
-        both[:] = matrices[index]
+        both = matrices[index]
         for pivot in range(size):
             square = both[pivot, pivot]
             scale = real(1 / math.sqrt(square)) if square > 0 else real(np.nan)
