@@ -1,5 +1,6 @@
 """Models whose weights keep one deviation as they widen, and which do not convert."""
 
+import functools
 import math
 
 import numpy as np
@@ -279,9 +280,64 @@ def test_a_deviation_that_only_looks_fixed_gives_a_gain_that_levels_off(initiali
     def make(n):
         first = drawn(nn.init.xavier_uniform_, X.shape[1], n)  # It vanishes, but for the norm.
         neck = drawn(initialise, n, size)
-        return Opaque(nn.Sequential(first, nn.LayerNorm(n), neck, Erf(), fixed(size, 1)))
+        return Opaque(nn.Sequential(first, nn.Tanh(), nn.LayerNorm(n), neck, Erf(), fixed(size, 1)))
 
     assert_diagonal(make, size * DEVIATION**2 * mean_square_erf(gain))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("features", [X.shape[1], 200])
+def test_a_signal_that_shrinks_leaves_the_bend_of_its_activation(features):
+    x = np.resize(X, (len(X), features))
+
+    def make(n):
+        first = drawn(functools.partial(nn.init.orthogonal_, gain=2), features, n)
+        return Opaque(nn.Sequential(first, nn.Tanh(), fixed(n, 1, n**-0.5)))
+
+    assert_diagonal(make, 4 * np.square(x).sum(axis=1), exponent=-0.5, x=x)
+
+
+class Embedded(nn.Module):
+    """Xavier's embedding of 1000 tokens, which `scale` multiplies by √width, plus a constant."""
+
+    def __init__(self, width, scale):
+        super().__init__()
+        self.tokens, self.head = nn.Embedding(1000, width), fixed(width, 1, width**-0.5)
+        self.scale, self.constant = scale, torch.ones(width)
+        nn.init.xavier_uniform_(self.tokens.weight)
+
+    def forward(self, ids):
+        scaled = self.scale(self.tokens(ids[:, 0]), len(self.constant))
+        return self.head(normed(scaled + 2 * self.constant.cumsum(0) % 4 - 1))
+
+
+TOKENS = np.arange(3)[:, None]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scale", [lambda z, n: z * n**0.5, lambda z, n: torch.tensor(n**0.5) * z])
+def test_a_factor_on_an_embedding_keeps_its_tokens_in_the_limit(scale):
+    found = wl.estimate_nngp(wl.TorchModel(lambda n: Embedded(n, scale), width=64), TOKENS, **QUICK)
+    exact = (2 * np.eye(3) + 1) / 3
+    assert (np.abs(found.value - exact) < 4 * found.standard_error + 1e-4).all()
+    assert found.standard_error.max() < 0.03
+
+
+@pytest.mark.slow
+def test_a_factor_that_is_not_seen_does_not_lose_the_tokens():
+    model = wl.TorchModel(lambda n: Embedded(n, lambda z, n: z.clone() * n**0.5), width=64)
+    with pytest.raises(wl.NotCoveredError, match="factors that depend on the width"):
+        wl.estimate_nngp(model, TOKENS, **QUICK)
+
+
+def test_a_readout_is_found_although_its_sum_over_the_batch_cancels():
+    def make(n):
+        return nn.Sequential(nn.Linear(10, n), nn.Tanh(), nn.BatchNorm1d(n), fixed(n, 2, n**-0.5))
+
+    for seed in range(30):
+        x = np.random.default_rng(seed).standard_normal((16, 10))
+        kernels = wl.sample_kernels(wl.TorchModel(make, width=16), x, 1, rng=0)
+        assert np.trace(kernels[0]) == pytest.approx(len(x), rel=0.005)
 
 
 def test_xaviers_head_with_many_classes_does_not_diverge():

@@ -8,82 +8,23 @@ times as large, mimics the width N, up to terms in 1/n. See docs/methods/familie
 Importing this file imports PyTorch.
 """
 
-import collections
-import contextlib
 import dataclasses
-import functools
-import itertools
 import math
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
-import torch
-from torch import nn
 
 from widelimit._finite.families.extrapolation import exact_power
+from widelimit._finite.families.growth import Example, Growth, growth_of
 from widelimit._support.checks import Array
-from widelimit._support.errors import InputError
 from widelimit._torch.running import calls
 from widelimit._torch.running.calls import Build, Inputs, Module, Tensor
-from widelimit._torch.running.global_state import borrowed, seed_generators
-from widelimit._torch.running.initialisation import DrawnLaw, drawn_laws
+from widelimit._torch.running.global_state import borrowed
 from widelimit._torch.running.model import CheckedModel
-from widelimit._torch.running.readout import Source, product_terms, read
+from widelimit._torch.running.readout import Source
 
-# The axis of the inputs, in the weights of each kind of layer.
-_INPUT_AXES = {
-    (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d): 1,
-    (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention): 1,
-    (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d): 0,
-}
-_ROUNDING = 1e-5  # Of what is read from parameters in float32, relatively.
-_UNDONE = 1e-3  # A relative change of the outputs that a normalisation's eps can explain.
-
-
-class Growth(NamedTuple):
-    """How a parameter's deviation must grow with the mimicked width: in the end, as its `power`.
-
-    Where one side of a matrix has a fixed size, Xavier's variance goes as 1 / (width + knee), and
-    an orthogonal one's as 1 / max(width, knee). Below the knee, both look constant.
-    """
-
-    power: float = 0.0
-    knee: float = 0.0
-    is_orthogonal: bool = False
-    last: float = math.inf  # The width beyond which the deviation is left as it is.
-
-    def shortfall(self, width: float) -> float:
-        """The factor by which the variance is below its asymptote."""
-        return max(1, self.knee / width) if self.is_orthogonal else 1 + self.knee / width
-
-    def factor(self, built: int, mimicked: float) -> float:
-        mimicked = min(mimicked, self.last)
-        softened = math.sqrt(self.shortfall(built) / self.shortfall(mimicked))
-        return (mimicked / built) ** self.power * softened
-
-
-class _Example(NamedTuple):
-    """One module of a family, and what can be read from it."""
-
-    width: int
-    module: Module
-    laws: dict[str, DrawnLaw]
-    fan_ins: dict[str, int]
-    terms: list[int]  # Of each source.
-
-    @classmethod
-    def of(cls, model: CheckedModel, sources: list[Source]) -> Self:
-        build = functools.partial(calls.materialised, model.build_with_rules, model.x)
-        (module, _), laws = drawn_laws(build)
-        terms = [each.shape[-1] for each in read(sources, module, model.x)]
-        return cls(model.model.width, module, laws, _fan_ins(module, model.x, sources), terms)
-
-    def mean_square(self, name: str) -> tuple[float, float]:
-        """That of a parameter, and how far off its logarithm may be."""
-        if name in self.laws and self.laws[name].deviation:
-            return self.laws[name].deviation ** 2, _ROUNDING
-        values = self.module.get_parameter(name).detach()
-        return values.abs().square().mean().item(), 5 / math.sqrt(values.numel())
+_EPS_NAMES = "eps", "variance_epsilon"  # In normalisation layers.
+_LEAST_EPS = 1e-9  # Of a layer's own. Less would let it magnify the rounding of float32.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,42 +33,39 @@ class Amplifier:
     readouts: list[tuple[Growth, Growth]]  # For each source, those of its weights and its bias.
     # The least gain that grows: a mean square times its fan-in, or the width over a distant knee.
     gain: float
+    scaled: set[str]  # The first layers whose weights also stand for a factor on their outputs.
+    shrinks: bool  # Whether some matrix does.
+    widest: int  # Of the real modules.
 
     @classmethod
     def between(cls, narrow: CheckedModel, wide: CheckedModel, sources: list[list[Source]]) -> Self:
-        growths, gains = {}, []
-        readout_names = {each.readout.call[0] for each in sources[1] if each.readout}
         with borrowed(one_thread=True):
-            first, second = map(_Example.of, (narrow, wide), sources)
-            widths, before = np.array([first.width, second.width]), _dense_parameters(first.module)
-            for name, weights in _dense_parameters(second.module).items():
-                if name not in before:
-                    continue
-                axes = round(exact_power(widths, np.array([before[name].numel(), weights.numel()])))
-                if axes < 1 or not (before[name].any() and weights.any()):
-                    continue
-                growth = _of_deviation(name, first, second, may_have_knee=axes == 1)
-                # A hidden matrix widens along two axes, and a head only along that of its inputs.
-                is_head = second.fan_ins.get(name, 0) > first.fan_ins.get(name, math.inf)
-                growth = growth._replace(power=growth.power + max(axes - 1, is_head) / 2)
-                growths[name] = growth
-                if growth.power > 0 and (axes > 1 or (is_head and name not in readout_names)):
-                    fan_in = weights[0].numel() if axes > 1 else second.fan_ins[name]
-                    gains.append(second.mean_square(name)[0] * fan_in)
-            shrinking = {name: before[name] for name, each in growths.items() if each.power < 0}
-            for name in _undone(first.module, narrow.x, shrinking):
-                growths[name] = growths[name]._replace(last=second.width)
-        knees = (each.knee for each in growths.values() if each.last == math.inf)
-        gains += [second.width / knee for knee in knees if knee > first.width]
+            first, second = map(Example.of, (narrow, wide), sources)
+            growths, gains, first_layers = _compared(first, second, sources[1])
+        widths, scaled = np.array([first.width, second.width]), set()
         pairs = zip(zip(*sources, strict=True), first.terms, second.terms, strict=True)
         readouts = [_of_readout(widths, both, terms, growths) for both, *terms in pairs]
-        return cls(growths, readouts, min(gains, default=math.inf))
+        for name, growth in growths.items():
+            layer = name.rpartition(".")[0]
+            factors = np.array([each.factors.get(layer) or 1 for each in (first, second)])
+            if layer in first_layers and (power := exact_power(widths, factors)):
+                growths[name] = growth._replace(power=growth.power + power)
+                scaled.add(layer.removeprefix("module."))
+        gains += [second.width / each.knee for each in growths.values() if each.knee > first.width]
+        matrices = (name for name in growths if second.module.get_parameter(name).ndim > 1)
+        shrinks = any(growths[name].power < 0 for name in matrices)
+        return cls(growths, readouts, min(gains, default=math.inf), scaled, shrinks, second.width)
 
     def module(self, build: Build, x: Inputs, built: int, mimicked: int) -> Module:
+        """A signal that shrinks would meet a normalisation's eps, so that shrinks faster still."""
         module = calls.materialised(build, x)
         for name, weights in _dense_parameters(module).items():
             if (factor := self.parameters.get(name, Growth()).factor(built, mimicked)) != 1:
                 weights.mul_(factor)
+        for part in module.modules() if self.shrinks and mimicked > self.widest else ():
+            for name in _EPS_NAMES:
+                if isinstance(vars(part).get(name), float):
+                    vars(part)[name] *= max((self.widest / mimicked) ** 2, _LEAST_EPS)
         return module
 
     def sources(self, sources: list[Source], built: int, mimicked: int) -> list[Source]:
@@ -150,69 +88,29 @@ def _dense_parameters(module: Module) -> dict[str, Tensor]:
     return {name: each.detach() for name, each in named if not each.is_sparse and each.numel()}
 
 
-def _fan_ins(module: Module, x: Inputs, sources: list[Source]) -> dict[str, int]:
-    """Of the weights that serve in sums alone. One that is also an embedding must keep its size."""
-    found = product_terms(module, x)
-    tied = {each.readout.call[0] for each in sources if each.readout and each.readout.is_tied}
-    for path, part in module.named_modules():
-        own = dict(part.named_parameters(path, recurse=False))
-        if isinstance(part, nn.Embedding | nn.EmbeddingBag):
-            tied.update(own)
-        for axis in (axis for kinds, axis in _INPUT_AXES.items() if isinstance(part, kinds)):
-            found |= {name: p.numel() // p.shape[1 - axis] for name, p in own.items() if p.ndim > 1}
-    users = collections.Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
-    untied = {name for name, each in module.named_parameters() if users[id(each)] == 1} - tied
-    return {name: count for name, count in found.items() if name in untied}
-
-
-def _of_deviation(name: str, first: _Example, second: _Example, may_have_knee: bool) -> Growth:
-    """How the parameter's own deviation changes with the width."""
-    (square, doubt), (wider, _) = first.mean_square(name), second.mean_square(name)
-    change, step = math.log(wider / square), math.log(second.width / first.width)
-    narrow, wide = (each.module.get_parameter(name).detach() for each in (first, second))
-    if may_have_knee and wide.ndim > 1:
-        is_orthogonal = _is_orthogonal(narrow) and _is_orthogonal(wide)
-        sides = wide.flatten(1).shape if is_orthogonal else wide.shape[:2]
-        widening, fixed = sides if len(wide) > len(narrow) else sides[::-1]
-        growth = Growth(-0.5, second.width * fixed / widening, is_orthogonal)
-        fits = abs(change - 2 * math.log(growth.factor(first.width, second.width))) < doubt
-        if fits and (is_orthogonal or abs(change - round(change / step) * step) > doubt):
-            return growth
-    return Growth(round(change / step) / 2)
-
-
-def _is_orthogonal(weights: Tensor) -> bool:
-    """Whether it is a multiple of an orthogonal matrix, as far as a few rows or columns show."""
-    matrix = weights.flatten(1)
-    few = (matrix if len(matrix) <= matrix.shape[1] else matrix.T)[:4]
-    gram = few @ few.mH
-    apart = (gram - gram[0, 0] * torch.eye(len(few), device=few.device)).abs().max()
-    return len(few) > 1 and bool(apart < _ROUNDING * gram[0, 0].abs())
-
-
-def _undone(module: Module, x: Inputs, parameters: dict[str, Tensor]) -> list[str]:
-    """Those whose size a normalisation undoes: that of all together, or of one layer's.
-
-    If they shrank without end, they would meet its eps.
-    """
-
-    def outputs(names: list[str], factor: int) -> Array:
-        seed_generators(0)
-        with contextlib.ExitStack() as restore:
-            for name in names:
-                restore.callback(parameters[name].mul_(factor).div_, factor)
-            return calls.outputs_of(module, x).copy()
-
-    def are_undone(names: list[str]) -> bool:
-        with contextlib.suppress(InputError):  # It overflows.
-            large, larger = outputs(names, 16), outputs(names, 64)  # Both leave the eps far behind.
-            return bool(np.linalg.norm(larger - large) < _UNDONE * np.linalg.norm(large))
-        return False
-
-    if not parameters or are_undone([*parameters]):
-        return [*parameters]
-    layers = itertools.groupby(parameters, lambda name: name.rpartition(".")[0])
-    return [name for names in ([*own] for _, own in layers) if are_undone(names) for name in names]
+def _compared(
+    first: Example, second: Example, sources: list[Source]
+) -> tuple[dict[str, Growth], list[float], set[str]]:
+    """Each parameter's growth, the gains that grow, and the layers that widen a fixed size."""
+    widths, before = np.array([first.width, second.width]), _dense_parameters(first.module)
+    readouts = {each.readout.call[0] for each in sources if each.readout}
+    growths, gains, first_layers = {}, [], set()
+    for name, weights in _dense_parameters(second.module).items():
+        if name not in before or not (before[name].any() and weights.any()):
+            continue
+        axes = round(exact_power(widths, np.array([before[name].numel(), weights.numel()])))
+        if axes < 1:
+            continue
+        own = growth_of(name, first, second, may_have_knee=axes == 1)
+        # A hidden matrix widens along two axes, and a head only along that of its inputs.
+        is_head = second.fan_ins.get(name, 0) > first.fan_ins.get(name, math.inf)
+        growths[name] = own._replace(power=own.power + max(axes - 1, is_head) / 2)
+        if growths[name].power > 0 and (axes > 1 or (is_head and name not in readouts)):
+            fan_in = weights[0].numel() if axes > 1 else second.fan_ins[name]
+            gains.append(second.mean_square(name)[0] * fan_in)
+        if axes == 1 and weights.ndim > 1 and not is_head:
+            first_layers.add(name.rpartition(".")[0])
+    return growths, gains, first_layers
 
 
 def _of_readout(

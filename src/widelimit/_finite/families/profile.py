@@ -35,11 +35,11 @@ class Activation(NamedTuple):
     call: int  # Its place among those of that name in a forward pass.
 
 
-Signal = str | Activation  # A submodule's output, by its name, or an activation's input.
+Signal = str | Activation  # A submodule's output or input, by its name, or an activation's input.
 
 
 class Profile(NamedTuple):
-    """Sizes are root mean squares. An activation's counts only what varies between modules."""
+    """Sizes are root mean squares. An input's counts only what varies between modules."""
 
     hidden: dict[Signal, float]
     counts: dict[Signal, int]  # Of their values.
@@ -60,13 +60,11 @@ class Profile(NamedTuple):
         allowed = ratio**0.25
         return {key for key, (a, b) in pairs.items() if not b / allowed <= a <= b * allowed}
 
-    def growing(self, wide: "Profile", ratio: float) -> list[float]:
-        """The `wide` sizes of the inputs that have grown, of activations that bend."""
+    def moving(self, wide: "Profile", ratio: float) -> list[tuple[float, float]]:
+        """Both sizes of the inputs that differ, of activations that bend."""
         changed = self.differences(wide, ratio) - wide.decided
         keys = (key for key in changed if isinstance(key, Activation))
-        bending = (key for key in keys if key.name not in _HOMOGENEOUS)
-        pairs = ((self.hidden[key], wide.hidden[key]) for key in bending)
-        return [size for before, size in pairs if size > before]
+        return [(self.hidden[k], wide.hidden[k]) for k in keys if k.name not in _HOMOGENEOUS]
 
     def change(self, other: "Profile") -> float:
         """How far each module's covariance has moved, relatively, if its size is left aside."""
@@ -94,7 +92,7 @@ def profile(build: Build, x: Inputs, sources: list[Source], with_outputs: bool) 
 
 
 class _Sizes(torch.overrides.TorchFunctionMode):
-    """Collects the mean squares of what submodules give, and of what activations take."""
+    """Collects the mean squares of what submodules give, and of what they and activations take."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -110,6 +108,7 @@ class _Sizes(torch.overrides.TorchFunctionMode):
         for name, part in module.module.named_modules():
             if not isinstance(part, torch.jit.ScriptModule):
                 part.register_forward_hook(lambda *call, name=name: self._output(name, call[-1]))
+                part.register_forward_pre_hook(lambda *call, name=name: self._read(name, call[1]))
         with self:
             yield
 
@@ -138,14 +137,23 @@ class _Sizes(torch.overrides.TorchFunctionMode):
         if _is_plain(value):
             self._record(name, value.detach().double())
 
+    def _read(self, name: str, arguments: tuple) -> None:
+        if arguments and _is_plain(arguments[0]):
+            self._calls[key := f"input of {name}"] += 1
+            self._record_varying(f"{key}, call {self._calls[key]}", arguments[0])
+
     def _input(self, name: str, value: torch.Tensor) -> Activation:
-        """The difference between two modules leaves out masks, positions and other constants."""
-        key, value = Activation(name, self._calls[name]), value.detach().double().clone()
+        key = Activation(name, self._calls[name])
         self._calls[name] += 1
+        self._record_varying(key, value)
+        return key
+
+    def _record_varying(self, key: Signal, value: torch.Tensor) -> None:
+        """The difference between two modules leaves out masks, positions and other constants."""
+        value = value.detach().double().clone()
         earlier, self._earlier[key] = self._earlier.get(key), value
         if earlier is not None and earlier.shape == value.shape:
             self._record(key, (value - earlier).nan_to_num(0, 0, 0) / math.sqrt(2))
-        return key
 
     def _record(self, key: Signal, value: torch.Tensor) -> None:
         self.counts[key] = value.numel()

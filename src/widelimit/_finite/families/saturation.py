@@ -48,19 +48,22 @@ def beyond_saturation(ladder: Ladder, with_real: bool) -> Ladder:
         mimic = AmplifiedRung(rung.model, 0, False, rung, amplifier, width)
         return profile(mimic.build, rung.model.x, mimic.sources, with_outputs)
 
-    if gain >= _SATURATING:  # A signal may grow all the same, as through a bottleneck or a factor.
+    if gain >= _SATURATING:  # A signal may grow all the same, through a factor, or else shrink.
         with contextlib.suppress(InputError):
             near, wide = (sizes(each, each.width, False) for each in (first, widest))
-            gain = min(near.growing(wide, ratio), default=math.inf) ** 2
+            moved = near.moving(wide, ratio)
+            gains = [now**2 for before, now in moved if now > before]
+            gains += [now**-2 for before, now in moved if amplifier.shrinks and before > now > 0]
+            gain = min(gains, default=math.inf)
         if gain >= _SATURATING:
             return ladder
     largest = math.inf
     with contextlib.suppress(InputError):  # It overflows.
         wide = sizes(widest, widest.width)
-        if not sizes(first, widest.width).differences(wide, ratio):
+        if not sizes(first, widest.width).differences(wide, ratio) - amplifier.scaled:
             widths = _bridge(widest.width, gain, functools.partial(sizes, first))
             largest = _largest_if_steady(widths[-3:], [sizes(first, n) for n in widths[-3:]])
-        else:
+        elif all(each.knee <= first.width for each in amplifier.parameters.values()):
             # The forward pass has factors of its own. They may be just what undoes the gains.
             changing = sizes(first, first.width).differences(wide, ratio)
             may_bend = None in changing and not all(each.readout for each in first.sources)

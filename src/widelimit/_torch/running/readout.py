@@ -259,12 +259,12 @@ def _matching_units(
     mixture = 2 + np.cos(np.arange(rows))  # Any one row may be 0.
 
     def fitting(chosen: NDArray[np.intp]) -> tuple[NDArray[np.intp], float]:
-        factors = mixture @ outputs[0] / (mixture @ units[0])[chosen]
-        again = mixture @ outputs[1] / (mixture @ units[1])[chosen]
+        # By least squares, since a plain sum over the rows cancels after a BatchNorm.
+        pairs = [(a, b[:, chosen]) for a, b in zip(outputs, units, strict=True)]
+        factors, again = (np.sum(a * b, axis=0) / np.sum(b * b, axis=0) for a, b in pairs)
         alike = factors[np.isfinite(factors) & np.isclose(factors, again, rounding**0.5, 0)]
         factor = float(np.sort(alike)[len(alike) // 2]) if len(alike) else 0.0
-        pairs = zip(outputs, units, strict=True)
-        fits = np.all([np.isclose(a, factor * b[:, chosen], rounding, 0) for a, b in pairs], (0, 1))
+        fits = np.all([np.isclose(a, factor * b, rounding, 0) for a, b in pairs], (0, 1))
         return np.where(fits, chosen, -1), factor if fits.any() else 0.0
 
     with np.errstate(all="ignore"):
