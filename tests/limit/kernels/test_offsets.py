@@ -159,6 +159,16 @@ def test_any_windows(case):
     assert_same_as_whole_tiles(net, x, rtol=1e-12)
 
 
+@pytest.mark.parametrize("shape", [(2,), (3,), (7,), (3, 1), (1, 3), (5, 6), (2, 3, 4)])
+@pytest.mark.parametrize("head", [GlobalAvgPool, Flatten])
+def test_filters_that_are_three_wide_keep_their_edges(shape, head, rng):
+    """The activation sums their columns itself, also where a stride has spaced the positions."""
+    leaky = Nonlinearity(wl.activation("leaky_relu", slope=-0.4))
+    usual, strided = (conv((3,) * len(shape), stride=stride) for stride in (1, 2))
+    body = usual, RELU, strided, RELU, usual, Residual(leaky, usual, RELU, usual), RELU
+    assert_same_as_whole_tiles(Sequential(*body, head(), Dense(1)), rng.normal(size=(5, *shape, 2)))
+
+
 def test_offsets_that_cannot_reach_the_output_are_left_out():
     def offsets(*layers):
         source = rewritten(Sequential(conv(), RELU, *layers), np.zeros((1, 16, 16, 1)))

@@ -15,10 +15,10 @@ from typing import Self
 import numpy as np
 
 from widelimit._finite.families.extrapolation import exact_power
-from widelimit._finite.families.growth import Example, Growth, growth_of
+from widelimit._finite.families.growth import Example, Growth, dense_parameters, growth_of
 from widelimit._support.checks import Array
 from widelimit._torch.running import calls
-from widelimit._torch.running.calls import Build, Inputs, Module, Tensor
+from widelimit._torch.running.calls import Build, Inputs, Module
 from widelimit._torch.running.global_state import borrowed
 from widelimit._torch.running.model import CheckedModel
 from widelimit._torch.running.readout import Source
@@ -34,14 +34,14 @@ class Amplifier:
     # The least gain that grows: a mean square times its fan-in, or the width over a distant knee.
     gain: float
     scaled: set[str]  # The first layers whose weights also stand for a factor on their outputs.
-    shrinks: bool  # Whether some matrix does.
+    shrinks: bool  # Whether some matrix shrinks as the width grows.
     widest: int  # Of the real modules.
 
     @classmethod
     def between(cls, narrow: CheckedModel, wide: CheckedModel, sources: list[list[Source]]) -> Self:
         with borrowed(one_thread=True):
             first, second = map(Example.of, (narrow, wide), sources)
-            growths, gains, first_layers = _compared(first, second, sources[1])
+        growths, gains, first_layers = _compared(first, second, sources[1])
         widths, scaled = np.array([first.width, second.width]), set()
         pairs = zip(zip(*sources, strict=True), first.terms, second.terms, strict=True)
         readouts = [_of_readout(widths, both, terms, growths) for both, *terms in pairs]
@@ -52,14 +52,14 @@ class Amplifier:
                 growths[name] = growth._replace(power=growth.power + power)
                 scaled.add(layer.removeprefix("module."))
         gains += [second.width / each.knee for each in growths.values() if each.knee > first.width]
-        matrices = (name for name in growths if second.module.get_parameter(name).ndim > 1)
+        matrices = (name for name in growths if second.parameters[name].ndim > 1)
         shrinks = any(growths[name].power < 0 for name in matrices)
         return cls(growths, readouts, min(gains, default=math.inf), scaled, shrinks, second.width)
 
     def module(self, build: Build, x: Inputs, built: int, mimicked: int) -> Module:
         """A signal that shrinks would meet a normalisation's eps, so that shrinks faster still."""
         module = calls.materialised(build, x)
-        for name, weights in _dense_parameters(module).items():
+        for name, weights in dense_parameters(module).items():
             if (factor := self.parameters.get(name, Growth()).factor(built, mimicked)) != 1:
                 weights.mul_(factor)
         for part in module.modules() if self.shrinks and mimicked > self.widest else ():
@@ -83,19 +83,14 @@ class Amplifier:
         return [amplified(each, *pair) for each, pair in zip(sources, self.readouts, strict=True)]
 
 
-def _dense_parameters(module: Module) -> dict[str, Tensor]:
-    named = module.named_parameters()
-    return {name: each.detach() for name, each in named if not each.is_sparse and each.numel()}
-
-
 def _compared(
     first: Example, second: Example, sources: list[Source]
 ) -> tuple[dict[str, Growth], list[float], set[str]]:
     """Each parameter's growth, the gains that grow, and the layers that widen a fixed size."""
-    widths, before = np.array([first.width, second.width]), _dense_parameters(first.module)
+    widths, before = np.array([first.width, second.width]), first.parameters
     readouts = {each.readout.call[0] for each in sources if each.readout}
     growths, gains, first_layers = {}, [], set()
-    for name, weights in _dense_parameters(second.module).items():
+    for name, weights in second.parameters.items():
         if name not in before or not (before[name].any() and weights.any()):
             continue
         axes = round(exact_power(widths, np.array([before[name].numel(), weights.numel()])))

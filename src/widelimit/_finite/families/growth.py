@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import nn
 
+from widelimit._finite.families.profile import is_plain
 from widelimit._torch.running import calls
 from widelimit._torch.running.calls import Inputs, Module, Tensor
 from widelimit._torch.running.initialisation import DrawnLaw, drawn_laws
@@ -51,7 +52,7 @@ class Example(NamedTuple):
     """One module of a family, and what can be read from it."""
 
     width: int
-    module: Module
+    parameters: dict[str, Tensor]
     laws: dict[str, DrawnLaw]
     fan_ins: dict[str, int]
     factors: dict[str, float]  # Of layers' outputs.
@@ -64,14 +65,19 @@ class Example(NamedTuple):
         fan_ins = _fan_ins(module, model.x, sources)
         with _Factors(module) as factors:
             terms = [each.shape[-1] for each in read(sources, module, model.x)]
-        return cls(model.model.width, module, laws, fan_ins, factors.found, terms)
+        return cls(model.model.width, dense_parameters(module), laws, fan_ins, factors.found, terms)
 
     def mean_square(self, name: str) -> tuple[float, float]:
         """That of a parameter, and how far off its logarithm may be."""
         if name in self.laws and self.laws[name].deviation:
             return self.laws[name].deviation ** 2, _ROUNDING
-        values = self.module.get_parameter(name).detach()
+        values = self.parameters[name]
         return values.abs().square().mean().item(), 5 / math.sqrt(values.numel())
+
+
+def dense_parameters(module: Module) -> dict[str, Tensor]:
+    named = module.named_parameters()
+    return {name: each.detach() for name, each in named if not each.is_sparse and each.numel()}
 
 
 def _fan_ins(module: Module, x: Inputs, sources: list[Source]) -> dict[str, int]:
@@ -93,7 +99,7 @@ def growth_of(name: str, first: Example, second: Example, may_have_knee: bool) -
     """How the parameter's own deviation changes with the width."""
     (square, doubt), (wider, _) = first.mean_square(name), second.mean_square(name)
     change, step = math.log(wider / square), math.log(second.width / first.width)
-    narrow, wide = (each.module.get_parameter(name).detach() for each in (first, second))
+    narrow, wide = first.parameters[name], second.parameters[name]
     if may_have_knee and wide.ndim > 1:
         is_orthogonal = _is_orthogonal(narrow) and _is_orthogonal(wide)
         sides = wide.flatten(1).shape if is_orthogonal else wide.shape[:2]
@@ -130,6 +136,7 @@ class _Factors(torch.overrides.TorchFunctionMode):
             self._latest = result, self._layers[id(args[1])]
         elif name.strip("_") in ("mul", "rmul") and any(each is output for each in args):
             for other in (each for each in args if each is not output):
-                if not getattr(other, "ndim", 0) and not isinstance(other, nn.Parameter):
+                is_tensor = is_plain(other) and not (other.ndim or other.requires_grad)
+                if is_tensor or isinstance(other, int | float):
                     self.found[layer] = abs(float(other))
         return result

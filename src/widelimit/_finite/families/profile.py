@@ -114,7 +114,7 @@ class _Sizes(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", "").rstrip("_"), kwargs or {}
-        if not (args and _is_plain(args[0])):
+        if not (args and is_plain(args[0])):
             return function(*args, **kwargs)
         is_capped = name in ("clamp", "clip") and (len(args) > 2 or "max" in kwargs)
         if name in _BENDING or name in _HOMOGENEOUS or is_capped:
@@ -134,11 +134,11 @@ class _Sizes(torch.overrides.TorchFunctionMode):
 
     def _output(self, name: str, value: Any) -> None:
         value = value[0] if isinstance(value, tuple) and value else value
-        if _is_plain(value):
+        if is_plain(value):
             self._record(name, value.detach().double())
 
     def _read(self, name: str, arguments: tuple) -> None:
-        if arguments and _is_plain(arguments[0]):
+        if arguments and is_plain(arguments[0]):
             self._calls[key := f"input of {name}"] += 1
             self._record_varying(f"{key}, call {self._calls[key]}", arguments[0])
 
@@ -160,7 +160,7 @@ class _Sizes(torch.overrides.TorchFunctionMode):
         self.squares[key].append(value.square().mean().item())
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     """Whether it is a dense tensor of real numbers, outside any transform of `torch.func`."""
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
         return False
