@@ -22,6 +22,8 @@ from widelimit._limit.kernels.rules.spatial import KeepSamePositions
 from widelimit._limit.kernels.source import Source
 from widelimit._networks import layers
 from widelimit._networks.activations import Tile
+from widelimit._networks.activations.base_closed_form import ClosedFormActivation
+from widelimit._networks.activations.homogeneous import Homogeneous
 from widelimit._networks.graph import Graph, Node
 from widelimit._networks.graph.patterns import (
     is_gaussian,
@@ -35,6 +37,7 @@ from widelimit._support.memory import require_memory
 
 TILE_ENTRIES = 2**18
 _FEWEST_INPUTS = 96  # In a block. Smaller tiles are not worth a task of their own.
+_FEW_ENTRIES = 2**10  # For one pair. A block's arrays then have a sixteenth of a tile's, at most.
 _ARRAYS_IN_USE = 10  # Of a tile's size, at most, in one task.
 
 
@@ -69,6 +72,17 @@ class Program:
     @property
     def smallest_block(self) -> int:
         return self.source.smallest_block if isinstance(self.source, ByOffsets) else _FEWEST_INPUTS
+
+    @property
+    def is_quick_to_prepare(self) -> bool:
+        """Whether a block takes only closed forms on small arrays, which mostly hold the GIL."""
+        if type(self.source) is not Source or self.entries_per_pair > _FEW_ENTRIES:
+            return False
+        return all(
+            isinstance(rule, Activate) and isinstance(f, Homogeneous | ClosedFormActivation)
+            for rule, _ in self.steps.nodes
+            if (f := getattr(rule, "activation", None))
+        )
 
     def require_memory(self, threads: int) -> None:
         require_memory(

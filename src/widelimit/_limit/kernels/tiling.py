@@ -18,7 +18,7 @@ from widelimit._limit.kernels.program import Program
 from widelimit._networks.graph import Graph, Node
 from widelimit._networks.graph.patterns import has_noise_per_row
 from widelimit._support.checks import Array, Flags
-from widelimit._support.parallel import Runner, checkpoint, spans
+from widelimit._support.parallel import SERIAL, Runner, checkpoint, spans
 
 PANEL_BYTES = 2**26  # Of prepared blocks, on each side.
 
@@ -47,6 +47,8 @@ class KernelSide:
     """The inputs along one side of a kernel."""
 
     def __init__(self, program: Program, x: Array, runner: Runner) -> None:
+        if program.is_quick_to_prepare and not runner.is_cluster:
+            runner = SERIAL  # Threads would wait for one another, and take up to twice as long.
         self._program, self._runner = program, runner
         self._distinct, self.place = distinct_points(program.graph, x)
         self._first = _first_rows(self.place)
