@@ -75,14 +75,15 @@ class Program:
 
     @property
     def is_quick_to_prepare(self) -> bool:
-        """Whether a block takes only closed forms on small arrays, which mostly hold the GIL."""
+        """Whether a block takes only short steps on small arrays, which mostly hold the GIL."""
         if type(self.source) is not Source or self.entries_per_pair > _FEW_ENTRIES:
             return False
-        return all(
-            isinstance(rule, Activate) and isinstance(f, Homogeneous | ClosedFormActivation)
-            for rule, _ in self.steps.nodes
-            if (f := getattr(rule, "activation", None))
-        )
+        rules = [rule for rule, _ in self.steps.nodes if hasattr(rule, "activation")]
+        if not all(isinstance(rule, Activate) for rule in rules):  # Other laws take a quadrature.
+            return False
+        # One closed form is too little compiled work for threads to gain from, but several are not.
+        longer = [rule.activation for rule in rules if not isinstance(rule.activation, Homogeneous)]
+        return len(longer) <= 1 and all(isinstance(f, ClosedFormActivation) for f in longer)
 
     def require_memory(self, threads: int) -> None:
         require_memory(
