@@ -23,7 +23,6 @@ from widelimit._limit.kernels.source import Source
 from widelimit._networks import layers
 from widelimit._networks.activations import Tile
 from widelimit._networks.activations.base_closed_form import ClosedFormActivation
-from widelimit._networks.activations.homogeneous import Homogeneous
 from widelimit._networks.graph import Graph, Node
 from widelimit._networks.graph.patterns import (
     is_gaussian,
@@ -37,7 +36,7 @@ from widelimit._support.memory import require_memory
 
 TILE_ENTRIES = 2**18
 _FEWEST_INPUTS = 96  # In a block. Smaller tiles are not worth a task of their own.
-_FEW_ENTRIES = 2**10  # For one pair. A block's arrays then have a sixteenth of a tile's, at most.
+_FEW_ENTRIES = 2**10  # For one pair. With more, a block's arrays are large enough for threads.
 _ARRAYS_IN_USE = 10  # Of a tile's size, at most, in one task.
 
 
@@ -82,7 +81,7 @@ class Program:
         if not all(isinstance(rule, Activate) for rule in rules):  # Other laws take a quadrature.
             return False
         # One closed form is too little compiled work for threads to gain from, but several are not.
-        longer = [rule.activation for rule in rules if not isinstance(rule.activation, Homogeneous)]
+        longer = [rule.activation for rule in rules if not rule.activation.scale_free]
         return len(longer) <= 1 and all(isinstance(f, ClosedFormActivation) for f in longer)
 
     def require_memory(self, threads: int) -> None:
