@@ -62,3 +62,12 @@ def test_both_kernels_are_those_of_the_plain_rules(names, end, channels):
         found, expected = wl.kernels(net, x, others), differentiable.kernels(net, x, others)
         assert found.nngp == pytest.approx(expected.nngp, rel=1e-9, abs=1e-12)
         assert found.ntk == pytest.approx(expected.ntk, rel=1e-9, abs=1e-12)
+
+
+@pytest.mark.parametrize("depth", [0, 1, 2, 30])
+def test_equal_inputs_on_both_sides_are_parallel(depth, rng):
+    """Each later bias has another weight in the NTK. ReLU would magnify a rounding to 1e-8."""
+    tail = [Dense(8, bias_variance=0.5)] * depth
+    body = DENSE, Residual(SelfAttention(8)), *tail, Dense(8), Nonlinearity("relu")
+    net, x = Sequential(*body, GlobalAvgPool(), Dense(1)), rng.standard_normal((40, 4, 5))
+    np.testing.assert_allclose(wl.ntk(net, x, x[1:]), wl.ntk(net, x)[:, 1:], rtol=1e-12)

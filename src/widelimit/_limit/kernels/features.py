@@ -6,6 +6,7 @@ for each input instead of once for each pair.
 """
 
 import dataclasses
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,9 +19,10 @@ from widelimit._limit.kernels.rules.pointwise import Normalise
 from widelimit._limit.kernels.rules.spatial import PoolAll
 from widelimit._limit.kernels.rules.sums import AddKernels
 from widelimit._limit.kernels.source import Source
-from widelimit._networks.activations.tile import NO_TANGENT, Tile
+from widelimit._networks.activations.tile import Tile
 from widelimit._networks.graph import Graph
 from widelimit._support.checks import Array
+from widelimit._support.compiled import compiled
 
 _MOST_FEATURES = 200  # With more, their products cost as much as the steps that they replace.
 
@@ -30,19 +32,52 @@ class Features(NamedTuple):
     weights: Array  # (features,): those of the NTK.
 
 
+class _Factors(NamedTuple):
+    """K = U + V and T = a U + b V, where a and b are the two `weights`.
+
+    Most features have one of two weights. Those enter only U or only V, so both kernels together
+    cost little more than K alone. Any other feature is shared between the two.
+    """
+
+    first: Array  # U = first · diag(shares) · firstᵀ
+    shares: Array
+    second: Array  # The same for V.
+    shares2: Array
+    weights: Array
+
+
 @dataclasses.dataclass(frozen=True)
 class Products:
-    """Stands for a step whose tables are its `Features`, and makes its tile."""
+    """Stands for a step that has `Features`, and makes its tile."""
 
     tangent: bool
     all_pairs = True
 
-    def update_pairs(self, left: Features, right: Features) -> Tile:
-        correlation = left.values @ right.values.T
-        tangent = (left.values * left.weights) @ right.values.T if self.tangent else None
-        return Tile.from_correlation(
-            correlation[None], NO_TANGENT if tangent is None else tangent[None]
-        )
+    def tables(self, features: Features) -> Tables:
+        if not self.tangent:
+            return features
+        values, weights = features
+        a, b = [*(each for each, _ in Counter(weights.tolist()).most_common(2)), -1.0][:2]
+        if np.abs(weights - b).max() > 2 * abs(a - b):  # Large shares would magnify the rounding.
+            a, b = weights.min(), weights.max()
+        shares = (weights - b) / (a - b)
+        first, second = shares != 0, shares != 1
+        parts = values[:, first], shares[first], values[:, second], 1 - shares[second]
+        return _Factors(*parts, np.array([a, b]))
+
+    def update_pairs(self, left: Tables, right: Tables) -> Tile:
+        if not self.tangent:
+            return Tile.from_correlation((left.values @ right.values.T)[None])
+        u = (left.first * left.shares) @ right.first.T
+        v = (left.second * left.shares2) @ right.second.T
+        _both_kernels(u.reshape(-1), v.reshape(-1), *left.weights)
+        return Tile.from_correlation(u[None], v[None])
+
+
+@compiled
+def _both_kernels(u: Array, v: Array, a: float, b: float) -> None:
+    for j in range(len(u)):
+        u[j], v[j] = u[j] + v[j], a * u[j] + b * v[j]
 
 
 def linear_steps(steps: Graph[Step]) -> list[int]:

@@ -112,12 +112,9 @@ class Program:
             last = self.steps.walk(apply(0), apply, copy.deepcopy)
         state.require_range("overflows", "underflows")
         if linear := self._linear:
-            read = set(linear).intersection(self._for_pairs[1])
-            found = features_of(self._paired, linear, tables)
-            tables = [
-                found[place] if place in read else () if place in found else own
-                for place, own in enumerate(tables)
-            ]
+            products, read = Products(self.source.tangent), self._for_pairs[1]
+            for place, features in features_of(self._paired, linear, tables).items():
+                tables[place] = products.tables(features) if place in read else ()
         made = tables if isinstance(self.source, ByOffsets) else tables[1:]
         nbytes = sum({id(each): each.nbytes for step in made for each in step}.values())
         return Block(tables, last.moments.astype(float), last.own, state.errors, nbytes)
