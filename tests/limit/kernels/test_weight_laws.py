@@ -64,6 +64,15 @@ def test_both_slopes_count_in_the_first_layer(name, rng):
     np.testing.assert_allclose(wl.nngp(net, x), features @ features.T / 8, atol=1e-14)
 
 
+@pytest.mark.parametrize("name", ["relu", "leaky_relu"])
+def test_a_variance_comes_from_the_same_neurons_as_the_covariances(name, rng):
+    """Without biases, doubling an input doubles its features. Other neurons would miss by 1e-5."""
+    net, x = wl.MLP([8], activation=name, weights="uniform"), rng.normal(size=(20, 3))
+    found = wl.nngp(net, np.vstack([x, 2 * x]))
+    np.testing.assert_allclose(found[:20, 20:], 2 * found[:20, :20], rtol=0, atol=1e-13)
+    np.testing.assert_allclose(wl.kernels(net, x).nngp, found[:20, :20], rtol=0, atol=1e-13)
+
+
 def test_zero_inputs_see_the_biases_alone():
     net = wl.MLP([8, 8], activation="tanh", weights="rademacher", bias_variance=[0, 4, 0])
     found = wl.ntk(net, np.zeros((1, 2))).item()

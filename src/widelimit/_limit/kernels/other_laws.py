@@ -38,6 +38,7 @@ _NEURONS_AT_ONCE = 512  # With more, their features leave the cache.
 _MAX_ENUMERATED = 17  # Up to this many signs have fewer patterns than there would be Sobol points.
 _BIAS_NODES = 8  # The values of a later layer's bias that are averaged over.
 _PARTNERS = 4  # The inputs that each is paired with, to estimate the error.
+_CHECKED = 16  # Of a block's inputs, where only that estimate needs their features.
 
 
 def with_other_laws(
@@ -90,6 +91,13 @@ def _neurons(laws: tuple[str, ...]) -> Array:
     return cube
 
 
+@functools.lru_cache(maxsize=1)
+def _second_moments(laws: tuple[str, ...]) -> Array:
+    """Of the `_neurons`. Those of their laws would be the identity matrix."""
+    neurons = _neurons(laws).reshape(-1, len(laws))
+    return neurons.T @ neurons / len(neurons)
+
+
 class _FirstLayerTables(NamedTuple):
     directions: Directions
     affine: Tables
@@ -105,18 +113,22 @@ class FirstLayer(Source):
     affine: AffineMap
     activation: Activation
 
+    def _terms(self, x: Array) -> tuple[Array, tuple[str, ...]]:
+        """What each of a neuron's standardised parameters multiplies, and their laws."""
+        layer = self.affine
+        laws = (layer.laws.weights,) * x.shape[1]
+        x = x * math.sqrt(layer.weight_variance / x.shape[1])
+        if not layer.bias_variance:
+            return x, laws
+        return np.c_[x, np.full(len(x), math.sqrt(layer.bias_variance))], (*laws, layer.laws.biases)
+
     def _features(self, x: Array) -> Iterator[tuple[int, int, Array]]:
         """(replicate, kind, features of `x`). Their products add up to E f f, or for kind 1 E f′f′.
 
         The laws are symmetric, so each neuron comes with its negative. If f(z) = αz + β|z|, the two
         add up to α² uv + β² |u||v|, and the mean of uv needs no neurons.
         """
-        layer, f = self.affine, self.activation
-        laws = (layer.laws.weights,) * x.shape[1]
-        x = x * math.sqrt(layer.weight_variance / x.shape[1])
-        if layer.bias_variance:
-            laws += (layer.laws.biases,)
-            x = np.c_[x, np.full(len(x), math.sqrt(layer.bias_variance))]
+        f, (x, laws) = self.activation, self._terms(x)
         neurons = _neurons(laws)
         replicates, count, _ = neurons.shape
         share = 1 / math.sqrt(2 * replicates * count)
@@ -138,13 +150,21 @@ class FirstLayer(Source):
                 for (kind, function), signed in itertools.product(mirrored.items(), (z, -z)):
                     yield replicate, kind, function(signed) * share
 
-    def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
-        moments, directions = super().update_diagonal(state)
-        state.watch_range(moments, self.where)
-        first, shares = self.affine.prepare(state, Diagonal(moments))
-        state.require_range("overflows")
-        x = state.x.reshape(len(state.x), -1)
-        # Each input with itself and with a few others; the replicates' spread gives the error.
+    def _mean_squares(self, x: Array) -> tuple[Array, float]:
+        """E f² and perhaps E f′² for each input, and the relative error of the kernels."""
+        f = self.activation
+        if not isinstance(f, Homogeneous):
+            return self._integrated_squares(x)
+        # The square of |u| is quadratic in the parameters, so it needs no pass over the neurons.
+        (terms, laws), (below, above) = self._terms(x), f.slopes
+        form = ((above + below) / 2) ** 2 * np.eye(len(laws))
+        form += ((above - below) / 2) ** 2 * _second_moments(laws)
+        step = 1 if self.tangent else math.ceil(len(x) / _CHECKED)
+        found, error = self._integrated_squares(x[::step])
+        return np.array([np.vecdot(terms @ form, terms), *found[1:]]), error
+
+    def _integrated_squares(self, x: Array) -> tuple[Array, float]:
+        """Pairs each input with itself and a few others. The replicates' spread gives the error."""
         partners = len(x[:_PARTNERS])
         sums = np.zeros((_REPLICATES, 1 + self.tangent, len(x), 1 + partners))
         replicates = 1
@@ -153,18 +173,28 @@ class FirstLayer(Source):
             sums[replicate, kind, :, 1:] += features @ features[:partners].T
             replicates = replicate + 1
         own = sums[..., 0].sum(axis=0)
+        if replicates == 1:
+            return own, 0.0
+        inverse = ratio(1.0, np.sqrt(own))
+        partner = np.c_[np.arange(len(x)), np.tile(range(partners), (len(x), 1))]
+        spread = (sums * inverse[..., None] * inverse[:, partner]).var(axis=0, ddof=1)
+        return own, 3 * math.sqrt(replicates * spread.mean(axis=(1, 2)).max())
+
+    def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
+        moments, directions = super().update_diagonal(state)
+        state.watch_range(moments, self.where)
+        first, shares = self.affine.prepare(state, Diagonal(moments))
+        state.require_range("overflows")
+        x = state.x.reshape(len(state.x), -1)
+        own, state.errors.law = self._mean_squares(x)
         deviation = np.sqrt(first.variance.T).astype(float)
         if state.has_stand_ins:
             own[0] = np.where(own[0] > 0, own[0], deviation[:, 0] ** 2)
         moments = first.moments
         moments[0, 0], moments[1:, 0] = own[0], own[1:] * moments[1:, 0]
         state.watch_range(moments, self.affine.where)
-        inverse = ratio(1.0, np.sqrt(own))
-        if replicates > 1:
-            partner = np.c_[np.arange(len(x)), np.tile(range(partners), (len(x), 1))]
-            spread = (sums * inverse[..., None] * inverse[:, partner]).var(axis=0, ddof=1)
-            state.errors.law = 3 * math.sqrt(replicates * spread.mean(axis=(1, 2)).max())
-        return moments, _FirstLayerTables(directions, shares, x, inverse[0, :, None], deviation)
+        inverse = ratio(1.0, np.sqrt(own[0, :, None]))
+        return moments, _FirstLayerTables(directions, shares, x, inverse, deviation)
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         sums = np.zeros((1 + self.tangent, len(left.x), len(right.x)))
