@@ -244,11 +244,12 @@ def map_sign(correlation: Array, gap: Array) -> None:
 @compiled
 def saturation(deviation: Array) -> tuple[Array, Array]:
     """t = d / √(1 + d²) for each deviation d, and t_gap = 1 − t without cancellation."""
-    t, t_gap = np.empty(len(deviation)), np.empty(len(deviation))
-    for j in range(len(deviation)):
-        inverse = 1 / math.hypot(1.0, deviation[j])
-        t[j] = deviation[j] * inverse
-        t_gap[j] = inverse * inverse / (1 + t[j])
+    t, t_gap = np.empty_like(deviation), np.empty_like(deviation)
+    for batch in range(deviation.shape[0]):
+        for j in range(deviation.shape[1]):
+            d = deviation[batch, j]
+            inverse = 1 / (math.sqrt(1 + d * d) if d < 1e150 else d)  # `hypot` is much slower.
+            t[batch, j], t_gap[batch, j] = d * inverse, inverse * inverse / (1 + d * inverse)
     return t, t_gap
 
 
@@ -273,21 +274,24 @@ def erf_row(
     """
     (rho, gap), (moments, slopes, x, x_gap, _) = pairs, out
     _sine_arguments(rho, gap, left, right, x, x_gap)
-    for j in range(len(gap)):
+    for j in range(len(slopes)):  # The polynomial runs while the divider is busy.
+        moments[j] = _arcsine_series(x[j], x_gap[j])
+        slopes[j] = scale * at(left[0], j) * right[0][j] / math.sqrt(x_gap[j] * (2 - x_gap[j]))
+    for j in range(0 if len(slopes) else len(gap)):
         moments[j] = _arcsine_series(x[j], x_gap[j])
     for j in range(len(gap)):
         moments[j] = scale * _arcsine(x[j], x_gap[j], moments[j]) + offset
-    for j in range(len(slopes)):
-        slopes[j] = scale * at(left[0], j) * right[0][j] / math.sqrt(x_gap[j] * (2 - x_gap[j]))
 
 
 @inlined
-def gelu_row(pairs: tuple[Array, Array], left: Any, right: Any, out: tuple) -> None:
-    """As `erf_row`, times 2π over both deviations (Tsuchida et al., 2021). u is 1 / (1 + d²)."""
+def gelu_row(
+    pairs: tuple[Array, Array], left: Any, right: Any, scale: float, scales: Any, out: tuple
+) -> None:
+    """As `erf_row`, if scale·scales is dd′ / 2π (Tsuchida et al., 2021). u is 1 / (1 + d²)."""
     (rho, gap), (moments, slopes, x, x_gap, angles) = pairs, out
     (ts, t_gaps), (t2, t_gap2) = left, right
     _sine_arguments(rho, gap, left, right, x, x_gap)
-    for j in range(len(gap)):  # The polynomial runs while the divider is busy.
+    for j in range(len(gap)):
         angles[j] = _arcsine_series(x[j], x_gap[j])
         moments[j] = 1 / math.sqrt(x_gap[j] * (2 - x_gap[j]))
     secants = x_gap  # Each takes the place of its gap.
@@ -296,12 +300,12 @@ def gelu_row(pairs: tuple[Array, Array], left: Any, right: Any, out: tuple) -> N
         angles[j], square = _arcsine(x[j], x_gap[j], angles[j]), x_gap[j] * (2 - x_gap[j])
         secants[j] = secant = moments[j]
         algebraic = at(ts, j) * t2[j] * (square + rho[j] ** 2 * u * u2) * secant
-        moments[j] = rho[j] * (math.pi / 2 + angles[j]) + algebraic
+        moments[j] = (rho[j] * (math.pi / 2 + angles[j]) + algebraic) * (scale * at(scales, j))
     for j in range(len(slopes)):
         u, u2 = at(t_gaps, j) * (1 + at(ts, j)), t_gap2[j] * (1 + t2[j])
         secant = secants[j]
         algebraic = x[j] * secant * (u + u2 + (u * secant) * (u2 * secant))
-        slopes[j] = math.pi / 2 + angles[j] + algebraic
+        slopes[j] = (math.pi / 2 + angles[j] + algebraic) * (scale * at(scales, j))
 
 
 @compiled
@@ -318,12 +322,14 @@ def erf_moments(
     results, size = (np.empty_like(gap), np.empty_like(gap)), gap.shape[2]
     correlation, gap, right, (moment, slope) = borrowed((correlation, gap, right, results))
     spare = np.empty(size), np.empty(size), np.empty(size)
+    (t, t_gap), columns = saturation(left), saturation(right)
     for batch in range(gap.shape[0]):
-        (t, t_gap), columns = saturation(left[batch]), saturation(right[batch])
+        t2, t_gap2 = borrowed(columns)
         for i in range(gap.shape[1]):
             pairs = correlation[batch, i], gap[batch, i]
-            out = (moment[batch, i], slope[batch, i, : size * with_slope[batch, i]], *spare)
-            erf_row(pairs, (t[i], t_gap[i]), borrowed(columns), scale, offset, borrowed(out))
+            found = moment[batch, i], slope[batch, i, : size * with_slope[batch, i]]
+            sides = (t[batch, i], t_gap[batch, i]), (t2[batch], t_gap2[batch])
+            erf_row(pairs, *sides, scale, offset, (*found, *borrowed(spare)))
     return results
 
 
@@ -331,18 +337,17 @@ def erf_moments(
 def gelu_moments(
     correlation: Array, gap: Array, left: Array, right: Array, with_slope: Flags
 ) -> tuple[Array, Array]:
-    """`gelu_row` on a tile, with slopes in the marked rows."""
+    """The same for `gelu_row`."""
     results, size = (np.empty_like(gap), np.empty_like(gap)), gap.shape[2]
     correlation, gap, right, (moment, slope) = borrowed((correlation, gap, right, results))
     spare = np.empty(size), np.empty(size), np.empty(size)
+    (t, t_gap), columns = saturation(left), saturation(right)
     for batch in range(gap.shape[0]):
-        (t, t_gap), columns = saturation(left[batch]), saturation(right[batch])
+        t2, t_gap2 = borrowed(columns)
         for i in range(gap.shape[1]):
             pairs = correlation[batch, i], gap[batch, i]
             found = moment[batch, i], slope[batch, i, : size * with_slope[batch, i]]
-            gelu_row(pairs, (t[i], t_gap[i]), borrowed(columns), (*found, *borrowed(spare)))
-            scale, scale2 = left[batch, i] / (2 * math.pi), right[batch]
-            for values in found:
-                for j in range(len(values)):
-                    values[j] *= scale * scale2[j]
+            sides = (t[batch, i], t_gap[batch, i]), (t2[batch], t_gap2[batch])
+            scale = left[batch, i] / (2 * math.pi)
+            gelu_row(pairs, *sides, scale, right[batch], (*found, *borrowed(spare)))
     return results

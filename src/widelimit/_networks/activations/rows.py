@@ -38,7 +38,7 @@ class RowForm(NamedTuple):
             return factor, [deviation, deviation]
         if self.form == Form.GELU:
             factor = factor * deviation / math.sqrt(2 * math.pi)
-        return factor, [each.reshape(factor.shape) for each in arcs.saturation(deviation.ravel())]
+        return factor, list(arcs.saturation(deviation))
 
 
 def row_form(f: Activation) -> RowForm | None:
@@ -75,7 +75,7 @@ def row_moments(
     elif form == Form.ERF:
         arcs.erf_row(pairs, left, right, a, b, out)
     elif form == Form.GELU:
-        arcs.gelu_row(pairs, left, right, out)
+        arcs.gelu_row(pairs, left, right, 1.0, 1.0, out)
     else:
         for j in range(len(gap)):
             d, d2 = left[0][j], right[0][j]
