@@ -107,8 +107,8 @@ class DiagonalPass:
 
     def watch_range(self, moments: Wide, where: str) -> None:
         """Notes the inputs whose `moments` left float64's range at `where`, or came back."""
-        highest = moments.max()
-        if highest <= LARGEST and moments[0].min() >= SMALLEST:
+        rounded = moments.astype(float)  # Extended precision is slow even to compare.
+        if rounded.max() <= LARGEST and rounded[0].min() >= SMALLEST:
             self._strayed.clear()
             return
         largest = moments[0].max(axis=0)
@@ -117,7 +117,7 @@ class DiagonalPass:
         self._strayed = {index: how for index, how in self._strayed.items() if not inside[index]}
         for index in np.flatnonzero(~inside & (above | (largest > 0))).tolist():
             self._strayed.setdefault(index, (where, "overflows" if above[index] else "underflows"))
-        if not np.isfinite(highest):
+        if not np.isfinite(moments.max()):
             self.require_range("overflows")
 
     def require_range(self, *faults: str) -> None:

@@ -51,11 +51,11 @@ class ReluChain(KernelRule):
             before.append(moments)
             moments = moments * cast(Homogeneous, activate.activation).mean_square_slope
             after.append(moments)
-        met = np.array(before + after)
+        met = np.array(before + after, float)
         if not (met.min() >= SMALLEST and met.max() <= LARGEST):
             return None
         biases = np.array([[affine.bias_variance] for affine, _ in self.pairs], np.longdouble)
-        return moments, (root_shares(np.concatenate(weighted), biases, met[: len(before), 0, 0]),)
+        return moments, (root_shares(np.concatenate(weighted), biases, np.array(before)[:, 0, 0]),)
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         (tile,), (shares,), (shares2,) = tiles, left, right

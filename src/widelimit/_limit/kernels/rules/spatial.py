@@ -162,6 +162,9 @@ class Pool(Window):
 class PoolAll(Pool):
     """The window that covers every position. One pass over a tile is faster than one per axis."""
 
+    def _sum(self, values: Array, all_pairs: bool) -> Array:
+        return values.sum(axis=(1, 2), keepdims=True)  # Only for each image with itself.
+
     def update_own(self, tables: Tables, *tiles: Tile) -> Tile:
         return super().update_pairs(tables, tables, *tiles)
 

@@ -20,11 +20,11 @@ _NEAR = 1e-2  # A larger gap keeps 14 digits in a subtraction.
 
 def root_shares(first: Wide, second: Wide | float, total: Wide) -> Array:
     """The table (positions, 2, inputs) for a `total` variance with these two parts."""
-    shares = np.zeros((len(total), 2, total.shape[1]))
-    shares[:, 0] = 1  # A point without variance keeps its old direction, which is as good as any.
-    positive = total > 0
-    np.divide(first, total, out=shares[:, 0], where=positive)
-    np.divide(second, total, out=shares[:, 1], where=positive)
+    shares = np.empty((len(total), 2, total.shape[1]))
+    with np.errstate(invalid="ignore"):
+        shares[:, 0], shares[:, 1] = first / total, second / total
+    # A point without variance keeps its old direction, which is as good as any.
+    np.copyto(shares, [[1.0], [0.0]], where=np.isnan(shares))
     return np.sqrt(shares, out=shares)
 
 
