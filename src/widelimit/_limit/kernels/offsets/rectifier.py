@@ -101,11 +101,14 @@ def _split(
 ) -> tuple[float, float, float]:
     """The activation's linear part, and the gap and the scale of its excess.
 
-    The inverse deviations spare a division, which would share the divider with the square root.
+    Only ReLU itself is given inverse deviations. They spare a division, which would share the
+    divider with the square root.
     """
     (before, middle, after), (w, b), (deviation, deviation2), (inverse, inverse2) = inputs
     covariance = w[j] * (before[j] + middle[j] + after[j]) + b[j]
     both = deviation[j] * deviation2[j]
     apart = max(both - abs(covariance), 0.0)
-    gap = apart * (inverse[j] * inverse2[j]) if has_inverse else apart / (both + TINY)
+    if has_inverse:
+        return max(covariance, 0.0), apart * (inverse[j] * inverse2[j]), apart
+    gap = apart / (both + TINY)
     return max(covariance, linear_share * covariance), gap, (1 - linear_share) * apart

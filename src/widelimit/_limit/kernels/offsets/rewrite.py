@@ -134,7 +134,7 @@ def _instructions(
     found: list[tuple] = []
     first_field, first_factor = 0, 2
     offsets = len(rows[0].partners) * len(columns[0].partners)
-    second_field = stand_ins if tangent else offsets >= _OFFSETS_PER_INVERSE
+    many_offsets = offsets >= _OFFSETS_PER_INVERSE
 
     def emit(
         op: Op, target: int, source: int = 0, fields: int = 0, form: tuple = (0, (0, 0))
@@ -166,6 +166,7 @@ def _instructions(
             else:
                 target = registers[inputs[0]]
             if op == Op.ACTIVATE and (form := row_form(rule.activation)):
+                second_field = stand_ins if tangent else many_offsets and not form.constants[0]
                 count = {Form.HOMOGENEOUS: 1 + second_field, Form.SIGN: 2 + tangent}
                 emit(op, target, fields=count.get(form.form, 4 + tangent), form=form[:2])
             elif op is not None and not isinstance(rule, KeepSamePositions):
