@@ -106,6 +106,11 @@ class BridgedSeries(Series):
         first, last = self.real.replicates[-1] - steps[0], self.limit - steps[-1]
         return self._path(self._place(width)) + (1 - progress) * first + progress * last
 
+    @functools.cached_property
+    def error(self) -> float:
+        """The vast width may be short of the limit, by less than the bridge's last step."""
+        return super().error + self.bridge._changes[-1][0]
+
     def progress(self, width: int) -> float:
         """From 0 at the start of the bridge to 1 at its end."""
         behind, ahead = self._from_ends(width)

@@ -6,7 +6,8 @@ Importing this file imports PyTorch.
 import collections
 import contextlib
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,13 +22,13 @@ _DRAWS, _MOST_DRAWS = 6, 64
 _LEAST_VALUES = 100  # Of each activation's input in one row, over all draws.
 _DECIDED = 0.99  # A softmax whose largest weight has this mean is at its asymptote already.
 _HOMOGENEOUS = {"relu", "leaky_relu", "prelu"}
-# What these give depends on their input's scale.
-_BENDING = {
-    *("tanh", "sigmoid", "special_expit", "erf", "erfc", "special_ndtr", "softsign", "atan"),
-    *("hardtanh", "relu6", "hardsigmoid", "hardswish", "hardshrink", "softshrink", "tanhshrink"),
-    *("gelu", "silu", "mish", "elu", "selu", "celu", "softplus", "log_sigmoid", "glu"),
-    *("sin", "cos", "exp", "expm1", "asinh"),
-}
+# Softmax and normalisation have rules of their own. The others do not read their input's values.
+_UNTRIED = re.compile("softmax|norm|empty|__get")
+_ROUNDING = 1e-12
+_STRAIGHT = 1e-3  # A function that is this near its asymptote has no bend left.
+_VAST = 2.0**20  # A factor that takes a signal to the asymptote, and adds no rounding.
+_MASKED = 1e30  # A mask's entries are cut here, so that they do not overflow.
+_NOISE = 3  # Standard errors, within which two sizes of an activation's input do not differ.
 
 
 class Activation(NamedTuple):
@@ -43,6 +44,7 @@ class Profile(NamedTuple):
 
     hidden: dict[Signal, float]
     counts: dict[Signal, int]  # Of their values.
+    errors: dict[Signal | None, float]  # Of the logarithms of the activations' sizes.
     covariances: Array  # Of the outputs, for each module.
     decided: set[Signal]  # The scores whose softmax picks one entry.
 
@@ -57,8 +59,13 @@ class Profile(NamedTuple):
             widens = wide.counts[key] > self.counts.get(key, math.inf)
             if key in self.hidden and (widens or isinstance(key, Activation)):  # Experts may idle.
                 pairs[key] = self.hidden[key], size
-        allowed = ratio**0.25
-        return {key for key, (a, b) in pairs.items() if not b / allowed <= a <= b * allowed}
+
+        def differ(key: Signal | None, own: float, other: float) -> bool:
+            error = math.hypot(self.errors.get(key, 0), wide.errors.get(key, 0))
+            allowed = max(ratio**0.25, math.exp(_NOISE * error))
+            return not other / allowed <= own <= other * allowed
+
+        return {key for key, pair in pairs.items() if differ(key, *pair)}
 
     def moving(self, wide: "Profile", ratio: float) -> list[tuple[float, float]]:
         """Both sizes of the inputs that differ, of activations that bend."""
@@ -88,7 +95,12 @@ def profile(build: Build, x: Inputs, sources: list[Source], with_outputs: bool) 
                 covariances.append(covariance(sources, module, x))
     hidden = {key: math.sqrt(np.mean(each)) for key, each in sizes.squares.items()}
     decided = {key for key, each in sizes.peaks.items() if np.mean(each) > _DECIDED}
-    return Profile(hidden, sizes.counts, np.array(covariances), decided)
+    errors: dict[Signal | None, float] = {
+        key: float(np.std(np.divide(each, hidden[key] ** 2))) / 2 / math.sqrt(len(each))
+        for key, each in sizes.squares.items()
+        if isinstance(key, Activation) and 0 < hidden[key] < math.inf
+    }
+    return Profile(hidden, sizes.counts, errors, np.array(covariances), decided)
 
 
 class _Sizes(torch.overrides.TorchFunctionMode):
@@ -101,10 +113,12 @@ class _Sizes(torch.overrides.TorchFunctionMode):
         self.peaks: dict[Signal, list[float]] = collections.defaultdict(list)  # Of each softmax.
         self._earlier: dict[Signal, torch.Tensor] = {}  # In the module before.
         self._calls = collections.Counter[str]()
+        self._bent: dict[int, Any] = {}  # Activations' outputs, which only follow their inputs.
 
     @contextlib.contextmanager
     def watching(self, module: Module) -> Iterator[None]:
         self._calls.clear()
+        self._bent.clear()
         for name, part in module.module.named_modules():
             if not isinstance(part, torch.jit.ScriptModule):
                 part.register_forward_hook(lambda *call, name=name: self._output(name, call[-1]))
@@ -114,16 +128,23 @@ class _Sizes(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", "").rstrip("_"), kwargs or {}
-        if not (args and is_plain(args[0])):
-            return function(*args, **kwargs)
-        is_capped = name in ("clamp", "clip") and (len(args) > 2 or "max" in kwargs)
-        if name in _BENDING or name in _HOMOGENEOUS or is_capped:
+        if name in _HOMOGENEOUS and args and is_plain(args[0]):
             self._input(name, args[0])
-        elif name == "scaled_dot_product_attention":  # The queries, as if over √d.
+        elif name == "scaled_dot_product_attention" and args and is_plain(args[0]):
+            # The queries, as if over √d.
             root = math.sqrt(args[0].shape[-1])
             self._input(name, args[0] * root * (kwargs.get("scale") or 1 / root))
+        signal = None if _UNTRIED.search(name) else _only_signal([*args, *kwargs.values()])
+        bend = 0.0 if signal is None else _bend(function, args, kwargs, signal)
+        if bend > _STRAIGHT and id(signal) not in self._bent:
+            self._input(name, signal)
+        elif bend > _ROUNDING:  # It keeps its place, since it may bend at another width.
+            self._calls[name] += 1
         result = function(*args, **kwargs)
-        if name in ("softmax", "log_softmax"):
+        self._bent.pop(id(result), None)  # It may have been changed in place.
+        if bend > _STRAIGHT:
+            self._bent[id(result)] = result
+        if name in ("softmax", "log_softmax") and is_plain(result):
             # Its logarithms are the scores but for a shift, and are not finite under a mask.
             weights = (result.exp() if name == "log_softmax" else result).detach()
             logs = weights.log().nan_to_num(neginf=math.nan, nan=math.nan)
@@ -134,13 +155,15 @@ class _Sizes(torch.overrides.TorchFunctionMode):
 
     def _output(self, name: str, value: Any) -> None:
         value = value[0] if isinstance(value, tuple) and value else value
-        if is_plain(value):
-            self._record(name, value.detach().double())
+        with torch._C.DisableTorchFunction():  # These steps are not the module's.
+            if is_plain(value):
+                self._record(name, value.detach().double())
 
     def _read(self, name: str, arguments: tuple) -> None:
-        if arguments and is_plain(arguments[0]):
-            self._calls[key := f"input of {name}"] += 1
-            self._record_varying(f"{key}, call {self._calls[key]}", arguments[0])
+        with torch._C.DisableTorchFunction():
+            if arguments and is_plain(arguments[0]):
+                self._calls[key := f"input of {name}"] += 1
+                self._record_varying(f"{key}, call {self._calls[key]}", arguments[0])
 
     def _input(self, name: str, value: torch.Tensor) -> Activation:
         key = Activation(name, self._calls[name])
@@ -149,15 +172,59 @@ class _Sizes(torch.overrides.TorchFunctionMode):
         return key
 
     def _record_varying(self, key: Signal, value: torch.Tensor) -> None:
-        """The difference between two modules leaves out masks, positions and other constants."""
+        """The difference between two modules leaves out masks, positions and other constants.
+
+        An activation's input that is never negative counts whole, since a mean square varies less
+        as it widens.
+        """
         value = value.detach().double().clone()
         earlier, self._earlier[key] = self._earlier.get(key), value
         if earlier is not None and earlier.shape == value.shape:
-            self._record(key, (value - earlier).nan_to_num(0, 0, 0) / math.sqrt(2))
+            is_whole = isinstance(key, Activation) and value.min() >= 0
+            part = value * (value != earlier) if is_whole else (value - earlier) / math.sqrt(2)
+            self._record(key, part.nan_to_num(0, 0, 0))
 
     def _record(self, key: Signal, value: torch.Tensor) -> None:
         self.counts[key] = value.numel()
         self.squares[key].append(value.square().mean().item())
+
+
+def _only_signal(arguments: list) -> Any:
+    """The tensor among them, if any others just repeat a number. Otherwise None."""
+    tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
+    if not all(map(is_plain, tensors)):
+        return None
+    if len(tensors) > 1:  # One number with several axes is a statistic of one row.
+        varied = (t for t in tensors if t.min() != t.max() or t.numel() == 1 < t.ndim)
+        tensors = list(varied) or tensors[:1]
+    is_signal = len(tensors) == 1 and not isinstance(tensors[0], torch.nn.Parameter)
+    return tensors[0] if is_signal else None
+
+
+def _bend(function: Callable[..., Any], args: tuple, kwargs: dict, signal: torch.Tensor) -> float:
+    """How far a function is from its asymptote on this signal, relatively, and on average.
+
+    It is 0 if a factor on the signal only scales the result. Every activation that bends has a step
+    where that fails, such as `tanh(z)`, `1 + z.abs()` or `z > 1`.
+    """
+
+    def at(factor: float) -> torch.Tensor:
+        def copy(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return value
+            copied = value.detach().to("cpu", torch.float64, copy=True)
+            return copied.clamp_(-_MASKED, _MASKED).mul_(factor) if value is signal else copied
+
+        return function(*map(copy, args), **{key: copy(each) for key, each in kwargs.items()})
+
+    with contextlib.suppress(Exception):  # It gives no tensor, or does not take such values.
+        if (near := at(1)).dtype in (torch.float64, torch.bool) and near._base is None:
+            far, further = at(_VAST).double(), at(_VAST**2).double()
+            asymptote = torch.where(far == further, far, far / further * far)
+            gaps = (near.double() - asymptote).abs() / (near.double().abs() + asymptote.abs())
+            bend = torch.where(near == asymptote, 0, gaps).nan_to_num(1).mean().item()
+            return bend if bend and torch.equal(near, at(1)) else 0.0  # Dropout does not bend.
+    return 0.0
 
 
 def is_plain(value: Any) -> bool:

@@ -48,14 +48,15 @@ def beyond_saturation(ladder: Ladder, with_real: bool) -> Ladder:
         mimic = AmplifiedRung(rung.model, 0, False, rung, amplifier, width)
         return profile(mimic.build, rung.model.x, mimic.sources, with_outputs)
 
-    if gain >= _SATURATING:  # A signal may grow all the same, through a factor, or else shrink.
+    if gain > _SATURATING:  # A signal may grow all the same, through a factor, or else shrink.
         with contextlib.suppress(InputError):
             near, wide = (sizes(each, each.width, False) for each in (first, widest))
             moved = near.moving(wide, ratio)
-            gains = [now**2 for before, now in moved if now > before]
+            # What is left of a bend may fall as slowly as 1/√width, so any input that grows counts.
+            gains = [min(now**2, _SATURATING) for before, now in moved if now > before]
             gains += [now**-2 for before, now in moved if amplifier.shrinks and before > now > 0]
             gain = min(gains, default=math.inf)
-        if gain >= _SATURATING:
+        if gain > _SATURATING:
             return ladder
     largest = math.inf
     with contextlib.suppress(InputError):  # It overflows.
