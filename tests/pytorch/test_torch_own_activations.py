@@ -82,3 +82,14 @@ def test_a_signal_may_grow_through_steps_that_do_not_bend():
         return torch.erf(z)
 
     assert_kernel(lambda n: Hidden(n, 1, f), 2 / np.pi * np.arcsin(2 * correlations() / 3))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_an_activation_in_torchscript_is_watched_too():
+    @torch.jit.script
+    def f(z):
+        return z / (1 + z.abs())
+
+    model = wl.TorchModel(lambda n: Hidden(n, n**-0.5, lambda z: f(0.02 * n**0.5 * z)), width=64)
+    with pytest.raises(wl.NotCoveredError, match="go on growing"):
+        wl.estimate_nngp(model, X, **QUICK)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from widelimit._support.checks import Array
 from widelimit._torch.running.calls import Build, Inputs, Module
@@ -123,7 +124,7 @@ class _Sizes(torch.overrides.TorchFunctionMode):
             if not isinstance(part, torch.jit.ScriptModule):
                 part.register_forward_hook(lambda *call, name=name: self._output(name, call[-1]))
                 part.register_forward_pre_hook(lambda *call, name=name: self._read(name, call[1]))
-        with self:
+        with self, _Scripted():
             yield
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -187,6 +188,13 @@ class _Sizes(torch.overrides.TorchFunctionMode):
     def _record(self, key: Signal, value: torch.Tensor) -> None:
         self.counts[key] = value.numel()
         self.squares[key].append(value.square().mean().item())
+
+
+class _Scripted(TorchDispatchMode):
+    """Passes TorchScript's steps through Python, where `_Sizes` sees them."""
+
+    def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*args, **kwargs or {})
 
 
 def _only_signal(arguments: list) -> Any:
