@@ -80,9 +80,8 @@ class Program:
         rules = [rule for rule, _ in self.steps.nodes if hasattr(rule, "activation")]
         if not all(isinstance(rule, Activate) for rule in rules):  # Other laws take a quadrature.
             return False
-        # One closed form is too little compiled work for threads to gain from, but several are not.
-        longer = [rule.activation for rule in rules if not rule.activation.scale_free]
-        return len(longer) <= 1 and all(isinstance(f, ClosedFormActivation) for f in longer)
+        activations = [rule.activation for rule in rules]
+        return all(f.scale_free or isinstance(f, ClosedFormActivation) for f in activations)
 
     def require_memory(self, threads: int) -> None:
         require_memory(
