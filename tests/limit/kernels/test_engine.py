@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import arrays
 from scipy.stats import ortho_group
 
 import widelimit as wl
-from widelimit import layers
+from widelimit import differentiable, layers
 from widelimit._limit.kernels import kernel_diagonals, program, tiling
 from widelimit._networks.activations import BUILT_IN
 from widelimit._support.parallel import SERIAL
@@ -82,6 +82,16 @@ def test_tiles_panels_and_workers_do_not_matter(net, shape, rng, monkeypatch):
     assert (wl.ntk(net, x, workers=3) == tiled).all()
     with concurrent.futures.ThreadPoolExecutor(2) as executor:
         assert (wl.ntk(net, x, executor=executor) == tiled).all()
+
+
+def test_each_layer_of_a_stack_keeps_its_own_slopes(rng):
+    names = ["relu"] * 3 + ["abs"] * 3 + [wl.activation("leaky_relu", slope=-0.3), "relu"] * 2
+    dense = layers.Dense(8, weight_variance=1.3, bias_variance=0.2)
+    body = [each for name in names for each in (dense, layers.Nonlinearity(name))]
+    net, x = layers.Sequential(*body, dense), rng.standard_normal((6, 4))
+    found, expected = wl.kernels(net, x), differentiable.kernels(net, x)
+    assert_agrees(found.nngp, expected.nngp, 1e-14)
+    assert_agrees(found.ntk, expected.ntk, 1e-13)
 
 
 def test_equal_rows_give_equal_entries(rng):

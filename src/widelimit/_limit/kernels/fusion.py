@@ -13,14 +13,13 @@ from widelimit._limit.kernels.rules.affine import AffineMap
 from widelimit._limit.kernels.rules.sums import root_shares
 from widelimit._networks.activations import Tile, arcs
 from widelimit._networks.activations.homogeneous import Homogeneous
-from widelimit._support.checks import Array
 
 _LONGEST_CHAIN = 64  # Python gets control back, and can see Ctrl-C, after this many layers.
 
 
 @dataclasses.dataclass(frozen=True)
 class ReluChain(KernelRule):
-    """Pairs of layers on vectors. The loop needs correlations that are not negative."""
+    """Pairs of layers on vectors, with one dual. The loop takes no negative correlations."""
 
     pairs: tuple[tuple[AffineMap, Activate], ...]
 
@@ -59,14 +58,16 @@ class ReluChain(KernelRule):
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         (tile,), (shares,), (shares2,) = tiles, left, right
-        arcs.map_relu_chain(
-            tile.arrays, shares, shares2, self._relu_shares, left is right, arcs.RELU_TABLES
-        )
+        arcs.map_relu_chain(tile.arrays, shares, shares2, left is right, self._tables)
         return tile
 
     @functools.cached_property
-    def _relu_shares(self) -> Array:
-        return np.array([_relu_share(activate) for _, activate in self.pairs])
+    def _tables(self) -> tuple:
+        return arcs.chain_tables(_relu_share(self.pairs[0][1]))
+
+    def can_take(self, activate: Activate) -> bool:
+        is_alike = _relu_share(activate) == _relu_share(self.pairs[0][1])
+        return is_alike and len(self.pairs) < _LONGEST_CHAIN
 
 
 def _relu_share(rule: KernelRule) -> float:
@@ -86,7 +87,7 @@ def fused(rules: list[KernelRule]) -> list[KernelRule]:
         match result[-3:]:
             case [before, AffineMap() as affine, Activate() as activate]:
                 pairs = ((affine, activate),)
-                if isinstance(before, ReluChain) and len(before.pairs) < _LONGEST_CHAIN:
+                if isinstance(before, ReluChain) and before.can_take(activate):
                     result[-3:] = [ReluChain(before.pairs + pairs, where=rule.where)]
                 elif isinstance(before, ReluChain) or _relu_share(before):
                     result[-2:] = [ReluChain(pairs, where=rule.where)]

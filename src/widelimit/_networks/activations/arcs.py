@@ -53,7 +53,7 @@ _ARCSINE = (
 
 # Loops take these as an argument. Inside a long function the compiler loads a constant
 # anew for every use, which makes a polynomial a third slower.
-RELU_TABLES = _EXCESS, _ANGLE, _SMALL_GAP_EXCESS, _SMALL_GAP_ANGLE
+RELU_TABLES = _EXCESS, _ANGLE
 
 # Smaller gaps change no digit of an angle, and their powers would be slow subnormal numbers.
 _NEGLIGIBLE_GAP = 1e-70
@@ -158,24 +158,31 @@ def finish_homogeneous(
         tangents[j] *= slope
 
 
+def chain_tables(relu_share: float) -> tuple:
+    """The tables for `map_relu_chain`: as functions of twice the gap, and times `relu_share`."""
+    return tuple(
+        tuple(relu_share * each / 2 ** (power + 0.5) for power, each in enumerate(table))
+        for table in (*RELU_TABLES, _SMALL_GAP_EXCESS, _SMALL_GAP_ANGLE)
+    )
+
+
 @inlined
-def _map_row(
-    gaps: Array, tangents: Array, shares: tuple, relu_share: float, excess: tuple, angle: tuple
-) -> None:
-    """One row through an affine layer, ρ ← aa′ρ + bb′ with a² + b² = 1, then the activation."""
+def _map_row(squares: Array, tangents: Array, shares: tuple, excess: tuple, angle: tuple) -> None:
+    """One row through an affine layer, ρ ← aa′ρ + bb′ with a² + b² = 1, then the activation.
+
+    The row holds squared distances between unit vectors, 2 (1 − ρ). Gaps would take more products.
+    """
     a, b, a2, b2 = shares
     for j in range(len(tangents)):
-        mismatch = (a - a2[j]) ** 2 + (b - b2[j]) ** 2
-        g = a * a2[j] * gaps[j] + (0.5 * mismatch + _NEGLIGIBLE_GAP)
-        root = relu_share * math.sqrt(g)
-        tangents[j] = (a * a2[j] * tangents[j] + (1 - g)) * (1 - root * _polynomial(angle, g))
-        gaps[j] = g - g * root * _polynomial(excess, g)
-    if len(tangents):  # That loop has mapped the gaps too.
+        d = a * a2[j] * squares[j] + ((a - a2[j]) ** 2 + ((b - b2[j]) ** 2 + _NEGLIGIBLE_GAP))
+        root = math.sqrt(d)
+        tangents[j] = (a * a2[j] * tangents[j] + (1 - d / 2)) * (1 - root * _polynomial(angle, d))
+        squares[j] = d - d * root * _polynomial(excess, d)
+    if len(tangents):  # That loop has mapped the distances too.
         return
-    for j in range(len(gaps)):
-        mismatch = (a - a2[j]) ** 2 + (b - b2[j]) ** 2
-        g = a * a2[j] * gaps[j] + (0.5 * mismatch + _NEGLIGIBLE_GAP)
-        gaps[j] = g - g * relu_share * math.sqrt(g) * _polynomial(excess, g)
+    for j in range(len(squares)):
+        d = a * a2[j] * squares[j] + ((a - a2[j]) ** 2 + ((b - b2[j]) ** 2 + _NEGLIGIBLE_GAP))
+        squares[j] = d - d * math.sqrt(d) * _polynomial(excess, d)
 
 
 @inlined
@@ -191,44 +198,39 @@ def _farthest(shares: Array, shares2: Array) -> float:
 
 @compiled
 def map_relu_chain(
-    tile: tuple[Array, Array, Array],
-    left: Array,
-    right: Array,
-    relu_shares: Array,
-    upper_only: bool,
-    tables: tuple,
+    tile: tuple[Array, Array, Array], left: Array, right: Array, upper_only: bool, tables: tuple
 ) -> None:
     """Many (affine layer, homogeneous activation) pairs, with each row held in cache.
 
     `tile` is (correlation, gap, tangent). Correlations must be non-negative, so that the gap alone
     describes them. `left` and `right` are (layers, 2, points): a and b, the roots of the weights'
-    and the bias's shares of each variance. `relu_shares` is each layer's 1 − `linear_share`.
-    `tables` is `RELU_TABLES`.
+    and the bias's shares of each variance. `tables` is `chain_tables(1 − linear_share)`.
     """
     (correlation, gap, tangent), left, right = borrowed((tile, left, right))
-    # Each step rises with the gap, so one ceiling on all gaps shows where short tables serve.
-    small, ceiling = np.empty(len(relu_shares), np.bool_), 1.0
-    for layer in range(len(relu_shares)):
+    # Each step rises with the distance, so one ceiling on all shows where short tables serve.
+    small, ceiling = np.empty(len(left), np.bool_), 2.0
+    for layer in range(len(left)):
         for share in range(2):
-            ceiling += 0.5 * _farthest(left[layer, share], right[layer, share]) ** 2
-        ceiling = min(ceiling, 1.0)
-        small[layer] = ceiling <= _SMALL_GAP
-        ceiling -= relu_shares[layer] * _relu_excess(ceiling)
+            ceiling += _farthest(left[layer, share], right[layer, share]) ** 2
+        ceiling = min(ceiling, 2.0)
+        small[layer] = ceiling <= 2 * _SMALL_GAP
+        ceiling -= ceiling * math.sqrt(ceiling) * _polynomial(tables[0], ceiling)
     for i in range(gap.shape[1]):
         start = i - i % 16 if upper_only else 0  # Rounded down, to fill whole vector registers.
-        gaps = gap[0, i, start:]
-        tangents = tangent[0, i, start:] if len(tangent) else gaps[:0]
-        for layer in range(len(relu_shares)):
+        row, correlations = gap[0, i, start:], correlation[0, i, start:]
+        tangents = tangent[0, i, start:] if len(tangent) else row[:0]
+        for j in range(len(row)):
+            row[j] *= 2
+        for layer in range(len(left)):
             own = left[layer, 0, i], left[layer, 1, i]
             shares = (*own, right[layer, 0, start:], right[layer, 1, start:])
             if small[layer]:
-                _map_row(gaps, tangents, shares, relu_shares[layer], tables[2], tables[3])
+                _map_row(row, tangents, shares, tables[2], tables[3])
             else:
-                _map_row(gaps, tangents, shares, relu_shares[layer], tables[0], tables[1])
-        correlations = correlation[0, i, start:]
-        for j in range(len(gaps)):
-            gaps[j] = gaps[j] if gaps[j] > 1e3 * _NEGLIGIBLE_GAP else 0.0
-            correlations[j] = 1 - gaps[j]
+                _map_row(row, tangents, shares, tables[0], tables[1])
+        for j in range(len(row)):
+            row[j] = row[j] / 2 if row[j] > 1e3 * _NEGLIGIBLE_GAP else 0.0
+            correlations[j] = 1 - row[j]
 
 
 @compiled
