@@ -34,6 +34,18 @@ def test_rademacher_weights_are_enumerated():
     assert_agrees(found.ntk - found.nngp, X @ X.T / 3 * outer(np.cosh(z) ** -2).mean(axis=0), 1e-14)
 
 
+@pytest.mark.parametrize("name", ["relu", "sign", "hardtanh"])
+@pytest.mark.parametrize("unit", [1, 0.1, 1 / 255])
+def test_signed_sums_that_fall_on_a_kink_stay_on_it(name, unit, rng):
+    f, x = wl.activation(name), rng.integers(0, 4, (6, 9))
+    z = np.array(list(itertools.product([-1, 1], repeat=9))) @ x.T / 3
+    net = wl.MLP([8], activation=f, weights="rademacher", weight_variance=[unit**-2, 1])
+    found = wl.kernels(net, unit * x)
+    nngp, slopes = outer(f(z)).mean(axis=0), outer(f.derivative(z)).mean(axis=0)
+    assert_agrees(found.nngp, nngp, 1e-14)
+    assert_agrees(found.ntk, nngp + x @ x.T / 9 * slopes, 1e-14)
+
+
 @pytest.mark.parametrize("name", ["relu", "tanh"])
 @pytest.mark.parametrize("law", DRAW)
 def test_the_first_layer_keeps_its_law(law, name, rng):

@@ -24,7 +24,7 @@ from widelimit._networks import layers
 from widelimit._networks.activations import Activation, Tile, panels
 from widelimit._networks.activations.derived import Shifted
 from widelimit._networks.activations.homogeneous import Homogeneous
-from widelimit._networks.activations.tile import NO_TANGENT
+from widelimit._networks.activations.tile import NO_TANGENT, ROUNDING
 from widelimit._networks.graph import Graph, Node
 from widelimit._networks.laws import LAWS
 from widelimit._support.checks import Array
@@ -38,7 +38,7 @@ _NEURONS_AT_ONCE = 512  # With more, their features leave the cache.
 _MAX_ENUMERATED = 17  # Up to this many signs have fewer patterns than there would be Sobol points.
 _BIAS_NODES = 8  # The values of a later layer's bias that are averaged over.
 _PARTNERS = 4  # The inputs that each is paired with, to estimate the error.
-_CHECKED = 16  # Of a block's inputs, where only that estimate needs their features.
+_CHECKED = 32  # The inputs that estimate the error, if their variances need no features.
 
 
 def with_other_laws(
@@ -93,9 +93,16 @@ def _neurons(laws: tuple[str, ...]) -> Array:
 
 @functools.lru_cache(maxsize=1)
 def _second_moments(laws: tuple[str, ...]) -> Array:
-    """Of the `_neurons`. Those of their laws would be the identity matrix."""
+    """The mean of w wᵀ over the `_neurons` w, which is near the identity matrix."""
     neurons = _neurons(laws).reshape(-1, len(laws))
     return neurons.T @ neurons / len(neurons)
+
+
+def _settle_ties(z: Array, terms: Array, f: Activation) -> None:
+    """Signed sums of round numbers often fall on a kink, and rounding must not pick their side."""
+    rounding = ROUNDING * np.abs(terms).sum(axis=1, keepdims=True)
+    for kink in {0.0, *f.kinks, *np.negative(f.kinks)}:  # f is taken at −z too.
+        z[np.abs(z - kink) <= rounding] = kink
 
 
 class _FirstLayerTables(NamedTuple):
@@ -147,6 +154,8 @@ class FirstLayer(Source):
                 yield replicate, 0, np.abs(z, out=z)
             if mirrored:
                 z = x @ parameters
+                if set(laws) == {"rademacher"}:
+                    _settle_ties(z, x, f)
                 for (kind, function), signed in itertools.product(mirrored.items(), (z, -z)):
                     yield replicate, kind, function(signed) * share
 
@@ -159,8 +168,10 @@ class FirstLayer(Source):
         (terms, laws), (below, above) = self._terms(x), f.slopes
         form = ((above + below) / 2) ** 2 * np.eye(len(laws))
         form += ((above - below) / 2) ** 2 * _second_moments(laws)
-        step = 1 if self.tangent else math.ceil(len(x) / _CHECKED)
-        found, error = self._integrated_squares(x[::step])
+        if not self.tangent:  # A stride could fall in step with the order of the rows.
+            others = np.random.default_rng(0).permutation(np.arange(_PARTNERS, len(x)))
+            x = np.concatenate([x[:_PARTNERS], x[others[: _CHECKED - _PARTNERS]]])
+        found, error = self._integrated_squares(x)
         return np.array([np.vecdot(terms @ form, terms), *found[1:]]), error
 
     def _integrated_squares(self, x: Array) -> tuple[Array, float]:
