@@ -42,3 +42,8 @@ def test_a_smooth_activation_does_not_lose_a_variance_that_returns():
     variances = {"weight_variance": [1e-200, 1e-200, 1e200, 1e200], "bias_variance": [0, 0, 0, 1]}
     with pytest.raises(wl.FloatRangeError, match="underflows float64 at layer 2"):
         wl.nngp(wl.MLP([8] * 3, activation="tanh", **variances), X)
+
+
+def test_a_callers_own_traps_leave_the_refusal_as_it_is():
+    with np.errstate(all="raise"), pytest.raises(wl.FloatRangeError, match="underflows"):
+        wl.nngp(wl.MLP([8] * 1100), [[1.0, 2.0], [2.0, -1.5]])

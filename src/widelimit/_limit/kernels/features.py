@@ -36,13 +36,14 @@ class _Factors(NamedTuple):
     """K = U + V and T = a U + b V, where a and b are the two `weights`.
 
     Most features have one of two weights. Those enter only U or only V, so both kernels together
-    cost little more than K alone. Any other feature is shared between the two.
+    cost little more than K alone. Any other feature is split between the two, and its share in one
+    is negative if its weight is not between a and b.
     """
 
-    first: Array  # U = first · diag(shares) · firstᵀ
-    shares: Array
-    second: Array  # The same for V.
-    shares2: Array
+    u_values: Array  # U = u_values · diag(u_shares) · u_valuesᵀ
+    u_shares: Array
+    v_values: Array
+    v_shares: Array
     weights: Array
 
 
@@ -57,19 +58,20 @@ class Products:
         if not self.tangent:
             return features
         values, weights = features
-        a, b = [*(each for each, _ in Counter(weights.tolist()).most_common(2)), -1.0][:2]
+        (a, _), *others = Counter(weights.tolist()).most_common(2)
+        b = others[0][0] if others else a + 1  # If all weights are equal, V is 0.
         if np.abs(weights - b).max() > 2 * abs(a - b):  # Large shares would magnify the rounding.
             a, b = weights.min(), weights.max()
         shares = (weights - b) / (a - b)
-        first, second = shares != 0, shares != 1
-        parts = values[:, first], shares[first], values[:, second], 1 - shares[second]
+        in_u, in_v = shares != 0, shares != 1
+        parts = values[:, in_u], shares[in_u], values[:, in_v], 1 - shares[in_v]
         return _Factors(*parts, np.array([a, b]))
 
     def update_pairs(self, left: Tables, right: Tables) -> Tile:
         if not self.tangent:
             return Tile.from_correlation((left.values @ right.values.T)[None])
-        u = (left.first * left.shares) @ right.first.T
-        v = (left.second * left.shares2) @ right.second.T
+        u = (left.u_values * left.u_shares) @ right.u_values.T
+        v = (left.v_values * left.v_shares) @ right.v_values.T
         _both_kernels(u.reshape(-1), v.reshape(-1), *left.weights)
         return Tile.from_correlation(u[None], v[None])
 

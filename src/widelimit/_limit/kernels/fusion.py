@@ -19,7 +19,10 @@ _LONGEST_CHAIN = 64  # Python gets control back, and can see Ctrl-C, after this 
 
 @dataclasses.dataclass(frozen=True)
 class ReluChain(KernelRule):
-    """Pairs of layers on vectors, with one dual. The loop takes no negative correlations."""
+    """Pairs of layers on vectors, whose activations all have the same `linear_share`.
+
+    The loop needs correlations that are not negative.
+    """
 
     pairs: tuple[tuple[AffineMap, Activate], ...]
 

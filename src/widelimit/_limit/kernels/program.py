@@ -107,7 +107,8 @@ class Program:
             tables.append(found)
             return diagonal
 
-        with np.errstate(over="ignore", invalid="ignore"):  # The range watch reports these.
+        # The range watch reports these.
+        with np.errstate(over="ignore", under="ignore", invalid="ignore"):
             last = self.steps.walk(apply(0), apply, copy.deepcopy)
         state.require_range("overflows", "underflows")
         if linear := self._linear:

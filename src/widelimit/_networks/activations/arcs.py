@@ -287,9 +287,13 @@ def erf_row(
 
 @inlined
 def gelu_row(
-    pairs: tuple[Array, Array], left: Any, right: Any, scale: float, scales: Any, out: tuple
+    pairs: tuple[Array, Array], left: Any, right: Any, factor: float, factors: Any, out: tuple
 ) -> None:
-    """As `erf_row`, if scale·scales is dd′ / 2π (Tsuchida et al., 2021). u is 1 / (1 + d²)."""
+    """GELU's moments and slopes (Tsuchida et al., 2021), with the arguments of `erf_row`.
+
+    Their common factor dd′ / 2π is the caller's to apply. It may give it here, as a `factor` for
+    the row and `factors` for the columns. Below, u is 1 / (1 + d²).
+    """
     (rho, gap), (moments, slopes, x, x_gap, angles) = pairs, out
     (ts, t_gaps), (t2, t_gap2) = left, right
     _sine_arguments(rho, gap, left, right, x, x_gap)
@@ -302,12 +306,12 @@ def gelu_row(
         angles[j], square = _arcsine(x[j], x_gap[j], angles[j]), x_gap[j] * (2 - x_gap[j])
         secants[j] = secant = moments[j]
         algebraic = at(ts, j) * t2[j] * (square + rho[j] ** 2 * u * u2) * secant
-        moments[j] = (rho[j] * (math.pi / 2 + angles[j]) + algebraic) * (scale * at(scales, j))
+        moments[j] = (rho[j] * (math.pi / 2 + angles[j]) + algebraic) * (factor * at(factors, j))
     for j in range(len(slopes)):
         u, u2 = at(t_gaps, j) * (1 + at(ts, j)), t_gap2[j] * (1 + t2[j])
         secant = secants[j]
         algebraic = x[j] * secant * (u + u2 + (u * secant) * (u2 * secant))
-        slopes[j] = (math.pi / 2 + angles[j] + algebraic) * (scale * at(scales, j))
+        slopes[j] = (math.pi / 2 + angles[j] + algebraic) * (factor * at(factors, j))
 
 
 @compiled
@@ -350,6 +354,6 @@ def gelu_moments(
             pairs = correlation[batch, i], gap[batch, i]
             found = moment[batch, i], slope[batch, i, : size * with_slope[batch, i]]
             sides = (t[batch, i], t_gap[batch, i]), (t2[batch], t_gap2[batch])
-            scale = left[batch, i] / (2 * math.pi)
-            gelu_row(pairs, *sides, scale, right[batch], (*found, *borrowed(spare)))
+            factor = left[batch, i] / (2 * math.pi)
+            gelu_row(pairs, *sides, factor, right[batch], (*found, *borrowed(spare)))
     return results

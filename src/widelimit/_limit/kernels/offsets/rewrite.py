@@ -166,7 +166,8 @@ def _instructions(
             else:
                 target = registers[inputs[0]]
             if op == Op.ACTIVATE and (form := row_form(rule.activation)):
-                second_field = stand_ins if tangent else many_offsets and not form.constants[0]
+                is_relu = form.constants[0] == 0  # That is its `linear_share`.
+                second_field = stand_ins if tangent else many_offsets and is_relu
                 count = {Form.HOMOGENEOUS: 1 + second_field, Form.SIGN: 2 + tangent}
                 emit(op, target, fields=count.get(form.form, 4 + tangent), form=form[:2])
             elif op is not None and not isinstance(rule, KeepSamePositions):
