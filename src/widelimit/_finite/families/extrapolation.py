@@ -75,6 +75,11 @@ class Series:
             2 * last / (earlier - last) if last < earlier else math.inf, _FURTHER_STEPS
         )
 
+    @property
+    def errors(self) -> Array | float:
+        """The same for each quantity."""
+        return self.error
+
     @functools.cached_property
     def _changes(self) -> list[tuple[float, float, float]]:
         return list(map(_size, np.diff(self.replicates[self.start :], axis=0)))
@@ -110,6 +115,11 @@ class BridgedSeries(Series):
     def error(self) -> float:
         """The vast width may be short of the limit, by less than the bridge's last step."""
         return super().error + self.bridge._changes[-1][0]
+
+    @property
+    def errors(self) -> Array:
+        """That step may move only a few quantities, such as a kernel's diagonal."""
+        return np.maximum(self.error, np.abs(np.subtract(*self.bridge.replicates[-2:, 0])))
 
     def progress(self, width: int) -> float:
         """From 0 at the start of the bridge to 1 at its end."""

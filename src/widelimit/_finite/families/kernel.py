@@ -141,7 +141,7 @@ def _extrapolated(ladder: Ladder, kernels: Array) -> EstimatedKernel:
         scaled = kernels.reshape(*kernels.shape[:2], -1) / widths[:, None, None] ** power
         series, size = ladder.series(scaled), math.sqrt(np.square(scaled[-1, 0]).mean())
         value = series.limit[0].reshape(value.shape)
-        error = np.hypot(standard_error(series.limit), series.error / 2).reshape(value.shape)
+        error = np.hypot(standard_error(series.limit), series.errors / 2).reshape(value.shape)
         if not series.is_settled and series.error > _NEGLIGIBLE * size:
             warn_accuracy(
                 f"The kernel is still changing at width {series.widths[-1]:,.0f}. This is its "

@@ -7,7 +7,7 @@ import collections
 import contextlib
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,8 +23,9 @@ _DRAWS, _MOST_DRAWS = 6, 64
 _LEAST_VALUES = 100  # Of each activation's input in one row, over all draws.
 _DECIDED = 0.99  # A softmax whose largest weight has this mean is at its asymptote already.
 _HOMOGENEOUS = {"relu", "leaky_relu", "prelu"}
-# Softmax and normalisation have rules of their own. The others do not read their input's values.
-_UNTRIED = re.compile("softmax|norm|empty|__get")
+# Softmax, attention and normalisation have rules of their own. A range would be as long as its
+# vast end. The others do not read their input's values.
+_UNTRIED = re.compile("softmax|attention|norm|range|empty|__get")
 _ROUNDING = 1e-12
 _STRAIGHT = 1e-3  # A function that is this near its asymptote has no bend left.
 _VAST = 2.0**20  # A factor that takes a signal to the asymptote, and adds no rounding.
@@ -35,6 +36,11 @@ _NOISE = 3  # Standard errors, within which two sizes of an activation's input d
 class Activation(NamedTuple):
     name: str
     call: int  # Its place among those of that name in a forward pass.
+
+    @property
+    def has_asymptote(self) -> bool:
+        """Whether `profile` can put one in its place."""
+        return not _UNTRIED.search(self.name)
 
 
 Signal = str | Activation  # A submodule's output or input, by its name, or an activation's input.
@@ -68,11 +74,17 @@ class Profile(NamedTuple):
 
         return {key for key, pair in pairs.items() if differ(key, *pair)}
 
-    def moving(self, wide: "Profile", ratio: float) -> list[tuple[float, float]]:
-        """Both sizes of the inputs that differ, of activations that bend."""
+    def moving(self, wide: "Profile", ratio: float) -> tuple[set[Activation], set[Activation]]:
+        """The activations that bend, and whose inputs grow. Then those whose inputs shrink."""
         changed = self.differences(wide, ratio) - wide.decided
-        keys = (key for key in changed if isinstance(key, Activation))
-        return [(self.hidden[k], wide.hidden[k]) for k in keys if k.name not in _HOMOGENEOUS]
+        keys = {k for k in changed if isinstance(k, Activation) and k.name not in _HOMOGENEOUS}
+        growing = {key for key in keys if wide.hidden[key] > self.hidden[key]}
+        return growing, {key for key in keys - growing if wide.hidden[key]}
+
+    def distance(self, other: "Profile") -> float:
+        """How far the mean covariance has moved, relatively."""
+        own, moved = (each.covariances[:_DRAWS].mean(axis=0) for each in (self, other))
+        return float(np.linalg.norm(own - moved) / (np.linalg.norm(own) or 1))
 
     def change(self, other: "Profile") -> float:
         """How far each module's covariance has moved, relatively, if its size is left aside."""
@@ -80,9 +92,14 @@ class Profile(NamedTuple):
         return float(np.linalg.norm(own - moved) / (np.linalg.norm(own) or 1))
 
 
-def profile(build: Build, x: Inputs, sources: list[Source], with_outputs: bool) -> Profile:
-    """Signals with few values take more draws, and so do outputs without a readout."""
-    sizes, covariances = _Sizes(), []
+def profile(
+    build: Build, x: Inputs, sources: list[Source], with_outputs: bool, straight: Set[Activation]
+) -> Profile:
+    """Signals with few values take more draws, and so do outputs without a readout.
+
+    The `straight` activations are replaced by their asymptotes.
+    """
+    sizes, covariances = _Sizes(straight), []
     least = _MOST_DRAWS if with_outputs and not all(each.readout for each in sources) else _DRAWS
     with borrowed(one_thread=True):
         for seed in range(_MOST_DRAWS):
@@ -96,8 +113,8 @@ def profile(build: Build, x: Inputs, sources: list[Source], with_outputs: bool) 
                 covariances.append(covariance(sources, module, x))
     hidden = {key: math.sqrt(np.mean(each)) for key, each in sizes.squares.items()}
     decided = {key for key, each in sizes.peaks.items() if np.mean(each) > _DECIDED}
-    errors: dict[Signal | None, float] = {
-        key: float(np.std(np.divide(each, hidden[key] ** 2))) / 2 / math.sqrt(len(each))
+    errors: dict[Signal | None, float] = {  # Neighbours share a module, so half of them count.
+        key: float(np.std(np.divide(each, hidden[key] ** 2))) / 2 / math.sqrt(len(each) / 2)
         for key, each in sizes.squares.items()
         if isinstance(key, Activation) and 0 < hidden[key] < math.inf
     }
@@ -107,8 +124,9 @@ def profile(build: Build, x: Inputs, sources: list[Source], with_outputs: bool) 
 class _Sizes(torch.overrides.TorchFunctionMode):
     """Collects the mean squares of what submodules give, and of what they and activations take."""
 
-    def __init__(self) -> None:
+    def __init__(self, straight: Set[Activation]) -> None:
         super().__init__()
+        self._straight = straight
         self.counts: dict[Signal, int] = {}
         self.squares: dict[Signal, list[float]] = collections.defaultdict(list)
         self.peaks: dict[Signal, list[float]] = collections.defaultdict(list)  # Of each softmax.
@@ -136,12 +154,15 @@ class _Sizes(torch.overrides.TorchFunctionMode):
             root = math.sqrt(args[0].shape[-1])
             self._input(name, args[0] * root * (kwargs.get("scale") or 1 / root))
         signal = None if _UNTRIED.search(name) else _only_signal([*args, *kwargs.values()])
-        bend = 0.0 if signal is None else _bend(function, args, kwargs, signal)
+        bend, asymptote = (0.0, None) if signal is None else _bend(function, args, kwargs, signal)
+        key = None
         if bend > _STRAIGHT and id(signal) not in self._bent:
-            self._input(name, signal)
+            key = self._input(name, signal)
         elif bend > _ROUNDING:  # It keeps its place, since it may bend at another width.
             self._calls[name] += 1
         result = function(*args, **kwargs)
+        if key in self._straight:
+            result.detach().copy_(asymptote)
         self._bent.pop(id(result), None)  # It may have been changed in place.
         if bend > _STRAIGHT:
             self._bent[id(result)] = result
@@ -209,30 +230,34 @@ def _only_signal(arguments: list) -> Any:
     return tensors[0] if is_signal else None
 
 
-def _bend(function: Callable[..., Any], args: tuple, kwargs: dict, signal: torch.Tensor) -> float:
-    """How far a function is from its asymptote on this signal, relatively, and on average.
+def _bend(function: Any, args: tuple, kwargs: dict, signal: torch.Tensor) -> tuple[float, Any]:
+    """A function's mean relative gap from its asymptote on this signal, and its leading part.
 
     It is 0 if a factor on the signal only scales the result. Every activation that bends has a step
-    where that fails, such as `tanh(z)`, `1 + z.abs()` or `z > 1`.
+    where that fails, such as `tanh(z)`, `1 + z.abs()` or `z > 1`. All runs draw the same random
+    numbers, so dropout does not bend.
     """
 
     def at(factor: float) -> torch.Tensor:
         def copy(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
-                return value
+                return value.clone_state() if isinstance(value, torch.Generator) else value
             copied = value.detach().to("cpu", torch.float64, copy=True)
             return copied.clamp_(-_MASKED, _MASKED).mul_(factor) if value is signal else copied
 
-        return function(*map(copy, args), **{key: copy(each) for key, each in kwargs.items()})
+        with torch.random.fork_rng(devices=[]):
+            return function(*map(copy, args), **{key: copy(each) for key, each in kwargs.items()})
 
-    with contextlib.suppress(Exception):  # It gives no tensor, or does not take such values.
+    # It may give no tensor, or not take such values.
+    with contextlib.suppress(Exception), torch._C._DisableTorchDispatch():
         if (near := at(1)).dtype in (torch.float64, torch.bool) and near._base is None:
             far, further = at(_VAST).double(), at(_VAST**2).double()
             asymptote = torch.where(far == further, far, far / further * far)
             gaps = (near.double() - asymptote).abs() / (near.double().abs() + asymptote.abs())
             bend = torch.where(near == asymptote, 0, gaps).nan_to_num(1).mean().item()
-            return bend if bend and torch.equal(near, at(1)) else 0.0  # Dropout does not bend.
-    return 0.0
+            growth = (further / far).abs().nan_to_num(0)  # ELU's floor vanishes beside its slope.
+            return bend, asymptote * (growth > growth.max() / 2)
+    return 0.0, None
 
 
 def is_plain(value: Any) -> bool:

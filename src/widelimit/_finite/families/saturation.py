@@ -20,8 +20,11 @@ if TYPE_CHECKING:
 _SATURATING = 30  # A gain at which activations are near their asymptotes.
 _FAR_GAIN = 1e6  # Activations and attention are then within about 0.1% of their asymptotes.
 _STEEP_GAIN = 100  # Below it they change quickly, and the bridge takes shorter steps.
-_SETTLED = 0.05  # A relative change of covariance, over the last step.
+_SETTLED = 0.05  # A relative change of covariance that is small.
 _PLAIN_POWER = 0.1  # How far the outputs' power may be from steady, at the end of the bridge.
+_FADING = 0.75  # A power of 1/width, between that of tanh's bend and that of a series.
+_SLOW = 0.25  # With a ratio of widths to this power, `moving` sees growth as width^(1/16).
+_FURTHER = 4  # Times the widest: where slow growth is confirmed.
 _BRIDGE_DRAWS = 2 * BATCHES
 _MOST_SINGLE, _MOST_DOUBLE = 1e12, 1e100  # Signals whose squares stay well within each type.
 STRANDED = (
@@ -44,18 +47,36 @@ def beyond_saturation(ladder: Ladder, with_real: bool) -> Ladder:
     gain, ratio = amplifier.gain, widest.width / first.width
 
     @functools.cache
-    def sizes(rung: Rung, width: int, with_outputs: bool = True) -> "Profile":
+    def sizes(
+        rung: Rung, width: int, with_outputs: bool = True, straight: frozenset = frozenset()
+    ) -> "Profile":
         mimic = AmplifiedRung(rung.model, 0, False, rung, amplifier, width)
-        return profile(mimic.build, rung.model.x, mimic.sources, with_outputs)
+        return profile(mimic.build, rung.model.x, mimic.sources, with_outputs, straight)
+
+    def fades(keys: frozenset) -> bool:
+        """Whether these activations' bends change the outputs little, and as 1/width."""
+        if not all(key.has_asymptote for key in keys):
+            return False
+        with contextlib.suppress(InputError):  # The module fails with their asymptotes.
+            before = near.distance(sizes(first, first.width, False, keys))
+            now = wide.distance(sizes(widest, widest.width, False, keys))
+            return now <= min(before / ratio**_FADING, _SETTLED)
+        return False
 
     if gain > _SATURATING:  # A signal may grow all the same, through a factor, or else shrink.
         with contextlib.suppress(InputError):
             near, wide = (sizes(each, each.width, False) for each in (first, widest))
-            moved = near.moving(wide, ratio)
-            # What is left of a bend may fall as slowly as 1/√width, so any input that grows counts.
-            gains = [min(now**2, _SATURATING) for before, now in moved if now > before]
-            gains += [now**-2 for before, now in moved if amplifier.shrinks and before > now > 0]
+            growing, shrinking = near.moving(wide, ratio)
+            gains = [wide.hidden[key] ** 2 for key in growing]
+            gains += [wide.hidden[key] ** -2 for key in shrinking if amplifier.shrinks]
             gain = min(gains, default=math.inf)
+            if growing and gain > _SATURATING and not fades(frozenset(growing)):
+                gain = _SATURATING  # What is left of tanh's bend falls only as 1/√width.
+            if gain > _SATURATING and (slow := near.moving(wide, ratio**_SLOW)[0] - growing):
+                # A term in 1/width or noise may look the same, but does not go on beyond.
+                wider = Rung(widest.model.at_width(_FURTHER * widest.width), 0, False)
+                if slow & wide.moving(sizes(wider, wider.width, False), _FURTHER**_SLOW)[0]:
+                    return dataclasses.replace(ladder, is_stranded=True)
         if gain > _SATURATING:
             return ladder
     largest = math.inf
