@@ -34,7 +34,7 @@ from widelimit._support.streams import sobol_sequence
 
 _MAX_INTEGRATED_FEATURES = 128  # A sum of more terms is taken as Gaussian.
 _REPLICATES = 4  # Scrambles of the Sobol points. Their spread gives the error.
-_NEURONS_AT_ONCE = 512  # With more, their features leave the cache.
+_FEATURES_AT_ONCE = 2**18  # More leave the cache, and with fewer, threads wait for the GIL.
 _MAX_ENUMERATED = 17  # Up to this many signs have fewer patterns than there would be Sobol points.
 _BIAS_NODES = 8  # The values of a later layer's bias that are averaged over.
 _PARTNERS = 4  # The inputs that each is paired with, to estimate the error.
@@ -129,11 +129,12 @@ class FirstLayer(Source):
             return x, laws
         return np.c_[x, np.full(len(x), math.sqrt(layer.bias_variance))], (*laws, layer.laws.biases)
 
-    def _features(self, x: Array) -> Iterator[tuple[int, int, Array]]:
+    def _features(self, x: Array, rows: int) -> Iterator[tuple[int, int, Array]]:
         """(replicate, kind, features of `x`). Their products add up to E f f, or for kind 1 E f′f′.
 
         The laws are symmetric, so each neuron comes with its negative. If f(z) = αz + β|z|, the two
-        add up to α² uv + β² |u||v|, and the mean of uv needs no neurons.
+        add up to α² uv + β² |u||v|, and the mean of uv needs no neurons. Two sets of inputs get the
+        same neurons in each step if both give the number of `rows` of the larger.
         """
         f, (x, laws) = self.activation, self._terms(x)
         neurons = _neurons(laws)
@@ -146,7 +147,8 @@ class FirstLayer(Source):
             even = x * ((above - below) / 2 / math.sqrt(replicates * count))
             yield from ((replicate, 0, odd) for replicate in range(replicates))
             del mirrored[0]
-        for replicate, span in itertools.product(range(replicates), spans(count, _NEURONS_AT_ONCE)):
+        steps = spans(count, _FEATURES_AT_ONCE // rows)
+        for replicate, span in itertools.product(range(replicates), steps):
             checkpoint()
             parameters = neurons[replicate, span].T
             if 0 not in mirrored:
@@ -179,7 +181,7 @@ class FirstLayer(Source):
         partners = len(x[:_PARTNERS])
         sums = np.zeros((_REPLICATES, 1 + self.tangent, len(x), 1 + partners))
         replicates = 1
-        for replicate, kind, features in self._features(x):
+        for replicate, kind, features in self._features(x, len(x)):
             sums[replicate, kind, :, 0] += np.vecdot(features, features)
             sums[replicate, kind, :, 1:] += features @ features[:partners].T
             replicates = replicate + 1
@@ -209,8 +211,9 @@ class FirstLayer(Source):
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         sums = np.zeros((1 + self.tangent, len(left.x), len(right.x)))
-        others = None if np.array_equal(left.x, right.x) else self._features(right.x)
-        for _, kind, features in self._features(left.x):
+        rows = max(sums.shape[1:])
+        others = None if np.array_equal(left.x, right.x) else self._features(right.x, rows)
+        for _, kind, features in self._features(left.x, rows):
             # NumPy halves the work of an array's product with its own transpose.
             sums[kind] += features @ (next(others)[2] if others else features).T
         sums *= left.inverse_size
