@@ -34,7 +34,7 @@ from widelimit._support.streams import sobol_sequence
 
 _MAX_INTEGRATED_FEATURES = 128  # A sum of more terms is taken as Gaussian.
 _REPLICATES = 4  # Scrambles of the Sobol points. Their spread gives the error.
-_FEATURES_AT_ONCE = 2**18  # More leave the cache, and with fewer, threads wait for the GIL.
+_FEATURES_AT_ONCE = 2**18  # In one step, over all rows. More would leave the cache.
 _MAX_ENUMERATED = 17  # Up to this many signs have fewer patterns than there would be Sobol points.
 _BIAS_NODES = 8  # The values of a later layer's bias that are averaged over.
 _PARTNERS = 4  # The inputs that each is paired with, to estimate the error.
