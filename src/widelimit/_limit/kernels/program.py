@@ -109,7 +109,7 @@ class Program:
 
         # The range watch reports these.
         with np.errstate(over="ignore", under="ignore", invalid="ignore"):
-            last = self.steps.walk(apply(0), apply, copy.deepcopy)
+            last = self.steps.walk(apply(0), apply, lambda _, diagonal: copy.deepcopy(diagonal))
         state.require_range("overflows", "underflows")
         if linear := self._linear:
             products, read = Products(self.source.tangent), self._for_pairs[1]
@@ -157,7 +157,10 @@ class Program:
             errors.append(tile.error)
             return tile
 
-        return dataclasses.replace(steps.walk(apply(0), apply, copy.deepcopy), error=max(errors))
+        def protect(index: int, tile: Tile) -> Tile:
+            return steps.nodes[index].rule.working_copy(tile)
+
+        return dataclasses.replace(steps.walk(apply(0), apply, protect), error=max(errors))
 
 
 def _merged(steps: Sequence[Step]) -> Iterator[Step]:

@@ -7,12 +7,11 @@ scripts/fit_arcs.py. Polynomials vectorise: ReLU's dual is 7 times as fast as wi
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
-from widelimit._support.checks import Array, Flags
-from widelimit._support.compiled import at, borrowed, compiled, inlined
+from widelimit._support.checks import Array
+from widelimit._support.compiled import borrowed, compiled, inlined
 
 # fmt: off
 # (sin θ − θ cos θ) / (π gap^1.5), for gap in [0, 1]
@@ -83,15 +82,15 @@ def _angle(gap: float) -> float:
 
 
 @inlined
-def _arcsine_series(x: float, gap: float) -> float:
+def arcsine_series(x: float, gap: float) -> float:
     return _polynomial(_ARCSINE, min(x * x, gap / 2))
 
 
 @inlined
-def _arcsine(x: float, gap: float, series: float) -> float:
+def arcsine(x: float, gap: float, series: float) -> float:
     """arcsin(x), given gap = 1 − |x|. Beyond ½ it is π/2 − 2 arcsin √(gap/2).
 
-    An earlier loop takes the `_arcsine_series`, since one loop for both would wait for it.
+    An earlier loop takes the `arcsine_series`, since one loop for both would wait for it.
     """
     large = np.copysign(math.pi / 2 - math.sqrt(2 * gap) * series, x)
     return x * series if x * x <= gap / 2 else large
@@ -100,9 +99,9 @@ def _arcsine(x: float, gap: float, series: float) -> float:
 @inlined
 def arcsines(x: Array, gap: Array, out: Array) -> None:
     for j in range(len(x)):
-        out[j] = _arcsine_series(x[j], gap[j])
+        out[j] = arcsine_series(x[j], gap[j])
     for j in range(len(x)):
-        out[j] = _arcsine(x[j], gap[j], out[j])
+        out[j] = arcsine(x[j], gap[j], out[j])
 
 
 @compiled
@@ -241,119 +240,3 @@ def map_sign(correlation: Array, gap: Array) -> None:
     for j in range(len(gap)):
         correlation[j] = angles[j] / (math.pi / 2)
         gap[j] = min(2 * _angle(gap[j]), 1.0)
-
-
-@compiled
-def saturation(deviation: Array) -> tuple[Array, Array]:
-    """t = d / √(1 + d²) for each deviation d, and t_gap = 1 − t without cancellation."""
-    t, t_gap = np.empty_like(deviation), np.empty_like(deviation)
-    for batch in range(deviation.shape[0]):
-        for j in range(deviation.shape[1]):
-            d = deviation[batch, j]
-            inverse = 1 / (math.sqrt(1 + d * d) if d < 1e150 else d)  # `hypot` is much slower.
-            t[batch, j], t_gap[batch, j] = d * inverse, inverse * inverse / (1 + d * inverse)
-    return t, t_gap
-
-
-@inlined
-def _sine_arguments(rho: Array, gap: Array, left: Any, right: Any, x: Array, x_gap: Array) -> None:
-    """Writes x = ρtt′, and x_gap = 1 − |x| without cancellation. A side is (t, t_gap)."""
-    (ts, t_gaps), (t2, t_gap2) = left, right
-    for j in range(len(gap)):
-        t = at(ts, j)
-        x[j] = rho[j] * t * t2[j]
-        x_gap[j] = gap[j] * t * t2[j] + at(t_gaps, j) + t * t_gap2[j]
-
-
-@inlined
-def erf_row(
-    pairs: tuple[Array, Array], left: Any, right: Any, scale: float, offset: float, out: tuple
-) -> None:
-    """scale·arcsin(ρtt′) + offset (Williams, 1997), and its slope in ρ.
-
-    `pairs` is (ρ, gap), and a side is its `saturation`. `out` is the moments, the slopes if they
-    are wanted, and three spare rows.
-    """
-    (rho, gap), (moments, slopes, x, x_gap, _) = pairs, out
-    _sine_arguments(rho, gap, left, right, x, x_gap)
-    for j in range(len(slopes)):  # The polynomial runs while the divider is busy.
-        moments[j] = _arcsine_series(x[j], x_gap[j])
-        slopes[j] = scale * at(left[0], j) * right[0][j] / math.sqrt(x_gap[j] * (2 - x_gap[j]))
-    for j in range(0 if len(slopes) else len(gap)):
-        moments[j] = _arcsine_series(x[j], x_gap[j])
-    for j in range(len(gap)):
-        moments[j] = scale * _arcsine(x[j], x_gap[j], moments[j]) + offset
-
-
-@inlined
-def gelu_row(
-    pairs: tuple[Array, Array], left: Any, right: Any, factor: float, factors: Any, out: tuple
-) -> None:
-    """GELU's moments and slopes (Tsuchida et al., 2021), with the arguments of `erf_row`.
-
-    Their common factor dd′ / 2π is the caller's to apply. It may give it here, as a `factor` for
-    the row and `factors` for the columns. Below, u is 1 / (1 + d²).
-    """
-    (rho, gap), (moments, slopes, x, x_gap, angles) = pairs, out
-    (ts, t_gaps), (t2, t_gap2) = left, right
-    _sine_arguments(rho, gap, left, right, x, x_gap)
-    for j in range(len(gap)):
-        angles[j] = _arcsine_series(x[j], x_gap[j])
-        moments[j] = 1 / math.sqrt(x_gap[j] * (2 - x_gap[j]))
-    secants = x_gap  # Each takes the place of its gap.
-    for j in range(len(gap)):
-        u, u2 = at(t_gaps, j) * (1 + at(ts, j)), t_gap2[j] * (1 + t2[j])
-        angles[j], square = _arcsine(x[j], x_gap[j], angles[j]), x_gap[j] * (2 - x_gap[j])
-        secants[j] = secant = moments[j]
-        algebraic = at(ts, j) * t2[j] * (square + rho[j] ** 2 * u * u2) * secant
-        moments[j] = (rho[j] * (math.pi / 2 + angles[j]) + algebraic) * (factor * at(factors, j))
-    for j in range(len(slopes)):
-        u, u2 = at(t_gaps, j) * (1 + at(ts, j)), t_gap2[j] * (1 + t2[j])
-        secant = secants[j]
-        algebraic = x[j] * secant * (u + u2 + (u * secant) * (u2 * secant))
-        slopes[j] = (math.pi / 2 + angles[j] + algebraic) * (factor * at(factors, j))
-
-
-@compiled
-def erf_moments(
-    correlation: Array,
-    gap: Array,
-    left: Array,
-    right: Array,
-    with_slope: Flags,
-    scale: float,
-    offset: float,
-) -> tuple[Array, Array]:
-    """`erf_row` on a tile, with slopes in the marked rows."""
-    results, size = (np.empty_like(gap), np.empty_like(gap)), gap.shape[2]
-    correlation, gap, right, (moment, slope) = borrowed((correlation, gap, right, results))
-    spare = np.empty(size), np.empty(size), np.empty(size)
-    (t, t_gap), columns = saturation(left), saturation(right)
-    for batch in range(gap.shape[0]):
-        t2, t_gap2 = borrowed(columns)
-        for i in range(gap.shape[1]):
-            pairs = correlation[batch, i], gap[batch, i]
-            found = moment[batch, i], slope[batch, i, : size * with_slope[batch, i]]
-            sides = (t[batch, i], t_gap[batch, i]), (t2[batch], t_gap2[batch])
-            erf_row(pairs, *sides, scale, offset, (*found, *borrowed(spare)))
-    return results
-
-
-@compiled
-def gelu_moments(
-    correlation: Array, gap: Array, left: Array, right: Array, with_slope: Flags
-) -> tuple[Array, Array]:
-    """The same for `gelu_row`."""
-    results, size = (np.empty_like(gap), np.empty_like(gap)), gap.shape[2]
-    correlation, gap, right, (moment, slope) = borrowed((correlation, gap, right, results))
-    spare = np.empty(size), np.empty(size), np.empty(size)
-    (t, t_gap), columns = saturation(left), saturation(right)
-    for batch in range(gap.shape[0]):
-        t2, t_gap2 = borrowed(columns)
-        for i in range(gap.shape[1]):
-            pairs = correlation[batch, i], gap[batch, i]
-            found = moment[batch, i], slope[batch, i, : size * with_slope[batch, i]]
-            sides = (t[batch, i], t_gap[batch, i]), (t2[batch], t_gap2[batch])
-            factor = left[batch, i] / (2 * math.pi)
-            gelu_row(pairs, *sides, factor, right[batch], (*found, *borrowed(spare)))
-    return results

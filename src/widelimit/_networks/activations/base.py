@@ -56,7 +56,7 @@ class Activation(abc.ABC):
 
     @abc.abstractmethod
     def map_correlations(self, tile: Tile, left: Array, right: Array) -> None:
-        """In place: ρ ← dual(ρ), and the tangent kernel times the dual's slope.
+        """Changes `tile`: ρ ← dual(ρ), and the tangent kernel times the dual's slope.
 
         `left` and `right` are the `DiagonalMoments.table` of the tile's rows and of its columns.
         """

@@ -26,6 +26,7 @@ class ClosedFormActivation(Activation):
         """E f(u) f(v) and its derivative in ρ, for standard deviations (batch, points).
 
         The slope is read only in the rows marked in `with_slope`, of shape (batch, left points).
+        Both arrays must be new, since they become those of the next tile.
         """
 
     def diagonal_moments(self, variance: NDArray[np.floating], tangent: bool) -> DiagonalMoments:
@@ -46,13 +47,14 @@ class ClosedFormActivation(Activation):
         return DiagonalMoments(mean_square, gain, table)
 
     def map_correlations(self, tile: Tile, left: Array, right: Array) -> None:
+        """Gives the tile new arrays, and leaves its old ones as they were."""
         every_row = np.ones(tile.gap.shape[:2], bool)
         with_slope = every_row if tile.tangent.size else _rows_with_near_pairs(tile.gap)
         with np.errstate(over="ignore"):  # Exponents may reach −inf, which gives the right 0.
             moments = self.moments(tile, left[:, DEVIATION], right[:, DEVIATION], with_slope)
-        _normalise(
-            tile.correlation, tile.gap, tile.tangent, *moments, with_slope, left, right, self.odd
-        )
+        moment, slope = map(np.ascontiguousarray, moments)
+        tile.gap = _normalise(tile.arrays, moment, slope, with_slope, left, right, self.odd)
+        tile.correlation, tile.tangent = moment, slope if tile.tangent.size else NO_TANGENT
 
 
 @compiled
@@ -70,49 +72,45 @@ def _rows_with_near_pairs(gap: Array) -> Flags:
 
 @compiled
 def _normalise(
-    correlation: Array,
-    gap: Array,
-    tangent: Array,
+    old: tuple[Array, Array, Array],
     moment: Array,
     slope: Array,
     with_slope: Flags,
     left: Array,
     right: Array,
     odd: bool,
-) -> None:
-    """Overwrites a tile's arrays with the dual activation, given its unnormalised moments.
+) -> Array:
+    """Turns `moment` into the dual activation and `slope` into the new NTK, and returns the gaps.
 
     1 − |dual| loses the digits of a small gap, and a chaotic network amplifies that error. So
     where it agrees to rounding with Taylor's expansion about equal points, the expansion is used:
     the old gap times the dual's mean slope between ρ and 1, plus curvature·log(d/d′)².
     """
-    correlation, gap, tangent = borrowed((correlation, gap, tangent))
-    moment, slope, right = borrowed((moment, slope, right))
+    result = np.empty_like(moment)
+    old, moment, slope, gap, right = borrowed((old, moment, slope, result, right))
     for batch in range(gap.shape[0]):
         deviation2, inverse2 = right[batch, DEVIATION], right[batch, INVERSE_RMS]
         gain2, curvature2 = right[batch, _GAIN], right[batch, _CURVATURE]
         for i in range(gap.shape[1]):
             deviation, inverse = left[batch, DEVIATION, i], left[batch, INVERSE_RMS, i]
             gain, curvature = left[batch, _GAIN, i], left[batch, _CURVATURE, i]
-            rho, g = correlation[batch, i], gap[batch, i]
-            moments, slopes = moment[batch, i], slope[batch, i]
-            tangents, count = tangent[batch, i] if len(tangent) else g[:0], 0
-            for j in range(len(g) * with_slope[batch, i]):
-                count += abs(moments[j] * inverse * inverse2[j]) > 1 - 2 * _NEAR
-                if len(tangents):
-                    tangents[j] *= slopes[j] * inverse * inverse2[j]
-            if not count:
-                for j in range(len(g)):
-                    rho[j] = min(max(moments[j] * inverse * inverse2[j], -1.0), 1.0)
-                    g[j] = 1 - abs(rho[j])
-                continue
+            rho, g, slopes, count = moment[batch, i], gap[batch, i], slope[batch, i], 0
             for j in range(len(g)):
-                mapped = moments[j] * inverse * inverse2[j]
-                subtracted = max(1 - abs(mapped), 0.0)
+                rho[j] = min(max(rho[j] * inverse * inverse2[j], -1.0), 1.0)
+                g[j] = 1 - abs(rho[j])
+                count += g[j] < 2 * _NEAR
+            old_rho, old_g = old[0][batch, i], old[1][batch, i]
+            for j in range(len(g) if count and with_slope[batch, i] else 0):
                 log_ratio = 2 * (deviation - deviation2[j]) / (deviation + deviation2[j] + 1e-300)
                 mean_slope = (gain + gain2[j]) / 4 + slopes[j] * inverse * inverse2[j] / 2
-                expanded = abs(g[j] * mean_slope) + (curvature + curvature2[j]) / 2 * log_ratio**2
-                same = (g[j] == 0) & (log_ratio == 0) & (inverse > 0) & (odd | (rho[j] > 0))
-                near = same | ((abs(expanded - subtracted) < _ROUNDING) & (subtracted < _NEAR))
-                g[j] = expanded if near else subtracted
-                rho[j] = np.copysign(1 - expanded, mapped) if near else mapped
+                bend = (curvature + curvature2[j]) / 2 * log_ratio**2
+                expanded = abs(old_g[j] * mean_slope) + bend
+                same = (old_g[j] == 0) & (log_ratio == 0) & (inverse > 0) & (odd | (old_rho[j] > 0))
+                near = same | ((abs(expanded - g[j]) < _ROUNDING) & (g[j] < _NEAR))
+                rho[j] = np.copysign(1 - expanded, rho[j]) if near else rho[j]
+                g[j] = expanded if near else g[j]
+            if len(old[2]):
+                tangents = old[2][batch, i]
+                for j in range(len(g)):
+                    slopes[j] = tangents[j] * (slopes[j] * inverse * inverse2[j])
+    return result

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from widelimit._networks.activations import arcs
+from widelimit._networks.activations import erf_gelu
 from widelimit._networks.activations.base import built_in, graded_breakpoints
 from widelimit._networks.activations.base_closed_form import ClosedFormActivation, MomentAndSlope
 from widelimit._networks.activations.tile import Tile
@@ -74,8 +74,8 @@ class Erf(ClosedFormActivation):
 
     def moments(self, tile: Tile, left: Array, right: Array, with_slope: Flags) -> MomentAndSlope:
         left, right = (math.sqrt(2) * abs(self.b) * side for side in (left, right))
-        scale, offset = self.a**2 * 2 / math.pi, self.c**2
-        return arcs.erf_moments(tile.correlation, tile.gap, left, right, with_slope, scale, offset)
+        constants = self.a**2 * 2 / math.pi, self.c**2
+        return erf_gelu.tile_moments(tile.arrays[:2], left, right, with_slope, constants, None)
 
 
 @built_in
@@ -93,7 +93,8 @@ class Gelu(ClosedFormActivation):
         return special(z).ndtr(z) + z * xp.exp(-xp.square(z) / 2) / math.sqrt(2 * math.pi)
 
     def moments(self, tile: Tile, left: Array, right: Array, with_slope: Flags) -> MomentAndSlope:
-        return arcs.gelu_moments(tile.correlation, tile.gap, left.copy(), right.copy(), with_slope)
+        sides, constant = (left.copy(), right.copy()), 1 / (2 * math.pi)
+        return erf_gelu.tile_moments(tile.arrays[:2], *sides, with_slope, None, constant)
 
 
 class Wave(ClosedFormActivation):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from widelimit._networks.activations import arcs, closed_forms
+from widelimit._networks.activations import arcs, closed_forms, erf_gelu
 from widelimit._networks.activations.base import Activation
 from widelimit._networks.activations.base_closed_form import DEVIATION, INVERSE_RMS
 from widelimit._networks.activations.homogeneous import Homogeneous, Sign
@@ -38,7 +38,7 @@ class RowForm(NamedTuple):
             return factor, [deviation, deviation]
         if self.form == Form.GELU:
             factor = factor * deviation / math.sqrt(2 * math.pi)
-        return factor, list(arcs.saturation(deviation))
+        return factor, list(erf_gelu.saturation(deviation))
 
 
 def row_form(f: Activation) -> RowForm | None:
@@ -64,7 +64,7 @@ def row_form(f: Activation) -> RowForm | None:
 def row_moments(
     form: int, constants: tuple, pairs: tuple, left: tuple, right: tuple, out: tuple
 ) -> None:
-    """For every form but `HOMOGENEOUS`. The other arguments are those of `arcs.erf_row`."""
+    """For every form but `HOMOGENEOUS`. The other arguments are those of `erf_gelu.erf_row`."""
     (rho, gap), (moments, slopes), a, b = pairs, out[:2], constants[0], constants[1]
     if form == Form.SIGN:
         arcs.arcsines(rho, gap, moments)
@@ -73,9 +73,9 @@ def row_moments(
         for j in range(len(slopes)):
             slopes[j] = 0
     elif form == Form.ERF:
-        arcs.erf_row(pairs, left, right, a, b, out)
+        erf_gelu.erf_row(pairs, left, right, a, b, out)
     elif form == Form.GELU:
-        arcs.gelu_row(pairs, left, right, 1.0, 1.0, out)
+        erf_gelu.gelu_row(pairs, left, right, 1.0, 1.0, out)
     else:
         for j in range(len(gap)):
             d, d2 = left[0][j], right[0][j]

@@ -18,7 +18,7 @@ NO_TANGENT = np.empty((0, 0, 0))
 class Tile:
     """Kernels between two sets of points, with each point's scale divided out.
 
-    The arrays have shape (batch, left points, right points), and rules change them in place.
+    The arrays have shape (batch, left points, right points), and rules change or replace them.
     """
 
     correlation: Array

@@ -258,7 +258,7 @@ def _given(moment: Moment, correlation: Array, deviation: Array, deviation2: Arr
 
     with np.errstate(all="ignore"), jax_like_numpy():
         try:
-            values = np.asarray(checked(*map(np.array, arguments)), dtype=float)
+            values = np.array(checked(*map(np.array, arguments)), dtype=float)
         except (TypeError, ValueError):  # It was written for numbers, not for arrays.
             values = np.empty(0)
         if values.shape != covariance.shape:

@@ -9,6 +9,7 @@ import numpy as np
 from widelimit._limit.kernels.diagonal import SMALLEST, STAND_IN, Diagonal, DiagonalPass, Wide
 from widelimit._limit.kernels.rule import KernelRule, Tables
 from widelimit._networks.activations import Activation, DiagonalMoments, Tile
+from widelimit._networks.activations.base_closed_form import ClosedFormActivation
 from widelimit._networks.activations.unlisted import RectifiedMonomial
 from widelimit._support.checks import Array
 from widelimit._support.floats import ratio
@@ -67,13 +68,19 @@ class Activate(KernelRule):
         factor = 2 * slope / (below + above) if below + above else 0.0
         return (factor * (below + above) / 2) ** 2, factor
 
+    def working_copy(self, tile: Tile) -> Tile:
+        if isinstance(self.activation, ClosedFormActivation):  # It only reads the tile's arrays.
+            return dataclasses.replace(tile)
+        return super().working_copy(tile)
+
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         (tile,) = tiles
         if len(left) > 1 or len(right) > 1:
             (at_zero, factor), (at_zero2, factor2) = exact_zeros(left), exact_zeros(right)
-            independent = np.broadcast_to(at_zero[:, :, None] + at_zero2[:, None], tile.gap.shape)
-            tile.correlation[independent > 0], tile.gap[independent > 0] = 0, 1
-            tile.tangent *= factor[:, :, None] * factor2[:, None]
+            independent = at_zero[:, :, None] + at_zero2[:, None] > 0
+            tile.correlation = np.where(independent, 0.0, tile.correlation)
+            tile.gap = np.where(independent, 1.0, tile.gap)
+            tile.tangent = tile.tangent * (factor[:, :, None] * factor2[:, None])
         self.activation.map_correlations(tile, left[0], right[0])
         return tile
 

@@ -1,0 +1,115 @@
+"""Compiled loops for erf and GELU, whose moments are built on one inverse sine."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from widelimit._networks.activations.arcs import arcsine, arcsine_series
+from widelimit._support.checks import Array, Flags
+from widelimit._support.compiled import at, borrowed, compiled, inlined
+
+
+@compiled
+def saturation(deviation: Array) -> tuple[Array, Array]:
+    """t = d / √(1 + d²) for each deviation d, and t_gap = 1 − t without cancellation."""
+    t, t_gap = np.empty_like(deviation), np.empty_like(deviation)
+    for batch in range(deviation.shape[0]):
+        for j in range(deviation.shape[1]):
+            d = deviation[batch, j]
+            inverse = 1 / (math.sqrt(1 + d * d) if d < 1e150 else d)  # `hypot` is much slower.
+            t[batch, j], t_gap[batch, j] = d * inverse, inverse * inverse / (1 + d * inverse)
+    return t, t_gap
+
+
+@inlined
+def _sine_arguments(rho: Array, gap: Array, left: Any, right: Any, x: Array, x_gap: Array) -> int:
+    """Writes x = ρtt′, and x_gap = 1 − |x| without cancellation. A side is (t, t_gap).
+
+    Returns how many are beyond ½. The others' arcsines need no square root.
+    """
+    (ts, t_gaps), (t2, t_gap2), large = left, right, 0
+    for j in range(len(gap)):
+        t = at(ts, j)
+        x[j] = rho[j] * t * t2[j]
+        x_gap[j] = gap[j] * t * t2[j] + at(t_gaps, j) + t * t_gap2[j]
+        large += x_gap[j] < 0.5
+    return large
+
+
+@inlined
+def erf_row(
+    pairs: tuple[Array, Array], left: Any, right: Any, scale: float, offset: float, out: tuple
+) -> None:
+    """scale·arcsin(ρtt′) + offset (Williams, 1997), and its slope in ρ.
+
+    `pairs` is (ρ, gap), and a side is its `saturation`. `out` is the moments, the slopes if they
+    are wanted, and three spare rows.
+    """
+    (rho, gap), (moments, slopes, x, x_gap, _) = pairs, out
+    large = _sine_arguments(rho, gap, left, right, x, x_gap)
+    for j in range(len(slopes)):  # The polynomial runs while the divider is busy.
+        moments[j] = arcsine_series(x[j], x_gap[j])
+        slopes[j] = scale * at(left[0], j) * right[0][j] / math.sqrt(x_gap[j] * (2 - x_gap[j]))
+    for j in range(0 if len(slopes) else len(gap)):
+        moments[j] = arcsine_series(x[j], x_gap[j])
+    for j in range(len(gap) if large else 0):
+        moments[j] = scale * arcsine(x[j], x_gap[j], moments[j]) + offset
+    for j in range(0 if large else len(gap)):
+        moments[j] = scale * (x[j] * moments[j]) + offset
+
+
+@inlined
+def gelu_row(
+    pairs: tuple[Array, Array], left: Any, right: Any, factor: float, factors: Any, out: tuple
+) -> None:
+    """GELU's moments and slopes (Tsuchida et al., 2021), with the arguments of `erf_row`.
+
+    Their common factor dd′ / 2π is the caller's to apply. It may give it here, as a `factor` for
+    the row and `factors` for the columns. Below, u is 1 / (1 + d²).
+    """
+    (rho, gap), (moments, slopes, x, x_gap, angles) = pairs, out
+    (ts, t_gaps), (t2, t_gap2) = left, right
+    _sine_arguments(rho, gap, left, right, x, x_gap)
+    for j in range(len(gap)):
+        angles[j] = arcsine_series(x[j], x_gap[j])
+        moments[j] = 1 / math.sqrt(x_gap[j] * (2 - x_gap[j]))
+    secants = x_gap  # Each takes the place of its gap.
+    for j in range(len(gap)):
+        u, u2 = at(t_gaps, j) * (1 + at(ts, j)), t_gap2[j] * (1 + t2[j])
+        angles[j], square = arcsine(x[j], x_gap[j], angles[j]), x_gap[j] * (2 - x_gap[j])
+        secants[j] = secant = moments[j]
+        algebraic = at(ts, j) * t2[j] * (square + rho[j] ** 2 * u * u2) * secant
+        moments[j] = (rho[j] * (math.pi / 2 + angles[j]) + algebraic) * (factor * at(factors, j))
+    for j in range(len(slopes)):
+        u, u2 = at(t_gaps, j) * (1 + at(ts, j)), t_gap2[j] * (1 + t2[j])
+        secant = secants[j]
+        algebraic = x[j] * secant * (u + u2 + (u * secant) * (u2 * secant))
+        slopes[j] = (math.pi / 2 + angles[j] + algebraic) * (factor * at(factors, j))
+
+
+@compiled
+def tile_moments(
+    pairs: tuple[Array, Array], left: Array, right: Array, with_slope: Flags, erf: Any, gelu: Any
+) -> tuple[Array, Array]:
+    """A tile's moments, with slopes in the marked rows.
+
+    `erf` is the scale and the offset of `erf_row`, and `gelu` the constant in GELU's factor. One
+    of the two is None, which keeps numba from compiling its loops.
+    """
+    results, size = (np.empty_like(pairs[1]), np.empty_like(pairs[1])), right.shape[1]
+    (correlation, gap), right, (moment, slope) = borrowed((pairs, right, results))
+    spare = np.empty(size), np.empty(size), np.empty(size)
+    (t, t_gap), columns = saturation(left), saturation(right)
+    for batch in range(gap.shape[0]):
+        t2, t_gap2 = borrowed(columns)
+        for i in range(gap.shape[1]):
+            row = correlation[batch, i], gap[batch, i]
+            sides = (t[batch, i], t_gap[batch, i]), (t2[batch], t_gap2[batch])
+            slopes = slope[batch, i, : size * with_slope[batch, i]]
+            out = (moment[batch, i], slopes, *borrowed(spare))
+            if erf is not None:
+                erf_row(row, *sides, *erf, out)
+            if gelu is not None:
+                gelu_row(row, *sides, gelu * left[batch, i], right[batch], out)
+    return results
