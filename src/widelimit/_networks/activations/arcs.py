@@ -82,6 +82,12 @@ def _angle(gap: float) -> float:
 
 
 @inlined
+def small_arcsine(x: float) -> float:
+    """For |x| ≤ ½."""
+    return x * _polynomial(_ARCSINE, x * x)
+
+
+@inlined
 def arcsine_series(x: float, gap: float) -> float:
     return _polynomial(_ARCSINE, min(x * x, gap / 2))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from widelimit._networks.activations.arcs import arcsine, arcsine_series
+from widelimit._networks.activations.arcs import arcsine, arcsine_series, small_arcsine
 from widelimit._support.checks import Array, Flags
 from widelimit._support.compiled import at, borrowed, compiled, inlined
 
@@ -23,18 +23,13 @@ def saturation(deviation: Array) -> tuple[Array, Array]:
 
 
 @inlined
-def _sine_arguments(rho: Array, gap: Array, left: Any, right: Any, x: Array, x_gap: Array) -> int:
-    """Writes x = ρtt′, and x_gap = 1 − |x| without cancellation. A side is (t, t_gap).
-
-    Returns how many are beyond ½. The others' arcsines need no square root.
-    """
-    (ts, t_gaps), (t2, t_gap2), large = left, right, 0
+def _sine_arguments(rho: Array, gap: Array, left: Any, right: Any, x: Array, x_gap: Array) -> None:
+    """Writes x = ρtt′, and x_gap = 1 − |x| without cancellation. A side is (t, t_gap)."""
+    (ts, t_gaps), (t2, t_gap2) = left, right
     for j in range(len(gap)):
         t = at(ts, j)
         x[j] = rho[j] * t * t2[j]
         x_gap[j] = gap[j] * t * t2[j] + at(t_gaps, j) + t * t_gap2[j]
-        large += x_gap[j] < 0.5
-    return large
 
 
 @inlined
@@ -47,16 +42,25 @@ def erf_row(
     are wanted, and three spare rows.
     """
     (rho, gap), (moments, slopes, x, x_gap, _) = pairs, out
-    large = _sine_arguments(rho, gap, left, right, x, x_gap)
+    (ts, _), (t2, _), large = left, right, 0
+    for j in range(len(gap)):
+        large += abs(rho[j] * at(ts, j) * t2[j]) > 0.5
+    if not large:  # Up to ½, an arcsine needs neither a root nor the digits of a gap.
+        for j in range(len(slopes)):
+            both = at(ts, j) * t2[j]
+            moments[j] = scale * small_arcsine(rho[j] * both) + offset
+            slopes[j] = scale * both / math.sqrt(1 - (rho[j] * both) ** 2)
+        for j in range(0 if len(slopes) else len(gap)):
+            moments[j] = scale * small_arcsine(rho[j] * (at(ts, j) * t2[j])) + offset
+        return
+    _sine_arguments(rho, gap, left, right, x, x_gap)
     for j in range(len(slopes)):  # The polynomial runs while the divider is busy.
         moments[j] = arcsine_series(x[j], x_gap[j])
-        slopes[j] = scale * at(left[0], j) * right[0][j] / math.sqrt(x_gap[j] * (2 - x_gap[j]))
+        slopes[j] = scale * at(ts, j) * t2[j] / math.sqrt(x_gap[j] * (2 - x_gap[j]))
     for j in range(0 if len(slopes) else len(gap)):
         moments[j] = arcsine_series(x[j], x_gap[j])
-    for j in range(len(gap) if large else 0):
+    for j in range(len(gap)):
         moments[j] = scale * arcsine(x[j], x_gap[j], moments[j]) + offset
-    for j in range(0 if large else len(gap)):
-        moments[j] = scale * (x[j] * moments[j]) + offset
 
 
 @inlined
@@ -109,7 +113,7 @@ def tile_moments(
             slopes = slope[batch, i, : size * with_slope[batch, i]]
             out = (moment[batch, i], slopes, *borrowed(spare))
             if erf is not None:
-                erf_row(row, *sides, *erf, out)
+                erf_row(row, *sides, erf[0], erf[1], out)
             if gelu is not None:
                 gelu_row(row, *sides, gelu * left[batch, i], right[batch], out)
     return results
