@@ -16,6 +16,7 @@ from widelimit._networks import Network
 from widelimit._networks.activations import Tile
 from widelimit._networks.graph import lower
 from widelimit._support.checks import Array, Flags
+from widelimit._support.compiled import compiled
 from widelimit._support.memory import keep_freed_pages, require_memory
 from widelimit._support.parallel import Runner
 
@@ -153,12 +154,21 @@ def _unscaled(
         _, positions, inputs = left.diagonal.shape
         own = np.einsum("piqi->ipq", matrix.reshape(positions, inputs, positions, inputs))
         own[...] = (left.own.correlation, left.own.tangent)[kind]
-    matrix *= np.sqrt(diagonal[0, :, None])
-    matrix *= np.sqrt(diagonal2[0])
+    _scale(matrix, np.sqrt(diagonal[0]), np.sqrt(diagonal2[0]), on_diagonal)
     if on_diagonal:
-        matrix = np.where(np.tri(len(matrix), dtype=bool), matrix.T, matrix)
         np.fill_diagonal(matrix, diagonal[kind])
     return matrix
+
+
+@compiled
+def _scale(matrix: Array, left: Array, right: Array, symmetric: bool) -> None:
+    """In place. A `symmetric` matrix takes its lower triangle from its upper one."""
+    for i in range(len(left)):
+        factor = left[i]
+        for j in range(len(right)):
+            matrix[i, j] = matrix[i, j] * factor * right[j]
+        for j in range(i if symmetric else 0):
+            matrix[i, j] = matrix[j, i]
 
 
 def _store(outs: Sequence[Array], tile: _Outcome) -> None:

@@ -21,6 +21,7 @@ from widelimit._support.checks import Array, Flags
 from widelimit._support.parallel import SERIAL, Runner, checkpoint, spans
 
 PANEL_BYTES = 2**26  # Of prepared blocks, on each side.
+_CACHE_LINE = 8  # Entries.
 
 Rows: TypeAlias = slice | NDArray[np.intp]
 
@@ -40,7 +41,10 @@ def blocks_of(program: Program, count: int) -> list[slice]:
     # Enough tiles to share out, but few enough that preparing their blocks costs little.
     most = count // program.smallest_block
     blocks = max(math.ceil(count / program.largest_block), min(most, 2), min(most // 2, 6))
-    return spans(count, math.ceil(count / blocks))
+    size = math.ceil(count / blocks)
+    if size > 16 * _CACHE_LINE:  # Loops and BLAS are quicker on whole lines, and few are added.
+        size = min(size + -size % _CACHE_LINE, program.largest_block)
+    return spans(count, size)
 
 
 class KernelSide:
