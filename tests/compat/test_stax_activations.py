@@ -155,3 +155,30 @@ def test_a_moment_that_differences_cannot_resolve_warns(x):
             kernel_fn(x)
     with pytest.raises(wl.InputError, match="moment is NaN"):
         kernel_fn(0 * x)
+
+
+@pytest.mark.parametrize("parameterization", ["ntk", "standard"])
+@pytest.mark.parametrize(
+    "layer",
+    [stax.Erf(), stax.Gelu(), stax.Sin(), stax.Exp(), stax.Relu(), *(c[0] for c in CASES.values())],
+)
+def test_a_gate_leaves_the_branch_beside_it_alone(layer, parameterization):
+    """The branches start alike, so they share one tile, which the gate reads first."""
+    x, dense = np.vstack([X, [0, 0]]), stax.Dense(8, 0.9, 0.0, 0, -1, parameterization)
+    gate = stax.serial(dense, layer)
+    product = stax.serial(stax.FanOut(2), stax.parallel(gate, dense), stax.FanInProd())
+    found, first, second = (model[2](x) for model in (product, gate, dense))
+    assert_agrees(found.nngp, first.nngp * second.nngp, 1e-14)
+    assert_agrees(found.ntk, first.ntk * second.nngp + first.nngp * second.ntk, 1e-14)
+
+
+def test_the_arrays_that_a_moment_returns_are_not_changed():
+    returned = []
+
+    def remembered(covariance, *_):
+        returned.append((2 * covariance, 2 * covariance))
+        return returned[-1][0]
+
+    stax.serial(stax.Dense(8), stax.Elementwise(nngp_fn=remembered))[2](X, get="nngp")
+    assert any(values.shape[-2:] == (len(X), len(X)) for values, _ in returned)
+    assert all((values == copy).all() for values, copy in returned)

@@ -84,6 +84,20 @@ def test_tiles_panels_and_workers_do_not_matter(net, shape, rng, monkeypatch):
         assert (wl.ntk(net, x, executor=executor) == tiled).all()
 
 
+@pytest.mark.parametrize("rows", [257, 263, 1025])
+@pytest.mark.parametrize("features", [3, 200])
+def test_long_rows_of_erf_match_its_closed_form(rows, features, rng):
+    """With many features, only the rows of a planted pair have an arcsine beyond ½."""
+    x = rng.standard_normal((rows, features)) * rng.uniform(0.5, 2, (rows, 1))
+    x[-1], x[-2] = x[0] + 0.3 * x[1], 0.3 * x[1] - x[2]
+    inner = x @ x.T / features
+    both = np.outer(*[1 + 2 * np.diag(inner)] * 2)
+    nngp = 2 / np.pi * np.arcsin(2 * inner / np.sqrt(both))
+    net = wl.MLP([8], activation="erf", weight_variance=1, bias_variance=0)
+    assert_agrees(wl.nngp(net, x), nngp, 1e-14)
+    assert_agrees(wl.ntk(net, x), nngp + inner * 4 / np.pi / np.sqrt(both - 4 * inner**2), 1e-13)
+
+
 def test_each_layer_of_a_stack_keeps_its_own_slopes(rng):
     names = ["relu"] * 3 + ["abs"] * 3 + [wl.activation("leaky_relu", slope=-0.3), "relu"] * 2
     dense = layers.Dense(8, weight_variance=1.3, bias_variance=0.2)
