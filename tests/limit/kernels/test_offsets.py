@@ -128,7 +128,7 @@ def convolutional(draw):
         options["bias_variance"] = draw(st.sampled_from([0, 0.2]))
         return conv(per_axis(1, 4), padding="same" if stride else padding(), **options)
 
-    f, one = Nonlinearity(draw(st.sampled_from(["relu", "leaky_relu", "erf"]))), (1,) * axes
+    f, one = Nonlinearity(draw(st.sampled_from(["relu", "leaky_relu", "erf", "gelu"]))), (1,) * axes
     pool = draw(st.sampled_from([AvgPool, SumPool]))
     blocks = [
         lambda: [f, window()],

@@ -44,7 +44,7 @@ class KernelRule(abc.ABC):
         """The new tile. It may be the first of `tiles`, changed in place."""
 
     def working_copy(self, tile: Tile) -> Tile:
-        """What this rule may change in place of a `tile` that a later step reads too."""
+        """A copy for this rule to change, since a later step reads `tile` too."""
         return copy.deepcopy(tile)
 
     def update_own(self, tables: Tables, *tiles: Tile) -> Tile:

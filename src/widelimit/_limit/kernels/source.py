@@ -53,7 +53,7 @@ class Source(KernelRule):
         correlation = vectors @ vectors2.transpose(0, 2, 1)
         tangent = np.zeros(correlation.shape) if self.tangent else NO_TANGENT
         if has_positions:
-            return Tile.from_correlation(np.ascontiguousarray(correlation), tangent)
+            return Tile.from_correlation(correlation, tangent)
         gap = np.empty_like(correlation)
         sides = (_read_only(each[0]) for each in (vectors, inverse, vectors2, inverse2))
         _find_angles(correlation[0], gap[0], *sides)

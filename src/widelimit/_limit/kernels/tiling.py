@@ -42,7 +42,8 @@ def blocks_of(program: Program, count: int) -> list[slice]:
     most = count // program.smallest_block
     blocks = max(math.ceil(count / program.largest_block), min(most, 2), min(most // 2, 6))
     size = math.ceil(count / blocks)
-    if size > 16 * _CACHE_LINE:  # Loops and BLAS are quicker on whole lines, and few are added.
+    # Loops and BLAS are quicker on whole cache lines. Rounding would unbalance small blocks.
+    if size > 16 * _CACHE_LINE:
         size = min(size + -size % _CACHE_LINE, program.largest_block)
     return spans(count, size)
 

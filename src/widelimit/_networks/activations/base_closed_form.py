@@ -87,7 +87,8 @@ def _normalise(
     the old gap times the dual's mean slope between ρ and 1, plus curvature·log(d/d′)².
     """
     result = np.empty_like(moment)
-    old, moment, slope, gap, right = borrowed((old, moment, slope, result, right))
+    old_correlation, old_gap, old_tangent = borrowed(old)
+    moment, slope, gap, right = borrowed((moment, slope, result, right))
     for batch in range(gap.shape[0]):
         deviation2, inverse2 = right[batch, DEVIATION], right[batch, INVERSE_RMS]
         gain2, curvature2 = right[batch, _GAIN], right[batch, _CURVATURE]
@@ -99,7 +100,7 @@ def _normalise(
                 rho[j] = min(max(rho[j] * inverse * inverse2[j], -1.0), 1.0)
                 g[j] = 1 - abs(rho[j])
                 count += g[j] < 2 * _NEAR
-            old_rho, old_g = old[0][batch, i], old[1][batch, i]
+            old_rho, old_g = old_correlation[batch, i], old_gap[batch, i]
             for j in range(len(g) if count and with_slope[batch, i] else 0):
                 log_ratio = 2 * (deviation - deviation2[j]) / (deviation + deviation2[j] + 1e-300)
                 mean_slope = (gain + gain2[j]) / 4 + slopes[j] * inverse * inverse2[j] / 2
@@ -109,8 +110,8 @@ def _normalise(
                 near = same | ((abs(expanded - g[j]) < _ROUNDING) & (g[j] < _NEAR))
                 rho[j] = np.copysign(1 - expanded, rho[j]) if near else rho[j]
                 g[j] = expanded if near else g[j]
-            if len(old[2]):
-                tangents = old[2][batch, i]
+            if len(old_tangent):
+                tangents = old_tangent[batch, i]
                 for j in range(len(g)):
                     slopes[j] = tangents[j] * (slopes[j] * inverse * inverse2[j])
     return result

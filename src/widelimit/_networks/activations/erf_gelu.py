@@ -42,10 +42,11 @@ def erf_row(
     are wanted, and three spare rows.
     """
     (rho, gap), (moments, slopes, x, x_gap, _) = pairs, out
-    (ts, _), (t2, _), large = left, right, 0
+    ts, t2 = left[0], right[0]
+    beyond_half = 0
     for j in range(len(gap)):
-        large += abs(rho[j] * at(ts, j) * t2[j]) > 0.5
-    if not large:  # Up to ½, an arcsine needs neither a root nor the digits of a gap.
+        beyond_half += abs(rho[j] * at(ts, j) * t2[j]) > 0.5
+    if not beyond_half:  # Up to ½, an arcsine needs neither a root nor the digits of a gap.
         for j in range(len(slopes)):
             both = at(ts, j) * t2[j]
             moments[j] = scale * small_arcsine(rho[j] * both) + offset

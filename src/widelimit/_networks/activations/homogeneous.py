@@ -70,8 +70,7 @@ class Homogeneous(Activation):
         return DiagonalMoments(mean_square, np.ones(variance.shape), _no_table(variance))
 
     def map_correlations(self, tile: Tile, left: Array, right: Array) -> None:
-        correlation, gap = tile.correlation.reshape(-1), tile.gap.reshape(-1)
-        arcs.map_homogeneous(correlation, gap, tile.tangent.reshape(-1), self.linear_share)
+        arcs.map_homogeneous(*tile.flat(), self.linear_share)
 
 
 @built_in
@@ -128,5 +127,5 @@ class Sign(Activation):
         return DiagonalMoments(np.sign(variance), np.zeros(variance.shape), _no_table(variance))
 
     def map_correlations(self, tile: Tile, left: Array, right: Array) -> None:
-        arcs.map_sign(tile.correlation.reshape(-1), tile.gap.reshape(-1))
+        arcs.map_sign(*tile.flat()[:2])
         tile.tangent[...] = 0

@@ -32,12 +32,17 @@ class Tile:
     def arrays(self) -> tuple[Array, Array, Array]:
         return self.correlation, self.gap, self.tangent
 
+    def flat(self) -> tuple[Array, Array, Array]:
+        """Views for a loop to write through. `ravel` alone would copy what is not C-ordered."""
+        self.correlation, self.gap, self.tangent = map(np.ascontiguousarray, self.arrays)
+        return self.correlation.ravel(), self.gap.ravel(), self.tangent.ravel()
+
     @classmethod
     def from_correlation(cls, correlation: Array, tangent: Array = NO_TANGENT) -> "Tile":
         """A tile whose gaps are known only through `correlation`, which it keeps and changes."""
-        gap = np.empty_like(correlation)
-        _find_gaps(correlation.reshape(-1), gap.reshape(-1))
-        return cls(correlation, gap, tangent)
+        tile = cls(correlation, np.empty(correlation.shape), tangent)
+        _find_gaps(*tile.flat()[:2])
+        return tile
 
     def mapped(self, linear: Callable[[Array], Array]) -> "Tile":
         """The tile after a `linear` map of its points, which acts on both kernels alike."""

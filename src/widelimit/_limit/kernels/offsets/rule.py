@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from widelimit._limit.kernels.diagonal import STAND_IN, Diagonal, DiagonalPass, Wide
+from widelimit._limit.kernels.diagonal import FAINTEST, Diagonal, DiagonalPass, Wide
 from widelimit._limit.kernels.offsets.geometry import Indices
 from widelimit._limit.kernels.offsets.loops import run_stage
 from widelimit._limit.kernels.offsets.stage import Side, Stage, workspace
@@ -38,8 +38,6 @@ _HELD = 2**21  # Entries between two stages, or in a block's tables, unless one 
 _LEAST_TILE_WORK = 2**24
 _MOST_TILE_WORK = 2**31
 _WORK_AT_ONCE = 2**27  # Then Python gets control back, and can see Ctrl-C.
-
-_FAINTEST = 1e-145  # Of a deviation over its image's unit. Below it, covariances lose digits.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -92,8 +90,7 @@ class ByOffsets(Source):
             if isinstance(window, Pool):  # Its variances need each image paired with itself.
                 own.advance(stage, side, side)
                 sums = np.maximum(own.sums(stage.diagonal), 0)
-                if state.has_stand_ins:  # Slabs leave them out.
-                    sums[0] += STAND_IN * sums[1] * (sums[0] == 0)
+                state.add_stand_ins(sums)  # Slabs leave them out.
                 moments = sums / window.divisor * last.unit**2
             else:
                 moments, _ = window.update_diagonal(state, Diagonal(last.moments))
@@ -183,7 +180,7 @@ class _Scaled(NamedTuple):
     @property
     def deviation(self) -> Wide:
         deviation = ratio(np.sqrt(self.moments[0]), self.unit)
-        return deviation * (deviation > _FAINTEST)
+        return deviation * (deviation > FAINTEST)
 
 
 def _input_fields(x: Array, moments: Wide) -> tuple[_Scaled, list[Wide]]:
@@ -230,7 +227,7 @@ def _stage_tables(
                     fields.append(np.broadcast_to(second, deviation.shape))
                 return _Scaled(moments, old.unit * gain)
             case Activate():
-                fields.extend(_activation_fields(rule, tables, old, new))
+                fields.extend(_activation_fields(state, rule, tables, old, new))
             case _:
                 return old
         return new
@@ -240,11 +237,14 @@ def _stage_tables(
     return last, Side(stacked, np.array(factors, float).reshape(-1, len(first.unit)))
 
 
-def _activation_fields(rule: Activate, tables: Tables, old: _Scaled, new: _Scaled) -> list[Any]:
+def _activation_fields(
+    state: DiagonalPass, rule: Activate, tables: Tables, old: _Scaled, new: _Scaled
+) -> list[Any]:
     form = row_form(rule.activation)
     assert form is not None
     factor, own = form.fields(tables[0])
     inverse, factor = ratio(1.0, old.deviation), factor * new.deviation
     at_zero, at_kink = exact_zeros(tables)
     for_tangent = [inverse * factor * at_kink] * (len(old.moments) - 1)
-    return [inverse * (1 - at_zero), factor, *for_tangent, *own]
+    # A slab must hold exact zeros for stand-ins, but GELU would give them a mean.
+    return [inverse * (1 - at_zero), factor * ~state.stand_ins(new.moments), *for_tangent, *own]

@@ -1,17 +1,16 @@
 """Activations, through their dual functions (Daniely et al., 2016)."""
 
 import dataclasses
-import math
 from typing import Any
 
 import numpy as np
 
-from widelimit._limit.kernels.diagonal import SMALLEST, STAND_IN, Diagonal, DiagonalPass, Wide
+from widelimit._limit.kernels.diagonal import SMALLEST, Diagonal, DiagonalPass, Wide
 from widelimit._limit.kernels.rule import KernelRule, Tables
 from widelimit._networks.activations import Activation, DiagonalMoments, Tile
 from widelimit._networks.activations.base_closed_form import ClosedFormActivation
 from widelimit._networks.activations.unlisted import RectifiedMonomial
-from widelimit._support.checks import Array
+from widelimit._support.checks import Array, Flags
 from widelimit._support.floats import ratio
 
 
@@ -28,8 +27,8 @@ class Activate(KernelRule):
             state.watch_range(old.moments, self.where)
             state.require_range("overflows")
             variance = variance * (variance >= SMALLEST)
-        if state.has_stand_ins and _is_step(f):  # A stand-in would see half of its value at 0.
-            variance = variance * (variance >= math.sqrt(STAND_IN) * old.moments[1])
+        if _is_step(f):  # A stand-in would see half of its value at 0.
+            variance = variance * ~state.stand_ins(old.moments)
         found = state.moments_of(f, variance, old.has_tangent)
         moments = np.empty_like(old.moments)
         moments[0] = found.mean_square
@@ -40,19 +39,22 @@ class Activate(KernelRule):
             moments[1] = old.moments[1] * ratio(moments[0], variance) * found.gain
         state.errors.quadrature = max(state.errors.quadrature, found.error)
         if state.has_stand_ins and self.treats_zeros_apart:
-            return moments, (found.table, self._at_zeros(old, found, moments))
+            at_zero = state.stand_ins(old.moments)
+            return moments, (found.table, self._at_zeros(at_zero, old, found, moments))
         return moments, (found.table,)
 
     @property
     def treats_zeros_apart(self) -> bool:
         return 0 in self.activation.kinks
 
-    def _at_zeros(self, old: Diagonal, found: DiagonalMoments, moments: Wide) -> Array:
+    def _at_zeros(
+        self, at_zero: Flags, old: Diagonal, found: DiagonalMoments, moments: Wide
+    ) -> Array:
         """Corrects the `moments` of points that are exactly 0, and returns their table.
 
         The table marks them as independent of all points, and holds the factor of their slope.
         """
-        f, at_zero = self.activation, old.variance < math.sqrt(STAND_IN) * old.moments[1]
+        f = self.activation
         square, factor = self.slope_at_zero(old, found)
         moments[1] = np.where(at_zero, old.moments[1] * square, moments[1])
         if 0 in f.kinks and not f(np.zeros(1)).any():  # A jump, as in sign, must not magnify them.
@@ -82,6 +84,14 @@ class Activate(KernelRule):
             tile.gap = np.where(independent, 1.0, tile.gap)
             tile.tangent = tile.tangent * (factor[:, :, None] * factor2[:, None])
         self.activation.map_correlations(tile, left[0], right[0])
+        return tile
+
+    def update_own(self, tables: Tables, *tiles: Tile) -> Tile:
+        """A point at 0 is independent of all others, but its correlation with itself stays 1."""
+        tile = self.update_pairs(tables, tables, *tiles)
+        if len(tables) > 1:
+            image, point = np.nonzero(exact_zeros(tables)[0])
+            tile.correlation[image, point, point], tile.gap[image, point, point] = 1, 0
         return tile
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from widelimit._limit.kernels.diagonal import STAND_IN, Diagonal, DiagonalPass, Wide
+from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Wide
 from widelimit._limit.kernels.rule import KernelRule, Tables
 from widelimit._limit.kernels.rules import sums
 from widelimit._networks.activations import Tile
@@ -64,9 +64,7 @@ class AffineMap(KernelRule):
             moments[1:] += moments[0]
             return moments, (sums.root_shares(weighted, self.bias_variance, moments[0]),)
         moments[1] += self.gains.weights * old.variance + self.gains.biases
-        stand_in = STAND_IN * moments[1] * (moments[0] == 0)
-        state.has_stand_ins |= bool(stand_in.any())
-        moments[0] += stand_in
+        stand_in = state.add_stand_ins(moments)
         shares = sums.root_shares(weighted, self.bias_variance + stand_in, moments[0])
         return moments, (shares, self.tangent_shares(old.variance, moments[0]))
 

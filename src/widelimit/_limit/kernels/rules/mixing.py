@@ -70,9 +70,10 @@ class Mix(KernelRule):
         deviation = np.sqrt(ratio(old.variance, largest).T).astype(float)
         matrices = ratio(matrices, peak[:, None, None]) * deviation[:, None, :]
         kernels = (old.own.correlation, old.own.tangent)[: len(old.moments)]
-        mixed = np.maximum([((matrices @ own) * matrices).sum(axis=-1) for own in kernels], 0)
-        moments = mixed.mT * (largest * peak * peak)
-        return moments, (ratio(matrices, np.sqrt(mixed[0])[..., None]),)
+        sums = [((matrices @ own) * matrices).sum(axis=-1).T for own in kernels]
+        mixed = np.maximum(np.ascontiguousarray(sums), 0)
+        state.add_stand_ins(mixed)  # Values may cancel where their gradients do not.
+        return mixed * (largest * peak * peak), (ratio(matrices, np.sqrt(mixed[0]).T[..., None]),)
 
     def _by_image(self, table: Array) -> Array:
         return table

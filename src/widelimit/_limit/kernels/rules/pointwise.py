@@ -1,11 +1,10 @@
 """Dropout, normalisation, and the learned gains that follow it."""
 
 import dataclasses
-import math
 
 import numpy as np
 
-from widelimit._limit.kernels.diagonal import STAND_IN, Diagonal, DiagonalPass, Wide
+from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Wide
 from widelimit._limit.kernels.rule import KernelRule, Tables
 from widelimit._limit.kernels.rules.affine import AffineMap, Gains
 from widelimit._networks import layers
@@ -52,9 +51,8 @@ class Normalise(KernelRule):
     layer: layers.LayerNorm
 
     def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
-        variance = inputs[0].variance
-        if state.has_stand_ins:  # With no eps, they would be scaled up to 1.
-            variance = variance * (variance > math.sqrt(STAND_IN) * inputs[0].moments[1])
+        # With no eps, stand-ins would be scaled up to 1.
+        variance = inputs[0].variance * ~state.stand_ins(inputs[0].moments)
         if self.layer.over == "channels_and_space":
             variance = variance.mean(axis=0)
         return ratio(inputs[0].moments, variance + self.layer.eps), ()

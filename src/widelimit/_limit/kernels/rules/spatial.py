@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Wide
+from widelimit._limit.kernels.diagonal import FAINTEST, Diagonal, DiagonalPass, Wide
 from widelimit._limit.kernels.rule import KernelRule, Tables
 from widelimit._networks.activations import Tile
 from widelimit._networks.graph import Node
@@ -116,7 +116,9 @@ class Window(KernelRule):
         (old,) = inputs
         largest = old.variance.max(axis=0)
         relative = ratio(old.moments, largest).astype(float)
+        relative[:, relative[0] < FAINTEST**2] = 0
         summed = self._relative_moments(old.own, relative)
+        state.add_stand_ins(summed)  # Values may cancel where their gradients do not.
         tables = _Deviations(np.sqrt(relative[0])[:, None], ratio(1.0, np.sqrt(summed[0]))[:, None])
         return summed * largest / self.divisor, tables
 
@@ -174,7 +176,7 @@ class PoolAll(Pool):
         def summed(values: Array) -> Array:
             rows = before.T[:, None] @ values.reshape(*before.shape, -1).transpose(1, 0, 2)
             sums = np.einsum("iqj,qj->ij", rows.reshape(-1, *before2.shape), before2)
-            return np.ascontiguousarray(sums * left.inverse_after.mT * right.inverse_after)
+            return sums * left.inverse_after.mT * right.inverse_after
 
         return tiles[0].mapped(summed)
 

@@ -1,0 +1,119 @@
+"""Points with an NTK but no variance: blank inputs under zero biases that are trained.
+
+`differentiable` is the reference, since it keeps covariances and needs no stand-in variances.
+"""
+
+import itertools
+
+import numpy as np
+import pytest
+from cases import assert_agrees
+
+import widelimit as wl
+from widelimit import differentiable
+from widelimit._limit.kernels import program
+from widelimit._networks.activations import Tile
+from widelimit.compat import stax
+from widelimit.layers import (
+    Aggregate,
+    AvgPool,
+    Conv,
+    Dense,
+    Flatten,
+    GlobalAvgPool,
+    Nonlinearity,
+    Sequential,
+    graph_inputs,
+)
+
+STANDARD = {"weight_variance": 1.69, "bias_variance": 0, "parameterization": "standard"}
+CONV, DENSE = Conv(8, (3,), **STANDARD), Dense(8, **STANDARD)
+
+
+@pytest.fixture(params=["by offsets", "whole tiles"])
+def either_engine(request, monkeypatch):
+    if request.param == "whole tiles":
+        monkeypatch.setattr(program, "by_offsets", lambda steps: None)
+
+
+@pytest.fixture
+def x(rng):
+    x = rng.normal(size=(4, 8, 1))
+    x[1], x[2, 2:], x[3, :-1] = 0, 0, 0
+    return x
+
+
+def stax_conv(size=3):
+    return stax.Conv(8, (size,), None, "SAME", 1.3, 0.0, parameterization="standard")
+
+
+def stax_dense():
+    return stax.Dense(8, 1.3, 0.0, parameterization="standard")
+
+
+@pytest.mark.parametrize("pooling", [[], [AvgPool((2,))]], ids=["plain", "pooled"])
+@pytest.mark.parametrize("names", list(itertools.product(["gelu", "erf", "leaky_relu"], repeat=2)))
+def test_blank_pixels_through_two_activations(names, pooling, x, either_engine):
+    first, second = map(Nonlinearity, names)
+    body = CONV, first, CONV, *pooling, second, CONV, Nonlinearity("erf")
+    net = Sequential(*body, GlobalAvgPool(), DENSE)
+    assert_agrees(wl.ntk(net, x, x[1:]), differentiable.ntk(net, x, x[1:]), 1e-13)
+
+
+@pytest.mark.parametrize("f", [stax.Erf(), stax.Gelu(), stax.Sin()])
+def test_compat_pools_blank_images_after_a_smooth_activation(f, x, either_engine):
+    """Without a kink, its mean slope is the slope."""
+    body = [stax_conv(), f, stax.AvgPool((2,), (2,))] * 2
+    kernel_fn = stax.serial(*body, stax.GlobalAvgPool(), stax_dense())[2]
+    expected = differentiable.ntk(kernel_fn.network, x, x[1:])
+    assert_agrees(kernel_fn(x, x[1:], "ntk"), expected, 1e-13)
+
+
+@pytest.mark.parametrize("summing", [[], [Aggregate()]], ids=["pooling", "a graph"])
+def test_values_that_cancel_keep_the_gradient_of_their_bias(summing, either_engine):
+    x = np.array([[[1.0], [-1.0]], [[2.0], [3.0]]])
+    net = Sequential(DENSE, Nonlinearity("erf"), *summing, GlobalAvgPool(), DENSE)
+    if summing:
+        x = graph_inputs(x, np.full((2, 2, 2), 0.5))
+    assert_agrees(wl.ntk(net, x), differentiable.ntk(net, x), 1e-13)
+
+
+def test_a_blank_row_passes_many_gates():
+    """Each gate is 0 and has the slope 0 there, which leaves the gradient of the last bias."""
+    gate = stax.parallel(stax_dense(), stax.serial(stax_dense(), stax.Erf()))
+    blocks = [stax.FanOut(2), gate, stax.FanInProd()] * 6
+    kernel_fn = stax.serial(*blocks, stax_dense())[2]
+    assert_agrees(kernel_fn(np.array([[0.0, 0.0], [1.0, 2.0]]), None, "ntk")[0], [1, 1], 1e-14)
+
+
+def test_a_tiny_row_is_not_taken_for_the_blank_one_beside_it():
+    net = Sequential(DENSE, Nonlinearity("relu"), DENSE, Nonlinearity("relu"), DENSE)
+    x = np.array([[1e-60, 2e-60], [1.0, -1.0], [0.0, 0.0]])
+    for alone, beside in zip(
+        vars(wl.kernels(net, x[:2])).values(), vars(wl.kernels(net, x)).values(), strict=True
+    ):
+        np.testing.assert_allclose(beside[:2, :2], alone, rtol=1e-14)
+
+
+def test_a_pixel_too_faint_for_its_image_counts_as_blank(either_engine):
+    x = np.array([[[1e5], [1e-150], [1.0]], [[1e5], [1e-150], [2.0]]])
+    net = Sequential(*[Conv(8, (1,), **STANDARD), Nonlinearity("erf")] * 2, GlobalAvgPool())
+    assert_agrees(wl.ntk(net, x), differentiable.ntk(net, x * (x > 1e-9)), 1e-13)
+
+
+def test_many_graphs_with_lone_nodes_agree_with_a_few(rng):
+    """NumPy lays out large temporary arrays otherwise than small ones."""
+    x = graph_inputs(rng.normal(size=(128, 4, 3)), 1.0 * (rng.random((128, 4, 4)) < 0.4))
+    net = Sequential(Aggregate(), DENSE, Nonlinearity("relu"), Flatten(), DENSE)
+    assert_agrees(wl.ntk(net, x)[:9, :9], differentiable.ntk(net, x[:9]), 1e-13)
+
+
+@pytest.mark.parametrize("name", ["relu", "sign"])
+def test_activations_change_a_tile_in_any_layout(name, rng):
+    f, rho = wl.activation(name), rng.uniform(-1, 1, (2, 3, 3))
+    table = f.diagonal_moments(np.ones((2, 3)), tangent=True).table
+    arrays = rho, 1 - abs(rho), rho + 2
+    tiles = [Tile(*(np.array(each, order=order) for each in arrays)) for order in "CF"]
+    for tile in tiles:
+        f.map_correlations(tile, table, table)
+    np.testing.assert_allclose(tiles[1].arrays, tiles[0].arrays, rtol=1e-15)
