@@ -117,3 +117,36 @@ def test_activations_change_a_tile_in_any_layout(name, rng):
     for tile in tiles:
         f.map_correlations(tile, table, table)
     np.testing.assert_allclose(tiles[1].arrays, tiles[0].arrays, rtol=1e-15)
+
+
+@pytest.mark.parametrize(
+    ("name", "weight_variance", "depth", "scale"),
+    [("relu", 1 / 3, 70, 1), ("erf", 100, 80, 1), ("gelu", 1, 2, 1e-60), ("erf", 1, 2, 1e60)],
+)
+def test_a_variance_far_below_its_ntk_is_not_taken_for_blank(
+    name, weight_variance, depth, scale, either_engine
+):
+    x = scale * np.array([[[1.0], [0], [0], [0]]])
+    conv = Conv(8, (3,), **STANDARD | {"weight_variance": weight_variance})
+    net = Sequential(*[conv, Nonlinearity(name)] * depth, Flatten(), DENSE)
+    found, expected = wl.kernels(net, x), differentiable.kernels(net, x)
+    assert_agrees(found.nngp, expected.nngp, 1e-12)
+    assert_agrees(found.ntk, expected.ntk, 1e-12)
+
+
+def test_a_blank_row_stays_where_a_chaotic_network_is_linear():
+    """Each layer multiplies its NTK by the weight variance and by erf′(0)², and adds a bias's 1."""
+    dense = Dense(8, **STANDARD | {"weight_variance": 16})
+    net = Sequential(*[dense, Nonlinearity("erf")] * 100, dense)
+    assert_agrees(wl.ntk(net, [[0.0]]), [[sum((64 / np.pi) ** k for k in range(101))]], 1e-12)
+
+
+def test_an_image_as_faint_as_its_stand_ins_is_refused(x):
+    with pytest.raises(wl.FloatRangeError, match="rescale the inputs"):
+        wl.ntk(Sequential(CONV, Nonlinearity("relu"), CONV, Flatten(), DENSE), 1e-140 * x)
+
+
+def test_a_huge_pixel_leaves_the_others_their_share():
+    net = Sequential(CONV, Nonlinearity("erf"), Flatten(), DENSE)
+    huge, large = (np.array([[[size], [1], [2], [1]]]) for size in (1e148, 1e20))
+    assert_agrees(wl.nngp(net, huge), differentiable.nngp(net, large), 1e-14)

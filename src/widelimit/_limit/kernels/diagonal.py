@@ -1,7 +1,6 @@
 """Each input's kernel with itself on its way through a network, and the watch on its range."""
 
 import dataclasses
-import math
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,13 +15,14 @@ from widelimit._support.phrases import option
 Wide: TypeAlias = NDArray[np.longdouble]
 SMALLEST = np.finfo(float).tiny
 LARGEST = np.finfo(float).max
-FAINTEST = 1e-145  # Of a deviation over its image's largest. Below it, covariances lose digits.
 _MOMENTS_KEPT = 32  # Results of an activation, for each block of inputs.
 _APPROXIMATION_ERROR = 1e-3  # What the docs promise for other laws and for learned gains.
 # Tiles hold the NTK over the deviations. In the standard parameterization a point can have an NTK
 # but no variance, as where zero biases meet blank pixels. It then gets this much of its NTK as a
-# variance, which changes no digit of a result that is not 0.
+# variance, within the two limits below.
 _STAND_IN = 1e-100
+_LEAST_STAND_IN = 1e-290  # Well clear of underflow.
+_NEGLIGIBLE = 1e-40  # The most that it may be of its image's largest variance.
 
 
 class Diagonal(NamedTuple):
@@ -75,8 +75,12 @@ class DiagonalPass:
     adjacency: Array | None
     round_up: bool  # See `bracket`.
     underflow: str | None = None  # The first place where a variance lost its digits.
+    # A first pass has no stand-ins, and so finds the blank points. If any needs one, a second pass
+    # takes over its `blanks`. They hold each rule, so that no other can take its id.
+    needs_stand_ins: bool = False
+    has_stand_ins: bool = False
+    blanks: dict[int, tuple[object, Flags]] = dataclasses.field(default_factory=dict)
     errors: Errors = dataclasses.field(default_factory=Errors)
-    _with_stand_ins: Any = np.False_  # For each input, once any could have them.
     _known: dict[tuple, DiagonalMoments] = dataclasses.field(default_factory=dict)
     # For each input that is out of range now: where it left, and how.
     _strayed: dict[int, tuple[str, str]] = dataclasses.field(default_factory=dict)
@@ -93,26 +97,26 @@ class DiagonalPass:
             self._known[key] = f.diagonal_moments(rounded, tangent)
         return self._known[key]
 
-    @property
-    def has_stand_ins(self) -> bool:
-        return bool(self._with_stand_ins.any())
+    def is_blank(self, rule: object, variance: Wide) -> Flags:
+        """The points that `rule` finds exactly 0 without stand-ins. A rule has one such answer."""
+        return self.blanks.setdefault(id(rule), (rule, variance == 0))[1]
 
-    def add_stand_ins(self, moments: NDArray[np.floating]) -> NDArray[np.floating]:
-        """Gives a variance to the points of `moments` that have only an NTK, and returns it.
+    def add_stand_ins(self, moments: NDArray[Any], where: str, bend: float = np.inf) -> Wide:
+        """Gives a variance to the points that have only an NTK, and returns what it has added.
 
-        It also restores those that have dwindled, as in a product, before they underflow.
+        `bend` is the variance at which activations stop being linear, if the units are known.
         """
-        lacking = np.fmax(_STAND_IN * moments[-1] - moments[0], 0)
-        self._with_stand_ins = self._with_stand_ins | (lacking * (moments[0] == 0) > 0).any(axis=0)
-        lacking[:, ~self._with_stand_ins] = 0
-        moments[0] += lacking
-        return lacking
-
-    def stand_ins(self, moments: Wide) -> Flags:
-        """The points that are exactly 0, although `moments` give them a variance."""
-        if not self.has_stand_ins:
-            return np.zeros(moments.shape[1:], bool)
-        return self._with_stand_ins & (moments[0] < math.sqrt(_STAND_IN) * moments[1])
+        lacking = (moments[0] == 0) & (moments[-1] > 0)  # Nowhere, if there is no NTK.
+        self.needs_stand_ins |= bool(lacking.any())
+        if not (self.has_stand_ins and lacking.any()):
+            return np.zeros_like(moments[0])
+        brightest = moments[0].max(axis=0)
+        most = _NEGLIGIBLE * np.where(brightest > 0, np.minimum(brightest, bend), bend)
+        if (lacking & (most < _LEAST_STAND_IN)).any():
+            raise range_error("underflows", where)
+        added = lacking * np.clip(_STAND_IN * moments[1], _LEAST_STAND_IN, most)
+        moments[0] += added
+        return added
 
     def bracket(self, variance: Wide, lost: Flags, limit: np.floating, where: str) -> None:
         """Where `variance` is known only to lie between 0 and `limit`, set it to one of those ends.

@@ -91,10 +91,13 @@ class Program:
         )
 
     def prepare(self, x: Array) -> Block:
-        inputs = split_inputs(self.graph, x)
-        block = self._prepare(state := DiagonalPass(*inputs, round_up=True))
+        start = functools.partial(DiagonalPass, *split_inputs(self.graph, x))
+        block = self._prepare(state := start(round_up=True))
+        if state.needs_stand_ins:
+            start = functools.partial(start, has_stand_ins=True, blanks=state.blanks)
+            block = self._prepare(state := start(round_up=True))
         if state.underflow:
-            other = self._prepare(DiagonalPass(*inputs, round_up=False))
+            other = self._prepare(start(round_up=False))
             if not np.allclose(block.diagonal, other.diagonal, rtol=1e-14, atol=0):
                 raise range_error("underflows", state.underflow)
         return block

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from widelimit._limit.kernels.diagonal import FAINTEST, Diagonal, DiagonalPass, Wide
+from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Wide
 from widelimit._limit.kernels.offsets.geometry import Indices
 from widelimit._limit.kernels.offsets.loops import run_stage
 from widelimit._limit.kernels.offsets.stage import Side, Stage, workspace
@@ -38,6 +38,8 @@ _HELD = 2**21  # Entries between two stages, or in a block's tables, unless one 
 _LEAST_TILE_WORK = 2**24
 _MOST_TILE_WORK = 2**31
 _WORK_AT_ONCE = 2**27  # Then Python gets control back, and can see Ctrl-C.
+
+_FAINTEST = 1e-145  # Of a deviation over its image's unit. Below it, covariances lose digits.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -90,7 +92,7 @@ class ByOffsets(Source):
             if isinstance(window, Pool):  # Its variances need each image paired with itself.
                 own.advance(stage, side, side)
                 sums = np.maximum(own.sums(stage.diagonal), 0)
-                state.add_stand_ins(sums)  # Slabs leave them out.
+                state.add_stand_ins(sums, window.where)  # Slabs leave them out.
                 moments = sums / window.divisor * last.unit**2
             else:
                 moments, _ = window.update_diagonal(state, Diagonal(last.moments))
@@ -180,7 +182,7 @@ class _Scaled(NamedTuple):
     @property
     def deviation(self) -> Wide:
         deviation = ratio(np.sqrt(self.moments[0]), self.unit)
-        return deviation * (deviation > FAINTEST)
+        return deviation * (deviation > _FAINTEST)
 
 
 def _input_fields(x: Array, moments: Wide) -> tuple[_Scaled, list[Wide]]:
@@ -246,5 +248,6 @@ def _activation_fields(
     inverse, factor = ratio(1.0, old.deviation), factor * new.deviation
     at_zero, at_kink = exact_zeros(tables)
     for_tangent = [inverse * factor * at_kink] * (len(old.moments) - 1)
-    # A slab must hold exact zeros for stand-ins, but GELU would give them a mean.
-    return [inverse * (1 - at_zero), factor * ~state.stand_ins(new.moments), *for_tangent, *own]
+    # A slab must hold exact zeros at blank points, but GELU would give their stand-ins a mean.
+    blank = state.is_blank(rule, old.moments[0]) & (rule.activation(np.zeros(1)) == 0)
+    return [inverse * (1 - at_zero), factor * ~blank, *for_tangent, *own]

@@ -23,12 +23,13 @@ class Activate(KernelRule):
     def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
         (old,) = inputs
         f, variance = self.activation, old.variance
+        blank = state.is_blank(self, variance)
         if not f.scale_free:  # Its moments are computed in float64.
             state.watch_range(old.moments, self.where)
             state.require_range("overflows")
             variance = variance * (variance >= SMALLEST)
         if _is_step(f):  # A stand-in would see half of its value at 0.
-            variance = variance * ~state.stand_ins(old.moments)
+            variance = variance * ~blank
         found = state.moments_of(f, variance, old.has_tangent)
         moments = np.empty_like(old.moments)
         moments[0] = found.mean_square
@@ -39,8 +40,7 @@ class Activate(KernelRule):
             moments[1] = old.moments[1] * ratio(moments[0], variance) * found.gain
         state.errors.quadrature = max(state.errors.quadrature, found.error)
         if state.has_stand_ins and self.treats_zeros_apart:
-            at_zero = state.stand_ins(old.moments)
-            return moments, (found.table, self._at_zeros(at_zero, old, found, moments))
+            return moments, (found.table, self._at_zeros(blank, old, found, moments))
         return moments, (found.table,)
 
     @property

@@ -64,7 +64,10 @@ class AffineMap(KernelRule):
             moments[1:] += moments[0]
             return moments, (sums.root_shares(weighted, self.bias_variance, moments[0]),)
         moments[1] += self.gains.weights * old.variance + self.gains.biases
-        stand_in = state.add_stand_ins(moments)
+        # Earlier stand-ins are replaced, since products and layers make them drift.
+        blank = state.is_blank(self, moments[0])
+        weighted[blank] = moments[0, blank] = 0
+        stand_in = state.add_stand_ins(moments, self.where, bend=1.0)
         shares = sums.root_shares(weighted, self.bias_variance + stand_in, moments[0])
         return moments, (shares, self.tangent_shares(old.variance, moments[0]))
 

@@ -72,7 +72,7 @@ class Mix(KernelRule):
         kernels = (old.own.correlation, old.own.tangent)[: len(old.moments)]
         sums = [((matrices @ own) * matrices).sum(axis=-1).T for own in kernels]
         mixed = np.maximum(np.ascontiguousarray(sums), 0)
-        state.add_stand_ins(mixed)  # Values may cancel where their gradients do not.
+        state.add_stand_ins(mixed, self.where)  # Values may cancel where gradients do not.
         return mixed * (largest * peak * peak), (ratio(matrices, np.sqrt(mixed[0]).T[..., None]),)
 
     def _by_image(self, table: Array) -> Array:

@@ -51,8 +51,9 @@ class Normalise(KernelRule):
     layer: layers.LayerNorm
 
     def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
+        variance = inputs[0].variance
         # With no eps, stand-ins would be scaled up to 1.
-        variance = inputs[0].variance * ~state.stand_ins(inputs[0].moments)
+        variance = variance * ~state.is_blank(self, variance)
         if self.layer.over == "channels_and_space":
             variance = variance.mean(axis=0)
         return ratio(inputs[0].moments, variance + self.layer.eps), ()

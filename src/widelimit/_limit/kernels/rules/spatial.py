@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from widelimit._limit.kernels.diagonal import FAINTEST, Diagonal, DiagonalPass, Wide
+from widelimit._limit.kernels.diagonal import SMALLEST, Diagonal, DiagonalPass, Wide
 from widelimit._limit.kernels.rule import KernelRule, Tables
 from widelimit._networks.activations import Tile
 from widelimit._networks.graph import Node
@@ -116,9 +116,9 @@ class Window(KernelRule):
         (old,) = inputs
         largest = old.variance.max(axis=0)
         relative = ratio(old.moments, largest).astype(float)
-        relative[:, relative[0] < FAINTEST**2] = 0
+        relative[:, relative[0] < SMALLEST] = 0  # Their inverses would overflow.
         summed = self._relative_moments(old.own, relative)
-        state.add_stand_ins(summed)  # Values may cancel where their gradients do not.
+        state.add_stand_ins(summed, self.where)  # Values may cancel where gradients do not.
         tables = _Deviations(np.sqrt(relative[0])[:, None], ratio(1.0, np.sqrt(summed[0]))[:, None])
         return summed * largest / self.divisor, tables
 
