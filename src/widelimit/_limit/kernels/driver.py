@@ -11,12 +11,12 @@ import numpy as np
 
 from widelimit._limit.kernels.diagonal import Errors
 from widelimit._limit.kernels.program import Block, Program, build_program
+from widelimit._limit.kernels.rules.spatial import rescale
 from widelimit._limit.kernels.tiling import Pair, Rows, Tiling, blocks_of, crossing, spread
 from widelimit._networks import Network
 from widelimit._networks.activations import Tile
 from widelimit._networks.graph import lower
 from widelimit._support.checks import Array, Flags
-from widelimit._support.compiled import compiled
 from widelimit._support.memory import keep_freed_pages, require_memory
 from widelimit._support.parallel import Runner
 
@@ -154,21 +154,11 @@ def _unscaled(
         _, positions, inputs = left.diagonal.shape
         own = np.einsum("piqi->ipq", matrix.reshape(positions, inputs, positions, inputs))
         own[...] = (left.own.correlation, left.own.tangent)[kind]
-    _scale(matrix, np.sqrt(diagonal[0]), np.sqrt(diagonal2[0]), on_diagonal)
+    rescale(matrix[None], np.sqrt(diagonal[None, :1]), np.sqrt(diagonal2[None, :1]))
     if on_diagonal:
+        matrix = np.where(np.tri(len(matrix), dtype=bool), matrix.T, matrix)
         np.fill_diagonal(matrix, diagonal[kind])
     return matrix
-
-
-@compiled
-def _scale(matrix: Array, left: Array, right: Array, symmetric: bool) -> None:
-    """In place. A `symmetric` matrix takes its lower triangle from its upper one."""
-    for i in range(len(left)):
-        factor = left[i]
-        for j in range(len(right)):
-            matrix[i, j] = matrix[i, j] * factor * right[j]
-        for j in range(i if symmetric else 0):
-            matrix[i, j] = matrix[j, i]
 
 
 def _store(outs: Sequence[Array], tile: _Outcome) -> None:

@@ -86,14 +86,6 @@ class Activate(KernelRule):
         self.activation.map_correlations(tile, left[0], right[0])
         return tile
 
-    def update_own(self, tables: Tables, *tiles: Tile) -> Tile:
-        """A point at 0 is independent of all others, but its correlation with itself stays 1."""
-        tile = self.update_pairs(tables, tables, *tiles)
-        if len(tables) > 1:
-            image, point = np.nonzero(exact_zeros(tables)[0])
-            tile.correlation[image, point, point], tile.gap[image, point, point] = 1, 0
-        return tile
-
 
 def _is_step(f: Activation) -> bool:
     return isinstance(f, RectifiedMonomial) and f.degree == 0

@@ -41,7 +41,8 @@ def _sum_taps(source: Array, taps: Taps, taps2: Taps) -> Array:
 
 
 @compiled
-def _rescale(values: Array, left: Array, right: Array) -> None:
+def rescale(values: Array, left: Array, right: Array) -> None:
+    """In place, by a factor for each point. A side is (batch, 1, points)."""
     for batch in range(values.shape[0]):
         factors = right[batch, 0]
         for i in range(values.shape[1]):
@@ -124,9 +125,9 @@ class Window(KernelRule):
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         def summed(values: Array) -> Array:
-            _rescale(values, left.before, right.before)
+            rescale(values, left.before, right.before)
             values = self._sum(values, self.all_pairs)
-            _rescale(values, left.inverse_after, right.inverse_after)
+            rescale(values, left.inverse_after, right.inverse_after)
             return values
 
         return tiles[0].mapped(summed)
