@@ -61,3 +61,17 @@ def test_held_out_scores_are_those_of_refitting_without_one_copy(inducing, rng):
     found = np.repeat(np.c_[held_labels, means], weights.round().astype(int), axis=0)
     tables = (each[np.argsort(each @ [9, 1, 2, 3])] for each in (found, np.c_[labels, expected]))
     assert_agrees(*tables, 1e-9)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_last_digits_of_the_data_do_not_steer_the_search(seed):
+    """A straight line leaves the loss flat, and a grid has a feature that is 0 up to rounding."""
+    rng = np.random.default_rng(seed)
+    x = np.c_[np.linspace(-2, 2, 21), rng.normal(size=21)]
+    y = x[:, 0] + 0.1 * rng.normal(size=21)
+    first, second = (
+        fit(NET, (x * unit + shift - shift) / unit, y * unit, choice.Settings(tune=True), SERIAL)
+        for unit, shift in [(1, 0), (2.54, 1.3)]
+    )
+    assert first.choice.net == second.choice.net
+    np.testing.assert_array_equal(first.choice.scales, second.choice.scales)

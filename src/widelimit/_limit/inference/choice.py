@@ -46,6 +46,7 @@ _FEWEST_DISTINCT = 0.2  # If a smaller share of the rows differ, the features ar
 _SEARCH_LIMITS = {"maxfun": 30, "ftol": 1e-4, "gtol": 1e-4}  # Each trial takes five kernels.
 _FAILED_LOSS = 1e3  # Above any real one, so the search steps back.
 _STEP = 1e-6  # Of finite differences.
+_BITS = 30  # Of the features and targets that the search sees.
 # A point holds the logarithms of the `VARIANCES`, of the noise ratio, and of the features' scales.
 _NOISE = len(VARIANCES)
 _SCALES = slice(_NOISE + 1, None)
@@ -79,7 +80,9 @@ class Choice:
 def choose_network(net: Network, rows: Rows, settings: Settings, runner: Runner) -> Choice:
     """`net` with the best `ARCHITECTURE` and `VARIANCES`, apart from those that must be kept."""
     labels, features = settings.classify, rows.x.shape[1]
+    rows = dataclasses.replace(rows, targets=_rounded(rows.targets))
     rows = _sample(_without_copies(_sample(rows, _ROWS_TO_SCREEN, labels)), _ROWS_TO_REFINE, labels)
+    rows = dataclasses.replace(rows, x=_rounded(rows.x))
     few = _sample(rows, _ROWS_TO_COMPARE, labels)
     scaled = rows.x.ndim == 2 and features > 1 and plain_stack(net)
     start = np.concatenate([np.log(_FIRST_GUESS), np.zeros(features if scaled else 0)])
@@ -91,6 +94,17 @@ def choose_network(net: Network, rows: Rows, settings: Settings, runner: Runner)
         _, net, point = _LeaveOneOut(net, settings, rows, Runner(runner.workers)).minimum(point)
     scales = np.exp(point[_SCALES]) if scaled else None
     return Choice(net, scales, len(rows.x), _LEAST_LABEL_NOISE if labels else 0.0)
+
+
+def _rounded(values: Array) -> Array:
+    """To `_BITS` binary digits of a typical row's largest entry.
+
+    Standardised data differs in its last digits with the units that it came in. Where the loss is
+    flat, the search would magnify that difference until it ends at another network.
+    """
+    typical = np.median(np.abs(values).reshape(len(values), -1).max(axis=1))
+    shift = _BITS - math.frexp(typical)[1]
+    return np.ldexp(np.round(np.ldexp(values, shift)), -shift)
 
 
 def _sample(rows: Rows, most: int, labels: bool) -> Rows:
