@@ -25,6 +25,8 @@ from widelimit.differentiable._layers import (
     of_inputs,
     rule,
     same_positions,
+    summed_deviations,
+    without_residue,
 )
 from widelimit.differentiable._libraries import block_entries, in_blocks
 
@@ -51,7 +53,11 @@ def walk_own(steps: Graph[Step], first: Both, edges: Tensor = None) -> tuple[Bot
         note = None
         if step.takes_notes:
             notes.append(note := of_each_input(step, edges, *inputs))
-        return rule(step, note, note, True, *inputs)
+        new = rule(step, note, note, True, *inputs)
+        if not step.sums_positions:
+            return new
+        notes.append(deviations := summed_deviations(step, note, inputs[0]))
+        return without_residue(new, deviations[:, None], deviations[:, None])
 
     return steps.walk(first, apply), notes
 
@@ -65,7 +71,11 @@ def walk_pairs(
     def apply(index: int, *inputs: Both) -> Both:
         step = steps.nodes[index]
         left, right = next(pending) if step.takes_notes else (None, None)
-        return rule(step, left, right, False, *_as_paired(step, inputs))
+        new = rule(step, left, right, False, *_as_paired(step, inputs))
+        if not step.sums_positions:
+            return new
+        left, right = next(pending)
+        return without_residue(new, left[:, None], right[None])
 
     return steps.walk(first, apply)
 

@@ -11,12 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from widelimit._networks import layers
+from widelimit._networks.activations.tile import RESIDUE
 from widelimit._networks.affine import trains
 from widelimit._networks.attention import MECHANISMS
 from widelimit._networks.graph import Node
 from widelimit._networks.pooling import GlobalPool, WindowPool
 from widelimit._networks.traced import in_general
-from widelimit._support.arrays import Tensor, like, namespace
+from widelimit._support.arrays import Tensor, detached, like, namespace
 from widelimit.differentiable import _quadratures  # noqa: F401  It adds `moments`.
 from widelimit.differentiable._libraries import computed_once
 from widelimit.differentiable._moments import moments
@@ -45,6 +46,10 @@ class Step(NamedTuple):
         return isinstance(
             self.node.op, layers.Nonlinearity | layers.LayerNorm | layers.Attend | layers.Aggregate
         )
+
+    @property
+    def sums_positions(self) -> bool:
+        return isinstance(self.node.op, GlobalPool | WindowPool | layers.Attend | layers.Aggregate)
 
 
 def of_each_input(step: Step, edges: Tensor, *own: Both) -> Tensor:
@@ -117,6 +122,31 @@ def rule(step: Step, left: Tensor, right: Tensor, is_own: bool, *inputs: Both) -
             gram = gram if step.all_pairs else same_positions(gram)
             return Both(xp.broadcast_to(gram, k.shape), xp.zeros_like(k))
     raise NotImplementedError(f"{node.where} has no differentiable kernel rule.")
+
+
+def summed_deviations(step: Step, note: Tensor, own: Both) -> Tensor:
+    """The deviations after a step's sums if nothing cancelled, as (inputs, kernels, positions)."""
+    xp = namespace(own.nngp)
+
+    def if_parallel(k: Tensor) -> Tensor:
+        deviations = root(detached(_variances(k)))[:, None, :, None]
+        return deviations * (deviations.mT if step.all_pairs else deviations)
+
+    sizes = None if note is None else xp.abs(detached(note))
+    summed = rule(step, sizes, sizes, True, own.mapped(if_parallel))
+    return xp.sqrt(xp.stack(summed.mapped(_variances), axis=1))
+
+
+def without_residue(new: Both, left: Tensor, right: Tensor) -> Both:
+    """With 0 for entries that are only the rounding of both sides' `summed_deviations`.
+
+    It would choose the side of a kink, and normalisation would magnify it. Gradients are kept.
+    """
+    xp = namespace(left)
+    right = right[..., None, :] if new.nngp.shape[-1] > 1 else right[..., None]
+    limits = xp.unstack(RESIDUE * xp.finfo(left.dtype).eps * left[..., None] * right, axis=2)
+    residues = (xp.where(xp.abs(k) < most, k, 0.0) for k, most in zip(new, limits, strict=True))
+    return Both(*(k - detached(residue) for k, residue in zip(new, residues, strict=True)))
 
 
 def of_inputs(x: Tensor, x2: Tensor | None, all_pairs: bool) -> Both:

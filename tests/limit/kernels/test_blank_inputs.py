@@ -21,6 +21,7 @@ from widelimit.layers import (
     Dense,
     Flatten,
     GlobalAvgPool,
+    LayerNorm,
     Nonlinearity,
     Sequential,
     graph_inputs,
@@ -76,6 +77,29 @@ def test_values_that_cancel_keep_the_gradient_of_their_bias(summing, either_engi
     if summing:
         x = graph_inputs(x, np.full((2, 2, 2), 0.5))
     assert_agrees(wl.ntk(net, x), differentiable.ntk(net, x), 1e-13)
+
+
+@pytest.mark.parametrize("kernels", [wl.kernels, differentiable.kernels])
+@pytest.mark.parametrize("summing", ["window", "all", "graph"])
+@pytest.mark.parametrize("norm", [[], [LayerNorm()]], ids=["plain", "normalised"])
+@pytest.mark.parametrize("name", ["leaky_relu", "abs", "gelu"])
+@pytest.mark.parametrize("dense", [DENSE, Dense(8, bias_variance=0)], ids=["standard", "ntk"])
+def test_values_that_cancel_up_to_rounding_are_blank(
+    dense, name, norm, summing, kernels, rng, either_engine
+):
+    """A mean commutes with a dense layer, and one of these whole numbers is exact."""
+    x = 3.0 * rng.integers(-9, 10, (12, 1 if summing == "all" else 2, 3, 2))
+    x[:8, 0, 2] = -x[:8, 0, 0] - x[:8, 0, 1]
+    x, means = x.reshape(12, -1, 2), x.sum(axis=2) / 3
+    layer = {"window": AvgPool((3,)), "all": GlobalAvgPool(), "graph": Aggregate()}[summing]
+    if summing == "graph":  # Each node gets the mean of its group of three.
+        x = graph_inputs(x, np.tile(np.kron(np.eye(2), np.full((3, 3), 1 / 3)), (12, 1, 1)))
+    head = *norm, Nonlinearity(name), *[GlobalAvgPool()] * (summing != "all"), DENSE
+    found = kernels(Sequential(dense, layer, *head), x, x[1:])
+    means = means[:, 0] if summing == "all" else means
+    expected = differentiable.kernels(Sequential(dense, *head), means, means[1:])
+    assert_agrees(found.nngp, expected.nngp, 1e-9)
+    assert_agrees(found.ntk, expected.ntk, 1e-7)
 
 
 def test_a_blank_row_passes_many_gates():

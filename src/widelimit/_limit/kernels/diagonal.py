@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from widelimit._networks.activations import Activation, DiagonalMoments, Tile, warn_if_inaccurate
+from widelimit._networks.activations.tile import RESIDUE
 from widelimit._support.checks import Array, Flags
 from widelimit._support.errors import FloatRangeError, warn_accuracy
 from widelimit._support.phrases import option
@@ -151,6 +152,15 @@ class DiagonalPass:
         for where, fault in self._strayed.values():
             if fault in faults:
                 raise range_error(fault, where)
+
+
+def without_residue(sums: NDArray[Any], deviations: NDArray[Any]) -> NDArray[Any]:
+    """The variances of `sums`, with 0 where the terms cancel. `deviations` adds up the terms'.
+
+    Rounding would otherwise choose the side of a kink, and normalisation would magnify it.
+    """
+    most = RESIDUE * np.finfo(float).eps * np.square(deviations)
+    return np.ascontiguousarray(np.where(sums > most, sums, 0))
 
 
 def range_error(fault: str, where: str) -> FloatRangeError:

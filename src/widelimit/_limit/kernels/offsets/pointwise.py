@@ -45,7 +45,7 @@ def pointwise(
                     _products(here, each.fields)
                 elif each.op == Op.SCALE:
                     _scale(here.values, *_field(here, 0))
-                    _scale(here.tangents, *_field(here, 0))
+                    _scale(here.tangents, *_field(here, each.fields - 1))
                 elif each.form == rows.Form.HOMOGENEOUS:
                     _homogeneous_kernels(here, each, stretch(spare, 0, length), rounding, angles)
                 elif smooth is not None:

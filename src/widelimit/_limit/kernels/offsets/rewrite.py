@@ -155,7 +155,7 @@ def _instructions(
             emit(Op.SOURCE, target, fields=rule.shape[-1])
         elif not inputs:
             emit(Op.LOAD, target)
-            emit(Op.SCALE, target, fields=1)
+            emit(Op.SCALE, target, fields=1 + tangent)
         elif place == len(steps) - 1:
             emit(Op.POOL, registers[inputs[0]])
         elif op == Op.WINDOW:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Wide
+from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Wide, without_residue
 from widelimit._limit.kernels.offsets.geometry import Indices
 from widelimit._limit.kernels.offsets.loops import run_stage
 from widelimit._limit.kernels.offsets.stage import Side, Stage, workspace
@@ -91,14 +91,17 @@ class ByOffsets(Source):
             window = steps[-1].rule
             if isinstance(window, Pool):  # Its variances need each image paired with itself.
                 own.advance(stage, side, side)
-                sums = np.maximum(own.sums(stage.diagonal), 0)
+                deviations = np.sqrt(ratio(last.moments, last.unit**2).astype(float))
+                sums = without_residue(own.sums(stage.diagonal), window.sum_points(deviations))
+                kept = sums > 0
                 state.add_stand_ins(sums, window.where)  # Slabs leave them out.
                 moments = sums / window.divisor * last.unit**2
             else:
                 moments, _ = window.update_diagonal(state, Diagonal(last.moments))
+                kept = moments > 0
             state.watch_range(moments, window.where)
             first, unit = _Scaled.of(moments), last.unit / np.sqrt(np.longdouble(window.divisor))
-            fields = [np.broadcast_to(ratio(unit, first.unit), moments[0].shape)]
+            fields = list(kept * ratio(unit, first.unit))  # One for each kernel.
         return moments, (*tables, ratio(unit, np.sqrt(moments[0]))[0].astype(float))
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Wide
+from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Wide, without_residue
 from widelimit._limit.kernels.rule import KernelRule, Tables
 from widelimit._networks.activations import Tile
 from widelimit._networks.activations.tile import NO_TANGENT
@@ -67,11 +67,13 @@ class Mix(KernelRule):
         assert old.own is not None
         # Scales are divided out, since the products below are taken in float64.
         largest, peak = old.variance.max(axis=0), np.abs(matrices).max(axis=(1, 2))
-        deviation = np.sqrt(ratio(old.variance, largest).T).astype(float)
-        matrices = ratio(matrices, peak[:, None, None]) * deviation[:, None, :]
+        deviations = np.sqrt(ratio(old.moments, largest).T).astype(float)  # Of K, and of T.
+        matrices = ratio(matrices, peak[:, None, None])
+        uncancelled = (np.abs(matrices) @ deviations).T
+        matrices = matrices * deviations[:, None, :, 0]
         kernels = (old.own.correlation, old.own.tangent)[: len(old.moments)]
         sums = [((matrices @ own) * matrices).sum(axis=-1).T for own in kernels]
-        mixed = np.maximum(np.ascontiguousarray(sums), 0)
+        mixed = without_residue(np.array(sums), uncancelled)
         state.add_stand_ins(mixed, self.where)  # Values may cancel where gradients do not.
         return mixed * (largest * peak * peak), (ratio(matrices, np.sqrt(mixed[0]).T[..., None]),)
 

@@ -7,7 +7,13 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from widelimit._limit.kernels.diagonal import SMALLEST, Diagonal, DiagonalPass, Wide
+from widelimit._limit.kernels.diagonal import (
+    SMALLEST,
+    Diagonal,
+    DiagonalPass,
+    Wide,
+    without_residue,
+)
 from widelimit._limit.kernels.rule import KernelRule, Tables
 from widelimit._networks.activations import Tile
 from widelimit._networks.graph import Node
@@ -113,6 +119,11 @@ class Window(KernelRule):
             return values.reshape(batch, done * count, done * count2)
         return values.reshape(done, points, points2)
 
+    def sum_points(self, values: Array) -> Array:
+        """Sums an array (kinds, positions, inputs) over each window."""
+        by_position = values.transpose(1, 0, 2).copy()
+        return Window._sum(self, by_position, all_pairs=False).transpose(1, 0, 2).copy()
+
     def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
         (old,) = inputs
         largest = old.variance.max(axis=0)
@@ -140,8 +151,7 @@ class PatchMean(Window):
         return _sum_taps(values, taps, taps)
 
     def _relative_moments(self, own: Tile | None, relative: Array) -> Array:
-        summed = [self._sum(each[..., None], all_pairs=False)[..., 0] for each in relative]
-        return np.stack(summed)
+        return self.sum_points(relative)
 
 
 class Pool(Window):
@@ -159,7 +169,7 @@ class Pool(Window):
             np.diagonal(self._sum(values * scale, all_pairs=True), axis1=1, axis2=2).T
             for values in (own.correlation, own.tangent)[: len(relative)]
         ]
-        return np.maximum(np.ascontiguousarray(summed), 0)
+        return without_residue(np.array(summed), self.sum_points(np.sqrt(relative)))
 
 
 class PoolAll(Pool):
