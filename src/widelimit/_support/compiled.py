@@ -18,8 +18,10 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from numba import extending
 
+from widelimit._support.checks import Array
 from widelimit._support.files import atomic_output
 
 Loop = TypeVar("Loop", bound=Callable[..., Any])
@@ -132,6 +134,25 @@ def _uncounted_view(context: Any, builder: Any, signature: Any, arguments: Any) 
         view, data=data, shape=[count], strides=[size], itemsize=size, meminfo=None
     )
     return view._getvalue()
+
+
+@inlined
+def fill(out: Array, value: float) -> None:
+    for j in range(len(out)):
+        out[j] = value
+
+
+@inlined
+def copy(out: Array, values: Array) -> None:
+    for j in range(len(out)):
+        out[j] = values[j]
+
+
+def aligned_rows(count: int, length: int) -> Array:
+    """Rows of zeros that start on cache lines, and not all in the same set of the cache."""
+    length += -length % 8 + 40
+    flat = np.zeros(count * length + 8)
+    return flat[-flat.ctypes.data // 8 % 8 :][: count * length].reshape(count, length)
 
 
 @extending.intrinsic

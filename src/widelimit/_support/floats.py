@@ -15,7 +15,9 @@ _MOST_ROUNDED_VALUES = 64  # More different values than this are not rounding.
 
 def ratio(top: Any, bottom: NDArray[Any], empty: float = 0.0) -> NDArray[Any]:
     """top / bottom where bottom is positive, and `empty` elsewhere."""
-    positive = bottom > 0
+    positive = np.greater(bottom, 0)
+    if positive.all():
+        return np.asarray(top / bottom)
     return np.where(positive, top / np.where(positive, bottom, 1), empty)
 
 

@@ -17,6 +17,7 @@ from widelimit._networks import Network
 from widelimit._networks.activations import Tile
 from widelimit._networks.graph import lower
 from widelimit._support.checks import Array, Flags
+from widelimit._support.compiled import compiled
 from widelimit._support.memory import keep_freed_pages, require_memory
 from widelimit._support.parallel import Runner
 
@@ -156,9 +157,17 @@ def _unscaled(
         own[...] = (left.own.correlation, left.own.tangent)[kind]
     rescale(matrix[None], np.sqrt(diagonal[None, :1]), np.sqrt(diagonal2[None, :1]))
     if on_diagonal:
-        matrix = np.where(np.tri(len(matrix), dtype=bool), matrix.T, matrix)
+        _mirror(matrix)
         np.fill_diagonal(matrix, diagonal[kind])
     return matrix
+
+
+@compiled
+def _mirror(matrix: Array) -> None:
+    """Copies the upper triangle to the lower one."""
+    for i in range(len(matrix)):
+        for j in range(i):
+            matrix[i, j] = matrix[j, i]
 
 
 def _store(outs: Sequence[Array], tile: _Outcome) -> None:

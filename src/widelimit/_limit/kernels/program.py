@@ -1,10 +1,10 @@
 """Turns a network's graph into one of kernel rules, and runs that on blocks of inputs."""
 
-import copy
 import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from widelimit._limit.kernels.features import Products, features_of, linear_step
 from widelimit._limit.kernels.fusion import fused
 from widelimit._limit.kernels.offsets import ByOffsets, by_offsets
 from widelimit._limit.kernels.other_laws import with_other_laws
+from widelimit._limit.kernels.row_by_row import RowByRow, with_runs
 from widelimit._limit.kernels.rule import KernelRule, Step, Tables
 from widelimit._limit.kernels.rules import kernel_rules
 from widelimit._limit.kernels.rules.activation import Activate
@@ -103,67 +104,81 @@ class Program:
         return block
 
     def _prepare(self, state: DiagonalPass) -> Block:
-        tables = []
+        steps, tables = self._distinct, list[Tables]()
 
-        def apply(index: int, *inputs: Diagonal) -> Diagonal:
-            diagonal, found = self.steps.nodes[index].rule.prepare(state, *inputs)
+        def apply(index: int, *inputs: Diagonal) -> Any:
+            rule = steps.nodes[index].rule
+            diagonal, found = rule.prepare(state, *inputs) if rule else (None, ())
             tables.append(found)
             return diagonal
 
+        def protect(_: int, diagonal: Diagonal) -> Diagonal:
+            return Diagonal(diagonal.moments, diagonal.own and diagonal.own.copy())
+
         # The range watch reports these.
         with np.errstate(over="ignore", under="ignore", invalid="ignore"):
-            last = self.steps.walk(apply(0), apply, lambda _, diagonal: copy.deepcopy(diagonal))
+            last = steps.walk(apply(0), apply, protect)
         state.require_range("overflows", "underflows")
-        if linear := self._linear:
-            products, read = Products(self.source.tangent), self._for_pairs[1]
-            for place, features in features_of(self._paired, linear, tables).items():
-                tables[place] = products.tables(features) if place in read else ()
+        tables = self._tables_for_pairs(tables)
         made = tables if isinstance(self.source, ByOffsets) else tables[1:]
         nbytes = sum({id(each): each.nbytes for step in made for each in step}.values())
         return Block(tables, last.moments.astype(float), last.own, state.errors, nbytes)
 
+    def _tables_for_pairs(self, tables: list[Tables]) -> list[Tables]:
+        features = features_of(self._paired, self._linear, tables)
+
+        def of(place: int, rule: Any) -> Tables:
+            if isinstance(rule, Products):
+                return rule.tables(features[place])
+            if isinstance(rule, RowByRow):
+                return rule.tables([tables[each] for each in rule.places])
+            return tables[place] if rule else ()
+
+        return [of(place, step.rule) for place, step in enumerate(self._for_pairs.nodes)]
+
+    @functools.cached_property
+    def _distinct(self) -> Graph[Step]:
+        return _pruned(list(_merged(self.steps.nodes)))
+
     @functools.cached_property
     def _paired(self) -> Graph[Step]:
-        """Only steps whose tiles are read keep their inputs, which leaves out attention's keys."""
-        steps = [Step(rule, read[rule.paired_inputs]) for rule, read in _merged(self.steps.nodes)]
-        needed = ancestors(steps, last := {len(steps) - 1}) | last
-        unread = Step(None, ())
-        return Graph(tuple(step if place in needed else unread for place, step in enumerate(steps)))
+        """The steps whose tiles are read, which leaves out attention's keys."""
+        steps = self._distinct.nodes
+        return _pruned(
+            [Step(rule, rule and read[rule.paired_inputs] or ()) for rule, read in steps]
+        )
 
     @functools.cached_property
     def _linear(self) -> list[int]:
         return linear_steps(self._paired)
 
     @functools.cached_property
-    def _for_pairs(self) -> tuple[Graph[Step], list[int]]:
-        """The steps that make tiles, and their places."""
-        steps = list(self._paired.nodes)
+    def _for_pairs(self) -> Graph[Step]:
+        """The steps that make tiles."""
+        steps, tangent = list(self._paired.nodes), self.source.tangent
         for place in self._linear:
-            steps[place] = Step(Products(self.source.tangent), ())
-        needed = ancestors(steps, last := {len(steps) - 1})
-        places = sorted(needed | last)
-        new = {old: place for place, old in enumerate(places)}
-        kept = (Step(steps[old].rule, tuple(new[i] for i in steps[old].inputs)) for old in places)
-        return Graph(tuple(kept)), places
+            steps[place] = Step(Products(tangent), ())
+        return _pruned(with_runs(_pruned(steps), tangent))
 
     def run(self, left: Block, right: Block) -> Tile:
         """The last tile. Of a block with itself, only what lies above the diagonal is right."""
-        (steps, places), errors = self._for_pairs, []
+        steps, errors = self._for_pairs, []
 
-        def apply(index: int, *tiles: Tile) -> Tile:
-            rule, place = steps.nodes[index].rule, places[index]
-            tile = rule.update_pairs(left.tables[place], right.tables[place], *tiles)
-            if not index and left is right and not rule.all_pairs:
-                # The diagonal is known already, and would send every row down the slow paths.
-                own = np.arange(tile.gap.shape[1])
-                tile.correlation[:, own, own], tile.gap[:, own, own] = 0, 1
+        def apply(index: int, *tiles: Tile) -> Any:
+            if not (rule := steps.nodes[index].rule):
+                return None
+            tile = rule.update_pairs(left.tables[index], right.tables[index], *tiles)
             errors.append(tile.error)
             return tile
 
-        def protect(index: int, tile: Tile) -> Tile:
-            return steps.nodes[index].rule.working_copy(tile)
+        last = steps.walk(apply(0), apply, lambda _, tile: tile.copy())
+        return dataclasses.replace(last, error=max(errors))
 
-        return dataclasses.replace(steps.walk(apply(0), apply, protect), error=max(errors))
+
+def _pruned(steps: Sequence[Step]) -> Graph[Step]:
+    """Steps that the last does not depend on lose their rules, and all keep their places."""
+    needed, unread = ancestors(steps, last := {len(steps) - 1}) | last, Step(None, ())
+    return Graph(tuple(step if place in needed else unread for place, step in enumerate(steps)))
 
 
 def _merged(steps: Sequence[Step]) -> Iterator[Step]:

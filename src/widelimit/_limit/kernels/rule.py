@@ -1,7 +1,6 @@
 """What a kernel rule must provide, and the table that gives each operation its rules."""
 
 import abc
-import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
@@ -42,10 +41,6 @@ class KernelRule(abc.ABC):
     @abc.abstractmethod
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         """The new tile. It may be the first of `tiles`, changed in place."""
-
-    def working_copy(self, tile: Tile) -> Tile:
-        """A copy for this rule to change, since a later step reads `tile` too."""
-        return copy.deepcopy(tile)
 
     def update_own(self, tables: Tables, *tiles: Tile) -> Tile:
         """`update_pairs` for tiles (inputs, positions, positions), of each image with itself."""

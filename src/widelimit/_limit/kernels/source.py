@@ -51,6 +51,9 @@ class Source(KernelRule):
         if has_positions:
             vectors, vectors2 = vectors * inverse, vectors2 * inverse2
         correlation = vectors @ vectors2.transpose(0, 2, 1)
+        if left is right and not self.all_pairs:
+            # The diagonal is known already, and would send every row down the slow paths.
+            np.einsum("pii->pi", correlation)[...] = 0
         tangent = np.zeros(correlation.shape) if self.tangent else NO_TANGENT
         if has_positions:
             return Tile.from_correlation(correlation, tangent)

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from widelimit._networks.activations.base import Activation, DiagonalMoments
-from widelimit._networks.activations.tile import NO_TANGENT, Tile
+from widelimit._networks.activations.tile import NO_TANGENT, Row, Tile, row_of
 from widelimit._support.checks import Array, Flags
-from widelimit._support.compiled import borrowed, compiled
+from widelimit._support.compiled import borrowed, compiled, inlined
 from widelimit._support.floats import ratio
 
 _STEP = 5e-5  # In log deviation; it balances truncation and rounding at about 1e-8.
@@ -47,71 +47,73 @@ class ClosedFormActivation(Activation):
         return DiagonalMoments(mean_square, gain, table)
 
     def map_correlations(self, tile: Tile, left: Array, right: Array) -> None:
-        """Gives the tile new arrays, and leaves its old ones as they were."""
         every_row = np.ones(tile.gap.shape[:2], bool)
         with_slope = every_row if tile.tangent.size else _rows_with_near_pairs(tile.gap)
         with np.errstate(over="ignore"):  # Exponents may reach −inf, which gives the right 0.
             moments = self.moments(tile, left[:, DEVIATION], right[:, DEVIATION], with_slope)
-        moment, slope = map(np.ascontiguousarray, moments)
-        tile.gap = _normalise(tile.arrays, moment, slope, with_slope, left, right, self.odd)
-        tile.correlation, tile.tangent = moment, slope if tile.tangent.size else NO_TANGENT
+        new = Tile(moments[0], np.empty(tile.gap.shape), moments[1])
+        tables = map(np.ascontiguousarray, (left, right))
+        _normalise(tile.flat(), new.flat(), with_slope, *tables, self.odd)
+        tile.correlation, tile.gap = new.correlation, new.gap
+        tile.tangent = new.tangent if tile.tangent.size else NO_TANGENT
+
+
+@inlined
+def has_near_pairs(gaps: Array) -> bool:
+    count = 0
+    for j in range(len(gaps)):
+        count += gaps[j] < _NEAR
+    return count > 0
 
 
 @compiled
 def _rows_with_near_pairs(gap: Array) -> Flags:
-    """Compiled, because NumPy's `any` adds a sixth to the time of erf's kernel."""
+    """Compiled, because NumPy's `any` is several times slower."""
     found = np.empty(gap.shape[:2], np.bool_)
     for batch in range(gap.shape[0]):
         for i in range(gap.shape[1]):
-            row, count = gap[batch, i], 0
-            for j in range(len(row)):
-                count += row[j] < _NEAR
-            found[batch, i] = count > 0
+            found[batch, i] = has_near_pairs(gap[batch, i])
     return found
 
 
 @compiled
-def _normalise(
-    old: tuple[Array, Array, Array],
-    moment: Array,
-    slope: Array,
-    with_slope: Flags,
-    left: Array,
-    right: Array,
-    odd: bool,
-) -> Array:
-    """Turns `moment` into the dual activation and `slope` into the new NTK, and returns the gaps.
+def _normalise(old: Row, new: Row, with_slope: Flags, left: Array, right: Array, odd: bool) -> None:
+    (left, right), rows, columns = borrowed((left, right)), left.shape[2], right.shape[2]
+    for batch in range(len(left)):
+        ours, theirs = (
+            left[batch],
+            (right[batch, 0], right[batch, 1], right[batch, 2], right[batch, 3]),
+        )
+        for i in range(rows):
+            start = (batch * rows + i) * columns
+            moments, gaps, slopes = row_of(new, start, columns)
+            row = moments, gaps, slopes[: columns * with_slope[batch, i]]
+            point = ours[0, i], ours[1, i], ours[2, i], ours[3, i]
+            normalise_row(row_of(old, start, columns), row, point, theirs, odd)
+
+
+@inlined
+def normalise_row(old: Row, new: Row, left: tuple, right: tuple, odd: bool) -> None:
+    """Turns the moments and any slopes in `new` into the dual activation and the NTK, with gaps.
 
     1 − |dual| loses the digits of a small gap, and a chaotic network amplifies that error. So
     where it agrees to rounding with Taylor's expansion about equal points, the expansion is used:
     the old gap times the dual's mean slope between ρ and 1, plus curvature·log(d/d′)².
     """
-    result = np.empty_like(moment)
-    old_correlation, old_gap, old_tangent = borrowed(old)
-    moment, slope, gap, right = borrowed((moment, slope, result, right))
-    for batch in range(gap.shape[0]):
-        deviation2, inverse2 = right[batch, DEVIATION], right[batch, INVERSE_RMS]
-        gain2, curvature2 = right[batch, _GAIN], right[batch, _CURVATURE]
-        for i in range(gap.shape[1]):
-            deviation, inverse = left[batch, DEVIATION, i], left[batch, INVERSE_RMS, i]
-            gain, curvature = left[batch, _GAIN, i], left[batch, _CURVATURE, i]
-            rho, g, slopes, count = moment[batch, i], gap[batch, i], slope[batch, i], 0
-            for j in range(len(g)):
-                rho[j] = min(max(rho[j] * inverse * inverse2[j], -1.0), 1.0)
-                g[j] = 1 - abs(rho[j])
-                count += g[j] < 2 * _NEAR
-            old_rho, old_g = old_correlation[batch, i], old_gap[batch, i]
-            for j in range(len(g) if count and with_slope[batch, i] else 0):
-                log_ratio = 2 * (deviation - deviation2[j]) / (deviation + deviation2[j] + 1e-300)
-                mean_slope = (gain + gain2[j]) / 4 + slopes[j] * inverse * inverse2[j] / 2
-                bend = (curvature + curvature2[j]) / 2 * log_ratio**2
-                expanded = abs(old_g[j] * mean_slope) + bend
-                same = (old_g[j] == 0) & (log_ratio == 0) & (inverse > 0) & (odd | (old_rho[j] > 0))
-                near = same | ((abs(expanded - g[j]) < _ROUNDING) & (g[j] < _NEAR))
-                rho[j] = np.copysign(1 - expanded, rho[j]) if near else rho[j]
-                g[j] = expanded if near else g[j]
-            if len(old_tangent):
-                tangents = old_tangent[batch, i]
-                for j in range(len(g)):
-                    slopes[j] = tangents[j] * (slopes[j] * inverse * inverse2[j])
-    return result
+    (old_rho, old_g, tangents), (rho, g, slopes), count = old, new, 0
+    (deviation, inverse, gain, curvature), (deviation2, inverse2, gain2, curvature2) = left, right
+    for j in range(len(g)):
+        rho[j] = min(max(rho[j] * inverse * inverse2[j], -1.0), 1.0)
+        g[j] = 1 - abs(rho[j])
+        count += g[j] < 2 * _NEAR
+    for j in range(len(slopes) if count else 0):
+        log_ratio = 2 * (deviation - deviation2[j]) / (deviation + deviation2[j] + 1e-300)
+        mean_slope = (gain + gain2[j]) / 4 + slopes[j] * inverse * inverse2[j] / 2
+        bend = (curvature + curvature2[j]) / 2 * log_ratio**2
+        expanded = abs(old_g[j] * mean_slope) + bend
+        same = (old_g[j] == 0) & (log_ratio == 0) & (inverse > 0) & (odd | (old_rho[j] > 0))
+        near = same | ((abs(expanded - g[j]) < _ROUNDING) & (g[j] < _NEAR))
+        rho[j] = np.copysign(1 - expanded, rho[j]) if near else rho[j]
+        g[j] = expanded if near else g[j]
+    for j in range(len(tangents)):
+        slopes[j] = tangents[j] * (slopes[j] * inverse * inverse2[j])

@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
 from widelimit._support.checks import Array
-from widelimit._support.compiled import compiled
+from widelimit._support.compiled import compiled, inlined, stretch
 
 # A correlation this close to ±1 cannot be told from it after the rounding of a few sums.
 ROUNDING = 8 * np.finfo(float).eps
@@ -14,6 +15,8 @@ ROUNDING = 8 * np.finfo(float).eps
 RESIDUE = 3
 
 NO_TANGENT = np.empty((0, 0, 0))
+
+Row: TypeAlias = tuple[Array, Array, Array]  # Consecutive entries of a tile's three arrays.
 
 
 @dataclasses.dataclass
@@ -34,10 +37,13 @@ class Tile:
     def arrays(self) -> tuple[Array, Array, Array]:
         return self.correlation, self.gap, self.tangent
 
-    def flat(self) -> tuple[Array, Array, Array]:
+    def flat(self) -> Row:
         """Views for a loop to write through. `ravel` alone would copy what is not C-ordered."""
         self.correlation, self.gap, self.tangent = map(np.ascontiguousarray, self.arrays)
         return self.correlation.ravel(), self.gap.ravel(), self.tangent.ravel()
+
+    def copy(self) -> "Tile":
+        return Tile(self.correlation.copy(), self.gap.copy(), self.tangent.copy(), self.error)
 
     @classmethod
     def from_correlation(cls, correlation: Array, tangent: Array = NO_TANGENT) -> "Tile":
@@ -50,6 +56,12 @@ class Tile:
         """The tile after a `linear` map of its points, which acts on both kernels alike."""
         tangent = linear(self.tangent) if self.tangent.size else NO_TANGENT
         return Tile.from_correlation(linear(self.correlation), tangent)
+
+
+@inlined
+def row_of(flat: Row, start: int, length: int) -> Row:
+    tangents = stretch(flat[2], start, length if len(flat[2]) else 0)
+    return stretch(flat[0], start, length), stretch(flat[1], start, length), tangents
 
 
 @compiled

@@ -58,6 +58,25 @@ class Graph(Generic[Step]):
                 readers[source].append(index)
         return readers
 
+    def shares_input(self, index: int) -> bool:
+        """Whether the node's first input has another use, so that it must not be changed."""
+        first, *others = self.nodes[index].inputs
+        return self.readers[first][-1] > index or first in others
+
+    def registers(self, in_place: Callable[[Step], bool]) -> list[int]:
+        """A register for each node's value. It is free again after the last reader.
+
+        A node that works `in_place` takes its first input's, unless it `shares_input`.
+        """
+        found, held = [0], {0}
+        for index, node in enumerate(self.nodes[1:], 1):
+            takes_over = in_place(node) and not self.shares_input(index)
+            free = min(set(range(len(held) + 1)) - held)
+            found.append(found[node.inputs[0]] if takes_over else free)
+            held -= {found[source] for source in node.inputs if self.readers[source][-1] == index}
+            held.add(found[index])
+        return found
+
     def walk(
         self,
         first: Value,
@@ -67,14 +86,14 @@ class Graph(Generic[Step]):
         """The last node's value, from node 0's and `apply(index, *inputs)` for each later one.
 
         A value is dropped after its last reader. If `apply` changes its first input in place,
-        `copy(index, value)` must protect the values that have another reader still to come.
+        `copy(index, value)` must protect the values that have another use.
         """
         values, readers = {0: first}, self.readers
         del first
         for index, node in enumerate(self.nodes[1:], 1):
             checkpoint()
             inputs = [values[source] for source in node.inputs]
-            if copy and inputs and readers[node.inputs[0]][-1] > index:
+            if copy and inputs and self.shares_input(index):
                 inputs[0] = copy(index, inputs[0])
             for source in node.inputs:
                 if readers[source][-1] == index:

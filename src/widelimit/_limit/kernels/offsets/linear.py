@@ -5,19 +5,7 @@ from typing import Any
 from widelimit._limit.kernels.offsets.geometry import Indices
 from widelimit._limit.kernels.offsets.stage import Op, Slabs
 from widelimit._support.checks import Array
-from widelimit._support.compiled import inlined, stretch, subroutine
-
-
-@inlined
-def fill(out: Array, value: float) -> None:
-    for j in range(len(out)):
-        out[j] = value
-
-
-@inlined
-def copy(out: Array, values: Array) -> None:
-    for j in range(len(out)):
-        out[j] = values[j]
+from widelimit._support.compiled import copy, fill, inlined, stretch, subroutine
 
 
 @inlined

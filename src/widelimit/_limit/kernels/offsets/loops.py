@@ -4,12 +4,11 @@ from typing import Any
 
 from widelimit._limit.kernels.offsets import linear
 from widelimit._limit.kernels.offsets.geometry import Indices, Runs
-from widelimit._limit.kernels.offsets.linear import copy, fill
 from widelimit._limit.kernels.offsets.pointwise import pointwise
 from widelimit._limit.kernels.offsets.rectifier import rectify
 from widelimit._limit.kernels.offsets.stage import Op, Side, Slabs, Stage, Workspace
 from widelimit._support.checks import Array
-from widelimit._support.compiled import compiled, inlined, stretch, subroutine
+from widelimit._support.compiled import compiled, copy, fill, inlined, stretch, subroutine
 
 
 @compiled

@@ -4,11 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from widelimit._limit.kernels.offsets.linear import fill
 from widelimit._limit.kernels.offsets.stage import TINY, Op, Slabs
 from widelimit._networks.activations import arcs, rows
 from widelimit._support.checks import Array
-from widelimit._support.compiled import inlined, stretch, subroutine
+from widelimit._support.compiled import fill, inlined, stretch, subroutine
 
 
 class _Stretch(NamedTuple):

@@ -4,11 +4,11 @@ The activation's polynomial sets the pace, and the processor does the rest while
 """
 
 from widelimit._limit.kernels.offsets.geometry import Indices
-from widelimit._limit.kernels.offsets.linear import copy, fill, sum_stretches
+from widelimit._limit.kernels.offsets.linear import sum_stretches
 from widelimit._limit.kernels.offsets.stage import TINY, Slabs
 from widelimit._networks.activations import arcs
 from widelimit._support.checks import Array
-from widelimit._support.compiled import inlined, stretch, subroutine
+from widelimit._support.compiled import copy, fill, inlined, stretch, subroutine
 
 
 @subroutine

@@ -129,8 +129,7 @@ def _instructions(
     tangent: bool,
     stand_ins: bool,
 ) -> np.ndarray:
-    readers = Graph(tuple(steps)).readers
-    registers: dict[int, int] = {}  # Of the steps that are still to be read.
+    registers = Graph(tuple(steps)).registers(lambda step: not isinstance(step.rule, Window))
     found: list[tuple] = []
     first_field, first_factor = 0, 2
     offsets = len(rows[0].partners) * len(columns[0].partners)
@@ -149,8 +148,7 @@ def _instructions(
         first_field, first_factor = first_field + fields * size, first_factor + factors
 
     for place, (rule, inputs) in enumerate(steps):
-        free = min(set(range(len(registers) + 1)) - set(registers.values()))
-        target, op = free, _op(rule)
+        target, op = registers[place], _op(rule)
         if isinstance(rule, Source):
             emit(Op.SOURCE, target, fields=rule.shape[-1])
         elif not inputs:
@@ -161,10 +159,8 @@ def _instructions(
         elif op == Op.WINDOW:
             emit(op, target, registers[inputs[0]])
         else:  # It works in place, so on a copy if its input has another use.
-            if readers[inputs[0]][-1] > place or inputs[0] in inputs[1:]:
+            if target != registers[inputs[0]]:
                 emit(Op.COPY, target, registers[inputs[0]])
-            else:
-                target = registers[inputs[0]]
             if op == Op.ACTIVATE and (form := row_form(rule.activation)):
                 is_relu = form.constants[0] == 0  # That is its `linear_share`.
                 second_field = stand_ins if tangent else many_offsets and is_relu
@@ -172,8 +168,6 @@ def _instructions(
                 emit(op, target, fields=count.get(form.form, 4 + tangent), form=form[:2])
             elif op is not None and not isinstance(rule, KeepSamePositions):
                 emit(op, target, registers[inputs[-1]], fields=int(op == Op.SCALE))
-        registers = {key: value for key, value in registers.items() if readers[key][-1] > place}
-        registers[place] = target
     instructions = np.array(found, INSTRUCTION)
     return instructions if tangent else _with_rectifiers(instructions, steps)
 

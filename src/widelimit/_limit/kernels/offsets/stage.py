@@ -14,6 +14,7 @@ import numpy as np
 from widelimit._limit.kernels.offsets.geometry import Indices, Runs
 from widelimit._networks.activations import arcs
 from widelimit._support.checks import Array
+from widelimit._support.compiled import aligned_rows
 
 TINY = 1e-307  # It keeps 0 / 0 away, and changes no product of deviations that is kept.
 
@@ -82,19 +83,12 @@ class Workspace(NamedTuple):
 def workspace(stage: Stage, side: Side, kinds: int, lanes: int) -> Workspace:
     row = stage.width * lanes
     return Workspace(
-        _aligned(2, len(side.fields) * lanes),
-        _aligned(len(side.factors), row),
-        _aligned(stage.registers * kinds, stage.size * lanes),
-        _aligned(kinds, stage.pooled[0] * row),
-        _aligned(6, row),
+        aligned_rows(2, len(side.fields) * lanes),
+        aligned_rows(len(side.factors), row),
+        aligned_rows(stage.registers * kinds, stage.size * lanes),
+        aligned_rows(kinds, stage.pooled[0] * row),
+        aligned_rows(6, row),
     )
-
-
-def _aligned(count: int, length: int) -> Array:
-    """Rows of zeros that start on cache lines, and not all in the same set of the cache."""
-    length += -length % 8 + 40
-    flat = np.zeros(count * length + 8)
-    return flat[-flat.ctypes.data // 8 % 8 :][: count * length].reshape(count, length)
 
 
 class Slabs(NamedTuple):

@@ -8,7 +8,6 @@ import numpy as np
 from widelimit._limit.kernels.diagonal import SMALLEST, Diagonal, DiagonalPass, Wide
 from widelimit._limit.kernels.rule import KernelRule, Tables
 from widelimit._networks.activations import Activation, DiagonalMoments, Tile
-from widelimit._networks.activations.base_closed_form import ClosedFormActivation
 from widelimit._networks.activations.unlisted import RectifiedMonomial
 from widelimit._support.checks import Array, Flags
 from widelimit._support.floats import ratio
@@ -69,11 +68,6 @@ class Activate(KernelRule):
         below, slope, above = self.activation.derivative(np.array([-SMALLEST, 0, SMALLEST]))
         factor = 2 * slope / (below + above) if below + above else 0.0
         return (factor * (below + above) / 2) ** 2, factor
-
-    def working_copy(self, tile: Tile) -> Tile:
-        if isinstance(self.activation, ClosedFormActivation):  # It only reads the tile's arrays.
-            return dataclasses.replace(tile)
-        return super().working_copy(tile)
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         (tile,) = tiles

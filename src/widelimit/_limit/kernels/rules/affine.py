@@ -80,9 +80,9 @@ class AffineMap(KernelRule):
         (tile,) = tiles
         if len(left) > 1:
             sums.add_gradients(tile.correlation, tile.tangent, left[1], right[1])
-            sums.add_bias(tile.correlation, tile.gap, NO_TANGENT, left[0], right[0])
+            sums.add_bias((*tile.flat()[:2], NO_TANGENT.ravel()), left[0], right[0])
         elif self.bias_variance:
-            sums.add_bias(tile.correlation, tile.gap, tile.tangent, left[0], right[0])
+            sums.add_bias(tile.flat(), left[0], right[0])
         elif tile.tangent.size:
             tile.tangent += tile.correlation
         return tile

@@ -11,7 +11,7 @@ import numpy as np
 
 from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Wide
 from widelimit._limit.kernels.rule import KernelRule, Tables
-from widelimit._networks.activations import Tile
+from widelimit._networks.activations.tile import Row, Tile, row_of
 from widelimit._support.checks import Array
 from widelimit._support.compiled import borrowed, compiled, inlined
 
@@ -48,29 +48,31 @@ def _combine(
     return rho, min(below, above)
 
 
-@compiled
-def add_bias(correlation: Array, gap: Array, tangent: Array, left: Array, right: Array) -> None:
+@inlined
+def add_bias_to_row(row: Row, left: tuple[float, float], right: tuple[Array, Array]) -> None:
     """An affine layer. Its own parameters add the new NNGP to the NTK."""
-    correlation, gap, tangent, right = borrowed((correlation, gap, tangent, right))
-    for batch in range(gap.shape[0]):
-        a2, b2 = right[batch, 0], right[batch, 1]
-        for i in range(gap.shape[1]):
-            a, b = left[batch, 0, i], left[batch, 1, i]
-            rho, g = correlation[batch, i], gap[batch, i]
-            near = 0
-            for j in range(len(g)):
-                near += abs(a * a2[j] * rho[j] + b * b2[j]) > 1 - _NEAR
-            if near:
-                for j in range(len(g)):
-                    rho[j], g[j] = _combine(rho[j], g[j], 1.0, 0.0, a, a2[j], b, b2[j])
-            else:
-                for j in range(len(g)):
-                    rho[j] = a * a2[j] * rho[j] + b * b2[j]
-                    g[j] = 1 - abs(rho[j])
-            if len(tangent):
-                tangents = tangent[batch, i]
-                for j in range(len(g)):
-                    tangents[j] = a * a2[j] * tangents[j] + rho[j]
+    (rho, g, tangents), (a, b), (a2, b2), near = row, left, right, 0
+    for j in range(len(g)):
+        near += abs(a * a2[j] * rho[j] + b * b2[j]) > 1 - _NEAR
+    if near:
+        for j in range(len(g)):
+            rho[j], g[j] = _combine(rho[j], g[j], 1.0, 0.0, a, a2[j], b, b2[j])
+    else:
+        for j in range(len(g)):
+            rho[j] = a * a2[j] * rho[j] + b * b2[j]
+            g[j] = 1 - abs(rho[j])
+    for j in range(len(tangents)):
+        tangents[j] = a * a2[j] * tangents[j] + rho[j]
+
+
+@compiled
+def add_bias(tile: Row, left: Array, right: Array) -> None:
+    (right,), rows, columns = borrowed((right,)), left.shape[2], right.shape[2]
+    for batch in range(len(left)):
+        shares = right[batch, 0], right[batch, 1]
+        for i in range(rows):
+            row = row_of(tile, (batch * rows + i) * columns, columns)
+            add_bias_to_row(row, (left[batch, 0, i], left[batch, 1, i]), shares)
 
 
 @compiled
@@ -87,32 +89,32 @@ def add_gradients(correlation: Array, tangent: Array, left: Array, right: Array)
                 tangents[j] = old * old2[j] * tangents[j] + own
 
 
+@inlined
+def add_rows(row: Row, other: Row, left: tuple[float, float], right: tuple[Array, Array]) -> None:
+    (rho, g, tangents), (rho2, g2, tangents2), (a, b), (a2, b2) = row, other, left, right
+    near = 0
+    for j in range(len(g)):
+        near += abs(a * a2[j] * rho[j] + b * b2[j] * rho2[j]) > 1 - _NEAR
+    if near:
+        for j in range(len(g)):
+            rho[j], g[j] = _combine(rho[j], g[j], rho2[j], g2[j], a, a2[j], b, b2[j])
+    else:
+        for j in range(len(g)):
+            rho[j] = a * a2[j] * rho[j] + b * b2[j] * rho2[j]
+            g[j] = 1 - abs(rho[j])
+    for j in range(len(tangents)):
+        tangents[j] = a * a2[j] * tangents[j] + b * b2[j] * tangents2[j]
+
+
 @compiled
-def _add_branch(
-    skip: tuple[Array, Array, Array], branch: tuple[Array, Array, Array], left: Array, right: Array
-) -> None:
-    """Adds the tile `branch` to the tile `skip`; each is (correlation, gap, tangent)."""
-    skip, branch, right = borrowed((skip, branch, right))
-    for batch in range(skip[0].shape[0]):
-        a2, b2 = right[batch, 0], right[batch, 1]
-        for i in range(skip[0].shape[1]):
-            a, b = left[batch, 0, i], left[batch, 1, i]
-            rho, g = skip[0][batch, i], skip[1][batch, i]
-            rho2, g2 = branch[0][batch, i], branch[1][batch, i]
-            near = 0
-            for j in range(len(g)):
-                near += abs(a * a2[j] * rho[j] + b * b2[j] * rho2[j]) > 1 - _NEAR
-            if near:
-                for j in range(len(g)):
-                    rho[j], g[j] = _combine(rho[j], g[j], rho2[j], g2[j], a, a2[j], b, b2[j])
-            else:
-                for j in range(len(g)):
-                    rho[j] = a * a2[j] * rho[j] + b * b2[j] * rho2[j]
-                    g[j] = 1 - abs(rho[j])
-            if len(skip[2]):
-                tangents, tangents2 = skip[2][batch, i], branch[2][batch, i]
-                for j in range(len(g)):
-                    tangents[j] = a * a2[j] * tangents[j] + b * b2[j] * tangents2[j]
+def _add_branch(skip: Row, branch: Row, left: Array, right: Array) -> None:
+    (right,), rows, columns = borrowed((right,)), left.shape[2], right.shape[2]
+    for batch in range(len(left)):
+        shares = right[batch, 0], right[batch, 1]
+        for i in range(rows):
+            start = (batch * rows + i) * columns
+            both = row_of(skip, start, columns), row_of(branch, start, columns)
+            add_rows(*both, (left[batch, 0, i], left[batch, 1, i]), shares)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,25 +129,23 @@ class AddKernels(KernelRule):
         return moments, (root_shares(first[0], second[0], moments[0]),)
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
-        _add_branch(tiles[0].arrays, tiles[1].arrays, *left, *right)
+        _add_branch(tiles[0].flat(), tiles[1].flat(), *left, *right)
         return tiles[0]
 
 
+@inlined
+def multiply_rows(row: Row, other: Row) -> None:
+    (rho, g, tangents), (rho2, g2, tangents2) = row, other
+    for j in range(len(tangents)):
+        tangents[j] = tangents[j] * rho2[j] + rho[j] * tangents2[j]
+    for j in range(len(g)):
+        rho[j] *= rho2[j]
+        g[j] += g2[j] * (1 - g[j])  # 1 − |ρ₁ρ₂|, without cancellation.
+
+
 @compiled
-def _multiply(first: tuple[Array, Array, Array], second: tuple[Array, Array, Array]) -> None:
-    """Multiplies the tile `first` by the tile `second`; each is (correlation, gap, tangent)."""
-    first, second = borrowed((first, second))
-    for batch in range(first[0].shape[0]):
-        for i in range(first[0].shape[1]):
-            rho, g = first[0][batch, i], first[1][batch, i]
-            rho2, g2 = second[0][batch, i], second[1][batch, i]
-            if len(first[2]):
-                tangents, tangents2 = first[2][batch, i], second[2][batch, i]
-                for j in range(len(g)):
-                    tangents[j] = tangents[j] * rho2[j] + rho[j] * tangents2[j]
-            for j in range(len(g)):
-                rho[j] *= rho2[j]
-                g[j] += g2[j] * (1 - g[j])  # 1 − |ρ₁ρ₂|, without cancellation.
+def _multiply(first: Row, second: Row) -> None:
+    multiply_rows(first, second)
 
 
 class MultiplyKernels(KernelRule):
@@ -159,5 +159,5 @@ class MultiplyKernels(KernelRule):
         return moments, ()
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
-        _multiply(tiles[0].arrays, tiles[1].arrays)
+        _multiply(tiles[0].flat(), tiles[1].flat())
         return tiles[0]
