@@ -40,7 +40,9 @@ def finite_array(value: Any, name: str) -> Array:
             f"{name} must be a dense, rectangular array of real numbers ({error}). "
             "Leave out text, and give every row the same length."
         ) from error
-    if not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():  # Takes no memory.
+    with np.errstate(all="ignore"):
+        total = array.sum()  # One pass that takes no memory, but large numbers may overflow it.
+    if not (np.isfinite(total) or np.isfinite(array).all()):
         index = tuple(np.argwhere(~np.isfinite(array))[0].tolist())
         entry = f"{name}{list(index)}" if index else name
         found = "NaN" if np.isnan(array[index]) else "infinite"

@@ -82,11 +82,8 @@ class Runner:
     def share_results(
         self, function: Callable[[Task], Any], tasks: list[Task], label: str
     ) -> list[Any]:
-        """`share(function(task))` for each task. A cluster computes them, or else local threads."""
-        if self.is_cluster:
-            run = functools.partial(_run, function)
-            return cluster.Sender(self.executor, run, label).submit(tasks)
-        return list(Runner(self.workers).map(function, tasks, label)) if tasks else []
+        """`share(function(task))` for each task, computed by a cluster."""
+        return cluster.Sender(self.executor, functools.partial(_run, function), label).submit(tasks)
 
     def map(
         self,

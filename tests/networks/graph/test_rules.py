@@ -316,7 +316,7 @@ def test_branches_that_start_alike_share_their_tiles(merge, other, merged, rng, 
     programs, run = [], program.Program.run
     monkeypatch.setattr(program.Program, "run", lambda *a: programs.append(a[0]) or run(*a))
     found = wl.kernels(Sequential(merge(first, second)), x)
-    assert len(programs[0].steps.nodes) - len(programs[0]._for_pairs[1]) == merged
+    assert sum(rule is None for rule, _ in programs[0]._distinct.nodes) == merged
     if merge is Sum:
         nngp, ntk = a.nngp + b.nngp, a.ntk + b.ntk
     else:

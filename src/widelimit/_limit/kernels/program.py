@@ -34,11 +34,14 @@ from widelimit._networks.graph.patterns import (
 )
 from widelimit._support.checks import Array
 from widelimit._support.memory import require_memory
+from widelimit._support.parallel import spans
 
 TILE_ENTRIES = 2**18
 _FEWEST_INPUTS = 96  # In a block. Smaller tiles are not worth a task of their own.
 _FEW_ENTRIES = 2**10  # For one pair. With more, a block's arrays are large enough for threads.
+_QUICK_WORK = 2**22  # Entries of slabs: a few milliseconds.
 _ARRAYS_IN_USE = 10  # Of a tile's size, at most, in one task.
+_UNREAD = Step(None, ())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,16 +76,24 @@ class Program:
     def smallest_block(self) -> int:
         return self.source.smallest_block if isinstance(self.source, ByOffsets) else _FEWEST_INPUTS
 
+    @functools.cached_property
+    def inputs_at_once(self) -> int:
+        """So many are best prepared together. On fewer, starting the steps takes most of the time.
+
+        It is 0 if a step takes a quadrature, as other laws and most activations do.
+        """
+        source, entries = self.source, sum(node.positions for node in self.graph.nodes)
+        if isinstance(source, ByOffsets):
+            return min(TILE_ENTRIES // entries, _QUICK_WORK // source.work_per_pair)
+        if not all(_has_closed_form(rule) for rule, _ in self.steps.nodes):
+            return 0
+        return max(1, TILE_ENTRIES // (entries + self.entries_per_pair))
+
     @property
     def is_quick_to_prepare(self) -> bool:
-        """Whether a block takes only short steps on small arrays, which mostly hold the GIL."""
-        if type(self.source) is not Source or self.entries_per_pair > _FEW_ENTRIES:
-            return False
-        rules = [rule for rule, _ in self.steps.nodes if hasattr(rule, "activation")]
-        if not all(isinstance(rule, Activate) for rule in rules):  # Other laws take a quadrature.
-            return False
-        activations = [rule.activation for rule in rules]
-        return all(f.scale_free or isinstance(f, ClosedFormActivation) for f in activations)
+        """Whether it takes only short steps on small arrays, which mostly hold the GIL."""
+        is_small = type(self.source) is Source and self.entries_per_pair <= _FEW_ENTRIES
+        return is_small and self.inputs_at_once > 0
 
     def require_memory(self, threads: int) -> None:
         require_memory(
@@ -92,18 +103,35 @@ class Program:
         )
 
     def prepare(self, x: Array) -> Block:
+        return self.prepare_blocks(len(x), x)[0]
+
+    def prepare_blocks(self, size: int, x: Array) -> list[Block]:
+        """`x` in blocks of `size`. Several of them must be within `inputs_at_once`."""
         start = functools.partial(DiagonalPass, *split_inputs(self.graph, x))
-        block = self._prepare(state := start(round_up=True))
+        last, tables = self._diagonal(state := start(round_up=True))
         if state.needs_stand_ins:
             start = functools.partial(start, has_stand_ins=True, blanks=state.blanks)
-            block = self._prepare(state := start(round_up=True))
+            last, tables = self._diagonal(state := start(round_up=True))
+        moments, blocks = last.moments.astype(float), []
         if state.underflow:
-            other = self._prepare(start(round_up=False))
-            if not np.allclose(block.diagonal, other.diagonal, rtol=1e-14, atol=0):
+            other = self._diagonal(start(round_up=False))[0].moments.astype(float)
+            if not np.allclose(moments, other, rtol=1e-14, atol=0):
                 raise range_error("underflows", state.underflow)
-        return block
+        rules = [rule for rule, _ in self._paired.nodes]
+        for rows in spans(len(x), size):
+            parts = (
+                rule.for_pairs(each if size >= len(x) else rule.part(each, rows)) if rule else ()
+                for rule, each in zip(rules, tables, strict=True)
+            )
+            found = self._tables_for_pairs(list(parts))
+            made = found if isinstance(self.source, ByOffsets) else found[1:]
+            nbytes = sum({id(each): each.nbytes for step in made for each in step}.values())
+            own = last.own and last.own.batches(rows)
+            blocks.append(Block(found, moments[..., rows], own, state.errors, nbytes))
+        return blocks
 
-    def _prepare(self, state: DiagonalPass) -> Block:
+    def _diagonal(self, state: DiagonalPass) -> tuple[Diagonal, list[Tables]]:
+        """The last step's, and the tables of all steps."""
         steps, tables = self._distinct, list[Tables]()
 
         def apply(index: int, *inputs: Diagonal) -> Any:
@@ -119,10 +147,7 @@ class Program:
         with np.errstate(over="ignore", under="ignore", invalid="ignore"):
             last = steps.walk(apply(0), apply, protect)
         state.require_range("overflows", "underflows")
-        tables = self._tables_for_pairs(tables)
-        made = tables if isinstance(self.source, ByOffsets) else tables[1:]
-        nbytes = sum({id(each): each.nbytes for step in made for each in step}.values())
-        return Block(tables, last.moments.astype(float), last.own, state.errors, nbytes)
+        return last, tables
 
     def _tables_for_pairs(self, tables: list[Tables]) -> list[Tables]:
         features = features_of(self._paired, self._linear, tables)
@@ -143,10 +168,11 @@ class Program:
     @functools.cached_property
     def _paired(self) -> Graph[Step]:
         """The steps whose tiles are read, which leaves out attention's keys."""
-        steps = self._distinct.nodes
-        return _pruned(
-            [Step(rule, rule and read[rule.paired_inputs] or ()) for rule, read in steps]
+        read = (
+            Step(rule, inputs[rule.paired_inputs]) if rule else _UNREAD
+            for rule, inputs in self._distinct.nodes
         )
+        return _pruned(list(read))
 
     @functools.cached_property
     def _linear(self) -> list[int]:
@@ -175,10 +201,16 @@ class Program:
         return dataclasses.replace(last, error=max(errors))
 
 
+def _has_closed_form(rule: KernelRule) -> bool:
+    if isinstance(rule, Activate):
+        return rule.activation.scale_free or isinstance(rule.activation, ClosedFormActivation)
+    return not hasattr(rule, "activation")  # The rules for other laws have one too.
+
+
 def _pruned(steps: Sequence[Step]) -> Graph[Step]:
     """Steps that the last does not depend on lose their rules, and all keep their places."""
-    needed, unread = ancestors(steps, last := {len(steps) - 1}) | last, Step(None, ())
-    return Graph(tuple(step if place in needed else unread for place, step in enumerate(steps)))
+    needed = ancestors(steps, last := {len(steps) - 1}) | last
+    return Graph(tuple(step if place in needed else _UNREAD for place, step in enumerate(steps)))
 
 
 def _merged(steps: Sequence[Step]) -> Iterator[Step]:

@@ -59,17 +59,19 @@ class RowByRow:
 
     def tables(self, of_steps: Sequence[Tables]) -> Tables:
         """One table with the fields of all instructions."""
-        fields = []
+        fields: list[Array] = []
         for rule, tables in zip(self._rules, of_steps, strict=True):
-            fields += [_activation_fields(rule, *tables)] if isinstance(rule, Activate) else tables
+            if isinstance(rule, Activate):  # A smooth one needs no table of exact zeros.
+                tables = [_activation_fields(rule, tables[0])]
+            fields += tables
         return (np.ascontiguousarray(np.concatenate(fields, axis=1)),)
 
     def update_pairs(self, left: Tables, right: Tables, tile: Tile) -> Tile:
         instructions, ops = self._instructions, self._instructions["op"].tolist()
         registers = aligned_rows(3 * (instructions["target"].max() + 2), tile.gap.shape[2])
         is_symmetric = left is right and not self._rules[0].all_pairs
-        forms = (op in ops or None for op in (_Op.ERF, _Op.GELU))
-        _run(instructions, tile.flat(), *left, *right, registers, is_symmetric, *forms)
+        erf, gelu = (op in ops or None for op in (_Op.ERF, _Op.GELU))
+        _run(instructions, tile.flat(), left[0], right[0], registers, is_symmetric, erf, gelu)
         return tile
 
     @property
@@ -110,7 +112,7 @@ def _activation_fields(rule: Activate, table: Array) -> Array:
     assert form is not None
     factor, saturation = form.fields(table)
     fields = np.concatenate([table, np.stack(saturation, axis=1)], axis=1)
-    fields[:, INVERSE_RMS] = factor
+    fields[:, INVERSE_RMS] = factor  # GELU's includes the factor that its row leaves out.
     return fields
 
 
@@ -178,9 +180,9 @@ def _run(
             if each.op == _Op.COPY:
                 _copy(target, source)
             elif each.op == _Op.AFFINE:
-                sums.add_bias_to_row(target, _points(*ours, 0), _fields(*theirs, 0))
+                sums.add_bias_to_row(target, _points(ours, 0), _fields(theirs, 0))
             elif each.op == _Op.ADD:
-                sums.add_rows(target, source, _points(*ours, 0), _fields(*theirs, 0))
+                sums.add_rows(target, source, _points(ours, 0), _fields(theirs, 0))
             elif each.op == _Op.MULTIPLY:
                 sums.multiply_rows(target, source)
             else:
@@ -195,14 +197,14 @@ def _activate(
 ) -> None:
     """Without an NTK, only near pairs need slopes."""
     slopes = stretch(new[2], 0, len(new[2]) if len(old[2]) or has_near_pairs(old[1]) else 0)
-    left, right = _points(*ours, _SATURATION), _fields(*theirs, _SATURATION)
+    left, right = _points(ours, _SATURATION), _fields(theirs, _SATURATION)
     out, scale, offset = (new[0], slopes, *spare), each.constants[0], each.constants[1]
     if erf is not None and each.op == _Op.ERF:
         erf_gelu.erf_row(old[:2], left, right, scale, offset, out)
     if gelu is not None and each.op == _Op.GELU:
         erf_gelu.gelu_row(old[:2], left, right, 1.0, 1.0, out)
-    point = _points(*ours, 0) + _points(*ours, 2)
-    columns = _fields(*theirs, 0) + _fields(*theirs, 2)
+    point = _points(ours, 0) + _points(ours, 2)
+    columns = _fields(theirs, 0) + _fields(theirs, 2)
     is_odd = each.op == _Op.ERF and offset == 0
     normalise_row(old, (new[0], new[1], slopes), point, columns, is_odd)
 
@@ -218,15 +220,17 @@ def _register(registers: Array, index: int, shape: tuple[int, int, int]) -> Row:
 
 
 @inlined
-def _points(table: Array, start: int, field: int) -> tuple[float, float]:
-    """Two consecutive fields of the row's own point."""
+def _points(place: tuple, field: int) -> tuple[float, float]:
+    """Two consecutive fields of the row's own point, from its table and its start in that."""
+    table, start = place
     both = stretch(table, start + field * table.shape[2], table.shape[2] + 1)
     return both[0], both[table.shape[2]]
 
 
 @inlined
-def _fields(table: Array, start: int, length: int, field: int) -> tuple[Array, Array]:
-    """Two consecutive fields of the columns' points."""
+def _fields(place: tuple, field: int) -> tuple[Array, Array]:
+    """The same for the columns' points. Their `place` ends in their number."""
+    table, start, length = place
     start += field * table.shape[2]
     return stretch(table, start, length), stretch(table, start + table.shape[2], length)
 

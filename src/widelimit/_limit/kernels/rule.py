@@ -28,6 +28,7 @@ class KernelRule(abc.ABC):
     all_pairs: bool = False
     # Of its inputs, those whose tiles `update_pairs` takes. The others serve only the diagonal.
     paired_inputs: ClassVar[slice] = slice(None)
+    inputs_axis: ClassVar[int] = -1  # Of its tables.
 
     def placed(self, where: str, all_pairs: bool) -> Self:
         """Completes a rule that `kernel_rules` has just made."""
@@ -47,7 +48,7 @@ class KernelRule(abc.ABC):
         return self.update_pairs(tables, tables, *tiles)
 
     def prepare(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Diagonal, Tables]:
-        """`update_diagonal`, with its tables laid out as the tiles are."""
+        """`update_diagonal`, and each image with itself where all pairs are needed."""
         moments, tables = self.update_diagonal(state, *inputs)
         state.watch_range(moments, self.where)
         if not self.all_pairs:
@@ -55,7 +56,20 @@ class KernelRule(abc.ABC):
         by_image = _each(tables, self._by_image)
         own = self.update_own(by_image, *(each.own for each in inputs if each.own))
         state.errors.quadrature = max(state.errors.quadrature, own.error)
-        return Diagonal(moments, own), _each(tables, self._across_positions)
+        return Diagonal(moments, own), tables
+
+    def part(self, tables: Tables, rows: slice) -> Tables:
+        """The tables of some of the inputs."""
+
+        def chosen(table: Array) -> Array:
+            before = (slice(None),) * (self.inputs_axis % table.ndim)
+            return np.ascontiguousarray(table[*before, rows])
+
+        return _each(tables, chosen)
+
+    def for_pairs(self, tables: Tables) -> Tables:
+        """The tables, laid out as the tiles are."""
+        return _each(tables, self._across_positions) if self.all_pairs else tables
 
     def _by_image(self, table: Array) -> Array:
         """For tiles of each image with itself: (inputs, fields, positions)."""

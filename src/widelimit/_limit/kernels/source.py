@@ -29,6 +29,7 @@ class Source(KernelRule):
 
     shape: Shape  # Of one input.
     tangent: bool
+    inputs_axis = 1
 
     def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
         channels = self.shape[-1]

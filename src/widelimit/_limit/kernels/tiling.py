@@ -5,16 +5,17 @@ are cut into blocks, and consecutive blocks form a panel. Two panels are prepare
 every tile between them is handed out before the next panel's.
 """
 
+import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from widelimit._limit.kernels.program import Program
+from widelimit._limit.kernels.program import Block, Program
 from widelimit._networks.graph import Graph, Node
 from widelimit._networks.graph.patterns import has_noise_per_row
 from widelimit._support.checks import Array, Flags
@@ -52,20 +53,37 @@ class KernelSide:
     """The inputs along one side of a kernel."""
 
     def __init__(self, program: Program, x: Array, runner: Runner) -> None:
-        if program.is_quick_to_prepare and not runner.is_cluster:
-            runner = SERIAL  # Threads would wait for one another, and take up to twice as long.
         self._program, self._runner = program, runner
+        # On quick steps, threads would wait for one another, and take up to twice as long.
+        self._here = SERIAL if program.is_quick_to_prepare else Runner(runner.workers)
         self._distinct, self.place = distinct_points(program.graph, x)
         self._first = _first_rows(self.place)
         self.blocks = blocks_of(program, len(self._distinct))
         self._inputs: dict[int, Any] = {}
         # The first block's size decides the panels. Idle threads prepare the next ones meanwhile.
-        early = self.blocks[: 1 if runner.is_cluster else runner.threads]
-        inputs = [self._distinct[rows] for rows in early]
-        self._ready = dict(enumerate(Runner(runner.workers).map(program.prepare, inputs, "Inputs")))
+        early = 1 if runner.is_cluster else self._blocks_at_once * self._here.threads
+        self._ready = dict(enumerate(self._prepared_here(range(len(self.blocks))[:early])))
         self.panels = spans(len(self.blocks), max(1, PANEL_BYTES // (self._ready[0].nbytes + 1)))
         if runner.is_cluster:
             self._ready.clear()
+
+    @property
+    def _blocks_at_once(self) -> int:
+        return max(1, self._program.inputs_at_once // self.blocks[0].stop)
+
+    def _prepared_here(self, numbers: Sequence[int]) -> list[Block]:
+        """The blocks with these consecutive `numbers`."""
+        groups = (numbers[each] for each in spans(len(numbers), self._blocks_at_once))
+        inputs = [self._distinct[self.blocks[g[0]].start : self.blocks[g[-1]].stop] for g in groups]
+        prepare = functools.partial(self._program.prepare_blocks, self.blocks[0].stop)
+        return list(itertools.chain(*self._here.map(prepare, inputs, "Inputs")))
+
+    def _prepared_on_cluster(self, numbers: Sequence[int]) -> list[Any]:
+        for number in numbers:
+            if number not in self._inputs:  # A panel is prepared many times, and sent once.
+                self._inputs[number] = self._runner.share(self._distinct[self.blocks[number]])
+        inputs = [self._inputs[number] for number in numbers]
+        return self._runner.share_results(self._program.prepare, inputs, "Inputs")
 
     @property
     def cut(self) -> list[int]:
@@ -81,12 +99,8 @@ class KernelSide:
         """Each block of `panel`, after the rows at which its inputs first appear."""
         numbers = range(panel.start, panel.stop)
         missing = [number for number in numbers if number not in self._ready]
-        for number in missing:
-            if number not in self._inputs:  # A panel is prepared many times, and sent once.
-                self._inputs[number] = self._runner.share(self._distinct[self.blocks[number]])
-        inputs = [self._inputs[number] for number in missing]
-        blocks = self._runner.share_results(self._program.prepare, inputs, "Inputs")
-        self._ready.update(zip(missing, blocks, strict=True))
+        prepare = self._prepared_on_cluster if self._runner.is_cluster else self._prepared_here
+        self._ready.update(zip(missing, prepare(missing) if missing else [], strict=True))
         return [(self.rows(number), self._ready.pop(number)) for number in numbers]
 
     def rows(self, block: int) -> Rows:

@@ -52,8 +52,8 @@ class ClosedFormActivation(Activation):
         with np.errstate(over="ignore"):  # Exponents may reach −inf, which gives the right 0.
             moments = self.moments(tile, left[:, DEVIATION], right[:, DEVIATION], with_slope)
         new = Tile(moments[0], np.empty(tile.gap.shape), moments[1])
-        tables = map(np.ascontiguousarray, (left, right))
-        _normalise(tile.flat(), new.flat(), with_slope, *tables, self.odd)
+        left, right = map(np.ascontiguousarray, (left, right))
+        _normalise(tile.flat(), new.flat(), with_slope, left, right, self.odd)
         tile.correlation, tile.gap = new.correlation, new.gap
         tile.tangent = new.tangent if tile.tangent.size else NO_TANGENT
 

@@ -45,6 +45,9 @@ class Tile:
     def copy(self) -> "Tile":
         return Tile(self.correlation.copy(), self.gap.copy(), self.tangent.copy(), self.error)
 
+    def batches(self, chosen: slice) -> "Tile":
+        return Tile(self.correlation[chosen], self.gap[chosen], self.tangent[chosen], self.error)
+
     @classmethod
     def from_correlation(cls, correlation: Array, tangent: Array = NO_TANGENT) -> "Tile":
         """A tile whose gaps are known only through `correlation`, which it keeps and changes."""

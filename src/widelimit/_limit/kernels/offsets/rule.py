@@ -48,6 +48,7 @@ class ByOffsets(Source):
 
     parts: tuple[tuple[Step, ...], ...]  # Each stage's steps, from the last of the one before.
     stages: tuple[Stage, ...]
+    inputs_axis = -1
 
     @functools.cached_property
     def work_per_pair(self) -> int:

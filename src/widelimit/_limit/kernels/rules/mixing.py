@@ -57,6 +57,7 @@ class Mix(KernelRule):
     """K(x, y) ← M(x) K(x, y) M(y)ᵀ, and the same for T. Its one table is (inputs, new, old)."""
 
     paired_inputs = slice(1)
+    inputs_axis = 0
 
     @abc.abstractmethod
     def _matrices(self, state: DiagonalPass, *inputs: Diagonal) -> Array:

@@ -1,0 +1,53 @@
+"""Blocks of inputs that are prepared together, against the same blocks prepared one by one."""
+
+import numpy as np
+import pytest
+
+import widelimit as wl
+from widelimit._limit.kernels import program, tiling
+from widelimit._support.parallel import spans
+from widelimit.layers import (
+    Aggregate,
+    AvgPool,
+    Conv,
+    Dense,
+    Dropout,
+    Flatten,
+    GlobalAvgPool,
+    LayerNorm,
+    Nonlinearity,
+    Residual,
+    SelfAttention,
+    Sequential,
+    graph_inputs,
+)
+
+DENSE, CONV = Dense(8, bias_variance=0.1), Conv(8, (3,), bias_variance=0.1)
+STANDARD = Dense(8, bias_variance=0, parameterization="standard")
+GELU, RELU = Nonlinearity("gelu"), Nonlinearity("relu")
+ATTENTION = Residual(LayerNorm(), SelfAttention(8))
+NETWORKS = {
+    "ReLU chain": [Flatten(), *[DENSE, RELU] * 3, DENSE],
+    "row by row": [Flatten(), DENSE, Residual(GELU, DENSE)],
+    "stand-ins": [Flatten(), STANDARD, RELU, STANDARD],
+    "by offsets": [CONV, RELU, AvgPool((2,)), CONV, GELU, GlobalAvgPool()],
+    "equal positions": [DENSE, RELU, Flatten(), DENSE],
+    "attention": [DENSE, ATTENTION, Residual(GELU, DENSE), ATTENTION, GlobalAvgPool()],
+    "graph": [Aggregate(), DENSE, RELU, Aggregate(), DENSE, Flatten()],
+    "positions kept": [CONV, RELU, Dropout(0.2), CONV],
+}
+
+
+@pytest.mark.parametrize("at_once", [8, 100])
+@pytest.mark.parametrize("name", NETWORKS)
+def test_every_bit_is_the_same(name, at_once, rng, monkeypatch):
+    net, x = Sequential(*NETWORKS[name]), rng.normal(size=(18, 4, 3))
+    x[5] = 0
+    x = graph_inputs(x, rng.random((18, 4, 4))) if name == "graph" else x
+    monkeypatch.setattr(tiling, "blocks_of", lambda _, count: spans(count, 4))
+    found = []
+    for inputs in (0, at_once):
+        monkeypatch.setattr(program.Program, "inputs_at_once", inputs)
+        kernels = wl.kernels(net, x, keep_positions=name == "positions kept")
+        found.append([kernels.nngp, kernels.ntk])
+    np.testing.assert_array_equal(*found)
