@@ -307,3 +307,13 @@ def test_second_derivatives(name, rng):
     x = torch.array(rng.normal(size=(3, 2))).requires_grad_()
     kernel = functools.partial(differentiable.ntk, net)
     assert torch.module.autograd.gradgradcheck(kernel, x, fast_mode=True)
+
+
+@pytest.mark.parametrize("scale", [1, 1e18])
+def test_float32_pooling_keeps_the_small_mean_of_a_wave(scale, library, rng):
+    wave = np.sin(2 * np.pi * np.arange(64)[:, None] / 64 + rng.uniform(0, 6, (20, 1, 4)))
+    means = 2e-3 * rng.normal(size=(20, 4))
+    x = library.array(scale * (wave + means[:, None]), "float32")
+    net = layers.Sequential(layers.Dense(8, bias_variance=0), layers.GlobalAvgPool())
+    found, expected = np.asarray(differentiable.nngp(net, x)), means @ means.T / 4
+    np.testing.assert_allclose(found / scale**2, expected, atol=3e-3 * expected.max())

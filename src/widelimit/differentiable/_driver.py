@@ -21,12 +21,12 @@ from widelimit._support.arrays import Tensor, like, namespace
 from widelimit.differentiable._layers import (
     Both,
     Step,
+    cancelled_points,
     of_each_input,
     of_inputs,
     rule,
     same_positions,
-    summed_deviations,
-    without_residue,
+    with_zeros,
 )
 from widelimit.differentiable._libraries import block_entries, in_blocks
 
@@ -56,8 +56,8 @@ def walk_own(steps: Graph[Step], first: Both, edges: Tensor = None) -> tuple[Bot
         new = rule(step, note, note, True, *inputs)
         if not step.sums_positions:
             return new
-        notes.append(deviations := summed_deviations(step, note, inputs[0]))
-        return without_residue(new, deviations[:, None], deviations[:, None])
+        notes.append(cancelled := cancelled_points(step, note, inputs[0], new))
+        return with_zeros(new, cancelled[:, None], cancelled[:, None])
 
     return steps.walk(first, apply), notes
 
@@ -75,7 +75,7 @@ def walk_pairs(
         if not step.sums_positions:
             return new
         left, right = next(pending)
-        return without_residue(new, left[:, None], right[None])
+        return with_zeros(new, left[:, None], right[None])
 
     return steps.walk(first, apply)
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from widelimit._networks import layers
-from widelimit._networks.activations.tile import RESIDUE
 from widelimit._networks.affine import trains
 from widelimit._networks.attention import MECHANISMS
 from widelimit._networks.graph import Node
@@ -22,6 +21,11 @@ from widelimit.differentiable import _quadratures  # noqa: F401  It adds `moment
 from widelimit.differentiable._libraries import computed_once
 from widelimit.differentiable._moments import moments
 from widelimit.differentiable._normals import Normals, inverse, root
+
+# The roundings in a sum's variance, relative to the sum of its terms' variances: as a rule, and at
+# worst for each term. In float32 the worst would hide real signals, so it is that of float64.
+_USUAL_ROUNDINGS = 8
+_WORST_RESIDUE = 3 * np.finfo(float).eps
 
 
 class Both(NamedTuple):
@@ -124,29 +128,26 @@ def rule(step: Step, left: Tensor, right: Tensor, is_own: bool, *inputs: Both) -
     raise NotImplementedError(f"{node.where} has no differentiable kernel rule.")
 
 
-def summed_deviations(step: Step, note: Tensor, own: Both) -> Tensor:
-    """The deviations after a step's sums if nothing cancelled, as (inputs, kernels, positions)."""
-    xp = namespace(own.nngp)
+def cancelled_points(step: Step, note: Tensor, old: Both, new: Both) -> Tensor:
+    """Where the sums of a step leave only rounding, as (inputs, kernels, positions).
 
-    def if_parallel(k: Tensor) -> Tensor:
-        deviations = root(detached(_variances(k)))[:, None, :, None]
-        return deviations * (deviations.mT if step.all_pairs else deviations)
-
-    sizes = None if note is None else xp.abs(detached(note))
-    summed = rule(step, sizes, sizes, True, own.mapped(if_parallel))
-    return xp.sqrt(xp.stack(summed.mapped(_variances), axis=1))
-
-
-def without_residue(new: Both, left: Tensor, right: Tensor) -> Both:
-    """With 0 for entries that are only the rounding of both sides' `summed_deviations`.
-
-    It would choose the side of a kink, and normalisation would magnify it. Gradients are kept.
+    The kernels are those of each input with itself. That rounding would choose the side of a kink,
+    and normalisation would magnify it.
     """
+    xp, op = namespace(old.nngp), step.node.op
+    terms = math.prod(op.size if isinstance(op, WindowPool) else step.node.input_shape[:-1])
+    share = max(_USUAL_ROUNDINGS * xp.finfo(old.nngp.dtype).eps, _WORST_RESIDUE * terms)
+    shares = float(share) * like(_is_same_point(old.nngp), old.nngp)
+    limits = rule(step, note, note, True, old.mapped(lambda k: shares * k))
+    found, limit = (xp.stack(each.mapped(_variances), axis=1) for each in (new, limits))
+    return found < limit
+
+
+def with_zeros(new: Both, left: Tensor, right: Tensor) -> Both:
+    """With 0 at the `cancelled_points` of either side. Gradients stay as they are."""
     xp = namespace(left)
-    right = right[..., None, :] if new.nngp.shape[-1] > 1 else right[..., None]
-    limits = xp.unstack(RESIDUE * xp.finfo(left.dtype).eps * left[..., None] * right, axis=2)
-    residues = (xp.where(xp.abs(k) < most, k, 0.0) for k, most in zip(new, limits, strict=True))
-    return Both(*(k - detached(residue) for k, residue in zip(new, residues, strict=True)))
+    either = left[..., None] | (right[..., None, :] if new.nngp.shape[-1] > 1 else right[..., None])
+    return Both(*(k - xp.where(either[:, :, i], detached(k), 0.0) for i, k in enumerate(new)))
 
 
 def of_inputs(x: Tensor, x2: Tensor | None, all_pairs: bool) -> Both:

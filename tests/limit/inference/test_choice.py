@@ -75,3 +75,8 @@ def test_the_last_digits_of_the_data_do_not_steer_the_search(seed):
     )
     assert first.choice.net == second.choice.net
     np.testing.assert_array_equal(first.choice.scales, second.choice.scales)
+
+
+def test_rounding_keeps_ordinary_rows_among_tiny_ones():
+    values = np.array([[1e-305], [-2e-305], [3e-305], [0.1], [-7.0]])
+    np.testing.assert_array_equal(choice._rounded(values)[3:], values[3:])

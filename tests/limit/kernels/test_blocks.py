@@ -1,5 +1,7 @@
 """Blocks of inputs that are prepared together, against the same blocks prepared one by one."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -51,3 +53,17 @@ def test_every_bit_is_the_same(name, at_once, rng, monkeypatch):
         kernels = wl.kernels(net, x, keep_positions=name == "positions kept")
         found.append([kernels.nngp, kernels.ntk])
     np.testing.assert_array_equal(*found)
+
+
+def test_wide_inputs_are_not_copied_all_at_once(rng):
+    """One tiny row has its whole group scaled into range."""
+    net, x = wl.MLP([8, 8]), rng.normal(size=(4000, 2000))
+    x[5] *= 1e-60
+    wl.nngp(net, x[:9], x[:1])  # It compiles.
+    tracemalloc.start()
+    try:
+        wl.nngp(net, x, x[:1], workers=1)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 0.7 * x.nbytes

@@ -46,7 +46,7 @@ _FEWEST_DISTINCT = 0.2  # If a smaller share of the rows differ, the features ar
 _SEARCH_LIMITS = {"maxfun": 30, "ftol": 1e-4, "gtol": 1e-4}  # Each trial takes five kernels.
 _FAILED_LOSS = 1e3  # Above any real one, so the search steps back.
 _STEP = 1e-6  # Of finite differences.
-_BITS = 30  # Of the features and targets that the search sees.
+_BITS = 24  # Of the features and targets that the search sees.
 # A point holds the logarithms of the `VARIANCES`, of the noise ratio, and of the features' scales.
 _NOISE = len(VARIANCES)
 _SCALES = slice(_NOISE + 1, None)
@@ -102,7 +102,8 @@ def _rounded(values: Array) -> Array:
     Standardised data differs in its last digits with the units that it came in. Where the loss is
     flat, the search would magnify that difference until it ends at another network.
     """
-    typical = np.median(np.abs(values).reshape(len(values), -1).max(axis=1))
+    sizes = np.abs(values).reshape(len(values), -1).max(axis=1)
+    typical = max(np.median(sizes), 1e-290 * sizes.max())  # The largest must not overflow.
     shift = _BITS - math.frexp(typical)[1]
     return np.ldexp(np.round(np.ldexp(values, shift)), -shift)
 

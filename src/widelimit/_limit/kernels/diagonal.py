@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from widelimit._networks.activations import Activation, DiagonalMoments, Tile, warn_if_inaccurate
-from widelimit._networks.activations.tile import RESIDUE
 from widelimit._support.checks import Array, Flags
 from widelimit._support.errors import FloatRangeError, warn_accuracy
 from widelimit._support.phrases import option
@@ -24,6 +23,7 @@ _APPROXIMATION_ERROR = 1e-3  # What the docs promise for other laws and for lear
 _STAND_IN = 1e-100
 _LEAST_STAND_IN = 1e-290  # Well clear of underflow.
 _NEGLIGIBLE = 1e-40  # The most that it may be of its image's largest variance.
+_RESIDUE = 3 * np.finfo(float).eps  # The most rounding in a sum's variance, over its largest value.
 
 
 class Diagonal(NamedTuple):
@@ -159,8 +159,7 @@ def without_residue(sums: NDArray[Any], deviations: NDArray[Any]) -> NDArray[Any
 
     Rounding would otherwise choose the side of a kink, and normalisation would magnify it.
     """
-    most = RESIDUE * np.finfo(float).eps * np.square(deviations)
-    return np.ascontiguousarray(np.where(sums > most, sums, 0))
+    return np.ascontiguousarray(np.where(sums > _RESIDUE * np.square(deviations), sums, 0))
 
 
 def range_error(fault: str, where: str) -> FloatRangeError:

@@ -39,6 +39,7 @@ from widelimit._support.parallel import spans
 TILE_ENTRIES = 2**18
 _FEWEST_INPUTS = 96  # In a block. Smaller tiles are not worth a task of their own.
 _FEW_ENTRIES = 2**10  # For one pair. With more, a block's arrays are large enough for threads.
+_INPUT_ENTRIES = 16  # So many of an input's values take the memory of one step at one position.
 _QUICK_WORK = 2**22  # Entries of slabs: a few milliseconds.
 _ARRAYS_IN_USE = 10  # Of a tile's size, at most, in one task.
 _UNREAD = Step(None, ())
@@ -83,6 +84,7 @@ class Program:
         It is 0 if a step takes a quadrature, as other laws and most activations do.
         """
         source, entries = self.source, sum(node.positions for node in self.graph.nodes)
+        entries += math.prod(source.shape) // _INPUT_ENTRIES
         if isinstance(source, ByOffsets):
             return min(TILE_ENTRIES // entries, _QUICK_WORK // source.work_per_pair)
         if not all(_has_closed_form(rule) for rule, _ in self.steps.nodes):

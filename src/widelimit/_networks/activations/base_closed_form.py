@@ -15,7 +15,7 @@ from widelimit._support.floats import ratio
 _STEP = 5e-5  # In log deviation; it balances truncation and rounding at about 1e-8.
 _ROUNDING = 2e-15
 _NEAR = 1e-4  # A larger gap keeps 12 digits in a subtraction.
-DEVIATION, INVERSE_RMS, _GAIN, _CURVATURE = range(4)  # The fields of a point's table.
+DEVIATION, INVERSE_RMS = range(2)  # The first fields of a point's table. Gain and curvature follow.
 
 MomentAndSlope: TypeAlias = tuple[Array, Array]
 

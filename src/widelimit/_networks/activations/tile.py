@@ -11,8 +11,6 @@ from widelimit._support.compiled import compiled, inlined, stretch
 
 # A correlation this close to ±1 cannot be told from it after the rounding of a few sums.
 ROUNDING = 8 * np.finfo(float).eps
-# The roundings that are left of a sum's variance where its terms cancel, relative to if none did.
-RESIDUE = 3
 
 NO_TANGENT = np.empty((0, 0, 0))
 
