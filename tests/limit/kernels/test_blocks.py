@@ -33,6 +33,7 @@ NETWORKS = {
     "row by row": [Flatten(), DENSE, Residual(GELU, DENSE)],
     "stand-ins": [Flatten(), STANDARD, RELU, STANDARD],
     "by offsets": [CONV, RELU, AvgPool((2,)), CONV, GELU, GlobalAvgPool()],
+    "erf by offsets": [CONV, RELU, CONV, Nonlinearity("erf"), GlobalAvgPool()],
     "equal positions": [DENSE, RELU, Flatten(), DENSE],
     "attention": [DENSE, ATTENTION, Residual(GELU, DENSE), ATTENTION, GlobalAvgPool()],
     "graph": [Aggregate(), DENSE, RELU, Aggregate(), DENSE, Flatten()],
@@ -43,8 +44,8 @@ NETWORKS = {
 @pytest.mark.parametrize("at_once", [8, 100])
 @pytest.mark.parametrize("name", NETWORKS)
 def test_every_bit_is_the_same(name, at_once, rng, monkeypatch):
-    net, x = Sequential(*NETWORKS[name]), rng.normal(size=(18, 4, 3))
-    x[5] = 0
+    net, x = Sequential(*NETWORKS[name]), 0.2 * rng.normal(size=(18, 4, 3))
+    x[5], x[9] = 0, 50 * x[9]  # A large input sends its neighbours down erf's other path.
     x = graph_inputs(x, rng.random((18, 4, 4))) if name == "graph" else x
     monkeypatch.setattr(tiling, "blocks_of", lambda _, count: spans(count, 4))
     found = []

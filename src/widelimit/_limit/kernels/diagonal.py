@@ -70,10 +70,11 @@ class Errors:
 
 @dataclasses.dataclass
 class DiagonalPass:
-    """What all rules share while the diagonal of one block of inputs is computed."""
+    """What all rules share while the diagonal of some blocks of inputs is computed."""
 
     x: Array
     adjacency: Array | None
+    blocks: list[slice]  # Their places in `x`.
     round_up: bool  # See `bracket`.
     underflow: str | None = None  # The first place where a variance lost its digits.
     # A first pass has no stand-ins, and so finds the blank points. If any needs one, a second pass

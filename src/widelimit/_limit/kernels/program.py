@@ -109,7 +109,7 @@ class Program:
 
     def prepare_blocks(self, size: int, x: Array) -> list[Block]:
         """`x` in blocks of `size`. Several of them must be within `inputs_at_once`."""
-        start = functools.partial(DiagonalPass, *split_inputs(self.graph, x))
+        start = functools.partial(DiagonalPass, *split_inputs(self.graph, x), spans(len(x), size))
         last, tables = self._diagonal(state := start(round_up=True))
         if state.needs_stand_ins:
             start = functools.partial(start, has_stand_ins=True, blanks=state.blanks)
@@ -120,7 +120,7 @@ class Program:
             if not np.allclose(moments, other, rtol=1e-14, atol=0):
                 raise range_error("underflows", state.underflow)
         rules = [rule for rule, _ in self._paired.nodes]
-        for rows in spans(len(x), size):
+        for rows in state.blocks:
             parts = (
                 rule.for_pairs(each if size >= len(x) else rule.part(each, rows)) if rule else ()
                 for rule, each in zip(rules, tables, strict=True)

@@ -85,15 +85,18 @@ class ByOffsets(Source):
         first, fields = _input_fields(state.x, moments)
         images = np.arange(len(state.x))
         tables: list[Array] = []
-        own = _ImagePairs(self, images, images)
+        # Lanes round by their neighbours, so a block's must not depend on the other blocks.
+        own = [_ImagePairs(self, images[rows], images[rows]) for rows in state.blocks]
         for steps, stage in zip(self.parts, self.stages, strict=True):
             last, side = _stage_tables(state, steps, stage, first, fields)
             tables += side
             window = steps[-1].rule
             if isinstance(window, Pool):  # Its variances need each image paired with itself.
-                own.advance(stage, side, side)
+                for pairs in own:
+                    pairs.advance(stage, side, side)
+                sums = np.concatenate([pairs.sums(stage.diagonal) for pairs in own], axis=-1)
                 deviations = np.sqrt(ratio(last.moments, last.unit**2).astype(float))
-                sums = without_residue(own.sums(stage.diagonal), window.sum_points(deviations))
+                sums = without_residue(sums, window.sum_points(deviations))
                 kept = sums > 0
                 state.add_stand_ins(sums, window.where)  # Slabs leave them out.
                 moments = sums / window.divisor * last.unit**2
