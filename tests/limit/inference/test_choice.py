@@ -80,3 +80,8 @@ def test_the_last_digits_of_the_data_do_not_steer_the_search(seed):
 def test_rounding_keeps_ordinary_rows_among_tiny_ones():
     values = np.array([[1e-305], [-2e-305], [3e-305], [0.1], [-7.0]])
     np.testing.assert_array_equal(choice._rounded(values)[3:], values[3:])
+
+
+def test_rounding_keeps_the_differences_between_rows_far_from_0(rng):
+    values = 1e8 + rng.normal(size=(30, 2))
+    assert np.abs(choice._rounded(values) - values).max() < 1e-6

@@ -97,14 +97,14 @@ def choose_network(net: Network, rows: Rows, settings: Settings, runner: Runner)
 
 
 def _rounded(values: Array) -> Array:
-    """To `_BITS` binary digits of a typical row's largest entry.
+    """To `_BITS` binary digits of a typical row's largest entry, or of the range if that is less.
 
     Standardised data differs in its last digits with the units that it came in. Where the loss is
     flat, the search would magnify that difference until it ends at another network.
     """
     sizes = np.abs(values).reshape(len(values), -1).max(axis=1)
-    typical = max(np.median(sizes), 1e-290 * sizes.max())  # The largest must not overflow.
-    shift = _BITS - math.frexp(typical)[1]
+    unit = min(np.median(sizes), np.ptp(values, axis=0).max())
+    shift = _BITS - math.frexp(max(unit, 1e-290 * sizes.max()))[1]  # The largest must not overflow.
     return np.ldexp(np.round(np.ldexp(values, shift)), -shift)
 
 
