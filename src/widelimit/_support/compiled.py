@@ -30,6 +30,7 @@ Loop = TypeVar("Loop", bound=Callable[..., Any])
 # Of fastmath, only fused multiply-add is allowed.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
 _OPTIONS["no_cfunc_wrapper"] = True  # No loop is called from C, and that entry is slow to compile.
+CACHE_LINE = 8  # Entries.
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -150,9 +151,9 @@ def copy(out: Array, values: Array) -> None:
 
 def aligned_rows(count: int, length: int) -> Array:
     """Rows of zeros that start on cache lines, and not all in the same set of the cache."""
-    length += -length % 8 + 40
-    flat = np.zeros(count * length + 8)
-    return flat[-flat.ctypes.data // 8 % 8 :][: count * length].reshape(count, length)
+    length += -length % CACHE_LINE + 5 * CACHE_LINE
+    flat = np.zeros(count * length + CACHE_LINE)
+    return flat[-flat.ctypes.data // 8 % CACHE_LINE :][: count * length].reshape(count, length)
 
 
 @extending.intrinsic

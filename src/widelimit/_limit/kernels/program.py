@@ -142,7 +142,7 @@ class Program:
             tables.append(found)
             return diagonal
 
-        def protect(_: int, diagonal: Diagonal) -> Diagonal:
+        def protect(diagonal: Diagonal) -> Diagonal:
             return Diagonal(diagonal.moments, diagonal.own and diagonal.own.copy())
 
         # The range watch reports these.
@@ -199,7 +199,7 @@ class Program:
             errors.append(tile.error)
             return tile
 
-        last = steps.walk(apply(0), apply, lambda _, tile: tile.copy())
+        last = steps.walk(apply(0), apply, Tile.copy)
         return dataclasses.replace(last, error=max(errors))
 
 

@@ -27,10 +27,17 @@ from widelimit._networks.activations.rows import Form, row_form
 from widelimit._networks.activations.tile import Row, Tile, row_of
 from widelimit._networks.graph import Graph
 from widelimit._support.checks import Array
-from widelimit._support.compiled import aligned_rows, compiled, copy, inlined, stretch, subroutine
+from widelimit._support.compiled import (
+    CACHE_LINE,
+    aligned_rows,
+    compiled,
+    copy,
+    inlined,
+    stretch,
+    subroutine,
+)
 
 _MOST_STEPS = 64  # Their tables stay in the second cache, and Python soon sees Ctrl-C.
-_CACHE_LINE = 8  # Entries.
 
 
 class _Op(enum.IntEnum):
@@ -166,7 +173,7 @@ def _run(
     (batches, fields, rows), columns, stride = left.shape, right.shape[2], registers.shape[1]
     for index in range(batches * rows):
         batch, i = divmod(index, rows)
-        skipped = i - i % _CACHE_LINE if is_symmetric else 0
+        skipped = i - i % CACHE_LINE if is_symmetric else 0
         length = columns - skipped
         row = row_of(tile, index * columns + skipped, length)
         shape, whole = (stride, length, len(row[2])), (stride, length, length)

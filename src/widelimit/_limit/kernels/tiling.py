@@ -19,10 +19,10 @@ from widelimit._limit.kernels.program import Block, Program
 from widelimit._networks.graph import Graph, Node
 from widelimit._networks.graph.patterns import has_noise_per_row
 from widelimit._support.checks import Array, Flags
+from widelimit._support.compiled import CACHE_LINE
 from widelimit._support.parallel import SERIAL, Runner, checkpoint, spans
 
 PANEL_BYTES = 2**26  # Of prepared blocks, on each side.
-_CACHE_LINE = 8  # Entries.
 
 Rows: TypeAlias = slice | NDArray[np.intp]
 
@@ -44,8 +44,8 @@ def blocks_of(program: Program, count: int) -> list[slice]:
     blocks = max(math.ceil(count / program.largest_block), min(most, 2), min(most // 2, 6))
     size = math.ceil(count / blocks)
     # Loops and BLAS are quicker on whole cache lines. Rounding would unbalance small blocks.
-    if size > 16 * _CACHE_LINE:
-        size = min(size + -size % _CACHE_LINE, program.largest_block)
+    if size > 16 * CACHE_LINE:
+        size = min(size + -size % CACHE_LINE, program.largest_block)
     return spans(count, size)
 
 

@@ -68,7 +68,7 @@ def has_near_pairs(gaps: Array) -> bool:
 
 @compiled
 def _rows_with_near_pairs(gap: Array) -> Flags:
-    """Compiled, because NumPy's `any` is several times slower."""
+    """Compiled, because NumPy's `any` is slower on such rows."""
     found = np.empty(gap.shape[:2], np.bool_)
     for batch in range(gap.shape[0]):
         for i in range(gap.shape[1]):

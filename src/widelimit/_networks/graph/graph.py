@@ -81,12 +81,12 @@ class Graph(Generic[Step]):
         self,
         first: Value,
         apply: Callable[..., Value],
-        copy: Callable[[int, Value], Value] | None = None,
+        copy: Callable[[Value], Value] | None = None,
     ) -> Value:
         """The last node's value, from node 0's and `apply(index, *inputs)` for each later one.
 
         A value is dropped after its last reader. If `apply` changes its first input in place,
-        `copy(index, value)` must protect the values that have another use.
+        `copy` must protect the values that have another use.
         """
         values, readers = {0: first}, self.readers
         del first
@@ -94,7 +94,7 @@ class Graph(Generic[Step]):
             checkpoint()
             inputs = [values[source] for source in node.inputs]
             if copy and inputs and self.shares_input(index):
-                inputs[0] = copy(index, inputs[0])
+                inputs[0] = copy(inputs[0])
             for source in node.inputs:
                 if readers[source][-1] == index:
                     values.pop(source, None)

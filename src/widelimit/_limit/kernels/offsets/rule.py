@@ -91,6 +91,7 @@ class ByOffsets(Source):
             last, side = _stage_tables(state, steps, stage, first, fields)
             tables += side
             window = steps[-1].rule
+            unit = last.unit / np.sqrt(np.longdouble(window.divisor))
             if isinstance(window, Pool):  # Its variances need each image paired with itself.
                 for pairs in own:
                     pairs.advance(stage, side, side)
@@ -100,12 +101,11 @@ class ByOffsets(Source):
                 kept = sums > 0
                 state.add_stand_ins(sums, window.where)  # Slabs leave them out.
                 moments = sums / window.divisor * last.unit**2
-            else:
+                first = _Scaled.of(moments)
+                fields = list(kept * ratio(unit, first.unit))  # One for each kernel.
+            else:  # Only the last stage can end otherwise.
                 moments, _ = window.update_diagonal(state, Diagonal(last.moments))
-                kept = moments > 0
             state.watch_range(moments, window.where)
-            first, unit = _Scaled.of(moments), last.unit / np.sqrt(np.longdouble(window.divisor))
-            fields = list(kept * ratio(unit, first.unit))  # One for each kernel.
         return moments, (*tables, ratio(unit, np.sqrt(moments[0]))[0].astype(float))
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
