@@ -51,3 +51,22 @@ def public_table(name):
 def safe_learning_rate(net, x):
     subject, _ = subject_of(net, x, SERIAL).with_tests(x)
     return safe_rate(Trainer(subject).sharpness)
+
+
+def cancelling_stretches(summing, rng):
+    """A network whose kernel is 0 on the batches, which hold long stretches of three values.
+
+    Their roundings all point one way, and a normalisation would magnify what they leave.
+    """
+    layers, x = wl.layers, rng.integers(-999, 999, (40, 3, 3)) / 1024
+    x[:, 2] -= x.sum(axis=1)
+    x = np.repeat(x, 50, axis=1)
+    if summing == "graph":
+        x = layers.graph_inputs(x, np.full((40, 150, 150), 1 / 150))
+    body = {
+        "window": [layers.AvgPool((150,)), layers.Flatten()],
+        "all": [layers.GlobalAvgPool()],
+        "graph": [layers.Aggregate(), layers.Flatten()],
+    }[summing]
+    dense = layers.Dense(8, weight_variance=1.3, bias_variance=0)
+    return layers.Sequential(dense, *body, layers.LayerNorm(), dense), np.split(x, 20)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from activations import EVERY_ACTIVATION, PARAMETERS, awkward_rows
 from bodies import BODIES, build
+from cases import cancelling_stretches
 
 import widelimit as wl
 from widelimit import differentiable, layers
@@ -28,6 +29,9 @@ class Torch:
     def vmap(self, function):
         return self.module.vmap(function)
 
+    def jit(self, function):
+        return function
+
 
 class Jax:
     def __init__(self):
@@ -42,6 +46,9 @@ class Jax:
 
     def vmap(self, function):
         return self.module.vmap(function)
+
+    def jit(self, function):
+        return self.module.jit(function)
 
 
 @pytest.fixture(params=[Torch, Jax])
@@ -317,3 +324,17 @@ def test_float32_pooling_keeps_the_small_mean_of_a_wave(scale, library, rng):
     net = layers.Sequential(layers.Dense(8, bias_variance=0), layers.GlobalAvgPool())
     found, expected = np.asarray(differentiable.nngp(net, x)), means @ means.T / 4
     np.testing.assert_allclose(found / scale**2, expected, atol=3e-3 * expected.max())
+
+
+@pytest.mark.parametrize("summing", ["window", "all", "graph"])
+def test_long_stretches_of_equal_values_cancel_in_float32(summing, library, rng):
+    net, batches = cancelling_stretches(summing, rng)
+    kernel = library.jit(functools.partial(differentiable.nngp, net))
+    assert not any(kernel(library.array(x, "float32")).any() for x in batches)
+
+
+def test_float32_pooling_keeps_one_odd_value_in_long_stretches(library):
+    x = np.repeat([1.0, -1.0], [76, 75]).reshape(1, -1, 1)
+    net = layers.Sequential(layers.Dense(8, bias_variance=0), layers.GlobalAvgPool())
+    found = differentiable.nngp(net, library.array(x, "float32"))
+    assert float(found[0, 0]) == pytest.approx(151**-2, rel=1e-2)

@@ -11,6 +11,7 @@ from widelimit._support.phrases import option
 
 _LEAST_ROUNDINGS = 16  # Any arithmetic can leave a spread of so many.
 _MOST_ROUNDED_VALUES = 64  # More different values than this are not rounding.
+_SHORT_SUM = 32  # Terms.
 
 
 def ratio(top: Any, bottom: NDArray[Any], empty: float = 0.0) -> NDArray[Any]:
@@ -47,3 +48,8 @@ def check_deviation(deviation: float, limit: float, layer: int) -> None:
             f"leaves the range of float64. Rescale x, or bring {option('weight_variance')} "
             "closer to critical_weight_variance."
         )
+
+
+def drift(terms: Any) -> Any:
+    """How many times a short sum's rounding a running total may reach. Equal terms round alike."""
+    return (terms / _SHORT_SUM).clip(1)

@@ -17,6 +17,7 @@ from widelimit._networks.graph import Node
 from widelimit._networks.pooling import GlobalPool, WindowPool
 from widelimit._networks.traced import in_general
 from widelimit._support.arrays import Tensor, detached, like, namespace
+from widelimit._support.floats import drift
 from widelimit.differentiable import _quadratures  # noqa: F401  It adds `moments`.
 from widelimit.differentiable._libraries import computed_once
 from widelimit.differentiable._moments import moments
@@ -136,11 +137,23 @@ def cancelled_points(step: Step, note: Tensor, old: Both, new: Both) -> Tensor:
     """
     xp, op = namespace(old.nngp), step.node.op
     terms = math.prod(op.size if isinstance(op, WindowPool) else step.node.input_shape[:-1])
-    share = max(_USUAL_ROUNDINGS * xp.finfo(old.nngp.dtype).eps, _WORST_RESIDUE * terms)
-    shares = float(share) * like(_is_same_point(old.nngp), old.nngp)
-    limits = rule(step, note, note, True, old.mapped(lambda k: shares * k))
+    usual = float(_USUAL_ROUNDINGS * xp.finfo(old.nngp.dtype).eps)
+
+    def roundings(k: Tensor) -> Tensor:
+        """Those of equal points are equal, so they add up where others would partly cancel."""
+        variances = same_positions(k)
+        largest = variances if k.shape[-1] == 1 else xp.maximum(variances, variances.mT)
+        alike = xp.where(k >= (1 - usual) * largest, usual * k, 0.0)
+        return xp.where(_is_same_point(k), max(usual, _WORST_RESIDUE * terms) * k, alike)
+
+    # Windows and products of matrices keep running totals, of so many terms.
+    if note is None:
+        running = like(max(op.size) if isinstance(op, WindowPool) else 1, old.nngp)
+    else:
+        note, running = xp.abs(note), xp.sum(like(note != 0, note), axis=-1)[:, None]
+    limits = rule(step, note, note, True, old.mapped(roundings))
     found, limit = (xp.stack(each.mapped(_variances), axis=1) for each in (new, limits))
-    return found < limit
+    return found < limit * drift(running)
 
 
 def with_zeros(new: Both, left: Tensor, right: Tensor) -> Both:

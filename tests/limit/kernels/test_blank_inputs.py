@@ -7,7 +7,7 @@ import itertools
 
 import numpy as np
 import pytest
-from cases import assert_agrees
+from cases import assert_agrees, cancelling_stretches
 
 import widelimit as wl
 from widelimit import differentiable
@@ -103,12 +103,10 @@ def test_values_that_cancel_up_to_rounding_are_blank(
 
 
 @pytest.mark.parametrize("kernel", [wl.nngp, differentiable.nngp])
-def test_long_stretches_of_equal_values_cancel(kernel, rng):
-    """Their roundings all point one way."""
-    x = rng.integers(-999, 999, (12, 3, 2)) / 1024
-    x[:, 2] -= x.sum(axis=1)
-    net = Sequential(DENSE, DENSE, GlobalAvgPool(), LayerNorm(), DENSE)
-    assert not kernel(net, np.repeat(x, 50, axis=1)).any()
+@pytest.mark.parametrize("summing", ["window", "all", "graph"])
+def test_long_stretches_of_equal_values_cancel(summing, kernel, rng):
+    net, batches = cancelling_stretches(summing, rng)
+    assert not any(kernel(net, x).any() for x in batches)
 
 
 def test_a_blank_row_passes_many_gates():

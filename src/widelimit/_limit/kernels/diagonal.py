@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from widelimit._networks.activations import Activation, DiagonalMoments, Tile, warn_if_inaccurate
 from widelimit._support.checks import Array, Flags
 from widelimit._support.errors import FloatRangeError, warn_accuracy
+from widelimit._support.floats import drift
 from widelimit._support.phrases import option
 
 # Where the platform has extended precision, a variance may leave float64's range and come back.
@@ -155,12 +156,13 @@ class DiagonalPass:
                 raise range_error(fault, where)
 
 
-def without_residue(sums: NDArray[Any], deviations: NDArray[Any]) -> NDArray[Any]:
-    """The variances of `sums`, with 0 where the terms cancel. `deviations` adds up the terms'.
+def without_residue(sums: NDArray[Any], deviations: NDArray[Any], terms: Any) -> NDArray[Any]:
+    """The variances of `sums`, with 0 where the `terms` cancel. `deviations` adds up the terms'.
 
     Rounding would otherwise choose the side of a kink, and normalisation would magnify it.
     """
-    return np.ascontiguousarray(np.where(sums > _RESIDUE * np.square(deviations), sums, 0))
+    limit = _RESIDUE * drift(np.asarray(terms)) * np.square(deviations)
+    return np.ascontiguousarray(np.where(sums > limit, sums, 0))
 
 
 def range_error(fault: str, where: str) -> FloatRangeError:

@@ -97,7 +97,7 @@ class ByOffsets(Source):
                     pairs.advance(stage, side, side)
                 sums = np.concatenate([pairs.sums(stage.diagonal) for pairs in own], axis=-1)
                 deviations = np.sqrt(ratio(last.moments, last.unit**2).astype(float))
-                sums = without_residue(sums, window.sum_points(deviations))
+                sums = without_residue(sums, window.sum_points(deviations), window.terms)
                 kept = sums > 0
                 state.add_stand_ins(sums, window.where)  # Slabs leave them out.
                 moments = sums / window.divisor * last.unit**2

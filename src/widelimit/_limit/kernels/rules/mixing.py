@@ -74,7 +74,7 @@ class Mix(KernelRule):
         matrices = matrices * deviations[:, None, :, 0]
         kernels = (old.own.correlation, old.own.tangent)[: len(old.moments)]
         sums = [((matrices @ own) * matrices).sum(axis=-1).T for own in kernels]
-        mixed = without_residue(np.array(sums), uncancelled)
+        mixed = without_residue(np.array(sums), uncancelled, np.count_nonzero(matrices, axis=2).T)
         state.add_stand_ins(mixed, self.where)  # Values may cancel where gradients do not.
         return mixed * (largest * peak * peak), (ratio(matrices, np.sqrt(mixed[0]).T[..., None]),)
 

@@ -169,11 +169,18 @@ class Pool(Window):
             np.diagonal(self._sum(values * scale, all_pairs=True), axis1=1, axis2=2).T
             for values in (own.correlation, own.tangent)[: len(relative)]
         ]
-        return without_residue(np.array(summed), self.sum_points(np.sqrt(relative)))
+        return without_residue(np.array(summed), self.sum_points(np.sqrt(relative)), self.terms)
+
+    @property
+    def terms(self) -> int:
+        """In its longest running total."""
+        return max(taps.shape[1] for taps in self.taps)
 
 
 class PoolAll(Pool):
     """The window that covers every position. One pass over a tile is faster than one per axis."""
+
+    terms = 1  # NumPy sums them pairwise.
 
     def _sum(self, values: Array, all_pairs: bool) -> Array:
         return values.sum(axis=(1, 2), keepdims=True)  # Only for each image with itself.
