@@ -119,7 +119,7 @@ class Program:
             other = self._diagonal(start(round_up=False))[0].moments.astype(float)
             if not np.allclose(moments, other, rtol=1e-14, atol=0):
                 raise range_error("underflows", state.underflow)
-        rules = [rule for rule, _ in self._paired.nodes]
+        rules, tables = [rule for rule, _ in self._paired.nodes], self._joined(tables)
         for rows in state.blocks:
             parts = (
                 rule.for_pairs(each if size >= len(x) else rule.part(each, rows)) if rule else ()
@@ -151,14 +151,21 @@ class Program:
         state.require_range("overflows", "underflows")
         return last, tables
 
+    def _joined(self, tables: list[Tables]) -> list[Tables]:
+        """A `RowByRow` has one table, which takes the place of all its steps'."""
+        for place, (rule, _) in enumerate(self._for_pairs.nodes):
+            if isinstance(rule, RowByRow):
+                joined = rule.tables([tables[each] for each in rule.places])
+                for each in rule.places:
+                    tables[each] = joined if each == place else ()
+        return tables
+
     def _tables_for_pairs(self, tables: list[Tables]) -> list[Tables]:
         features = features_of(self._paired, self._linear, tables)
 
         def of(place: int, rule: Any) -> Tables:
             if isinstance(rule, Products):
                 return rule.tables(features[place])
-            if isinstance(rule, RowByRow):
-                return rule.tables([tables[each] for each in rule.places])
             return tables[place] if rule else ()
 
         return [of(place, step.rule) for place, step in enumerate(self._for_pairs.nodes)]

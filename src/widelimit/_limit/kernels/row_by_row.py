@@ -1,12 +1,14 @@
 """Takes each row of a tile through many layers, for networks with erf or GELU.
 
 Most of their steps do so little to an entry that a pass over the tile waits for memory. A row stays
-in the first cache. The formulas are those of the steps' own loops.
+in the first cache. The formulas are those of the steps' own loops. Where no pair of a row can come
+near ±1 on its way, the row goes without gaps, and so without the checks for small ones.
 """
 
 import dataclasses
 import enum
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,12 +26,13 @@ from widelimit._networks.activations.base_closed_form import (
     normalise_row,
 )
 from widelimit._networks.activations.rows import Form, row_form
-from widelimit._networks.activations.tile import Row, Tile, row_of
+from widelimit._networks.activations.tile import APART, Row, Tile, row_of
 from widelimit._networks.graph import Graph
 from widelimit._support.checks import Array
 from widelimit._support.compiled import (
     CACHE_LINE,
     aligned_rows,
+    borrowed,
     compiled,
     copy,
     inlined,
@@ -38,6 +41,7 @@ from widelimit._support.compiled import (
 )
 
 _MOST_STEPS = 64  # Their tables stay in the second cache, and Python soon sees Ctrl-C.
+_GELU_SHARE = 1 / math.pi  # The most that its mean has in its mean square.
 
 
 class _Op(enum.IntEnum):
@@ -65,20 +69,22 @@ class RowByRow:
     places: Sequence[int]  # Of the others, in the program.
 
     def tables(self, of_steps: Sequence[Tables]) -> Tables:
-        """One table with the fields of all instructions."""
+        """One table with the fields of all instructions. Its last is the share of a gap `_kept`."""
         fields: list[Array] = []
         for rule, tables in zip(self._rules, of_steps, strict=True):
             if isinstance(rule, Activate):  # A smooth one needs no table of exact zeros.
                 tables = [_activation_fields(rule, tables[0])]
             fields += tables
-        return (np.ascontiguousarray(np.concatenate(fields, axis=1)),)
+        kept = math.prod(map(_kept, self._rules, of_steps), start=np.ones_like(fields[0][:, 0]))
+        return (np.ascontiguousarray(np.concatenate([*fields, kept[:, None]], axis=1)),)
 
     def update_pairs(self, left: Tables, right: Tables, tile: Tile) -> Tile:
         instructions, ops = self._instructions, self._instructions["op"].tolist()
         registers = aligned_rows(3 * (instructions["target"].max() + 2), tile.gap.shape[2])
         is_symmetric = left is right and not self._rules[0].all_pairs
         erf, gelu = (op in ops or None for op in (_Op.ERF, _Op.GELU))
-        _run(instructions, tile.flat(), left[0], right[0], registers, is_symmetric, erf, gelu)
+        sides, least_kept = (left[0], right[0]), right[0][:, -1].min()
+        _run(instructions, tile.flat(), *sides, registers, is_symmetric, least_kept, erf, gelu)
         return tile
 
     @property
@@ -112,6 +118,23 @@ def _op(rule: Any) -> _Op | None:
         case Activate() if form := row_form(rule.activation):
             return {Form.ERF: _Op.ERF, Form.GELU: _Op.GELU}.get(form.form)
     return None
+
+
+def _kept(rule: Any, tables: Tables) -> Array | float:
+    """After the step, a pair's gap is at least the old one times this for both of its points.
+
+    Only a part that all points share can bring them nearer: a bias, or an activation's mean. By
+    Cauchy–Schwarz, the factor is the root of the share that the rest has in the mean square. Sums
+    and products leave at least the smaller of their two gaps.
+    """
+    if isinstance(rule, AffineMap):
+        return tables[0][:, 0]
+    if not (isinstance(rule, Activate) and (form := row_form(rule.activation))):
+        return 1.0
+    if form.form == Form.GELU:
+        return math.sqrt(1 - _GELU_SHARE)
+    mean = math.sqrt(form.constants[1]) * tables[0][:, INVERSE_RMS]
+    return np.sqrt(np.maximum(1 - mean**2, 0))
 
 
 def _activation_fields(rule: Activate, table: Array) -> Array:
@@ -166,19 +189,22 @@ def _run(
     right: Array,
     registers: Array,
     is_symmetric: bool,
+    least_kept: float,
     erf: Any,
     gelu: Any,
 ) -> None:
     """The last register is spare. None for `erf` or `gelu` keeps numba from compiling its loops."""
+    tile, left, right, registers = borrowed((tile, left, right, registers))
     (batches, fields, rows), columns, stride = left.shape, right.shape[2], registers.shape[1]
     for index in range(batches * rows):
         batch, i = divmod(index, rows)
         skipped = i - i % CACHE_LINE if is_symmetric else 0
         length = columns - skipped
         row = row_of(tile, index * columns + skipped, length)
-        shape, whole = (stride, length, len(row[2])), (stride, length, length)
+        gaps = length if has_near_pairs(row[1], APART / (left[batch, -1, i] * least_kept)) else 0
+        shape, whole = (stride, length, gaps, len(row[2])), (stride, length, gaps, length)
         _copy(_register(registers, 0, shape), row)
-        spare = _register(registers, len(registers) // 3 - 1, whole)
+        spare = _register(registers, len(registers) // 3 - 1, (stride, length, length, length))
         for each in instructions:
             target = _register(registers, each.target, shape)
             source = _register(registers, each.source, shape)
@@ -195,7 +221,10 @@ def _run(
             else:
                 target = _register(registers, each.target, whole)
                 _activate(each, source, target, ours, theirs, spare, erf, gelu)
-        _copy(row, _register(registers, instructions[-1].target, shape))
+        last = _register(registers, instructions[-1].target, shape)
+        _copy((row[0], stretch(row[1], 0, gaps), row[2]), last)
+        for j in range(length - gaps):
+            row[1][j] = 1 - abs(last[0][j])
 
 
 @subroutine
@@ -217,11 +246,11 @@ def _activate(
 
 
 @inlined
-def _register(registers: Array, index: int, shape: tuple[int, int, int]) -> Row:
-    stride, length, tangents = shape
+def _register(registers: Array, index: int, shape: tuple[int, int, int, int]) -> Row:
+    stride, length, gaps, tangents = shape
     return (
         stretch(registers, 3 * index * stride, length),
-        stretch(registers, (3 * index + 1) * stride, length),
+        stretch(registers, (3 * index + 1) * stride, gaps),
         stretch(registers, (3 * index + 2) * stride, tangents),
     )
 

@@ -23,6 +23,7 @@ from widelimit._support.compiled import CACHE_LINE
 from widelimit._support.parallel import SERIAL, Runner, checkpoint, spans
 
 PANEL_BYTES = 2**26  # Of prepared blocks, on each side.
+_FEW_COLUMNS = 8  # So many tell most inputs apart, and spare a pass over all the others.
 
 Rows: TypeAlias = slice | NDArray[np.intp]
 
@@ -170,9 +171,10 @@ def distinct_rows(x: Array) -> tuple[Array, NDArray[np.intp]]:
     flat = x.reshape(len(x), -1)
     # Only inputs with equal fingerprints are compared in full. BLAS would not do here: its
     # rounding depends on a row's position.
-    fingerprints = np.einsum("ij,j->i", flat, np.cos(np.arange(flat.shape[1])))
-    if len(set(fingerprints.tolist())) == len(x) and not np.isnan(fingerprints).any():
-        return x, np.arange(len(x))
+    for columns in flat[:, :: flat.shape[1] // _FEW_COLUMNS + 1], flat:
+        fingerprints = np.einsum("ij,j->i", columns, np.cos(np.arange(columns.shape[1])))
+        if (np.diff(np.sort(fingerprints)) > 0).all():
+            return x, np.arange(len(x))
     _, group, sizes = np.unique(fingerprints, return_inverse=True, return_counts=True)
     first = np.arange(len(x))
     seen: dict[bytes, int] = {}

@@ -59,10 +59,10 @@ class ClosedFormActivation(Activation):
 
 
 @inlined
-def has_near_pairs(gaps: Array) -> bool:
+def has_near_pairs(gaps: Array, limit: float = _NEAR) -> bool:
     count = 0
     for j in range(len(gaps)):
-        count += gaps[j] < _NEAR
+        count += gaps[j] < limit
     return count > 0
 
 
@@ -102,10 +102,11 @@ def normalise_row(old: Row, new: Row, left: tuple, right: tuple, odd: bool) -> N
     """
     (old_rho, old_g, tangents), (rho, g, slopes), count = old, new, 0
     (deviation, inverse, gain, curvature), (deviation2, inverse2, gain2, curvature2) = left, right
-    for j in range(len(g)):
+    for j in range(len(rho)):
         rho[j] = min(max(rho[j] * inverse * inverse2[j], -1.0), 1.0)
-        g[j] = 1 - abs(rho[j])
-        count += g[j] < 2 * _NEAR
+        if len(g):
+            g[j] = 1 - abs(rho[j])
+            count += g[j] < 2 * _NEAR
     for j in range(len(slopes) if count else 0):
         log_ratio = 2 * (deviation - deviation2[j]) / (deviation + deviation2[j] + 1e-300)
         mean_slope = (gain + gain2[j]) / 4 + slopes[j] * inverse * inverse2[j] / 2

@@ -13,12 +13,12 @@ from widelimit._support.compiled import at, borrowed, compiled, inlined
 @compiled
 def saturation(deviation: Array) -> tuple[Array, Array]:
     """t = d / √(1 + d²) for each deviation d, and t_gap = 1 − t without cancellation."""
-    t, t_gap = np.empty_like(deviation), np.empty_like(deviation)
-    for batch in range(deviation.shape[0]):
-        for j in range(deviation.shape[1]):
-            d = deviation[batch, j]
-            inverse = 1 / (math.sqrt(1 + d * d) if d < 1e150 else d)  # `hypot` is much slower.
-            t[batch, j], t_gap[batch, j] = d * inverse, inverse * inverse / (1 + d * inverse)
+    t, t_gap = np.empty(deviation.shape), np.empty(deviation.shape)
+    flat = deviation.ravel(), t.ravel(), t_gap.ravel()
+    for j in range(deviation.size):
+        d = flat[0][j]
+        inverse = 1 / (math.sqrt(1 + d * d) if d < 1e150 else d)  # `hypot` is much slower.
+        flat[1][j], flat[2][j] = d * inverse, inverse * inverse / (1 + d * inverse)
     return t, t_gap
 
 
@@ -26,10 +26,11 @@ def saturation(deviation: Array) -> tuple[Array, Array]:
 def _sine_arguments(rho: Array, gap: Array, left: Any, right: Any, x: Array, x_gap: Array) -> None:
     """Writes x = ρtt′, and x_gap = 1 − |x| without cancellation. A side is (t, t_gap)."""
     (ts, t_gaps), (t2, t_gap2) = left, right
-    for j in range(len(gap)):
+    for j in range(len(rho)):
         t = at(ts, j)
         x[j] = rho[j] * t * t2[j]
-        x_gap[j] = gap[j] * t * t2[j] + at(t_gaps, j) + t * t_gap2[j]
+        g = gap[j] if len(gap) else 1 - abs(rho[j])
+        x_gap[j] = g * t * t2[j] + at(t_gaps, j) + t * t_gap2[j]
 
 
 @inlined
@@ -44,23 +45,23 @@ def erf_row(
     (rho, gap), (moments, slopes, x, x_gap, _) = pairs, out
     ts, t2 = left[0], right[0]
     beyond_half = 0
-    for j in range(len(gap)):
+    for j in range(len(rho)):
         beyond_half += abs(rho[j] * at(ts, j) * t2[j]) > 0.5
     if not beyond_half:  # Up to ½, an arcsine needs neither a root nor the digits of a gap.
         for j in range(len(slopes)):
             both = at(ts, j) * t2[j]
             moments[j] = scale * small_arcsine(rho[j] * both) + offset
             slopes[j] = scale * both / math.sqrt(1 - (rho[j] * both) ** 2)
-        for j in range(0 if len(slopes) else len(gap)):
+        for j in range(0 if len(slopes) else len(rho)):
             moments[j] = scale * small_arcsine(rho[j] * (at(ts, j) * t2[j])) + offset
         return
     _sine_arguments(rho, gap, left, right, x, x_gap)
     for j in range(len(slopes)):  # The polynomial runs while the divider is busy.
         moments[j] = arcsine_series(x[j], x_gap[j])
         slopes[j] = scale * at(ts, j) * t2[j] / math.sqrt(x_gap[j] * (2 - x_gap[j]))
-    for j in range(0 if len(slopes) else len(gap)):
+    for j in range(0 if len(slopes) else len(rho)):
         moments[j] = arcsine_series(x[j], x_gap[j])
-    for j in range(len(gap)):
+    for j in range(len(rho)):
         moments[j] = scale * arcsine(x[j], x_gap[j], moments[j]) + offset
 
 
@@ -76,11 +77,11 @@ def gelu_row(
     (rho, gap), (moments, slopes, x, x_gap, angles) = pairs, out
     (ts, t_gaps), (t2, t_gap2) = left, right
     _sine_arguments(rho, gap, left, right, x, x_gap)
-    for j in range(len(gap)):
+    for j in range(len(rho)):
         angles[j] = arcsine_series(x[j], x_gap[j])
         moments[j] = 1 / math.sqrt(x_gap[j] * (2 - x_gap[j]))
     secants = x_gap  # Each takes the place of its gap.
-    for j in range(len(gap)):
+    for j in range(len(rho)):
         u, u2 = at(t_gaps, j) * (1 + at(ts, j)), t_gap2[j] * (1 + t2[j])
         angles[j], square = arcsine(x[j], x_gap[j], angles[j]), x_gap[j] * (2 - x_gap[j])
         secants[j] = secant = moments[j]
@@ -105,9 +106,9 @@ def tile_moments(
     results, size = (np.empty_like(pairs[1]), np.empty_like(pairs[1])), right.shape[1]
     (correlation, gap), right, (moment, slope) = borrowed((pairs, right, results))
     spare = np.empty(size), np.empty(size), np.empty(size)
-    (t, t_gap), columns = saturation(left), saturation(right)
+    saturations = saturation(left), saturation(right)
     for batch in range(gap.shape[0]):
-        t2, t_gap2 = borrowed(columns)
+        (t, t_gap), (t2, t_gap2) = borrowed(saturations)
         for i in range(gap.shape[1]):
             row = correlation[batch, i], gap[batch, i]
             sides = (t[batch, i], t_gap[batch, i]), (t2[batch], t_gap2[batch])

@@ -11,10 +11,12 @@ from widelimit._support.compiled import compiled, inlined, stretch
 
 # A correlation this close to ±1 cannot be told from it after the rounding of a few sums.
 ROUNDING = 8 * np.finfo(float).eps
+APART = 1e-2  # A larger gap keeps 14 digits in a subtraction.
 
 NO_TANGENT = np.empty((0, 0, 0))
 
-Row: TypeAlias = tuple[Array, Array, Array]  # Consecutive entries of a tile's three arrays.
+# Consecutive entries of a tile's three arrays. Its gaps may be empty while all are above `APART`.
+Row: TypeAlias = tuple[Array, Array, Array]
 
 
 @dataclasses.dataclass

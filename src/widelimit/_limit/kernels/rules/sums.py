@@ -11,11 +11,9 @@ import numpy as np
 
 from widelimit._limit.kernels.diagonal import Diagonal, DiagonalPass, Wide
 from widelimit._limit.kernels.rule import KernelRule, Tables
-from widelimit._networks.activations.tile import Row, Tile, row_of
+from widelimit._networks.activations.tile import APART, Row, Tile, row_of
 from widelimit._support.checks import Array
 from widelimit._support.compiled import borrowed, compiled, inlined
-
-_NEAR = 1e-2  # A larger gap keeps 14 digits in a subtraction.
 
 
 def root_shares(first: Wide, second: Wide | float, total: Wide) -> Array:
@@ -53,16 +51,16 @@ def add_bias_to_row(row: Row, left: tuple[float, float], right: tuple[Array, Arr
     """An affine layer. Its own parameters add the new NNGP to the NTK."""
     (rho, g, tangents), (a, b), (a2, b2), near = row, left, right, 0
     for j in range(len(g)):
-        near += abs(a * a2[j] * rho[j] + b * b2[j]) > 1 - _NEAR
-    if near:
-        for j in range(len(g)):
+        near += abs(a * a2[j] * rho[j] + b * b2[j]) > 1 - APART
+    for j in range(len(rho)):
+        if near:
             rho[j], g[j] = _combine(rho[j], g[j], 1.0, 0.0, a, a2[j], b, b2[j])
-    else:
-        for j in range(len(g)):
+        else:
             rho[j] = a * a2[j] * rho[j] + b * b2[j]
-            g[j] = 1 - abs(rho[j])
-    for j in range(len(tangents)):
-        tangents[j] = a * a2[j] * tangents[j] + rho[j]
+            if len(g):
+                g[j] = 1 - abs(rho[j])
+        if len(tangents):
+            tangents[j] = a * a2[j] * tangents[j] + rho[j]
 
 
 @compiled
@@ -94,16 +92,16 @@ def add_rows(row: Row, other: Row, left: tuple[float, float], right: tuple[Array
     (rho, g, tangents), (rho2, g2, tangents2), (a, b), (a2, b2) = row, other, left, right
     near = 0
     for j in range(len(g)):
-        near += abs(a * a2[j] * rho[j] + b * b2[j] * rho2[j]) > 1 - _NEAR
-    if near:
-        for j in range(len(g)):
+        near += abs(a * a2[j] * rho[j] + b * b2[j] * rho2[j]) > 1 - APART
+    for j in range(len(rho)):
+        if near:
             rho[j], g[j] = _combine(rho[j], g[j], rho2[j], g2[j], a, a2[j], b, b2[j])
-    else:
-        for j in range(len(g)):
+        else:
             rho[j] = a * a2[j] * rho[j] + b * b2[j] * rho2[j]
-            g[j] = 1 - abs(rho[j])
-    for j in range(len(tangents)):
-        tangents[j] = a * a2[j] * tangents[j] + b * b2[j] * tangents2[j]
+            if len(g):
+                g[j] = 1 - abs(rho[j])
+        if len(tangents):
+            tangents[j] = a * a2[j] * tangents[j] + b * b2[j] * tangents2[j]
 
 
 @compiled
@@ -136,11 +134,12 @@ class AddKernels(KernelRule):
 @inlined
 def multiply_rows(row: Row, other: Row) -> None:
     (rho, g, tangents), (rho2, g2, tangents2) = row, other
-    for j in range(len(tangents)):
-        tangents[j] = tangents[j] * rho2[j] + rho[j] * tangents2[j]
-    for j in range(len(g)):
+    for j in range(len(rho)):
+        if len(tangents):
+            tangents[j] = tangents[j] * rho2[j] + rho[j] * tangents2[j]
         rho[j] *= rho2[j]
-        g[j] += g2[j] * (1 - g[j])  # 1 − |ρ₁ρ₂|, without cancellation.
+        if len(g):
+            g[j] += g2[j] * (1 - g[j])  # 1 − |ρ₁ρ₂|, without cancellation.
 
 
 @compiled
