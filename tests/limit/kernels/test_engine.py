@@ -119,6 +119,15 @@ def test_equal_rows_give_equal_entries(rng):
     assert_agrees(kernel[:, :50], np.hstack([wl.ntk(net, x, [row]) for row in x[:50]]), 1e-13)
 
 
+@pytest.mark.parametrize("scale", [1, 1e308])
+@pytest.mark.parametrize("features", [1, 8, 9, 100])
+def test_one_feature_anywhere_tells_rows_apart(features, scale):
+    x = scale * (1 - np.eye(features + 1, features) / 2)
+    distinct, place = tiling.distinct_rows(np.concatenate([x, x[::-1]]))
+    assert (distinct == x).all()
+    assert place.tolist() == [*range(len(x)), *reversed(range(len(x)))]
+
+
 def test_out_takes_a_memory_map(rng, tmp_path):
     x = rng.standard_normal((300, 4))[rng.integers(0, 300, 300)]
     out = np.lib.format.open_memmap(tmp_path / "kernel.npy", "w+", shape=(300, 300))

@@ -29,6 +29,7 @@ from widelimit.layers import (
 
 DENSE = Dense(8, weight_variance=1.5, bias_variance=0.1)
 ERF, GELU, RELU = map(Nonlinearity, ["erf", "gelu", "relu"])
+SHIFTED_ERF = Nonlinearity(wl.activation("erf", a=0.7, b=1.3, c=2.0))
 GATE = Product(DENSE, Sequential(DENSE, ERF))
 
 # Each of these leaves a Gaussian signal, which any other can take.
@@ -88,12 +89,45 @@ def test_positions(pooling, rng):
     assert_right(net, rng.normal(size=(11, 4, 3)))
 
 
-def test_near_pairs_keep_the_digits_that_whole_tiles_give_them(rng, monkeypatch):
-    """A chaotic network magnifies a gap of 10⁻²⁴ until it shows."""
-    net = wl.MLP([8] * 90, activation="erf", weight_variance=9)
-    x = rng.normal(size=(1, 3)) + 1e-12 * rng.normal(size=(12, 3))
+@given(BLOCKS, st.sampled_from([ERF, SHIFTED_ERF, GELU]))
+def test_rows_that_are_far_apart_or_not(block, f):
+    """Most of them are nearly orthogonal. Some have a neighbour at a wide or a narrow angle."""
+    x = np.random.default_rng(0).normal(size=(24, 400))
+    x[:4] = x[4:8] * [[1], [-1], [1], [-1]] + x[:4] * [[1], [0.5], [0.2], [1e-2]]
+    assert_right(Sequential(block, f, DENSE), x * np.linspace(0.7, 3, 24)[:, None])
+
+
+def assert_as_in_whole_tiles(net, x, monkeypatch):
     found = wl.nngp(net, x)
     monkeypatch.setattr(program, "with_runs", lambda steps, tangent: list(steps.nodes))
     expected = wl.nngp(net, x)
     assert expected.min() < 0.99 * expected.max()
     assert_agrees(found, expected, 1e-6)
+
+
+def test_near_pairs_keep_the_digits_that_whole_tiles_give_them(rng, monkeypatch):
+    """A chaotic network magnifies a gap of 10⁻²⁴ until it shows."""
+    net = wl.MLP([8] * 90, activation="erf", weight_variance=9)
+    x = rng.normal(size=(1, 3)) + 1e-12 * rng.normal(size=(12, 3))
+    assert_as_in_whole_tiles(net, x, monkeypatch)
+
+
+def test_a_bias_brings_orthogonal_rows_near(monkeypatch):
+    """It leaves a gap of 10⁻²⁰, which the chaotic layers after it magnify."""
+    chaotic = [ERF, Dense(8, weight_variance=9)] * 80
+    net = Sequential(Dense(8, weight_variance=1e-20, bias_variance=1), *chaotic)
+    assert_as_in_whole_tiles(net, 3 * np.eye(9), monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "common",
+    [
+        [Dense(8, bias_variance=30)],
+        [SHIFTED_ERF, Dense(8)],
+        [GELU, Dense(8, weight_variance=3)] * 9,
+    ],
+    ids=["a bias", "erf's mean", "gelu's mean"],
+)
+def test_a_constant_part_takes_orthogonal_rows_beyond_half(common):
+    """Erf's short series would be wrong there."""
+    assert_right(Sequential(Dense(8), *common, ERF, Dense(8)), 9 * np.eye(9))

@@ -1,8 +1,10 @@
 """Takes each row of a tile through many layers, for networks with erf or GELU.
 
 Most of their steps do so little to an entry that a pass over the tile waits for memory. A row stays
-in the first cache. The formulas are those of the steps' own loops. Where no pair of a row can come
-near ±1 on its way, the row goes without gaps, and so without the checks for small ones.
+in the first cache. The formulas are those of the steps' own loops.
+
+A row's first gaps bound all its later ones. If those stay large, it goes without gaps, and so
+without the checks for small ones. If its correlations stay within ½, erf takes a single loop.
 """
 
 import dataclasses
@@ -41,7 +43,7 @@ from widelimit._support.compiled import (
 )
 
 _MOST_STEPS = 64  # Their tables stay in the second cache, and Python soon sees Ctrl-C.
-_GELU_SHARE = 1 / math.pi  # The most that its mean has in its mean square.
+_GELU_SHARE = 1 / math.pi  # The most of its mean square that its squared mean can be.
 
 
 class _Op(enum.IntEnum):
@@ -69,14 +71,16 @@ class RowByRow:
     places: Sequence[int]  # Of the others, in the program.
 
     def tables(self, of_steps: Sequence[Tables]) -> Tables:
-        """One table with the fields of all instructions. Its last is the share of a gap `_kept`."""
+        """One table: the fields of all instructions, and last the product of their `_kept`."""
         fields: list[Array] = []
+        kept = np.ones(1)
         for rule, tables in zip(self._rules, of_steps, strict=True):
+            kept = kept * _kept(rule, tables)
             if isinstance(rule, Activate):  # A smooth one needs no table of exact zeros.
                 tables = [_activation_fields(rule, tables[0])]
             fields += tables
-        kept = math.prod(map(_kept, self._rules, of_steps), start=np.ones_like(fields[0][:, 0]))
-        return (np.ascontiguousarray(np.concatenate([*fields, kept[:, None]], axis=1)),)
+        fields.append(np.broadcast_to(kept, fields[0][:, 0].shape)[:, None])
+        return (np.ascontiguousarray(np.concatenate(fields, axis=1)),)
 
     def update_pairs(self, left: Tables, right: Tables, tile: Tile) -> Tile:
         instructions, ops = self._instructions, self._instructions["op"].tolist()
@@ -123,9 +127,9 @@ def _op(rule: Any) -> _Op | None:
 def _kept(rule: Any, tables: Tables) -> Array | float:
     """After the step, a pair's gap is at least the old one times this for both of its points.
 
-    Only a part that all points share can bring them nearer: a bias, or an activation's mean. By
-    Cauchy–Schwarz, the factor is the root of the share that the rest has in the mean square. Sums
-    and products leave at least the smaller of their two gaps.
+    Only a constant part can bring two points nearer: a bias, or an activation's mean. If that is
+    a share s of the mean square, Cauchy–Schwarz gives the factor √(1 − s). Sums and products leave
+    at least the smaller of their two gaps.
     """
     if isinstance(rule, AffineMap):
         return tables[0][:, 0]
@@ -201,7 +205,9 @@ def _run(
         skipped = i - i % CACHE_LINE if is_symmetric else 0
         length = columns - skipped
         row = row_of(tile, index * columns + skipped, length)
-        gaps = length if has_near_pairs(row[1], APART / (left[batch, -1, i] * least_kept)) else 0
+        kept = left[batch, -1, i] * least_kept
+        within_half = not has_near_pairs(row[1], 0.5 / kept)
+        gaps = 0 if within_half or not has_near_pairs(row[1], APART / kept) else length
         shape, whole = (stride, length, gaps, len(row[2])), (stride, length, gaps, length)
         _copy(_register(registers, 0, shape), row)
         spare = _register(registers, len(registers) // 3 - 1, (stride, length, length, length))
@@ -218,6 +224,10 @@ def _run(
                 sums.add_rows(target, source, _points(ours, 0), _fields(theirs, 0))
             elif each.op == _Op.MULTIPLY:
                 sums.multiply_rows(target, source)
+            elif erf is not None and each.op == _Op.ERF and within_half:
+                ts = _points(ours, _SATURATION)[0], _fields(theirs, _SATURATION)[0]
+                inverses = _points(ours, INVERSE_RMS)[0], _fields(theirs, INVERSE_RMS)[0]
+                erf_gelu.small_erf_dual(source, target, ts, inverses, each.constants)
             else:
                 target = _register(registers, each.target, whole)
                 _activate(each, source, target, ours, theirs, spare, erf, gelu)

@@ -173,7 +173,8 @@ def distinct_rows(x: Array) -> tuple[Array, NDArray[np.intp]]:
     # rounding depends on a row's position.
     for columns in flat[:, :: flat.shape[1] // _FEW_COLUMNS + 1], flat:
         fingerprints = np.einsum("ij,j->i", columns, np.cos(np.arange(columns.shape[1])))
-        if (np.diff(np.sort(fingerprints)) > 0).all():
+        ordered = np.sort(fingerprints)
+        if (ordered[:-1] < ordered[1:]).all():  # Not if one has overflowed to NaN.
             return x, np.arange(len(x))
     _, group, sizes = np.unique(fingerprints, return_inverse=True, return_counts=True)
     first = np.arange(len(x))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from widelimit._networks.activations.arcs import arcsine, arcsine_series, small_arcsine
+from widelimit._networks.activations.tile import Row
 from widelimit._support.checks import Array, Flags
 from widelimit._support.compiled import at, borrowed, compiled, inlined
 
@@ -63,6 +64,22 @@ def erf_row(
         moments[j] = arcsine_series(x[j], x_gap[j])
     for j in range(len(rho)):
         moments[j] = scale * arcsine(x[j], x_gap[j], moments[j]) + offset
+
+
+@inlined
+def small_erf_dual(old: Row, new: Row, ts: tuple, inverses: tuple, constants: Array) -> None:
+    """`erf_row` and `normalise_row` in one loop, for correlations up to ½ that carry no gaps.
+
+    Each pair of arguments is for the row's point and the columns'. `constants` are erf's two.
+    """
+    (rho, _, tangents), (t, t2), (inverse, inverse2) = old, ts, inverses
+    scale, offset = inverse * constants[0], inverse * constants[1]
+    for j in range(len(rho)):
+        both, factor = t * t2[j], scale * inverse2[j]
+        x = rho[j] * both
+        new[0][j] = factor * small_arcsine(x) + offset * inverse2[j]
+        if len(tangents):
+            new[2][j] = tangents[j] * factor * both / math.sqrt(1 - x * x)
 
 
 @inlined
