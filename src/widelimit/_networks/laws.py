@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from scipy import special
@@ -16,6 +16,7 @@ _EDGE = 4 * math.exp(-2) / math.sqrt(2 * math.pi) / _KEPT
 _CUT_VARIANCE = 1 - _EDGE
 CUT_DEVIATION = math.sqrt(_CUT_VARIANCE)
 _CUT_FOURTH_MOMENT = 3 * _CUT_VARIANCE - 4 * _EDGE
+_TIE = 8 * np.finfo(float).eps  # The most rounding in a sum, over the sum of its terms' sizes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,3 +60,13 @@ LAWS = {
         _CUT_FOURTH_MOMENT / _CUT_VARIANCE**2 - 3,
     ),
 }
+
+
+def settle_ties(sums: Array, sizes: Array, kinks: Iterable[float]) -> None:
+    """Signed sums of round numbers often fall on a kink, and rounding must not pick their side.
+
+    `sizes` adds up the terms without their signs. Where it has overflowed, nothing is known.
+    """
+    rounding = np.where(np.isfinite(sizes), _TIE * sizes, 0)
+    for kink in {0.0, *kinks}:
+        sums[np.abs(sums - kink) <= rounding] = kink

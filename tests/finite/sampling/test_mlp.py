@@ -1,5 +1,6 @@
 """`sample` on MLPs, against explicit weights and closed forms."""
 
+import itertools
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -190,3 +191,25 @@ def test_one_seed_gives_one_result_whatever_the_workers(function):
 def test_refusals(net, draws, message):
     with pytest.raises(wl.InputError, match=message):
         wl.sample(net, X, draws)
+
+
+@pytest.mark.parametrize("name", ["relu", "hardtanh"])
+def test_signed_sums_on_a_kink_have_its_slope(name):
+    """In whole numbers, all eight patterns of signs are exact. Two are 0, and two ±1."""
+    net = wl.MLP([400], activation=name, weights="rademacher", weight_variance=3.0)
+    z = np.array(list(itertools.product([-1, 1], repeat=3))) @ [[1, 7], [2, 2], [3, 1]] / 10
+    x, f = np.array([[0.1, 0.2, 0.3], [0.7, 0.2, 0.1]]), net.activation
+    expected = 3 * (f(z).T @ f(z) + x @ x.T * (f.derivative(z).T @ f.derivative(z))) / 8
+    found = wl.sample_kernels(net, x, 400, kind="ntk", rng=0)
+    assert (abs(found.mean(axis=0) - expected) < 5 * stats.sem(found)).all()
+
+
+@pytest.mark.parametrize("is_image", [False, True])
+def test_signed_sums_that_cancel_have_the_sign_0(is_image):
+    """That is so for two patterns in eight, so the outputs have the variance ¾."""
+    first, x = wl.layers.Dense(4, weights="rademacher"), np.array([[0.1, 0.2, 0.3]])
+    if is_image:
+        first, x = wl.layers.Conv(4, (3,), padding="valid", weights="rademacher"), x[..., None]
+    rest = wl.layers.Nonlinearity("sign"), wl.layers.Flatten(), wl.layers.Dense(1)
+    squares = wl.sample(wl.layers.Sequential(first, *rest), x, 20_000, rng=0).ravel() ** 2
+    assert abs(squares.mean() - 0.75) < 5 * stats.sem(squares)

@@ -12,6 +12,7 @@ import numpy as np
 
 from widelimit._networks.graph import Node
 from widelimit._networks.graph.forward import variates
+from widelimit._networks.laws import settle_ties
 from widelimit._support.checks import Array
 from widelimit._support.compiled import compiled, subroutine
 from widelimit._support.errors import FloatRangeError
@@ -73,6 +74,15 @@ def explicit_layer(
     if node.op.bias_variance:
         biases = variates(generator, laws.biases, (shape[0], 1, shape[2]))
         outputs += math.sqrt(node.op.bias_variance) * biases
+    return outputs
+
+
+def with_ties(outputs: Array, blocks: Iterable[Array], node: Node, kinks: Iterable[float]) -> Array:
+    """The `outputs` of the node on these `blocks`, after `settle_ties` if its weights are signs."""
+    if node.op._laws.weights == "rademacher":
+        sizes = sum(np.abs(block).sum(axis=-1, keepdims=True) for block in blocks)
+        weight, bias = np.sqrt([node.op.weight_variance / node.fan_in, node.op.bias_variance])
+        settle_ties(outputs, weight * sizes + bias, kinks)
     return outputs
 
 

@@ -82,7 +82,11 @@ def _walk(
     def apply(index: int, *values: Array) -> Array:
         node = graph.nodes[index]
         if isinstance(node.op, layers.Affine):
-            return _draw_affine(node, values[0], draws, generator, share)
+            outputs = _draw_affine(node, values[0], draws, generator, share)
+            readers = (graph.nodes[each].op for each in graph.readers[index])
+            following = (op.activation for op in readers if isinstance(op, layers.Nonlinearity))
+            kinks = (kink for f in following for kink in f.kinks)
+            return affine.with_ties(outputs, taps_read(node.op, values[0]), node, kinks)
         if isinstance(node.op, layers.Aggregate):
             return forward(node.op, adjacency, *values)
         return forward(node.op, draw_parameters(node.op, node, draws, generator), *values)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from widelimit._finite.sampling.affine import BLOCK
+from widelimit._finite.sampling.affine import BLOCK, with_ties
 from widelimit._networks.activations import Activation
 from widelimit._networks.graph import Graph, Node, as_mlp, costs
 from widelimit._networks.graph.forward import AffineParameters, draw_parameters
@@ -42,9 +42,10 @@ class Stack:
 
     def forward(self, parameters: Sequence[AffineParameters], x: Array) -> ForwardPass:
         features, slopes = [x.reshape(1, len(x), -1)], []
-        for weights, biases in parameters[:-1]:
+        for layer, (weights, biases) in zip(self.layers, parameters[:-1], strict=False):
             checkpoint()
             values = features[-1] @ weights[:, 0] + biases
+            values = with_ties(values, features[-1:], layer, self.activation.kinks)
             features.append(self.activation(values))
             slopes.append(self.activation.derivative(values))
         weights, biases = parameters[-1]

@@ -24,9 +24,9 @@ from widelimit._networks import layers
 from widelimit._networks.activations import Activation, Tile, panels
 from widelimit._networks.activations.derived import Shifted
 from widelimit._networks.activations.homogeneous import Homogeneous
-from widelimit._networks.activations.tile import NO_TANGENT, ROUNDING
+from widelimit._networks.activations.tile import NO_TANGENT
 from widelimit._networks.graph import Graph, Node
-from widelimit._networks.laws import LAWS
+from widelimit._networks.laws import LAWS, settle_ties
 from widelimit._support.checks import Array
 from widelimit._support.floats import ratio
 from widelimit._support.parallel import checkpoint, spans
@@ -98,13 +98,6 @@ def _second_moments(laws: tuple[str, ...]) -> Array:
     return neurons.T @ neurons / len(neurons)
 
 
-def _settle_ties(z: Array, terms: Array, f: Activation) -> None:
-    """Signed sums of round numbers often fall on a kink, and rounding must not pick their side."""
-    rounding = ROUNDING * np.abs(terms).sum(axis=1, keepdims=True)
-    for kink in {0.0, *f.kinks, *np.negative(f.kinks)}:  # f is taken at −z too.
-        z[np.abs(z - kink) <= rounding] = kink
-
-
 class _FirstLayerTables(NamedTuple):
     directions: Directions
     affine: Tables
@@ -157,7 +150,8 @@ class FirstLayer(Source):
             if mirrored:
                 z = x @ parameters
                 if set(laws) == {"rademacher"}:
-                    _settle_ties(z, x, f)
+                    kinks = *f.kinks, *np.negative(f.kinks)  # f is taken at −z too.
+                    settle_ties(z, np.abs(x).sum(axis=1, keepdims=True), kinks)
                 for (kind, function), signed in itertools.product(mirrored.items(), (z, -z)):
                     yield replicate, kind, function(signed) * share
 
