@@ -333,8 +333,23 @@ def test_long_stretches_of_equal_values_cancel_in_float32(summing, library, rng)
     assert not any(kernel(library.array(x, "float32")).any() for x in batches)
 
 
-def test_float32_pooling_keeps_one_odd_value_in_long_stretches(library):
-    x = np.repeat([1.0, -1.0], [76, 75]).reshape(1, -1, 1)
-    net = layers.Sequential(layers.Dense(8, bias_variance=0), layers.GlobalAvgPool())
-    found = differentiable.nngp(net, library.array(x, "float32"))
-    assert float(found[0, 0]) == pytest.approx(151**-2, rel=1e-2)
+@pytest.mark.parametrize("summing", ["window", "all", "graph"])
+def test_float32_keeps_one_odd_value_in_long_stretches(summing, library):
+    x, body = np.repeat([1.0, -1.0], [200, 199]).reshape(1, -1, 1), [layers.GlobalAvgPool()]
+    if summing == "window":
+        body = [layers.AvgPool((399,)), layers.Flatten()]
+    if summing == "graph":
+        x = layers.graph_inputs(x, np.full((1, 399, 399), 1 / 399))
+        body = [layers.Aggregate(), layers.Flatten()]
+    net = layers.Sequential(layers.Dense(8, bias_variance=0), *body)
+    found = library.jit(functools.partial(differentiable.nngp, net))(library.array(x, "float32"))
+    assert float(found[0, 0]) == pytest.approx(399**-2, rel=1e-2)
+
+
+def test_float32_keeps_what_centring_leaves_of_a_common_class(library):
+    """One node of 300 has a class of its own. Normalised, every node has the variance 1."""
+    x = layers.graph_inputs(np.eye(2)[None, [1] + [0] * 299], np.eye(300)[None] - 1 / 300)
+    dense = layers.Dense(8, bias_variance=0.1)
+    net = layers.Sequential(dense, layers.Aggregate(), layers.LayerNorm(), layers.Flatten())
+    found = library.jit(functools.partial(differentiable.nngp, net))(library.array(x, "float32"))
+    assert float(found[0, 0]) == pytest.approx(1, rel=1e-5)

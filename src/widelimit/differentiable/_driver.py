@@ -21,14 +21,13 @@ from widelimit._support.arrays import Tensor, like, namespace
 from widelimit.differentiable._layers import (
     Both,
     Step,
-    cancelled_points,
     of_each_input,
     of_inputs,
     rule,
     same_positions,
-    with_zeros,
 )
 from widelimit.differentiable._libraries import block_entries, in_blocks
+from widelimit.differentiable._residues import cancelled_points, with_zeros
 
 
 def steps_of(graph: Graph[Node], x: Tensor, all_pairs: Sequence[bool] = ()) -> Graph[Step]:

@@ -16,17 +16,11 @@ from widelimit._networks.attention import MECHANISMS
 from widelimit._networks.graph import Node
 from widelimit._networks.pooling import GlobalPool, WindowPool
 from widelimit._networks.traced import in_general
-from widelimit._support.arrays import Tensor, detached, like, namespace
-from widelimit._support.floats import drift
+from widelimit._support.arrays import Tensor, like, namespace
 from widelimit.differentiable import _quadratures  # noqa: F401  It adds `moments`.
 from widelimit.differentiable._libraries import computed_once
 from widelimit.differentiable._moments import moments
 from widelimit.differentiable._normals import Normals, inverse, root
-
-# The roundings in a sum's variance, relative to the sum of its terms' variances: as a rule, and at
-# worst for each term. In float32 the worst would hide real signals, so it is that of float64.
-_USUAL_ROUNDINGS = 8
-_WORST_RESIDUE = 3 * np.finfo(float).eps
 
 
 class Both(NamedTuple):
@@ -92,7 +86,7 @@ def rule(step: Step, left: Tensor, right: Tensor, is_own: bool, *inputs: Both) -
         case layers.Conv():  # Each tap has weights of its own, so only equal taps pair.
             return _affine(node, old.mapped(lambda k: _tap_mean(node, step.all_pairs, k)))
         case layers.Nonlinearity():
-            new = _activated(op, old, left, right, _is_same_point(k) if is_own else None)
+            new = _activated(op, old, left, right, is_same_point(k) if is_own else None)
             return _with_late_gain(new, step.late_gain)
         case layers.LayerNorm():  # K / √((p + ε)(q + ε)), for the two variances.
             return old.mapped(lambda k: k * left * right)
@@ -101,7 +95,7 @@ def rule(step: Step, left: Tensor, right: Tensor, is_own: bool, *inputs: Both) -
             own = (gain and step.late_gain is None) * k + float(shift)
             return Both(op.factor**2 * k, op.factor**2 * t + own)
         case layers.Dropout() if is_own:  # A mask has mean 1, and mean square 1 / (1 − rate).
-            shares_mask = like(_is_same_point(k), k)
+            shares_mask = like(is_same_point(k), k)
             return old.mapped(lambda k: k * (1 + shares_mask * op.rate / (1 - op.rate)))
         case layers.Dropout() | layers.Identity():
             return old
@@ -129,40 +123,6 @@ def rule(step: Step, left: Tensor, right: Tensor, is_own: bool, *inputs: Both) -
     raise NotImplementedError(f"{node.where} has no differentiable kernel rule.")
 
 
-def cancelled_points(step: Step, note: Tensor, old: Both, new: Both) -> Tensor:
-    """Where the sums of a step leave only rounding, as (inputs, kernels, positions).
-
-    The kernels are those of each input with itself. That rounding would choose the side of a kink,
-    and normalisation would magnify it.
-    """
-    xp, op = namespace(old.nngp), step.node.op
-    terms = math.prod(op.size if isinstance(op, WindowPool) else step.node.input_shape[:-1])
-    usual = float(_USUAL_ROUNDINGS * xp.finfo(old.nngp.dtype).eps)
-
-    def roundings(k: Tensor) -> Tensor:
-        """Those of equal points are equal, so they add up where others would partly cancel."""
-        variances = same_positions(k)
-        largest = variances if k.shape[-1] == 1 else xp.maximum(variances, variances.mT)
-        alike = xp.where(k >= (1 - usual) * largest, usual * k, 0.0)
-        return xp.where(_is_same_point(k), max(usual, _WORST_RESIDUE * terms) * k, alike)
-
-    # Windows and products of matrices keep running totals, of so many terms.
-    if note is None:
-        running = like(max(op.size) if isinstance(op, WindowPool) else 1, old.nngp)
-    else:
-        note, running = xp.abs(note), xp.sum(like(note != 0, note), axis=-1)[:, None]
-    limits = rule(step, note, note, True, old.mapped(roundings))
-    found, limit = (xp.stack(each.mapped(_variances), axis=1) for each in (new, limits))
-    return found < limit * drift(running)
-
-
-def with_zeros(new: Both, left: Tensor, right: Tensor) -> Both:
-    """With 0 at the `cancelled_points` of either side. Gradients stay as they are."""
-    xp = namespace(left)
-    either = left[..., None] | (right[..., None, :] if new.nngp.shape[-1] > 1 else right[..., None])
-    return Both(*(k - xp.where(either[:, :, i], detached(k), 0.0) for i, k in enumerate(new)))
-
-
 def of_inputs(x: Tensor, x2: Tensor | None, all_pairs: bool) -> Both:
     """K = ⟨x, x′⟩ / channels, and T = 0. Without `x2`, of each input with itself."""
     xp, channels = namespace(x), x.shape[-1]
@@ -183,7 +143,7 @@ def same_positions(k: Tensor) -> Tensor:
     return k if k.shape[-1] == 1 else namespace(k).linalg.diagonal(k)[..., None]
 
 
-def _is_same_point(own: Tensor) -> Tensor:
+def is_same_point(own: Tensor) -> Tensor:
     return like(np.eye(own.shape[-1]), own) > 0
 
 
@@ -247,11 +207,11 @@ def _window_sum(node: Node, all_pairs: bool, k: Tensor, same_tap: bool) -> Tenso
     k = xp.reshape(k, (*k.shape[:2], *positions * len(sides)))
     for moving in [sides] if same_tap else [[side] for side in sides]:
         for axis in range(len(node.op.size)):
-            k = _tap_sum(node, axis, k, moving)
+            k = tap_sum(node, axis, k, moving)
     return xp.reshape(computed_once(k), (*k.shape[:2], node.positions, -1))
 
 
-def _tap_sum(node: Node, axis: int, k: Tensor, sides: list[int]) -> Tensor:
+def tap_sum(node: Node, axis: int, k: Tensor, sides: list[int]) -> Tensor:
     """The sum over the taps of one `axis`, which move on all the `sides` at once."""
     places = [side + axis for side in sides]
     k = computed_once(k)

@@ -43,6 +43,9 @@ def nngp(
     3000 features, and grow as the fourth root of that number. At a kink, as in ReLU, that leaves
     the NTK of nearly parallel inputs an error of a third of that angle for each layer.
 
+    Where pooling, attention or a graph cancels a signal, what is left may be only rounding. In
+    float32 a sum therefore counts as 0 below 1e-3 of the deviation that independent terms give.
+
     Where a kernel has a corner, the gradient leaves out the part that has no derivative. At
     parallel inputs, as for ReLU's NTK, that gives the mean of the slopes in opposite directions. At
     an input of zeros, it gives each activation the mean of its two slopes.

@@ -97,6 +97,18 @@ def test_rows_that_are_far_apart_or_not(block, f):
     assert_right(Sequential(block, f, DENSE), x * np.linspace(0.7, 3, 24)[:, None])
 
 
+@pytest.mark.parametrize("parameterization", ["ntk", "standard"])
+@pytest.mark.parametrize("scale", [1e-78, 1e-152])
+def test_tiny_orthogonal_rows_stay_in_range(scale, parameterization):
+    """Erf is linear there, so the kernels are those of its slope."""
+    dense = Dense(8, parameterization=parameterization)
+    steep = Nonlinearity(wl.activation("erf", a=1e3 * np.pi**0.5 / 2, b=1e-3))
+    found = wl.kernels(Sequential(dense, steep, dense), scale * np.eye(2))
+    expected = wl.kernels(Sequential(dense, dense), scale * np.eye(2))
+    assert_agrees(found.nngp, expected.nngp, 1e-11)
+    assert_agrees(found.ntk, expected.ntk, 1e-11)
+
+
 def assert_as_in_whole_tiles(net, x, monkeypatch):
     found = wl.nngp(net, x)
     monkeypatch.setattr(program, "with_runs", lambda steps, tangent: list(steps.nodes))

@@ -157,9 +157,10 @@ class DiagonalPass:
 
 
 def without_residue(sums: NDArray[Any], deviations: NDArray[Any], terms: Any) -> NDArray[Any]:
-    """The variances of `sums`, with 0 where the `terms` cancel. `deviations` adds up the terms'.
+    """The variances of `sums`, with 0 where the terms cancel.
 
     Rounding would otherwise choose the side of a kink, and normalisation would magnify it.
+    `deviations` adds up the terms', and `terms` counts those of the longest running total.
     """
     limit = _RESIDUE * drift(np.asarray(terms)) * np.square(deviations)
     return np.ascontiguousarray(np.where(sums > limit, sums, 0))

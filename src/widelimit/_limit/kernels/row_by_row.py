@@ -3,8 +3,8 @@
 Most of their steps do so little to an entry that a pass over the tile waits for memory. A row stays
 in the first cache. The formulas are those of the steps' own loops.
 
-A row's first gaps bound all its later ones. If those stay large, it goes without gaps, and so
-without the checks for small ones. If its correlations stay within ½, erf takes a single loop.
+A row's first gaps bound its later ones from below. If those stay large, it goes without gaps, and
+so without the checks for small ones. If its correlations stay within ½, erf takes a single loop.
 """
 
 import dataclasses
@@ -125,7 +125,7 @@ def _op(rule: Any) -> _Op | None:
 
 
 def _kept(rule: Any, tables: Tables) -> Array | float:
-    """After the step, a pair's gap is at least the old one times this for both of its points.
+    """A factor k for each point. The step leaves a pair at least k k′ times its gap.
 
     Only a constant part can bring two points nearer: a bias, or an activation's mean. If that is
     a share s of the mean square, Cauchy–Schwarz gives the factor √(1 − s). Sums and products leave
@@ -197,7 +197,10 @@ def _run(
     erf: Any,
     gelu: Any,
 ) -> None:
-    """The last register is spare. None for `erf` or `gelu` keeps numba from compiling its loops."""
+    """`least_kept` is the smallest product of `_kept` among the columns.
+
+    The last register is spare. None for `erf` or `gelu` keeps numba from compiling its loops.
+    """
     tile, left, right, registers = borrowed((tile, left, right, registers))
     (batches, fields, rows), columns, stride = left.shape, right.shape[2], registers.shape[1]
     for index in range(batches * rows):

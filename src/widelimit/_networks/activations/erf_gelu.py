@@ -75,11 +75,11 @@ def small_erf_dual(old: Row, new: Row, ts: tuple, inverses: tuple, constants: Ar
     (rho, _, tangents), (t, t2), (inverse, inverse2) = old, ts, inverses
     scale, offset = inverse * constants[0], inverse * constants[1]
     for j in range(len(rho)):
-        both, factor = t * t2[j], scale * inverse2[j]
+        both = t * t2[j]
         x = rho[j] * both
-        new[0][j] = factor * small_arcsine(x) + offset * inverse2[j]
-        if len(tangents):
-            new[2][j] = tangents[j] * factor * both / math.sqrt(1 - x * x)
+        new[0][j] = (scale * small_arcsine(x) + offset) * inverse2[j]
+        if len(tangents):  # For tiny signals, the factors in brackets are in range only together.
+            new[2][j] = tangents[j] * (scale * both * inverse2[j]) / math.sqrt(1 - x * x)
 
 
 @inlined
