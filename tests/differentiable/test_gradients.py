@@ -353,3 +353,10 @@ def test_float32_keeps_what_centring_leaves_of_a_common_class(library):
     net = layers.Sequential(dense, layers.Aggregate(), layers.LayerNorm(), layers.Flatten())
     found = library.jit(functools.partial(differentiable.nngp, net))(library.array(x, "float32"))
     assert float(found[0, 0]) == pytest.approx(1, rel=1e-5)
+
+
+def test_float32_windows_keep_a_small_channel_beside_one_that_cancels(library):
+    x = np.c_[np.tile([1.0, -1.0], 200), np.full(400, 2e-3)][None]
+    net = layers.Sequential(layers.Dense(8), layers.AvgPool((400,)), layers.Flatten())
+    found = library.jit(functools.partial(differentiable.nngp, net))(library.array(x, "float32"))
+    assert float(found[0, 0]) == pytest.approx(2e-6, rel=0.03)  # Float32's spacing near ½.

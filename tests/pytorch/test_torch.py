@@ -196,3 +196,17 @@ def test_tensors_of_any_float_type_are_inputs():
     assert (wl.nngp(net, x.bfloat16()) == wl.nngp(net, x.tolist())).all()
     with pytest.raises(wl.InputError, match="detach"):
         wl.nngp(net, list(x))
+
+
+@pytest.mark.parametrize("name", ["relu", "hardtanh", "sign"])
+@pytest.mark.parametrize("is_image", [False, True])
+def test_sampled_modules_put_signed_sums_on_their_kinks(is_image, name):
+    """A Gaussian readout makes it no plain stack. Two sums in eight are 0, and two ±1."""
+    L, x = wl.layers, np.array([[0.1, 0.2, 0.3], [0.7, 0.2, 0.1]])
+    signs = {"weights": "rademacher", "weight_variance": 3.0}
+    first, rest = L.Dense(200, **signs), (L.Nonlinearity(name), L.Flatten(), L.Dense(1))
+    expected = wl.ntk(L.Sequential(first, *rest), x)
+    if is_image:
+        first, x = L.Conv(200, (3,), padding="valid", **signs), x[..., None]
+    found = wl.sample_kernels(L.Sequential(first, *rest), x, 100, kind="ntk", rng=0, workers=1)
+    assert (abs(found.mean(axis=0) - expected) < 5 * found.std(axis=0) / 10 + 1e-14).all()

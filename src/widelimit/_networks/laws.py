@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from scipy import special
 
+from widelimit._support.arrays import Tensor, detached, namespace
 from widelimit._support.checks import Array
 
 # A standard normal cut at ±2, as in JAX and Keras, then stretched back to variance 1.
@@ -16,7 +17,7 @@ _EDGE = 4 * math.exp(-2) / math.sqrt(2 * math.pi) / _KEPT
 _CUT_VARIANCE = 1 - _EDGE
 CUT_DEVIATION = math.sqrt(_CUT_VARIANCE)
 _CUT_FOURTH_MOMENT = 3 * _CUT_VARIANCE - 4 * _EDGE
-_TIE = 8 * np.finfo(float).eps  # The most rounding in a sum, over the sum of its terms' sizes.
+_TIE = 8 * np.finfo(float).eps  # Of the sum of the terms' sizes. So much counts as rounding.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,11 +63,15 @@ LAWS = {
 }
 
 
-def settle_ties(sums: Array, sizes: Array, kinks: Iterable[float]) -> None:
-    """Signed sums of round numbers often fall on a kink, and rounding must not pick their side.
+def settle_ties(sums: Tensor, sizes: Tensor, kinks: Iterable[float]) -> Tensor:
+    """The `sums`, moved to the nearest of the `kinks` or to 0 where only rounding lies between.
 
-    `sizes` adds up the terms without their signs. Where it has overflowed, nothing is known.
+    Signed sums of round numbers often fall on a kink, and rounding must not pick their side.
+    `sizes` adds up the terms without their signs. Gradients stay as they are.
     """
-    rounding = np.where(np.isfinite(sizes), _TIE * sizes, 0)
-    for kink in {0.0, *kinks}:
-        sums[np.abs(sums - kink) <= rounding] = kink
+    xp, values = namespace(sums), detached(sums)
+    nearest, shift = xp.where(xp.isfinite(sizes), _TIE * detached(sizes), 0.0), 0.0
+    for kink in {0.0, *map(float, kinks)}:
+        shift = xp.where((distance := xp.abs(kink - values)) <= nearest, kink - values, shift)
+        nearest = xp.minimum(nearest, distance)
+    return sums + shift

@@ -48,7 +48,8 @@ class Step(NamedTuple):
 
     @property
     def sums_positions(self) -> bool:
-        return isinstance(self.node.op, GlobalPool | WindowPool | layers.Attend | layers.Aggregate)
+        sums = GlobalPool | WindowPool | layers.Attend | layers.Aggregate
+        return self.all_pairs and isinstance(self.node.op, sums)  # Not a window of one position.
 
 
 def of_each_input(step: Step, edges: Tensor, *own: Both) -> Tensor:
@@ -221,4 +222,10 @@ def tap_sum(node: Node, axis: int, k: Tensor, sides: list[int]) -> Tensor:
         k[tuple(tap if place in places else slice(None) for place in range(k.ndim))]
         for tap in node.op._tap_slices(axis, k.shape[places[0]])
     ]
-    return sum(terms[1:], terms[0])
+    return _pairwise_sum(terms)
+
+
+def _pairwise_sum(terms: list[Tensor]) -> Tensor:
+    """A running total would round alike at each of many equal terms."""
+    half = len(terms) // 2
+    return _pairwise_sum(terms[:half]) + _pairwise_sum(terms[half:]) if half else terms[0]

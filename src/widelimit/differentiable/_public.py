@@ -45,6 +45,7 @@ def nngp(
 
     Where pooling, attention or a graph cancels a signal, what is left may be only rounding. In
     float32 a sum therefore counts as 0 below 1e-3 of the deviation that independent terms give.
+    Long stretches of equal terms can raise that limit, as docs/methods/kernels.md describes.
 
     Where a kernel has a corner, the gradient leaves out the part that has no derivative. At
     parallel inputs, as for ReLU's NTK, that gives the mean of the slopes in opposite directions. At

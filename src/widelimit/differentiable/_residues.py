@@ -27,16 +27,18 @@ _WORST_RESIDUE = 3 * np.finfo(float).eps
 
 
 def cancelled_points(step: Step, note: Tensor, old: Both, new: Both) -> Tensor:
-    """As (inputs, kernels, positions), from the kernels of each input with itself.
+    """Marks them, as (inputs, kernels, positions), from the kernels of each input with itself.
 
     The roundings of unequal terms partly cancel. Those of equal terms add up, to a size that a real
-    signal's variance may have too. But a real signal also has covariances with its terms, which go
-    as its deviation and so stand out sooner.
+    signal's variance may have too. Unless that signal is orthogonal to the terms, it also has
+    covariances with them, which go as its deviation and so stand out sooner.
     """
     xp, op = namespace(old.nngp), step.node.op
     terms = math.prod(op.size if isinstance(op, WindowPool) else step.node.input_shape[:-1])
     usual = float(_USUAL_ROUNDINGS * xp.finfo(old.nngp.dtype).eps)
-    growth = drift(_running(step, note, old))
+    # Pooling adds pairwise, but a product of matrices keeps running totals.
+    running = like(1, old.nngp) if note is None else xp.sum(like(note != 0, note), axis=-1)[:, None]
+    growth = drift(running)
 
     def variances(both: Both) -> Tensor:
         return xp.stack(both.mapped(same_positions), axis=1)[:, :, 0, :, 0]
@@ -64,13 +66,6 @@ def _if_equal(k: Tensor, tolerance: float) -> Tensor:
     """The covariances between equal points, and 0 for all others."""
     xp, variances = namespace(k), same_positions(k)
     return xp.where(k >= (1 - tolerance) * xp.maximum(variances, variances.mT), k, 0.0)
-
-
-def _running(step: Step, weights: Tensor, old: Both) -> Tensor:
-    """The terms in each sum's longest running total. Global pooling adds pairwise instead."""
-    if weights is not None:
-        return namespace(weights).sum(like(weights != 0, weights), axis=-1)[:, None]
-    return like(max(step.node.op.size) if isinstance(step.node.op, WindowPool) else 1, old.nngp)
 
 
 def _sums(step: Step, weights: Tensor, k: Tensor) -> Tensor:

@@ -213,3 +213,11 @@ def test_signed_sums_that_cancel_have_the_sign_0(is_image):
     rest = wl.layers.Nonlinearity("sign"), wl.layers.Flatten(), wl.layers.Dense(1)
     squares = wl.sample(wl.layers.Sequential(first, *rest), x, 20_000, rng=0).ravel() ** 2
     assert abs(squares.mean() - 0.75) < 5 * stats.sem(squares)
+
+
+def test_a_signed_sum_goes_to_the_nearest_kink():
+    """Beside such terms, all kinks are within rounding of 0."""
+    first = wl.layers.Dense(4000, weights="rademacher")
+    net = wl.layers.Sequential(first, wl.layers.Nonlinearity("hardtanh"))
+    found = wl.sample(net, [[1e16, 1e16]], 1, rng=0).ravel() == 0
+    assert abs(found.mean() - 0.5) < 5 * stats.sem(found)

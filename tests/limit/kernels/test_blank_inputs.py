@@ -181,3 +181,9 @@ def test_a_huge_pixel_leaves_the_others_their_share():
     net = Sequential(CONV, Nonlinearity("erf"), Flatten(), DENSE)
     huge, large = (np.array([[[size], [1], [2], [1]]]) for size in (1e148, 1e20))
     assert_agrees(wl.nngp(net, huge), differentiable.nngp(net, large), 1e-14)
+
+
+@pytest.mark.parametrize("head", [Flatten(), GlobalAvgPool()])
+def test_a_window_of_one_position_only_picks_positions(head, x):
+    found = differentiable.ntk(Sequential(DENSE, AvgPool((1,), stride=2), head, DENSE), x)
+    assert_agrees(found, wl.ntk(Sequential(DENSE, head, DENSE), x[:, ::2]), 1e-13)

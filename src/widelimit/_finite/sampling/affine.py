@@ -10,9 +10,11 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from widelimit._networks import layers
 from widelimit._networks.graph import Node
-from widelimit._networks.graph.forward import variates
+from widelimit._networks.graph.forward import taps_read, variates
 from widelimit._networks.laws import settle_ties
+from widelimit._support.arrays import Tensor
 from widelimit._support.checks import Array
 from widelimit._support.compiled import compiled, subroutine
 from widelimit._support.errors import FloatRangeError
@@ -77,13 +79,17 @@ def explicit_layer(
     return outputs
 
 
-def with_ties(outputs: Array, blocks: Iterable[Array], node: Node, kinks: Iterable[float]) -> Array:
-    """The `outputs` of the node on these `blocks`, after `settle_ties` if its weights are signs."""
-    if node.op._laws.weights == "rademacher":
-        sizes = sum(np.abs(block).sum(axis=-1, keepdims=True) for block in blocks)
-        weight, bias = np.sqrt([node.op.weight_variance / node.fan_in, node.op.bias_variance])
-        settle_ties(outputs, weight * sizes + bias, kinks)
-    return outputs
+def has_ties(node: Node) -> bool:
+    return isinstance(node.op, layers.Affine) and node.op._laws.weights == "rademacher"
+
+
+def with_ties(outputs: Tensor, values: Tensor, node: Node, kinks: Iterable[float]) -> Tensor:
+    """An affine node's `outputs` on these `values`, after `settle_ties` if it `has_ties`."""
+    if not has_ties(node):
+        return outputs
+    sizes = sum(abs(read).sum(-1)[..., None] for read in taps_read(node.op, values))
+    deviation = math.sqrt(node.op.weight_variance / node.fan_in)
+    return settle_ties(outputs, deviation * sizes + math.sqrt(node.op.bias_variance), kinks)
 
 
 def layer_factor(blocks: Iterable[Array], node: Node, *, compressed: bool) -> Array:

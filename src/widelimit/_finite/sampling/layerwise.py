@@ -8,6 +8,7 @@ though those of different calls are.
 
 import dataclasses
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -83,15 +84,19 @@ def _walk(
         node = graph.nodes[index]
         if isinstance(node.op, layers.Affine):
             outputs = _draw_affine(node, values[0], draws, generator, share)
-            readers = (graph.nodes[each].op for each in graph.readers[index])
-            following = (op.activation for op in readers if isinstance(op, layers.Nonlinearity))
-            kinks = (kink for f in following for kink in f.kinks)
-            return affine.with_ties(outputs, taps_read(node.op, values[0]), node, kinks)
+            return affine.with_ties(outputs, values[0], node, kinks_after(graph, index))
         if isinstance(node.op, layers.Aggregate):
             return forward(node.op, adjacency, *values)
         return forward(node.op, draw_parameters(node.op, node, draws, generator), *values)
 
     return graph.walk(features, apply)
+
+
+def kinks_after(graph: Graph[Node], index: int) -> Iterator[float]:
+    """Those of the activations that read this node."""
+    for reader in graph.readers[index]:
+        if isinstance(op := graph.nodes[reader].op, layers.Nonlinearity):
+            yield from op.activation.kinks
 
 
 def _sharing(channels: int, points: int) -> int:

@@ -45,7 +45,7 @@ class Stack:
         for layer, (weights, biases) in zip(self.layers, parameters[:-1], strict=False):
             checkpoint()
             values = features[-1] @ weights[:, 0] + biases
-            values = with_ties(values, features[-1:], layer, self.activation.kinks)
+            values = with_ties(values, features[-1], layer, self.activation.kinks)
             features.append(self.activation(values))
             slopes.append(self.activation.derivative(values))
         weights, biases = parameters[-1]

@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from widelimit._finite.sampling import finite, kernels
+from widelimit._finite.sampling.affine import has_ties, with_ties
+from widelimit._finite.sampling.layerwise import kinks_after
 from widelimit._finite.sampling.stack import as_stack
 from widelimit._limit.kernels import distinct_points, kernel_diagonals, kernel_matrices, limit_size
 from widelimit._limit.sampling import require_gaussian_limit, sample_gaussian
@@ -257,4 +259,13 @@ class NetworkSubject(Subject):
 
 def _module(graph: Graph[Node], shape: tuple[int, ...]) -> Any:
     seed = import_torch().randint(2**62, (2,)).tolist()
-    return draw_module(graph, shape, np.random.default_rng(seed))
+    module = draw_module(graph, shape, np.random.default_rng(seed))
+    for index, layer in enumerate(module.layers, 1):
+        if has_ties(graph.nodes[index]):
+            layer.register_forward_hook(functools.partial(_with_ties, graph, index))
+    return module
+
+
+def _with_ties(graph: Graph[Node], index: int, _layer: Any, inputs: tuple, outputs: Any) -> Any:
+    kinks = kinks_after(graph, index)
+    return with_ties(outputs[None], inputs[0][None], graph.nodes[index], kinks)[0]

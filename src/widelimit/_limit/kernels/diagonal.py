@@ -160,7 +160,7 @@ def without_residue(sums: NDArray[Any], deviations: NDArray[Any], terms: Any) ->
     """The variances of `sums`, with 0 where the terms cancel.
 
     Rounding would otherwise choose the side of a kink, and normalisation would magnify it.
-    `deviations` adds up the terms', and `terms` counts those of the longest running total.
+    `deviations` adds up the terms' deviations, and `terms` is the longest running total's length.
     """
     limit = _RESIDUE * drift(np.asarray(terms)) * np.square(deviations)
     return np.ascontiguousarray(np.where(sums > limit, sums, 0))

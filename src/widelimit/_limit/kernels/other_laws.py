@@ -151,7 +151,7 @@ class FirstLayer(Source):
                 z = x @ parameters
                 if set(laws) == {"rademacher"}:
                     kinks = *f.kinks, *np.negative(f.kinks)  # f is taken at −z too.
-                    settle_ties(z, np.abs(x).sum(axis=1, keepdims=True), kinks)
+                    z = settle_ties(z, np.abs(x).sum(axis=1, keepdims=True), kinks)
                 for (kind, function), signed in itertools.product(mirrored.items(), (z, -z)):
                     yield replicate, kind, function(signed) * share
 
