@@ -85,3 +85,10 @@ def test_rounding_keeps_ordinary_rows_among_tiny_ones():
 def test_rounding_keeps_the_differences_between_rows_far_from_0(rng):
     values = 1e8 + rng.normal(size=(30, 2))
     assert np.abs(choice._rounded(values) - values).max() < 1e-6
+
+
+def test_weights_round_the_targets_as_repeats_do():
+    values, counts = np.array([[0.1], [0.7], [0.9]]), np.array([5, 1, 1])
+    repeated = choice._rounded(values.repeat(counts, axis=0))
+    assert (choice._rounded(values, counts * 1.0).repeat(counts, axis=0) == repeated).all()
+    assert (choice._rounded(values).repeat(counts, axis=0) != repeated).any()

@@ -80,7 +80,7 @@ class Choice:
 def choose_network(net: Network, rows: Rows, settings: Settings, runner: Runner) -> Choice:
     """`net` with the best `ARCHITECTURE` and `VARIANCES`, apart from those that must be kept."""
     labels, features = settings.classify, rows.x.shape[1]
-    rows = dataclasses.replace(rows, targets=_rounded(rows.targets))
+    rows = dataclasses.replace(rows, targets=_rounded(rows.targets, rows.weights))
     rows = _sample(_without_copies(_sample(rows, _ROWS_TO_SCREEN, labels)), _ROWS_TO_REFINE, labels)
     rows = dataclasses.replace(rows, x=_rounded(rows.x))
     few = _sample(rows, _ROWS_TO_COMPARE, labels)
@@ -96,14 +96,16 @@ def choose_network(net: Network, rows: Rows, settings: Settings, runner: Runner)
     return Choice(net, scales, len(rows.x), _LEAST_LABEL_NOISE if labels else 0.0)
 
 
-def _rounded(values: Array) -> Array:
+def _rounded(values: Array, weights: Array | None = None) -> Array:
     """To `_BITS` binary digits of a typical row's largest entry, or of the range if that is less.
 
     Standardised data differs in its last digits with the units that it came in. Where the loss is
-    flat, the search would magnify that difference until it ends at another network.
+    flat, the search would magnify that difference until it ends at another network. For the same
+    reason, `weights` must give the unit that repeated rows would.
     """
     sizes = np.abs(values).reshape(len(values), -1).max(axis=1)
-    unit = min(np.median(sizes), np.ptp(values, axis=0).max())
+    typical = np.quantile(sizes, 0.5, weights=weights, method="inverted_cdf")
+    unit = min(typical, np.ptp(values, axis=0).max())
     shift = _BITS - math.frexp(max(unit, 1e-290 * sizes.max()))[1]  # The largest must not overflow.
     return np.ldexp(np.round(np.ldexp(values, shift)), -shift)
 
