@@ -11,7 +11,7 @@ from widelimit._support.phrases import option
 
 _LEAST_ROUNDINGS = 16  # Any arithmetic can leave a spread of so many.
 _MOST_ROUNDED_VALUES = 64  # More different values than this are not rounding.
-_SHORT_SUM = 32  # Terms.
+SHORT_SUM = 32  # Terms.
 
 
 def ratio(top: Any, bottom: NDArray[Any], empty: float = 0.0) -> NDArray[Any]:
@@ -52,4 +52,4 @@ def check_deviation(deviation: float, limit: float, layer: int) -> None:
 
 def drift(terms: Any) -> Any:
     """How many times a short sum's rounding a running total may reach. Equal terms round alike."""
-    return (terms / _SHORT_SUM).clip(1)
+    return (terms / SHORT_SUM).clip(1)

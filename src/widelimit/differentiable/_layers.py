@@ -56,9 +56,9 @@ def of_each_input(step: Step, edges: Tensor, *own: Both) -> Tensor:
     """What the rule must know of each input alone, from the kernels of the input with itself."""
     match op := step.node.op:
         case layers.Nonlinearity():
-            return _variances(own[0].nngp)
+            return own_variances(own[0].nngp)
         case layers.LayerNorm():  # Over infinitely many centred channels, the mean is 0.
-            variances = _variances(own[0].nngp)
+            variances = own_variances(own[0].nngp)
             if op.over == "channels_and_space":
                 variances = namespace(variances).mean(variances, axis=1, keepdims=True)
             return inverse(root(variances + op.eps))
@@ -130,7 +130,7 @@ def of_inputs(x: Tensor, x2: Tensor | None, all_pairs: bool) -> Both:
     pairs = "ipc,jqc->ijpq" if all_pairs else "ipc,jpc->ijp"
     if x2 is None:
         k = (x @ x.mT if all_pairs else xp.sum(x * x, axis=-1, keepdims=True))[:, None]
-        squares = _variances(k)[:, None]
+        squares = own_variances(k)[:, None]
         left, right = squares, squares
     else:
         k = xp.reshape(xp.einsum(pairs, x, x2), (len(x), len(x2), x.shape[1], -1))
@@ -148,7 +148,7 @@ def is_same_point(own: Tensor) -> Tensor:
     return like(np.eye(own.shape[-1]), own) > 0
 
 
-def _variances(own: Tensor) -> Tensor:
+def own_variances(own: Tensor) -> Tensor:
     return same_positions(own)[:, 0, :, 0]
 
 

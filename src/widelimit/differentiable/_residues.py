@@ -9,11 +9,12 @@ import numpy as np
 
 from widelimit._networks.pooling import GlobalPool, WindowPool
 from widelimit._support.arrays import Tensor, detached, like, namespace
-from widelimit._support.floats import drift
+from widelimit._support.floats import SHORT_SUM, drift
 from widelimit.differentiable._layers import (
     Both,
     Step,
     is_same_point,
+    own_variances,
     rule,
     same_positions,
     tap_sum,
@@ -38,21 +39,20 @@ def cancelled_points(step: Step, note: Tensor, old: Both, new: Both) -> Tensor:
     usual = float(_USUAL_ROUNDINGS * xp.finfo(old.nngp.dtype).eps)
     # Pooling adds pairwise, but a product of matrices keeps running totals.
     running = like(1, old.nngp) if note is None else xp.sum(like(note != 0, note), axis=-1)[:, None]
-    growth = drift(running)
 
     def variances(both: Both) -> Tensor:
-        return xp.stack(both.mapped(same_positions), axis=1)[:, :, 0, :, 0]
+        return xp.stack(both.mapped(own_variances), axis=1)
 
     def has_no_covariance(k: Tensor) -> Tensor:
         deviations, sizes = root(same_positions(k)), None if note is None else xp.abs(note)
-        limit = usual * growth[..., None] * _sums(step, sizes, deviations) * deviations.mT
+        limit = usual * _sums(step, sizes, deviations) * deviations.mT
         return xp.all(xp.abs(_sums(step, note, k)) <= limit, axis=-1)
 
     share = max(usual, _WORST_RESIDUE * terms) * like(is_same_point(old.nngp), old.nngp)
     roundings = old.mapped(lambda k: share * k), old.mapped(lambda k: usual * _if_equal(k, usual))
     apart, alike = (variances(rule(step, note, note, True, each)) for each in roundings)
     found, is_silent = variances(new), xp.concat(old.mapped(has_no_covariance), axis=1)
-    return (found < apart) | ((found < growth * alike) & is_silent)
+    return (found < apart) | ((found < drift(running) * alike) & is_silent)
 
 
 def with_zeros(new: Both, left: Tensor, right: Tensor) -> Both:
@@ -74,8 +74,17 @@ def _sums(step: Step, weights: Tensor, k: Tensor) -> Tensor:
     if isinstance(node.op, GlobalPool):
         return xp.sum(k, axis=2, keepdims=True)
     if not isinstance(node.op, WindowPool):
-        return weights[:, None] @ k
+        return _pairwise_product(weights[:, None], k)
     k = xp.reshape(k, (*k.shape[:2], *node.input_shape[:-1], -1))
     for axis in range(len(node.op.size)):
         k = tap_sum(node, axis, k, [2])
     return xp.reshape(k, (*k.shape[:2], node.positions, -1))
+
+
+def _pairwise_product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b, without any running total that is long enough to drift."""
+    if (terms := a.shape[-1]) <= SHORT_SUM:
+        return a @ b
+    halves = slice(terms // 2), slice(terms // 2, None)
+    first, second = (_pairwise_product(a[..., half], b[..., half, :]) for half in halves)
+    return first + second

@@ -109,6 +109,14 @@ def test_long_stretches_of_equal_values_cancel(summing, kernel, rng):
     assert not any(kernel(net, x).any() for x in batches)
 
 
+@pytest.mark.parametrize("kernel", [wl.nngp, differentiable.nngp])
+def test_long_stretches_cancel_in_the_standard_parameterization(kernel, rng):
+    x = rng.integers(-999, 999, (12, 3, 2)) / 1024
+    x[:, 2] -= x.sum(axis=1)
+    net = Sequential(DENSE, DENSE, GlobalAvgPool(), LayerNorm(), DENSE)
+    assert not kernel(net, np.repeat(x, 50, axis=1)).any()
+
+
 def test_a_blank_row_passes_many_gates():
     """Each gate is 0 and has the slope 0 there, which leaves the gradient of the last bias."""
     gate = stax.parallel(stax_dense(), stax.serial(stax_dense(), stax.Erf()))
