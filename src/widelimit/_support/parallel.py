@@ -8,9 +8,9 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from widelimit._support import checks, cluster
 from widelimit._support.blas import one_blas_thread
@@ -22,31 +22,66 @@ Task = TypeVar("Task")
 Outcome = TypeVar("Outcome")
 
 _EXECUTOR_BACKLOG = 64  # Tasks kept waiting, since an executor does not tell its workers.
-_stops: contextvars.ContextVar[tuple[threading.Event, ...]] = contextvars.ContextVar(
-    "stops", default=()
-)
+
+
+class _Scope(NamedTuple):
+    """What a task takes from the calls of `Runner.map` that it runs under."""
+
+    stops: tuple[threading.Event, ...] = ()
+    pool: ThreadPoolExecutor | None = None  # The threads that may take parts of it.
+
+
+_OUTSIDE = _Scope()
+_scope = contextvars.ContextVar("scope", default=_OUTSIDE)
 
 
 def checkpoint() -> None:
     """Leave a task that nobody waits for any more. Ctrl-C reaches the main thread only."""
-    if any(stop.is_set() for stop in _stops.get()):
+    if any(stop.is_set() for stop in _scope.get().stops):
         raise CancelledError
+
+
+def in_parts(function: Callable[[Task], Outcome], parts: Sequence[Task]) -> list[Outcome]:
+    """`function(part)` for each part of a long task. Threads that have no task left take some.
+
+    The task starts at the front and its helpers at the back, so it waits only for parts under way.
+    """
+    scope, offers = _scope.get(), {}
+    if scope.pool is None:
+        return [function(part) for part in parts]
+    with contextlib.suppress(RuntimeError):  # A pool refuses work once the main thread has ended.
+        for index in reversed(range(1, len(parts))):
+            context = contextvars.copy_context()  # It holds NumPy's error state.
+            offers[index] = scope.pool.submit(context.run, _run, function, parts[index], scope)
+    return [
+        offers[index].result() if index in offers and not offers[index].cancel() else function(part)
+        for index, part in enumerate(parts)
+    ]
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _run(
-    function: Callable[[Task], Outcome], task: Task, stops: tuple[threading.Event, ...] = ()
-) -> Outcome:
-    token = _stops.set(stops)
+def _run(function: Callable[[Task], Outcome], task: Task, scope: _Scope = _OUTSIDE) -> Outcome:
+    token = _scope.set(scope)
     try:
         checkpoint()
         with one_blas_thread():
             return function(task)
     finally:
-        _stops.reset(token)
+        _scope.reset(token)
+
+
+@contextlib.contextmanager
+def _threads(count: int) -> Iterator[tuple[ThreadPoolExecutor, _Scope]]:
+    """A pool, and the scope of its tasks. On leaving, they are told to stop."""
+    stop = threading.Event()
+    with ThreadPoolExecutor(count, "widelimit") as pool:
+        try:
+            yield pool, _Scope((*_scope.get().stops, stop), pool)
+        finally:
+            stop.set()
 
 
 @stored_by_name
@@ -108,7 +143,7 @@ class Runner:
             futures = (self.executor.submit(_run, function, task) for task in tasks)
             outcomes = _in_order(futures, backlog)
         elif self.threads == 1 or total == 1:
-            outcomes = (_run(function, task, _stops.get()) for task in tasks)
+            outcomes = (self._here(function, task) for task in tasks)
         else:
             outcomes = self._on_threads(function, tasks)
         with (
@@ -119,15 +154,17 @@ class Runner:
                 advance()
                 yield outcome
 
+    def _here(self, function: Callable[[Task], Outcome], task: Task) -> Outcome:
+        """On the caller's thread. Others start only if the task has parts for them."""
+        if self.threads == 1:
+            return _run(function, task, _scope.get())
+        with _threads(self.threads - 1) as (_, scope):
+            return _run(function, task, scope)
+
     def _on_threads(self, function: Callable[[Task], Outcome], tasks: Iterable[Task]) -> Any:
-        stop = threading.Event()
-        stops = (*_stops.get(), stop)
-        with one_blas_thread(), ThreadPoolExecutor(self.threads, "widelimit") as pool:
-            try:
-                futures = (pool.submit(_run, function, task, stops) for task in tasks)
-                yield from _in_order(futures, 4 * self.threads)
-            finally:
-                stop.set()
+        with one_blas_thread(), _threads(self.threads) as (pool, scope):
+            futures = (pool.submit(_run, function, task, scope) for task in tasks)
+            yield from _in_order(futures, 4 * self.threads)
 
 
 SERIAL = Runner(workers=1)

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +29,7 @@ from widelimit._networks.graph import Graph, Node
 from widelimit._networks.laws import LAWS, settle_ties
 from widelimit._support.checks import Array
 from widelimit._support.floats import ratio
-from widelimit._support.parallel import checkpoint, spans
+from widelimit._support.parallel import checkpoint, in_parts, spans
 from widelimit._support.streams import sobol_sequence
 
 _MAX_INTEGRATED_FEATURES = 128  # A sum of more terms is taken as Gaussian.
@@ -122,8 +122,8 @@ class FirstLayer(Source):
             return x, laws
         return np.c_[x, np.full(len(x), math.sqrt(layer.bias_variance))], (*laws, layer.laws.biases)
 
-    def _features(self, x: Array, rows: int) -> Iterator[tuple[int, int, Array]]:
-        """(replicate, kind, features of `x`). Their products add up to E f f, or for kind 1 E f′f′.
+    def _features(self, x: Array, rows: int, replicate: int) -> Iterator[tuple[int, Array]]:
+        """(kind, features of `x`). Their products add up to E f f, or for kind 1 to E f′f′.
 
         The laws are symmetric, so each neuron comes with its negative. If f(z) = αz + β|z|, the two
         add up to α² uv + β² |u||v|, and the mean of uv needs no neurons. Two sets of inputs get the
@@ -136,24 +136,25 @@ class FirstLayer(Source):
         mirrored = dict(enumerate((f, f.derivative)[: 1 + self.tangent]))
         if isinstance(f, Homogeneous):
             below, above = f.slopes
-            odd = x * ((above + below) / 2 / math.sqrt(replicates))
             even = x * ((above - below) / 2 / math.sqrt(replicates * count))
-            yield from ((replicate, 0, odd) for replicate in range(replicates))
+            yield 0, x * ((above + below) / 2 / math.sqrt(replicates))
             del mirrored[0]
-        steps = spans(count, _FEATURES_AT_ONCE // rows)
-        for replicate, span in itertools.product(range(replicates), steps):
+        for span in spans(count, _FEATURES_AT_ONCE // rows):
             checkpoint()
             parameters = neurons[replicate, span].T
             if 0 not in mirrored:
                 z = even @ parameters
-                yield replicate, 0, np.abs(z, out=z)
+                yield 0, np.abs(z, out=z)
             if mirrored:
                 z = x @ parameters
                 if set(laws) == {"rademacher"}:
                     kinks = *f.kinks, *np.negative(f.kinks)  # f is taken at −z too.
                     z = settle_ties(z, np.abs(x).sum(axis=1, keepdims=True), kinks)
                 for (kind, function), signed in itertools.product(mirrored.items(), (z, -z)):
-                    yield replicate, kind, function(signed) * share
+                    yield kind, function(signed) * share
+
+    def _by_replicate(self, x: Array, sums: Callable[[int], Array]) -> Array:
+        return np.array(in_parts(sums, range(len(_neurons(self._terms(x)[1])))))
 
     def _mean_squares(self, x: Array) -> tuple[Array, float]:
         """E f² and perhaps E f′² for each input, and the relative error of the kernels."""
@@ -173,12 +174,15 @@ class FirstLayer(Source):
     def _integrated_squares(self, x: Array) -> tuple[Array, float]:
         """Pairs each input with itself and a few others. The replicates' spread gives the error."""
         partners = len(x[:_PARTNERS])
-        sums = np.zeros((_REPLICATES, 1 + self.tangent, len(x), 1 + partners))
-        replicates = 1
-        for replicate, kind, features in self._features(x, len(x)):
-            sums[replicate, kind, :, 0] += np.vecdot(features, features)
-            sums[replicate, kind, :, 1:] += features @ features[:partners].T
-            replicates = replicate + 1
+
+        def products(replicate: int) -> Array:
+            sums = np.zeros((1 + self.tangent, len(x), 1 + partners))
+            for kind, features in self._features(x, len(x), replicate):
+                sums[kind, :, 0] += np.vecdot(features, features)
+                sums[kind, :, 1:] += features @ features[:partners].T
+            return sums
+
+        replicates = len(sums := self._by_replicate(x, products))
         own = sums[..., 0].sum(axis=0)
         if replicates == 1:
             return own, 0.0
@@ -204,12 +208,17 @@ class FirstLayer(Source):
         return moments, _FirstLayerTables(directions, shares, x, inverse, deviation)
 
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
-        sums = np.zeros((1 + self.tangent, len(left.x), len(right.x)))
-        rows = max(sums.shape[1:])
-        others = None if np.array_equal(left.x, right.x) else self._features(right.x, rows)
-        for _, kind, features in self._features(left.x, rows):
-            # NumPy halves the work of an array's product with its own transpose.
-            sums[kind] += features @ (next(others)[2] if others else features).T
+        rows, is_square = max(len(left.x), len(right.x)), np.array_equal(left.x, right.x)
+
+        def products(replicate: int) -> Array:
+            sums = np.zeros((1 + self.tangent, len(left.x), len(right.x)))
+            others = self._features(right.x, rows, replicate)
+            for kind, features in self._features(left.x, rows, replicate):
+                # NumPy halves the work of an array's product with its own transpose.
+                sums[kind] += features @ (features if is_square else next(others)[1]).T
+            return sums
+
+        sums = self._by_replicate(left.x, products).sum(axis=0)
         sums *= left.inverse_size
         sums *= right.inverse_size.T
         tangent = NO_TANGENT
