@@ -236,3 +236,12 @@ def test_a_row_of_zeros_has_the_mean_slope_under_jit_too(a, b):
     found = np.asarray(jax.jit(kernel_fn, static_argnums=2)(x, None, "ntk"))
     assert found[0] == pytest.approx(1 + ((a + b) / 2) ** 2)  # From the last bias and the first.
     assert_agrees(found, kernel_fn(x, None, "ntk"), 1e-9)
+
+
+def test_a_kernel_fn_keeps_no_tracer_after_its_call():
+    def total(deviation):
+        _, _, kernel_fn = stax.serial(stax.Dense(4, deviation), stax.Relu(), stax.Dense(1))
+        return kernel_fn(np.ones((1, 2)), None, "nngp").sum()
+
+    with jax.checking_leaks():
+        assert jax.jit(total)(3.0) == pytest.approx(3.0**2 / 2)

@@ -138,3 +138,19 @@ def test_a_kernel_can_be_continued(options, is_square, rng):
             np.testing.assert_allclose(getattr(found, name), expected, rtol=1e-9, strict=True)
         else:
             assert getattr(found, name) == expected
+
+
+def test_one_kernel_fn_answers_each_call_as_a_new_one_would(rng):
+    def make():
+        return serial(Conv(4, (2,), parameterization="standard"), Relu(), Dense(1, 1.5, 0.5))[2]
+
+    calls = [
+        (rng.normal(size=shape), get, options)
+        for shape in [(3, 4, 2), (3, 5, 2), (3, 4, 3), (2, 4, 2)]
+        for options in [{}, {"diagonal_spatial": True}, {"diagonal_batch": False}]
+        for get in ["nngp", "ntk", "cov1", "shape1"]
+    ]
+    kernel_fn = make()
+    for x, get, options in calls + calls[::-1]:
+        expected = make()(x, None, get, **options)
+        np.testing.assert_array_equal(kernel_fn(x, None, get, **options), expected, strict=True)

@@ -123,14 +123,14 @@ class KernelFn(_OfModel):
         else:
             x, other = input_pair(first, x2)
             shape, rows2 = x.shape, len(other)
-        net = _network(self.model, shape[-1], mean_slopes=True)
-        shape, _ = self.model.walk(lambda leaf, each, _: (leaf.output_shape(each), ()), shape)
+        plan = _plan if self._is_traced else _remembered_plan  # No tracer may outlive its trace.
+        limit, shape = plan(self, shape, bool(diagonal_spatial), diagonal_batch is not False)
         self._check_pattern(pattern, "(adjacency1, adjacency2)")
         if isinstance(first, Kernel):
-            fields = _limits.after_kernel(net, first, pattern, diagonal_batch, diagonal_spatial)
+            options = diagonal_batch, diagonal_spatial
+            fields = _limits.after_kernel(limit.net, first, pattern, *options)
         else:
             x, other = with_edges(x, other, pattern, is_square=x2 is None)
-            limit = _limits.Limit(net, bool(diagonal_spatial), diagonal_batch is not False)
             fields = limit.fields(x, None if x2 is None else other, names)
         for name in {*KINDS, "cov1", "cov2"} & set(names) & set(fields):
             fields[name] = _jax.returned(fields[name], first, x2, pattern)
@@ -138,6 +138,19 @@ class KernelFn(_OfModel):
         fields |= {"batch_axis": 0, "is_reversed": False, "is_input": False}
         values: dict[str, Any] = {name: fields.get(name) for name in names}
         return Kernel(**values) if get is None else answer(get, "AnalyticKernel", values)
+
+
+def _plan(
+    kernel_fn: KernelFn, shape: Shape, diagonal_spatial: bool, diagonal_batch: bool
+) -> tuple[_limits.Limit, Shape]:
+    """The limit on a batch of this `shape`, and the shape of its outputs."""
+    net = _network(kernel_fn.model, shape[-1], mean_slopes=True)
+    shape, _ = kernel_fn.model.walk(lambda leaf, each, _: (leaf.output_shape(each), ()), shape)
+    return _limits.Limit(net, diagonal_spatial, diagonal_batch), shape
+
+
+# On a few rows, building the program takes longer than running it.
+_remembered_plan = functools.lru_cache(maxsize=8)(_plan)
 
 
 def _network(

@@ -1,13 +1,14 @@
 """The fields of a `Kernel`. The compiled engine computes them, unless something is traced."""
 
-import dataclasses
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from widelimit._limit.kernels import kernel_diagonals, kernel_matrices
-from widelimit._limit.kernels.driver import KINDS
+from widelimit._limit.kernels import kernel_diagonals
+from widelimit._limit.kernels.driver import KINDS, program_matrices
+from widelimit._limit.kernels.program import build_program
 from widelimit._networks import layers
 from widelimit._networks.base import outline
 from widelimit._networks.graph import lower
@@ -22,11 +23,15 @@ from widelimit.differentiable._public import _computed
 _ROWS = 64  # Inputs whose own kernels JAX holds at a time.
 
 
-@dataclasses.dataclass(frozen=True)
 class Limit:
-    net: layers.Sequential
-    diagonal_spatial: bool
-    diagonal_batch: bool
+    """A network's kernels. Later calls reuse the programs that earlier ones have built."""
+
+    def __init__(self, net: layers.Sequential, diagonal_spatial: bool, diagonal_batch: bool):
+        self.net, self.diagonal_spatial, self.diagonal_batch = net, diagonal_spatial, diagonal_batch
+        self._is_traced = _jax.has_traced_settings(net)
+        graph = functools.cache(lambda shape: lower(net, shape, keep_positions=True, traced=True))
+        self._graph = graph
+        self._program = functools.cache(lambda shape, tangent: build_program(graph(shape), tangent))
 
     def fields(self, x: Tensor, x2: Tensor | None, names: Collection[str]) -> dict[str, Any]:
         """Of the arrays, only those that `names` asks for."""
@@ -34,9 +39,9 @@ class Limit:
         same: Any = x2 is None or x2 is x
         if not same and x2 is not None and x.shape == x2.shape:
             same = (x == x2).all() if _jax.any_traced(x, x2) else np.array_equal(x, x2)
-        if _jax.any_traced(x, x2) or _jax.has_traced_settings(self.net):
+        if _jax.any_traced(x, x2) or self._is_traced:
             x, x2 = (each if each is None else _jax.as_jax(each) for each in (x, x2))
-        last = lower(self.net, x.shape[1:], keep_positions=True, traced=True).last
+        last = self._graph(x.shape[1:]).last
         fields = {"x1_is_x2": same, "is_gaussian": last.gaussian}
         fields |= {"diagonal_batch": self.diagonal_batch, "diagonal_spatial": self.diagonal_spatial}
         if kinds := tuple(kind for kind in KINDS if kind in names):
@@ -55,7 +60,8 @@ class Limit:
         if is_jax(x):
             kernels = _computed(self.net, x, x2, kinds, keep_positions=True)
         else:
-            kernels = kernel_matrices(self.net, x, x2, kinds, Runner(), keep_positions=True)
+            program = self._program(x.shape[1:], "ntk" in kinds)
+            kernels = program_matrices(program, x, x2, kinds, Runner())
         found = [paired(each, first=2) for each in kernels]
         return [_at_equal_places(each, 2) for each in found] if self.diagonal_spatial else found
 

@@ -56,8 +56,21 @@ def kernel_matrices(
     """
     graph = lower(net, x.shape[1:], keep_positions=keep_positions)
     program = build_program(graph, tangent="ntk" in kinds)
+    return program_matrices(program, x, x2, kinds, runner, outs, errors)
+
+
+def program_matrices(
+    program: Program,
+    x: Array,
+    x2: Array | None,
+    kinds: tuple[str, ...],
+    runner: Runner,
+    outs: Sequence[Array] | None = None,
+    errors: Errors | None = None,
+) -> tuple[Array, ...]:
+    """`kernel_matrices`, for a caller that keeps the program."""
     if outs is None:
-        shape = (len(x), len(x if x2 is None else x2), *graph.last.shape[:-1] * 2)
+        shape = (len(x), len(x if x2 is None else x2), *program.graph.last.shape[:-1] * 2)
         require_memory(
             8 * len(kinds) * math.prod(shape),
             f"A kernel of {' × '.join(f'{length:,}' for length in shape)} entries",
