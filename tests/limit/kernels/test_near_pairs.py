@@ -140,3 +140,17 @@ def test_a_variance_does_not_depend_on_the_other_rows(rng):
     together = f.diagonal_moments(variances, True).mean_square[0]
     for point in range(0, 200, 20):
         assert f.diagonal_moments(variances[:, [point]], True).mean_square.item() == together[point]
+
+
+@pytest.mark.parametrize(("a", "b", "c"), [(1, 1, 0), (2, -0.5, 0.3)])
+@pytest.mark.parametrize("deviation", [0.1, 1, 30])
+def test_erf_keeps_the_gap_between_parallel_points_of_nearly_equal_length(a, b, c, deviation):
+    f, variances = wl.activation("erf", a=a, b=b, c=c), deviation**2 * np.array([1, 1 + 1e-9])
+    tile = Tile(np.ones((1, 1, 1)), np.zeros((1, 1, 1)), np.ones((1, 1, 1)))
+    table = f.diagonal_moments(variances[None], True).table
+    f.map_correlations(tile, table[..., :1], table[..., 1:])
+    with mp.workdps(60):
+        t, t2 = (mp.sqrt(1 - 1 / (1 + 2 * b**2 * mp.mpf(each))) for each in variances)
+        own, own2, both = (a**2 * 2 / mp.pi * mp.asin(x) + c**2 for x in (t * t, t2 * t2, t * t2))
+        expected = float(1 - both / mp.sqrt(own * own2))
+    assert tile.gap.item() == pytest.approx(expected, rel=1e-5, abs=0)

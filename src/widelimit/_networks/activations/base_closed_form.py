@@ -13,6 +13,7 @@ from widelimit._support.compiled import borrowed, compiled, inlined
 from widelimit._support.floats import ratio
 
 _STEP = 5e-5  # In log deviation; it balances truncation and rounding at about 1e-8.
+_LEAST_CURVATURE = 2 * np.finfo(float).eps / (2 * _STEP) ** 2  # Less may be rounding.
 _ROUNDING = 2e-15
 _NEAR = 1e-4  # A larger gap keeps 12 digits in a subtraction.
 DEVIATION, INVERSE_RMS = range(2)  # The first fields of a point's table. Gain and curvature follow.
@@ -31,20 +32,27 @@ class ClosedFormActivation(Activation):
 
     def diagonal_moments(self, variance: NDArray[np.floating], tangent: bool) -> DiagonalMoments:
         deviation = np.sqrt(variance).astype(float)
-        # At ρ = 1, deviations d and d′ leave a gap of curvature·log(d/d′)². To find the curvature,
-        # take four pairs: (d, d), (smaller, smaller), (larger, larger) and (smaller, larger).
-        steps = np.exp(_STEP * np.array([[0, -1, 1, -1], [0, -1, 1, 1]]))
-        left, right = np.multiply.outer(steps, deviation).reshape(2, -1, 1)
-        parallel = Tile(np.ones((len(left), 1, 1)), np.zeros((len(left), 1, 1)), NO_TANGENT)
         with np.errstate(all="ignore"):  # The caller names the layer where a moment overflows.
-            moment, slope = self.moments(parallel, left, right, left >= 0)
-            mean_square, smaller, larger, between = moment.reshape(4, *variance.shape)
-            gain = ratio(slope.reshape(4, *variance.shape)[0], mean_square)
-            gap = 1 - ratio(between, np.sqrt(smaller) * np.sqrt(larger))
+            mean_square, slope = self._parallel_moments(deviation, deviation)
+            gain = ratio(slope, mean_square)
+            curvature = self.curvature(deviation, gain)
             # A step has no curvature, and the next step would magnify a rounding to its root.
-            curvature = np.where(gap > 2 * np.finfo(float).eps, gap, 0) / (2 * _STEP) ** 2
+            curvature = np.where(curvature > _LEAST_CURVATURE, curvature, 0)
             table = np.stack([deviation, ratio(1.0, np.sqrt(mean_square)), gain, curvature], axis=1)
         return DiagonalMoments(mean_square, gain, table)
+
+    def curvature(self, deviation: Array, gain: Array) -> Array:
+        """At ρ = 1, nearby deviations d and d′ leave a gap of curvature·log(d/d′)²."""
+        steps = np.exp(_STEP * np.array([[-1, 1, -1], [-1, 1, 1]]))
+        (smaller, larger, between), _ = self._parallel_moments(*np.multiply.outer(steps, deviation))
+        return (1 - ratio(between, np.sqrt(smaller) * np.sqrt(larger))) / (2 * _STEP) ** 2
+
+    def _parallel_moments(self, left: Array, right: Array) -> MomentAndSlope:
+        """At ρ = 1, for each deviation on the `left` with the one in its place on the `right`."""
+        tile = Tile(np.ones((left.size, 1, 1)), np.zeros((left.size, 1, 1)), NO_TANGENT)
+        sides = left.reshape(-1, 1), right.reshape(-1, 1)
+        moment, slope = self.moments(tile, *sides, np.ones((left.size, 1), bool))
+        return moment.reshape(left.shape), slope.reshape(left.shape)
 
     def map_correlations(self, tile: Tile, left: Array, right: Array) -> None:
         every_row = np.ones(tile.gap.shape[:2], bool)

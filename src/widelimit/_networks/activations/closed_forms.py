@@ -77,6 +77,12 @@ class Erf(ClosedFormActivation):
         constants = self.a**2 * 2 / math.pi, self.c**2
         return erf_gelu.tile_moments(tile.arrays[:2], left, right, with_slope, constants, None)
 
+    def curvature(self, deviation: Array, gain: Array) -> Array:
+        """Half the mixed derivative of log E f(u) f(v), in the logs of the two deviations."""
+        unsaturated = 1 / (1 + 2 * (self.b * deviation) ** 2)
+        growth = gain * unsaturated  # The first derivative.
+        return growth * (1 / (2 - unsaturated) - growth) / 2
+
 
 @built_in
 class Gelu(ClosedFormActivation):
