@@ -221,6 +221,7 @@ class FirstLayer(Source):
         sums = self._by_replicate(left.x, products).sum(axis=0)
         sums *= left.inverse_size
         sums *= right.inverse_size.T
+        self._clear_diagonal(sums, left, right)
         tangent = NO_TANGENT
         if self.tangent:
             first = super().update_pairs(left.directions, right.directions)

@@ -52,9 +52,7 @@ class Source(KernelRule):
         if has_positions:
             vectors, vectors2 = vectors * inverse, vectors2 * inverse2
         correlation = vectors @ vectors2.transpose(0, 2, 1)
-        if left is right and not self.all_pairs:
-            # The diagonal is known already, and would send every row down the slow paths.
-            np.einsum("pii->pi", correlation)[...] = 0
+        self._clear_diagonal(correlation, left, right)
         tangent = np.zeros(correlation.shape) if self.tangent else NO_TANGENT
         if has_positions:
             return Tile.from_correlation(correlation, tangent)
@@ -62,6 +60,11 @@ class Source(KernelRule):
         sides = (_read_only(each[0]) for each in (vectors, inverse, vectors2, inverse2))
         _find_angles(correlation[0], gap[0], *sides)
         return Tile(correlation, gap, tangent)
+
+    def _clear_diagonal(self, correlation: Array, left: Tables, right: Tables) -> None:
+        """It is known already, and would send every row down the slow paths."""
+        if left is right and not self.all_pairs:
+            np.einsum("pii->pi", correlation)[...] = 0
 
 
 def _read_only(array: Array) -> Array:

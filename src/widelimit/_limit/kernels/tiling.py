@@ -23,6 +23,7 @@ from widelimit._support.compiled import CACHE_LINE
 from widelimit._support.parallel import SERIAL, Runner, checkpoint, spans
 
 PANEL_BYTES = 2**26  # Of prepared blocks, on each side.
+_SAME_CACHE_SETS = 256  # Rows of a multiple of this length compete for a few sets of the cache.
 _FEW_COLUMNS = 8  # So many tell most inputs apart, and spare a pass over all the others.
 
 Rows: TypeAlias = slice | NDArray[np.intp]
@@ -46,8 +47,10 @@ def blocks_of(program: Program, count: int) -> list[slice]:
     size = math.ceil(count / blocks)
     # Loops and BLAS are quicker on whole cache lines. Rounding would unbalance small blocks.
     if size > 16 * CACHE_LINE:
-        size = min(size + -size % CACHE_LINE, program.largest_block)
-    return spans(count, size)
+        size += -size % CACHE_LINE
+        if size % _SAME_CACHE_SETS == 0:
+            size += CACHE_LINE
+    return spans(count, min(size, program.largest_block))
 
 
 class KernelSide:
