@@ -21,8 +21,8 @@ class Torch:
     def array(self, value, dtype="float64"):
         return self.module.tensor(np.array(value), dtype=getattr(self.module, dtype))
 
-    def value_and_gradients(self, function, *arguments):
-        arguments = [self.array(each).requires_grad_() for each in arguments]
+    def value_and_gradients(self, function, *arguments, dtype="float64"):
+        arguments = [self.array(each, dtype).requires_grad_() for each in arguments]
         value = function(*arguments)
         return value.item(), self.module.autograd.grad(value, arguments)
 
@@ -40,9 +40,9 @@ class Jax:
     def array(self, value, dtype="float64"):
         return self.module.numpy.asarray(value, dtype)
 
-    def value_and_gradients(self, function, *arguments):
+    def value_and_gradients(self, function, *arguments, dtype="float64"):
         both = self.module.value_and_grad(function, tuple(range(len(arguments))))
-        return self.module.jit(both)(*map(self.array, arguments))
+        return self.module.jit(both)(*(self.array(each, dtype) for each in arguments))
 
     def vmap(self, function):
         return self.module.vmap(function)
@@ -369,3 +369,16 @@ def test_float32_graphs_do_not_zero_a_small_channel_beside_one_that_cancels(libr
     net = layers.Sequential(layers.Dense(8), layers.Aggregate(), layers.Flatten())
     found = library.jit(functools.partial(differentiable.nngp, net))(library.array(x, "float32"))
     assert 1e-6 < float(found[0, 0]) < 4e-6
+
+
+@pytest.mark.parametrize("scale", [2.0**-55, 2.0**55])
+def test_float32_gradients_of_the_ntk_scale_with_the_inputs(scale, library, rng):
+    """Without biases, ReLU's NTK is quadratic in the inputs, and so its gradient is linear."""
+    net, x = wl.MLP([8, 8], bias_variance=0), rng.normal(size=(4, 3))
+
+    def total(rows):
+        return differentiable.ntk(net, rows).sum()
+
+    _, (expected,) = library.value_and_gradients(total, x)
+    _, (found,) = library.value_and_gradients(total, scale * x, dtype="float32")
+    np.testing.assert_allclose(np.asarray(found) / scale, expected, rtol=1e-4, atol=1e-4)

@@ -1,6 +1,7 @@
 """The pre-activations of two points, and what their rules share at the places without a slope."""
 
 import functools
+import math
 from typing import Any
 
 from widelimit._support.arrays import Tensor, detached, namespace
@@ -45,7 +46,9 @@ class Normals:
         self.xp: Any = namespace(c)
         xp, left, right = self.xp, root(p), root(q)
         self.p, self.q, self.scale, self.is_same = p, q, left * right, is_same
-        correlation = computed_once(c * inverse(left) * inverse(right))
+        # The gradient of an inverse deviation would overflow long before the kernels do.
+        left, right = (xp.where(each > 0, each, math.inf) for each in (left, right))
+        correlation = computed_once(c / left / right)
         self.is_parallel = xp.abs(correlation) > 1 - roundings * xp.finfo(c.dtype).eps
         self.correlation = xp.where(self.is_parallel, xp.round(correlation), correlation)
         self.c = with_value(xp.where(self.is_parallel, self.correlation * self.scale, c), of=c)
