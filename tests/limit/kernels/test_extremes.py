@@ -149,6 +149,16 @@ def test_a_last_bias_rescues_a_variance_that_vanished(name):
     np.testing.assert_allclose(wl.nngp(net, [[1, 2], [2, -1]]), 0.5, rtol=1e-15)
 
 
+@pytest.mark.parametrize("name", ["erf", "sin", "exp"])
+@pytest.mark.parametrize("factor", [1e-158, 1e-170])
+def test_a_mean_square_that_underflows_is_refused_unless_a_bias_hides_it(name, factor):
+    x, f = [[1, 2], [2, -1]], wl.activation(name, a=factor)
+    with pytest.raises(wl.InputError, match="underflows float64"):
+        wl.nngp(wl.MLP([8], activation=f, weight_variance=[1, 1e300]), x)
+    assert (wl.nngp(wl.MLP([8], activation=f, bias_variance=0.25), x) == 0.25).all()
+    assert not wl.ntk(wl.MLP([8], activation=wl.activation(name, a=0)), x).any()
+
+
 def test_no_hidden_layer_and_one_row():
     net = wl.MLP([], weight_variance=3, bias_variance=0.5)
     assert wl.nngp(net, [[1, 3]]).tolist() == wl.ntk(net, [[1, 3]]).tolist() == [[15.5]]

@@ -1,6 +1,7 @@
 """The base class of smooth activations whose E f(u) f(v) has a closed form."""
 
 import abc
+import math
 from typing import TypeAlias
 
 import numpy as np
@@ -29,6 +30,11 @@ class ClosedFormActivation(Activation):
         The slope is read only in the rows marked in `with_slope`, of shape (batch, left points).
         Both arrays must be new, since they become those of the next tile.
         """
+
+    @property
+    def is_zero(self) -> bool:
+        """Whether it is 0 everywhere. Otherwise a mean square of 0 has underflowed."""
+        return not self(np.array([-math.e, 0.0, 1 / math.pi])).any()
 
     def diagonal_moments(self, variance: NDArray[np.floating], tangent: bool) -> DiagonalMoments:
         deviation = np.sqrt(variance).astype(float)

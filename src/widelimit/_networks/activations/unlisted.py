@@ -178,6 +178,10 @@ class Gabor(ClosedFormActivation):
 class _KernelOnly(ClosedFormActivation):
     """Base of the activations that are defined by their moments."""
 
+    @property
+    def is_zero(self) -> bool:
+        return not self._parallel_moments(np.ones(1), np.ones(1))[0].any()
+
     def __call__(self, z: Array) -> Array:
         raise NotCoveredError(
             f"The activation {self} is known only by its kernel, so it has no finite network."

@@ -8,6 +8,7 @@ import numpy as np
 from widelimit._limit.kernels.diagonal import SMALLEST, Diagonal, DiagonalPass, Wide
 from widelimit._limit.kernels.rule import KernelRule, Tables
 from widelimit._networks.activations import Activation, DiagonalMoments, Tile
+from widelimit._networks.activations.base_closed_form import ClosedFormActivation
 from widelimit._networks.activations.unlisted import RectifiedMonomial
 from widelimit._support.checks import Array, Flags
 from widelimit._support.floats import ratio
@@ -34,6 +35,9 @@ class Activate(KernelRule):
         moments[0] = found.mean_square
         if not f.scale_free:
             lost = (old.variance > variance) & (moments[0] == 0)
+            if isinstance(f, ClosedFormActivation):  # Its mean square is in float64 too.
+                small = (found.mean_square < SMALLEST) & ~blank
+                lost |= small if small.any() and not f.is_zero else False
             state.bracket(moments[0], lost, SMALLEST, self.where)
         if old.has_tangent:
             moments[1] = old.moments[1] * ratio(moments[0], variance) * found.gain
