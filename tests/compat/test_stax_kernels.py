@@ -1,6 +1,8 @@
 """`kernel_fn` against values from neural-tangents, and the network behind it."""
 
+import gc
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from scipy import stats
 import widelimit as wl
 import widelimit.compat as nt
 from widelimit import layers
-from widelimit.compat import stax
+from widelimit.compat import _limits, stax
 from widelimit.compat.stax import Conv, Dense, FanInSum, FanOut, Identity, Relu, parallel, serial
 
 MLP = serial(Dense(16, 1.5, 0.5), Relu(), Dense(2, 1.5, 0.5))
@@ -154,3 +156,20 @@ def test_one_kernel_fn_answers_each_call_as_a_new_one_would(rng):
     for x, get, options in calls + calls[::-1]:
         expected = make()(x, None, get, **options)
         np.testing.assert_array_equal(kernel_fn(x, None, get, **options), expected, strict=True)
+
+
+def test_a_kernel_fn_keeps_its_program_and_takes_it_along_when_it_goes(monkeypatch):
+    built, build = [], _limits.build_program
+
+    def noting(*arguments):
+        built.append(weakref.ref(program := build(*arguments)))
+        return program
+
+    monkeypatch.setattr(_limits, "build_program", noting)
+    kernel_fn = serial(Dense(4), Relu(), Dense(1))[2]
+    first, second = (kernel_fn(scale * np.eye(2), None, "ntk") for scale in (1, 2))
+    assert_agrees(second, 4 * first, 1e-14)
+    assert len(built) == 1
+    del kernel_fn
+    gc.collect()
+    assert built[0]() is None

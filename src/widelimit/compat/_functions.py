@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import functools
 import itertools
+import weakref
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,6 +23,9 @@ from widelimit.compat._jax import jax
 from widelimit.compat._kernel import FIELDS, Kernel, answer, requested
 from widelimit.compat._left_out import left_out, refuse_keywords
 from widelimit.stored import stored_by_name
+
+# On a few rows, building a program takes longer than running it. They are kept out of pickles.
+_planners: "weakref.WeakKeyDictionary[KernelFn, Any]" = weakref.WeakKeyDictionary()
 
 
 @stored_by_name
@@ -100,6 +105,12 @@ class KernelFn(_OfModel):
         """The model as a widelimit network, for `distance`, `posterior` and the rest."""
         return _network(self.model)
 
+    @property
+    def _planner(self) -> Callable[[Shape, bool, bool], tuple[_limits.Limit, Shape]]:
+        """`_plan`, which remembers its last answers unless they may hold tracers."""
+        plan = functools.partial(_plan, self.model)
+        return plan if self._is_traced else _planners.setdefault(self, functools.lru_cache(8)(plan))
+
     def __call__(
         self,
         x1_or_kernel: Any,
@@ -123,8 +134,9 @@ class KernelFn(_OfModel):
         else:
             x, other = input_pair(first, x2)
             shape, rows2 = x.shape, len(other)
-        plan = _plan if self._is_traced else _remembered_plan  # No tracer may outlive its trace.
-        limit, shape = plan(self, shape, bool(diagonal_spatial), diagonal_batch is not False)
+        limit, shape = self._planner(
+            tuple(shape), bool(diagonal_spatial), diagonal_batch is not False
+        )
         self._check_pattern(pattern, "(adjacency1, adjacency2)")
         if isinstance(first, Kernel):
             options = diagonal_batch, diagonal_spatial
@@ -141,16 +153,12 @@ class KernelFn(_OfModel):
 
 
 def _plan(
-    kernel_fn: KernelFn, shape: Shape, diagonal_spatial: bool, diagonal_batch: bool
+    model: StaxBlock, shape: Shape, diagonal_spatial: bool, diagonal_batch: bool
 ) -> tuple[_limits.Limit, Shape]:
     """The limit on a batch of this `shape`, and the shape of its outputs."""
-    net = _network(kernel_fn.model, shape[-1], mean_slopes=True)
-    shape, _ = kernel_fn.model.walk(lambda leaf, each, _: (leaf.output_shape(each), ()), shape)
+    net = _network(model, shape[-1], mean_slopes=True)
+    shape, _ = model.walk(lambda leaf, each, _: (leaf.output_shape(each), ()), shape)
     return _limits.Limit(net, diagonal_spatial, diagonal_batch), shape
-
-
-# On a few rows, building the program takes longer than running it.
-_remembered_plan = functools.lru_cache(maxsize=8)(_plan)
 
 
 def _network(
