@@ -7,6 +7,7 @@ import pytest
 
 import widelimit as wl
 from widelimit._limit.kernels import program, tiling
+from widelimit._networks.graph import lower
 from widelimit._support.parallel import spans
 from widelimit.layers import (
     Aggregate,
@@ -68,3 +69,11 @@ def test_wide_inputs_are_not_copied_all_at_once(rng):
     finally:
         tracemalloc.stop()
     assert peak < 0.7 * x.nbytes
+
+
+@pytest.mark.parametrize("count", [256, 500, 512, 1536, 4096, 50_000])
+def test_blocks_cover_the_inputs_and_avoid_lengths_that_share_cache_sets(count):
+    blocks = tiling.blocks_of(program.build_program(lower(wl.MLP([8]), (3,)), False), count)
+    assert np.array_equal(np.r_[*blocks], np.arange(count))
+    assert blocks[0].stop % 256
+    assert blocks[0].stop <= 520

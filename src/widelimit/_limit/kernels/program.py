@@ -68,7 +68,7 @@ class Program:
 
     @property
     def largest_block(self) -> int:
-        """The most inputs on one side of a tile."""
+        """The most inputs on one side of a tile, to within a cache line."""
         if isinstance(self.source, ByOffsets):
             return min(self.source.largest_block, math.isqrt(TILE_ENTRIES))
         return max(1, math.isqrt(TILE_ENTRIES // self.entries_per_pair))

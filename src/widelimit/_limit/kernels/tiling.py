@@ -47,10 +47,8 @@ def blocks_of(program: Program, count: int) -> list[slice]:
     size = math.ceil(count / blocks)
     # Loops and BLAS are quicker on whole cache lines. Rounding would unbalance small blocks.
     if size > 16 * CACHE_LINE:
-        size += -size % CACHE_LINE
-        if size % _SAME_CACHE_SETS == 0:
-            size += CACHE_LINE
-    return spans(count, min(size, program.largest_block))
+        size = min(size + -size % CACHE_LINE, program.largest_block)
+    return spans(count, size if size % _SAME_CACHE_SETS else size + CACHE_LINE)
 
 
 class KernelSide:
