@@ -136,8 +136,8 @@ class WidenedModule(nn.Module):
         self.with_gradients, self.with_rules = with_gradients, with_rules
         self.module, self.precision = module, Precision(next(inexact_types(module)))
         self.signature, self.precision.device, self.precision.working = signature, device, dtype
-        tensors = [*module.parameters(), *module.buffers()]
         if dtype != torch.float64:
+            tensors = [*module.parameters(), *module.buffers()]
             is_as_made = all(each.dtype == dtype for each in tensors if is_inexact(each))
             # In half precision, the module's own casts to float32 are there for accuracy.
             self.with_rules = dtype == torch.float32 and not is_as_made
