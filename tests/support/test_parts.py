@@ -85,7 +85,17 @@ threading.Thread(target=lambda: threading.main_thread().join() or work()).start(
     assert subprocess.check_output([sys.executable, "-c", program]) == b"[1, 2]\n" * 2
 
 
-def test_the_kernels_of_uniform_weights_have_the_same_bits_on_any_threads(rng):
-    net, x = wl.MLP([8], weights="uniform"), rng.normal(size=(9, 3))
-    alone, helped = (wl.kernels(net, x, workers=workers) for workers in (1, 3))
+def test_a_first_layer_is_shared_out_and_keeps_its_bits(rng):
+    threads = set()
+
+    def noting(z):
+        threads.add(threading.get_ident())
+        return np.maximum(z, 0)
+
+    f = wl.custom_activation(noting, lambda z: 1.0 * (z > 0), kinks=[0])
+    net, x = wl.MLP([8], activation=f, weights="uniform"), rng.normal(size=(9, 3))
+    alone = wl.kernels(net, x, workers=1)
+    assert len(threads) == 1
+    helped = wl.kernels(net, x, workers=3)
+    assert len(threads) > 1
     np.testing.assert_array_equal([alone.nngp, alone.ntk], [helped.nngp, helped.ntk])

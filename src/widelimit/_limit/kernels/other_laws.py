@@ -122,7 +122,7 @@ class FirstLayer(Source):
             return x, laws
         return np.c_[x, np.full(len(x), math.sqrt(layer.bias_variance))], (*laws, layer.laws.biases)
 
-    def _features(self, x: Array, rows: int, replicate: int) -> Iterator[tuple[int, Array]]:
+    def _features(self, x: Array, rows: int, neurons: Array) -> Iterator[tuple[int, Array]]:
         """(kind, features of `x`). Their products add up to E f f, or for kind 1 to E f′f′.
 
         The laws are symmetric, so each neuron comes with its negative. If f(z) = αz + β|z|, the two
@@ -130,18 +130,16 @@ class FirstLayer(Source):
         same neurons in each step if both give the number of `rows` of the larger.
         """
         f, (x, laws) = self.activation, self._terms(x)
-        neurons = _neurons(laws)
-        replicates, count, _ = neurons.shape
-        share = 1 / math.sqrt(2 * replicates * count)
+        share = 1 / math.sqrt(2 * len(neurons))
         mirrored = dict(enumerate((f, f.derivative)[: 1 + self.tangent]))
         if isinstance(f, Homogeneous):
             below, above = f.slopes
-            even = x * ((above - below) / 2 / math.sqrt(replicates * count))
-            yield 0, x * ((above + below) / 2 / math.sqrt(replicates))
+            even = x * ((above - below) / 2 / math.sqrt(len(neurons)))
+            yield 0, x * ((above + below) / 2)
             del mirrored[0]
-        for span in spans(count, _FEATURES_AT_ONCE // rows):
+        for span in spans(len(neurons), _FEATURES_AT_ONCE // rows):
             checkpoint()
-            parameters = neurons[replicate, span].T
+            parameters = neurons[span].T
             if 0 not in mirrored:
                 z = even @ parameters
                 yield 0, np.abs(z, out=z)
@@ -153,8 +151,10 @@ class FirstLayer(Source):
                 for (kind, function), signed in itertools.product(mirrored.items(), (z, -z)):
                     yield kind, function(signed) * share
 
-    def _by_replicate(self, x: Array, sums: Callable[[int], Array]) -> Array:
-        return np.array(in_parts(sums, range(len(_neurons(self._terms(x)[1])))))
+    def _by_replicate(self, x: Array, estimate: Callable[[Array], Array]) -> Array:
+        """The `estimate` from each replicate's neurons."""
+        _, laws = self._terms(x)
+        return np.array(in_parts(estimate, list(_neurons(laws))))
 
     def _mean_squares(self, x: Array) -> tuple[Array, float]:
         """E f² and perhaps E f′² for each input, and the relative error of the kernels."""
@@ -175,21 +175,21 @@ class FirstLayer(Source):
         """Pairs each input with itself and a few others. The replicates' spread gives the error."""
         partners = len(x[:_PARTNERS])
 
-        def products(replicate: int) -> Array:
+        def products(neurons: Array) -> Array:
             sums = np.zeros((1 + self.tangent, len(x), 1 + partners))
-            for kind, features in self._features(x, len(x), replicate):
+            for kind, features in self._features(x, len(x), neurons):
                 sums[kind, :, 0] += np.vecdot(features, features)
                 sums[kind, :, 1:] += features @ features[:partners].T
             return sums
 
         replicates = len(sums := self._by_replicate(x, products))
-        own = sums[..., 0].sum(axis=0)
+        own = sums[..., 0].mean(axis=0)
         if replicates == 1:
             return own, 0.0
         inverse = ratio(1.0, np.sqrt(own))
         partner = np.c_[np.arange(len(x)), np.tile(range(partners), (len(x), 1))]
         spread = (sums * inverse[..., None] * inverse[:, partner]).var(axis=0, ddof=1)
-        return own, 3 * math.sqrt(replicates * spread.mean(axis=(1, 2)).max())
+        return own, 3 * math.sqrt(spread.mean(axis=(1, 2)).max() / replicates)
 
     def update_diagonal(self, state: DiagonalPass, *inputs: Diagonal) -> tuple[Wide, Tables]:
         moments, directions = super().update_diagonal(state)
@@ -210,15 +210,15 @@ class FirstLayer(Source):
     def update_pairs(self, left: Tables, right: Tables, *tiles: Tile) -> Tile:
         rows, is_square = max(len(left.x), len(right.x)), np.array_equal(left.x, right.x)
 
-        def products(replicate: int) -> Array:
+        def products(neurons: Array) -> Array:
             sums = np.zeros((1 + self.tangent, len(left.x), len(right.x)))
-            others = self._features(right.x, rows, replicate)
-            for kind, features in self._features(left.x, rows, replicate):
+            others = self._features(right.x, rows, neurons)
+            for kind, features in self._features(left.x, rows, neurons):
                 # NumPy halves the work of an array's product with its own transpose.
                 sums[kind] += features @ (features if is_square else next(others)[1]).T
             return sums
 
-        sums = self._by_replicate(left.x, products).sum(axis=0)
+        sums = self._by_replicate(left.x, products).mean(axis=0)
         sums *= left.inverse_size
         sums *= right.inverse_size.T
         self._clear_diagonal(sums, left, right)

@@ -62,7 +62,7 @@ class Source(KernelRule):
         return Tile(correlation, gap, tangent)
 
     def _clear_diagonal(self, correlation: Array, left: Tables, right: Tables) -> None:
-        """It is known already, and would send every row down the slow paths."""
+        """A kernel's diagonal is known already, and would send every row down the slow paths."""
         if left is right and not self.all_pairs:
             np.einsum("pii->pi", correlation)[...] = 0
 
