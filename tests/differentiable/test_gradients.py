@@ -363,12 +363,13 @@ def test_float32_windows_keep_a_small_channel_beside_one_that_cancels(library):
 
 
 def test_float32_graphs_do_not_zero_a_small_channel_beside_one_that_cancels(library):
-    """A running total of 400 terms near ½ leaves this variance only its first digit."""
+    """A running total of 400 terms near ½ would leave this variance only its first digit."""
     x = np.c_[np.tile([1.0, -1.0], 200), np.full(400, 2e-3)][None]
     x = layers.graph_inputs(x, np.full((1, 400, 400), 1 / 400))
     net = layers.Sequential(layers.Dense(8), layers.Aggregate(), layers.Flatten())
     found = library.jit(functools.partial(differentiable.nngp, net))(library.array(x, "float32"))
     assert 1e-6 < float(found[0, 0]) < 4e-6
+    assert float(found[0, 0]) == pytest.approx(2e-3**2 / 2, rel=0.05)
 
 
 @pytest.mark.parametrize("scale", [2.0**-55, 2.0**55])

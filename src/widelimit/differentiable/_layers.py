@@ -17,6 +17,7 @@ from widelimit._networks.graph import Node
 from widelimit._networks.pooling import GlobalPool, WindowPool
 from widelimit._networks.traced import in_general
 from widelimit._support.arrays import Tensor, like, namespace
+from widelimit._support.floats import SHORT_SUM
 from widelimit.differentiable import _quadratures  # noqa: F401  It adds `moments`.
 from widelimit.differentiable._libraries import computed_once
 from widelimit.differentiable._moments import moments
@@ -115,7 +116,7 @@ def rule(step: Step, left: Tensor, right: Tensor, is_own: bool, *inputs: Both) -
         case WindowPool():
             return old.mapped(lambda k: _pooled(node, step.all_pairs, k))
         case layers.Attend() | layers.Aggregate():  # Each input has a matrix M: M K M′ᵀ.
-            return old.mapped(lambda k: left @ k @ right.mT)
+            return old.mapped(lambda k: pairwise_product(pairwise_product(left, k), right.mT))
         case layers.Positions():  # Fixed features, which are the same for all inputs.
             features = op._features(node.shape[:-1])
             gram = like(features @ features.T / node.channels, k)
@@ -223,6 +224,15 @@ def tap_sum(node: Node, axis: int, k: Tensor, sides: list[int]) -> Tensor:
         for tap in node.op._tap_slices(axis, k.shape[places[0]])
     ]
     return _pairwise_sum(terms)
+
+
+def pairwise_product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b, without any running total that is long enough to drift."""
+    if (terms := a.shape[-1]) <= SHORT_SUM:
+        return a @ b
+    halves = slice(terms // 2), slice(terms // 2, None)
+    first, second = (pairwise_product(a[..., half], b[..., half, :]) for half in halves)
+    return first + second
 
 
 def _pairwise_sum(terms: list[Tensor]) -> Tensor:

@@ -9,12 +9,12 @@ import numpy as np
 
 from widelimit._networks.pooling import GlobalPool, WindowPool
 from widelimit._support.arrays import Tensor, detached, like, namespace
-from widelimit._support.floats import SHORT_SUM, drift
 from widelimit.differentiable._layers import (
     Both,
     Step,
     is_same_point,
     own_variances,
+    pairwise_product,
     rule,
     same_positions,
     tap_sum,
@@ -37,8 +37,6 @@ def cancelled_points(step: Step, note: Tensor, old: Both, new: Both) -> Tensor:
     xp, op = namespace(old.nngp), step.node.op
     terms = math.prod(op.size if isinstance(op, WindowPool) else step.node.input_shape[:-1])
     usual = float(_USUAL_ROUNDINGS * xp.finfo(old.nngp.dtype).eps)
-    # Pooling adds pairwise, but a product of matrices keeps running totals.
-    running = like(1, old.nngp) if note is None else xp.sum(like(note != 0, note), axis=-1)[:, None]
 
     def variances(both: Both) -> Tensor:
         return xp.stack(both.mapped(own_variances), axis=1)
@@ -52,7 +50,7 @@ def cancelled_points(step: Step, note: Tensor, old: Both, new: Both) -> Tensor:
     roundings = old.mapped(lambda k: share * k), old.mapped(lambda k: usual * _if_equal(k, usual))
     apart, alike = (variances(rule(step, note, note, True, each)) for each in roundings)
     found, is_silent = variances(new), xp.concat(old.mapped(has_no_covariance), axis=1)
-    return (found < apart) | ((found < drift(running) * alike) & is_silent)
+    return (found < apart) | ((found < alike) & is_silent)
 
 
 def with_zeros(new: Both, left: Tensor, right: Tensor) -> Both:
@@ -74,17 +72,8 @@ def _sums(step: Step, weights: Tensor, k: Tensor) -> Tensor:
     if isinstance(node.op, GlobalPool):
         return xp.sum(k, axis=2, keepdims=True)
     if not isinstance(node.op, WindowPool):
-        return _pairwise_product(weights[:, None], k)
+        return pairwise_product(weights[:, None], k)
     k = xp.reshape(k, (*k.shape[:2], *node.input_shape[:-1], -1))
     for axis in range(len(node.op.size)):
         k = tap_sum(node, axis, k, [2])
     return xp.reshape(k, (*k.shape[:2], node.positions, -1))
-
-
-def _pairwise_product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b, without any running total that is long enough to drift."""
-    if (terms := a.shape[-1]) <= SHORT_SUM:
-        return a @ b
-    halves = slice(terms // 2), slice(terms // 2, None)
-    first, second = (_pairwise_product(a[..., half], b[..., half, :]) for half in halves)
-    return first + second
