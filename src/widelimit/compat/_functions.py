@@ -24,7 +24,7 @@ from widelimit.compat._kernel import FIELDS, Kernel, answer, requested
 from widelimit.compat._left_out import left_out, refuse_keywords
 from widelimit.stored import stored_by_name
 
-# On a few rows, building a program takes longer than running it. They are kept out of pickles.
+# On a few rows, building a program takes longer than running it. Pickles must not hold one.
 _planners: "weakref.WeakKeyDictionary[KernelFn, Any]" = weakref.WeakKeyDictionary()
 
 

@@ -53,9 +53,10 @@ class ClosedFormActivation(Activation):
         (smaller, larger, between), _ = self._parallel_moments(*np.multiply.outer(steps, deviation))
         return (1 - ratio(between, np.sqrt(smaller) * np.sqrt(larger))) / (2 * _STEP) ** 2
 
-    def _parallel_moments(self, left: Array, right: Array) -> MomentAndSlope:
+    def _parallel_moments(self, left: Array, right: Array, tangent: bool = False) -> MomentAndSlope:
         """At ρ = 1, for each deviation on the `left` with the one in its place on the `right`."""
-        tile = Tile(np.ones((left.size, 1, 1)), np.zeros((left.size, 1, 1)), NO_TANGENT)
+        ones = np.ones((left.size, 1, 1))
+        tile = Tile(ones, np.zeros_like(ones), ones if tangent else NO_TANGENT)
         sides = left.reshape(-1, 1), right.reshape(-1, 1)
         moment, slope = self.moments(tile, *sides, np.ones((left.size, 1), bool))
         return moment.reshape(left.shape), slope.reshape(left.shape)

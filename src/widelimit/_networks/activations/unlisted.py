@@ -227,9 +227,8 @@ class GivenMoments(_KernelOnly):
     def diagonal_moments(self, variance: NDArray[np.floating], tangent: bool) -> DiagonalMoments:
         # The base class takes the diagonal's slopes without checking their error.
         if tangent and self.slope_moment is None:
-            deviation = np.sqrt(variance).astype(float).reshape(-1, 1)
-            ones = np.ones((len(deviation), 1, 1))
-            self.moments(Tile(ones, 0 * ones, ones), deviation, deviation, deviation >= 0)
+            deviation = np.sqrt(variance).astype(float)
+            self._parallel_moments(deviation, deviation, tangent=True)
         return super().diagonal_moments(variance, tangent)
 
     def moments(self, tile: Tile, left: Array, right: Array, with_slope: Flags) -> MomentAndSlope:

@@ -37,7 +37,8 @@ class Activate(KernelRule):
             lost = (old.variance > variance) & (moments[0] == 0)
             if isinstance(f, ClosedFormActivation):  # Its mean square is in float64 too.
                 small = (found.mean_square < SMALLEST) & ~blank
-                lost |= small if small.any() and not f.is_zero else False
+                if small.any() and not f.is_zero:
+                    lost |= small
             state.bracket(moments[0], lost, SMALLEST, self.where)
         if old.has_tangent:
             moments[1] = old.moments[1] * ratio(moments[0], variance) * found.gain
